@@ -1,0 +1,60 @@
+"""Constructor arguments as a checkpoint or a log may hold them: plain values, and no credentials."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_data_kit.storage.files import redact
+
+_MOST_ITEMS = 10_000
+
+
+class _UnsavableError(Exception):
+    pass
+
+
+def savable(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """Return the arguments that load under ``weights_only=True`` and hold no secret, and the names of the others."""
+    kept, left_out = {}, set()
+    for name, value in arguments.items():
+        try:
+            kept[name] = _plain(value, name)
+        except _UnsavableError:
+            left_out.add(name)
+    return kept, left_out
+
+
+def shown(value: Any) -> str:
+    """Describe an argument in a few words, without credentials."""
+    if value is None or isinstance(value, str | int | float):
+        return redact(repr(value))
+    return str(getattr(value, "__name__", f"<{type(value).__name__}>"))
+
+
+def without_secrets(value: Any, name: str = "") -> Any:
+    """Return a value of a configuration with its credentials starred out."""
+    if name == "storage_options" and isinstance(value, Mapping):
+        return dict.fromkeys(value, "***")
+    if isinstance(value, dict):
+        return {key: without_secrets(item, key) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_secrets(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
+
+
+def _plain(value: Any, name: Any = "") -> Any:
+    if isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    elif isinstance(value, np.generic):
+        value = value.item()
+    elif hasattr(type(value), "to_config"):
+        value = value.to_config()
+    if value is None or type(value) in (bool, int, float) or (type(value) is str and redact(value) == value):
+        return value
+    if type(value) in (list, tuple) and len(value) <= _MOST_ITEMS:
+        return type(value)(_plain(item) for item in value)
+    if type(value) is dict and len(value) <= _MOST_ITEMS and not (name == "storage_options" and value):
+        return {_plain(key): _plain(item, key) for key, item in value.items()}
+    raise _UnsavableError

@@ -1,0 +1,148 @@
+"""The work of a worker: read a job's samples, transform them, and gather them into a batch."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from lightning_data_kit.engine.randomness import own_random_state, seed_globals
+from lightning_data_kit.engine.sources import Part, describe
+from lightning_data_kit.engine.transforms import Step
+from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import derive
+from lightning_data_kit.order.plan import Plan, Share
+from lightning_data_kit.storage.files import redact
+
+_SUBSTITUTES = 10
+
+
+@dataclass
+class Job:
+    """What a worker is told to load: all that it needs to know of the run."""
+
+    share: Share
+    epoch: int
+    key: int  # from which every draw of the epoch follows
+    extra: Any = None  # whatever `Assembler.jobs` adds for its own `load`
+    skipped: dict[int, str] = field(default_factory=dict)
+
+
+class Loaded(NamedTuple):
+    """A job's result."""
+
+    payload: Any  # one batch, or a `Packed`
+    sizes: list[int]  # the number of samples in each step
+    skipped: dict[int, str]  # why each unreadable sample was left out, by id
+
+
+class Recipe(NamedTuple):
+    """What an assembler is to do with one split."""
+
+    part: Part
+    training: bool
+    steps: list[Step]
+    collate: Callable[[list[Any]], Any]
+    skip_errors: bool
+
+
+class Assembler:
+    """Makes batches one sample at a time. It holds no position and no random state, and must pickle.
+
+    A kind of data overrides `fetch`, `process` and `gather` for a faster way with each sample, or `load` to handle
+    whole steps at once.
+    """
+
+    steps_per_job = 1
+    """More than one needs a `load` that returns a `Packed` with a batch for each step."""
+    wants_workers = True
+    """Whether ``num_workers="auto"`` should start any."""
+    runs_user_code = True
+    """Whether the global generators must be seeded for each sample."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.source = recipe.part.source
+
+    def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
+        """Yield a rank's jobs. This runs in the loader's process, a few jobs ahead of the training step."""
+        for first in range(0, len(plan), self.steps_per_job):
+            yield Job(plan.share(first, min(first + self.steps_per_job, len(plan)), rank), epoch, key)
+
+    def load(self, job: Job, arena: Arena) -> Loaded:
+        """Make one job's batch."""
+        ids: list[int] = []
+        with as_in_a_worker() if self.runs_user_code else contextlib.nullcontext():
+            payload = self.gather(self._samples(job, ids), job, ids, arena)
+        return Loaded(payload, [len(ids)], job.skipped)
+
+    def fetch(self, index: int, job: Job) -> Any:
+        """Read and decode a sample. What fails here is what ``on_error="skip"`` skips."""
+        return self.source[index]
+
+    def process(self, sample: Any, key: int) -> Any:
+        """Transform a sample with the draws that follow from its key."""
+        if self.recipe.steps:
+            rng = np.random.default_rng(key)
+            for step in self.recipe.steps:
+                sample = step.apply(sample, rng)
+        return sample
+
+    def gather(self, samples: Iterator[Any], job: Job, ids: list[int], arena: Arena) -> Any:
+        """Make a batch, or a `Packed`, of the samples. Each one's id is added to ``ids`` as it is taken."""
+        return self.recipe.collate(list(samples))
+
+    def close(self) -> None:
+        """Release what `jobs` holds in the loader's process."""
+
+    def _samples(self, job: Job, ids: list[int]) -> Iterator[Any]:
+        for planned, position in zip(job.share.ids.tolist(), job.share.positions.tolist(), strict=True):
+            key = derive(job.key, position) if self.recipe.training else derive("evaluation", planned)
+            if found := self._fetch_or_substitute(planned, key, job):
+                index, sample = found
+                try:
+                    sample = self.process(sample, key)
+                except Exception as error:
+                    raise DataError(f"Could not transform {describe(self.source, index)}: {_told(error)}") from error
+                ids.append(index)
+                yield sample
+        if not ids:
+            raise DataError(f"No sample of this batch could be read. {next(iter(job.skipped.values()))}")
+
+    def _fetch_or_substitute(self, index: int, key: int, job: Job) -> tuple[int, Any] | None:
+        for attempt in range(_SUBSTITUTES):
+            if self.runs_user_code:
+                seed_globals(key)
+            try:
+                return index, self.fetch(index, job)
+            except Exception as error:
+                message = f"Could not read {describe(self.source, index)}: {_told(error)}"
+                if not self.recipe.skip_errors:
+                    raise DataError(f"{message}\nMend or remove it, or pass on_error='skip'.") from error
+                job.skipped[index] = message
+            if not self.recipe.training:
+                return None
+            ids = self.recipe.part.ids
+            index = int(ids.take(np.array([derive(key, "substitute", attempt) % len(ids)]))[0])
+        raise DataError(f"{_SUBSTITUTES} samples in a row could not be read. {message}")
+
+
+@contextlib.contextmanager
+def as_in_a_worker() -> Iterator[None]:
+    """Run user code as a worker would: with random state of its own, and one torch thread, so that sums round alike."""
+    threads = torch.get_num_threads()
+    with own_random_state():
+        if threads > 1:
+            torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            if threads > 1:
+                torch.set_num_threads(threads)
+
+
+def _told(error: Exception) -> str:
+    return redact(str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}")

@@ -1,0 +1,171 @@
+"""The part of `DataModule` that saves and restores it."""
+
+import copy
+import inspect
+from collections.abc import Mapping
+from typing import Any, Self
+
+import lightning.pytorch as pl
+
+from lightning_data_kit.engine import state as states
+from lightning_data_kit.engine.arguments import savable
+from lightning_data_kit.engine.schedule import Clock, OwnClock, Position, Schedule
+from lightning_data_kit.engine.state import State
+from lightning_data_kit.engine.trainer_link import TrainerLink, instantiate, read_checkpoint
+from lightning_data_kit.errors import ResumeError
+
+_NOT_FOR_PREDICTION = frozenset(
+    {
+        *("val", "test", "stratify", "group_by", "order_by", "storage_options"),
+        *("sampler", "batch_sampler", "train_transforms", "batch_transforms"),
+    }
+)
+
+
+class Checkpointing(pl.LightningDataModule):
+    """Keeps a DataModule's position, what it has learned from the training data, and its arguments."""
+
+    seed: int | None
+    on_resume_conflict: str
+
+    def __init__(self) -> None:
+        self._link: TrainerLink | None = None
+        super().__init__()
+        self._own_clock = OwnClock()
+        self._saved: State | None = None
+        self._run_seed: int | None = None
+        self._learned_cache: State | None = None
+        self._unsaved: set[str] = set()
+        self._not_given_again: set[str] = set()
+        frame = inspect.currentframe()
+        while frame and (caller := frame.f_back) and caller.f_locals.get("self") is self:
+            if caller.f_code.co_name != "__init__":
+                break
+            frame = caller  # out to the constructor that the user called
+        self.save_hyperparameters(frame=frame, logger=False)
+
+    @property  # type: ignore[override]
+    def trainer(self) -> pl.Trainer | None:
+        """The Trainer that last ran this DataModule."""
+        return self._link.trainer if self._link else None
+
+    @trainer.setter
+    def trainer(self, trainer: pl.Trainer | None) -> None:
+        self._link = None if trainer is None else TrainerLink.attach(self, trainer)  # type: ignore[arg-type]
+
+    def state_dict(self) -> State:
+        """Return the position in the run, the splits' fingerprints and what was fitted, as a few plain values."""
+        return self._state()
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Take over what a run had fitted and, in a loop of your own, go on with the first batch it had not got."""
+        self._restore(state_dict)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, map_location: Any = None, weights_only: bool | None = None, **kwargs: Any
+    ) -> Self:
+        """Rebuild the DataModule of a checkpoint. With ``predict=``, the training files need not exist.
+
+        Args:
+            checkpoint_path: A path, URL or open file.
+            map_location: Ignored: a DataModule has no tensors on a device.
+            weights_only: As for ``torch.load``.
+            **kwargs: Arguments that replace the saved ones.
+
+        Raises:
+            ResumeError: If an argument that could not be saved, such as a function, a DataFrame or credentials, is
+                needed and is not given again.
+        """
+        checkpoint = read_checkpoint(checkpoint_path, weights_only)
+        if (state := states.find_state(checkpoint)) is None:
+            raise ResumeError("This checkpoint was not saved by a Trainer with a lightning_data_kit DataModule.")
+        missing = set(state["unsaved"]) - kwargs.keys()
+        data = next(iter(inspect.signature(cls).parameters), "")
+        require_given(missing - _NOT_FOR_PREDICTION - {data} if kwargs.get("predict") is not None else missing)
+        module: Self = instantiate(cls, checkpoint, state, {**dict.fromkeys(missing & {data}, ""), **kwargs})
+        module._not_given_again = missing
+        module._unsaved |= missing
+        module._restore(state)
+        return module
+
+    def _set_hparams(self, hp: Any) -> None:
+        """Filter every call of ``save_hyperparameters``, a subclass's too."""
+        if isinstance(hp, Mapping):
+            hp, left_out = savable(hp)
+            self._unsaved = getattr(self, "_unsaved", set()) | left_out
+        super()._set_hparams(hp)
+
+    def _learn(self) -> State:
+        """Return, as plain values, what is fitted to the training data and must travel in the checkpoint."""
+        return {}
+
+    def _adopt(self, learned: State) -> None:
+        """Take a checkpoint's `_learn` result in place of a fresh one, or raise if the arguments contradict it."""
+        self._learned_cache = learned
+
+    @property
+    def _learned(self) -> State:
+        if self._learned_cache is None:
+            self._learned_cache = self._learn()
+        return self._learned_cache
+
+    def _identity(self) -> State:
+        """Return the ``data``, ``splits``, ``split_settings`` and ``order_settings`` of the state."""
+        raise NotImplementedError
+
+    def _has_read_training_data(self) -> bool:
+        raise NotImplementedError
+
+    def _seed(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def _running_link(self) -> TrainerLink | None:
+        return self._link if self._link and self._link.is_running else None
+
+    @property
+    def _clock(self) -> Clock:
+        return self._running_link or self._own_clock
+
+    def _state(self) -> State:
+        if self._saved is not None and not self._has_read_training_data():
+            return copy.copy(self._saved)
+        return {
+            "format": states.FORMAT,
+            "version": states.VERSION,
+            "seed": self._seed(),
+            "unsaved": sorted(self._unsaved),
+            "learned": self._learned,
+            "position": self._position(),
+            **self._identity(),
+        }
+
+    def _position(self) -> State | None:
+        latest = self._own_clock.latest
+        if self._link and (self._link.is_running or self._link.schedule is not None or latest is None):
+            return self._link.position()
+        if latest is None:
+            return self._saved and self._saved["position"]
+        return states.saved_position(latest.schedule, latest.schedule.after(latest.start, latest.taken))
+
+    def _restore(self, state: State) -> None:
+        self._saved = states.checked_format(state)
+        self._adopt(state["learned"])
+        if self.seed is None:
+            self._run_seed = state["seed"]
+        self._own_clock = OwnClock(None if self._running_link else self._resume_point)
+
+    def _resume_point(self, schedule: Schedule) -> Position:
+        assert self._saved is not None
+        return states.resume_point(self._saved, self._identity(), schedule, self.on_resume_conflict)
+
+
+def require_given(missing: set[str]) -> None:
+    """Refuse to go on without arguments that a checkpoint could not hold."""
+    if missing:
+        example = ", ".join(f"{name}=..." for name in sorted(missing))
+        raise ResumeError(
+            f"The checkpoint could not hold {', '.join(sorted(missing))}. Give it again, or None to go without: "
+            f"load_from_checkpoint(path, {example})."
+        )

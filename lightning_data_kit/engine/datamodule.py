@@ -1,0 +1,358 @@
+"""The base DataModule: the shared arguments, the hooks for subclasses, and Lightning's entry points."""
+
+import copy
+import dataclasses
+import functools
+import numbers
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, Self
+
+import numpy as np
+import torch
+from torch.utils.data import default_collate
+
+from lightning_data_kit.engine import sampling
+from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.assembler import Assembler, Recipe
+from lightning_data_kit.engine.checkpointing import Checkpointing, require_given
+from lightning_data_kit.engine.loader import Loader
+from lightning_data_kit.engine.parts import Parts
+from lightning_data_kit.engine.placement import Placement, process_group_placement
+from lightning_data_kit.engine.randomness import default_seed, epoch_key
+from lightning_data_kit.engine.sampling import BatchSamplerArgument, SamplerArgument
+from lightning_data_kit.engine.schedule import OwnClock, Schedule
+from lightning_data_kit.engine.sources import Part, Source
+from lightning_data_kit.engine.splitting import DEFAULT_VAL, SplitSettings
+from lightning_data_kit.engine.state import State, check_split
+from lightning_data_kit.engine.transforms import Call, Transforms, as_steps
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.orders import Ids, Order, listed, shuffled
+from lightning_data_kit.order.plan import Batches
+
+DEFAULT_BATCH_SIZE = 32
+
+_SPLITS_OF_STAGE = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"], "predict": ["predict"]}
+_SPLIT_SETTINGS = [field.name for field in dataclasses.fields(SplitSettings)]
+_SPLIT_OF_ARGUMENT = {"data": "train", "val": "val", "test": "test", "predict": "predict"}
+
+
+class DataModule(Checkpointing):
+    """Gives any random-access data exact, level, repeatable and resumable epochs on any number of ranks.
+
+    A subclass overrides `read`, and may override `augment`, `collate` and `augment_batch`. Those run on a copy of the
+    DataModule that has no Trainer, and need no knowledge of ranks, seeds or workers.
+
+    Args:
+        data: The training data, in the form that `read` takes.
+        val: A fraction of the training data, a list of its ids, data of the same kind, or ``None`` for none.
+        test: The same for the test split.
+        predict: Data to predict on. It needs no labels.
+        stratify: Keep each class's share in every split: ``True`` for the labels, or a column.
+        group_by: Keep groups whole: a column, a regular expression over sample names, or a function of the name.
+        order_by: Hold out the latest samples by this column, pattern or function.
+        split_column: A column that says train, val or test for each sample.
+        folds: Cut the data into this many folds, one of which is for validation.
+        fold: Which fold that is, from 0.
+        split_seed: Decides the splits, which never depend on ``seed``.
+        batch_size: Samples in a batch on each rank. 32 unless ``global_batch_size`` is given.
+        global_batch_size: Samples in a step over all ranks, so that the steps are the same on any number of them.
+        eval_batch_size: Samples on each rank for validation, test and prediction. By default as for training.
+        drop_last: Leave out the last training batch of an epoch if it is not full.
+        shuffle: Give each epoch a new order. ``"global"`` insists on a full permutation where the default order is
+            one that suits the storage.
+        sampler: ``"balanced"``, a weight for each id, a torch sampler over ids, or a sampler's class.
+        batch_sampler: A torch batch sampler, or lists of ids: the global batches of training.
+        seed: Decides order and augmentation. ``None`` takes ``seed_everything``'s seed, else 0.
+        train_transforms: Applied to each training sample, in the workers.
+        eval_transforms: Applied to each sample of the other splits.
+        batch_transforms: Applied to each training batch, on the device.
+        num_workers: Worker processes for each rank. ``"auto"`` shares the usable CPUs among the machine's ranks.
+        cache: Where decoded images are kept: ``"auto"`` for free memory, a folder, or ``False`` for nowhere.
+        on_error: ``"skip"`` replaces an unreadable training sample and drops one from evaluation, up to 5% of a split.
+        on_resume_conflict: ``"next_epoch"`` gives up the rest of a checkpoint's epoch if it cannot be run exactly.
+        storage_options: For fsspec, when data is at a URL. They are never saved or logged.
+    """
+
+    def __init__(
+        self,
+        data: Any = None,
+        *,
+        val: Any = DEFAULT_VAL,
+        test: Any = None,
+        predict: Any = None,
+        stratify: bool | Callable | str | None = None,
+        group_by: Callable | str | None = None,
+        order_by: Callable | str | None = None,
+        split_column: str | None = None,
+        folds: int | None = None,
+        fold: int | None = None,
+        split_seed: int = 0,
+        batch_size: int | None = None,
+        global_batch_size: int | None = None,
+        eval_batch_size: int | None = None,
+        drop_last: bool = False,
+        shuffle: bool | Literal["global"] = True,
+        sampler: SamplerArgument = None,
+        batch_sampler: BatchSamplerArgument = None,
+        seed: int | None = None,
+        train_transforms: Transforms = None,
+        eval_transforms: Transforms = None,
+        batch_transforms: Transforms = None,
+        num_workers: int | Literal["auto"] = "auto",
+        cache: bool | str = "auto",
+        on_error: Literal["raise", "skip"] = "raise",
+        on_resume_conflict: Literal["raise", "next_epoch"] = "raise",
+        storage_options: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__()
+        self._sources: dict[str, Source] = {}
+        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
+        self.data, self.val, self.test, self.predict = data, val, test, predict
+        self.stratify, self.group_by, self.order_by, self.split_column = stratify, group_by, order_by, split_column
+        self.folds, self.fold, self.split_seed = folds, fold, split_seed
+        self.batch_size = DEFAULT_BATCH_SIZE if batch_size is None and global_batch_size is None else batch_size
+        self.global_batch_size, self.eval_batch_size, self.drop_last = global_batch_size, eval_batch_size, drop_last
+        self.shuffle, self.sampler, self.batch_sampler, self.seed = shuffle, sampler, batch_sampler, seed
+        self.train_transforms, self.eval_transforms = train_transforms, eval_transforms
+        self.batch_transforms = batch_transforms
+        self.num_workers, self.cache, self.storage_options = num_workers, cache, storage_options
+        self.on_error, self.on_resume_conflict = on_error, on_resume_conflict
+        self._check_arguments()
+
+    def read(self, data: Any) -> Source:
+        """Return the samples of ``data``, ``val``, ``test`` or ``predict`` as a `Source`. By default they are one."""
+        source: Source = data
+        return source
+
+    def augment(self, sample: Any, rng: np.random.Generator) -> Any:
+        """Return a training sample changed, after ``train_transforms``. Draws from ``rng`` repeat on any machine."""
+        return sample
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Return the samples as one batch. This runs in the workers."""
+        return default_collate(samples)
+
+    def augment_batch(self, batch: Any, generator: torch.Generator) -> Any:
+        """Return a training batch changed, on the device, after ``batch_transforms``."""
+        return batch
+
+    def indices(self, split: str = "train") -> Ids:
+        """Return the ids of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``: the samples' numbers in its source."""
+        part = self._parts.find(split)
+        return np.empty(0, np.int64) if part is None else listed(part.ids)
+
+    def has_split(self, split: str) -> bool:
+        """Tell whether the arguments give this split."""
+        return self._parts.is_separate(split) or self._parts.find(split) is not None
+
+    def batch_at(self, epoch: int, step: int, *, rank: int | None = None, world_size: int | None = None) -> Any:
+        """Rebuild the training batch of any step, as a rank's loader yields it."""
+        return self.loader("train", rank=rank, world_size=world_size).batch_at(epoch, step)
+
+    def each_fold(self) -> Iterator[Self]:
+        """Yield a DataModule for each of ``folds``. They share what has been read, and nothing that is fitted."""
+        if self.folds is None:
+            raise DataError("each_fold() needs folds, the number of them.")
+        self._source("train")
+        for fold in range(self.folds):
+            module = copy.copy(self)
+            module._hparams, module._saved = copy.copy(self.hparams), None
+            module.hparams["fold"] = module.fold = fold
+            yield module
+
+    def loader(
+        self,
+        split: str,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: torch.device | str | None = None,
+    ) -> Loader:
+        """Return a split's loader. What is not given comes from the running Trainer, else from the process group."""
+        link = self._running_link
+        # After a Trainer has finished, its process group lives on, but a loop on one rank wants all the data.
+        placement = link.placement() if link else Placement() if self._link else process_group_placement()
+        given: dict[str, Any] = {"rank": rank, "world_size": world_size, "device": device and torch.device(device)}
+        placement = dataclasses.replace(placement, **{key: value for key, value in given.items() if value is not None})
+        loader = self._new_loader(split, placement)
+        self._loaders.add(loader)
+        return loader
+
+    def prepare_data(self) -> None:
+        """Scan the running stage's data once on each machine, where the other ranks wait without a time limit."""
+        link = self._running_link
+        self._read_stage(link.trainer.state.fn if link else "fit")
+
+    def setup(self, stage: str | None = None) -> None:
+        """Read and split the data that a stage needs. Loaders and properties also do that when they are used."""
+        self._read_stage(stage or "fit")
+
+    def teardown(self, stage: str | None = None) -> None:
+        """Stop all workers."""
+        self._close_loaders()
+
+    def train_dataloader(self) -> Loader:
+        """Return the training loader."""
+        loader = self.loader("train")
+        if link := self._running_link:
+            link.schedule = loader.schedule
+        return loader
+
+    def val_dataloader(self) -> Any:
+        """Return the validation loader, or an empty list of loaders when there is no validation split to fit with."""
+        link = self._running_link
+        optional = link is None or link.trainer.state.fn == "fit"
+        return [] if optional and not self.has_split("val") else self.loader("val")
+
+    def test_dataloader(self) -> Loader:
+        """Return the test loader."""
+        return self.loader("test")
+
+    def predict_dataloader(self) -> Loader:
+        """Return the prediction loader."""
+        return self.loader("predict")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Forget what followed from an argument when it is given a new value."""
+        changed = name in vars(self)
+        super().__setattr__(name, value)
+        if changed and name == "seed":
+            self._run_seed = None
+        if changed and (name in _SPLIT_SETTINGS or name in _SPLIT_OF_ARGUMENT):
+            vars(self).pop("_parts", None)
+            self._sources = {split: s for split, s in self._sources.items() if split != _SPLIT_OF_ARGUMENT.get(name)}
+            if self._saved is None and name != "predict":
+                self._learned_cache = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the Trainer, the loaders and their position out of copies and pickles."""
+        kept = {name: value for name, value in vars(self).items() if name not in ("_parts", "_loaders")}
+        return {**kept, "_link": None, "_own_clock": OwnClock(), "_sources": dict(self._sources)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _loaders=weakref.WeakSet())
+
+    # What a kind of data may override.
+
+    def _read(self, split: str, data: Any) -> Source:
+        return self.read(data)
+
+    def _new_loader(self, split: str, placement: Placement) -> Loader:
+        return Loader(self, split, placement)
+
+    def _assembler(self, recipe: Recipe) -> Assembler:
+        return Assembler(recipe)
+
+    def _global_size(self, split: str, world_size: int) -> int:
+        """Return the size of a global batch."""
+        if split != "train" and self.eval_batch_size:
+            return self.eval_batch_size * world_size
+        return self.global_batch_size or (self.batch_size or DEFAULT_BATCH_SIZE) * world_size
+
+    def _training_order(self, part: Part, epoch: int, key: int, size: int) -> Order | Batches:
+        """Return an epoch's order, which must follow from these arguments alone."""
+        if self.sampler is not None:
+            return sampling.sampled(self.sampler, part, epoch, key)
+        return shuffled(part.ids, key) if self.shuffle else part.ids
+
+    def _evaluation_order(self, part: Part, size: int, world_size: int) -> Order | Batches:
+        return part.ids
+
+    # The engine's side.
+
+    def _check_arguments(self) -> None:
+        for name in ("batch_size", "global_batch_size", "eval_batch_size"):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, numbers.Integral) and value >= 1):
+                raise DataError(f"{name}={value!r} must be a whole number from 1 up.")
+        if self.num_workers != "auto" and not (
+            isinstance(self.num_workers, numbers.Integral) and self.num_workers >= 0
+        ):
+            raise DataError(f"num_workers={self.num_workers!r} must be 'auto' or a whole number from 0 up.")
+        choices = {"shuffle": (True, False, "global"), "on_error": ("raise", "skip")}
+        for name, allowed in {**choices, "on_resume_conflict": ("raise", "next_epoch")}.items():
+            if getattr(self, name) not in allowed:
+                raise DataError(f"{name}={getattr(self, name)!r} must be one of {', '.join(map(repr, allowed))}.")
+        for first, second in (("batch_size", "global_batch_size"), ("sampler", "batch_sampler")):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise DataError(f"Give {first} or {second}, not both.")
+        if self.batch_sampler is not None and self.drop_last:
+            raise DataError("batch_sampler makes the batches, so drop_last has nothing to drop. Leave it out.")
+        self._parts  # noqa: B018  (checks the split settings)
+
+    @functools.cached_property
+    def _parts(self) -> Parts:
+        return Parts(self._source, SplitSettings(*(getattr(self, name) for name in _SPLIT_SETTINGS)), self.predict)
+
+    def _source(self, split: str) -> Source:
+        if split not in self._sources:
+            if split != "predict":
+                require_given(self._not_given_again)
+            argument = "data" if split == "train" else split
+            source = self._read(split, getattr(self, argument))
+            if isinstance(source, str | bytes) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+                raise DataError(
+                    f"{type(self).__name__}.read gave {shown(source)} for {argument}. It must return the samples: "
+                    "anything with __len__ and __getitem__."
+                )
+            if not len(source):
+                raise DataError(f"{argument}={shown(getattr(self, argument))} holds no samples.")
+            self._sources[split] = source
+        return self._sources[split]
+
+    def _part(self, split: str) -> Part:
+        if (part := self._parts.find(split)) is None:
+            raise DataError(f"There is no {split} split. Pass {split}= to {type(self).__name__}.")
+        return part
+
+    def _read_stage(self, stage: Any) -> None:
+        for split in _SPLITS_OF_STAGE[getattr(stage, "value", stage)]:
+            self._parts.find(split)
+
+    def _schedule(self, split: str, world_size: int) -> Schedule:
+        self._part(split)
+        arrange = functools.partial(self._arrange, split, world_size)
+        size = self._global_size(split, world_size)
+        return Schedule(split, arrange, self._seed, size, world_size, self.drop_last and split == "train")
+
+    def _arrange(self, split: str, world_size: int, epoch: int, size: int) -> Order | Batches:
+        part = self._part(split)
+        if split != "train":
+            return self._evaluation_order(part, size, world_size)
+        if self.batch_sampler is not None:
+            return sampling.batch_sampled(self.batch_sampler, part, epoch, self._epoch_key(epoch), world_size)
+        return self._training_order(part, epoch, self._epoch_key(epoch), size)
+
+    def _recipe(self, split: str) -> Recipe:
+        if self._saved is not None and not self._parts.is_separate(split):
+            check_split(self._saved, self._identity(), split)
+        self._learned  # noqa: B018  (so that no worker has to learn it)
+        hooks, training = copy.copy(self), split == "train"
+        argument = "train_transforms" if training else "eval_transforms"
+        steps = as_steps(getattr(self, argument), argument)
+        if training and self._overrides("augment"):
+            steps.append(Call(hooks.augment, with_rng=True))
+        return Recipe(self._part(split), training, steps, hooks.collate, self.on_error == "skip")
+
+    def _overrides(self, hook: str, base: type | None = None) -> bool:
+        return getattr(getattr(self, hook), "__func__", None) is not getattr(base or DataModule, hook)
+
+    def _seed(self) -> int:
+        if self._run_seed is not None:
+            return self._run_seed
+        return default_seed() if self.seed is None else int(self.seed)
+
+    def _epoch_key(self, epoch: int) -> int:
+        link = self._running_link
+        return epoch_key(self._seed(), 0 if link and link.trainer.overfit_batches else epoch)
+
+    def _identity(self) -> State:
+        settings = {name: shown(getattr(self, name)) for name in ("shuffle", "sampler", "batch_sampler")}
+        return {**self._parts.identity, "order_settings": {"seed": self._seed(), **settings}}
+
+    def _has_read_training_data(self) -> bool:
+        return "train" in self._sources
+
+    def _close_loaders(self) -> None:
+        for loader in list(self._loaders):
+            loader.close()

@@ -1,0 +1,63 @@
+"""Seeds for the user's code, set without disturbing the user's own random state."""
+
+import contextlib
+import os
+import random
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_data_kit.order.hashing import derive
+
+
+def default_seed() -> int:
+    """Return ``seed_everything``'s seed, else 0."""
+    return int(os.environ.get("PL_GLOBAL_SEED", "0"))
+
+
+def epoch_key(seed: int, epoch: int) -> int:
+    """Return the key from which an epoch's order and draws follow."""
+    return derive("epoch", seed, epoch)
+
+
+def seed_globals(key: int) -> None:
+    """Seed the global generators of ``random``, NumPy and torch's CPU, each with a stream of its own."""
+    random.seed(key + (1 << 64))
+    np.random.seed([key & 0xFFFFFFFF, key >> 32])  # noqa: NPY002
+    torch.default_generator.manual_seed(key)
+
+
+def seeded_like(generator: Any, key: int) -> Any:
+    """Return a generator of the same kind seeded by the key, or ``None`` if this is not a generator."""
+    if isinstance(generator, torch.Generator):
+        return torch.Generator(generator.device).manual_seed(key)
+    if isinstance(generator, np.random.Generator):
+        return np.random.default_rng(key)
+    if isinstance(generator, np.random.RandomState):
+        return np.random.RandomState(np.random.MT19937(key))
+    return random.Random(key) if isinstance(generator, random.Random) else None
+
+
+@contextlib.contextmanager
+def own_random_state() -> Iterator[None]:
+    """Put the global generators of ``random``, NumPy and torch's CPU back as they were after the block."""
+    states = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
+    try:
+        yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])  # noqa: NPY002
+        torch.set_rng_state(states[2])
+
+
+@contextlib.contextmanager
+def seeded_on(device: torch.device, key: int) -> Iterator[torch.Generator]:
+    """Seed the global generators, the device's too, for the block, and yield a further generator on the device."""
+    devices = [] if device.type == "cpu" else [device]
+    with own_random_state(), torch.random.fork_rng(devices, enabled=bool(devices), device_type=device.type):
+        seed_globals(key)
+        if devices:
+            torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(key).get_state(), device)
+        yield torch.Generator(device).manual_seed(derive(key, "generator"))

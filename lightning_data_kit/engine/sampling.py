@@ -1,0 +1,145 @@
+"""The ``sampler`` and ``batch_sampler`` arguments, turned into orders of training ids."""
+
+import copy
+from collections.abc import Callable, Iterable, Sequence, Sized
+from typing import Any
+
+import numpy as np
+from torch.utils import data as torch_data
+
+from lightning_data_kit.engine import sources
+from lightning_data_kit.engine.randomness import own_random_state, seed_globals, seeded_like
+from lightning_data_kit.engine.sources import Part
+from lightning_data_kit.engine.splitting import checked_ids
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order import samplers
+from lightning_data_kit.order.orders import Ids, Order, Pick, listed, shuffled
+from lightning_data_kit.order.plan import Batches
+
+SamplerArgument = Callable[[Sized], torch_data.Sampler] | torch_data.Sampler | Sequence[float] | str | None
+BatchSamplerArgument = torch_data.Sampler | Sequence[Sequence[int]] | None
+
+
+def sampled(sampler: Any, part: Part, epoch: int, key: int) -> Order:
+    """Return one epoch's order under a sampler. Torch's own samplers are replaced by equivalents that never change."""
+    ids = listed(part.ids)
+    if isinstance(sampler, str):
+        if sampler != "balanced":
+            raise DataError(f"sampler={sampler!r} is unknown. Pass 'balanced', a weight for each sample, or a sampler.")
+        labels = sources.labels_of(part.source, True, "sampler='balanced'").among(ids)
+        return samplers.weighted(ids, samplers.balanced_weights(labels, len(ids)), len(ids), key)
+    if isinstance(sampler, list | tuple) or hasattr(sampler, "ndim"):
+        return samplers.weighted(ids, _weights(sampler, part, ids), len(ids), key)
+    if isinstance(sampler, type) or not isinstance(sampler, Iterable):
+        if not callable(sampler):
+            raise DataError(f"sampler={sampler!r} must be 'balanced', weights, a sampler, or a sampler's class.")
+        with own_random_state():
+            seed_globals(0)
+            built = sampler(
+                range(len(ids)) if sampler is torch_data.SubsetRandomSampler else _Samples(part.source, ids)
+            )
+        return Pick(ids, sampled(built, Part(range(len(ids)), np.arange(len(ids))), epoch, key))
+    return _from_instance(sampler, part, ids, epoch, key)
+
+
+def batch_sampled(batch_sampler: Any, part: Part, epoch: int, key: int, world_size: int) -> Batches:
+    """Return one epoch's global batches under a batch sampler."""
+    if type(batch_sampler) is torch_data.BatchSampler:
+        inner, size = batch_sampler.sampler, batch_sampler.batch_size
+        order = _from_instance(inner, part, listed(part.ids), epoch, key)
+        length = len(order) // size * size if batch_sampler.drop_last else len(order)
+        return Batches(order, np.append(np.arange(0, length, size), length))
+    batches = [checked_ids(batch, len(part.source), "batch_sampler") for batch in _drawn(batch_sampler, epoch, key)]
+    least = world_size if isinstance(batch_sampler, list | tuple) else 1
+    for number, batch in enumerate(batches):
+        if len(batch) < least:
+            raise DataError(
+                f"Batch {number} of batch_sampler has {len(batch)} samples, fewer than the {world_size} ranks that "
+                "share it. Each list is a global batch: merge it with another."
+            )
+    order = _training_only(np.concatenate([np.empty(0, np.int64), *batches]), part, "batch_sampler")
+    return Batches(order, np.cumsum([0, *map(len, batches)]))
+
+
+class _Samples(Sequence):
+    """The training samples, for a sampler that is built over a dataset."""
+
+    def __init__(self, source: sources.Source, ids: Ids) -> None:
+        self._source, self._ids = source, ids
+
+    def __len__(self) -> int:
+        return len(self._ids)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._source[int(self._ids[index])]
+
+
+def _from_instance(sampler: Any, part: Part, ids: Ids, epoch: int, key: int) -> Order:
+    kind = type(sampler)
+    if isinstance(sampler, torch_data.DistributedSampler):
+        raise DataError("The DataModule shares samples among ranks itself. Pass a sampler that is not distributed.")
+    if kind is torch_data.SubsetRandomSampler:
+        return shuffled(_training_only(sampler.indices, part, "sampler"), key)
+    if kind is torch_data.WeightedRandomSampler:
+        weights = _weights(sampler.weights, part, ids)
+        if sampler.replacement:
+            return samplers.weighted(ids, weights, sampler.num_samples, key)
+        return samplers.weighted_without_repeats(ids, weights, min(sampler.num_samples, np.count_nonzero(weights)), key)
+    if kind not in (torch_data.SequentialSampler, torch_data.RandomSampler):
+        return _training_only(_drawn(sampler, epoch, key), part, "sampler")
+    length = len(sampler.data_source)
+    if length not in (len(part.source), len(ids)):
+        raise DataError(
+            f"The {kind.__name__} is over {length:,} samples, but the data has {len(part.source):,}, of which "
+            f"{len(ids):,} are for training. Pass the class itself, or a SubsetRandomSampler of ids."
+        )
+    if kind is torch_data.SequentialSampler:
+        return ids
+    count = len(ids) if len(sampler) == length else len(sampler)
+    if sampler.replacement:
+        return samplers.independent(ids, count, key)
+    return samplers.weighted(ids, np.ones(len(ids)), count, key)
+
+
+def _drawn(sampler: Any, epoch: int, key: int) -> list[Any]:
+    """Run a copy of the user's sampler, with every generator that it or its inner samplers hold seeded by the key."""
+    with own_random_state():
+        seed_globals(key)
+        return list(_reseeded(sampler, epoch, key))
+
+
+def _reseeded(sampler: Any, epoch: int, key: int) -> Any:
+    if not hasattr(sampler, "__dict__"):
+        return sampler
+    sampler = copy.copy(sampler)
+    for name, value in vars(sampler).items():
+        if isinstance(value, torch_data.Sampler):
+            setattr(sampler, name, _reseeded(value, epoch, key))
+        elif (fresh := seeded_like(value, key)) is not None:
+            setattr(sampler, name, fresh)
+    if hasattr(sampler, "set_epoch"):
+        sampler.set_epoch(epoch)
+    return sampler
+
+
+def _weights(values: Any, part: Part, ids: Ids) -> samplers.Weights:
+    weights = np.asarray(values, np.float64)
+    if weights.shape != (len(part.source),):
+        raise DataError(
+            f"sampler has {weights.size:,} weights, but the data has {len(part.source):,} samples. Give one for each "
+            "id; those of held-out samples are ignored."
+        )
+    weights = weights[ids]
+    if not (np.isfinite(weights).all() and weights.min() >= 0 and weights.any()):
+        raise DataError("The sampler's weights must be finite, not negative, and above zero for some training sample.")
+    return weights
+
+
+def _training_only(values: Any, part: Part, argument: str) -> Ids:
+    ids = checked_ids(values, len(part.source), argument)
+    if len(held_out := ids[~np.isin(ids, listed(part.ids))]):
+        raise DataError(
+            f"{argument} lists {sources.describe(part.source, held_out[0])}, which is held out from training. "
+            "Take ids from indices('train'), or pass val=None."
+        )
+    return ids

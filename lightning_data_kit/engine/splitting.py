@@ -1,0 +1,214 @@
+"""The split arguments: check them against each other, and apply them to a source."""
+
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from lightning_data_kit.engine import sources
+from lightning_data_kit.engine.sources import Lookup, Source
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order import splits
+from lightning_data_kit.order.hashing import Hashes, derive, hash_names, keyed
+from lightning_data_kit.order.orders import Ids, Order, Pick, Span, permutation
+
+DEFAULT_VAL = 0.2
+
+_TEST, _TRAIN, _VAL = range(3)  # test and validation take opposite ends of the line, so neither moves the other
+_CODES = {"test": _TEST, "train": _TRAIN, "val": _VAL}
+_WORDS = {
+    **dict.fromkeys(["train", "training", "false"], _TRAIN),
+    **dict.fromkeys(["val", "valid", "validate", "validation", "dev", "true"], _VAL),
+    **dict.fromkeys(["test", "testing"], _TEST),
+}
+_STORED_UP_TO = 1 << 24
+_MOST_SINGLE_CLASSES = 100
+
+
+def is_fraction(value: Any) -> bool:
+    """Tell whether a ``val`` or ``test`` argument is a number."""
+    return isinstance(value, numbers.Real)
+
+
+def is_id_list(value: Any) -> bool:
+    """Tell whether a ``val`` or ``test`` argument lists sample ids."""
+    if isinstance(value, list | tuple | range | set):
+        return all(isinstance(item, numbers.Integral) for item in value)
+    return getattr(value, "ndim", None) == 1 and np.asarray(value).dtype.kind in "iu"
+
+
+def is_separate(value: Any) -> bool:
+    """Tell whether a ``val`` or ``test`` argument is data of its own."""
+    return value is not None and not is_fraction(value) and not is_id_list(value)
+
+
+def checked_ids(values: Any, length: int, argument: str) -> Ids:
+    """Return a list of ids as an array, or say which one the source lacks."""
+    given = np.asarray(values if hasattr(values, "ndim") else list(values))
+    if given.ndim != 1 or (len(given) and given.dtype.kind not in "iu"):
+        raise DataError(f"{argument} must give whole numbers, the ids of samples, but gives {given.ravel()[:3]}.")
+    if len(outside := given[(given < 0) | (given >= length)]):
+        raise DataError(f"{argument} lists id {outside[0]}, but the ids go from 0 to {length - 1}.")
+    return given.astype(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class SplitSettings:
+    """The arguments of `DataModule` that decide the splits. Those that contradict each other are refused."""
+
+    val: Any
+    test: Any
+    stratify: bool | Lookup | None
+    group_by: Lookup | None
+    order_by: Lookup | None
+    split_column: str | None
+    folds: int | None
+    fold: int | None
+    split_seed: int
+
+    def __post_init__(self) -> None:
+        for name, value in (("val", self.val), ("test", self.test)):
+            if is_fraction(value) and not 0 <= value < 1:
+                raise DataError(f"{name}={value!r} must be a fraction below 1, a list of ids, data, or None.")
+        if self.folds is None and self._share(self.val) + self._share(self.test) >= 1:
+            raise DataError(f"val={self.val} and test={self.test} leave nothing to train on.")
+        if self.order_by:
+            self._refuse("order_by, which holds out the latest samples", "stratify", "group_by", "folds")
+        if self.split_column:
+            self._refuse("split_column", "folds")
+        if self.folds is None:
+            if self.fold is not None:
+                raise DataError(f"fold={self.fold} needs folds, the number of them.")
+        elif self.folds < 2 or not 0 <= (self.fold or 0) < self.folds:
+            raise DataError(f"folds={self.folds} must be at least 2, and fold={self.fold} from 0 to one less.")
+        elif not self._default_val:
+            raise DataError("folds makes the validation split, so leave val out.")
+
+    @property
+    def _default_val(self) -> bool:
+        return is_fraction(self.val) and self.val == DEFAULT_VAL
+
+    @staticmethod
+    def _share(value: Any) -> float:
+        return float(value) if is_fraction(value) else 0.0
+
+    def _refuse(self, reason: str, *names: str) -> None:
+        for name in names:
+            if getattr(self, name):
+                raise DataError(f"{name} contradicts {reason}. Leave one of them out.")
+
+    def cut(self, source: Source) -> dict[str, Order]:
+        """Return the ids of the training split, and of those other splits that come from this source."""
+        length = len(source)
+        given = self._given(source)
+        shares = [self._share(self.test), 0.0, self._share(self.val)]
+        if given is not None:
+            shares = [0.0 if (given == code).any() else share for code, share in enumerate(shares)]
+        shares[_TRAIN] = 1 - sum(shares)
+        plain = not (self.stratify or self.group_by or self.order_by or self.folds or given is not None)
+        if plain and shares[_TRAIN] == 1:
+            return {"train": Span(0, length)}
+        if (
+            plain
+            and length > _STORED_UP_TO
+            and all(getattr(source, name, None) is None for name in ("names", "groups"))
+        ):
+            return self._cut_lazily(length, shares)
+        parts = np.full(length, _TRAIN, np.int16) if given is None else given
+        if shares[_TRAIN] < 1 or self.folds:
+            free = np.s_[:] if given is None else given == _TRAIN
+            parts[free] = self._cut_fractions(source, free, shares)
+        if given is not None and self.group_by:
+            self._check_groups(source, parts)
+        found = {name: np.flatnonzero(parts == code) for name, code in _CODES.items()}
+        if not len(found["train"]):
+            raise DataError("The split settings leave nothing to train on.")
+        if self.val is None:
+            del found["val"]
+        return {name: ids for name, ids in found.items() if len(ids)}
+
+    def _given(self, source: Source) -> splits.Parts | None:
+        """Return the parts that the user has fixed with a column or with lists."""
+        lists = {name: value for name in ("val", "test") if is_id_list(value := getattr(self, name))}
+        if not (self.split_column or lists):
+            return None
+        parts = self._from_column(source) if self.split_column else np.full(len(source), _TRAIN, np.int16)
+        for name, values in lists.items():
+            ids = checked_ids(values, len(source), name)
+            if len(taken := ids[parts[ids] != _TRAIN]):
+                raise DataError(f"{sources.describe(source, taken[0])} is in both val and test.")
+            parts[ids] = _CODES[name]
+        return parts
+
+    def _from_column(self, source: Source) -> splits.Parts:
+        assert self.split_column
+        codes, words = pd.factorize(sources.values_of(source, self.split_column, "split_column"))
+        parts = np.array([_WORDS.get(str(word).strip().casefold(), -1) for word in words], np.int16)[codes]
+        if len(unknown := np.flatnonzero(parts < 0)):
+            raise DataError(
+                f"split_column={self.split_column!r} holds {words[codes[unknown[0]]]!r} for "
+                f"{sources.describe(source, unknown[0])}. Its values must be train, val or test."
+            )
+        for name, default in (("val", self._default_val), ("test", False)):
+            if (parts == _CODES[name]).any() and getattr(self, name) is not None and not default:
+                raise DataError(
+                    f"split_column={self.split_column!r} already marks {name} samples, so leave {name} out."
+                )
+        if (parts == _VAL).any() and not self._share(self.test):
+            self._refuse("split_column, which leaves no fraction to cut", "stratify", "order_by")
+        return parts
+
+    def _cut_lazily(self, length: int, shares: list[float]) -> dict[str, Order]:
+        """Cut a very long source into stretches of one permutation, so that no split is ever stored."""
+        line = permutation(length, derive("split", self.split_seed))
+        edges = [0, *splits.part_ends(length, shares).tolist()]
+        return {name: Pick(line, Span(*edges[code : code + 2])) for name, code in _CODES.items() if shares[code]}
+
+    def _cut_fractions(self, source: Source, free: slice | NDArray[np.bool_], shares: list[float]) -> splits.Parts:
+        groups = self._groups(source)
+        if self.order_by:
+            times = sources.times_of(source, self.order_by)
+            times = times if groups is None else splits.greatest_in_group(times, groups)
+            in_time = np.array([_TRAIN, _VAL, _TEST], np.int16)
+            return in_time[splits.cut_in_time(times[free], [shares[code] for code in in_time])]
+        names = getattr(source, "names", None)
+        identities = groups if groups is not None else np.arange(len(source)) if names is None else hash_names(names)
+        keys = keyed(derive("split", self.split_seed), identities)[free]
+        labels = self._labels(source, free) if self.stratify else None
+        grouped = groups is not None or names is not None  # samples of one name stay together
+        if not self.folds:
+            return splits.cut_at_random(keys, shares, grouped=grouped, labels=labels, train=_TRAIN)
+        shares = [shares[_TEST], *[(1 - shares[_TEST]) / self.folds] * self.folds]
+        roles = np.array(
+            [_TEST, *[_VAL if fold == (self.fold or 0) else _TRAIN for fold in range(self.folds)]], np.int16
+        )
+        return roles[splits.cut_at_random(keys, shares, grouped=grouped, labels=labels)]
+
+    def _groups(self, source: Source) -> Hashes | None:
+        own = getattr(source, "groups", None)
+        own = None if own is None else sources.hash_values(own)
+        if not self.group_by:
+            return own
+        asked = sources.hash_values(sources.values_of(source, self.group_by, "group_by"))
+        return asked if own is None else splits.join_groups(asked, own)
+
+    def _labels(self, source: Source, free: slice | NDArray[np.bool_]) -> splits.Labels:
+        assert self.stratify
+        labels = sources.labels_of(source, self.stratify, "stratify")
+        if (count := len(pd.unique(labels.classes))) > max(len(labels.classes) // 2, _MOST_SINGLE_CLASSES):
+            raise DataError(
+                f"stratify={self.stratify!r} gives {count:,} classes for {len(source):,} samples: too many."
+            )
+        return labels if isinstance(free, slice) else labels.among(np.flatnonzero(free))
+
+    def _check_groups(self, source: Source, parts: splits.Parts) -> None:
+        assert self.group_by
+        values = sources.values_of(source, self.group_by, "group_by")
+        if len(torn := np.flatnonzero(splits.greatest_in_group(parts, sources.hash_values(values)) != parts)):
+            raise DataError(
+                f"group_by={self.group_by!r} contradicts the given splits, which separate group "
+                f"{values.iloc[torn[0]]!r}. Move that group to one split, or leave group_by out."
+            )

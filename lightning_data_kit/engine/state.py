@@ -1,0 +1,104 @@
+"""What a DataModule saves in a checkpoint, and whether a saved state fits today's data and settings.
+
+Format 1 is a dict of plain values:
+
+- ``format``, ``version``: mark the dict, so that it is found under any class name.
+- ``seed``; ``unsaved``: the arguments that the hyperparameters lack; ``learned``: classes, encoders, vocabularies.
+- ``data``: the training source's length and fingerprint.
+- ``splits``: the length and fingerprint of each split cut from that source; ``split_settings`` shows their cause.
+- ``position``: ``None`` before training, else a `Position`, the batches run so far, and in the middle of an epoch a
+  fingerprint of its order; ``order_settings`` shows that order's cause.
+"""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_data_kit.engine.schedule import Position, Schedule
+from lightning_data_kit.errors import DataError, ResumeError
+
+FORMAT = "lightning_data_kit"
+VERSION = 1
+
+State = dict[str, Any]
+
+
+def find_state(checkpoint: Mapping[str, Any]) -> State | None:
+    """Return a checkpoint's DataModule state, whatever the class was called."""
+    return next((item for item in checkpoint.values() if isinstance(item, dict) and item.get("format") == FORMAT), None)
+
+
+def checked_format(state: State) -> State:
+    """Return a state in today's format."""
+    if state.get("format") != FORMAT:
+        raise ResumeError("This is not the state of a lightning_data_kit DataModule.")
+    if state["version"] > VERSION:
+        raise ResumeError(
+            f"The state has format version {state['version']}, but this release reads up to {VERSION}. "
+            "Upgrade lightning_data_kit."
+        )
+    return state
+
+
+def saved_position(schedule: Schedule, position: Position, batches: int | None = None) -> State:
+    """Return a position as the state holds it."""
+    return {**dataclasses.asdict(position), "batches": batches, "order": position.offset and schedule.probe(position)}
+
+
+def check_split(saved: State, current: State, split: str) -> None:
+    """Refuse a split that the same data gives under other settings: it would mix trained and held-out samples."""
+    if split not in current["splits"] or saved["data"] != current["data"]:
+        return
+    ours, theirs = current["splits"][split], saved["splits"].get(split)
+    if ours != theirs:
+        raise ResumeError(
+            f"The {split} split is not the checkpoint's, though the data is the same, so samples that the model "
+            f"has trained on would be scored.{_differences(saved['split_settings'], current['split_settings'])}"
+            f"{_differences({split: theirs}, {split: ours}, ' split')}\n"
+            "Use the saved settings, give val or test as separate data, or load the model's weights alone."
+        )
+
+
+def resume_point(saved: State, current: State, schedule: Schedule, on_conflict: str) -> Position:
+    """Return where a saved run goes on under today's schedule."""
+    check_split(saved, current, "train")
+    if saved["position"] is None:
+        return Position()
+    position = Position(*(saved["position"][field.name] for field in dataclasses.fields(Position)))
+    if not position.offset:
+        return position
+    if conflict := _conflict(saved, current, schedule, position):
+        if on_conflict == "next_epoch":
+            return Position(position.epoch + 1)
+        raise ResumeError(
+            f"The checkpoint was saved {position.offset:,} samples into epoch {position.epoch}, but {conflict}\n"
+            "Restore what changed, resume from a checkpoint at the end of an epoch, or pass "
+            "on_resume_conflict='next_epoch' to give up the rest of this one."
+        )
+    return Position(position.epoch + 1) if schedule.steps_left(position) == 0 else position
+
+
+def _conflict(saved: State, current: State, schedule: Schedule, position: Position) -> str | None:
+    """Say why the rest of an epoch cannot be run."""
+    if saved["data"] != current["data"]:
+        return f"the data has changed since.{_differences(saved['data'], current['data'])}"
+    if (order := schedule.probe(position)) != saved["position"]["order"]:
+        return "that epoch now has another order." + _differences(
+            {**saved["order_settings"], "order": saved["position"]["order"]},
+            {**current["order_settings"], "order": order},
+        )
+    try:
+        left = schedule.steps_left(position)
+    except DataError:
+        return f"fewer samples are left in it than the {schedule.world_size} ranks that must each get one."
+    if left is not None and left > len(schedule):
+        return f"its remaining {left} batches are more than the {len(schedule)} of an epoch at today's batch size."
+    return None
+
+
+def _differences(saved: State, current: State, suffix: str = "") -> str:
+    return "".join(
+        f"\n  {name}{suffix}: saved {saved.get(name)}, now {value}"
+        for name, value in current.items()
+        if saved.get(name) != value
+    )

@@ -1,0 +1,66 @@
+"""The ``*_transforms`` arguments, as a flat list of steps that all get their randomness the same way."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_data_kit.errors import DataError
+
+# In this order, or jsonargparse cannot rebuild a list from a checkpoint.
+Transforms = Sequence[Callable] | Callable | None
+
+
+class Step(ABC):
+    """A per-sample transform that takes its random generator as an argument."""
+
+    @abstractmethod
+    def apply(self, sample: Any, rng: np.random.Generator) -> Any:
+        """Return the transformed sample."""
+
+    @property
+    def is_augmentation(self) -> bool:
+        """Whether the step is known to be random, so that evaluation must refuse it."""
+        return False
+
+
+ADAPTERS: list[Callable[[list[Any]], list[Any]]] = []
+"""Each replaces the transforms that it recognises with steps. Floors above the engine add theirs."""
+
+
+class Call(Step):
+    """The user's own function of a sample, or of a sample and the generator."""
+
+    def __init__(self, function: Callable[..., Any], *, with_rng: bool = False) -> None:
+        self.function, self._with_rng = function, with_rng
+
+    def apply(self, sample: Any, rng: np.random.Generator) -> Any:
+        return returned(self.function(sample, rng) if self._with_rng else self.function(sample), self.function)
+
+
+def returned(result: Any, function: Any) -> Any:
+    """Pass on what a transform returned, unless it forgot to."""
+    if result is None:
+        raise DataError(f"{getattr(function, '__qualname__', function)} returned None. It must return what it changed.")
+    return result
+
+
+def flattened(transforms: Any) -> list[Any]:
+    """Return one transform, a list of them, or nested lists, as one list."""
+    if isinstance(transforms, list | tuple):
+        return [inner for transform in transforms for inner in flattened(transform)]
+    return [] if transforms is None else [transforms]
+
+
+def as_steps(transforms: Any, argument: str) -> list[Step]:
+    """Return a transforms argument as steps."""
+    items = flattened(transforms)
+    for adapt in ADAPTERS:
+        items = adapt(items)
+    for item in items:
+        if isinstance(item, type) or not (isinstance(item, Step) or callable(item)):
+            raise DataError(f"{argument} holds {item!r}, which is not a transform. Pass an instance or a function.")
+        if argument == "eval_transforms" and isinstance(item, Step) and item.is_augmentation:
+            raise DataError(f"eval_transforms holds {item!r}, but evaluation is never augmented. Use train_transforms.")
+    return [item if isinstance(item, Step) else Call(item) for item in items]

@@ -1,0 +1,142 @@
+"""Carry a worker's result to the loader through shared memory that is used again for each batch."""
+
+import io
+import math
+import mmap
+import os
+import pickle
+import uuid
+import weakref
+from multiprocessing.reduction import DupFd
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import DTypeLike, NDArray
+
+from lightning_data_kit.engine.buffers import BufferPool
+
+Bytes = NDArray[np.uint8]
+
+_ALIGNMENT = 64
+_SHARED_FROM = 1 << 12  # smaller arrays travel inside the pickle
+
+
+class Segment:
+    """Shared memory that can be sent to another process.
+
+    On Linux it has no name, so it is not bound by the size of ``/dev/shm`` and cannot outlive its processes.
+    """
+
+    def __init__(self, size: int) -> None:
+        self.token = uuid.uuid4().int
+        if hasattr(os, "memfd_create"):
+            self._handle: Any = os.memfd_create("lightning_data_kit")
+            weakref.finalize(self, os.close, self._handle)
+            os.ftruncate(self._handle, size)
+            self.memory: Bytes = np.frombuffer(mmap.mmap(self._handle, size), np.uint8)
+        else:
+            self._handle = torch.empty(size, dtype=torch.uint8).share_memory_()
+            self.memory = self._handle.numpy()
+
+    def __getstate__(self) -> tuple[int, Any]:
+        return self.token, DupFd(self._handle) if isinstance(self._handle, int) else self._handle
+
+    def __setstate__(self, state: tuple[int, Any]) -> None:
+        self.token, handle = state
+        if isinstance(handle, torch.Tensor):
+            self.memory = handle.numpy()
+        else:
+            with open(handle.detach(), "r+b", buffering=0) as file:
+                self.memory = np.frombuffer(mmap.mmap(file.fileno(), 0), np.uint8)
+
+
+class Arena:
+    """Scratch memory for one job. What is written here reaches the loader without a copy, and is only lent to it."""
+
+    def __init__(self, memory: Bytes | None = None) -> None:
+        self.memory = np.empty(0, np.uint8) if memory is None else memory
+        self.used = 0
+        self.lent: dict[int, NDArray] = {}  # by address
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray:
+        """Return an uninitialised array. It must go, whole, into a `Packed` result."""
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        start = self.reserve(size)
+        fits = self.used <= len(self.memory)
+        array = self.memory[start : start + size].view(dtype).reshape(shape) if fits else np.empty(shape, dtype)
+        self.lent[array.ctypes.data] = array
+        return array
+
+    def reserve(self, size: int) -> int:
+        """Set bytes aside and return where they start, which may be past the end of the memory."""
+        start = self.used
+        self.used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        return start
+
+    def reused(self) -> "Arena":
+        """Return an empty arena, for this process, that is large enough for a job like the last."""
+        return Arena(self.memory if self.used <= len(self.memory) else np.empty(2 * self.used, np.uint8))
+
+
+class Parcel(NamedTuple):
+    """A result whose large arrays lie in a segment."""
+
+    pickled: bytes
+    spans: list[tuple[int, int, bool]]  # each array's start, size, and whether it is only lent
+
+    def open(self, segment: Segment | None, buffers: BufferPool) -> Any:
+        """Rebuild the result. Every array that is not lent is copied out of the segment."""
+        arrays = []
+        for start, size, lent in self.spans:
+            assert segment is not None
+            array = segment.memory[start : start + size]
+            if not lent:
+                array, shared = buffers.empty((size,), np.uint8), array
+                array[:] = shared
+            arrays.append(array)
+        return pickle.loads(self.pickled, buffers=arrays)
+
+
+def wrap(result: Any, arena: Arena, segment: Segment | None) -> tuple[Parcel, Segment | None]:
+    """Pack a result that was made with an arena over ``segment``. Return it with that segment, or a larger one."""
+    arrays: list[Bytes] = []
+
+    def keep_in_pickle(buffer: pickle.PickleBuffer) -> bool:
+        if small := buffer.raw().nbytes < _SHARED_FROM:
+            return small
+        arrays.append(np.frombuffer(buffer.raw(), np.uint8))
+        return False
+
+    stream = io.BytesIO()
+    _Pickler(stream, protocol=5, buffer_callback=keep_in_pickle).dump(result)
+    lent = [array.ctypes.data in arena.lent for array in arrays]
+    starts = [
+        array.ctypes.data - arena.memory.ctypes.data if in_place else arena.reserve(len(array))
+        for array, in_place in zip(arrays, lent, strict=True)
+    ]
+    moving = [not in_place for in_place in lent]
+    if arrays and arena.used > len(arena.memory):
+        fresh = Arena()
+        starts, moving = [fresh.reserve(len(array)) for array in arrays], [True] * len(arrays)
+        segment = Segment(2 * arena.used)  # pages that are never touched cost nothing
+    for array, start, moves in zip(arrays, starts, moving, strict=True):
+        if moves and segment is not None:
+            segment.memory[start : start + len(array)] = array
+    return Parcel(stream.getvalue(), list(zip(starts, map(len, arrays), lent, strict=True))), segment
+
+
+class _Pickler(pickle.Pickler):
+    """Pickles plain tensors as bytes, so that none holds a descriptor or a segment of its own."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is not torch.Tensor or obj.layout != torch.strided or obj.is_nested or obj.is_quantized:
+            return NotImplemented
+        if not obj.is_cpu or obj.requires_grad or not obj.numel():
+            return NotImplemented
+        flat = obj.resolve_conj().contiguous().as_strided((obj.numel(),), (1,))
+        return _tensor, (flat.view(torch.uint8).numpy(), obj.dtype, tuple(obj.shape))
+
+
+def _tensor(raw: Bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(raw).view(dtype).view(shape)

@@ -1,0 +1,138 @@
+"""Run jobs in order, in this process or in worker processes that last from epoch to epoch."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import cloudpickle
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lightning_data_kit.engine.assembler import Assembler, Job, Loaded
+from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.transport import Arena, Parcel, Segment, wrap
+
+_JOBS_AHEAD = 2  # for each worker
+
+_Task = tuple[Job, int, int | None]  # a job, its slot, and the token of the segment that the loader has for the slot
+
+
+class InProcess:
+    """Runs jobs where the loader is."""
+
+    def __init__(self, assembler: Assembler) -> None:
+        self._assembler = assembler
+        self._arena = Arena()
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[Loaded]:
+        """Yield each job's result. Its lent arrays are valid until the next one is asked for."""
+        for job in jobs:
+            self._arena = self._arena.reused()
+            yield self._assembler.load(job, self._arena)
+
+    def close(self) -> None:
+        """Free the scratch memory."""
+        self._arena = Arena()
+
+
+class Workers:
+    """Runs jobs in a torch DataLoader's processes, which hold no position and no random state.
+
+    Each job is given one of a ring of shared slots. The ring is longer than the jobs in flight, so a slot is not
+    written again before the loader has finished with it.
+    """
+
+    def __init__(self, assembler: Assembler, count: int, buffers: BufferPool) -> None:
+        self._buffers = buffers
+        self._segments: list[Segment | None] = [None] * (count * (_JOBS_AHEAD + 1))
+        self._tasks = _Tasks()
+        self._loader = DataLoader(
+            _Worker(assembler),
+            sampler=self._tasks,
+            batch_size=None,
+            collate_fn=_unchanged,
+            num_workers=count,
+            prefetch_factor=_JOBS_AHEAD,
+            persistent_workers=True,
+            worker_init_fn=_start_worker,
+            generator=torch.Generator(),  # or it would draw from the user's global generator
+        )
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[Loaded]:
+        """Yield each job's result. Its lent arrays are valid until the next one is asked for."""
+        segments = self._segments
+        slotted = ((job, number % len(segments)) for number, job in enumerate(jobs))
+        self._tasks.pending = ((job, slot, getattr(segments[slot], "token", None)) for job, slot in slotted)
+        for slot, parcel, new_segment in self._loader:
+            segments[slot] = new_segment or segments[slot]
+            yield parcel.open(segments[slot], self._buffers)
+
+    def close(self) -> None:
+        """Stop the processes now, even if a traceback still refers to their iterator."""
+        iterator: Any = self._loader._iterator
+        self._loader._iterator = None
+        self._segments[:] = [None] * len(self._segments)
+        if iterator is not None:
+            iterator._shutdown_workers()
+
+
+class _Tasks:
+    def __init__(self) -> None:
+        self.pending: Iterator[_Task] = iter(())
+
+    def __iter__(self) -> Iterator[_Task]:
+        return self.pending
+
+
+class _Worker(Dataset):
+    def __init__(self, assembler: Assembler) -> None:
+        self._assembler = assembler
+        self._segments: dict[int, Segment | None] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Let lambdas and classes defined in a notebook reach spawned workers too."""
+        return _unpickled_worker, (cloudpickle.dumps(self._assembler),)
+
+    def __getitem__(self, task: _Task) -> tuple[int, Parcel, Segment | None]:
+        job, slot, known = task
+        segment = self._segments.get(slot)
+        arena = Arena(segment.memory if segment else None)
+        parcel, segment = wrap(self._assembler.load(job, arena), arena, segment)
+        self._segments[slot] = segment
+        return slot, parcel, segment if segment and segment.token != known else None
+
+
+def _unpickled_worker(pickled: bytes) -> _Worker:
+    return _Worker(pickle.loads(pickled))
+
+
+def _unchanged(result: Any) -> Any:
+    return result
+
+
+def _start_worker(_: int) -> None:
+    gc.freeze()  # collecting the parent's objects would copy every page that holds one
+    if cv2 := sys.modules.get("cv2"):
+        cv2.setNumThreads(0)  # a thread pool does not survive a fork, and the workers are the parallelism
+    if sys.platform == "linux":
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=_await_termination, daemon=True).start()
+
+
+def _await_termination() -> None:
+    """Obey SIGTERM from the loader alone.
+
+    A scheduler signals every process of a job. A worker that died of it would make torch raise in the middle of a
+    training step, before Lightning can save a clean checkpoint.
+    """
+    assert sys.platform == "linux"
+    parent = multiprocessing.parent_process()
+    while parent is not None and signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
+        pass
+    os._exit(0)

@@ -1,0 +1,30 @@
+"""The errors that the library raises, and the pieces that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+from itertools import islice
+
+
+class DataError(ValueError):
+    """A file, row or argument cannot be used. The message names it and says what to change."""
+
+
+class ResumeError(DataError):
+    """A checkpoint does not fit this DataModule. The message shows the saved and the current values."""
+
+
+def first_few(items: Iterable[object], total: int, limit: int = 5) -> str:
+    """List the first few of ``total`` items, one to an indented line."""
+    lines = [f"\n  {item}" for item in islice(items, limit)]
+    if total > len(lines):
+        lines.append(f"\n  ... and {total - len(lines):,} more")
+    return "".join(lines)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Point a misspelt name to its closest match, and list what there is."""
+    names = list(known)
+    folded = {option.casefold(): option for option in names}
+    close = difflib.get_close_matches(name.casefold(), folded, n=1)
+    listing = ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
+    return (f"Did you mean {folded[close[0]]!r}? " if close else "") + f"There are: {listing or 'none'}."

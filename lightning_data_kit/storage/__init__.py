@@ -1,0 +1,1 @@
+"""Files and URLs, tables, and the cache folder."""

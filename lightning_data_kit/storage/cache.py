@@ -1,0 +1,62 @@
+"""The user's cache folder: results of slow scans, each built once and never seen half written."""
+
+import contextlib
+import getpass
+import os
+import tempfile
+import zipfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+from filelock import FileLock
+from numpy.typing import NDArray
+
+Arrays = dict[str, NDArray]
+
+
+def cache_folder(kind: str) -> Path:
+    """Return a folder, private to the user, for one kind of cached file.
+
+    It lies below ``LDK_CACHE_DIR`` if that is set, else below the user's cache folder, or the temporary folder where
+    the home folder is read-only.
+    """
+    root = Path(os.environ.get("LDK_CACHE_DIR") or platformdirs.user_cache_dir("lightning_data_kit"))
+    with contextlib.suppress(OSError):
+        root.mkdir(0o700, parents=True, exist_ok=True)
+    if not os.access(root, os.W_OK):
+        root = Path(tempfile.gettempdir(), f"lightning_data_kit-{getpass.getuser()}")
+        root.mkdir(0o700, exist_ok=True)
+        if hasattr(os, "getuid") and root.lstat().st_uid != os.getuid():
+            raise PermissionError(f"{root} belongs to another user. Set LDK_CACHE_DIR to a folder of your own.")
+    (root / kind).mkdir(0o700, exist_ok=True)
+    return root / kind
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a temporary path that takes the place of ``path`` if the block ends without an error."""
+    handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    os.close(handle)
+    try:
+        yield Path(name)
+        os.replace(name, path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def cached_arrays(kind: str, key: str, build: Callable[[], Arrays]) -> Arrays:
+    """Return what ``build`` returned for this key before. Of several processes, one builds and the others wait.
+
+    The key must change with the inputs and with the layout of the result. A damaged file or a full disk costs only
+    the time to build again.
+    """
+    path = cache_folder(kind) / f"{key}.npz"
+    with FileLock(path.with_suffix(".lock")):
+        with contextlib.suppress(OSError, ValueError, EOFError, zipfile.BadZipFile), path.open("rb") as file:
+            return dict(np.load(file))
+        arrays = build()
+        with contextlib.suppress(OSError), atomic(path) as temporary, temporary.open("wb") as out:
+            np.savez(out, allow_pickle=False, **arrays)
+        return arrays

@@ -1,0 +1,42 @@
+import logging
+import os
+from pathlib import Path
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def own_environment(tmp_path_factory):
+    """Give the tests a cache folder of their own, and undo what Lightning writes to the environment."""
+    before = dict(os.environ)
+    os.environ["LDK_CACHE_DIR"] = str(tmp_path_factory.getbasetemp() / "cache")
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    """The folder of real datasets that LDK_TEST_DATA names."""
+    if not (folder := os.environ.get("LDK_TEST_DATA")):
+        pytest.skip("LDK_TEST_DATA does not name a folder of real data")
+    return Path(folder).resolve()
+
+
+@pytest.fixture
+def summary(caplog):
+    """Return a function that gives what has been printed at set-up so far."""
+    logger = logging.getLogger("lightning.pytorch")
+    logger.addHandler(caplog.handler)
+    yield lambda: caplog.text
+    logger.removeHandler(caplog.handler)

@@ -1,0 +1,25 @@
+"""Time contenders in turn, so that a machine's changing speed falls on all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+
+def race(contenders: Mapping[str, Callable[[], int]], rounds: int = 5, warm_up: bool = True) -> dict[str, float]:
+    """Return each contender's median rate. A contender does one run, such as an epoch, and returns how much it did."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(-warm_up, rounds):
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            done = run()
+            if number >= 0:
+                rates[name].append(done / (time.perf_counter() - start))
+    return {name: statistics.median(values) for name, values in rates.items()}
+
+
+def report(title: str, rates: Mapping[str, float], unit: str = "samples/s", limits: tuple[str, ...] = ()) -> None:
+    """Print rates beside the fastest peer's. Names that start with "kit" are ours; ``limits`` are not peers."""
+    peers = [rate for name, rate in rates.items() if not name.startswith("kit") and name not in limits]
+    print(f"\n{title}")
+    for name, rate in rates.items():
+        print(f"  {name:<56}{rate:>14,.0f} {unit}" + (f"{rate / max(peers):>8.2f}x" if peers else ""), flush=True)

@@ -1,0 +1,156 @@
+"""Columns of cells as text and as numbers."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+Decimal = Literal[".", ",", "point", "unsure"]
+"""A file's decimal mark. Where no cell shows it, 1.234 has a decimal point under ``"point"`` and is refused under
+``"unsure"``."""
+
+GAP_WORDS = ("na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none")
+"""What programs write for a missing number or date, in lower case."""
+
+_NULL = pa.scalar(None, pa.string())
+_EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+
+
+def _number_pattern(mark: str) -> str:
+    other = "," if mark == "." else r"\."
+    grouped = rf"[1-9]\d{{0,2}}([{other} '\x{{a0}}\x{{202f}}]\d{{3}})+"
+    return rf"^[+-]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
+
+
+def is_text(kind: pa.DataType) -> bool:
+    """Tell whether an Arrow type holds strings."""
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
+
+
+def column_of(values: Any) -> pa.Array:
+    """Make an Arrow column of a list or Series. Values of mixed types become text."""
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError):
+        return pa.array(map(cell_text, values), pa.string())
+
+
+def cell_text(value: Any) -> str | None:
+    """Write one value as a file would hold it."""
+    if isinstance(value, list | dict):
+        return json.dumps(value, default=str)
+    if value is None or pd.isna(value) is True:
+        return None
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def matching(text: Any, pattern: str) -> NDArray[np.bool_]:
+    """Tell which cells match a regular expression."""
+    return np.asarray(pc.match_substring_regex(text, pattern).fill_null(False))
+
+
+def characters(text: pa.Array) -> NDArray[np.uint8]:
+    """Return the bytes of all cells of a string array, without a copy."""
+    _, offsets, data = text.buffers()
+    if data is None or not len(text):
+        return np.empty(0, np.uint8)
+    start, stop = np.frombuffer(offsets, np.int32)[[text.offset, text.offset + len(text)]]
+    return np.frombuffer(data, np.uint8)[start:stop]
+
+
+def as_text(column: pa.Array) -> pa.Array:
+    """Return a column as trimmed strings, with null for the empty cell. A whole float has no point."""
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return as_text(column.dictionary).take(column.indices)
+    if pa.types.is_nested(kind):
+        return pa.array(map(cell_text, column.to_pylist()), pa.string())
+    if pa.types.is_floating(kind):
+        values = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        whole = (values == np.rint(values)) & (np.abs(values) < 2**63)
+        integers = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
+        return pc.if_else(whole, integers, pc.if_else(np.isnan(values), _NULL, column.cast(pa.string())))
+    try:
+        text = column.cast(pa.string())
+    except pa.ArrowException:
+        text = pa.array(map(cell_text, column.to_pylist()), pa.string())
+    if characters(text).view(np.int8).min(initial=127) <= ord(" "):  # a space, or a byte that is not ASCII
+        text = pc.utf8_trim_whitespace(text)
+    lengths = pc.binary_length(text)
+    return pc.if_else(pc.equal(lengths, 0), _NULL, text) if pc.min(lengths).as_py() == 0 else text
+
+
+def without(text: pa.Array, markers: Sequence[str], *, gap_words: bool = False) -> pa.Array:
+    """Empty the cells that hold one of these markers and, if asked, one of `GAP_WORDS`."""
+    if markers:
+        text = pc.if_else(pc.is_in(text, pa.array(markers, pa.string())), _NULL, text)
+    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(GAP_WORDS)), _NULL, text) if gap_words else text
+
+
+def decimal_mark(text: pa.Array, default: Decimal) -> Decimal:
+    """Return the mark that most of the cells show which can be read in only one way."""
+    point, comma = (matching(text, _number_pattern(mark)) for mark in ".,")
+    points, commas = np.count_nonzero(point & ~comma), np.count_nonzero(comma & ~point)
+    return "," if commas > points else "." if points else default
+
+
+def looks_numeric(text: pa.Array) -> NDArray[np.bool_]:
+    """Tell which cells are numbers under either decimal mark."""
+    return matching(text, f"{_number_pattern('.')}|{_number_pattern(',')}")
+
+
+def plain_numbers(text: pa.Array, decimal: Decimal) -> pa.Array | None:
+    """Return the cells as float64 if each is empty or a number without grouping. This is the fast way."""
+    if decimal in (",", "unsure") and (characters(text) == ord(".")).any():
+        return None
+    with contextlib.suppress(pa.ArrowInvalid):
+        for part in (text[:16], text):  # a cast goes on to the end after a failure, and slowly
+            numbers = (pc.replace_substring(part, ",", ".") if decimal == "," else part).cast(pa.float64())
+        return numbers
+    return None
+
+
+def as_numbers(
+    column: pa.Array, decimal: Decimal, missing: Sequence[str] = ()
+) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """Return a column as float64 with NaN for gaps, and the rows that cannot be read."""
+    unread = np.empty(0, np.int64)
+    if pa.types.is_dictionary(column.type):
+        distinct, bad = as_numbers(column.dictionary, decimal, missing)
+        codes = np.asarray(column.indices.cast(pa.int32()).fill_null(len(distinct)))
+        return np.append(distinct, np.nan)[codes], np.flatnonzero(np.isin(codes, bad))
+    kind = column.type
+    if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        numbers = column.cast(pa.float64(), safe=False)
+    elif pa.types.is_duration(kind):
+        numbers = pa.array(column.to_numpy(zero_copy_only=False) / np.timedelta64(1, "s"))
+    else:
+        text, decimal = without(as_text(column), missing), decimal if is_text(kind) else "."
+        if (numbers := plain_numbers(text, decimal)) is None:
+            text = without(text, (), gap_words=True)
+            if (numbers := plain_numbers(text, decimal)) is None:
+                numbers = _written_numbers(text, decimal)
+                unread = np.flatnonzero(np.asarray(pc.and_(numbers.is_null(), text.is_valid())))
+    values = numbers.to_numpy(zero_copy_only=False)
+    if missing:
+        marked = pd.to_numeric(pd.Series(missing), errors="coerce").dropna()
+        values = np.where(np.isin(values, marked), np.nan, values)
+    return values, unread
+
+
+def _written_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
+    """Read numbers with grouped digits or a decimal comma. What cannot be read, or can in two ways, becomes null."""
+    text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
+    decimal = decimal if decimal in (".", ",") else decimal_mark(text, decimal)
+    mark = "," if decimal == "," else "."
+    readable = matching(text, _number_pattern(mark) + r"|^[+-]?(?i:inf|infinity)$")
+    if decimal != mark:
+        readable &= ~matching(text, _EITHER if decimal == "unsure" else _EITHER.replace("[.,]", ","))
+    bare = pc.replace_substring_regex(pc.if_else(readable, text, _NULL), rf"[^\w{mark}+-]", "")
+    return pc.replace_substring(bare, mark, ".").cast(pa.float64())

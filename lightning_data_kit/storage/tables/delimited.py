@@ -1,0 +1,187 @@
+"""CSV and TSV files. CleverCSV finds the separator, Arrow parses regular text, and the csv module the rest."""
+
+import contextlib
+import csv
+import functools
+import io
+import itertools
+import re
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+from clevercsv.consistency import ConsistencyDetector
+from clevercsv.dialect import SimpleDialect
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.tables.files import RowFile, suffixes
+from lightning_data_kit.storage.tables.layout import Row
+
+_SEPARATORS = ",;\t|"
+_SAMPLE_LINES = 40
+_SAMPLE_CHARACTERS = 1 << 15
+_BLOCK = 1 << 23
+_HINT = re.compile(r'"?sep=(.)"?[\r\n]')  # Excel's first line
+
+csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
+
+
+class DelimitedFile(RowFile):
+    """A text file with a separator between its cells."""
+
+    @functools.cached_property
+    def decimal(self) -> cells.Decimal:  # type: ignore[override]
+        return self.shown_decimal("unsure" if self._separator == ";" else "point")
+
+    def rows(self) -> Generator[Row, None, None]:
+        with self.open_text() as stream:
+            yield from self._parsed(stream)
+
+    def blocks(self) -> Generator[pa.Table, None, None]:
+        first = self.layout.first
+        # The head, and so every skipped line, is read row by row.
+        last = max([self.head[min(first, len(self.head) - 1)].line, *self.options.skipped_lines])
+        with self.open_text() as stream:
+            yield self.block_of(itertools.islice(self._parsed(stream, stop=last), first, None))
+            while text := stream.read(_BLOCK) + stream.readline():
+                block = self._regular(text)
+                yield self._irregular(text, stream) if block is None else block
+
+    @functools.cached_property
+    def _sample(self) -> list[str]:
+        with self.open_text() as stream:
+            lines = (line for line in stream if not line.isspace())
+            return list(itertools.islice(lines, _SAMPLE_LINES + len(self.options.skipped_lines)))
+
+    @functools.cached_property
+    def _separator(self) -> str:
+        if self.options.sep:
+            return self.options.sep
+        if self._sample and (hint := _HINT.match(self._sample[0])):
+            return hint[1]
+        lines = self._sample[-_SAMPLE_LINES:]
+        count = np.searchsorted(np.cumsum([len(line) for line in lines]), _SAMPLE_CHARACTERS) + 2
+        sample = "".join(line.rstrip("\r\n") + "\n" for line in lines[:count])
+        usual = "\t" if suffixes(self.entry.name)[0] in (".tsv", ".tab") else ","
+        # A separator stands in the header too, if not in every line of a title.
+        possible = [mark for mark in _SEPARATORS if any(mark in line for line in lines[:10])]
+        if len(possible) < 2 or (usual == "\t" and all("\t" in line for line in lines)):
+            lone = possible and usual not in possible and 2 * sample.count(possible[0]) >= sample.count("\n")
+            return possible[0] if lone and not self._is_prose(possible[0]) else usual
+        dialects = [SimpleDialect(mark, quote, "") for mark in possible for quote in ('"', "")]
+        scores = ConsistencyDetector().compute_consistency_scores(sample, dialects)
+        return str(max(dialects, key=lambda dialect: (scores[dialect].Q or 0, dialect.delimiter == usual)).delimiter)
+
+    def _is_prose(self, mark: str) -> bool:
+        """Tell whether a mark is only punctuation in a file of one column."""
+        return mark not in self._sample[0] and len({line.count(mark) for line in self._sample[-10:]}) > 2
+
+    @functools.cached_property
+    def _quote(self) -> str:
+        """Many tab-separated files have no quoting. Such a file has it only if all its quotes are well formed."""
+        if self.options.quotechar is not None:
+            return self.options.quotechar
+        if self._separator != "\t":
+            return '"'
+        with self.open_text() as stream:
+            if not any('"' in text for text in iter(functools.partial(stream.read, _BLOCK), "")):
+                return ""
+        with self.open_text() as stream, contextlib.suppress(csv.Error):
+            for row in csv.reader(stream, delimiter="\t", strict=True):
+                if any("\n" in cell and cell.count("\t") >= max(len(row) - 1, 1) for cell in row):
+                    return ""  # two stray quotes have swallowed the rows between them
+            return '"'
+        return ""
+
+    def _reader(self, lines: Iterable[str], strict: bool = False) -> Any:
+        return csv.reader(
+            lines,
+            delimiter=self._separator,
+            quotechar=self._quote or None,
+            quoting=csv.QUOTE_MINIMAL if self._quote else csv.QUOTE_NONE,
+            escapechar=self.options.escapechar or None,
+            skipinitialspace=True,
+            strict=strict,
+        )
+
+    def _parsed(self, lines: Iterable[str], stop: float = np.inf, from_top: bool = True) -> Iterator[Row]:
+        """Yield rows up to the one that reaches line ``stop``, and take no line beyond it."""
+        skipped, comment = self.options.skipped_lines if from_top else (), self.options.comment
+        record: list[str] = []
+
+        def noted() -> Iterator[str]:
+            for number, line in enumerate(lines, 1):
+                hint = number == 1 and from_top and _HINT.match(line)
+                left_out = not record and (number in skipped or hint or (comment and line.startswith(comment)))
+                record.append("" if left_out else line)
+                yield record[-1]
+
+        reader = self._reader(noted())
+        for row in reader:
+            line = reader.line_num - len(record) + 1
+            if len(record) > 1:
+                self._check_quotes(record, line)
+            record.clear()
+            if any(row := [cell.strip() for cell in row]):
+                yield Row(line, row)
+            if reader.line_num >= stop:
+                return
+
+    def _check_quotes(self, record: list[str], line: int) -> None:
+        try:
+            list(self._reader((re.sub(r'" +(?=[,;|\t\r\n]|$)', '"', text) for text in record), strict=True))
+        except csv.Error:
+            raise DataError(
+                f"{self} line {line} opens a quote that is not closed properly. Mend it, or pass "
+                "read_options={'quotechar': ''} if the file has no quoting, or {'escapechar': '\\\\'}."
+            ) from None
+
+    def _irregular(self, text: str, rest: Iterable[str]) -> pa.Table:
+        lines = io.StringIO(text, newline="").readlines()
+        try:
+            return self.block_of(self._parsed(itertools.chain(lines, rest), len(lines), from_top=False))
+        except DataError as error:
+            failure = error
+        # Lines are not counted on the fast way. Reading from the top fails again, at the true line.
+        deque(self.fitting(itertools.islice(self.rows(), self.layout.first, None)), maxlen=0)
+        raise failure
+
+    def _regular(self, text: str) -> pa.Table | None:
+        """Parse whole lines with Arrow, or return ``None`` if they need more care than it takes."""
+        names, columns, _ = self.layout
+        separator, quote, options = self._separator, self._quote, self.options
+        quoted = bool(quote) and quote in text
+        careful = any(mark and mark in text for mark in (options.comment, options.escapechar))
+        if careful or separator == " " or not separator.isascii():
+            return None
+        if quoted and re.search(rf" {re.escape(quote)}", text) and re.search(rf"(?m)(^|[{separator}]) +{quote}", text):
+            return None
+        places = [str(place) for place in range(max(len(self.head[-1].cells), columns[-1] + 1))]
+        try:
+            table = pyarrow.csv.read_csv(
+                pa.py_buffer(text.encode()),
+                pyarrow.csv.ReadOptions(column_names=places),
+                pyarrow.csv.ParseOptions(delimiter=separator, quote_char=quote if quoted else False),
+                pyarrow.csv.ConvertOptions(
+                    column_types=dict.fromkeys(places, pa.string()),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    check_utf8=False,
+                ),
+            )
+        except pa.ArrowInvalid:
+            return None
+        arrays = [column.combine_chunks() for column in table.columns]
+        if quoted and any(mark in cells.characters(array).tobytes() for array in arrays for mark in (b"\n", b"\r")):
+            return None
+        arrays = [cells.as_text(array) for array in arrays]
+        if any(arrays[place].null_count < len(table) for place in set(range(len(places))) - set(columns)):
+            return None
+        block = pa.table([arrays[place] for place in columns], names)
+        if all(array.null_count for array in arrays):
+            return block.filter(np.any([np.asarray(array.is_valid()) for array in arrays], axis=0))
+        return block

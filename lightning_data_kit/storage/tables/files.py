@@ -1,0 +1,150 @@
+"""What all table files share, and the formats that come as rows of text below a header."""
+
+import contextlib
+import functools
+import io
+import itertools
+import lzma
+import posixpath
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterable, Iterator
+from typing import IO, Any
+
+import fsspec.compression
+import pyarrow as pa
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.files import Entry, Location, redact
+from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.tables.layout import Layout, Row, find_layout, top_row
+from lightning_data_kit.storage.tables.options import ReadOptions
+
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip", ".zst": "zstd", ".lz4": "lz4"}
+CELLS_AT_ONCE = 1 << 20
+
+_HEAD_ROWS = 100
+
+
+def suffixes(path: str) -> tuple[str, str]:
+    """Return the suffix of a file's format and of its compression, in lower case. Either may be empty."""
+    stem, last = posixpath.splitext(path.partition("?")[0].lower())
+    return (posixpath.splitext(stem)[1], last) if last in COMPRESSIONS else (last, "")
+
+
+class TableFile(ABC):
+    """One file of a table.
+
+    Args:
+        location: The file, or the folder or pattern that led to it.
+        entry: The file, named by its whole path in the location's file system.
+    """
+
+    decimal: cells.Decimal = "point"
+    has_footer = False
+    """Whether people write totals below such files."""
+
+    def __init__(self, location: Location, entry: Entry, options: ReadOptions, label: str) -> None:
+        self.location, self.entry, self.options, self._label = location, entry, options, label
+
+    def __repr__(self) -> str:
+        return self._label
+
+    @abstractmethod
+    def blocks(self) -> Generator[pa.Table, None, None]:
+        """Yield the data rows, a few megabytes at a time, in at least one block."""
+
+    def first_row(self) -> list[str]:
+        """Return the cells that would be taken as the header."""
+        with contextlib.closing(self.blocks()) as blocks:
+            return list(next(blocks).column_names)
+
+    def where(self, row: int) -> str:
+        """Name the place of a data row."""
+        return f"{self} row {row}"
+
+    @contextlib.contextmanager
+    def open(self, *, seekable: bool = True) -> Iterator[IO[bytes]]:
+        """Open the file's bytes, unpacked. A failure to read them becomes an error that names the file."""
+        fs, codec = self.location.connect()[0], COMPRESSIONS.get(suffixes(self.entry.name)[1])
+        streamed = "http" in fs.protocol and not seekable and codec != "zip"  # not every server answers ranges
+        try:
+            with fs.open(self.entry.name, "rb", **({"block_size": 0} if streamed else {})) as file:
+                if codec in ("zstd", "lz4"):
+                    file = pa.input_stream(file, compression=codec)
+                elif codec:
+                    file = fsspec.compression.compr[codec](file, mode="r")
+                yield io.BytesIO(file.read()) if codec and seekable else file
+        except UnicodeError as error:
+            raise DataError(
+                f"{self} is not {self.options.encoding.removesuffix('-sig').upper()} text ({error}). Pass its "
+                "encoding, such as encoding='cp1252' or encoding='utf-16'."
+            ) from None
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
+            raise DataError(f"Could not read {self}: {redact(str(error))}") from None
+
+    @contextlib.contextmanager
+    def open_text(self) -> Iterator[IO[str]]:
+        """Open the file as text, with its line ends as they are."""
+        with self.open(seekable=False) as file:
+            yield io.TextIOWrapper(file, self.options.encoding, newline="")
+
+
+class RowFile(TableFile):
+    """A file of rows of text, with perhaps a title and a header above them."""
+
+    has_footer = True
+
+    @abstractmethod
+    def rows(self) -> Generator[Row, None, None]:
+        """Yield the rows that are not blank or skipped."""
+
+    @functools.cached_property
+    def head(self) -> list[Row]:
+        """The first rows."""
+        with contextlib.closing(self.rows()) as rows:
+            if not (head := list(itertools.islice(rows, _HEAD_ROWS))):
+                raise DataError(f"{self} is empty.")
+        return head
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        """Where the header and the columns are."""
+        return find_layout(self.head, self.options, self)
+
+    def first_row(self) -> list[str]:
+        row = self.head[top_row(self.head, self.options)].cells
+        return row[: max(place for _, others in self.head for place, cell in enumerate(others) if cell) + 1]
+
+    def where(self, row: int) -> str:
+        with contextlib.closing(self.rows()) as rows:
+            return f"{self} line {next(itertools.islice(rows, self.layout.first + row, None)).line}"
+
+    def blocks(self) -> Generator[pa.Table, None, None]:
+        yield self.block_of(itertools.islice(self.rows(), self.layout.first, None))
+
+    def shown_decimal(self, default: cells.Decimal) -> Any:
+        """Return the decimal mark that is given, or else the one that the first rows show."""
+        text = pa.array([cell for row in self.head for cell in row.cells], pa.string())
+        return self.options.decimal or cells.decimal_mark(text, default)
+
+    def block_of(self, rows: Iterable[Row]) -> pa.Table:
+        """Make columns of rows."""
+        names, columns, _ = self.layout
+        kept = list(self.fitting(rows))
+        return pa.table([pa.array([row[place] or None for row in kept], pa.string()) for place in columns], names)
+
+    def fitting(self, rows: Iterable[Row]) -> Iterator[list[str]]:
+        """Yield the cells of rows, which must have one for each name and nothing beside them."""
+        names, columns, _ = self.layout
+        width = columns[-1] + 1
+        unnamed = sorted(set(range(width)) - set(columns))
+        for line, row in rows:
+            if len(row) < width or any(row[width:]) or (unnamed and any(row[place] for place in unnamed)):
+                raise DataError(
+                    f"{self} line {line} does not fit the {len(names)} columns: it has {len(row)} cells, "
+                    f"{str(row)[:120]}. Quote cells that hold the separator, and remove notes and totals. If the "
+                    "separator or the header was mistaken, pass read_options with 'sep' or 'skiprows'."
+                )
+            yield row

@@ -1,0 +1,126 @@
+"""Parquet, Arrow, JSON Lines and spreadsheet files, and the choice of a file's format."""
+
+import contextlib
+import datetime
+import functools
+import itertools
+import json
+import re
+from collections.abc import Generator, Iterable
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+import pyarrow.parquet
+from python_calamine import CalamineError, CalamineWorkbook
+
+from lightning_data_kit.errors import DataError, suggestion
+from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.tables.delimited import DelimitedFile
+from lightning_data_kit.storage.tables.files import CELLS_AT_ONCE, RowFile, TableFile
+from lightning_data_kit.storage.tables.layout import Row
+
+_RECORDS_AT_ONCE = 1 << 15
+
+
+class ParquetFile(TableFile):
+    """A Parquet file. Folders named ``key=value`` below the given one add a column, as in a partitioned data set."""
+
+    def blocks(self) -> Generator[pa.Table, None, None]:
+        below = self.entry.name.removeprefix(re.split(r"[*?\[]", self.location.path())[0])
+        partitions = re.findall(r"([^/=]+)=([^/]*)(?=/)", below)
+        with self.open() as file:
+            parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
+            schema = parquet.schema_arrow
+            batches = parquet.iter_batches(max(CELLS_AT_ONCE // max(len(schema), 1), 1024))
+            for block in itertools.chain([schema.empty_table()], map(pa.table, batches)):
+                for key, value in partitions:
+                    if key not in block.column_names:
+                        cell = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+                        block = block.append_column(key, pa.repeat(pa.scalar(cell, pa.string()), len(block)))
+                yield block
+
+
+class ArrowFile(TableFile):
+    """An Arrow IPC or Feather file."""
+
+    def blocks(self) -> Generator[pa.Table, None, None]:
+        with self.open() as file:
+            reader = pa.ipc.open_file(file)
+            yield reader.schema.empty_table()
+            yield from (pa.table(reader.get_batch(index)) for index in range(reader.num_record_batches))
+
+
+class JsonFile(TableFile):
+    """One JSON object on each line, or one array of objects. A key that an object lacks is an empty cell."""
+
+    def blocks(self) -> Generator[pa.Table, None, None]:
+        with contextlib.closing(self._records()) as records:
+            if not (some := list(itertools.islice(records, _RECORDS_AT_ONCE))):
+                raise DataError(f"{self} is empty.")
+            while some:
+                keys = dict.fromkeys(key for _, record in some for key in record)
+                yield pa.table({key: cells.column_of([record.get(key) for _, record in some]) for key in keys})
+                some = list(itertools.islice(records, _RECORDS_AT_ONCE))
+
+    def where(self, row: int) -> str:
+        with contextlib.closing(self._records()) as records:
+            return f"{self} {next(itertools.islice(records, row, None))[0]}"
+
+    def _records(self) -> Generator[tuple[str, dict[str, Any]], None, None]:
+        with self.open_text() as stream:
+            for number, line in enumerate(stream, 1):
+                if line.isspace():
+                    continue
+                try:
+                    value = json.loads(line + stream.read() if line.lstrip().startswith("[") else line)
+                except json.JSONDecodeError as error:
+                    raise DataError(f"{self} line {number + error.lineno - 1} is not JSON: {error.msg}.") from None
+                listed = ((f"item {index}", item) for index, item in enumerate(value))
+                for place, record in listed if isinstance(value, list) else [(f"line {number}", value)]:
+                    if not isinstance(record, dict):
+                        raise DataError(f"{self} {place} must be a JSON object with a key for each column.")
+                    yield place, record
+
+
+class SheetFile(RowFile):
+    """One sheet of a workbook: by default the first that has more than one column."""
+
+    @functools.cached_property
+    def decimal(self) -> cells.Decimal:  # type: ignore[override]
+        stored = any(isinstance(value, float) and value % 1 for row in self._values for value in row)
+        return "." if stored else self.shown_decimal("point")
+
+    def rows(self) -> Generator[Row, None, None]:
+        skipped = self.options.skipped_lines
+        for line, values in enumerate(self._values, 1):
+            if line not in skipped and any(row := list(map(_sheet_text, values))):
+                yield Row(line, row)
+
+    @functools.cached_property
+    def _values(self) -> Iterable[list[Any]]:
+        with self.open() as file:
+            try:
+                book = CalamineWorkbook.from_filelike(file)
+                names, wanted = book.sheet_names, self.options.sheet_name
+                if wanted is None:
+                    wanted = next((name for name in names if book.get_sheet_by_name(name).width > 1), 0)
+                if (name := dict(enumerate(names)).get(wanted, wanted)) not in names:  # type: ignore[arg-type]
+                    raise DataError(f"{self} has no sheet {wanted!r}. {suggestion(str(wanted), names)}")
+                return book.get_sheet_by_name(str(name)).to_python(skip_empty_area=False)
+            except CalamineError as error:
+                raise DataError(f"Could not read {self} as a workbook: {error}") from None
+
+
+def _sheet_text(value: Any) -> str:
+    return value.isoformat() if isinstance(value, datetime.date) else (cells.cell_text(value) or "").strip()
+
+
+FORMATS: dict[str, type[TableFile]] = {
+    **dict.fromkeys(["csv", "tsv", "tab"], DelimitedFile),
+    **dict.fromkeys(["parquet", "pq", "parq"], ParquetFile),
+    **dict.fromkeys(["arrow", "feather"], ArrowFile),
+    **dict.fromkeys(["jsonl", "ndjson", "json"], JsonFile),
+    **dict.fromkeys(["xlsx", "xlsm", "xlsb", "xls", "ods"], SheetFile),
+}
+"""The class for each suffix. A file with any other is taken for delimited text."""

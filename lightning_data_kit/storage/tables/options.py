@@ -1,0 +1,57 @@
+"""What a user can say about how a table's files are to be read."""
+
+import codecs
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning_data_kit.errors import DataError, suggestion
+
+
+@dataclasses.dataclass(frozen=True)
+class ReadOptions:
+    """The reading arguments. Those of ``read_options`` have the names that pandas gives them."""
+
+    encoding: str = "utf-8-sig"
+    column_names: tuple[str, ...] | None = None
+    format: str | None = None
+    sep: str | None = None
+    quotechar: str | None = None  # "" for no quoting
+    escapechar: str | None = None
+    comment: str | None = None
+    decimal: str | None = None
+    skiprows: int | Sequence[int] | None = None
+    skipfooter: int | None = None
+    sheet_name: str | int | None = None
+    dayfirst: bool | None = None
+
+    @classmethod
+    def of(
+        cls, encoding: str | None, column_names: Sequence[str] | None, read_options: Mapping[str, Any] | None
+    ) -> "ReadOptions":
+        """Check and gather the arguments."""
+        given = {"sep" if name == "delimiter" else name: value for name, value in (read_options or {}).items()}
+        known = [field.name for field in dataclasses.fields(cls)][2:]
+        for name, value in given.items():
+            if name not in known:
+                raise DataError(f"read_options has no {name!r}. {suggestion(name, known)}")
+            if name in ("sep", "quotechar", "escapechar") and not (
+                isinstance(value, str | None) and len(value or "") < 2
+            ):
+                raise DataError(f"read_options gives {name}={value!r}, which must be one character.")
+        if given.get("decimal") not in (None, ".", ","):
+            raise DataError(f"read_options gives decimal={given['decimal']!r}, which must be '.' or ','.")
+        if isinstance(column_names, str):
+            raise DataError(f"column_names={column_names!r} must be a list of names.")
+        try:
+            codec = codecs.lookup(encoding or "utf-8").name
+        except LookupError:
+            raise DataError(f"encoding={encoding!r} is unknown. Usual ones are cp1252, latin-1 and utf-16.") from None
+        names = None if column_names is None else tuple(str(name).strip() for name in column_names)
+        return cls("utf-8-sig" if codec == "utf-8" else codec, names, **given)
+
+    @property
+    def skipped_lines(self) -> frozenset[int]:
+        """The lines that ``skiprows`` leaves out, counted from 1."""
+        rows = range(self.skiprows) if isinstance(self.skiprows, int) else self.skiprows or ()
+        return frozenset(row + 1 for row in rows)

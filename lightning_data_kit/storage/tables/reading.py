@@ -1,0 +1,197 @@
+"""From what the user passes to a `Table`, whole or in parts."""
+
+import glob
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from lightning_data_kit.errors import DataError, suggestion
+from lightning_data_kit.storage.files import Entry, Location, entry, is_hidden, redact
+from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.tables.delimited import DelimitedFile
+from lightning_data_kit.storage.tables.files import TableFile, suffixes
+from lightning_data_kit.storage.tables.formats import FORMATS, JsonFile
+from lightning_data_kit.storage.tables.layout import refuse_totals
+from lightning_data_kit.storage.tables.options import ReadOptions
+from lightning_data_kit.storage.tables.table import Run, Table, joined
+
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+
+
+def read_table(
+    data: Any,
+    *,
+    storage_options: dict[str, Any] | None = None,
+    encoding: str | None = None,
+    column_names: Sequence[str] | None = None,
+    read_options: Mapping[str, Any] | None = None,
+) -> Table:
+    """Read a whole table.
+
+    Args:
+        data: A DataFrame, an Arrow table or anything that exports one, a path, glob, folder or URL, or a list of those
+            last four.
+        storage_options: For fsspec.
+        encoding: Of text files. UTF-8 by default.
+        column_names: The names of the columns of text files and sheets that have no header.
+        read_options: Any of the other fields of `ReadOptions`.
+    """
+    return joined(list(TableData(data, storage_options, ReadOptions.of(encoding, column_names, read_options)).blocks()))
+
+
+def first_row(
+    data: Any,
+    *,
+    storage_options: dict[str, Any] | None = None,
+    encoding: str | None = None,
+    read_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Return the cells that would be taken as the header. They may be empty or repeated."""
+    table = TableData(data, storage_options, ReadOptions.of(encoding, None, read_options))
+    return table.files[0].first_row() if table.files else next(table.blocks()).names
+
+
+class InMemory:
+    """The origin of rows that came from no file."""
+
+    def __repr__(self) -> str:
+        return "The table"
+
+    def where(self, row: int) -> str:
+        return f"row {row}"
+
+
+class TableData:
+    """A table that has been found but not read.
+
+    Attributes:
+        files: Its files in order, or none if it is in memory.
+    """
+
+    def __init__(self, data: Any, storage_options: dict[str, Any] | None, options: ReadOptions) -> None:
+        self.options = options
+        paths = data if isinstance(data, list | tuple) else [data]
+        self.files: list[TableFile] = []
+        if paths and all(isinstance(path, str | os.PathLike | Location) for path in paths):
+            for path in paths:
+                location = path if isinstance(path, Location) else Location.of(path, storage_options)
+                self.files += _files(location, options)
+        else:
+            arrow = _named(_exported(data), InMemory())
+            self._table = Table(arrow, [Run(InMemory(), 0, len(arrow), options.decimal or "point")])  # type: ignore[arg-type]
+
+    def blocks(self) -> Iterator[Table]:
+        """Yield the rows in order, a few megabytes of a file at a time."""
+        if not self.files:
+            yield self._table
+        known: dict[str, str] = {}
+        for file in self.files:
+            for block in _without_footer(file):
+                if not known:
+                    known = {name: name for name in block.names}
+                elif file is not self.files[0] and block.names != list(known):
+                    block = _like(block, list(known), self.files[0])
+                yield block
+
+    def parts(self, cells_each: int) -> Iterator[Table]:
+        """Yield parts of about so many cells, cut at the same rows whatever the format and the number of files."""
+        waiting: list[Table] = []
+        rows = count = 0
+        for block in self.blocks():
+            rows = rows or max(cells_each // max(len(block.names), 1), 1024)
+            waiting.append(block)
+            if (count := count + len(block)) >= rows:
+                table, whole = joined(waiting), count // rows * rows
+                yield from (table.slice(start, rows) for start in range(0, whole, rows))
+                waiting, count = [table.slice(whole, rows)], count - whole
+        if count:
+            yield joined(waiting)
+
+
+def _exported(data: Any) -> pa.Table:
+    if isinstance(data, pd.DataFrame):
+        return pa.table([cells.column_of(column) for _, column in data.items()], list(map(str, data.columns)))
+    if isinstance(data, Mapping) or hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
+        return pa.table(data)
+    raise DataError(
+        f"A table must be a DataFrame, an Arrow table, or a path, glob, folder or URL, not {type(data).__name__}."
+    )
+
+
+def _named(arrow: pa.Table, origin: object) -> pa.Table:
+    """Trim the names, and drop the index that pandas stores."""
+    names = [name.strip() for name in arrow.column_names]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"{origin} has more than one column named {twice[0]!r}. Rename one, or pass column_names.")
+    return arrow.rename_columns(names).drop_columns(list(filter(_PANDAS_INDEX.fullmatch, names)))
+
+
+def _without_footer(file: TableFile) -> Iterator[Table]:
+    """Yield a file's blocks, each held back until it is known not to be among the last rows."""
+    held: list[Table] = []
+    first, footer = 0, file.options.skipfooter
+    for arrow in file.blocks():
+        held.append(Table(_named(arrow, file), [Run(file, first, len(arrow), file.decimal)]))
+        first += len(arrow)
+        while sum(map(len, held[1:])) > (footer or 0) + 1:
+            yield held.pop(0)
+    last = joined(held)
+    if footer is None and file.has_footer:
+        refuse_totals(last)
+    yield last.slice(0, max(len(last) - (footer or 0), 0))
+
+
+def _like(block: Table, names: list[str], first: TableFile) -> Table:
+    """Give a later file's columns the spelling that the first file has."""
+    folded = {name.casefold(): name for name in names}
+    own = [name if name in names else folded.get(name.casefold(), name) for name in block.names]
+    if (different := set(own) ^ set(names)) and not isinstance(first, JsonFile):
+        raise DataError(
+            f"{block.runs[0].origin} and {first} are not parts of one table: only one of them has "
+            f"{', '.join(map(repr, sorted(different)[:5]))}. Pass the files of one table."
+        )
+    return Table(block.arrow.rename_columns(own), block.runs)
+
+
+def _files(location: Location, options: ReadOptions) -> list[TableFile]:
+    if options.format is not None and options.format not in FORMATS:
+        raise DataError(f"read_options has no format {options.format!r}. {suggestion(options.format, FORMATS)}")
+    try:
+        entries = _entries(location, options)
+    except OSError as error:
+        raise DataError(f"Could not read {location}: {redact(str(error))}") from None
+    if not entries:
+        raise DataError(f"There is no table file at {location}.")
+    root = posixpath.dirname(posixpath.commonprefix([found.name for found in entries]))
+    return [
+        FORMATS.get(options.format or suffixes(found.name)[0][1:], DelimitedFile)(
+            location, found, options, found.name[len(root) :].lstrip("/").partition("?")[0]
+        )
+        for found in entries
+    ]
+
+
+def _entries(location: Location, options: ReadOptions) -> list[Entry]:
+    """List the files by their whole paths, without those that programs leave beside them."""
+    fs, path = location.connect()
+    if fs.isfile(path):
+        return [entry(path, fs.info(path))]
+    if fs.isdir(path):
+        return [
+            found._replace(name=location.path(found.name))
+            for found in location.walk()
+            if not any(part.startswith(("_", "~$")) for part in found.name.split("/"))
+            and (options.format or suffixes(found.name)[0][1:] in FORMATS)
+        ]
+    matches = fs.glob(path, detail=True) if glob.has_magic(path) else {}
+    return sorted(
+        entry(name, info)
+        for name, info in matches.items()
+        if info["type"] != "directory" and not is_hidden(base := posixpath.basename(name)) and base != "_SUCCESS"
+    )

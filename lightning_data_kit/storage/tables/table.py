@@ -1,0 +1,149 @@
+"""Columns of data that remember which file and line each row came from."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lightning_data_kit.errors import DataError, first_few, suggestion
+from lightning_data_kit.storage.tables import cells
+
+
+class Origin(Protocol):
+    """A file or DataFrame. It prints as its name."""
+
+    def where(self, row: int) -> str:
+        """Name the place of one of its data rows."""
+        ...
+
+
+class Run(NamedTuple):
+    """Consecutive rows of one origin."""
+
+    origin: Origin
+    first: int
+    length: int
+    decimal: cells.Decimal
+
+
+class Table:
+    """Named columns. The cells of a text file stay text until `numbers` is asked for.
+
+    Attributes:
+        arrow: The columns as they were read.
+        runs: Where the rows came from, in order.
+    """
+
+    def __init__(self, arrow: pa.Table, runs: Sequence[Run]) -> None:
+        self.arrow, self.runs = arrow, list(runs)
+        self.names: list[str] = arrow.column_names
+
+    def __len__(self) -> int:
+        return sum(run.length for run in self.runs)
+
+    def find(self, name: str) -> str:
+        """Return a column's real name, ignoring case and surrounding spaces."""
+        return find_column(name, self.names, self.runs[0].origin)
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        """Return a column as it was read."""
+        return self.arrow.column(self.find(name))
+
+    def text(self, name: str) -> pa.ChunkedArray:
+        """Return a column as trimmed strings, with null for the empty cell."""
+        return pa.chunked_array(map(cells.as_text, self.column(name).chunks), pa.string())
+
+    def numbers(self, name: str, missing: Iterable[Any] = ()) -> NDArray[np.float64]:
+        """Return a column as float64, with NaN for the empty cell, ``NA`` and the like, and the ``missing`` markers.
+
+        Raises:
+            DataError: Listing the first few cells that are not numbers.
+        """
+        values, unread = self.try_numbers(name, missing)
+        if len(unread):
+            raise self.error(name, unread, "numbers", self.number_advice(name, unread))
+        return values
+
+    def try_numbers(self, name: str, missing: Iterable[Any] = ()) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+        """Return `numbers`, with NaN for what cannot be read, and the rows where that is so."""
+        markers, values, unread = [str(marker).strip() for marker in missing], [], []
+        for start, column, decimal in self.pieces(name):
+            numbers, rows = cells.as_numbers(column, decimal, markers)
+            values.append(numbers)
+            unread.append(rows + start)
+        return (values[0], unread[0]) if len(values) == 1 else (np.concatenate(values), np.concatenate(unread))
+
+    def pieces(self, name: str) -> Iterator[tuple[int, pa.Array, cells.Decimal]]:
+        """Yield each run's first row, its part of a column, and its decimal mark."""
+        column, start = self.column(name), 0
+        for run in self.runs:
+            part = column.slice(start, run.length)
+            yield start, part.chunk(0) if part.num_chunks == 1 else part.combine_chunks(), run.decimal
+            start += run.length
+
+    def where(self, row: int) -> str:
+        """Name a row for a message, by its true line in its file. This reads the file again."""
+        run = self.slice(int(row), 1).runs[0]
+        return run.origin.where(run.first)
+
+    def error(self, name: str, rows: Sequence[int] | NDArray[np.int64], wanted: str, advice: str = "") -> DataError:
+        """Return an error that shows the first few of these cells of a column."""
+        text = self.text(name)
+        shown = first_few((f"{self.where(row)}: {text[int(row)].as_py() or ''!r}" for row in rows), len(rows))
+        return DataError(f"Column {self.find(name)!r} must hold {wanted}, but has:{shown}\n{advice}".strip())
+
+    def number_advice(self, name: str, unread: NDArray[np.int64]) -> str:
+        """Name the likely cause of cells that are not numbers."""
+        if cells.looks_numeric(self.text(name).take(unread[:1]))[0]:
+            return "Its decimal mark or thousands separator is unclear. Pass read_options={'decimal': '.'} or ','."
+        if self.runs[0].first == 0 and unread.tolist() == [0]:
+            return "If that is a row of units or a second header, skip it as in read_options={'skiprows': [1]}."
+        return ""
+
+    def slice(self, start: int, length: int) -> "Table":
+        """Return some consecutive rows, without a copy."""
+        runs, at = [], 0
+        for run in self.runs:
+            first, stop = max(start - at, 0), min(start + length - at, run.length)
+            if first < stop:
+                runs.append(run._replace(first=run.first + first, length=stop - first))
+            at += run.length
+        return Table(self.arrow.slice(start, length), runs or [self.runs[0]._replace(length=0)])
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    """Put tables one below the other. A column whose types cannot be reconciled becomes text."""
+    if len(tables) == 1:
+        return tables[0]
+    arrows = [table.arrow for table in tables]
+    kinds: dict[str, set[pa.DataType]] = {}
+    for schema in {arrow.schema.remove_metadata() for arrow in arrows}:
+        for field in schema:
+            kinds.setdefault(field.name, set()).add(field.type)
+    for name in [name for name, types in kinds.items() if len(types) > 1]:
+        try:
+            pa.concat_tables([a.select([name]) for a in arrows if name in a.column_names], promote_options="permissive")
+        except pa.ArrowException:
+            arrows = [
+                arrow.set_column(table.names.index(name), name, table.text(name)) if name in table.names else arrow
+                for table, arrow in zip(tables, arrows, strict=True)
+            ]
+    runs: list[Run] = []
+    for run in (run for table in tables for run in table.runs):
+        if runs and runs[-1].origin is run.origin and runs[-1].first + runs[-1].length == run.first:
+            runs[-1] = runs[-1]._replace(length=runs[-1].length + run.length)
+        else:
+            runs.append(run)
+    return Table(pa.concat_tables(arrows, promote_options="permissive"), runs)
+
+
+def find_column(name: str, names: Sequence[str], origin: object) -> str:
+    """Return the one of ``names`` that is meant, ignoring case and surrounding spaces."""
+    wanted = str(name).strip()
+    if wanted in names:
+        return wanted
+    if len(found := [known for known in names if known.casefold() == wanted.casefold()]) == 1:
+        return found[0]
+    raise DataError(f"{origin} has no column {name!r}. {suggestion(wanted, names)}")

@@ -1,0 +1,84 @@
+"""The work of a worker on images: decode small, fit to the canvas, and pack."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_data_kit.engine.assembler import Assembler, Job, Recipe
+from lightning_data_kit.engine.randomness import own_random_state
+from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.vision import normalization
+from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.fitting import Fitting
+from lightning_data_kit.vision.resampling import Size, size_of
+from lightning_data_kit.vision.samples import Sample, tidied
+from lightning_data_kit.vision.sources import ImageSource, sample_of
+
+
+class Fetched(NamedTuple):
+    """A sample as it was read, with the size that its image has in the file if it was decoded smaller."""
+
+    id: int
+    sample: Any
+    size: Size | None
+
+
+class ImageRecipe(NamedTuple):
+    """What an `ImageAssembler` needs beyond a `Recipe`."""
+
+    fitting: Fitting
+    evaluation: Fitting | None  # for training: what the other splits do, to compare their normalisation
+    packer: Packer
+    own_collate: bool
+
+
+class ImageAssembler(Assembler):
+    """Makes batches of image samples."""
+
+    def __init__(self, recipe: Recipe, images: ImageRecipe) -> None:
+        super().__init__(recipe)
+        self.fitting, self._evaluation, self.packer, self._own_collate = images
+        self.runs_user_code = self._own_collate or not (
+            isinstance(self.source, ImageSource) and self.fitting.is_built_in
+        )
+        self._range_checks = 8  # an image may lack the dark or bright pixels that show how it is scaled
+
+    def fetch(self, index: int, job: Job) -> Fetched:
+        if not isinstance(self.source, ImageSource):
+            return Fetched(index, self.source[index], None)
+        pixels = self.source.pixels(index, self.fitting.working_size, job.extra)
+        return Fetched(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels.size)
+
+    def prepare(self, sample: Sample) -> Sample:
+        """Return a tidy sample as the transforms are to see it."""
+        return sample
+
+    def process(self, sample: Fetched, key: int) -> Sample:
+        index, raw, size = sample
+        tidy = self.prepare(tidied(raw, size))
+        size = size or size_of(tidy["image"])
+        finished, matrix = self.fitting.apply(tidy, size, np.random.default_rng(key))
+        if self._range_checks and finished["image"].dtype != np.uint8:
+            self._range_checks -= 1
+            self._check_range(finished, tidy, size)
+        names = getattr(self.source, "names", None)
+        name = str(index if names is None else names[index])
+        return {**finished, "id": index, "name": name, "original_size": size, "matrix": matrix}
+
+    def gather(self, samples: Iterator[Sample], job: Job, ids: list[int], arena: Arena) -> Any:
+        if self._own_collate:
+            return super().gather(samples, job, ids, arena)
+        return self.packer.pack(samples, len(job.share.ids), arena)
+
+    def _check_range(self, finished: Sample, tidy: Sample, size: Size) -> None:
+        """Catch the user's own function normalising, which no look at the arguments can."""
+        if not normalization.looks_normalized(finished["image"]):
+            return
+        if self.packer.normalization != normalization.Normalization():
+            raise normalization.twice("normalize, and by a transform that takes them outside 0 to 1")
+        if self._evaluation and not normalization.looks_normalized(tidy["image"]):
+            with own_random_state():
+                image = self._evaluation.apply(tidy, size, np.random.default_rng(0))[0]["image"]
+            if image.dtype == np.uint8 or 0 <= image.min() <= image.max() <= 1:
+                raise normalization.by_halves("train_transforms", "eval_transforms")

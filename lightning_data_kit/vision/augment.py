@@ -1,0 +1,178 @@
+"""`Augment`: the built-in augmentation, drawn as one matrix for geometry and one for colour."""
+
+import dataclasses
+import math
+import numbers
+import random
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_data_kit.engine.transforms import Step
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.resampling import Image, Matrix, Size, letterbox, size_of
+from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, tidied, warped
+
+CLASS_PATH = "lightning_data_kit.Augment"
+DEFAULT_IGNORE_INDEX = 255
+
+Range = tuple[float, float]
+
+_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+_FROM_YIQ = np.linalg.inv(_TO_YIQ)
+# For each ranged argument: the value that changes nothing, and the bounds of its range.
+_RANGES = {
+    "scale": (1, 0.01, 100),
+    "translate": (0, -1, 1),
+    "rotate": (0, -360, 360),
+    "brightness": (1, 0, 16),
+    "contrast": (1, 0, 16),
+    "saturation": (1, 0, 16),
+    "hue": (0, -0.5, 0.5),
+}
+
+
+@dataclass(repr=False)
+class Augment(Step):
+    """Random flips, zoom, crop, shift, turn and colour, for images with their boxes, masks and keypoints.
+
+    As the last of ``train_transforms`` it does all its geometry and the letterbox in one resample, from a JPEG decoded
+    no larger than needed. Elsewhere in a list, or called on a sample, it keeps the image's size.
+
+    A range is ``(low, high)``, or one number for that much to either side of no change.
+
+    Args:
+        hflip: The chance of a left-right flip.
+        vflip: The chance of a top-bottom flip.
+        scale: The range of the zoom about the middle, where 1 just fits the output.
+        crop: The range of the share of the image's area that a random window keeps. The window has the output's shape
+            where it can, and is enlarged to fit without distortion.
+        translate: The range of the shift along each axis, as a share of the output's size.
+        rotate: The range of the turn, in degrees anticlockwise.
+        brightness: The range of the factor on all values.
+        contrast: The range of the factor on the distance from the image's mean grey.
+        saturation: The range of the factor on the distance from each pixel's grey.
+        hue: The range of the turn of the colour wheel, as a share of a full turn, up to 0.5.
+        keypoint_pairs: Keypoints that trade places in a mirror image, such as the left and the right eye.
+    """
+
+    hflip: float = 0.0
+    vflip: float = 0.0
+    scale: tuple[float, float] | float | None = None
+    crop: tuple[float, float] | None = None
+    translate: tuple[float, float] | float = 0.0
+    rotate: tuple[float, float] | float = 0.0
+    brightness: tuple[float, float] | float = 0.0
+    contrast: tuple[float, float] | float = 0.0
+    saturation: tuple[float, float] | float = 0.0
+    hue: tuple[float, float] | float = 0.0
+    _: KW_ONLY
+    keypoint_pairs: Sequence[tuple[int, int]] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("hflip", "vflip"):
+            if not 0 <= getattr(self, name) <= 1:
+                raise DataError(f"Augment({name}={getattr(self, name)!r}) must be a chance from 0 to 1.")
+        self._ranges = {name: _range(name, getattr(self, name), *limits) for name, limits in _RANGES.items()}
+        if isinstance(self.crop, numbers.Real):
+            raise DataError(f"Augment(crop={self.crop!r}) must be a range of shares of the area, such as (0.3, 1.0).")
+        self._ranges["crop"] = _range("crop", self.crop, 1, 0.0001, 1)
+
+    def __repr__(self) -> str:
+        return f"Augment({', '.join(f'{name}={value!r}' for name, value in self.to_config()['init_args'].items())})"
+
+    def __call__(self, sample: Any) -> Any:
+        """Augment a sample, or a lone image, with draws that follow from the ``random`` module's state."""
+        return self.apply(sample, np.random.default_rng(random.getrandbits(64)))
+
+    def to_config(self) -> dict[str, Any]:
+        """Return the plain form that checkpoints hold, which ``train_transforms`` also takes."""
+        fields = dataclasses.fields(self)
+        changed = {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
+        return {"class_path": CLASS_PATH, "init_args": changed}
+
+    @property
+    def is_augmentation(self) -> bool:
+        return any(low != high for low, high in self._ranges.values()) or bool({self.hflip, self.vflip} - {0, 1})
+
+    def apply(self, sample: Any, rng: np.random.Generator) -> Any:
+        if not is_image_sample(sample):
+            return self.apply({"image": as_image(sample)}, rng)["image"]
+        sample = tidied(sample)
+        size = size_of(sample["image"])
+        return self.onto(sample, size, size, rng, DEFAULT_IGNORE_INDEX)[0]
+
+    def onto(
+        self, sample: Sample, size: Size, canvas: Size, rng: np.random.Generator, ignore_index: int
+    ) -> tuple[Sample, Matrix]:
+        """Augment a sample from the frame ``size`` onto a canvas. Return it and the matrix that moved it."""
+        draws = iter(rng.random(16).tolist())  # as many whatever is switched on, so that no setting moves another
+        value = {name: low + (high - low) * next(draws) for name, (low, high) in self._ranges.items()}
+        flip_x, flip_y = (-1 if next(draws) < chance else 1 for chance in (self.hflip, self.vflip))
+        low, high = self._ranges["translate"]
+        shift = value["translate"] * canvas[1], (low + (high - low) * next(draws)) * canvas[0]
+        zoom, angle = value["scale"], math.radians(value["rotate"])
+        cos, sin = zoom * math.cos(angle), zoom * math.sin(angle)
+        a, b, c, d = cos * flip_x, sin * flip_y, -sin * flip_x, cos * flip_y
+        x, y = canvas[1] / 2, canvas[0] / 2
+        about_middle = [[a, b, x + shift[0] - a * x - b * y], [c, d, y + shift[1] - c * x - d * y], [0, 0, 1]]
+        window = _window(size, canvas, value["crop"])
+        fitted = letterbox(window, canvas)
+        fitted[0, 2] -= fitted[0, 0] * int(next(draws) * (size[1] - window[1] + 1))
+        fitted[1, 2] -= fitted[1, 1] * int(next(draws) * (size[0] - window[0] + 1))
+        matrix = np.array(about_middle) @ fitted
+        if flip_x != flip_y and self.keypoint_pairs and sample.get("keypoints") is not None:
+            sample = {**sample, "keypoints": _swapped(sample["keypoints"], self.keypoint_pairs)}
+        return warped(sample, size, matrix, canvas, ignore_index, _colour(sample["image"], value)), matrix
+
+    def greatest_zoom(self, size: Size, canvas: Size) -> float:
+        """Return the most output pixels that one pixel of an image can become, along an axis."""
+        window = _window(size, canvas, self._ranges["crop"][0])
+        return min(canvas[0] / window[0], canvas[1] / window[1]) * self._ranges["scale"][1]
+
+
+def _range(name: str, given: Any, neutral: float, least: float, most: float) -> Range:
+    if given is None or isinstance(given, numbers.Real):
+        spread = float(given or 0)
+        bounds = [max(neutral - spread, 0) if least == 0 else neutral - spread, neutral + spread]
+    else:
+        bounds = list(given)
+    if len(bounds) != 2 or not least <= bounds[0] <= bounds[1] <= most:
+        raise DataError(f"Augment({name}={given!r}) must give a range (low, high) within {least} and {most}.")
+    return bounds[0], bounds[1]
+
+
+def _window(size: Size, canvas: Size, share: float) -> Size:
+    """Return the size of a window with this share of the area, as near to the canvas's shape as fits."""
+    if share == 1:
+        return size
+    area = share * size[0] * size[1]
+    height = min(max(math.sqrt(area * canvas[0] / canvas[1]), area / size[1]), size[0])
+    return max(round(height), 1), max(min(round(area / height), size[1]), 1)
+
+
+def _swapped(points: NDArray, pairs: Sequence[tuple[int, int]]) -> NDArray:
+    order = np.arange(points.shape[-2])
+    for first, second in pairs:
+        order[[first, second]] = second, first
+    return points[..., order, :]
+
+
+def _colour(image: Image, value: dict[str, float]) -> NDArray | None:
+    """Return the affine map of colours that these draws make, or ``None`` for no change."""
+    brightness, contrast, saturation, hue = (value[name] for name in ("brightness", "contrast", "saturation", "hue"))
+    if (brightness, contrast, saturation, hue) == (1, 1, 1, 0):
+        return None
+    channels = image.shape[2]
+    colour = np.eye(channels, channels + 1) * (brightness * contrast)
+    if channels == 3 and (saturation, hue) != (1, 0):
+        cos, sin = saturation * math.cos(math.tau * hue), saturation * math.sin(math.tau * hue)
+        colour[:, :3] = _FROM_YIQ @ np.array([[1, 0, 0], [0, cos, sin], [0, -sin, cos]]) @ _TO_YIQ * colour[0, 0]
+    if contrast != 1:
+        means = cv2.mean(image[::4])[:channels]
+        colour[:, -1] = brightness * (1 - contrast) * (_TO_YIQ[0] @ means if channels == 3 else np.mean(means))
+    return colour

@@ -1,0 +1,153 @@
+"""Batches of images: packed as uint8 planes by a worker, and finished as floats by the loader."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import cv2
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from numpy.typing import NDArray
+from torch.utils.data import default_collate
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from lightning_data_kit.engine.batch import Batch, Packed
+from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.normalization import Normalization
+from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of
+from lightning_data_kit.vision.samples import Sample, as_image
+
+BOOKKEEPING = ("id", "name", "original_size", "matrix")
+"""What the library adds to a finished sample, for its batch."""
+
+
+class ImageBatch(Batch):
+    """Unpacks as ``images, targets``.
+
+    Attributes:
+        images: float32 of shape [B, C, H, W], from 0 to 1 unless ``normalize`` or a transform says otherwise.
+        targets: The samples' other fields, collated into one dict.
+        names: Each sample's file name or shard key.
+        original_sizes: The (height, width) of each image in its file, as int64 of shape [B, 2].
+    """
+
+    fields: ClassVar[tuple[str, ...]] = ("images", "targets")
+    model_inputs = ("images",)
+    on_host = ("names", "original_sizes", "_matrices", "_normalization")
+
+    images: torch.Tensor
+    targets: Any
+    names: list[str]
+    original_sizes: torch.Tensor
+    _matrices: NDArray[np.float64]
+    _normalization: Normalization
+
+    def matrix(self, index: int) -> Matrix:
+        """Return the 3x3 matrix from the pixels (x, y) of a sample's file to those of its image in the batch."""
+        if np.isnan(matrix := self._matrices[index]).any():
+            raise DataError(
+                f"There is no way back to the pixels of {self.names[index]!r}: a transform moved them in a way that "
+                "cannot be followed. Training transforms other than Augment are never followed."
+            )
+        return np.array(matrix)
+
+    def transformed(self, transform: Callable[[Any], Any]) -> Any:
+        """Apply one batch transform. A torchvision v2 transform moves the targets with the images."""
+        if not isinstance(transform, v2.Transform):
+            return super().transformed(transform)
+        images, targets = transform(tv_tensors.Image(self.images), self._targets_for_torchvision())
+        moved = self.replace(images=images.as_subclass(torch.Tensor), _matrices=self._matrices * np.nan)
+        return moved._with_targets_from_torchvision(targets)
+
+    def _targets_for_torchvision(self) -> Any:
+        kinds: dict[str, Any] = {"mask": tv_tensors.Mask}
+        if "keypoints" in self.targets or "boxes" in self.targets:
+            raise DataError("A torchvision batch transform cannot move these targets. Pass it as train_transforms.")
+        return {name: kinds[name](value) if name in kinds else value for name, value in self.targets.items()}
+
+    def _with_targets_from_torchvision(self, targets: Any) -> "ImageBatch":
+        plain = {n: v.as_subclass(torch.Tensor) if isinstance(v, torch.Tensor) else v for n, v in targets.items()}
+        return self.replace(targets=plain)
+
+
+@dataclass
+class Packer:
+    """Packs finished samples into a batch. A kind of data overrides the two methods for its targets."""
+
+    batch_type: ClassVar[type[ImageBatch]] = ImageBatch
+
+    normalization: Normalization
+    canvas: Size | None
+
+    def pack(self, samples: Iterable[Sample], most: int, arena: Arena) -> "PackedImages":
+        """Pack up to ``most`` samples. With a fixed canvas each image is written as it comes, while it is in cache."""
+        canvas = self.canvas
+        if canvas is None:
+            samples = list(samples)
+            heights, widths = zip(*(size_of(as_image(sample["image"])) for sample in samples), strict=True)
+            canvas = max(heights), max(widths)
+        planes, rest = None, []
+        for number, sample in enumerate(samples):
+            image = as_image(sample["image"])
+            if planes is None:
+                planes = arena.empty((most, image.shape[2], *canvas), image.dtype)
+            _write(image, planes[number], sample.get("name"))
+            rest.append({name: value for name, value in sample.items() if name != "image"})
+        assert planes is not None
+        ids, names, sizes, matrices = ([sample.pop(name) for sample in rest] for name in BOOKKEEPING)
+        targets = self.pack_targets(rest, canvas, arena)
+        return PackedImages(
+            self, planes[: len(rest)], np.array(ids), names, np.array(sizes), np.array(matrices), targets
+        )
+
+    def pack_targets(self, samples: list[Sample], canvas: Size, arena: Arena) -> Any:
+        """Return, in the worker, a compact form of all that the samples hold beside their images."""
+        return default_collate(samples)
+
+    def finish_targets(self, packed: "PackedImages", device: torch.device, buffers: BufferPool) -> dict[str, Any]:
+        """Return, in the loader's process, the batch's further attributes."""
+        return {"targets": move_data_to_device(packed.targets, device)}
+
+
+@dataclass
+class PackedImages(Packed):
+    """A batch on its way from a worker."""
+
+    packer: Packer
+    planes: Image
+    ids: NDArray[np.int64]
+    names: list[str]
+    sizes: NDArray[np.int64]
+    matrices: NDArray[np.float64]
+    targets: Any
+
+    def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[ImageBatch]:
+        normalization = self.packer.normalization
+        return [
+            self.packer.batch_type().replace(
+                images=normalization.apply(self.planes, device, buffers),
+                **self.packer.finish_targets(self, device, buffers),
+                ids=torch.from_numpy(self.ids).to(device),
+                names=self.names,
+                original_sizes=torch.from_numpy(self.sizes),
+                _matrices=self.matrices,
+                _normalization=normalization,
+            )
+        ]
+
+
+def _write(image: Image, planes: Image, name: Any) -> None:
+    """Write an HWC image into the top left of CHW planes, and pad the rest with zeros."""
+    height, width, channels = image.shape
+    if (channels, image.dtype) != (len(planes), planes.dtype) or height > planes.shape[1] or width > planes.shape[2]:
+        raise DataError(
+            f"The image of {name!r} is {image.dtype} {list(image.shape)}, which does not fit its batch of "
+            f"{planes.dtype} {[*planes.shape[1:], len(planes)]}. Transforms must give all images one type and depth."
+        )
+    cv2.split(image, list(planes[:, :height, :width]))
+    planes[:, height:] = 0
+    planes[:, :height, width:] = 0

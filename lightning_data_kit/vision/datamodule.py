@@ -1,0 +1,103 @@
+"""The base of DataModules whose samples are images."""
+
+import numbers
+from typing import Any
+
+import torch
+
+from lightning_data_kit.engine.assembler import Assembler, Recipe
+from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.datamodule import DataModule
+from lightning_data_kit.engine.transforms import Step, as_steps
+from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision import normalization
+from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
+from lightning_data_kit.vision.augment import DEFAULT_IGNORE_INDEX
+from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.fitting import Fitting
+from lightning_data_kit.vision.normalization import Normalization, NormalizeArgument, count_normalizers
+from lightning_data_kit.vision.resampling import Size
+from lightning_data_kit.vision.samples import Sample
+
+
+class ImageDataModule(DataModule):
+    """Fits image samples to one size and gives them as an `ImageBatch` of float32 images.
+
+    A subclass's `read` returns samples that are dicts of ``image`` (uint8, HWC, RGB) and any of ``boxes``, ``labels``,
+    ``mask``, ``keypoints`` and fields of its own.
+
+    Args:
+        data: The training data, in the form that `read` takes.
+        image_size: A side, or (height, width), to letterbox each image to. ``None`` keeps each image's size and pads
+            to the largest in the batch.
+        normalize: ``"imagenet"``, or a (mean, std) of values from 0 to 1, for every split.
+        max_side: Shrink larger images to this longest side before the transforms see them.
+    """
+
+    ignore_index: int = DEFAULT_IGNORE_INDEX
+
+    def __init__(
+        self,
+        data: Any = None,
+        *,
+        image_size: int | tuple[int, int] | None = None,
+        normalize: NormalizeArgument = None,
+        max_side: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(data, **kwargs)
+        self.image_size, self.normalize, self.max_side = image_size, normalize, max_side
+        if max_side is not None and not (isinstance(max_side, numbers.Integral) and max_side >= 1):
+            raise DataError(f"max_side={max_side!r} must be a whole number from 1 up.")
+        self._canvas(), Normalization.of(normalize)
+
+    def collate(self, samples: list[Sample]) -> Any:
+        """Return samples, which are fitted to ``image_size`` already, as a finished batch."""
+        return self._packer().pack(samples, len(samples), Arena()).unpack(torch.device("cpu"), BufferPool())[0]
+
+    def setup(self, stage: str | None = None) -> None:
+        """Check the transforms, and read and split the data that a stage needs."""
+        self._check_normalization(training=stage in (None, "fit"))
+        super().setup(stage)
+
+    def _packer(self) -> Packer:
+        return Packer(Normalization.of(self.normalize), self._canvas())
+
+    def _assembler(self, recipe: Recipe) -> Assembler:
+        return ImageAssembler(recipe, self._image_recipe(recipe))
+
+    def _image_recipe(self, recipe: Recipe) -> ImageRecipe:
+        self._check_normalization(recipe.training)
+        evaluation = None
+        if recipe.training and self._evaluates():
+            evaluation = self._fitting(as_steps(self.eval_transforms, "eval_transforms"), traced=False)
+        fitting = self._fitting(recipe.steps, traced=not recipe.training)
+        return ImageRecipe(fitting, evaluation, self._packer(), self._overrides("collate", ImageDataModule))
+
+    def _fitting(self, steps: list[Step], traced: bool) -> Fitting:
+        return Fitting(steps, self._canvas(), self.max_side, self.ignore_index, traced)
+
+    def _canvas(self) -> Size | None:
+        size: Any = self.image_size
+        if size is None:
+            return None
+        sides = list(size) if isinstance(size, list | tuple) else [size, size]
+        if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and side >= 1 for side in sides):
+            raise DataError(f"image_size={size!r} must be a whole number of pixels, a (height, width), or None.")
+        return int(sides[0]), int(sides[1])
+
+    def _evaluates(self) -> bool:
+        return any(map(self.has_split, ("predict", "val", "test")))
+
+    def _check_normalization(self, training: bool) -> None:
+        train = count_normalizers(self.train_transforms) + count_normalizers(self.batch_transforms)
+        evaluation = count_normalizers(self.eval_transforms)
+        name = "batch_transforms" if count_normalizers(self.batch_transforms) else "train_transforms"
+        for where, count in ((name, train), ("eval_transforms", evaluation)):
+            if count + (self.normalize is not None) > 1:
+                raise normalization.twice(f"{where} and normalize" if self.normalize is not None else where)
+        if train and not evaluation and self._evaluates():
+            raise normalization.by_halves(name, "eval_transforms")
+        if training and evaluation and not train and self.train_transforms is None:
+            raise normalization.by_halves("eval_transforms", "train_transforms")

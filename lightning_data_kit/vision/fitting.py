@@ -1,0 +1,120 @@
+"""Take an image sample through its transforms and onto the output canvas, keeping track of where its pixels went."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from lightning_data_kit.engine.transforms import Step
+from lightning_data_kit.vision.adapters import Albumentations, LibraryStep, TorchvisionV2
+from lightning_data_kit.vision.augment import Augment
+from lightning_data_kit.vision.resampling import (
+    SHARP_UP_TO,
+    Matrix,
+    Size,
+    letterbox,
+    resize,
+    scaled,
+    scaling,
+    size_of,
+    warp_mask,
+)
+from lightning_data_kit.vision.samples import Sample, moved_targets, tidied, warped
+from lightning_data_kit.vision.tracing import UNKNOWN, trace_along, trace_apart
+
+_NO_CHANGE = Augment()
+
+
+@dataclass
+class Fitting:
+    """One split's way from a decoded sample to one of the output's size.
+
+    Attributes:
+        steps: The transforms.
+        canvas: ``image_size``, or ``None`` to keep each image's size.
+        max_side: The longest side that the transforms see.
+        ignore_index: What a mask is padded with.
+        traced: Whether to find out how other libraries' transforms move the pixels.
+    """
+
+    steps: list[Step]
+    canvas: Size | None
+    max_side: int | None
+    ignore_index: int
+    traced: bool
+
+    def __post_init__(self) -> None:
+        last = self.steps[-1] if self.steps else None
+        self._fused = last if isinstance(last, Augment) else None
+        self._earlier = self.steps[:-1] if self._fused else self.steps
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether no code of the user's or of another library runs."""
+        return all(type(step) is Augment for step in self.steps)
+
+    def working_size(self, size: Size) -> Size:
+        """Return the size to decode an image to. It follows from the settings, never from a random draw."""
+        capped = self._capped(size)
+        if self._earlier:
+            return capped
+        zoom = (self._fused or _NO_CHANGE).greatest_zoom(size, self.canvas or capped)
+        if zoom * SHARP_UP_TO >= 1:
+            return size
+        half = 2 ** math.floor(math.log2(1 / zoom))  # halving is cheap, and may be near enough
+        if zoom * half * SHARP_UP_TO >= 1:
+            return max(size[0] // half, 1), max(size[1] // half, 1)
+        return scaled(size, zoom)
+
+    def apply(self, sample: Sample, size: Size, rng: np.random.Generator) -> tuple[Sample, Matrix]:
+        """Return the finished sample and the matrix from the file's pixels to its own.
+
+        Args:
+            sample: A tidy sample whose image has the working size.
+            size: The frame of its boxes, keypoints and mask.
+            rng: The sample's generator.
+        """
+        canvas, matrix = self.canvas or self._capped(size), np.eye(3)
+        if self._earlier:
+            sample, matrix = self._at_working_size(sample, size)
+            for step in self._earlier:
+                sample, moved = self._through(step, sample, rng)
+                matrix = moved @ matrix
+            size = size_of(sample["image"])
+            canvas = self.canvas or size
+        if self._fused:
+            sample, moved = self._fused.onto(sample, size, canvas, rng, self.ignore_index)
+        elif size == size_of(sample["image"]) == canvas:
+            moved = np.eye(3)
+        else:
+            moved = letterbox(size, canvas)
+            sample = warped(sample, size, moved, canvas, self.ignore_index)
+        return sample, moved @ matrix
+
+    def _capped(self, size: Size) -> Size:
+        return scaled(size, self.max_side / max(size)) if self.max_side and max(size) > self.max_side else size
+
+    def _at_working_size(self, sample: Sample, size: Size) -> tuple[Sample, Matrix]:
+        """Bring everything into the image's frame, in arrays that a transform is free to write to."""
+        working = self._capped(size)
+        matrix = scaling(size, working)
+        sample = {**sample, "image": resize(sample["image"], working)}
+        if working != size:
+            if sample.get("mask") is not None:
+                sample["mask"] = warp_mask(sample["mask"], matrix, working, self.ignore_index)
+            sample = moved_targets(sample, matrix, working)
+        return {name: v.copy() if isinstance(v, np.ndarray) else v for name, v in sample.items()}, matrix
+
+    def _through(self, step: Step, sample: Sample, rng: np.random.Generator) -> tuple[Sample, Matrix]:
+        if isinstance(step, Augment):
+            size = size_of(sample["image"])
+            return step.onto(sample, size, size, rng, self.ignore_index)
+
+        def run(sample: Sample) -> Sample:
+            if isinstance(step, LibraryStep):
+                return tidied(step.on_sample(sample, rng, self.ignore_index))
+            return tidied(step.apply(sample, rng))
+
+        if not self.traced:
+            return run(sample), UNKNOWN
+        return (trace_along if isinstance(step, Albumentations | TorchvisionV2) else trace_apart)(run, sample)

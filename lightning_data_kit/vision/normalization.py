@@ -1,0 +1,84 @@
+"""The ``normalize`` argument: turn carried pixels into model inputs, and refuse to do that twice or by halves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+import torch
+
+from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.adapters import members
+from lightning_data_kit.vision.resampling import Image
+
+NormalizeArgument = Literal["imagenet"] | Sequence[Sequence[float] | float] | None
+
+_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+@dataclass(frozen=True)
+class Normalization:
+    """A mean and a standard deviation, for all channels or for each, of values from 0 to 1."""
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    @classmethod
+    def of(cls, argument: Any) -> "Normalization":
+        """Check a ``normalize`` argument."""
+        if argument is None:
+            return cls()
+        try:
+            pair = _IMAGENET if isinstance(argument, str) and argument.casefold() == "imagenet" else argument
+            mean, std = (np.array(values, float, ndmin=1) for values in pair)
+            if mean.ndim == std.ndim == 1 and (std > 0).all() and (np.abs(mean) <= 1).all():
+                return cls(tuple(mean.tolist()), tuple(std.tolist()))
+        except (TypeError, ValueError):
+            pass
+        raise DataError(f"normalize={argument!r} must be 'imagenet', or a (mean, std) for values from 0 to 1.")
+
+    def apply(self, planes: Image, device: torch.device, buffers: BufferPool) -> torch.Tensor:
+        """Return new float32 images from planes of shape [B, C, H, W]: uint8 ones count as 0 to 1."""
+        channels = planes.shape[1]
+        if {len(self.mean), len(self.std)} - {1, channels}:
+            raise DataError(f"normalize must have one value, or one for each of the images' {channels} channels.")
+        factors = np.broadcast_to(1 / np.array(self.std), channels)
+        offsets = -np.array(self.mean) * factors
+        factors = factors / 255 if planes.dtype == np.uint8 else factors
+        if device.type != "cpu":
+            factor, offset = torch.tensor(np.array([factors, offsets]), dtype=torch.float32).to(device)[..., None, None]
+            return torch.addcmul(offset, torch.from_numpy(planes).to(device), factor)
+        images = buffers.empty(planes.shape, np.float32)
+        for source, target in zip(planes, images, strict=True):
+            for plane, out, factor, offset in zip(source, target, factors.tolist(), offsets.tolist(), strict=True):
+                cv2.addWeighted(plane, factor, plane, 0, offset, dst=out, dtype=cv2.CV_32F)  # all in one pass
+        return torch.from_numpy(images)
+
+    def undo(self, images: torch.Tensor) -> torch.Tensor:
+        """Return images as values from 0 to 1 again."""
+        return images * images.new_tensor(self.std)[:, None, None] + images.new_tensor(self.mean)[:, None, None]
+
+
+def count_normalizers(transforms: Any) -> int:
+    """Count the transforms of any library that are called Normalize."""
+    return sum(any(base.__name__ == "Normalize" for base in type(t).__mro__) for t in members(transforms))
+
+
+def looks_normalized(image: Image) -> bool:
+    """Tell whether an image is floating-point and too far outside 0 to 1 for noise to explain."""
+    return bool(image.dtype != np.uint8 and (image.min() < -0.5 or image.max() > 2))
+
+
+def twice(where: str) -> DataError:
+    """Return the error for images that would be normalised twice."""
+    return DataError(f"Images would be normalised twice: by {where}. Keep one of them.")
+
+
+def by_halves(normalised: str, other: str) -> DataError:
+    """Return the error for images that are normalised in only one of training and evaluation."""
+    return DataError(
+        f"{normalised} normalises the images but {other} does not, so the model would be evaluated on other values "
+        "than it is trained on. Use normalize= in its place, which applies to every split."
+    )

@@ -1,0 +1,110 @@
+"""Move pixels: shrinking without aliasing, and the one warp that does all of a sample's geometry.
+
+Sizes are (height, width). A matrix is 3x3 and maps continuous (x, y), in which pixel (0, 0) covers 0 to 1.
+"""
+
+import math
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+Size = tuple[int, int]
+Matrix = NDArray[np.float64]
+Image = NDArray[Any]
+
+SHARP_UP_TO = 1.3
+"""The most that one bilinear step shrinks. Past this it would skip detail that it should average."""
+
+
+def scaling(source: Size, target: Size) -> Matrix:
+    """Return the matrix that stretches one size to another."""
+    return np.array([[target[1] / source[1], 0, 0], [0, target[0] / source[0], 0], [0, 0, 1]])
+
+
+def scaled(size: Size, factor: float) -> Size:
+    """Return a size times a factor, in whole pixels."""
+    return max(round(size[0] * factor), 1), max(round(size[1] * factor), 1)
+
+
+def letterbox(size: Size, canvas: Size) -> Matrix:
+    """Return the matrix that fits an image into the middle of a canvas, on whole pixels and without distortion."""
+    inner = scaled(size, min(canvas[0] / size[0], canvas[1] / size[1]))
+    matrix = scaling(size, inner)
+    matrix[:2, 2] = (canvas[1] - inner[1]) // 2, (canvas[0] - inner[0]) // 2
+    return matrix
+
+
+def size_of(image: Image) -> Size:
+    """Return an image's or a mask's size."""
+    return image.shape[0], image.shape[1]
+
+
+def resize(image: Image, size: Size) -> Image:
+    """Return an image at another size, without aliasing."""
+    if size_of(image) == size:
+        return image
+    image = _filtered(image, max(image.shape[0] / size[0], image.shape[1] / size[1]))
+    return image if size_of(image) == size else _with_channels(cv2.resize(image, size[::-1]))
+
+
+def warp(image: Image, size: Size, matrix: Matrix, canvas: Size, colour: NDArray | None = None) -> Image:
+    """Draw an image on a new black canvas in one bilinear step.
+
+    Args:
+        image: Pixels that cover the whole of ``size``, at any resolution.
+        size: The frame that the matrix maps from.
+        matrix: Where that frame goes on the canvas.
+        canvas: The size of the result.
+        colour: A 3x4 matrix to apply to the image's colours, and not to the padding.
+    """
+    (a, b, x), (c, d, y) = matrix[:2].tolist()
+    image = _filtered(image, math.sqrt(image.shape[0] * image.shape[1] / (size[0] * size[1] * abs(a * d - b * c))))
+    steps = on_pixel_centres(matrix @ scaling(size_of(image), size))
+    if b or c:
+        image = image if colour is None else cv2.transform(image, colour)
+        return _with_channels(cv2.warpAffine(image, steps, canvas[::-1]))
+    out = np.zeros((*canvas, image.shape[2]), image.dtype)
+    left, right = sorted(min(max(round(edge), 0), canvas[1]) for edge in (x, x + a * size[1]))
+    top, bottom = sorted(min(max(round(edge), 0), canvas[0]) for edge in (y, y + d * size[0]))
+    if right > left and bottom > top:
+        steps[:, 2] -= left, top
+        covered = out[top:bottom, left:right]
+        cv2.warpAffine(image, steps, (right - left, bottom - top), dst=covered, borderMode=cv2.BORDER_REPLICATE)
+        if colour is not None:
+            cv2.transform(covered, colour, dst=covered)
+    return out
+
+
+def warp_mask(mask: Image, matrix: Matrix, canvas: Size, fill: int) -> Image:
+    """Draw a mask on a new canvas of ``fill``. Each pixel takes its nearest value, so no class is invented."""
+    mask = able_to_hold(mask, fill)
+    steps = on_pixel_centres(matrix)
+    if mask.dtype in (np.uint8, np.uint16, np.int16):
+        return cv2.warpAffine(mask, steps, canvas[::-1], flags=cv2.INTER_NEAREST, borderValue=[fill] * 4)
+    wide = cv2.warpAffine(mask.astype(np.float64), steps, canvas[::-1], flags=cv2.INTER_NEAREST, borderValue=[fill] * 4)
+    return wide.astype(mask.dtype)
+
+
+def able_to_hold(mask: Image, value: int) -> Image:
+    """Return a mask in an integer type that also holds this value."""
+    return mask.astype(np.promote_types(mask.dtype, np.min_scalar_type(value)), copy=False)
+
+
+def on_pixel_centres(matrix: Matrix) -> Matrix:
+    """Return the 2x3 matrix that does the same to pixel numbers, as OpenCV and keypoints count."""
+    steps = matrix[:2].copy()
+    steps[:, 2] += (steps[:, 0] + steps[:, 1] - 1) / 2
+    return steps
+
+
+def _filtered(image: Image, shrink: float) -> Image:
+    """Average away the detail that shrinking by this factor could not show."""
+    while shrink >= 2 and min(size_of(image)) > 1:
+        image, shrink = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), shrink / 2
+    return _with_channels(cv2.GaussianBlur(image, (3, 3), 0.42 * shrink) if shrink > SHARP_UP_TO else image)
+
+
+def _with_channels(image: Image) -> Image:
+    return image if image.ndim == 3 else image[..., None]

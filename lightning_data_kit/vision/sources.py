@@ -1,0 +1,47 @@
+"""Sources whose images are files, so that they can be decoded at a smaller size and cached."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from lightning_data_kit.vision.resampling import Image, Size
+from lightning_data_kit.vision.samples import Sample
+
+
+class Pixels(NamedTuple):
+    """The part of a sample that takes decoding."""
+
+    image: Image  # the whole picture, at the size that was asked for
+    size: Size  # its size in the file, which is the frame of the boxes, keypoints and mask
+    mask: Image | None = None
+
+
+class ImageSource(ABC):
+    """A source that keeps decoding apart from the rest of a sample."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
+        """Decode a sample, always to the same values.
+
+        Args:
+            index: The sample's id.
+            wanted: Given the image's own size, returns the size to decode it to.
+            extra: The job's ``extra``, where the loader's process has read ahead.
+        """
+
+    def fields(self, index: int, extra: Any = None) -> Sample:
+        """Return the rest of a sample."""
+        return {}
+
+    def __getitem__(self, index: int) -> Sample:
+        if not 0 <= index < len(self):
+            raise IndexError(index)
+        return sample_of(self.pixels(index), self.fields(index))
+
+
+def sample_of(pixels: Pixels, fields: Sample) -> Sample:
+    """Join the two parts of a sample."""
+    return {"image": pixels.image, **({} if pixels.mask is None else {"mask": pixels.mask}), **fields}

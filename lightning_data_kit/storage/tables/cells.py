@@ -154,3 +154,14 @@ def _written_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
         readable &= ~matching(text, _EITHER if decimal == "unsure" else _EITHER.replace("[.,]", ","))
     bare = pc.replace_substring_regex(pc.if_else(readable, text, _NULL), rf"[^\w{mark}+-]", "")
     return pc.replace_substring(bare, mark, ".").cast(pa.float64())
+
+
+def has_padded_integer(text: pa.Array) -> bool:
+    """Tell whether any cell is digits with a leading zero, like 007."""
+    offsets = np.frombuffer(text.buffers()[1], np.int32)[text.offset : text.offset + len(text) + 1]
+    if not len(data := characters(text)):
+        return False
+    starts = offsets[:-1] - offsets[0]
+    rows = np.flatnonzero(data.take(starts, mode="clip") == ord("0"))
+    rows = rows[(data.take(starts[rows] + 1, mode="clip") >= ord("0")) & (offsets[rows + 1] - offsets[rows] > 1)]
+    return bool(len(rows) and matching(text.take(rows), r"^0\d+$").any())

@@ -1,0 +1,80 @@
+"""Columns of cells as dates and times."""
+
+import contextlib
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lightning_data_kit.storage.tables import cells
+
+_MOST_FORMATS = 6
+_MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_TIME = r"(,?[T ] *\d{1,2}:\d\d.*)?$"
+_YEAR_LAST = r"^(\d{1,2})([./-])(\d{1,2})[./-](\d{4}|\d\d)\b"
+_DATE = (
+    rf"^((1[6-9]|2[0-2])\d\d[./-]\d\d?[./-]\d\d?|[0-3]?\d[./-][0-3]?\d[./-]\d{{4}}|[0-3]?\d/[0-3]?\d/\d\d"
+    rf"|[0-3]\d[.-][0-3]\d[.-]\d\d|\d\d?[ -]{_MONTH}[ -]\d{{4}}|{_MONTH} \d\d?,? \d{{4}}){_TIME}"
+)
+_ZONE = r"(:\d\d(\.\d{1,6})?)\d* ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)?$"
+
+
+def is_date(kind: pa.DataType) -> bool:
+    """Tell whether an Arrow type holds dates or timestamps."""
+    return bool(pa.types.is_date(kind) or pa.types.is_timestamp(kind))
+
+
+def looks_like_date(text: pa.Array) -> NDArray[np.bool_]:
+    """Tell which cells have the shape of a date."""
+    return cells.matching(text, _DATE)
+
+
+def day_orders(text: pa.Array) -> set[bool | None]:
+    """Return what dates that end in the year show: ``True`` for day first, ``False`` for month first, or ``None``."""
+    shown = {
+        True: r"^(1[3-9]|2\d|3[01])[./-]\d\d?[./-]\d\d",
+        False: r"^\d\d?[./-](1[3-9]|2\d|3[01])[./-]\d\d",
+        None: _YEAR_LAST,
+    }
+    return {order for order, pattern in shown.items() if cells.matching(text, pattern).any()}
+
+
+def as_seconds(column: pa.Array, dayfirst: bool | None) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
+    """Return a column as seconds since 1970 on the local clock, NaN for gaps, and the rows that cannot be read."""
+    unread = np.empty(0, np.int64)
+    if not is_date(column.type):
+        text = cells.without(cells.as_text(column), (), gap_words=True)
+        column = _parsed(text, dayfirst)
+        unread = np.flatnonzero(np.asarray(pc.and_(column.is_null(), text.is_valid())))
+    elif getattr(column.type, "tz", None):
+        column = pc.local_timestamp(column)
+    moments = column.cast(pa.timestamp("us"), safe=False).to_numpy(zero_copy_only=False)
+    return (moments - np.datetime64(0, "us")) / np.timedelta64(1, "s"), unread
+
+
+def _parsed(text: pa.Array, dayfirst: bool | None) -> pa.Array:
+    with contextlib.suppress(pa.ArrowInvalid):
+        text[:16].cast(pa.timestamp("us"))
+        return text.cast(pa.timestamp("us"))
+    text = pc.replace_substring_regex(text, _ZONE, r"\1")
+    text = pc.replace_substring_regex(text, _YEAR_LAST, r"\4-\3-\1" if dayfirst else r"\4-\1-\3")
+    for century, years in (("19", "69|[7-9]\\d"), ("20", "\\d\\d")):
+        text = pc.replace_substring_regex(text, rf"^(({years})-\d\d?-\d\d?\b)", rf"{century}\1")
+    left = text.to_pandas().dropna()
+    moments = np.full(len(text), "NaT", "datetime64[us]")
+    for _ in range(_MOST_FORMATS):
+        if not len(left):
+            break
+        with warnings.catch_warnings(action="ignore"):
+            form = pd.tseries.api.guess_datetime_format(left.iloc[0])
+        if form and "%Y" in form and not re.search("%[zZ]|%Y.%d", form):
+            found = pd.to_datetime(left, format=form, errors="coerce").dropna()
+            moments[found.index] = found.to_numpy()
+            left = left.drop(found.index.union(left.index[:1]))
+        else:
+            left = left.iloc[1:]
+    return pa.array(moments, from_pandas=True)

@@ -1,0 +1,35 @@
+"""The batch of a table."""
+
+import torch
+
+from lightning_data_kit.engine.batch import Batch
+
+
+class TabularBatch(Batch):
+    """Unpacks as ``numeric, categorical, target``.
+
+    Attributes:
+        numeric: float32 ``[B, num_numeric]``.
+        categorical: int64 ``[B, len(cardinalities)]``.
+        target: int64 classes or float32 values: ``[B]``, or ``[B, T]`` for a list of targets. ``None`` without a
+            target, and in prediction.
+        weight: float32 ``[B]``, or ``None`` without a weight column, and in prediction.
+        ids: The rows' numbers in their table.
+    """
+
+    fields = ("numeric", "categorical", "target")
+    model_inputs = ("numeric",)
+
+    def __init__(
+        self,
+        ids: torch.Tensor,
+        numeric: torch.Tensor,
+        categorical: torch.Tensor,
+        target: torch.Tensor | None = None,
+        weight: torch.Tensor | None = None,
+    ) -> None:
+        self.numeric = numeric
+        self.categorical = categorical
+        self.target = target
+        self.weight = weight
+        self.ids = ids

@@ -1,0 +1,248 @@
+"""The fitted encoder: from a table's columns to a model's inputs, and from its outputs back to the file's terms."""
+
+import dataclasses
+import functools
+import json
+import os
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import fsspec
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.tables import TableData
+from lightning_data_kit.storage.tables.options import ReadOptions
+from lightning_data_kit.tabular.batch import TabularBatch
+from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Scaling
+from lightning_data_kit.tabular.rows import Rows
+from lightning_data_kit.tabular.source import TableSource
+from lightning_data_kit.tabular.store import for_columns
+from lightning_data_kit.tabular.targets import ClassTarget, Task, ValueTarget, weights
+
+FORMAT = "lightning_data_kit.TabularEncoder"
+VERSION = 1
+
+_MOST_LISTED = 30
+
+
+@dataclass(repr=False)
+class TabularEncoder:
+    """What a `TabularDataModule` has fitted. It needs no training data, and saves as plain JSON.
+
+    Attributes:
+        left_out: Why each column that is not used was left out.
+        untrained: The classes that no training row has.
+    """
+
+    numbers: list[NumberColumn]
+    categories: list[CategoryColumn]
+    targets: list[ClassTarget | ValueTarget]
+    stacked: bool  # whether the targets have an axis of their own
+    weight: str | None
+    one_hot: bool
+    missing: list[str]
+    left_out: dict[str, str]
+    untrained: list[Any]
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The name of each column of ``numeric``, and then of each column of ``categorical``."""
+        own = [column.feature_names for column in self.numbers]
+        names = [first for first, *_ in own] + [name for _, *others in own for name in others]
+        if not self.one_hot:
+            return names + [column.name for column in self.categories]
+        return names + [f"{column.name}={value}" for column in self.categories for value in ("<other>", *column.values)]
+
+    @property
+    def num_numeric(self) -> int:
+        """The width of ``numeric``."""
+        return len(self.feature_names) - len(self.cardinalities)
+
+    @property
+    def cardinalities(self) -> list[int]:
+        """The number of codes in each column of ``categorical``, with code 0 for unseen and rare values."""
+        return [] if self.one_hot else self._sizes
+
+    @property
+    def task(self) -> Task | None:
+        """What the targets are for, or ``None`` without any."""
+        if not self.targets:
+            return None
+        return "classification" if isinstance(self.targets[0], ClassTarget) else "regression"
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """The label of each class number; a list of those for a list of targets; ``None`` without classes."""
+        each = [list(target.classes) for target in self.targets if isinstance(target, ClassTarget)]
+        return None if not each else each if self.stacked else each[0]
+
+    def encode(self, data: Any, **reading: Any) -> TabularBatch:
+        """Encode a whole table as one batch, without a target.
+
+        Args:
+            data: A DataFrame or any other table. Its columns may be in any order, and others are ignored.
+            **reading: ``storage_options``, ``encoding``, ``column_names`` and ``read_options``, for files.
+        """
+        options = ReadOptions.of(*(reading.pop(name, None) for name in ("encoding", "column_names", "read_options")))
+        source = TableSource(TableData(data, reading.pop("storage_options", None), options, **reading), self.missing)
+        if not len(source):
+            raise DataError(f"{source.origin} has no rows.")
+        return self.rows(source, labelled=False).batch(np.arange(len(source)))
+
+    def decode(self, predictions: Any) -> NDArray:
+        """Return labels, or values in the file's units.
+
+        Args:
+            predictions: Class numbers, scores with the classes on the last axis, or regression outputs; or a list of
+                such batches, as ``Trainer.predict`` returns. Several targets are on the second axis.
+        """
+        if not self.targets:
+            raise DataError("There is nothing to decode without a target.")
+        if isinstance(predictions, list | tuple) and len(predictions) and getattr(predictions[0], "ndim", 0):
+            return np.concatenate([self.decode(batch) for batch in predictions])
+        if isinstance(predictions, torch.Tensor):
+            predictions = predictions.detach().cpu()
+            predictions = predictions.double() if predictions.is_floating_point() else predictions
+        values = np.asarray(predictions)
+        if not self.stacked:
+            return _decoded(self.targets[0], values)
+        if values.ndim < 2 or values.shape[1] != len(self.targets):
+            raise DataError(f"decode needs {len(self.targets)} targets on the second axis, but got {values.shape}.")
+        columns = [_decoded(target, values[:, place], padded=True) for place, target in enumerate(self.targets)]
+        alike = len({column.dtype.kind for column in columns}) == 1
+        return np.stack([column if alike else column.astype(object) for column in columns], axis=1)
+
+    def save(self, path: str | os.PathLike[str], **storage_options: Any) -> None:
+        """Write the encoder to a JSON file or URL."""
+        with fsspec.open(os.fspath(path), "w", encoding="utf-8", **storage_options) as file:
+            json.dump(self.state(), file, indent=1)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], **storage_options: Any) -> Self:
+        """Read an encoder that `save` wrote."""
+        with fsspec.open(os.fspath(path), "rb", **storage_options) as file:
+            try:
+                state = json.load(file)
+            except ValueError:
+                state = None
+        return cls.from_state(state)
+
+    def state(self) -> dict[str, Any]:
+        """Return the encoder as plain values."""
+        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+
+    @classmethod
+    def from_state(cls, state: Any) -> Self:
+        """Rebuild an encoder from `state`."""
+        if not isinstance(state, dict) or state.get("format") != FORMAT:
+            raise DataError("This is not a saved TabularEncoder.")
+        if state["version"] > VERSION:
+            raise DataError(f"The encoder has format version {state['version']}. Upgrade lightning_data_kit.")
+        fields = {field.name: state[field.name] for field in dataclasses.fields(cls)}
+        fields["numbers"] = [NumberColumn(**{**it, "scaling": Scaling(**it["scaling"])}) for it in state["numbers"]]
+        fields["categories"] = [CategoryColumn(**it) for it in state["categories"]]
+        fields["targets"] = [(ClassTarget if "classes" in it else ValueTarget)(**it) for it in state["targets"]]
+        return cls(**fields)
+
+    def __repr__(self) -> str:
+        """Say what each column became."""
+        groups = {
+            kind: [column.name + " (gaps)" * column.gaps for column in self.numbers if column.kind == kind]
+            for kind in ("numeric", "boolean", "date")
+        }
+        groups["one-hot" if self.one_hot else "categorical"] = [f"{c.name} ({len(c.values)})" for c in self.categories]
+        groups["left out"] = [f"{name} ({why})" for name, why in self.left_out.items()]
+        groups["target"] = [
+            f"{target.name} ({len(target.classes)} classes)" if isinstance(target, ClassTarget) else target.name
+            for target in self.targets
+        ]
+        groups["weight"] = [self.weight] if self.weight else []
+        groups["untrained"] = [f"class {label!r} has no training row" for label in self.untrained]
+        return "\n".join(
+            textwrap.fill(
+                ", ".join(items[:_MOST_LISTED])
+                + f" and {len(items) - _MOST_LISTED:,} more" * (len(items) > _MOST_LISTED),
+                width=120,
+                initial_indent=f"  {title:<13}",
+                subsequent_indent=" " * 15,
+            )
+            for title, items in groups.items()
+            if items
+        )
+
+    def rows(self, source: TableSource, *, labelled: bool) -> Rows:
+        """Encode a whole source, once for all the ranks of a machine if it is large."""
+        features = sum(len(column.feature_names) for column in self.numbers)
+        layout = {
+            "numeric": ((features,), np.dtype(np.float32)),
+            "categorical": ((len(self.categories),), np.min_scalar_type(-max(self._sizes, default=1))),
+        }
+        if labelled and self.targets:
+            kind = np.dtype(np.float32 if self.task == "regression" else np.int32)
+            layout["target"] = ((len(self.targets),) if self.stacked else (), kind)
+        if labelled and self.weight:
+            layout["weight"] = ((), np.dtype(np.float32))
+        parts = self._parts(source, layout)
+        return Rows.of(source, layout, parts, self.state, self._sizes if self.one_hot else None)
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [len(column.values) + 1 for column in self.categories]
+
+    def _parts(self, source: TableSource, layout: dict[str, Any]) -> Iterator[dict[str, NDArray]]:
+        """Yield each part's arrays, with the rows on the last axis."""
+        source = source.with_missing(self.missing)
+        tasks: list[tuple[str, Sequence[int], Any]] = []  # an array, some of its features, and what makes them
+        extra = len(self.numbers)
+        for place, column in enumerate(self.numbers):
+            name, count = source.find(column.name), len(column.feature_names) - 1
+            read: Any = functools.partial(source.numbers, name=name)
+            if column.kind == "date":
+                read = functools.partial(source.seconds, name=name, dayfirst=source.dayfirst(name, column.dayfirst))
+            tasks.append(("numeric", [place, *range(extra, extra + count)], _then(read, column.features)))
+            extra += count
+        single = {
+            "categorical": [(column.name, column.codes) for column in self.categories],
+            "target": [(target.name, target.values) for target in self.targets],
+            "weight": [(self.weight or "", weights)],
+        }
+        for array in [array for array in single if array in layout]:
+            for place, (name, values) in enumerate(single[array]):
+                read = functools.partial(values, source, name=_found(source, name, array))
+                tasks.append((array, [place], _then(read, lambda values: [values])))
+        for part in source.parts:
+            length = int(source.edges[part + 1] - source.edges[part])
+            arrays = {name: np.empty((*shape, length), kind) for name, (shape, kind) in layout.items()}
+            for_columns(functools.partial(_fill, arrays, part), tasks, length)
+            yield arrays
+
+
+def _then(first: Any, second: Any) -> Any:
+    return lambda part: second(first(part))
+
+
+def _fill(arrays: dict[str, NDArray], part: int, task: tuple[str, Sequence[int], Any]) -> None:
+    name, places, make = task
+    for place, values in zip(places, make(part), strict=True):
+        np.atleast_2d(arrays[name])[place] = values
+
+
+def _found(source: TableSource, name: str, array: str) -> str:
+    try:
+        return source.find(name)
+    except DataError as error:
+        raise DataError(f"{error}{' Data without a target goes in predict=.' * (array == 'target')}") from None
+
+
+def _decoded(target: ClassTarget | ValueTarget, values: NDArray, padded: bool = False) -> NDArray:
+    if isinstance(target, ClassTarget) and values.ndim == 2:
+        count = len(target.classes)
+        if values.shape[1] < count or (values.shape[1] > count and not padded):
+            raise DataError(f"decode got {values.shape[1]} scores a row for the {count} classes of {target.name!r}.")
+        values = values[:, :count].argmax(axis=1)
+    return target.decode(values)

@@ -1,0 +1,164 @@
+"""How one column becomes features: what is fitted to its training rows, and how that is applied."""
+
+import functools
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lightning_data_kit.tabular.source import Floats, TableSource
+
+Scale = Literal["standard", "robust", "quantile"] | None
+
+_LARGEST = float(np.finfo(np.float32).max)
+_QUANTILES = 256
+_DAY = 86_400
+_YEAR = 365.2425 * _DAY
+
+
+class Moments:
+    """The count, mean and spread of numbers that come in parts, and a sample of them for quantiles."""
+
+    def __init__(self) -> None:
+        self.count, self.gaps, self.mean, self.squares = 0, 0, 0.0, 0.0
+        self.least, self.most = np.inf, -np.inf
+        self._sampled: list[Floats] = []
+
+    def add(self, values: Floats, sampled: NDArray[np.int64] | slice = np.s_[:]) -> None:
+        """Take in numbers and NaN. The sample gets those at some places."""
+        self._sampled.append(values[sampled])
+        if gaps := np.count_nonzero(absent := np.isnan(values)):
+            values, self.gaps = values[~absent], self.gaps + gaps
+        if len(values):
+            least, most = values.min(), values.max()
+            self.least, self.most = min(self.least, least), max(self.most, most)
+            values = values.clip(-_LARGEST, _LARGEST) if max(-least, most) > _LARGEST else values
+            mean = values.mean()
+            self.merge(len(values), mean, np.square(values - mean).sum())
+
+    def merge(self, count: int, mean: float, squares: float = 0.0) -> None:
+        """Take in so many numbers with this mean and sum of squared deviations."""
+        total, shift = self.count + count, mean - self.mean
+        if count:
+            self.squares += squares + shift**2 * self.count * count / total
+            self.count, self.mean = total, self.mean + shift * count / total
+
+    @functools.cached_property
+    def sample(self) -> Floats:
+        """The sampled numbers, in order."""
+        values = np.sort(np.concatenate(self._sampled))
+        return values[: np.searchsorted(values, np.nan)].clip(-_LARGEST, _LARGEST)
+
+
+@dataclass
+class Scaling:
+    """Fills the gaps in a column of numbers and scales it: by a line, or through knots to a normal distribution."""
+
+    fill: float = 0.0
+    center: float = 0.0
+    spread: float = 1.0
+    knots: list[float] = field(default_factory=list)
+    scores: list[float] = field(default_factory=list)
+
+    @classmethod
+    def fitted(cls, moments: Moments, scale: Scale) -> Self:
+        """Fit to a column as it is once its gaps hold the median."""
+        sample = moments.sample
+        fill = float(_quantiles(sample, 0.5) if len(sample) else moments.mean)
+        if scale is None or moments.least >= moments.most:
+            return cls(fill, fill if scale else 0.0)
+        added = round(moments.gaps * len(sample) / moments.count)
+        moments.merge(moments.gaps, fill)
+        deviation = float(np.sqrt(moments.squares / moments.count)) or 1.0
+        if scale == "standard" or not len(sample):
+            return cls(fill, float(moments.mean), deviation)
+        sample = np.insert(sample, np.searchsorted(sample, fill), np.full(added, fill))
+        if scale == "robust":
+            return cls(fill, fill, float(np.ptp(_quantiles(sample, np.array([0.25, 0.75])))) or deviation)
+        knots = np.unique(_quantiles(sample, np.linspace(0, 1, min(_QUANTILES, len(sample)))))
+        ranks = (np.searchsorted(sample, knots) + np.searchsorted(sample, knots, side="right")) / (2 * len(sample))
+        return cls(fill, knots=knots.tolist(), scores=list(map(statistics.NormalDist().inv_cdf, ranks.tolist())))
+
+    def apply(self, values: Floats) -> Floats:
+        """Return the numbers filled and scaled, and within the range of float32."""
+        if (absent := np.isnan(values)).any():
+            values = np.where(absent, self.fill, values)
+        if self.knots:
+            return np.interp(values, self.knots, self.scores)
+        with np.errstate(over="ignore"):
+            scaled = values - self.center
+            scaled /= self.spread
+        return scaled.clip(-_LARGEST, _LARGEST, out=scaled)
+
+
+@dataclass
+class NumberColumn:
+    """A numeric, boolean or date column. A date is a number of years, with the cycles of the calendar beside it."""
+
+    name: str
+    kind: str
+    scaling: Scaling
+    gaps: bool  # whether it has a missing indicator
+    cycles: list[str] = field(default_factory=list)
+    dayfirst: bool | None = None
+
+    @property
+    def feature_names(self) -> list[str]:
+        """The names of its features. The first is the value itself."""
+        waves = [f"{self.name}:{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")]
+        return [self.name, *[f"{self.name}:missing"] * self.gaps, *waves]
+
+    def features(self, raw: Floats) -> Iterator[NDArray]:
+        """Yield each feature, given the numbers or, for a date, the seconds."""
+        yield self.scaling.apply(years(raw) if self.kind == "date" else raw)
+        if self.gaps:
+            yield np.isnan(raw)
+        for cycle in self.cycles:
+            angle = (2 * np.pi * _phase(np.nan_to_num(raw), cycle)).astype(np.float32)
+            yield from (np.where(np.isnan(raw), np.float32(0), wave(angle)) for wave in (np.sin, np.cos))
+
+
+@dataclass
+class CategoryColumn:
+    """A column of categories. Value ``i`` has code ``i + 1``, and code 0 is for unseen and rare values."""
+
+    name: str
+    values: list[str]
+
+    def codes(self, source: TableSource, part: int, name: str) -> NDArray[np.int32]:
+        """Return the code of each row of a part."""
+        words, rows = source.words(part, name, spelled=True)
+        return (np.asarray(pc.index_in(words, self._values).fill_null(-1)) + 1).take(rows)
+
+    @functools.cached_property
+    def _values(self) -> pa.Array:
+        return pa.array(self.values, pa.string())
+
+
+def years(seconds: Floats) -> Floats:
+    """Turn seconds since 1970 into years, like 2011.5."""
+    return 1970 + seconds / _YEAR
+
+
+def _phase(seconds: Floats, cycle: str) -> Floats:
+    """Return how far through its year, month, week or day each moment is, from 0 to 1."""
+    days = np.floor(seconds / _DAY)
+    if cycle == "day":
+        return seconds / _DAY - days
+    if cycle == "week":
+        return (days + 3) % 7 / 7  # from Monday
+    day = days.astype(np.int64).astype("datetime64[D]")
+    start = day.astype("datetime64[Y]" if cycle == "year" else "datetime64[M]")
+    first, after = start.astype(day.dtype), (start + 1).astype(day.dtype)
+    return (day - first) / (after - first)
+
+
+def _quantiles(ordered: Floats, shares: Any) -> Any:
+    place = np.asarray(shares) * (len(ordered) - 1)
+    below, above = ordered[np.floor(place).astype(int)], ordered[np.ceil(place).astype(int)]
+    return below + (above - below) * (place % 1)

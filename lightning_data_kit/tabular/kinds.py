@@ -1,0 +1,101 @@
+"""Tell from a column's cells what kind of column it is."""
+
+import re
+from collections import Counter
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from lightning_data_kit.storage.tables import cells, dates
+from lightning_data_kit.storage.tables.layout import UNNAMED
+from lightning_data_kit.tabular.source import TableSource
+
+Kind = Literal["numeric", "boolean", "date", "categorical", "nested", "empty"]
+
+_STRAY_SHARE = 0.05
+_FEW_WORDS = 3
+_MANY_NUMBERS = 10
+_DATE_SHARE = 0.6
+_LOOKED_AT = 1 << 10  # distinct words of each part that are matched against patterns
+_DECORATED = r"^[(+-]?[$€£¥]? ?-?\d[\d.,]*( ?[%$€£)-]| [A-Za-z°µ/²³]{1,5}|[a-z°µ/]{1,5})?$"
+_ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
+_ID_NAMES = re.compile(rf"index|idx|key|pk|no|nr|row( ?(id|no|num|number))?|{UNNAMED[:-1]} \d+|.+ (key|idx|no|nr)")
+
+
+def kind_of(source: TableSource, name: str) -> Kind:
+    """Infer a column's kind from all its rows.
+
+    A column that is numbers but for a few stray cells is numeric, so that reading it fails at those cells.
+    """
+    if name in source.store.declared:
+        return "categorical"
+    rows: Counter[str] = Counter()
+    words: set[str] = set()
+    numbers: set[float] = set()
+    for part in source.parts:
+        column = source.array(part, name)
+        if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+            return "nested"
+        if dates.is_date(column.type):
+            return "date"
+        if pa.types.is_boolean(column.type):
+            rows["boolean"] += len(column) - column.null_count
+        elif pa.types.is_dictionary(column.type):
+            if cells.has_padded_integer(column.dictionary) and not rows["date"]:
+                return "categorical"
+            if _tally(source, part, name, rows, words, numbers):
+                return "categorical"
+        elif pa.types.is_time(column.type):
+            return "categorical"
+        else:
+            rows["number"] += len(column) - column.null_count
+            if len(numbers) <= _MANY_NUMBERS:
+                numbers.update(cells.as_numbers(column[:_LOOKED_AT], ".")[0].round(9).astype(str))
+    return _verdict(rows, words, len(numbers))
+
+
+def is_named_like_id(name: str) -> bool:
+    """Tell whether a column's name says that it numbers the rows."""
+    words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+    glued = re.search(r"(user|customer|client|passenger|patient|order|record|sample|item|product)id$", "".join(words))
+    return bool(glued or _ID_WORDS & {*words[:1], *words[-1:]} or _ID_NAMES.fullmatch(" ".join(words)))
+
+
+def _tally(source: TableSource, part: int, name: str, rows: Counter[str], words: set[str], numbers: set) -> bool:
+    """Count a part's rows by what they look like. Return ``True`` if there is no doubt that they are words."""
+    distinct, codes = source.words(part, name)
+    counts = np.bincount(codes, minlength=len(distinct))
+    text = cells.without(cells.as_text(distinct), (), gap_words=True)
+    looked_at = np.linspace(0, len(text) - 1, min(len(text), _LOOKED_AT)).astype(int)
+    text, weight = text.take(looked_at), counts[looked_at] * (counts.sum() / max(counts[looked_at].sum(), 1))
+    left: NDArray[np.bool_] = np.asarray(text.is_valid())
+    for look, found in (
+        ("number", cells.looks_numeric(text) | cells.matching(text, r"^[+-]?(?i:inf|infinity)$")),
+        ("boolean", cells.matching(text, "^(True|False)$")),
+        ("date", dates.looks_like_date(text)),
+        ("word", left),
+    ):
+        found, left = found & left, left & ~found
+        rows[look] += round(weight[found].sum())
+        if look in ("number", "word") and len(kept := numbers if look == "number" else words) < _LOOKED_AT:
+            kept.update(text.filter(found).to_pylist())
+    return False
+
+
+def _verdict(rows: Counter[str], words: set[str], distinct_numbers: int) -> Kind:
+    filled = rows.total()
+    if not filled:
+        return "empty"
+    if rows["boolean"] == filled:
+        return "boolean"
+    if rows["date"] >= _DATE_SHARE * filled:
+        return "date"
+    strays = filled - rows["number"]
+    if strays <= max(_STRAY_SHARE * filled, rows["number"] > 1):
+        return "numeric"
+    text = pa.array(words, pa.string())
+    markers = len(words) <= _FEW_WORDS and (distinct_numbers > _MANY_NUMBERS or not cells.matching(text, r"\w").any())
+    with_units = len(words) + distinct_numbers > 2 * _MANY_NUMBERS and cells.matching(text, _DECORATED).all()
+    return "numeric" if words and ((rows["number"] and markers) or with_units) else "categorical"

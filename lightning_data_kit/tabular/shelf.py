@@ -1,0 +1,94 @@
+"""Folders on disk for what is made from a table that is too large to keep in memory."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.cache import cache_folder
+
+LAYOUT = 1
+"""Changes with the layout or the meaning of anything on a shelf."""
+
+_IN_USE_SECONDS = 24 * 3600
+_SHARE_OF_DISK = 0.2
+
+
+def key_of(*parts: Any) -> str:
+    """Return a folder name that depends on the text of every part."""
+    return hashlib.sha256(repr((LAYOUT, parts)).encode()).hexdigest()[:24]
+
+
+class Shelf:
+    """Named folders, each made once, by one of the processes that want it, and never seen half written.
+
+    Args:
+        cache: ``"auto"`` for the user's cache folder, a folder, or ``False`` for one that goes with this object.
+    """
+
+    def __init__(self, cache: bool | str | os.PathLike[str]) -> None:
+        self._cache = cache
+        self._root: Path | None = None
+
+    def has(self, key: str) -> bool:
+        """Tell whether a folder is ready."""
+        return self._cache is not False and (self._opened() / key).is_dir()
+
+    def get(self, key: str, fill: Callable[[Path], None]) -> Path:
+        """Return the folder for a key. If there is none, ``fill`` is given an empty one."""
+        folder = self._opened() / key
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.is_dir():
+                self._prune()
+                partial = folder.with_suffix(".partial")
+                shutil.rmtree(partial, ignore_errors=True)  # what a killed process left
+                try:
+                    partial.mkdir(0o700)
+                    fill(partial)
+                    partial.rename(folder)
+                except OSError as error:
+                    raise DataError(
+                        f"Could not write the table to {folder.parent}: {error}. Pass cache= a folder with more room."
+                    ) from None
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+            os.utime(folder)
+        return folder
+
+    def _opened(self) -> Path:
+        if self._root is None:
+            if self._cache is False:
+                self._root = Path(tempfile.mkdtemp(prefix="lightning_data_kit-"))
+                weakref.finalize(self, _remove, self._root, os.getpid())
+            elif self._cache is True or self._cache == "auto":
+                self._root = cache_folder("tables")
+            else:
+                self._root = Path(self._cache, "lightning_data_kit-tables").expanduser().absolute()
+                self._root.mkdir(0o700, parents=True, exist_ok=True)
+        return self._root
+
+    def _prune(self) -> None:
+        """Remove the folders that have been unused longest while all take more than their share of the disk."""
+        root = self._opened()
+        with contextlib.suppress(OSError):  # another process is pruning too
+            folders = sorted((path for path in root.iterdir() if path.is_dir()), key=os.path.getmtime)
+            sizes = [sum(file.stat().st_size for file in folder.iterdir()) for folder in folders]
+            excess = sum(sizes) - _SHARE_OF_DISK * (sum(sizes) + shutil.disk_usage(root).free)
+            for folder, size in zip(folders, sizes, strict=True):
+                if excess > 0 and time.time() - folder.stat().st_mtime > _IN_USE_SECONDS:
+                    shutil.rmtree(folder.rename(folder.with_suffix(".old")))
+                    excess -= size
+
+
+def _remove(folder: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,11 +1,13 @@
 """Constructor arguments as a checkpoint or a log may hold them: plain values, and no credentials."""
 
+import numbers
 import os
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import redact
 
 _MOST_ITEMS = 10_000
@@ -26,8 +28,21 @@ def savable(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
     return kept, left_out
 
 
+def check_choice(name: str, value: Any, allowed: tuple[Any, ...]) -> None:
+    """Refuse an argument that is none of its allowed values."""
+    if value not in allowed:
+        raise DataError(f"{name}={value!r} must be one of {', '.join(map(repr, allowed))}.")
+
+
+def check_count(name: str, value: Any, least: int = 1) -> None:
+    """Refuse an argument that is neither ``None`` nor a large enough whole number."""
+    if value is not None and not (isinstance(value, numbers.Integral) and int(value) >= least):
+        raise DataError(f"{name}={value!r} must be a whole number from {least} up.")
+
+
 def shown(value: Any) -> str:
     """Describe an argument in a few words, without credentials."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if value is None or isinstance(value, str | int | float):
         return redact(repr(value))
     return str(getattr(value, "__name__", f"<{type(value).__name__}>"))

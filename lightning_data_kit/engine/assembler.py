@@ -42,11 +42,16 @@ class Loaded(NamedTuple):
 class Recipe(NamedTuple):
     """What an assembler is to do with one split."""
 
+    split: str
     part: Part
-    training: bool
     steps: list[Step]
     collate: Callable[[list[Any]], Any]
     skip_errors: bool
+
+    @property
+    def training(self) -> bool:
+        """Whether this is the training split."""
+        return self.split == "train"
 
 
 class Assembler:

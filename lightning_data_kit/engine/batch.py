@@ -75,4 +75,6 @@ class Packed(ABC):
 def _outline(value: Any) -> str:
     if isinstance(value, torch.Tensor):
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{name}: {_outline(item)}' for name, item in value.items())}}}"
     return f"[{len(value)} items]" if isinstance(value, list) else repr(value)

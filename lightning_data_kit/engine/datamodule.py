@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import functools
-import numbers
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, Self
@@ -13,7 +12,7 @@ import torch
 from torch.utils.data import default_collate
 
 from lightning_data_kit.engine import sampling
-from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.checkpointing import Checkpointing, require_given
 from lightning_data_kit.engine.loader import Loader
@@ -29,6 +28,7 @@ from lightning_data_kit.engine.transforms import Call, Transforms, as_steps
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids, Order, listed, shuffled
 from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.storage.files import PathLike
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -68,11 +68,14 @@ class DataModule(Checkpointing):
         eval_transforms: Applied to each sample of the other splits.
         batch_transforms: Applied to each training batch, on the device.
         num_workers: Worker processes for each rank. ``"auto"`` shares the usable CPUs among the machine's ranks.
-        cache: Where decoded images are kept: ``"auto"`` for free memory, a folder, or ``False`` for nowhere.
+        cache: Where decoded images are kept: ``"auto"`` for free memory, ``False`` for nowhere, or a folder to keep
+            them in between runs (``"folder"`` for the library's own).
         on_error: ``"skip"`` replaces an unreadable training sample and drops one from evaluation, up to 5% of a split.
         on_resume_conflict: ``"next_epoch"`` gives up the rest of a checkpoint's epoch if it cannot be run exactly.
         storage_options: For fsspec, when data is at a URL. They are never saved or logged.
     """
+
+    _split_settings = SplitSettings
 
     def __init__(
         self,
@@ -100,13 +103,14 @@ class DataModule(Checkpointing):
         eval_transforms: Transforms = None,
         batch_transforms: Transforms = None,
         num_workers: int | Literal["auto"] = "auto",
-        cache: bool | str = "auto",
+        cache: bool | PathLike = "auto",
         on_error: Literal["raise", "skip"] = "raise",
         on_resume_conflict: Literal["raise", "next_epoch"] = "raise",
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
         self._sources: dict[str, Source] = {}
+        self._held: dict[str, Any] = {}  # what loaders share until teardown, such as a decode cache
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self.data, self.val, self.test, self.predict = data, val, test, predict
         self.stratify, self.group_by, self.order_by, self.split_column = stratify, group_by, order_by, split_column
@@ -228,7 +232,7 @@ class DataModule(Checkpointing):
     def __getstate__(self) -> dict[str, Any]:
         """Leave the Trainer, the loaders and their position out of copies and pickles."""
         kept = {name: value for name, value in vars(self).items() if name not in ("_parts", "_loaders")}
-        return {**kept, "_link": None, "_own_clock": OwnClock(), "_sources": dict(self._sources)}
+        return {**kept, "_link": None, "_held": {}, "_own_clock": OwnClock(), "_sources": dict(self._sources)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _loaders=weakref.WeakSet())
@@ -263,16 +267,11 @@ class DataModule(Checkpointing):
 
     def _check_arguments(self) -> None:
         for name in ("batch_size", "global_batch_size", "eval_batch_size"):
-            if (value := getattr(self, name)) is not None and not (isinstance(value, numbers.Integral) and value >= 1):
-                raise DataError(f"{name}={value!r} must be a whole number from 1 up.")
-        if self.num_workers != "auto" and not (
-            isinstance(self.num_workers, numbers.Integral) and self.num_workers >= 0
-        ):
-            raise DataError(f"num_workers={self.num_workers!r} must be 'auto' or a whole number from 0 up.")
-        choices = {"shuffle": (True, False, "global"), "on_error": ("raise", "skip")}
-        for name, allowed in {**choices, "on_resume_conflict": ("raise", "next_epoch")}.items():
-            if getattr(self, name) not in allowed:
-                raise DataError(f"{name}={getattr(self, name)!r} must be one of {', '.join(map(repr, allowed))}.")
+            check_count(name, getattr(self, name))
+        check_count("num_workers", None if self.num_workers == "auto" else self.num_workers, least=0)
+        check_choice("shuffle", self.shuffle, (True, False, "global"))
+        check_choice("on_error", self.on_error, ("raise", "skip"))
+        check_choice("on_resume_conflict", self.on_resume_conflict, ("raise", "next_epoch"))
         for first, second in (("batch_size", "global_batch_size"), ("sampler", "batch_sampler")):
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise DataError(f"Give {first} or {second}, not both.")
@@ -282,21 +281,24 @@ class DataModule(Checkpointing):
 
     @functools.cached_property
     def _parts(self) -> Parts:
-        return Parts(self._source, SplitSettings(*(getattr(self, name) for name in _SPLIT_SETTINGS)), self.predict)
+        return Parts(self._source, self._split_settings(*(getattr(self, n) for n in _SPLIT_SETTINGS)), self.predict)
+
+    def _argument(self, split: str) -> Any:
+        return getattr(self, "data" if split == "train" else split)
 
     def _source(self, split: str) -> Source:
         if split not in self._sources:
             if split != "predict":
                 require_given(self._not_given_again)
             argument = "data" if split == "train" else split
-            source = self._read(split, getattr(self, argument))
+            source = self._read(split, self._argument(split))
             if isinstance(source, str | bytes) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
                 raise DataError(
                     f"{type(self).__name__}.read gave {shown(source)} for {argument}. It must return the samples: "
                     "anything with __len__ and __getitem__."
                 )
             if not len(source):
-                raise DataError(f"{argument}={shown(getattr(self, argument))} holds no samples.")
+                raise DataError(f"{argument}={shown(self._argument(split))} holds no samples.")
             self._sources[split] = source
         return self._sources[split]
 
@@ -332,7 +334,7 @@ class DataModule(Checkpointing):
         steps = as_steps(getattr(self, argument), argument)
         if training and self._overrides("augment"):
             steps.append(Call(hooks.augment, with_rng=True))
-        return Recipe(self._part(split), training, steps, hooks.collate, self.on_error == "skip")
+        return Recipe(split, self._part(split), steps, hooks.collate, self.on_error == "skip")
 
     def _overrides(self, hook: str, base: type | None = None) -> bool:
         return getattr(getattr(self, hook), "__func__", None) is not getattr(base or DataModule, hook)
@@ -356,3 +358,4 @@ class DataModule(Checkpointing):
     def _close_loaders(self) -> None:
         for loader in list(self._loaders):
             loader.close()
+        self._held.clear()

@@ -12,6 +12,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning_data_kit.engine.assembler import Assembler, Job, Loaded
 from lightning_data_kit.engine.batch import Batch, Packed
 from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.devices import one_ahead
 from lightning_data_kit.engine.placement import Placement, auto_workers
 from lightning_data_kit.engine.randomness import seeded_on
 from lightning_data_kit.engine.schedule import Pass, Position
@@ -134,9 +135,11 @@ class Loader:
         runner = self._idle.pop() if self._idle else self._new_runner()
         last: Iterable[tuple[Any, int]] = ()
         try:
-            for loaded in runner.run(jobs):
-                batches = zip(self._unpacked(loaded), loaded.sizes, strict=True)
-                steps -= len(loaded.sizes)
+            results = ((self._unpacked(loaded), loaded.sizes) for loaded in runner.run(jobs))
+            device = self.placement.device
+            for unpacked, sizes in one_ahead(results, device) if device.type == "cuda" else results:
+                batches = zip(unpacked, sizes, strict=True)
+                steps -= len(sizes)
                 if not steps:  # Lightning never asks for the batch after the last, so finish before it
                     last = batches
                     break

@@ -1,14 +1,12 @@
 """Where a loader runs: its rank, its device, and its share of the machine's CPUs."""
 
-import contextlib
-import math
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.limits import allowed_cpus, cpu_quota
 
 MOST_WORKERS = 16
 
@@ -44,34 +42,11 @@ def process_group_placement() -> Placement:
 
 def auto_workers(local_processes: int) -> int:
     """Share the CPUs that this process may really use among the machine's ranks."""
-    bound = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    bound = allowed_cpus()
     share = int(min(bound, cpu_quota())) // local_processes
     if "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ and _one_task_a_rank():
         share = min(bound, int(os.environ["SLURM_CPUS_PER_TASK"]))  # these CPUs are already this rank's alone
     return min(share, MOST_WORKERS)
-
-
-def cpu_quota(root: Path = Path("/")) -> float:
-    """Return the tightest CPU limit of this process's control groups, in CPUs."""
-    limits = [math.inf]
-    for folder in control_groups("cpu", root):
-        for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
-            with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-                quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
-                limits.append(quota / period if quota > 0 else math.inf)
-    return min(limits)
-
-
-def control_groups(controller: str, root: Path = Path("/")) -> list[Path]:
-    """Return the folders, of either cgroup version, whose limits bind this process. Some may not exist."""
-    folders = []
-    with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if not controllers or controller in controllers.split(","):
-                own = Path(path.lstrip("/"))
-                folders += [root / "sys/fs/cgroup" / controllers / level for level in (own, *own.parents)]
-    return folders
 
 
 def _one_task_a_rank() -> bool:

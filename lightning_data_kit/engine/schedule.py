@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Order, probe
@@ -15,29 +15,30 @@ class Position:
 
     epoch: int = 0
     offset: int = 0  # samples of the epoch's order that lie behind
-    layout: int = 0  # the global batch size for which that order was arranged; 0 for today's
+    layout: Any = 0  # what that order was arranged for, by default a global batch size; 0 for today's
 
 
 class Schedule:
     """The plans of one split, at one global batch size and number of ranks.
 
     Args:
-        arrange: Returns the order for an epoch and a global batch size.
+        arrange: Returns the order for an epoch and a `layout`.
         seed: Returns the seed that ``arrange`` uses now. A checkpoint can change it after the loader is made.
     """
 
     def __init__(
         self,
         split: str,
-        arrange: Callable[[int, int], Order | Batches],
+        arrange: Callable[[int, Any], Order | Batches],
         seed: Callable[[], int],
         size: int,
         world_size: int,
         drop_last: bool = False,
     ) -> None:
         self.split, self.size, self.world_size, self.drop_last = split, size, world_size, drop_last
+        self.layout: Any = size  # the plain value that `arrange` gets, and that a position remembers
         self._arrange, self._seed = arrange, seed
-        self._latest: tuple[tuple[int, int, int], Order | Batches] | None = None
+        self._latest: tuple[tuple[int, int, Any], Order | Batches] | None = None
         self._length: int | None = None
 
     def __len__(self) -> int:
@@ -70,7 +71,7 @@ class Schedule:
         plan = self.plan(start)
         if steps >= len(plan):
             return Position(start.epoch + 1)
-        return Position(start.epoch, int(plan.edges(steps, steps)[0]), start.layout or self.size)
+        return Position(start.epoch, int(plan.edges(steps, steps)[0]), start.layout or self.layout)
 
     def probe(self, at: Position) -> str:
         """Fingerprint the order that a position counts in."""
@@ -78,7 +79,7 @@ class Schedule:
         return probe(order.order if isinstance(order, Batches) else order)
 
     def _order(self, at: Position) -> Order | Batches:
-        wanted = (self._seed(), at.epoch, at.layout or self.size)
+        wanted = (self._seed(), at.epoch, at.layout or self.layout)
         if self._latest is None or self._latest[0] != wanted:
             self._latest = wanted, self._arrange(*wanted[1:])
         return self._latest[1]

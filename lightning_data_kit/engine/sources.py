@@ -75,6 +75,8 @@ def values_of(source: Source, lookup: Lookup, argument: str, *, gaps: bool = Fal
         values = pd.Series(_matches(lookup, names, argument))
     if len(values) != len(source):
         raise DataError(f"{argument}={lookup!r} has {len(values):,} values for {len(source):,} samples.")
+    if not gaps and values.dtype == object and values.map(type).eq(list).any():
+        raise DataError(f"{argument}={lookup!r} must give one value for each sample, but gives some several.")
     if not gaps and len(missing := np.flatnonzero(values.isna())):
         raise DataError(
             f"{argument}={lookup!r} gives no value for {describe(source, missing[0])} and {len(missing) - 1:,} more. "

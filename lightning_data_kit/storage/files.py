@@ -1,11 +1,14 @@
 """Local paths and fsspec URLs, behind one small picklable class."""
 
+import functools
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import fsspec
+from fsspec.implementations.local import LocalFileSystem
 
 from lightning_data_kit.errors import DataError
 
@@ -61,6 +64,28 @@ class Location:
         protocol, _, path = inner.partition("://")
         return Location(f"{protocol}://{path.rstrip('/').rpartition('/')[0]}{chained}{outer}", self.options)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether this is on a file system of this machine."""
+        return isinstance(self.connect()[0], LocalFileSystem)
+
+    def is_folder(self) -> bool:
+        """Tell whether this is a folder."""
+        fs, path = self.connect()
+        return bool(fs.isdir(path))
+
+    def at(self, path: str) -> "Location":
+        """Return another path of the same file system."""
+        if self.is_local:
+            return Location(path or "/")
+        _, chained, outer = self.url.partition("::")
+        return Location(f"{self.connect()[0].unstrip_protocol(path)}{chained}{outer}", self.options)
+
+    def resolved(self, names: Iterable[str]) -> list[str]:
+        """Return one spelling for each of these files below this folder, by whichever folder or link it was reached."""
+        real = functools.cache(os.path.realpath if self.is_local else lambda path: self.at(path).url)
+        return [f"{real(folder)}/{base}" for folder, _, base in (self.path(name).rpartition("/") for name in names)]
+
     def path(self, name: str = "") -> str:
         """Return the path, inside the file system, of this file or of a file below this folder."""
         root = self.connect()[1]
@@ -68,15 +93,18 @@ class Location:
             return name or root
         return f"{root.rstrip('/')}/{name}"
 
-    def read(self, name: str = "") -> bytes:
-        """Return the bytes of this file, or of a file below this folder."""
-        content: bytes = self.connect()[0].cat_file(self.path(name))
+    def read(self, name: str = "", most: int | None = None) -> bytes:
+        """Return the bytes, or the first ``most``, of this file or of a file below this folder."""
+        if self.is_local:  # a fifth of the time that fsspec takes
+            with open(self.path(name), "rb") as file:
+                return file.read(most)
+        content: bytes = self.connect()[0].cat_file(self.path(name), end=most)
         return content
 
     def walk(self) -> list[Entry]:
         """List the files below this folder by name, without hidden files and folders."""
         fs, root = self.connect()
-        if not fs.isdir(root):
+        if not self.is_folder():
             raise DataError(f"{self} is not a folder.")
         entries = []
         for folder, folders, files in fs.walk(root, detail=True):

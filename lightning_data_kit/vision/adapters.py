@@ -175,19 +175,25 @@ def _library(transform: Any) -> type[LibraryStep] | None:
     return TorchvisionV1 if any(module.startswith("torchvision.transforms.") for module in modules) else None
 
 
+def _kind(transform: Any) -> tuple[type[LibraryStep] | None, bool]:
+    return _library(transform), hasattr(transform, "is_check_shapes")
+
+
+def _is_saved_augment(transform: Any) -> bool:
+    return isinstance(transform, Mapping) and transform.get("class_path") == CLASS_PATH
+
+
 def _adapt(transforms: list[Any]) -> list[Any]:
     """Wrap each run of one library's transforms in one step."""
     steps: list[Any] = []
-    for library, group in itertools.groupby(transforms, _library):
+    for (library, is_compose), group in itertools.groupby(transforms, _kind):
+        run = list(group)
         if library is None:
-            saved = [(item, isinstance(item, Mapping) and item.get("class_path") == CLASS_PATH) for item in group]
-            steps += [Augment(**item.get("init_args", {})) if is_saved else item for item, is_saved in saved]
+            steps += [Augment(**item.get("init_args", {})) if _is_saved_augment(item) else item for item in run]
         elif library is Albumentations:
-            for is_compose, run in itertools.groupby(group, lambda item: hasattr(item, "is_check_shapes")):
-                steps += map(library, run) if is_compose else [library(list(run))]
+            steps += map(library, run) if is_compose else [library(run)]  # a Compose has box filters of its own
         else:
-            run_ = list(group)
-            steps.append(library(run_[0] if len(run_) == 1 else v2.Compose(run_)))
+            steps.append(library(run[0] if len(run) == 1 else v2.Compose(run)))
     return steps
 
 

@@ -10,6 +10,7 @@ from lightning_data_kit.engine.randomness import own_random_state
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.vision import normalization
 from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fitting import Fitting
 from lightning_data_kit.vision.resampling import Size, size_of
 from lightning_data_kit.vision.samples import Sample, tidied
@@ -31,6 +32,7 @@ class ImageRecipe(NamedTuple):
     evaluation: Fitting | None  # for training: what the other splits do, to compare their normalisation
     packer: Packer
     own_collate: bool
+    cache: DecodeCache | None
 
 
 class ImageAssembler(Assembler):
@@ -38,7 +40,7 @@ class ImageAssembler(Assembler):
 
     def __init__(self, recipe: Recipe, images: ImageRecipe) -> None:
         super().__init__(recipe)
-        self.fitting, self._evaluation, self.packer, self._own_collate = images
+        self.fitting, self._evaluation, self.packer, self._own_collate, self.cache = images
         self.runs_user_code = self._own_collate or not (
             isinstance(self.source, ImageSource) and self.fitting.is_built_in
         )
@@ -47,7 +49,10 @@ class ImageAssembler(Assembler):
     def fetch(self, index: int, job: Job) -> Fetched:
         if not isinstance(self.source, ImageSource):
             return Fetched(index, self.source[index], None)
-        pixels = self.source.pixels(index, self.fitting.working_size, job.extra)
+        if (pixels := self.cache and self.cache.get(index)) is None:
+            pixels = self.source.pixels(index, self.fitting.working_size, job.extra)
+            if self.cache:
+                self.cache.put(index, pixels)
         return Fetched(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels.size)
 
     def prepare(self, sample: Sample) -> Sample:
@@ -57,6 +62,8 @@ class ImageAssembler(Assembler):
     def process(self, sample: Fetched, key: int) -> Sample:
         index, raw, size = sample
         tidy = self.prepare(tidied(raw, size))
+        if size is None and not self.fitting.is_built_in:  # a transform must not write to the source's own arrays
+            tidy = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in tidy.items()}
         size = size or size_of(tidy["image"])
         finished, matrix = self.fitting.apply(tidy, size, np.random.default_rng(key))
         if self._range_checks and finished["image"].dtype != np.uint8:

@@ -129,10 +129,16 @@ class Augment(Step):
             sample = {**sample, "keypoints": _swapped(sample["keypoints"], self.keypoint_pairs)}
         return warped(sample, size, matrix, canvas, ignore_index, _colour(sample["image"], value)), matrix
 
+    @property
+    def zoom_limits(self) -> tuple[float, float]:
+        """The smallest share that a crop keeps, and the greatest scale."""
+        return self._ranges["crop"][0], self._ranges["scale"][1]
+
     def greatest_zoom(self, size: Size, canvas: Size) -> float:
         """Return the most output pixels that one pixel of an image can become, along an axis."""
-        window = _window(size, canvas, self._ranges["crop"][0])
-        return min(canvas[0] / window[0], canvas[1] / window[1]) * self._ranges["scale"][1]
+        share, scale = self.zoom_limits
+        window = _window(size, canvas, share)
+        return min(canvas[0] / window[0], canvas[1] / window[1]) * scale
 
 
 def _range(name: str, given: Any, neutral: float, least: float, most: float) -> Range:

@@ -15,6 +15,7 @@ from torchvision.transforms import v2
 
 from lightning_data_kit.engine.batch import Batch, Packed
 from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.devices import to_device
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.normalization import Normalization
@@ -131,7 +132,7 @@ class PackedImages(Packed):
             self.packer.batch_type().replace(
                 images=normalization.apply(self.planes, device, buffers),
                 **self.packer.finish_targets(self, device, buffers),
-                ids=torch.from_numpy(self.ids).to(device),
+                ids=to_device(self.ids, device),
                 names=self.names,
                 original_sizes=torch.from_numpy(self.sizes),
                 _matrices=self.matrices,

@@ -5,20 +5,23 @@ from typing import Any
 
 import torch
 
+from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.datamodule import DataModule
-from lightning_data_kit.engine.transforms import Step, as_steps
+from lightning_data_kit.engine.transforms import Call, Step, as_steps
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision import normalization
 from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
 from lightning_data_kit.vision.augment import DEFAULT_IGNORE_INDEX
 from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fitting import Fitting
 from lightning_data_kit.vision.normalization import Normalization, NormalizeArgument, count_normalizers
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.sources import ImageSource
 
 
 class ImageDataModule(DataModule):
@@ -48,8 +51,7 @@ class ImageDataModule(DataModule):
     ) -> None:
         super().__init__(data, **kwargs)
         self.image_size, self.normalize, self.max_side = image_size, normalize, max_side
-        if max_side is not None and not (isinstance(max_side, numbers.Integral) and max_side >= 1):
-            raise DataError(f"max_side={max_side!r} must be a whole number from 1 up.")
+        check_count("max_side", max_side)
         self._canvas(), Normalization.of(normalize)
 
     def collate(self, samples: list[Sample]) -> Any:
@@ -73,7 +75,19 @@ class ImageDataModule(DataModule):
         if recipe.training and self._evaluates():
             evaluation = self._fitting(as_steps(self.eval_transforms, "eval_transforms"), traced=False)
         fitting = self._fitting(recipe.steps, traced=not recipe.training)
-        return ImageRecipe(fitting, evaluation, self._packer(), self._overrides("collate", ImageDataModule))
+        own_collate = self._overrides("collate", ImageDataModule)
+        return ImageRecipe(fitting, evaluation, self._packer(), own_collate, self._decode_cache(recipe, fitting))
+
+    def _decode_cache(self, recipe: Recipe, fitting: Fitting) -> DecodeCache | None:
+        source = recipe.part.source
+        read_once = recipe.split in ("test", "predict") and self.cache in ("auto", True)
+        if read_once or not (isinstance(source, ImageSource) and getattr(source, "cache_key", None)):
+            return None
+        key = DecodeCache.key(source, fitting.working_settings)
+        if (held := f"{self.cache}/{key}") not in self._held:
+            self._held[held] = DecodeCache.open(self.cache, key, len(source))
+        cache: DecodeCache | None = self._held[held]
+        return cache
 
     def _fitting(self, steps: list[Step], traced: bool) -> Fitting:
         return Fitting(steps, self._canvas(), self.max_side, self.ignore_index, traced)
@@ -99,5 +113,6 @@ class ImageDataModule(DataModule):
                 raise normalization.twice(f"{where} and normalize" if self.normalize is not None else where)
         if train and not evaluation and self._evaluates():
             raise normalization.by_halves(name, "eval_transforms")
-        if training and evaluation and not train and self.train_transforms is None:
+        known = all(not isinstance(step, Call) for step in as_steps(self.train_transforms, "train_transforms"))
+        if training and evaluation and not train and known and not self._overrides("augment"):
             raise normalization.by_halves("eval_transforms", "train_transforms")

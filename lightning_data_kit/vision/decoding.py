@@ -1,5 +1,6 @@
 """Turn an image file's bytes into upright 8-bit RGB, at no more than the size that is needed."""
 
+import contextlib
 import io
 import re
 import warnings
@@ -19,6 +20,7 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".t
 MOST_PIXELS = 178_956_970  # Pillow's own limit, which reading the header enforces
 
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP")
+_PLAIN_HEAD = 1 << 12
 _ORIENTATION_TAG = 0x0112
 _LOST_DATA = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _REDUCED = {
@@ -39,6 +41,12 @@ class Header(NamedTuple):
 
 def read_header(file: IO[bytes]) -> Header:
     """Read an image's size and orientation, and none of its pixels."""
+    start = file.read(_PLAIN_HEAD)
+    if start[:2] == b"\xff\xd8" and b"Exif\0" not in start:
+        with contextlib.suppress(ValueError):  # the usual JPEG takes a twentieth of Pillow's time this way
+            height, width, *_ = simplejpeg.decode_jpeg_header(start)
+            if height * width <= MOST_PIXELS:
+                return Header(height, width, 1)
     try:
         with warnings.catch_warnings(action="ignore"):  # about large images and odd metadata
             image = PIL.Image.open(file, formats=_FORMATS)

@@ -53,6 +53,12 @@ class Fitting:
         """Whether no code of the user's or of another library runs."""
         return all(type(step) is Augment for step in self.steps)
 
+    @property
+    def working_settings(self) -> str:
+        """All that `working_size` depends on."""
+        zoom = (self._fused or _NO_CHANGE).zoom_limits
+        return repr((self.max_side,) if self._earlier else (self.max_side, self.canvas, zoom))
+
     def working_size(self, size: Size) -> Size:
         """Return the size to decode an image to. It follows from the settings, never from a random draw."""
         capped = self._capped(size)
@@ -95,7 +101,7 @@ class Fitting:
         return scaled(size, self.max_side / max(size)) if self.max_side and max(size) > self.max_side else size
 
     def _at_working_size(self, sample: Sample, size: Size) -> tuple[Sample, Matrix]:
-        """Bring everything into the image's frame, in arrays that a transform is free to write to."""
+        """Bring everything into the image's frame."""
         working = self._capped(size)
         matrix = scaling(size, working)
         sample = {**sample, "image": resize(sample["image"], working)}
@@ -103,7 +109,7 @@ class Fitting:
             if sample.get("mask") is not None:
                 sample["mask"] = warp_mask(sample["mask"], matrix, working, self.ignore_index)
             sample = moved_targets(sample, matrix, working)
-        return {name: v.copy() if isinstance(v, np.ndarray) else v for name, v in sample.items()}, matrix
+        return sample, matrix
 
     def _through(self, step: Step, sample: Sample, rng: np.random.Generator) -> tuple[Sample, Matrix]:
         if isinstance(step, Augment):

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.devices import to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.adapters import members
 from lightning_data_kit.vision.resampling import Image
@@ -48,8 +49,8 @@ class Normalization:
         offsets = -np.array(self.mean) * factors
         factors = factors / 255 if planes.dtype == np.uint8 else factors
         if device.type != "cpu":
-            factor, offset = torch.tensor(np.array([factors, offsets]), dtype=torch.float32).to(device)[..., None, None]
-            return torch.addcmul(offset, torch.from_numpy(planes).to(device), factor)
+            factor, offset = to_device(np.array([factors, offsets], np.float32), device)[..., None, None]
+            return torch.addcmul(offset, to_device(planes, device), factor)
         images = buffers.empty(planes.shape, np.float32)
         for source, target in zip(planes, images, strict=True):
             for plane, out, factor, offset in zip(source, target, factors.tolist(), offsets.tolist(), strict=True):

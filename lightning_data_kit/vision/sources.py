@@ -17,7 +17,13 @@ class Pixels(NamedTuple):
 
 
 class ImageSource(ABC):
-    """A source that keeps decoding apart from the rest of a sample."""
+    """A source that keeps decoding apart from the rest of a sample.
+
+    Attributes:
+        cache_key: Changes whenever a file, or a setting that affects `pixels`, does. Without one nothing is cached.
+    """
+
+    cache_key: str
 
     @abstractmethod
     def __len__(self) -> int: ...

@@ -1,0 +1,134 @@
+"""The batch of a detection DataModule, and its packing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import torch
+from lightning.fabric.utilities import move_data_to_device
+from numpy.typing import NDArray
+from torch.utils.data import default_convert
+from torchvision import tv_tensors
+
+from lightning_data_kit.detection.formats import from_corners, to_corners
+from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.devices import to_device
+from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.batch import ImageBatch, PackedImages, Packer
+from lightning_data_kit.vision.resampling import Size
+from lightning_data_kit.vision.samples import Sample, hulls, moved_corners
+
+TargetFormat = Literal["xyxy", "xywh", "cxcywh"]
+
+_STANDARD = {"boxes", "labels", "iscrowd"}
+
+
+class DetectionBatch(ImageBatch):
+    """Unpacks as ``images, targets``, as torchvision's detectors take them.
+
+    Attributes:
+        targets: A dict for each image, of ``boxes`` (float32 [n, 4]), ``labels`` and ``iscrowd`` (int64 [n]), ``area``
+            (float32 [n], in pixels of the batch's image) and ``image_id`` (the sample's id).
+        target_format: What the four numbers of a box are. ``"cxcywh"`` is in fractions of the batch's image size.
+    """
+
+    on_host = (*ImageBatch.on_host, "target_format")
+
+    targets: list[dict[str, Any]]
+    target_format: TargetFormat
+
+    def to_original(self, boxes_per_image: Sequence[Any], box_format: TargetFormat | None = None) -> list[Any]:
+        """Map boxes from the batch's images to xyxy in each file's own pixels.
+
+        Args:
+            boxes_per_image: For each image, a tensor of shape [n, 4], or a dict with ``boxes`` as a torchvision
+                detector returns it. The result has the same form.
+            box_format: The format that they are in, if it is not ``target_format``.
+        """
+        if len(boxes_per_image) != len(self.ids):
+            raise DataError(f"The batch has {len(self.ids)} images, but boxes were given for {len(boxes_per_image)}.")
+        mapped = []
+        for index, item in enumerate(boxes_per_image):
+            boxes = torch.as_tensor(item["boxes"] if isinstance(item, Mapping) else item)
+            corners = hulls(moved_corners(self.corners(boxes, box_format), np.linalg.inv(self.matrix(index))))
+            corners = np.clip(corners, 0, self.original_sizes[index].tolist()[::-1] * 2)
+            boxes = torch.from_numpy(corners.astype(np.float32)).to(boxes.device)
+            mapped.append({**item, "boxes": boxes} if isinstance(item, Mapping) else boxes)
+        return mapped
+
+    def corners(self, boxes: torch.Tensor, box_format: TargetFormat | None = None) -> NDArray[np.float64]:
+        """Return boxes in ``target_format``, or another, as xyxy in the pixels of the batch's images."""
+        layout = box_format or self.target_format
+        numbers = boxes.detach().cpu().double().numpy().reshape(-1, 4)
+        return to_corners(numbers, layout) * _units(layout, (self.images.shape[-2], self.images.shape[-1]))
+
+    def _targets_for_torchvision(self) -> Any:
+        corners = np.concatenate([self.corners(target["boxes"]) for target in self.targets])
+        size = self.images.shape[-2], self.images.shape[-1]
+        boxes = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=size)
+        return {"boxes": boxes, "labels": torch.arange(len(boxes))}
+
+    def _with_targets_from_torchvision(self, targets: Any) -> "DetectionBatch":
+        size = self.images.shape[-2], self.images.shape[-1]
+        corners = np.clip(targets["boxes"].numpy(), 0, size[::-1] * 2)
+        kept = (corners[:, 2:] > corners[:, :2]).all(axis=1)
+        rows, corners, changed, first = targets["labels"].numpy()[kept], corners[kept], [], 0
+        for target in self.targets:
+            count = len(target["boxes"])
+            own = (rows >= first) & (rows < first + count)
+            picked = {k: v[rows[own] - first] if np.shape(v)[:1] == (count,) else v for k, v in target.items()}
+            geometry = _geometry(corners[own], self.target_format, size)
+            changed.append(picked | {name: torch.from_numpy(v).to(self.images.device) for name, v in geometry.items()})
+            first += count
+        return self.replace(targets=changed)
+
+
+class _Targets(NamedTuple):
+    counts: list[int]
+    joined: dict[str, NDArray]  # each standard field of all the images
+    others: list[dict[str, Any]]
+
+
+@dataclass
+class DetectionPacker(Packer):
+    """Carries a batch's targets as a few arrays, which the loader cuts into views."""
+
+    batch_type: ClassVar[type[ImageBatch]] = DetectionBatch
+
+    target_format: TargetFormat
+
+    def pack_targets(self, samples: list[Sample], canvas: Size, arena: Arena) -> _Targets:
+        if lacking := [name for name in ("boxes", "labels") if any(name not in sample for sample in samples)]:
+            raise DataError(f"A sample has lost its {lacking[0]!r}. A transform must return the whole sample.")
+        boxes = np.concatenate([np.asarray(sample["boxes"], np.float32).reshape(-1, 4) for sample in samples])
+        counts = [len(sample["boxes"]) for sample in samples]
+        crowds = [sample.get("iscrowd", np.zeros(count)) for sample, count in zip(samples, counts, strict=True)]
+        joined = _geometry(boxes, self.target_format, canvas)
+        for name, values in (("labels", [sample["labels"] for sample in samples]), ("iscrowd", crowds)):
+            joined[name] = np.concatenate(values).astype(np.int64)
+        others = [{name: value for name, value in sample.items() if name not in _STANDARD} for sample in samples]
+        return _Targets(counts, joined, others)
+
+    def finish_targets(self, packed: PackedImages, device: torch.device, buffers: BufferPool) -> dict[str, Any]:
+        counts, joined, others = packed.targets
+        parts = {name: to_device(values, device).split(counts) for name, values in joined.items()}
+        parts["image_id"] = to_device(packed.ids.copy(), device).unbind()
+        targets = [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
+        if any(others):
+            others = move_data_to_device([default_convert(other) for other in others], device)
+            targets = [other | target for other, target in zip(others, targets, strict=True)]
+        return {"targets": targets, "target_format": self.target_format}
+
+
+def _units(layout: str, size: Size) -> Any:
+    return size[::-1] * 2 if layout == "cxcywh" else 1
+
+
+def _geometry(corners: NDArray, layout: str, size: Size) -> dict[str, NDArray]:
+    boxes = from_corners(corners, layout) / _units(layout, size)
+    return {
+        "boxes": boxes.astype(np.float32),
+        "area": np.prod(corners[:, 2:] - corners[:, :2], axis=1, dtype=np.float32),
+    }

@@ -1,0 +1,26 @@
+"""The ways to write a box as four numbers."""
+
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+Layout = Literal["xyxy", "xywh", "cxcywh"]
+BoxFormat = Literal["xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn"]
+"""A layout, in pixels or, with a final n, in fractions of the image's size."""
+
+
+def to_corners(boxes: NDArray, layout: str) -> NDArray:
+    """Return boxes of shape (n, 4) as xyxy, in the same units."""
+    if layout == "xyxy":
+        return boxes
+    start = boxes[:, :2] - boxes[:, 2:] / 2 if layout == "cxcywh" else boxes[:, :2]
+    return np.hstack([start, start + boxes[:, 2:]])
+
+
+def from_corners(boxes: NDArray, layout: str) -> NDArray:
+    """Return xyxy boxes in another layout, in the same units."""
+    if layout == "xyxy":
+        return boxes
+    start = (boxes[:, :2] + boxes[:, 2:]) / 2 if layout == "cxcywh" else boxes[:, :2]
+    return np.hstack([start, boxes[:, 2:] - boxes[:, :2]])

@@ -1,0 +1,80 @@
+"""Find the folder of a table's images, and the file that each row names."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Callable
+
+from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.storage.files import Location
+from lightning_data_kit.vision.folders import Listing
+
+
+def own_folder(beside: Location | None, written: list[str]) -> tuple[Location, list[str]]:
+    """Return the folder to look in when the user gave none, and the names as seen from it.
+
+    That is the folder that the table lies in, unless its names are paths that lead to files elsewhere.
+    """
+    base = beside or Location.of(".")
+    if base.is_local and written:
+        paths = [os.path.normpath(os.path.join(base.path(), name.replace("\\", os.sep))) for name in written]
+        leads_out = beside is None or not paths[0].startswith(os.path.join(base.path(), ""))
+        if leads_out and os.path.isfile(paths[0]):
+            root = os.path.commonpath({os.path.dirname(path) for path in paths if os.path.isfile(path)})
+            return Location.of(root), [path.removeprefix(os.path.join(root, "")) for path in paths]
+    if beside is None:
+        raise DataError("Pass images=, the folder that holds the pictures which the table names.")
+    return beside, written
+
+
+def matched(listing: Listing, written: list[str], where: Callable[[int], str]) -> list[str]:
+    """Return the file that each name means.
+
+    Args:
+        listing: The files that there are.
+        written: The distinct names in the table.
+        where: Gives the first line that has one of them.
+    """
+    found = [listing.matches(name) for name in written]
+    if missing := [i for i, files in enumerate(found) if not files]:
+        lines = first_few((f"{where(i)}: {written[i]!r}" for i in missing), len(missing))
+        raise DataError(
+            f"{len(missing):,} of the {len(written):,} images are missing from {listing.root}:{lines}\n"
+            "Pass their folder as images= (or val_images=, test_images=), or remove those rows."
+        )
+    if unclear := [i for i, files in enumerate(found) if len(files) > 1]:
+        lines = first_few(
+            (f"{where(i)}: {written[i]!r} could be {' or '.join(found[i][:3])}" for i in unclear), len(unclear)
+        )
+        raise DataError(
+            f"Some names fit several files in {listing.root}:{lines}\nPass the right folder as images=, or write the "
+            "names in full."
+        )
+    files = [files[0] for files in found]
+    if len(set(files)) < len(files):
+        _refuse_lookalikes(written, files, listing, where)
+    return files
+
+
+def unwritten_folder(written: list[str], files: list[str]) -> str:
+    """Return the folder, with its slash, that stands in front of every name but that the table leaves out.
+
+    Names are counted from there, so that they and the splits are the same however far up ``images`` points.
+    """
+    depths = (posixpath.normpath(name.replace("\\", "/")).count("/") + 1 for name in written)
+    folders = {"/".join([*file.split("/")[:-depth], ""]) for file, depth in zip(files, depths, strict=True)}
+    return folders.pop() if len(folders) == 1 else ""
+
+
+def _refuse_lookalikes(written: list[str], files: list[str], listing: Listing, where: Callable[[int], str]) -> None:
+    """Several spellings of one path are fine. Names from different folders must not end up at one file."""
+    folders: dict[str, dict[str, int]] = defaultdict(dict)
+    for i, (name, file) in enumerate(zip(written, files, strict=True)):
+        folder = posixpath.dirname(posixpath.normpath("/" + name.replace("\\", "/").casefold().lstrip("/"))).rstrip("/")
+        for other, j in folders[file].items():
+            if not (other.endswith(folder) or folder.endswith(other)):
+                raise DataError(
+                    f"{written[j]!r} ({where(j)}) and {name!r} ({where(i)}) are different images, but "
+                    f"{listing.root} has only {file!r}. Pass the folder that holds both as images=."
+                )
+        folders[file].setdefault(folder, i)

@@ -1,0 +1,115 @@
+"""Images with their boxes, in flat arrays that forked workers share without copying."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import digest, hash_names, keyed
+from lightning_data_kit.order.splits import Labels
+from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.tables import Table
+from lightning_data_kit.vision.decoding import Header, decode
+from lightning_data_kit.vision.resampling import Size
+from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.sources import ImageSource, Pixels
+
+_ROBOFLOW_COPY = r"\.rf\.[0-9A-Za-z]+\.\w+$"
+
+
+@dataclass(eq=False, repr=False)
+class BoxSource(ImageSource):
+    """Image ``i`` is the file ``names[i]`` below ``root``, with the boxes from ``offsets[i]`` to ``offsets[i + 1]``.
+
+    Images are sorted by name, so ids do not depend on the order of the table's rows. A sample's ``labels`` are class
+    names, which the DataModule numbers.
+    """
+
+    root: Location
+    names: NDArray
+    headers: NDArray[np.int32]
+    file_sizes: NDArray[np.int64]
+    cache_key: str
+    offsets: NDArray[np.int64]
+    boxes: NDArray[np.float32]
+    codes: NDArray[np.int32]  # each box's place in `classes`
+    classes: NDArray[np.str_]
+    iscrowd: NDArray[np.bool_] | None
+    columns: Mapping[str, Any]
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
+        return Pixels(*decode(self.root.read(self.names[index]), wanted, Header(*self.headers[index].tolist())))
+
+    def fields(self, index: int, extra: Any = None) -> Sample:
+        own = slice(*self.offsets[index : index + 2])
+        fields = {"boxes": self.boxes[own].copy(), "labels": self.classes[self.codes[own]]}
+        return fields if self.iscrowd is None else {**fields, "iscrowd": self.iscrowd[own].astype(np.int64)}
+
+    @property
+    def sizes(self) -> NDArray[np.int32]:
+        """Each image's (height, width)."""
+        return self.headers[:, :2]
+
+    @property
+    def labels(self) -> Labels:
+        """The classes in each image."""
+        return Labels(np.repeat(np.arange(len(self)), np.diff(self.offsets)), hash_names(self.classes)[self.codes])
+
+    @property
+    def groups(self) -> NDArray | None:
+        """The photo that each of Roboflow's augmented copies was made from."""
+        names = pa.array(self.names.tolist(), pa.string())
+        photos = pc.replace_substring_regex(names, _ROBOFLOW_COPY, "")
+        return None if photos.equals(names) else photos.to_numpy(zero_copy_only=False)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Changes with the images and their boxes, and not with their folder or the order of the rows."""
+        labels = self.labels
+        boxes = np.ascontiguousarray(self.boxes).view(np.uint64)
+        marks = keyed(
+            0, keyed(0, keyed(0, labels.classes + labels.samples.astype(np.uint64)) + boxes[:, 0]) + boxes[:, 1]
+        )
+        return digest(hash_names(self.names), self.file_sizes, [marks.sum()])
+
+    def paths(self) -> list[str]:
+        """Return where each image lies, in a form that is the same by whichever link or folder it was reached."""
+        return self.root.resolved(self.names.tolist())
+
+
+class ImageColumns(Mapping[str, Any]):
+    """A box table's columns, with one value for each image."""
+
+    def __init__(self, table: Table | None, images: NDArray[np.int64], names: NDArray, label: str | None) -> None:
+        """Take the table, the id of each row's image (-1 for none), the images' names, and the class column."""
+        self._arrow = pa.table({}) if table is None else table.arrow
+        self._images, self._names, self._label = images, names, label
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrow.column_names)
+
+    def __len__(self) -> int:
+        return len(self._arrow.column_names)
+
+    def __getitem__(self, name: str) -> pd.Series:
+        rows = pd.DataFrame({"image": self._images, "value": self._arrow[name].to_pandas()})
+        values = rows[rows["image"] >= 0].dropna().drop_duplicates().set_index("image")["value"]
+        if not values.index.is_unique:
+            if name != self._label:
+                image = values.index[values.index.duplicated()][0]
+                raise DataError(
+                    f"Splits go by image, but column {name!r} has several values for {self._names[image]!r}: "
+                    f"{values[image].tolist()[:5]}. Give all rows of an image the same one."
+                )
+            values = values.groupby(level=0).agg(list)
+        return values.reindex(range(len(self._names)))

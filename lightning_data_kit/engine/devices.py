@@ -1,0 +1,32 @@
+"""Get batches onto a GPU while the step before them runs."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import TypeVar
+
+import torch
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+
+def to_device(array: NDArray | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Return an array as a tensor on a device: on the CPU without a copy, on CUDA without waiting for it."""
+    tensor = torch.as_tensor(array)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def one_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:
+    """Yield items whose device work is queued on a side stream one item early, so that it overlaps a training step."""
+    backend = torch.get_device_module(device)
+    side = backend.Stream(device)
+    previous: list[T] = []
+    while True:
+        main = backend.current_stream(device)
+        main.wait_stream(side)  # the item about to be yielded is finished before the model reads it
+        side.wait_stream(main)  # memory of older items is not written again while a queued step may read it
+        with backend.stream(side):
+            following = list(islice(items, 1))
+        yield from previous
+        if not (previous := following):
+            return

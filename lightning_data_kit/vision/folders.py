@@ -1,0 +1,151 @@
+"""A folder of image files: find the one that a name means, and scan their sizes."""
+
+import functools
+import io
+import os
+import posixpath
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import digest, hash_names
+from lightning_data_kit.storage.cache import Arrays, cached_arrays
+from lightning_data_kit.storage.files import Entry, Location, entry, is_hidden
+from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, Header, read_header
+
+_SCAN_FORMAT = 1
+_HEAD = 1 << 16
+_HEADER_COMES_FIRST = (b"\xff\xd8", b"\x89P", b"BM")
+_REMOTE_READS = 32
+
+
+def is_image_name(name: str) -> bool:
+    """Tell whether a file's name ends like an image's."""
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+class Listing:
+    """The files below a folder."""
+
+    def __init__(self, root: Location, entries: Iterable[Entry]) -> None:
+        self.root = root
+        self.entries = {entry.name: entry for entry in entries}
+
+    def below(self, folder: str) -> "Listing":
+        """Return the listing of a subfolder, given with its final slash."""
+        inside = (e._replace(name=e.name[len(folder) :]) for e in self.entries.values() if e.name.startswith(folder))
+        return Listing(self.root.at(self.root.path(folder[:-1])), inside)
+
+    def images(self) -> list[str]:
+        """Return the names of the image files."""
+        return [name for name in self.entries if is_image_name(name)]
+
+    def matches(self, written: str) -> list[str]:
+        """Return the files that a name may mean, of which there should be one.
+
+        The name may use backslashes, lack its extension, differ in letter case, lack the folders in front of the file's
+        name, or have more of them, as a path from another machine does. The closest kind of match wins.
+        """
+        if written in self.entries:
+            return [written]
+        name = posixpath.normpath(written.replace("\\", "/"))
+        folder, _, base = name.rpartition("/")
+        folded = f"/{_folded(folder)}" if folder else ""
+        found = defaultdict(list)
+        for candidate, own_folder in self._by_base.get(_folded(base), ()):
+            if own_folder.endswith(folded) or folded.endswith(own_folder):
+                own_base = candidate.rpartition("/")[2]
+                shared = min(len(own_folder), len(folded))
+                found[own_folder != folded, -shared, not own_base.startswith(base), own_base != base].append(candidate)
+        return found[min(found)] if found else []
+
+    @functools.cached_property
+    def _by_base(self) -> dict[str, list[tuple[str, str]]]:
+        index = defaultdict(list)
+        for name in self.entries:
+            folder, _, base = _folded(name).rpartition("/")
+            for key in (base, base.rpartition(".")[0]) if is_image_name(base) else (base,):
+                index[key].append((name, f"/{folder}" if folder else ""))
+        return index
+
+
+def find_images(data: Any, storage_options: dict[str, Any] | None) -> tuple[Location, list[Entry]] | None:
+    """Return the images of a folder, a glob, a file or a list of those, or ``None`` if they name anything else."""
+    items = data if isinstance(data, list | tuple) else [data]
+    if not items or not all(isinstance(item, str | os.PathLike) for item in items):
+        return None
+    found: dict[str, Entry] = {}
+    for location in (Location.of(item, storage_options) for item in items):
+        fs, path = location.connect()
+        if location.is_folder():
+            listed = {location.path(e.name): e for e in location.walk() if is_image_name(e.name)}
+        else:
+            matches = {path: fs.info(path)} if fs.isfile(path) else fs.glob(path, detail=True)
+            named = {
+                name: entry(name, info) for name, info in matches.items() if not is_hidden(posixpath.basename(name))
+            }
+            listed = {name: file for name, file in named.items() if is_image_name(name)}
+            if matches and not listed:
+                return None
+        if not listed:
+            raise DataError(f"There are no images at {location}.")
+        found |= listed
+    top = path if len(items) == 1 and location.is_folder() else os.path.commonprefix(list(found)).rpartition("/")[0]
+    return location.at(top), [file._replace(name=name[len(top) :].lstrip("/")) for name, file in found.items()]
+
+
+def files_key(root: Location, entries: Sequence[Entry]) -> str:
+    """Return a key that changes when any of these files does."""
+    return digest(hash_names([repr(root)]), hash_names([f"{e.name}|{e.size}|{e.version}" for e in entries]))
+
+
+def scan_headers(root: Location, entries: Sequence[Entry]) -> NDArray[np.int32]:
+    """Return each file's `Header` as a row, or zeros if it is no image. The scan runs once and is cached."""
+
+    def head(entry: Entry) -> bytes:
+        return root.read(entry.name, _HEAD if entry.size > _HEAD else None)
+
+    def header(entry: Entry, start: bytes) -> Header:
+        if entry.size <= _HEAD or start.startswith(_HEADER_COMES_FIRST):
+            try:
+                return read_header(io.BytesIO(start))
+            except DataError:
+                pass
+        try:
+            return read_header(io.BytesIO(root.read(entry.name)))
+        except DataError:
+            return Header(0, 0, 0)
+
+    def scan() -> Arrays:
+        rows = []
+        with (
+            ThreadPoolExecutor(_REMOTE_READS) as pool,
+            tqdm(None, "Reading image sizes", len(entries), False, delay=2) as bar,
+        ):
+            for first in range(0, len(entries), 1024):
+                some = entries[first : first + 1024]
+                rows += list(map(header, some, (map if root.is_local else pool.map)(head, some)))
+                bar.update(len(some))
+        return {"headers": np.array(rows, np.int32).reshape(-1, 3)}
+
+    return cached_arrays("image-sizes", f"{_SCAN_FORMAT}-{files_key(root, entries)}", scan)["headers"]
+
+
+def why_unreadable(root: Location, name: str) -> str:
+    """Say what is wrong with a file that the scan found to be no image."""
+    try:
+        read_header(io.BytesIO(root.read(name)))
+    except DataError as error:
+        return str(error)
+    return "it changed during the scan"
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold().strip("/")

@@ -9,12 +9,13 @@ from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import IterDataPipe, default_collate
 
 from lightning_data_kit.engine import sampling
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.checkpointing import Checkpointing, require_given
+from lightning_data_kit.engine.datapipe import SamplesPipe
 from lightning_data_kit.engine.loader import Loader
 from lightning_data_kit.engine.parts import Parts
 from lightning_data_kit.engine.placement import Placement, process_group_placement
@@ -153,6 +154,10 @@ class DataModule(Checkpointing):
     def batch_at(self, epoch: int, step: int, *, rank: int | None = None, world_size: int | None = None) -> Any:
         """Rebuild the training batch of any step, as a rank's loader yields it."""
         return self.loader("train", rank=rank, world_size=world_size).batch_at(epoch, step)
+
+    def datapipe(self, split: str = "train") -> IterDataPipe:
+        """Return a split's samples as they are read, with no shuffle, transforms or sharing among ranks."""
+        return SamplesPipe(self._part(split))
 
     def each_fold(self) -> Iterator[Self]:
         """Yield a DataModule for each of ``folds``. They share what has been read, and nothing that is fitted."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import operator
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -94,13 +95,10 @@ class Loader:
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """Build the batch of one step, in this process."""
-        start = Position(epoch)
-        plan = self.schedule.plan(start)
-        if not 0 <= step < len(plan):
-            raise IndexError(f"step={step} is outside the epoch, whose steps go from 0 to {len(plan) - 1}.")
-        job = Job(plan.share(step, step + 1, self.placement.rank), epoch, self._module._epoch_key(epoch))
-        batch = self._unpacked(next(InProcess(self._assembler).run([job])))[0]
-        return self._transformed(batch, self.schedule.after(start, step)) if self._transforms_batches else batch
+        batch = self._unpacked(next(InProcess(self._assembler).run([self._job_at(epoch, step)])))[0]
+        if self._transforms_batches:
+            return self._transformed(batch, self.schedule.after(Position(epoch), step))
+        return batch
 
     def close(self) -> None:
         """Stop the workers and free their memory. Another pass starts new ones."""
@@ -123,6 +121,12 @@ class Loader:
     def _transforms_batches(self) -> bool:
         module = self._module
         return self.split == "train" and bool(flattened(module.batch_transforms) or module._overrides("augment_batch"))
+
+    def _job_at(self, epoch: int, step: int) -> Job:
+        plan = self.schedule.plan(Position(epoch))
+        if not 0 <= step < len(plan):
+            raise IndexError(f"step={step} is outside the epoch, whose steps go from 0 to {len(plan) - 1}.")
+        return Job(plan.share(step, step + 1, self.placement.rank), epoch, self._module._epoch_key(epoch))
 
     def _epoch(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         """Yield each untransformed batch from a position on, with its number of samples."""
@@ -152,10 +156,14 @@ class Loader:
                 self._idle.append(runner)
         yield from last
 
+    def _worker_count(self) -> int:
+        if self._module.num_workers != "auto":
+            return self._module.num_workers
+        most = auto_workers(self.placement.local_processes) if self._assembler.wants_workers else 0
+        return min(most, operator.length_hint(self, most))
+
     def _new_runner(self) -> InProcess | Workers:
-        assembler, count = self._assembler, self._module.num_workers
-        if count == "auto":
-            count = min(auto_workers(self.placement.local_processes), len(self)) if assembler.wants_workers else 0
+        assembler, count = self._assembler, self._worker_count()
         self._runners.append(Workers(assembler, count, self._buffers) if count else InProcess(assembler))
         return self._runners[-1]
 

@@ -81,7 +81,8 @@ class TrainerLink(pl.Callback):
     def begin(self, schedule: Schedule) -> Pass:
         """Start a pass at the Trainer's epoch."""
         with _internals():
-            epoch = self.trainer.fit_loop.epoch_progress.current.processed
+            # `estimated_stepping_batches` may start a pass before Lightning has restored its counters.
+            epoch = max(self.trainer.fit_loop.epoch_progress.current.processed, self._resumed[0].epoch)
         return Pass(schedule, self._start(epoch)[0])
 
     def position(self) -> State | None:

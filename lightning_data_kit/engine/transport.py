@@ -109,7 +109,7 @@ def wrap(result: Any, arena: Arena, segment: Segment | None) -> tuple[Parcel, Se
         return False
 
     stream = io.BytesIO()
-    _Pickler(stream, protocol=5, buffer_callback=keep_in_pickle).dump(result)
+    TensorPickler(stream, protocol=5, buffer_callback=keep_in_pickle).dump(result)
     lent = [array.ctypes.data in arena.lent for array in arrays]
     starts = [
         array.ctypes.data - arena.memory.ctypes.data if in_place else arena.reserve(len(array))
@@ -126,7 +126,7 @@ def wrap(result: Any, arena: Arena, segment: Segment | None) -> tuple[Parcel, Se
     return Parcel(stream.getvalue(), list(zip(starts, map(len, arrays), lent, strict=True))), segment
 
 
-class _Pickler(pickle.Pickler):
+class TensorPickler(pickle.Pickler):
     """Pickles plain tensors as bytes, so that none holds a descriptor or a segment of its own."""
 
     def reducer_override(self, obj: Any) -> Any:

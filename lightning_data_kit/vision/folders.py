@@ -97,7 +97,8 @@ def find_images(data: Any, storage_options: dict[str, Any] | None) -> tuple[Loca
         if not listed:
             raise DataError(f"There are no images at {location}.")
         found |= listed
-    top = path if len(items) == 1 and location.is_folder() else os.path.commonprefix(list(found)).rpartition("/")[0]
+    is_one_folder = len(items) == 1 and location.is_folder()
+    top = path if is_one_folder else os.path.commonprefix(list(found)).rpartition("/")[0]  # noqa: RUF071
     return location.at(top), [file._replace(name=name[len(top) :].lstrip("/")) for name, file in found.items()]
 
 

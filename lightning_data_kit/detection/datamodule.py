@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
+import PIL.Image
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.detection import classes as class_lists
@@ -22,6 +23,7 @@ from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.files import Location, PathLike
+from lightning_data_kit.vision import drawing
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.datamodule import ImageDataModule
 from lightning_data_kit.vision.folders import find_images
@@ -125,6 +127,22 @@ class DetectionDataModule(ImageDataModule):
         names = ", ".join(class_lists.sorted_classes(source.classes)[:8]) + ", ..." * (len(source.classes) > 8)
         rank_zero_info("\n- ".join([f"{shown(self._argument(split))}: {counts}{f' of {names}' * bool(names)}", *notes]))
         return source
+
+    def preview(
+        self, split: str = "train", *, epoch: int = 0, step: int = 0, path: PathLike | None = None
+    ) -> PIL.Image.Image:
+        """Draw the very batch that the model gets at a step, with its boxes, and write it to ``path`` if given."""
+        batch, classes = self.loader(split).batch_at(epoch, step), self._learned["classes"]
+
+        def overlay(picture: PIL.Image.Image, number: int, zoom: float) -> None:
+            labels = batch.targets[number]["labels"].tolist()
+            names = [classes[label] if classes else str(label) for label in labels]
+            drawing.draw_boxes(picture, batch.corners(batch.targets[number]["boxes"]) * zoom, labels, names)
+
+        page = drawing.sheet(batch, overlay)
+        if path is not None:
+            page.save(path)
+        return page
 
     def _read_table(self, reader: Reader, data: Any, split: str) -> Reading:
         table, beside = reader.table(data)

@@ -121,6 +121,9 @@ class SplitSettings:
         if shares[_TRAIN] < 1 or self.folds:
             free = np.s_[:] if given is None else given == _TRAIN
             parts[free] = self._cut_fractions(source, free, shares)
+        elif given is not None:
+            fixed_by = "split_column" if self.split_column else "the list of ids"
+            self._refuse(f"{fixed_by}, which leaves no fraction to cut", "stratify", "order_by")
         if given is not None and self.group_by:
             self._check_groups(source, parts)
         found = {name: np.flatnonzero(parts == code) for name, code in _CODES.items()}
@@ -157,8 +160,6 @@ class SplitSettings:
                 raise DataError(
                     f"split_column={self.split_column!r} already marks {name} samples, so leave {name} out."
                 )
-        if (parts == _VAL).any() and not self._share(self.test):
-            self._refuse("split_column, which leaves no fraction to cut", "stratify", "order_by")
         return parts
 
     def _cut_lazily(self, length: int, shares: list[float]) -> dict[str, Order]:

@@ -54,10 +54,8 @@ class TrainerLink(pl.Callback):
         callbacks = getattr(trainer, "callbacks", [])
         link = next((c for c in callbacks if isinstance(c, cls) and c.module is module), None) or cls(module, trainer)
         trainer.callbacks = [link, *(c for c in callbacks if not isinstance(c, cls))]  # type: ignore[attr-defined]
-        model = trainer.lightning_module
-        if trainer.state.fn == TrainerFn.FITTING and module.val is None and not is_overridden("validation_step", model):
-            # Let Lightning ask the model for a validation loader, or it warns about one that goes unused.
-            trainer.fit_loop.epoch_loop.val_loop._data_source.instance = model
+        if trainer.state.fn == TrainerFn.FITTING and not is_overridden("validation_step", trainer.lightning_module):
+            link._turn_off_absent_validation()  # now, or Lightning warns of a loader that goes unused
         return link
 
     @property
@@ -118,7 +116,12 @@ class TrainerLink(pl.Callback):
         self._hide_secrets_in_saved_config()
         if stage == TrainerFn.FITTING:
             self.schedule, self._resumed, self._unconfirmed = None, (Position(-1), 0), False
+            self._turn_off_absent_validation()  # only now, or Lightning warns of a step that goes unused
             self._agree_across_ranks()
+
+    def _turn_off_absent_validation(self) -> None:
+        if self.module.val is None and not self.module._overrides("val_dataloader"):
+            self.trainer.fit_loop.epoch_loop.val_loop._data_source.instance = self.trainer.lightning_module
 
     def _hide_secrets_in_saved_config(self) -> None:
         for callback in self.trainer.callbacks:  # type: ignore[attr-defined]

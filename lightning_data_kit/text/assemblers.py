@@ -1,0 +1,118 @@
+"""From ids to batches: many steps at once, or text by text where the user's code runs."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import default_collate
+
+from lightning_data_kit.engine.assembler import Assembler, Job, Loaded
+from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.order.plan import Plan
+from lightning_data_kit.text.batches import Steps, TextBatch
+from lightning_data_kit.text.source import Texts
+from lightning_data_kit.text.tokens import Rows, Tokens, starts_of
+from lightning_data_kit.text.vocab import Vocab
+
+Sample = dict[str, Any]
+
+_TOKENS_AT_ONCE = 1 << 17
+_MOST_STEPS = 128
+
+
+class WholeSteps(Assembler):
+    """Makes many batches with a few array operations, faster than a worker could hand them over.
+
+    The source has ``steps(ids, sizes)``, which returns `Steps`, and the ``mean_length`` of its samples.
+    """
+
+    wants_workers = runs_user_code = False
+    source: Any
+
+    def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
+        samples = np.diff(plan.edges(0, _MOST_STEPS)).mean() / plan.world_size
+        self.steps_per_job = int(np.clip(_TOKENS_AT_ONCE / (samples * self.source.mean_length + 1), 1, _MOST_STEPS))
+        return super().jobs(plan, rank, epoch, key)
+
+    def load(self, job: Job, arena: Arena) -> Loaded:
+        steps = self.source.steps(job.share.ids, np.diff(job.share.offsets))
+        return Loaded(steps, steps.sizes, {})
+
+
+class EachSample(Assembler):
+    """Runs the user's transforms. What one leaves out of a sample stays, and a text that it changes is tokenised."""
+
+    source: Any
+
+    def process(self, sample: Sample, key: int) -> Sample:
+        rng = np.random.default_rng(key)
+        for step in self.recipe.steps:
+            if not isinstance(changes := step.apply(dict(sample), rng), Mapping):
+                raise DataError(f"A transform must return the sample, a dict, not a {type(changes).__name__}.")
+            before, sample = sample, {**sample, **changes}
+            if "text" in before and sample["text"] != before["text"]:
+                sample |= self.source.tokenized(sample["text"])
+        return sample
+
+
+class EncodedTexts:
+    """A source's texts as ids, with their targets as classes or numbers."""
+
+    def __init__(
+        self, texts: Texts, vocab: Vocab, targets: NDArray | None, tokenize: Callable[[Sequence[Any]], list[Sample]]
+    ) -> None:
+        tokens = texts.tokens
+        self._texts, self._targets, self._tokenize, self._lengths = texts, targets, tokenize, tokens.lengths
+        self._rows = rows_of(tokens, vocab)
+        self.names, self.mean_length = texts.names, float(tokens.lengths.mean())
+
+    def __len__(self) -> int:
+        return len(self._texts)
+
+    def __getitem__(self, index: int) -> Sample:
+        sample = {"id": index, "text": self._texts[index], **{name: rows[index] for name, rows in self._rows.items()}}
+        return sample if self._targets is None else {**sample, "target": self._targets[index].copy()}
+
+    def tokenized(self, text: Any) -> Sample:
+        """Return the tokens of a text that a transform has changed."""
+        return {name: values for name, values in self._tokenize([text])[0].items() if name != "id"}
+
+    def steps(self, ids: Ids, sizes: Ids) -> Steps:
+        """Return batches of these sizes."""
+        lengths = self._lengths[ids]
+        widths = np.maximum.reduceat(lengths, starts_of(sizes))
+        rows = {"ids": ids, "lengths": lengths, "target": None if self._targets is None else self._targets[ids]}
+        padded = [values.padded(ids, sizes, widths) for values in self._rows.values()]
+        return Steps(TextBatch, sizes.tolist(), rows, widths.tolist(), padded)
+
+
+def rows_of(tokens: Tokens, vocab: Vocab) -> dict[str, Rows]:
+    """Return the ``tokens``, and for pairs the ``segments``, of tokenised texts."""
+    rows = {"tokens": Rows(tokens.ids(vocab), tokens.lengths, vocab.pad_id)}
+    return rows if tokens.segments is None else {**rows, "segments": Rows(tokens.segments, tokens.lengths, 0)}
+
+
+def collated(samples: Sequence[Sample], vocab: Vocab) -> TextBatch:
+    """Pad samples into a batch. Keys that transforms have added become its attributes."""
+    lengths = [max(len(sample["tokens"]), 1) for sample in samples]
+    padded = {"tokens": np.full((len(samples), max(lengths)), vocab.pad_id, np.int64)}
+    padded["tokens"][:, 0] = vocab.blank_id
+    if "segments" in samples[0]:
+        padded["segments"] = np.zeros_like(padded["tokens"])
+    for row, sample in enumerate(samples):
+        for name, values in padded.items():
+            if len(sample[name]) != len(sample["tokens"]):
+                raise DataError("A transform that adds or removes a pair's tokens must do the same to its segments.")
+            values[row, : len(sample[name])] = sample[name]
+    others = stacked(samples, "text", *padded)
+    tensors = {name: torch.from_numpy(values) for name, values in padded.items()}
+    return TextBatch(others.pop("id"), torch.tensor(lengths), others.pop("target", None), **tensors).replace(**others)
+
+
+def stacked(samples: Sequence[Sample], *without: str) -> dict[str, Any]:
+    """Collate the samples' keys in torch's way."""
+    return {key: default_collate([sample[key] for sample in samples]) for key in samples[0] if key not in without}

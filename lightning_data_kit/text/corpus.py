@@ -1,0 +1,167 @@
+"""Running text, tokenised once into a memory-mapped file, and read in windows."""
+
+import functools
+import hashlib
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import derive
+from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.storage.cache import Arrays, cache_folder, cached_arrays
+from lightning_data_kit.storage.tables.files import TableFile
+from lightning_data_kit.text.batches import LanguageModelBatch, Steps
+from lightning_data_kit.text.tokenizing import Tokenizer
+from lightning_data_kit.text.tokens import Lexicon, Types
+from lightning_data_kit.text.vocab import Vocab
+
+_CHARACTERS_AT_ONCE = 1 << 21
+_TOKENS_AT_ONCE = 1 << 22
+
+
+class Corpus:
+    """Documents end to end, as windows of ``length`` tokens and the one after. Less than a window is left at the end.
+
+    Args:
+        documents: Files, or strings.
+        tokenizer: Splits each line.
+        eos: The token for the end of a line, if any.
+        length: The inputs in each window.
+        cache: The argument of that name.
+    """
+
+    def __init__(
+        self, documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, length: int, cache: Any
+    ) -> None:
+        folder = (
+            cache_folder("text") if cache in ("auto", "folder", True) else Path(cache or _scratch().name).expanduser()
+        )
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        build = functools.partial(_written, documents, tokenizer, eos, folder)
+        if cache is not False and tokenizer.key and (files := _versions(documents)):
+            found = cached_arrays("text", f"corpus-1-{derive(files, tokenizer.key, repr(eos)):016x}", build)
+            path = folder / f"{found['digest']}.tokens"
+            if not path.exists() or path.stat().st_size != found["size"]:
+                found = build()
+        else:
+            found = build()
+        self.length, self.size = length, int(found["counts"].sum())
+        self.types: Types | None = json.loads(found["types"].tobytes())
+        self.fingerprint = f"{found['digest']}-{length}"
+        self._path, self._dtype = folder.absolute() / f"{found['digest']}.tokens", str(found["dtype"])
+        self._counts = found["counts"]
+        if self.size <= length:
+            raise DataError(f"The text has {self.size:,} tokens, too few for sequence_length={length}.")
+
+    def __len__(self) -> int:
+        return (self.size - 1) // self.length
+
+    def __getitem__(self, index: Any) -> NDArray:
+        return self._windows[index]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("_codes", "_windows")}
+
+    def counts(self, without: Ids) -> Ids:
+        """Count each code, but not among the targets of these windows, given in rising order, or what is left after."""
+        counts, step = self._counts.copy(), _TOKENS_AT_ONCE // self.length + 1
+        held_out = (self[without[start : start + step]][:, 1:] for start in range(0, len(without), step))
+        for codes in held_out:
+            counts -= np.bincount(codes.ravel(), minlength=len(counts))
+        if len(without) and without[-1] == len(self) - 1:
+            counts -= np.bincount(self._codes[len(self) * self.length + 1 :], minlength=len(counts))
+        return counts
+
+    @functools.cached_property
+    def _codes(self) -> NDArray:
+        return np.asarray(np.memmap(self._path, self._dtype, "r"))
+
+    @functools.cached_property
+    def _windows(self) -> NDArray:
+        return sliding_window_view(self._codes, self.length + 1)[:: self.length]
+
+
+class EncodedWindows:
+    """A corpus's windows as ids of one vocabulary."""
+
+    def __init__(self, corpus: Corpus, vocab: Vocab) -> None:
+        self._corpus, self.mean_length = corpus, corpus.length
+        self._ids = None if corpus.types is None else vocab.ids_of(corpus.types)
+
+    def __len__(self) -> int:
+        return len(self._corpus)
+
+    def __getitem__(self, index: Any) -> dict[str, Any]:
+        window = self._corpus[index] if self._ids is None else self._ids.take(self._corpus[index])
+        return {"id": index, "inputs": window[..., :-1].astype(np.int64), "targets": window[..., 1:].astype(np.int64)}
+
+    def steps(self, ids: Ids, sizes: Ids) -> Steps:
+        """Return batches of these sizes."""
+        return Steps(LanguageModelBatch, sizes.tolist(), self[ids])
+
+
+def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, folder: Path) -> Arrays:
+    """Write the codes to a file named by its content, which ranks and runs can share, and which is never stale."""
+    lexicon, state, dtype = Lexicon(), hashlib.sha256(), np.dtype(np.uint32)
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
+        with (path := Path(partial, "tokens")).open("wb") as out:
+            for lines, last in (block for document in documents for block in _blocks(document)):
+                codes = tokenizer.lines(lines, eos, last, lexicon)
+                out.write(codes.data)
+                state.update(codes.data)
+                dtype = codes.dtype
+        types = json.dumps(tokenizer.types(lexicon)).encode()
+        state.update(types)
+        name, size = state.hexdigest()[:32], path.stat().st_size
+        counts = np.zeros(len(tokenizer.vocab or lexicon), np.int64)
+        for start in range(0, size, _TOKENS_AT_ONCE * dtype.itemsize):
+            counts += np.bincount(np.fromfile(path, dtype, _TOKENS_AT_ONCE, offset=start), minlength=len(counts))
+        os.replace(path, folder / f"{name}.tokens")
+    facts = {"digest": name, "size": size, "dtype": dtype.str, "counts": counts}
+    return {"types": np.frombuffer(types, np.uint8), **{key: np.asarray(value) for key, value in facts.items()}}
+
+
+def _blocks(document: TableFile | str) -> Iterator[tuple[list[str], bool]]:
+    """Yield a document's lines, a few megabytes at a time, and whether they are the last. A longer line is cut."""
+    if isinstance(document, str):
+        yield lines_of(document), True
+        return
+    if not isinstance(document, TableFile):
+        raise DataError(f"read must return strings, not a {type(document).__name__}.")
+    stream: Any
+    with document.open_text() as stream:
+        stream.reconfigure(newline=None)
+        text = stream.read(_CHARACTERS_AT_ONCE)
+        while more := stream.read(_CHARACTERS_AT_ONCE):
+            cut = text.rfind("\n") + 1 or max(text.rfind(" "), 0) or len(text)
+            yield lines_of(text[:cut]), False
+            text = text[cut:] + more
+        if text:
+            yield lines_of(text), True
+
+
+def lines_of(text: str) -> list[str]:
+    """Split a text into lines that keep their ends."""
+    *whole, rest = text.split("\n")
+    return [line + "\n" for line in whole] + ([rest] if rest or not whole else [])
+
+
+def _versions(documents: Any) -> str | None:
+    """Return what changes when one of the files does, or ``None`` if that cannot be told."""
+    if isinstance(documents, list) and all(isinstance(file, TableFile) and file.entry.version for file in documents):
+        return repr([(file.location.url, file.entry, file.options.encoding) for file in documents])
+    return None
+
+
+@functools.cache
+def _scratch() -> tempfile.TemporaryDirectory:
+    """Return a folder that is removed when this process ends."""
+    return tempfile.TemporaryDirectory(prefix="lightning_data_kit-")

@@ -1,0 +1,102 @@
+"""Tokenizers of the ``transformers`` and ``tokenizers`` packages, which bring their own ids and special tokens."""
+
+import copy
+import hashlib
+import importlib
+import itertools
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import derive
+from lightning_data_kit.storage.files import Location
+from lightning_data_kit.text.tokenizing import Framing, Tokenizer
+from lightning_data_kit.text.tokens import Lexicon, Tokens
+from lightning_data_kit.text.vocab import Vocab
+
+_USUAL = {
+    "eos": ("<|endoftext|>", "</s>", "<eos>", "[EOS]"),
+    "pad": ("[PAD]", "<pad>", "<|pad|>"),
+    "unk": ("[UNK]", "<unk>"),
+}
+
+
+class HuggingFace(Tokenizer):
+    """Whatever padding the tokenizer is set to is ignored, and the user's object is left as it was."""
+
+    vocab: Vocab
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else copy.deepcopy(tokenizer)
+        ids = self._tokenizer.get_vocab()
+        itos = [f"<unused {index}>" for index in range(max(ids.values()) + 1)]
+        for token, index in ids.items():
+            itos[index] = token
+        eos, pad, unk = (
+            getattr(tokenizer, f"{role}_token", None) or next((token for token in usual if token in ids), None)
+            for role, usual in _USUAL.items()
+        )
+        self._ending = [ids[eos]] if eos else []
+        self.vocab = Vocab.from_tokens(itos, pad=pad or eos, unk=unk)
+        self.name = f"Hugging Face's with {len(itos):,} tokens ({derive(*itos):016x})"
+        self.key = hashlib.sha256(pickle.dumps(tokenizer)).hexdigest()
+
+    def texts(self, columns: Sequence[Sequence[str]], framing: Framing, lexicon: Lexicon) -> Tokens:
+        if framing.bos or framing.eos:
+            raise DataError("A Hugging Face tokenizer adds its own special tokens. Leave bos_token and eos_token out.")
+        ids, segments = self._encoded(columns, framing.max_length, whole_texts=True)
+        ids = [row or [self.vocab.blank_id] for row in ids]
+        belongs = _flat([row or [0] for row in segments], np.uint8) if len(columns) == 2 else None
+        return Tokens(self._codes(ids), np.array([*map(len, ids)]), belongs)
+
+    def lines(self, lines: Sequence[str], eos: str | None, last: bool, lexicon: Lexicon) -> np.ndarray:
+        return self._codes([*self._encoded([lines], None, whole_texts=False)[0], self._ending if last and eos else []])
+
+    def _codes(self, rows: list[list[int]]) -> np.ndarray:
+        return _flat(rows, np.min_scalar_type(len(self.vocab)))
+
+    def _encoded(self, columns: Sequence[Sequence[str]], longest: int | None, *, whole_texts: bool) -> tuple[Any, Any]:
+        """Return each text's ids and type ids. Whole texts get special tokens, and are cut where the model must."""
+        tokenizer, paired = self._tokenizer, len(columns) == 2
+        if callable(tokenizer):  # transformers
+            cut = whole_texts and (longest is not None or tokenizer.model_max_length < 1e9)
+            wanted = {"return_token_type_ids": paired, "return_attention_mask": False, "verbose": False}
+            found = tokenizer(
+                *map(list, columns), add_special_tokens=whole_texts, truncation=cut, max_length=longest, **wanted
+            )
+            return found["input_ids"], found.get("token_type_ids")
+        options: dict[str, Any] = {}
+        if hasattr(tokenizer, "no_padding"):  # tokenizers before 1.0
+            tokenizer.no_padding()
+            if longest or not whole_texts:
+                tokenizer.enable_truncation(longest) if longest else tokenizer.no_truncation()
+        else:
+            options["padding"] = None
+            if longest or not whole_texts:
+                options["truncation"] = longest and _imported("tokenizers").Truncation(longest)
+        inputs = list(zip(*columns, strict=True) if paired else columns[0])
+        found = tokenizer.encode_batch(inputs, add_special_tokens=whole_texts, **options)
+        return [row.ids for row in found], [row.type_ids for row in found if paired]
+
+
+def adapted(given: Any, storage_options: dict[str, Any] | None) -> HuggingFace | None:
+    """Return the Hugging Face tokenizer that an argument is or names, if any."""
+    if isinstance(given, str) and given.startswith("hf:") and "://" not in given:
+        given = _imported("transformers").AutoTokenizer.from_pretrained(given[3:], trust_remote_code=False)
+    elif isinstance(given, str) and given.endswith(".json"):
+        given = _imported("tokenizers").Tokenizer.from_str(Location.of(given, storage_options).read().decode())
+    return HuggingFace(given) if hasattr(given, "get_vocab") or hasattr(given, "post_processor") else None
+
+
+def _imported(package: str) -> Any:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise DataError(f"This tokenizer needs another package: pip install {package}") from error
+
+
+def _flat(rows: list[list[int]], dtype: Any) -> np.ndarray:
+    return np.fromiter(itertools.chain.from_iterable(rows), dtype)

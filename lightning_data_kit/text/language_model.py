@@ -1,0 +1,132 @@
+"""The DataModule for predicting the next token."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_data_kit.engine.arguments import check_count
+from lightning_data_kit.engine.assembler import Assembler, Recipe
+from lightning_data_kit.engine.sources import Source
+from lightning_data_kit.engine.splitting import SplitSettings, is_fraction, is_id_list
+from lightning_data_kit.engine.state import State
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.orders import Ids, Order, Pick, Span, listed
+from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.order.splits import part_ends
+from lightning_data_kit.text.assemblers import Sample, stacked
+from lightning_data_kit.text.base import TokenDataModule
+from lightning_data_kit.text.batches import LanguageModelBatch
+from lightning_data_kit.text.corpus import Corpus, EncodedWindows, lines_of
+from lightning_data_kit.text.files import text_files
+from lightning_data_kit.text.regrouping import Size
+from lightning_data_kit.text.tokens import Lexicon, Tokens, Types
+
+
+class _EndHeldOut(SplitSettings):
+    """Takes plain fractions from the end of the text. Scattered windows would share their articles with training."""
+
+    def cut(self, source: Source) -> dict[str, Order]:
+        lookups = self.stratify, self.group_by, self.order_by, self.split_column
+        if any(lookups) or is_id_list(self.val) or is_id_list(self.test):
+            return super().cut(source)
+        val, test = (float(share) if is_fraction(share) else 0.0 for share in (self.val, self.test))
+        val = 0.0 if self.folds else val
+        edges = [0, *part_ends(len(source), [1 - val - test, val, test]).tolist()]
+        parts: dict[str, Order] = dict(zip(("train", "val", "test"), map(Span, edges, edges[1:]), strict=True))
+        if self.folds:
+            folds = np.array_split(np.arange(edges[1]), self.folds)
+            parts["val"], parts["train"] = folds.pop(self.fold or 0), np.concatenate(folds)
+        return {name: ids for name, ids in parts.items() if len(ids)}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Streams:
+    """``range(total)`` cut into so many consecutive streams, and read across them. The first are one longer."""
+
+    total: int
+    rows: int
+
+    def __len__(self) -> int:
+        return self.total
+
+    def take(self, positions: Ids, /) -> Ids:
+        (step, row), (steps, longer) = np.divmod(positions, self.rows), divmod(self.total, self.rows)
+        return row * steps + np.minimum(row, longer) + step
+
+
+class LanguageModelDataModule(TokenDataModule):
+    """Plain text of any size, as windows of ``inputs`` and the ``targets`` that follow them.
+
+    A batch is a `LanguageModelBatch`. Windows are shuffled. With ``shuffle=False`` they come in continuous order, for
+    truncated backpropagation through time: each row goes on where that row of the batch before it ended. A fraction
+    for ``val`` or ``test`` is taken from the end of the text.
+
+    Args:
+        data: Text files: a path, glob, folder or URL, or a list of them.
+        sequence_length: The tokens in each row.
+        eos_token: Stands for the end of each line. A Hugging Face tokenizer gets the line ends themselves, and its own
+            end token after each file. With ``None`` no token is added.
+    """
+
+    _split_settings = _EndHeldOut
+
+    def __init__(self, data: Any, sequence_length: int, *, eos_token: str | None = "<eos>", **kwargs: Any) -> None:
+        super().__init__(data, **kwargs)
+        check_count("sequence_length", sequence_length or 0)
+        self.sequence_length, self.eos_token = int(sequence_length), eos_token
+
+    def read(self, data: Any) -> Any:
+        """Return the files. A subclass may return or yield a string for each document."""
+        return text_files(data, self.encoding, self.storage_options)
+
+    def collate(self, samples: list[Sample]) -> Any:
+        """Return the samples, dicts of ``id``, ``inputs`` and ``targets``, as a `LanguageModelBatch`."""
+        values = stacked(samples)
+        return LanguageModelBatch(*map(values.pop, ("id", "inputs", "targets"))).replace(**values)
+
+    def encode(self, text: str) -> torch.Tensor:
+        """Return the ids of a prompt, as int64 ``[T]``."""
+        lexicon = Lexicon()
+        codes = self._tokenizer.lines(lines_of(text), self.eos_token, False, lexicon)
+        tokens = Tokens(codes, np.array([len(codes)]), None, self._tokenizer.types(lexicon))
+        return torch.from_numpy(tokens.ids(self._checked_vocab()).astype(np.int64))
+
+    def _read(self, split: str, data: Any) -> Source:
+        documents = self.read(data)
+        documents = [documents] if isinstance(documents, str) else documents
+        return Corpus(documents, self._tokenizer, self.eos_token, self.sequence_length, self.cache)
+
+    def _marks(self) -> list[str]:
+        return [self.eos_token] if self.eos_token else []
+
+    def _count(self, part: Any) -> tuple[Types, np.ndarray]:
+        held_out = np.ones(len(part.source), bool)
+        held_out[listed(part.ids)] = False
+        return part.source.types, part.source.counts(np.flatnonzero(held_out))
+
+    def _describe(self, part: Any, learned: State) -> str:
+        return f"{len(part.ids):,} training windows of {self.sequence_length:,}, from {part.source.size:,} tokens"
+
+    def _encoded(self, part: Any) -> EncodedWindows:
+        return EncodedWindows(part.source, self._checked_vocab())
+
+    def _assembler(self, recipe: Recipe) -> Assembler:
+        return self._assembler_for(recipe, LanguageModelDataModule)
+
+    def _size(self, split: str, world_size: int) -> Size:
+        if (size := self._global_size(split, world_size)) < world_size and self._is_continuous(split):
+            raise DataError(f"A global batch of {size} has no row for each of {world_size} ranks to go on with.")
+        return int(size)
+
+    def _is_continuous(self, split: str) -> bool:
+        return not self.shuffle and (split in ("val", "test") or (split == "train" and self.sampler is None))
+
+    def _grouped(self, split: str, key: int, order: Order, size: Any) -> Order | Batches:
+        if not self._is_continuous(split):
+            return order
+        ids = np.sort(order) if isinstance(order, np.ndarray) else order
+        # With cuts of its own, because evening out the last two batches would move windows to other rows.
+        stop = len(ids) // size * size if self.drop_last and split == "train" else len(ids)
+        return Batches(Pick(ids, _Streams(len(ids), size)), np.append(np.arange(0, stop, size), stop))

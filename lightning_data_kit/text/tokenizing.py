@@ -1,0 +1,141 @@
+"""The interface of a tokenizer, and those that are a function from a text to its tokens."""
+
+import functools
+import itertools
+import numbers
+import re
+import unicodedata
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.text.tokens import Lexicon, Tokens, Types, spans, starts_of
+from lightning_data_kit.text.vocab import UNK, Vocab
+
+SEP = "<sep>"
+
+_IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # and kana: written without spaces
+
+
+class Framing(NamedTuple):
+    """How a text or a pair becomes one sequence."""
+
+    max_length: int | None = None
+    bos: str | None = None
+    eos: str | None = None
+
+
+class Tokenizer(ABC):
+    """Turns blocks of texts into flat arrays.
+
+    Attributes:
+        name: Must be the same when a checkpoint is loaded.
+        key: Changes with the results, or is ``None`` if that cannot be known, so that they are not cached.
+        vocab: Its own vocabulary, if it has one. Its codes are then ids, and it leaves the lexicon alone.
+    """
+
+    name: str
+    key: str | None
+    vocab: Vocab | None = None
+
+    @abstractmethod
+    def texts(self, columns: Sequence[Sequence[str]], framing: Framing, lexicon: Lexicon) -> Tokens:
+        """Return a sequence of at least one token for each text, or for each pair of two columns."""
+
+    @abstractmethod
+    def lines(self, lines: Sequence[str], eos: str | None, last: bool, lexicon: Lexicon) -> np.ndarray:
+        """Return the codes of a document's lines, which keep their line ends. ``last`` says that no more follow."""
+
+    def types(self, lexicon: Lexicon) -> Types | None:
+        """Return what the codes stand for."""
+        if self.vocab is not None:
+            return None
+        if odd := [token for token in lexicon if not isinstance(token, str | numbers.Integral)]:
+            raise DataError(f"The tokenizer must return strings or ids, but gave a {type(odd[0]).__name__}.")
+        return [token if isinstance(token, str) else int(token) for token in lexicon]
+
+
+class Function(Tokenizer):
+    """A function from a text to its tokens."""
+
+    def __init__(self, function: Callable[[str], Iterable[Any]], name: str | None = None) -> None:
+        self._function, self.name, self.key = function, name or "a function", name
+
+    def texts(self, columns: Sequence[Sequence[str]], framing: Framing, lexicon: Lexicon) -> Tokens:
+        parts = [self._split(column, lexicon) for column in columns]
+        paired = len(parts) == 2
+        marks = [framing.bos, SEP if paired else None, framing.eos]
+        kept = [part.lengths for part in parts]
+        if framing.max_length:
+            if (room := framing.max_length - sum(map(bool, marks))) < len(parts):
+                raise DataError(f"max_length={framing.max_length} leaves no room beside the special tokens.")
+            first = np.minimum(kept[0], np.maximum(room - kept[1], (room + 1) // 2) if paired else room)
+            kept = [first, np.minimum(kept[-1], room - first)][: len(parts)]  # the longer text of a pair gives way
+        blank = sum(kept) + any(marks) == 0
+        # Each sequence is these pieces in turn: some codes, where they start, how many to take, and their segment.
+        pieces = [
+            *self._mark(marks[0], 1, 0, lexicon),
+            (parts[0].codes, starts_of(parts[0].lengths), kept[0], 0),
+            *self._mark(marks[1], 1, 0, lexicon),
+            *[(part.codes, starts_of(part.lengths), kept[1], 1) for part in parts[1:]],
+            *self._mark(marks[2], 1, 1, lexicon),
+            *self._mark(UNK, blank, 0, lexicon),
+        ]
+        pools, starts, counts, segments = zip(*pieces, strict=True)
+        table = np.stack(np.broadcast_arrays(*starts, *counts), axis=1)
+        lengths = table[:, len(pieces) :]
+        places = spans((table[:, : len(pieces)] + starts_of(np.array([*map(len, pools)]))).ravel(), lengths.ravel())
+        belongs = np.repeat(np.tile(np.array(segments, np.uint8), len(table)), lengths.ravel()) if paired else None
+        return Tokens(np.concatenate(pools)[places], lengths.sum(axis=1), belongs)
+
+    def lines(self, lines: Sequence[str], eos: str | None, last: bool, lexicon: Lexicon) -> np.ndarray:
+        if eos is None:
+            return self._split(lines, lexicon).codes
+        codes, lengths, *_ = self._split([line.removesuffix("\n") for line in lines], lexicon)
+        unfinished = not (last or lines[-1].endswith("\n"))
+        return np.insert(codes, np.cumsum(lengths)[: len(lines) - unfinished], lexicon[eos])
+
+    @staticmethod
+    def _mark(token: str | None, count: Any, segment: int, lexicon: Lexicon) -> list[tuple[Any, ...]]:
+        return [(np.array([lexicon[token]], np.uint32), 0, count, segment)] if token else []
+
+    def _split(self, texts: Iterable[str], lexicon: Lexicon) -> Tokens:
+        codes, ends, code = array("I"), [0], lexicon.__getitem__
+        for text in texts:
+            try:
+                tokens = self._function(text)
+                if isinstance(tokens, str) or hasattr(tokens, "keys"):
+                    raise TypeError(f"it must return a list of tokens, not a {type(tokens).__name__}")
+                codes.extend(map(code, tokens))
+            except Exception as error:
+                raise DataError(f"The tokenizer failed on {text[:80]!r}: {error}") from error
+            ends.append(len(codes))
+        return Tokens(np.frombuffer(codes, np.uint32), np.diff(ends))
+
+
+def simple_tokenize(text: str) -> list[str]:
+    """Split a text into lower-case words and single marks. This is the default tokenizer, ``"simple"``.
+
+    Words keep inner apostrophes, markers such as ``<unk>`` stay whole, ``<br />`` is a space, and each Chinese or
+    Japanese character is a token.
+    """
+    return list(itertools.chain.from_iterable(map(_pieces, text.replace("<br />", " ").split())))
+
+
+@functools.lru_cache(1 << 17)
+def _pieces(chunk: str) -> list[str]:
+    return _token_pattern().findall(unicodedata.normalize("NFC", chunk).lower().replace("\u2019", "'"))
+
+
+@functools.cache
+def _token_pattern() -> re.Pattern[str]:
+    marks = "".join(mark for mark in map(chr, range(0x300, 0x10000)) if unicodedata.category(mark)[0] == "M")
+    word = rf"(?:[^\W{_IDEOGRAPHS}]+|[{marks}\u200c\u200d]+)+"  # \w alone would tear words apart at their vowel signs
+    return re.compile(rf"<[a-z]+>|{word}(?:'{word})*|\S")
+
+
+NAMED: dict[str, Callable[[str], list[str]]] = {"simple": simple_tokenize, "whitespace": str.split, "characters": list}

@@ -1,0 +1,88 @@
+"""Many texts' tokens in flat arrays, and their way into padded batches."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.storage.cache import Arrays
+from lightning_data_kit.text.vocab import Vocab
+
+Types = list[str | int]
+
+
+class Lexicon(dict[str | int, int]):
+    """Gives each distinct token a code when it is first looked up."""
+
+    def __missing__(self, token: str | int) -> int:
+        return self.setdefault(token, len(self))
+
+
+class Tokens(NamedTuple):
+    """Tokenised texts. They do not depend on a vocabulary, so one from a checkpoint costs no second tokenising."""
+
+    codes: NDArray  # of all texts, end to end
+    lengths: Ids
+    segments: NDArray[np.uint8] | None = None  # for pairs: the text that each token belongs to
+    types: Types | None = None  # the token of each code, unless the codes are the tokenizer's own ids
+
+    @classmethod
+    def joined(cls, parts: Sequence["Tokens"], types: Types | None) -> Self:
+        """Put the texts of several parts one after the other."""
+        codes, lengths, segments, _ = zip(*parts, strict=True)
+        paired = segments[0] is not None
+        return cls(np.concatenate(codes), np.concatenate(lengths), np.concatenate(segments) if paired else None, types)
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> Self:
+        """Undo `to_arrays`."""
+        return cls(arrays["codes"], arrays["lengths"], arrays.get("segments"), json.loads(arrays["types"].tobytes()))
+
+    def to_arrays(self) -> Arrays:
+        """Return the form that the cache holds."""
+        arrays = {name: value for name, value in self._asdict().items() if value is not None}
+        return {**arrays, "types": np.frombuffer(json.dumps(self.types).encode(), np.uint8)}
+
+    def ids(self, vocab: Vocab) -> NDArray:
+        """Return the id of every token."""
+        return self.codes if self.types is None else vocab.ids_of(self.types)[self.codes]
+
+
+def starts_of(lengths: Ids) -> Ids:
+    """Return where runs of these lengths start when they lie end to end."""
+    return np.cumsum(lengths) - lengths
+
+
+def spans(starts: Ids, lengths: Ids) -> Ids:
+    """Return ``start, start + 1, ...`` for each of these runs, end to end."""
+    return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
+
+
+class Rows:
+    """Runs of a flat array, to be copied into the rows of batches."""
+
+    def __init__(self, values: NDArray, lengths: Ids, fill: int) -> None:
+        self._longest, self._fill = int(lengths.max()), fill
+        self._values = np.concatenate([values, np.zeros(self._longest, values.dtype)])
+        self._starts, self._lengths = starts_of(lengths), lengths
+
+    def __getitem__(self, index: int) -> Ids:
+        return self._values[self._starts[index] :][: self._lengths[index]].astype(np.int64)
+
+    def padded(self, ids: Ids, sizes: Ids, widths: Ids) -> Ids:
+        """Return batches of so many rows and columns, flat and end to end.
+
+        Each row is copied at its batch's width, with whatever follows it. Only the excess is then visited again.
+        """
+        starts, lengths, cells = self._starts[ids], self._lengths[ids], np.repeat(widths, sizes)
+        out, windows = np.empty(cells.sum(), np.int64), sliding_window_view(self._values, self._longest)
+        row = at = 0
+        for size, width in zip(sizes.tolist(), widths.tolist(), strict=True):
+            out[at : at + size * width] = windows[starts[row : row + size], :width].ravel()
+            row, at = row + size, at + size * width
+        out[spans(starts_of(cells) + lengths, cells - lengths)] = self._fill
+        return out

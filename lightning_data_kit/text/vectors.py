@@ -1,0 +1,58 @@
+"""Word vectors in the text format of GloVe, word2vec and fastText."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_info
+from numpy.typing import NDArray
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.files import PathLike
+from lightning_data_kit.text.files import text_files
+
+_HEADER = re.compile(r"\s*\d+\s+(\d+)\s*")  # word2vec's count of words and dimensions
+_WORD = re.compile(r"[^ \t]*")  # other white space, such as a no-break space, can be part of a word
+
+
+def read_vectors(
+    path: PathLike, tokens: Sequence[str], encoding: str | None, storage_options: dict[str, Any] | None
+) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    """Return the vector of each token, or zeros, and which tokens have one. Other words' numbers are never parsed."""
+    file, *others = text_files(path, encoding, storage_options)
+    if others or ".bin" in str(file):
+        raise DataError(f"{file} is not one text file of vectors. Name one, saved with binary=False.")
+    wanted = {token: row for row, token in enumerate(tokens)}
+    found = np.zeros(len(tokens), bool)
+    with file.open_text() as stream:
+        lines = ((number, line) for number, line in enumerate(stream, 1) if not line.isspace())
+        first = next(lines, (1, ""))
+        header = _HEADER.fullmatch(first[1])
+        size = int(header[1]) if header else len(first[1].split()) - 1
+        matrix = np.zeros((len(tokens), max(size, 0)), np.float32)
+        for number, line in lines if header else itertools.chain([first], lines):
+            word = _WORD.match(line)[0]  # type: ignore[index]
+            if word not in wanted:
+                continue
+            values = line[len(word) :].split()
+            if len(values) > size and not _are_numbers(values[:1]):
+                continue  # a phrase that starts with the word
+            if len(values) != size or not _are_numbers(values):
+                raise DataError(f"{file} line {number} must be a word and {size} numbers, but is {line[:60]!r}.")
+            row = wanted.pop(word)
+            matrix[row], found[row] = values, True
+    if not found.any():
+        raise DataError(
+            f"{file} has no vector for any of the {len(tokens):,} tokens. It must have a word on each line."
+        )
+    rank_zero_info(f"{file} has vectors for {found.sum():,} of {len(tokens):,} tokens.")
+    return matrix, found
+
+
+def _are_numbers(values: list[str]) -> bool:
+    try:
+        return bool(np.isfinite(np.array(values, np.float32)).all())
+    except ValueError:
+        return False

@@ -1,0 +1,103 @@
+import functools
+import shutil
+
+import pytest
+
+from lightning_data_kit import DataError, LanguageModelDataModule, TextDataModule
+from tests.servers import http_server
+
+TREC = r"(?P<label>\w+):\w+ (?P<text>.*)"
+REVIEWS = [("bad", 0), ("very bad", 0), ("good", 1), ("so good", 1)]
+
+
+def contents(module, split="train"):
+    return [(sample["text"], sample.get("target")) for sample in module.datapipe(split)]
+
+
+@pytest.fixture
+def imdb(tmp_path):
+    files = {
+        "train/neg/0_1.txt": "\ufeffbad\r\n",
+        "train/neg/1 [2].txt": "very bad",
+        "train/pos/0_9.txt": "good",
+        "train/pos/deeper/1": "so good",
+        "train/pos/._0_9.txt": "\0",
+        "train/pos/Thumbs.db": "\0",
+        "train/unsup/0_0.txt": "unlabelled",
+        "train/urls_pos.txt": "a list",
+        "test/pos/0_8.txt": "fine",
+    }
+    for name, text in files.items():
+        (path := tmp_path / "imdb" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+    return tmp_path / "imdb"
+
+
+@pytest.fixture
+def served(tmp_path):
+    """The URL of the test's folder."""
+    with http_server(tmp_path) as server:
+        yield server.url
+
+
+def test_a_folder_for_each_class(imdb):
+    module = TextDataModule(imdb / "train", val=None, test=imdb / "test", predict=imdb / "train/neg")
+    assert (contents(module), module.classes) == (REVIEWS, ["neg", "pos"])
+    assert contents(module, "test") == [("fine", 1)]
+    assert contents(module, "predict") == [("bad", None), ("very bad", None)]
+    assert TextDataModule(imdb / "train", "text", "label", val=None, skip_labels=[]).num_classes == 3
+
+
+def test_a_folder_that_cannot_be_right_is_refused(imdb):
+    with pytest.raises(DataError, match="holds several splits: test, train"):
+        TextDataModule(imdb).setup()
+    (imdb / "train/pos/2.txt").write_bytes("café".encode("latin-1"))
+    with pytest.raises(DataError, match=r"pos/2\.txt .* encoding="):
+        TextDataModule(imdb / "train").setup()
+
+
+@pytest.mark.parametrize(("protocol", "kind"), [("zip", "zip"), ("tar", "tar"), ("tar", "gztar")])
+@pytest.mark.parametrize("remote", [False, True])
+def test_archives_are_read_in_place(imdb, served, protocol, kind, remote):
+    (imdb / "table.csv").write_text("text,label\nbad,neg\nvery bad,neg\ngood,pos\nso good,pos\n")
+    (imdb / "corpus.txt").write_text("a b c\n")
+    archive = shutil.make_archive(str(imdb), kind, imdb.parent, "imdb")
+    if remote:
+        archive = f"{served}/{archive.rpartition('/')[2]}"
+    for inner in ("train", "table.csv"):
+        assert contents(TextDataModule(f"{protocol}://imdb/{inner}::{archive}", "text", "label", val=None)) == REVIEWS
+    module = LanguageModelDataModule(f"{protocol}://imdb/corpus.txt::{archive}", 3, val=None)
+    assert module.vocab.decode(module.batch_at(0, 0).targets[0]) == ["b", "c", "<eos>"]
+
+
+def test_a_folder_of_tables_is_one_table(tmp_path):
+    for part, row in enumerate(["bad,neg", "good,pos"]):
+        (tmp_path / f"part={part}").mkdir()
+        (tmp_path / f"part={part}/rows.csv").write_text(f"text,label\n{row}\n")
+    assert contents(TextDataModule(tmp_path, "text", "label", val=None)) == [("bad", 0), ("good", 1)]
+
+
+def test_lines_that_follow_a_pattern(tmp_path, served):
+    (path := tmp_path / "questions").write_bytes('LOC:city Où, "here" ?\r\n\r\nHUM:ind Who ?'.encode("latin-1"))
+    make = functools.partial(TextDataModule, text="text", target="label", val=None, line_pattern=TREC)
+    assert contents(make(f"{served}/questions", encoding="latin-1")) == [('Où, "here" ?', 1), ("Who ?", 0)]
+    with pytest.raises(DataError, match="questions is not UTF-8"):
+        make(path).setup()
+    path.write_text("HUM:ind Who ?\n\nno label\n")
+    with pytest.raises(DataError, match="questions line 3 does not match"):
+        make(path).setup()
+
+
+def test_a_headerless_file_to_predict_needs_no_target(tmp_path):
+    (tmp_path / "train.tsv").write_text("bad , very\t0\ngood\t1\n")
+    (tmp_path / "new.tsv").write_text("so , so\nfine , yes\n")
+    module = TextDataModule(tmp_path / "train.tsv", "a", "b", column_names=["a", "b"], predict=tmp_path / "new.tsv")
+    assert contents(module, "predict") == [("so , so", None), ("fine , yes", None)]
+
+
+def test_snli_pairs_without_a_gold_label_are_left_out(summary):
+    module = TextDataModule(
+        {"a": list("xyz"), "gold_label": ["neutral", "-", "entailment"]}, "a", "gold_label", val=None
+    )
+    assert contents(module) == [("x", 1), ("z", 0)]
+    assert "1 left out by skip_labels; 2 classes (entailment, neutral)" in summary()

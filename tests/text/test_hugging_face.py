@@ -1,0 +1,53 @@
+import json
+import pickle
+
+import pytest
+import tokenizers
+
+from lightning_data_kit import DataError, LanguageModelDataModule, ResumeError, TextDataModule
+
+TOKENS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "</s>", "play", "##ing", "we", "are"]
+
+
+def word_pieces(tokens=TOKENS):
+    """Return a BERT-like tokenizer that is set to pad."""
+    made = tokenizers.Tokenizer(tokenizers.models.WordPiece({token: index for index, token in enumerate(tokens)}))
+    made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    padding = {"strategy": {"Fixed": 20}, "direction": "Left", "pad_id": 3, "pad_type_id": 0, "pad_token": "[PAD]"}
+    framing = {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]}
+    settings = {**json.loads(made.to_str()), "padding": padding, "post_processor": framing}
+    return tokenizers.Tokenizer.from_str(json.dumps(settings))
+
+
+def test_texts_keep_the_tokenizers_ids(tmp_path):
+    word_pieces().save(str(tmp_path / "tokenizer.json"))
+    for given in (word_pieces(), tmp_path / "tokenizer.json"):
+        module = TextDataModule({"text": ["we are playing", "", "new"]}, tokenizer=given, val=None, shuffle=False)
+        batch = pickle.loads(pickle.dumps(module)).batch_at(0, 0)
+        assert batch.tokens.tolist() == [[1, 7, 8, 5, 6, 2], [1, 2, 3, 3, 3, 3], [1, 0, 2, 3, 3, 3]]
+        assert (batch.lengths.tolist(), module.pad_id, module.vocab.itos) == ([6, 2, 3], 3, TOKENS)
+
+
+def test_pairs_are_cut_inside_the_special_tokens_and_the_tokenizer_is_left_alone():
+    tokenizer, data = word_pieces(), {"a": ["we are playing", "we"], "b": ["play", "are"]}
+    batch = TextDataModule(data, ["a", "b"], tokenizer=tokenizer, max_length=6, val=None, shuffle=False).batch_at(0, 0)
+    assert batch.tokens.tolist() == [[1, 7, 8, 2, 5, 2], [1, 7, 2, 8, 2, 3]]
+    assert batch.segments.tolist() == [[0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 1, 0]]
+    assert tokenizer.to_str() == word_pieces().to_str()
+
+
+def test_a_language_model_gets_the_end_token_after_each_file(tmp_path):
+    (tmp_path / "1.txt").write_text("we are\nplaying\n")
+    (tmp_path / "2.txt").write_text("play")
+    module = LanguageModelDataModule(tmp_path, 6, tokenizer=word_pieces(), val=None)
+    assert module.batch_at(0, 0).targets.tolist() == [[8, 5, 6, 4, 5, 4]]
+    assert module.encode("we play").tolist() == [7, 5]
+
+
+def test_other_ids_are_refused():
+    state = TextDataModule({"text": ["we"]}, tokenizer=word_pieces(), val=None).state_dict()
+    assert state["learned"]["vocab"] is None
+    with pytest.raises(ResumeError, match="another tokenizer"):
+        TextDataModule({"text": ["we"]}, tokenizer=word_pieces([*TOKENS[:-2], "are", "we"])).load_state_dict(state)
+    with pytest.raises(DataError, match="Only one can decide"):
+        TextDataModule({"text": ["we"]}, tokenizer=word_pieces(), min_freq=2)

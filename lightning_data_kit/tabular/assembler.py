@@ -1,6 +1,7 @@
 """Turn a plan's steps into batches of a table."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,12 +15,13 @@ from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.tabular.batch import TabularBatch
-from lightning_data_kit.tabular.disk_order import DiskOrder
+from lightning_data_kit.tabular.orders import DiskOrder
 from lightning_data_kit.tabular.rows import Mapped, Rows
 
-_BYTES_IN_A_JOB = 1 << 22
-_ROWS_IN_A_JOB = 1 << 15
+_BYTES_IN_A_JOB = 1 << 23
+_ROWS_IN_A_JOB = 1 << 16
 _STEPS_IN_A_JOB = 256
+_BYTES_MAPPED = 1 << 28
 
 
 class TableAssembler(Assembler):
@@ -33,39 +35,47 @@ class TableAssembler(Assembler):
         self._rows, self._buffers = rows, BufferPool()
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
-        start, stop = plan.edges(0, 1)[[0, -1]].tolist()
+        if not len(plan):
+            return iter(())
+        start, stop = plan.edges(0, 1).tolist()
         wanted = min(_BYTES_IN_A_JOB // self._rows.row_size, _ROWS_IN_A_JOB) * plan.world_size
-        self.steps_per_job = min(max(wanted // max(stop - start, 1), 1), _STEPS_IN_A_JOB)
-        jobs = super().jobs(plan, rank, epoch, key)
-        return self._reading_ahead(plan.order, start, jobs) if isinstance(plan.order, DiskOrder) else jobs
+        self.steps_per_job = min(max(wanted // (stop - start), 1), _STEPS_IN_A_JOB)
+        return super().jobs(plan, rank, epoch, key)
 
     def load(self, job: Job, arena: Arena) -> Loaded:
-        sizes = np.diff(job.share.offsets).tolist()
+        sizes = [stop - start for start, stop in itertools.pairwise(job.share.offsets.tolist())]
         return Loaded(self._rows.gather(job.share.ids, sizes, self._buffers), sizes, {})
 
-    def _reading_ahead(self, order: DiskOrder, start: int, jobs: Iterator[Job]) -> Iterator[Job]:
-        """Have the disk read whole blocks, one window ahead of the jobs."""
-        arrays = self._rows.arrays
-        mapped = {
-            name: dataclasses.replace(it, scattered=True) for name, it in arrays.items() if isinstance(it, Mapped)
-        }
-        self._rows = dataclasses.replace(self._rows, arrays={**arrays, **mapped})
-        asked = order.window_start(start)
 
-        def read_to(position: int) -> int:
-            stretches = list(order.stretches(asked, position)) if mapped else []
-            if isinstance(order.ids, Mapped):
-                for stretch in stretches:
-                    order.ids.expect(*stretch)
-            for first, last in order.ids.take(np.array(stretches, np.int64).reshape(-1, 2) - [0, 1]).tolist():
-                for array in mapped.values():
-                    array.expect(first, last + 1)
-            return position
+class DiskAssembler(TableAssembler):
+    """For mapped rows that memory may not hold: has the disk read ahead in whole blocks, and lets go of old ones."""
 
-        asked = read_to(start + order.window)
-        for job in jobs:
-            asked = read_to(max(int(job.share.positions[-1]) + order.window, asked))
+    def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
+        order, scattered = plan.order, isinstance(plan.order, DiskOrder)
+        arrays = {name: dataclasses.replace(it, scattered=scattered) for name, it in self._rows.mapped.items()}
+        self._rows = dataclasses.replace(self._rows, arrays=arrays)
+        ids = order.ids if isinstance(order, DiskOrder) else order
+        held = [*arrays.values(), ids] if isinstance(ids, Mapped) else list(arrays.values())
+        release_after = _BYTES_MAPPED // self._rows.row_size * len(order) // len(self.source)
+        asked = released = 0
+        for job in super().jobs(plan, rank, epoch, key):
+            first, last = job.share.positions[[0, -1]].tolist()
+            if isinstance(order, DiskOrder):
+                self._expect(order, asked or order.window_start(first), asked := last + order.window)
+            if first - released > release_after:
+                released = first
+                for array in held:
+                    array.release()
             yield job
+
+    def _expect(self, order: DiskOrder, start: int, stop: int) -> None:
+        stretches = list(order.stretches(start, stop))
+        if isinstance(order.ids, Mapped):
+            for stretch in stretches:
+                order.ids.expect(*stretch)
+        for first, last in order.ids.take(np.array(stretches, np.int64).reshape(-1, 2) - [0, 1]).tolist():
+            for array in self._rows.mapped.values():
+                array.expect(first, last + 1)
 
 
 class RowAssembler(Assembler):

@@ -1,8 +1,11 @@
 """The DataModule for tables."""
 
+import dataclasses
 import functools
+import weakref
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
@@ -18,9 +21,9 @@ from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.tables import TableData, cells
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular import assembler
-from lightning_data_kit.tabular.disk_order import DiskOrder
 from lightning_data_kit.tabular.encoder import TabularEncoder
 from lightning_data_kit.tabular.fitting import Fitting, Settings, listed, task_for
+from lightning_data_kit.tabular.orders import DECK_SIZES, Deck, DiskOrder
 from lightning_data_kit.tabular.rows import Mapped, Rows
 from lightning_data_kit.tabular.shelf import key_of
 from lightning_data_kit.tabular.source import TableSource
@@ -31,6 +34,8 @@ LARGE_FROM = 1 << 28
 CELLS_IN_A_BLOCK = 1 << 15
 
 _IDS_AT_ONCE = 1 << 16
+
+T = TypeVar("T")
 
 
 class TabularDataModule(DataModule):
@@ -100,15 +105,12 @@ class TabularDataModule(DataModule):
             classes,
             label_map,
         )
-        self._decoded: tuple[State, TabularEncoder] | None = None
-        self._derived: dict[Any, tuple[Any, Any, Any]] = {}
+        self._derived: dict[str, tuple[object, Any]] = {}
 
     @property
     def encoder(self) -> TabularEncoder:
         """What is fitted to the training rows, or a checkpoint's. It saves to a file and encodes for serving."""
-        if self._decoded is None or self._decoded[0] is not self._learned:
-            self._decoded = self._learned, TabularEncoder.from_state(self._learned["encoder"])
-        return self._decoded[1]
+        return self._kept("encoder", self._learned, lambda: TabularEncoder.from_state(self._learned["encoder"]))
 
     @property
     def num_numeric(self) -> int:
@@ -147,7 +149,13 @@ class TabularDataModule(DataModule):
 
     def read(self, data: Any) -> Source:
         """Read a table. An override may return a DataFrame, or anything else that ``data`` can be."""
-        table = TableData(data, self.storage_options, self._options)
+        options = self._options
+        if options.column_names and data is self.predict:  # such a file may lack the target
+            targets = {str(name).strip().casefold() for name in listed(self._settings.target)}
+            others = tuple(name for name in options.column_names if name.casefold() not in targets)
+            if len(TableData(data, self.storage_options, options).first_row()) == len(others):
+                options = dataclasses.replace(options, column_names=others)
+        table = TableData(data, self.storage_options, options)
         return TableSource(table, self._missing, self.cache, functools.partial(_labels, self._settings))
 
     def collate(self, samples: list[Any]) -> Any:
@@ -174,9 +182,10 @@ class TabularDataModule(DataModule):
             (self._settings, splitters, probe(ids)),
             lambda: Fitting(source, _members(ids, len(source)), self._settings, splitters).encoder().state(),
         )
-        self._decoded = {"encoder": state}, TabularEncoder.from_state(state)
-        rank_zero_info(f"{source.origin}: {len(source):,} rows, {len(ids):,} for training\n{self._decoded[1]}")
-        return self._decoded[0]
+        rank_zero_info(
+            f"{source.origin}: {len(source):,} rows, {len(ids):,} for training\n{TabularEncoder.from_state(state)}"
+        )
+        return {"encoder": state}
 
     def _adopt(self, learned: State) -> None:
         if "encoder" not in learned:
@@ -191,22 +200,24 @@ class TabularDataModule(DataModule):
         super()._adopt(learned)
 
     def _assembler(self, recipe: Recipe) -> Assembler:
-        source = recipe.part.source
-        split = next(split for split, known in self._sources.items() if known is source)
+        split = recipe.split if self._parts.is_separate(recipe.split) else "train"
         if recipe.training and self._parts.is_separate("val"):
             self._rows("val")  # a fault in it should not wait for the end of the first epoch
-        by_row = recipe.steps or self._overrides("collate", TabularDataModule)
-        return (assembler.RowAssembler if by_row else assembler.TableAssembler)(recipe, self._rows(split))
+        rows = self._rows(split)
+        if recipe.steps or self._overrides("collate", TabularDataModule):
+            return assembler.RowAssembler(recipe, rows)
+        on_disk = rows.mapped and _cells(recipe.part) >= LARGE_FROM
+        return (assembler.DiskAssembler if on_disk else assembler.TableAssembler)(recipe, rows)
 
     def _training_order(self, part: Part, epoch: int, key: int, size: int) -> Order | Batches:
-        if not _is_large(part) or self.sampler is not None or self.shuffle == "global":
-            return super()._training_order(part, epoch, key, size)
-        block = max(CELLS_IN_A_BLOCK // len(self._table("train")[0].column_names), 1)
-        return (
-            DiskOrder(self._in_file_order(part, scattered=True), block, key)
-            if self.shuffle
-            else self._in_file_order(part)
-        )
+        if self.sampler is None and not self.shuffle:
+            return self._in_file_order(part)
+        if self.sampler is None and self.shuffle != "global" and _cells(part) >= LARGE_FROM:
+            block = max(CELLS_IN_A_BLOCK * len(part.source) // _cells(part), 1)
+            return DiskOrder(self._in_file_order(part, scattered=True), block, key)
+        if self.sampler is None and len(part.ids) in DECK_SIZES:
+            return self._kept("deck", part.ids, lambda: Deck(part.ids)).shuffled(key)
+        return super()._training_order(part, epoch, key, size)
 
     def _evaluation_order(self, part: Part, size: int, world_size: int) -> Order | Batches:
         return self._in_file_order(part)
@@ -216,13 +227,21 @@ class TabularDataModule(DataModule):
         assert isinstance(source, TableSource)
         return source, ids
 
+    def _kept(self, name: str, basis: object, build: Callable[[], T]) -> T:
+        """Return what was built under a name, unless the object that it follows from has been replaced."""
+        if name not in self._derived or self._derived[name][0] is not basis:
+            self._derived[name] = basis, build()
+        return self._derived[name][1]
+
     def _rows(self, split: str) -> Rows:
-        """Return the encoded rows of the source that a split was read from, for as long as neither changes."""
-        source, encoder = self._table(split)[0], self.encoder
-        kept = self._derived.get(split)
-        if kept is None or kept[0] is not source or kept[1] is not encoder:
-            self._derived[split] = kept = source, encoder, encoder.rows(source, labelled=split != "predict")
-        return kept[2]
+        """Return the encoded rows of the whole source that a split was read from."""
+        source = self._table(split)[0]
+        by_encoder: weakref.WeakKeyDictionary[TableSource, Rows] = self._kept(
+            split, self.encoder, weakref.WeakKeyDictionary
+        )
+        if source not in by_encoder:
+            by_encoder[source] = self.encoder.rows(source, labelled=split != "predict")
+        return by_encoder[source]
 
     def _in_file_order(self, part: Part, scattered: bool = False) -> Order:
         """Return a split's ids in rising order. Those of a very long table come from a permutation, and are not."""
@@ -243,8 +262,9 @@ class TabularDataModule(DataModule):
         return Mapped(folder / "ids", (len(ids),), np.dtype(np.int64), scattered)
 
 
-def _is_large(part: Part) -> bool:
-    return isinstance(part.source, TableSource) and len(part.source) * len(part.source.column_names) >= LARGE_FROM
+def _cells(part: Part) -> int:
+    assert isinstance(part.source, TableSource)
+    return len(part.source) * len(part.source.column_names)
 
 
 def _members(ids: Order, length: int) -> NDArray[np.bool_]:

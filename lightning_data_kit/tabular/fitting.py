@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.arguments import check_choice, check_count
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import keyed, uniform
 from lightning_data_kit.tabular import targets
@@ -47,15 +48,10 @@ class Settings:
     label_map: Mapping[Any, Any] | None
 
     def __post_init__(self) -> None:
-        for name, allowed in {
-            "task": (None, "classification", "regression"),
-            "scale": ("standard", "robust", "quantile", None),
-            "encode": ("codes", "one_hot"),
-        }.items():
-            if getattr(self, name) not in allowed:
-                raise DataError(f"{name}={getattr(self, name)!r} must be one of {', '.join(map(repr, allowed))}.")
-        if self.min_count is not None and self.min_count < 1:
-            raise DataError(f"min_count={self.min_count!r} must be a whole number from 1 up.")
+        check_choice("task", self.task, ("classification", "regression", None))
+        check_choice("scale", self.scale, ("standard", "robust", "quantile", None))
+        check_choice("encode", self.encode, ("codes", "one_hot"))
+        check_count("min_count", self.min_count)
         if self.classes is not None and (len(listed(self.target)) != 1 or self.task == "regression"):
             raise DataError("classes= is for one target with task='classification'.")
 
@@ -94,10 +90,10 @@ class Fitting:
     def encoder(self) -> TabularEncoder:
         """Fit every column."""
         source, settings, roles = self._source, self._settings, self._roles()
-        fitted_targets = [self._target(source.find(name)) for name in listed(settings.target)]
         names = [name for name in source.column_names if roles.get(name) not in ("target", "weight")]
         self._sampled  # noqa: B018  (once, before the threads)
         fitted = for_columns(lambda name: self._column(name, roles.get(name)), names, len(source))
+        fitted_targets = [self._target(source.find(name)) for name in listed(settings.target)]
         left_out = {name: why for name, why in zip(names, fitted, strict=True) if isinstance(why, str)}
         if len(left_out) == len(names):
             reasons = "".join(f"\n  {name}: {why}" for name, why in left_out.items())
@@ -133,7 +129,7 @@ class Fitting:
     def _column(self, name: str, role: str | None) -> NumberColumn | CategoryColumn | str:
         """Fit a column, or say why it is left out."""
         kind = {"dates": "date"}.get(role, role) if role else kind_of(self._source, name)
-        reasons = {"drop": "dropped", "split": "decides the splits", "nested": "lists", "empty": "empty"}
+        reasons = {"drop": "dropped", "split": "decides the splits", "nested": "lists or bytes", "empty": "empty"}
         if kind in reasons:
             return reasons[kind]
         return self._categories(name, bool(role)) if kind == "categorical" else self._numbers(name, kind, bool(role))

@@ -20,8 +20,8 @@ _MANY_NUMBERS = 10
 _DATE_SHARE = 0.6
 _LOOKED_AT = 1 << 10  # distinct words of each part that are matched against patterns
 _DECORATED = r"^[(+-]?[$€£¥]? ?-?\d[\d.,]*( ?[%$€£)-]| [A-Za-z°µ/²³]{1,5}|[a-z°µ/]{1,5})?$"
-_ID_WORDS = {"id", "uid", "uuid", "guid", "identifier"}
-_ID_NAMES = re.compile(rf"index|idx|key|pk|no|nr|row( ?(id|no|num|number))?|{UNNAMED[:-1]} \d+|.+ (key|idx|no|nr)")
+_ID = re.compile(rf".*id|id .+|.*identifier|(.+ )?(idx|key|pk|no|nr)|index|row( ?(no|num|number))?|{UNNAMED[:-1]} \d+")
+_NO_ID = re.compile(r".*(paid|acid|humid|valid|liquid|solid|fluid|lipid|grid|covid|hybrid|\b(bid|mid|aid|kid))")
 
 
 def kind_of(source: TableSource, name: str) -> Kind:
@@ -33,7 +33,7 @@ def kind_of(source: TableSource, name: str) -> Kind:
         return "categorical"
     rows: Counter[str] = Counter()
     words: set[str] = set()
-    numbers: set[float] = set()
+    numbers: set[str] = set()
     for part in source.parts:
         column = source.array(part, name)
         if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
@@ -43,28 +43,26 @@ def kind_of(source: TableSource, name: str) -> Kind:
         if pa.types.is_boolean(column.type):
             rows["boolean"] += len(column) - column.null_count
         elif pa.types.is_dictionary(column.type):
-            if cells.has_padded_integer(column.dictionary) and not rows["date"]:
+            if cells.has_padded_integer(column.dictionary):
                 return "categorical"
-            if _tally(source, part, name, rows, words, numbers):
-                return "categorical"
+            _tally(source, part, name, rows, words, numbers)
         elif pa.types.is_time(column.type):
             return "categorical"
         else:
             rows["number"] += len(column) - column.null_count
             if len(numbers) <= _MANY_NUMBERS:
-                numbers.update(cells.as_numbers(column[:_LOOKED_AT], ".")[0].round(9).astype(str))
+                numbers.update(cells.as_text(column[:_LOOKED_AT]).drop_null().to_pylist())
     return _verdict(rows, words, len(numbers))
 
 
 def is_named_like_id(name: str) -> bool:
     """Tell whether a column's name says that it numbers the rows."""
-    words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-    glued = re.search(r"(user|customer|client|passenger|patient|order|record|sample|item|product)id$", "".join(words))
-    return bool(glued or _ID_WORDS & {*words[:1], *words[-1:]} or _ID_NAMES.fullmatch(" ".join(words)))
+    words = " ".join(re.findall(r"[a-z]+|\d+", name.casefold()))
+    return bool(_ID.fullmatch(words) and not _NO_ID.fullmatch(words))
 
 
-def _tally(source: TableSource, part: int, name: str, rows: Counter[str], words: set[str], numbers: set) -> bool:
-    """Count a part's rows by what they look like. Return ``True`` if there is no doubt that they are words."""
+def _tally(source: TableSource, part: int, name: str, rows: Counter[str], words: set[str], numbers: set[str]) -> None:
+    """Count a part's rows by what they look like. Note some of its words and numbers."""
     distinct, codes = source.words(part, name)
     counts = np.bincount(codes, minlength=len(distinct))
     text = cells.without(cells.as_text(distinct), (), gap_words=True)
@@ -81,7 +79,6 @@ def _tally(source: TableSource, part: int, name: str, rows: Counter[str], words:
         rows[look] += round(weight[found].sum())
         if look in ("number", "word") and len(kept := numbers if look == "number" else words) < _LOOKED_AT:
             kept.update(text.filter(found).to_pylist())
-    return False
 
 
 def _verdict(rows: Counter[str], words: set[str], distinct_numbers: int) -> Kind:

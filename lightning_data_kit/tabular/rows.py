@@ -6,6 +6,7 @@ import itertools
 import math
 import mmap
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.batch import Packed
 from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.devices import to_device
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.shelf import key_of
@@ -63,6 +65,11 @@ class Mapped:
     def take(self, positions: Ids, /) -> NDArray:
         """Return the rows at these positions."""
         return self.array.take(positions, axis=0)
+
+    def release(self) -> None:
+        """Stop counting the pages that have been read as this process's memory. The system may still keep them."""
+        if "_map" in vars(self) and hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)
 
     def expect(self, first: int, stop: int) -> None:
         """Have the system start reading these rows."""
@@ -112,18 +119,38 @@ class Rows:
         return cls({name: Mapped(folder / name, *shape) for name, shape in shapes.items()}, one_hot)
 
     @property
+    def mapped(self) -> dict[str, Mapped]:
+        """The arrays if they are on disk, or else none."""
+        return {name: array for name, array in self.arrays.items() if isinstance(array, Mapped)}
+
+    @functools.cached_property
     def row_size(self) -> int:
         """About how many bytes a row takes in a batch."""
         return 8 + 4 * (sum(self.one_hot or ()) + sum(math.prod(array.shape[1:]) for array in self.arrays.values()))
 
     def gather(self, ids: Ids, sizes: list[int], buffers: BufferPool) -> "Gathered":
         """Copy these rows out, as steps of these sizes."""
-        taken = {}
-        for name, held in self.arrays.items():
-            array = held.array if isinstance(held, Mapped) else held
-            out = buffers.empty((len(ids), *array.shape[1:]), array.dtype)
-            taken[name] = array.take(ids, axis=0, out=out, mode="clip")  # "raise" would copy twice
-        return Gathered({"ids": ids, **taken}, sizes, self.one_hot)
+        taken = {"ids": torch.from_numpy(ids)}
+        for name, array, tensor in self._opened:
+            shape = (len(ids), *array.shape[1:])
+            if name == "numeric":  # NumPy is faster for narrow rows, and torch, with its threads, for wide ones
+                out = torch.from_numpy(buffers.empty(shape, np.float32))
+                taken[name] = torch.index_select(tensor, 0, taken["ids"], out=out)
+            elif array.dtype == np.float32:
+                taken[name] = torch.from_numpy(array.take(ids, axis=0, mode="clip"))
+            else:
+                out = torch.from_numpy(buffers.empty(shape, np.int64))
+                taken[name] = out.copy_(torch.from_numpy(array.take(ids, axis=0, mode="clip")))
+        return Gathered(taken, sizes, self.one_hot)
+
+    @functools.cached_property
+    def _opened(self) -> list[tuple[str, NDArray, torch.Tensor]]:
+        arrays = {name: held.array if isinstance(held, Mapped) else held for name, held in self.arrays.items()}
+        with warnings.catch_warnings(action="ignore"):  # that a mapped array is read-only
+            return [(name, array, torch.from_numpy(array)) for name, array in arrays.items()]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.arrays, self.one_hot)
 
     def batch(self, ids: Ids) -> TabularBatch:
         """Return these rows as one batch."""
@@ -135,18 +162,17 @@ class Rows:
 class Gathered(Packed):
     """The rows of several steps. They move to the device together, and each batch is a view of them."""
 
-    arrays: dict[str, NDArray]
+    tensors: dict[str, torch.Tensor]
     sizes: list[int]
     one_hot: Sequence[int] | None
 
     def unpack(self, device: torch.device, buffers: BufferPool) -> list[TabularBatch]:
-        tensors = {}
-        for name, array in self.arrays.items():
-            tensor = torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
-            tensors[name] = tensor if array.dtype == np.float32 else tensor.long()
+        tensors = self.tensors
+        if device != _CPU:
+            tensors = {name: to_device(tensor, device) for name, tensor in tensors.items()}
         if self.one_hot:
             numeric, codes = tensors["numeric"], tensors["categorical"]
-            starts = torch.tensor(np.cumsum([numeric.shape[1], *self.one_hot[:-1]]), device=device)
+            starts = to_device(np.cumsum([numeric.shape[1], *self.one_hot[:-1]]), device)
             wide = torch.nn.functional.pad(numeric, (0, sum(self.one_hot)))
             tensors |= {"numeric": wide.scatter_(1, codes + starts, 1.0), "categorical": codes[:, :0]}
         # "Unsafe" views count their changes apart, so that changing one batch in place does not upset autograd's

@@ -69,7 +69,7 @@ class Shelf:
             if self._cache is False:
                 self._root = Path(tempfile.mkdtemp(prefix="lightning_data_kit-"))
                 weakref.finalize(self, _remove, self._root, os.getpid())
-            elif self._cache is True or self._cache == "auto":
+            elif self._cache in (True, "auto", "folder"):
                 self._root = cache_folder("tables")
             else:
                 self._root = Path(self._cache, "lightning_data_kit-tables").expanduser().absolute()

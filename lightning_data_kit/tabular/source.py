@@ -186,7 +186,9 @@ class TableSource:
 
 
 def canonical(words: pa.Array) -> pa.Array:
-    """Spell alike what programs spell differently: 3.0 as 3, and TRUE as True."""
+    """Spell alike what programs spell differently: 3.0 as 3, TRUE as True, and the forms of accents and spaces."""
+    if cells.characters(words).max(initial=0) > 127:
+        words = pa.array(words.to_pandas().str.normalize("NFC").str.replace("\N{NO-BREAK SPACE}", " "), pa.string())
     for pattern, spelling in ((r"^(-?\d+)\.0$", r"\1"), ("^(true|TRUE)$", "True"), ("^(false|FALSE)$", "False")):
         words = pc.replace_substring_regex(words, pattern, spelling)
     return words

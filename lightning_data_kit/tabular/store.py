@@ -84,7 +84,7 @@ class Store:
     def _compact_parts(self, data: TableData, missing: Sequence[str], as_text: str | None) -> Iterator[dict[str, Any]]:
         for table in data.parts(CELLS_IN_A_PART):
             names = [name for name in table.names if as_text in (None, name)]
-            self.names += [name for name in names if name not in set(self.names)] if names != self.names else []
+            self.names = list(dict.fromkeys(self.names + names))
             self.runs.append(table.runs)
             yield dict(zip(names, self._compact(table, names, missing, bool(as_text)), strict=True))
 

@@ -133,6 +133,13 @@ def class_target(
         found.update(labels.filter(np.bincount(rows, minlength=len(labels)) > 0).to_pylist())
         if len(found) > _MOST_CLASSES:
             raise DataError(f"The target {name!r} has over {_MOST_CLASSES:,} labels. Is it task='regression'?")
+    spellings: dict[str, str] = {}
+    for label in sorted(found):
+        if len(label) > 1 and (other := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
+            raise DataError(
+                f"The target {name!r} has both {other!r} and {label!r}. If they are one class, pass "
+                f"label_map={{{label!r}: {other!r}}}. If not, list the classes with classes=[...]."
+            )
     return ClassTarget(name, sorted(_typed(list(found)) or found), renamed)
 
 

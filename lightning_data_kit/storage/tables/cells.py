@@ -25,7 +25,7 @@ _EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 def _number_pattern(mark: str) -> str:
     other = "," if mark == "." else r"\."
     grouped = rf"[1-9]\d{{0,2}}([{other} '\x{{a0}}\x{{202f}}]\d{{3}})+"
-    return rf"^[+-]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
+    return rf"^[+\x{{2212}}-]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
 
 
 def is_text(kind: pa.DataType) -> bool:

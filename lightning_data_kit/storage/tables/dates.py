@@ -1,7 +1,6 @@
 """Columns of cells as dates and times."""
 
 import contextlib
-import re
 import warnings
 
 import numpy as np
@@ -12,15 +11,15 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.storage.tables import cells
 
-_MOST_FORMATS = 6
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _TIME = r"(,?[T ] *\d{1,2}:\d\d.*)?$"
 _YEAR_LAST = r"^(\d{1,2})([./-])(\d{1,2})[./-](\d{4}|\d\d)\b"
 _DATE = (
     rf"^((1[6-9]|2[0-2])\d\d[./-]\d\d?[./-]\d\d?|[0-3]?\d[./-][0-3]?\d[./-]\d{{4}}|[0-3]?\d/[0-3]?\d/\d\d"
-    rf"|[0-3]\d[.-][0-3]\d[.-]\d\d|\d\d?[ -]{_MONTH}[ -]\d{{4}}|{_MONTH} \d\d?,? \d{{4}}){_TIME}"
+    rf"|[0-3]\d\.[0-3]\d\.\d\d|\d\d?[ -]{_MONTH}[ -](\d\d){{1,2}}|{_MONTH} \d\d?,? \d{{4}}){_TIME}"
 )
-_ZONE = r"(:\d\d(\.\d{1,6})?)\d* ?(Z|UTC|GMT|[+-]\d\d(:?\d\d)?)?$"
+_SHORT = rf"^(\d{{4}}([./-]?\d\d){{0,2}}|{_MONTH} \d{{4}}|\d{{4}}-{_MONTH}-\d\d?){_TIME}"  # dates only on request
+_NO_SUCH_MONTH = r"^\d{4}[./-]?(1[3-9]|[2-9]\d)"
 
 
 def is_date(kind: pa.DataType) -> bool:
@@ -44,37 +43,32 @@ def day_orders(text: pa.Array) -> set[bool | None]:
 
 
 def as_seconds(column: pa.Array, dayfirst: bool | None) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Return a column as seconds since 1970 on the local clock, NaN for gaps, and the rows that cannot be read."""
+    """Return a column as seconds since 1970, NaN for gaps, and the rows that cannot be read. Zones become UTC."""
     unread = np.empty(0, np.int64)
     if not is_date(column.type):
         text = cells.without(cells.as_text(column), (), gap_words=True)
         column = _parsed(text, dayfirst)
         unread = np.flatnonzero(np.asarray(pc.and_(column.is_null(), text.is_valid())))
-    elif getattr(column.type, "tz", None):
-        column = pc.local_timestamp(column)
     moments = column.cast(pa.timestamp("us"), safe=False).to_numpy(zero_copy_only=False)
     return (moments - np.datetime64(0, "us")) / np.timedelta64(1, "s"), unread
 
 
 def _parsed(text: pa.Array, dayfirst: bool | None) -> pa.Array:
-    with contextlib.suppress(pa.ArrowInvalid):
-        text[:16].cast(pa.timestamp("us"))
-        return text.cast(pa.timestamp("us"))
-    text = pc.replace_substring_regex(text, _ZONE, r"\1")
+    for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
+        with contextlib.suppress(pa.ArrowInvalid):
+            text[:16].cast(kind)
+            return text.cast(kind)
     text = pc.replace_substring_regex(text, _YEAR_LAST, r"\4-\3-\1" if dayfirst else r"\4-\1-\3")
+    text = pc.replace_substring_regex(text, rf"^(\d\d?)[ -]({_MONTH})[ -](\d\d)\b", r"\3-\2-\1")
     for century, years in (("19", "69|[7-9]\\d"), ("20", "\\d\\d")):
-        text = pc.replace_substring_regex(text, rf"^(({years})-\d\d?-\d\d?\b)", rf"{century}\1")
-    left = text.to_pandas().dropna()
+        text = pc.replace_substring_regex(text, rf"^(({years})-\w+-\d\d?\b)", rf"{century}\1")
+    known = (looks_like_date(text) | cells.matching(text, _SHORT)) & ~cells.matching(text, _NO_SUCH_MONTH)
+    left = text.to_pandas()[known]
+    with warnings.catch_warnings(action="ignore"):
+        usual = pd.tseries.api.guess_datetime_format(left.iloc[0]) if len(left) else None
     moments = np.full(len(text), "NaT", "datetime64[us]")
-    for _ in range(_MOST_FORMATS):
-        if not len(left):
-            break
-        with warnings.catch_warnings(action="ignore"):
-            form = pd.tseries.api.guess_datetime_format(left.iloc[0])
-        if form and "%Y" in form and not re.search("%[zZ]|%Y.%d", form):
-            found = pd.to_datetime(left, format=form, errors="coerce").dropna()
-            moments[found.index] = found.to_numpy()
-            left = left.drop(found.index.union(left.index[:1]))
-        else:
-            left = left.iloc[1:]
+    for form in filter(None, [usual, "mixed"]):  # one format is much faster than finding each cell's own
+        found = pd.to_datetime(left, format=form, errors="coerce", utc=True).dropna()
+        moments[found.index] = found.dt.tz_localize(None).to_numpy()
+        left = left.drop(found.index)
     return pa.array(moments, from_pandas=True)

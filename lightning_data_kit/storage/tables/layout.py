@@ -38,7 +38,7 @@ class Layout(NamedTuple):
 
 def top_row(rows: Sequence[Row], options: ReadOptions) -> int:
     """Return the place of the header, or of the first data row of a file without one, below any title."""
-    if options.skiprows is not None and 1 in options.skipped_lines | {options.skiprows == 0}:
+    if isinstance(options.skiprows, int):
         return 0
     width = Counter(len(row.cells) for row in reversed(rows)).most_common(1)[0][0]
     notes = (width > 1 and (len(row) == 1 or (len(row) < width and row[0].startswith("#"))) for _, row in rows)

@@ -53,8 +53,7 @@ def first_row(
     read_options: Mapping[str, Any] | None = None,
 ) -> list[str]:
     """Return the cells that would be taken as the header. They may be empty or repeated."""
-    table = TableData(data, storage_options, ReadOptions.of(encoding, None, read_options))
-    return table.files[0].first_row() if table.files else next(table.blocks()).names
+    return TableData(data, storage_options, ReadOptions.of(encoding, None, read_options)).first_row()
 
 
 class InMemory:
@@ -86,18 +85,19 @@ class TableData:
             arrow = _named(_exported(data), InMemory())
             self._table = Table(arrow, [Run(InMemory(), 0, len(arrow), options.decimal or "point")])  # type: ignore[arg-type]
 
+    def first_row(self) -> list[str]:
+        """Return the cells that would be taken as the header."""
+        return self.files[0].first_row() if self.files else self._table.names
+
     def blocks(self) -> Iterator[Table]:
         """Yield the rows in order, a few megabytes of a file at a time."""
         if not self.files:
             yield self._table
-        known: dict[str, str] = {}
+        names: list[str] = []
         for file in self.files:
             for block in _without_footer(file):
-                if not known:
-                    known = {name: name for name in block.names}
-                elif file is not self.files[0] and block.names != list(known):
-                    block = _like(block, list(known), self.files[0])
-                yield block
+                names = names or block.names
+                yield block if block.names == names else _like(block, names, self.files[0])
 
     def parts(self, cells_each: int) -> Iterator[Table]:
         """Yield parts of about so many cells, cut at the same rows whatever the format and the number of files."""
@@ -150,7 +150,10 @@ def _without_footer(file: TableFile) -> Iterator[Table]:
 def _like(block: Table, names: list[str], first: TableFile) -> Table:
     """Give a later file's columns the spelling that the first file has."""
     folded = {name.casefold(): name for name in names}
-    own = [name if name in names else folded.get(name.casefold(), name) for name in block.names]
+    own = [
+        name if name in names or folded.get(name.casefold()) in block.names else folded.get(name.casefold(), name)
+        for name in block.names
+    ]
     if (different := set(own) ^ set(names)) and not isinstance(first, JsonFile):
         raise DataError(
             f"{block.runs[0].origin} and {first} are not parts of one table: only one of them has "

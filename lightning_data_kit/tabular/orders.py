@@ -1,4 +1,4 @@
-"""The order of an epoch over more rows than memory may hold."""
+"""The orders of an epoch that suit a small table, and one with more rows than memory may hold."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,6 +9,28 @@ from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids, Order, listed, permutation
 
 BLOCKS_IN_A_WINDOW = 2048
+DECK_SIZES = range(1 << 9, 1 << 18)
+
+
+class Deck:
+    """Shuffles a small split several times faster than `shuffled`, which would take longer than copying its rows.
+
+    One fixed permutation is applied three times, each time after cutting the deck at a place that the key decides.
+    """
+
+    def __init__(self, ids: Order) -> None:
+        self._length = len(ids)
+        self._riffle = np.tile(listed(permutation(len(ids), derive("deck"))), 2)
+        self._dealt = ids.take(self._riffle)
+
+    def shuffled(self, key: int) -> Ids:
+        """Return the ids in a random order that depends on the key alone."""
+        key, cut = divmod(key, self._length)
+        order = self._riffle[cut : cut + self._length]
+        for riffle in (self._riffle, self._dealt):
+            key, cut = divmod(key, self._length)
+            order = riffle[cut:].take(order, mode="clip")
+        return order
 
 
 class DiskOrder:

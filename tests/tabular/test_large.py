@@ -1,0 +1,148 @@
+"""Tables that are kept on disk, with the sizes at which that begins turned down."""
+
+import functools
+import gc
+import pickle
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lightning_data_kit import DataError, TabularDataModule
+from lightning_data_kit.engine import splitting
+from lightning_data_kit.order.orders import Span, listed
+from lightning_data_kit.tabular import assembler, datamodule, fitting, orders, shelf, store
+from lightning_data_kit.testing import check_datamodule, run_ranks
+
+
+def turn_down(set_attribute=setattr):
+    for module, name, value in [
+        (store, "CELLS_IN_A_PART", 1),  # parts of 1,024 rows
+        (store, "PARTS_IN_MEMORY", 1),
+        (datamodule, "LARGE_FROM", 1000),
+        (datamodule, "CELLS_IN_A_BLOCK", 100),
+        (orders, "BLOCKS_IN_A_WINDOW", 16),
+        (assembler, "_ROWS_IN_A_JOB", 500),
+        (assembler, "_BYTES_MAPPED", 10_000),
+        (splitting, "_STORED_UP_TO", 1000),
+    ]:
+        set_attribute(module, name, value)
+
+
+@pytest.fixture(autouse=True)
+def small_is_large(monkeypatch):
+    turn_down(monkeypatch.setattr)
+
+
+def folders(cache):
+    return sorted(path for path in cache.glob("*/*") if path.is_dir())
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet"])
+def test_a_table_on_disk_gives_the_batches_of_one_in_memory(people, tmp_path, form):
+    frame, path = people(3500), tmp_path / f"people.{form}"
+    getattr(frame, f"to_{form}")(path, index=False)
+    on_disk = TabularDataModule(path, "bought", cache=tmp_path / "cache", scale="robust", batch_size=100)
+    in_memory = TabularDataModule(frame, "bought", scale="robust", batch_size=100)
+    for split in ("train", "val"):
+        for got, expected in zip(on_disk.loader(split), in_memory.loader(split), strict=True):
+            assert all(map(torch.equal, [*got, got.ids], [*expected, expected.ids]))
+    assert (folders(tmp_path / "cache")[0].parent / on_disk._source("train").store.key / "cells").exists()
+    assert len(pickle.dumps(on_disk.train_dataloader()._assembler)) < 3500 * 4 * on_disk.num_numeric / 2
+
+
+def test_the_contract(people, tmp_path):
+    people(1100)[["age", "country", "bought"]].to_csv(path := tmp_path / "people.csv")
+
+    def make(**arguments):
+        turn_down()  # in each rank's process too
+        return TabularDataModule(path, "bought", **arguments)
+
+    check_datamodule(make, global_batch_size=64, world_sizes=(2,))
+
+
+def test_fitting_in_parts_and_from_a_sample_is_close_to_exact(monkeypatch):
+    monkeypatch.setattr(fitting, "MOST_SAMPLED", 2000)
+    values = np.sort(np.random.default_rng(0).normal(1e9, 3, 20_000))
+    scaling = TabularDataModule(pd.DataFrame({"x": values}), val=None).encoder.numbers[0].scaling
+    assert (scaling.center, scaling.spread) == pytest.approx((values.mean(), values.std()), rel=1e-7)
+    assert 0 < abs(scaling.fill - np.median(values)) < 0.25
+
+
+def test_what_only_a_late_part_shows_counts_for_the_whole_column(from_csv, whole):
+    frame = pd.DataFrame({"code": ["1.10", "1.1"] * 1500 + ["007"] * 2, "size": [*range(3001), "tall"]})
+    with pytest.raises(DataError, match="line 3003: 'tall'"):
+        from_csv(frame).setup("fit")
+    assert whole(from_csv(frame, missing="tall")).categorical[[0, 1, -1], 0].tolist() == [3, 2, 1]
+
+
+def test_ranks_share_one_copy_and_a_changed_file_is_read_again(people, tmp_path):
+    people(2500).to_csv(path := tmp_path / "people.csv")
+    make = functools.partial(TabularDataModule, path, "bought", cache=tmp_path / "cache")
+
+    def first_batch():
+        turn_down()
+        return next(iter(make().train_dataloader())).numeric
+
+    first, second = run_ranks(first_batch, 2)
+    assert torch.equal(first, second)
+    written = {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").glob("*/*/*")}
+    assert len(folders(tmp_path / "cache")) == 4  # the cells, the encoder, the training ids and the encoded rows
+    assert torch.equal(first_batch(), first)
+    assert written == {file: file.stat().st_mtime_ns for file in (tmp_path / "cache").glob("*/*/*")}
+    people(2500, seed=1).to_csv(path)
+    assert not torch.equal(first_batch(), first)
+
+
+def test_a_shelf_keeps_nothing_half_made_and_prunes_only_what_is_old(tmp_path, monkeypatch):
+    def fill(folder):
+        (folder / "a").write_text("a")
+
+    def fail(folder):
+        fill(folder)
+        raise OSError("No space left on device")
+
+    kept = shelf.Shelf(tmp_path)
+    with pytest.raises(DataError, match="more room"):
+        kept.get("key", fail)
+    assert not folders(tmp_path)
+    monkeypatch.setattr(shelf, "_SHARE_OF_DISK", 0)
+    kept.get("first", fill), kept.get("second", fill)
+    assert len(folders(tmp_path)) == 2
+    monkeypatch.setattr(time, "time", lambda now=time.time(): now + 10**6)
+    assert [kept.get("third", fill)] == folders(tmp_path)
+
+
+def test_without_a_cache_nothing_is_left(from_csv, people, whole):
+    module = from_csv(people(2500), cache=False)
+    assert len(whole(module).ids) == 2500
+    folder = Path(module._source("train").store._folder)
+    del module
+    gc.collect()
+    assert not folder.parent.exists()
+
+
+@given(st.integers(1, 3000), st.integers(1, 40), st.integers(0, 2**64 - 1))
+def test_a_disk_order_is_a_permutation_whose_windows_are_announced(length, block, key):
+    order = orders.DiskOrder(Span(0, length), block, key)
+    ids = listed(order)
+    assert sorted(ids.tolist()) == list(range(length))
+    position = key % length
+    assert order.take(np.array([position])) == ids[position]
+    stretches = order.stretches(order.window_start(position), position + order.window)
+    assert any(first <= ids[position] < stop for first, stop in stretches)
+
+
+def test_a_disk_order_mixes_a_sorted_file_and_reads_few_stretches(monkeypatch):
+    monkeypatch.undo()
+    length, block = 50_000_000, 1500
+    first, second = (orders.DiskOrder(Span(0, length), block, key) for key in (1, 2))
+    batch = first.take(np.arange(256))
+    assert len(set(batch * 100 // length)) > 85  # of 100 classes; a full permutation gives 92
+    assert len(set(first.take(np.arange(10**6)) // block)) <= 2 * orders.BLOCKS_IN_A_WINDOW
+    assert np.isin(batch, second.take(np.arange(10**6))).mean() < 0.1

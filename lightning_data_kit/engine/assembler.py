@@ -111,7 +111,7 @@ class Assembler:
                 try:
                     sample = self.process(sample, key)
                 except Exception as error:
-                    raise DataError(f"Could not transform {describe(self.source, index)}: {_told(error)}") from error
+                    raise DataError(f"Could not transform {describe(self.source, index)}: {told(error)}") from error
                 ids.append(index)
                 yield sample
         if not ids:
@@ -124,7 +124,7 @@ class Assembler:
             try:
                 return index, self.fetch(index, job)
             except Exception as error:
-                message = f"Could not read {describe(self.source, index)}: {_told(error)}"
+                message = f"Could not read {describe(self.source, index)}: {told(error)}"
                 if not self.recipe.skip_errors:
                     raise DataError(f"{message}\nMend or remove it, or pass on_error='skip'.") from error
                 job.skipped[index] = message
@@ -149,5 +149,6 @@ def as_in_a_worker() -> Iterator[None]:
                 torch.set_num_threads(threads)
 
 
-def _told(error: Exception) -> str:
+def told(error: Exception) -> str:
+    """Return an error's text, without credentials, for use in another message."""
     return redact(str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}")

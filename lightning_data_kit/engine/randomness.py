@@ -40,16 +40,26 @@ def seeded_like(generator: Any, key: int) -> Any:
     return random.Random(key) if isinstance(generator, random.Random) else None
 
 
+def random_state() -> tuple[Any, Any, torch.Tensor]:
+    """Return the state of the global generators of ``random``, NumPy and torch's CPU."""
+    return random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
+
+
+def set_random_state(state: tuple[Any, Any, torch.Tensor]) -> None:
+    """Put the global generators in a state from `random_state`."""
+    random.setstate(state[0])
+    np.random.set_state(state[1])  # noqa: NPY002
+    torch.set_rng_state(state[2])
+
+
 @contextlib.contextmanager
 def own_random_state() -> Iterator[None]:
-    """Put the global generators of ``random``, NumPy and torch's CPU back as they were after the block."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()  # noqa: NPY002
+    """Put the global generators back as they were after the block."""
+    state = random_state()
     try:
         yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])  # noqa: NPY002
-        torch.set_rng_state(states[2])
+        set_random_state(state)
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ PathLike = str | os.PathLike[str]
 
 _USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*")
-_VERSION_KEYS = ("mtime", "ETag", "etag", "LastModified", "updated", "last_modified")
+_VERSION_KEYS = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "updated", "last_modified")
 
 
 class Entry(NamedTuple):

@@ -90,6 +90,9 @@ class RecordFile:
         """The file's size in bytes."""
         return os.fstat(self._descriptor).st_size
 
+    def __contains__(self, number: int) -> bool:
+        return self._offset(number) != 0
+
     def get(self, number: int) -> list[NDArray] | None:
         """Return a record as new arrays, or ``None`` if it is absent or damaged."""
         with contextlib.suppress(OSError, struct.error, ValueError, TypeError, MemoryError):
@@ -124,8 +127,7 @@ class RecordFile:
             self._is_full = True
 
     def _offset(self, number: int) -> int:
-        offset: int = _OFFSET.unpack(os.pread(self._descriptor, _OFFSET.size, number * _OFFSET.size))[0]
-        return offset
+        return int.from_bytes(os.pread(self._descriptor, _OFFSET.size, number * _OFFSET.size), "little")
 
     def _has_room(self, end: int) -> bool:
         if end > self._room_until:

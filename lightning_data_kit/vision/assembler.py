@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lightning_data_kit.engine.assembler import Assembler, Job, Recipe
 from lightning_data_kit.engine.randomness import own_random_state
 from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.vision import normalization
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.decode_cache import DecodeCache
@@ -54,6 +56,10 @@ class ImageAssembler(Assembler):
             if self.cache:
                 self.cache.put(index, pixels)
         return Fetched(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels.size)
+
+    def is_cached(self, ids: Ids) -> NDArray[np.bool_]:
+        """Tell which samples are decoded already, so that nothing need read ahead for them."""
+        return np.array([self.cache is not None and index in self.cache.records for index in ids.tolist()], bool)
 
     def prepare(self, sample: Sample) -> Sample:
         """Return a tidy sample as the transforms are to see it."""

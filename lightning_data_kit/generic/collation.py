@@ -1,0 +1,97 @@
+"""torch's default collation, with large tensors stacked into memory that is used again."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from numpy.typing import NDArray
+from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
+
+from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.errors import DataError
+
+_LARGE = 1 << 16  # bytes
+_BUFFERS = BufferPool()
+
+
+class Stacker:
+    """Collates as ``default_collate`` does.
+
+    Args:
+        arena: In a worker, the job's arena. The batch is then only complete once it has crossed to the loader.
+    """
+
+    def __init__(self, arena: Arena | None = None) -> None:
+        self._arena = arena
+        own: Any = {
+            torch.Tensor: self._tensors,
+            np.ndarray: self._arrays,
+            int: _integers,
+            PIL.Image.Image: _refuse_images,
+        }
+        self._ways = {**default_collate_fn_map, **own}
+
+    def __call__(self, samples: list[Any]) -> Any:
+        try:
+            return collate(samples, collate_fn_map=self._ways)
+        except (RuntimeError, TypeError, KeyError, ValueError) as error:
+            raise DataError(
+                f"The samples cannot be stacked into a batch ({error}). Give them one type and shape, in both "
+                "train_transforms and eval_transforms, or pass collate_fn."
+            ) from error
+
+    def rows(self, tensor: torch.Tensor, ids: torch.Tensor) -> Any:
+        """Return these rows of a tensor, as stacking them one by one would."""
+        return self._made(lambda out: torch.index_select(tensor, 0, ids, out=out), tensor, len(ids), tensor.shape[1:])
+
+    def _tensors(self, batch: list[torch.Tensor], **_: Any) -> Any:
+        first = batch[0]
+        if first.is_nested or first.layout != torch.strided:
+            return collate_tensor_fn(batch)
+        if type(first) is not torch.Tensor or first.nbytes * len(batch) < _LARGE or len({t.dtype for t in batch}) > 1:
+            return torch.stack(batch)
+        return self._made(lambda out: torch.stack(batch, out=out), first, len(batch), first.shape)
+
+    def _arrays(self, batch: list[NDArray], **_: Any) -> Any:
+        if batch[0].nbytes * len(batch) < _LARGE:
+            return torch.from_numpy(np.array(batch))
+        return self._tensors([torch.from_numpy(np.require(array, requirements=("C", "W"))) for array in batch])
+
+    def _made(self, write: Callable[[Any], torch.Tensor], like: torch.Tensor, count: int, each: torch.Size) -> Any:
+        shape = (count, *each)
+        size = math.prod(shape) * like.itemsize
+        if size < _LARGE or not like.is_cpu or like.requires_grad or like.is_quantized:
+            return write(None)
+        memory = (self._arena or _BUFFERS).empty((size,), np.uint8)
+        out = torch.from_numpy(memory).view(like.dtype).view(shape)
+        write(out)
+        return out if self._arena is None else _Lent(memory, like.dtype, shape)
+
+
+class _Lent:
+    """A tensor in a worker's arena. The loader unpickles it as a copy that the user may keep."""
+
+    def __init__(self, *parts: Any) -> None:
+        self._parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _kept, self._parts
+
+
+def _kept(lent: NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    memory = _BUFFERS.empty(lent.shape, np.uint8)
+    memory[:] = lent
+    return torch.from_numpy(memory).view(dtype).view(shape)
+
+
+def _integers(batch: list[int], **_: Any) -> torch.Tensor:
+    values = np.array(batch)  # twice as fast as torch.tensor
+    return torch.from_numpy(values) if values.dtype == np.int64 else torch.tensor(batch)
+
+
+def _refuse_images(*_: Any, **__: Any) -> None:
+    raise ValueError("they hold Pillow images, which a last transform such as ToTensor() would convert")

@@ -1,0 +1,220 @@
+"""A map-style dataset as a source: its names, labels and columns, found where datasets keep them."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
+
+from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.assembler import as_in_a_worker
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.generic.content import content_digest
+from lightning_data_kit.generic.draws import Draws
+from lightning_data_kit.order.hashing import derive
+
+_FINGERPRINTED = 4
+_SEEDS_TRIED = 3
+_LABEL_ATTRIBUTES = ("targets", "labels", "_labels")
+_LABEL_FIELDS = ("label", "labels", "target")
+
+
+class DatasetSource:
+    """The `Source` over a dataset. What takes a look at the dataset's samples is found when it is first asked for."""
+
+    def __init__(self, dataset: Any) -> None:
+        is_stream = isinstance(dataset, IterableDataset) or (callable(dataset) and not hasattr(dataset, "__len__"))
+        if is_stream or isinstance(dataset, str | bytes | pd.DataFrame) or not hasattr(dataset, "__getitem__"):
+            raise DataError(
+                f"{shown(dataset)} is not a map-style dataset, with __len__ and __getitem__. For an iterable use "
+                "StreamDataModule, and for a table TabularDataModule."
+            )
+        if isinstance(dataset, Mapping) and 0 not in dataset:
+            raise DataError(f"The dataset is a mapping of {list(dataset)[:5]}. Pass one of its members.")
+        self.dataset = dataset
+        self._random: dict[tuple[int, ...], int | None] = {}
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.dataset[index]
+
+    def draws(self) -> Draws:
+        """Return what seeds the dataset's code."""
+        return Draws(_nested(self.dataset))
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """A digest of the length and of a few samples, unless they hold randomness that cannot be seeded."""
+        ids = np.linspace(0, len(self) - 1, _FINGERPRINTED).astype(int).tolist()
+        digests = self._digests(ids, 0)
+        return content_digest([len(self), digests if digests == self._digests(ids, 0) else None])
+
+    def first_random(self, ids: list[int]) -> int | None:
+        """Return the first of these samples that changes with the seed."""
+        if tuple(ids) not in self._random:
+            first, *others = (self._digests(ids, derive("trial", number)) for number in range(_SEEDS_TRIED))
+            changed = (index for index in ids if any(other[index] != first[index] for other in others))
+            self._random[tuple(ids)] = next(changed, None)
+        return self._random[tuple(ids)]
+
+    def _digests(self, ids: list[int], key: int) -> dict[int, str | None]:
+        """Fingerprint samples as they are under one seed. One that cannot be read is left to the loader to report."""
+        found: dict[int, str | None] = dict.fromkeys(ids)
+        with self._looking(key):
+            for index in found:
+                with contextlib.suppress(Exception):
+                    found[index] = content_digest(self.dataset[index])
+        return found
+
+    @functools.cached_property
+    def names(self) -> Any:
+        """The dataset's own ``names``, or an ImageFolder's files below its root."""
+        return _gathered(self.dataset, _names)
+
+    @functools.cached_property
+    def groups(self) -> Any:
+        """Which samples a Subset repeats, if any, so that no fraction parts the copies."""
+        base, ids = unwrapped(self.dataset)
+        return ids % len(base) if ids is not None and len(pd.unique(ids)) < len(ids) else None
+
+    @functools.cached_property
+    def labels(self) -> Any:
+        """The labels that the dataset lists, or else each sample's second item or label field."""
+        if (listed := _gathered(self.dataset, _labels)) is not None:
+            return listed
+        fields = [name for name in _LABEL_FIELDS if name in self.columns]
+        is_tuple = isinstance(self._first, tuple | list) and len(self._first) > 1
+        return self.column(fields[0] if fields else 1) if fields or is_tuple else None
+
+    @functools.cached_property
+    def classes(self) -> list[Any] | None:
+        """The class names that the dataset lists, if it does."""
+        for dataset in _nested(self.dataset):
+            features = getattr(dataset, "features", None)
+            labels = [features[name] for name in _LABEL_FIELDS if isinstance(features, Mapping) and name in features]
+            if (found := getattr(*((labels[0], "names") if labels else (dataset, "classes")), None)) is not None:
+                return list(found)
+        return None
+
+    @property
+    def columns(self) -> Mapping[str, Any]:
+        """The fields of samples that are dicts."""
+        names = getattr(unwrapped(self.dataset)[0], "column_names", None)
+        return _Columns(self, names or (list(self._first) if isinstance(self._first, Mapping) else []))
+
+    def column(self, field: str | int) -> Any:
+        """Return one field of every sample, without reading them all where the dataset is a table."""
+        if (stored := _gathered(self.dataset, functools.partial(_column, field))) is not None:
+            return stored
+        with self._looking():
+            return _plain([self.dataset[index][field] for index in range(len(self))])
+
+    @functools.cached_property
+    def _first(self) -> Any:
+        with self._looking():
+            return self.dataset[0]
+
+    @contextlib.contextmanager
+    def _looking(self, key: int = 0) -> Iterator[None]:
+        """Read in this process, and then forget any file that the dataset opened, lest forked workers share it."""
+        before = [(vars(dataset), dict(vars(dataset))) for dataset in _nested(self.dataset)]
+        try:
+            with as_in_a_worker():
+                self.draws().seed_all(key)
+                yield
+        finally:
+            for attributes, saved in before:
+                attributes.clear()
+                attributes.update(saved)
+
+
+class _Columns(Mapping[str, Any]):
+    def __init__(self, source: DatasetSource, names: list[str]) -> None:
+        self._source, self._names = source, names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Any:
+        return list(values) if (values := self._source.column(name)).ndim > 1 else values
+
+
+def unwrapped(dataset: Any) -> tuple[Any, np.ndarray | None]:
+    """Return the dataset under any Subsets, and each sample's number in it if there are Subsets."""
+    if type(dataset) is not Subset:
+        return dataset, None
+    base, ids = unwrapped(dataset.dataset)
+    chosen = np.asarray(dataset.indices, np.int64)
+    return base, chosen if ids is None else ids[chosen]
+
+
+def _nested(dataset: Any, outer: tuple[int, ...] = ()) -> Iterator[Any]:
+    """Yield a dataset and those that it wraps."""
+    if hasattr(dataset, "__dict__") and id(dataset) not in outer:
+        yield dataset
+        for value in list(vars(dataset).values()):
+            is_list = isinstance(value, list | tuple) and value and isinstance(value[0], Dataset)
+            for inner in value if is_list else [value]:
+                if isinstance(inner, Dataset) or _is_table(inner):
+                    yield from _nested(inner, (*outer, id(dataset)))
+
+
+def _gathered(dataset: Any, find: Callable[[Any], Any]) -> np.ndarray | None:
+    """Find a value for each sample, through Subsets and ConcatDatasets."""
+    base, ids = unwrapped(dataset)
+    if type(base) is ConcatDataset:
+        parts = [_gathered(member, find) for member in base.datasets]
+        values = None if any(part is None for part in parts) else _plain([v for part in parts for v in part])  # type: ignore[union-attr]
+    else:
+        values = find(base)
+        values = _plain(values) if _lists_each_sample(values, base) else None
+    return values if values is None or ids is None else values[ids]
+
+
+def _lists_each_sample(values: Any, dataset: Any) -> bool:
+    return isinstance(values, list | tuple | np.ndarray | torch.Tensor | pd.Series) and len(values) == len(dataset)
+
+
+def _plain(values: Iterable[Any]) -> np.ndarray:
+    if isinstance(values, list | tuple):
+        plain = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+        return pd.Series(plain).to_numpy()
+    return np.asarray(values)
+
+
+def _is_table(dataset: Any) -> bool:
+    """Recognise a Hugging Face dataset."""
+    return hasattr(type(dataset), "column_names") and hasattr(type(dataset), "with_format")
+
+
+def _column(field: str | int, dataset: Any) -> Any:
+    if not _is_table(dataset) or field not in dataset.column_names:
+        return None
+    return dataset.select_columns(field).with_format("arrow")[:][field].to_pylist()
+
+
+def _labels(dataset: Any) -> Any:
+    if type(dataset) is TensorDataset and len(dataset.tensors) > 1:
+        return dataset.tensors[1]
+    listed = (getattr(dataset, name, None) for name in _LABEL_ATTRIBUTES)
+    return next((values for values in listed if _lists_each_sample(values, dataset)), None)
+
+
+def _names(dataset: Any) -> Any:
+    if hasattr(dataset, "class_to_idx") and hasattr(dataset, "samples") and hasattr(dataset, "root"):
+        start = len(os.path.join(os.path.expanduser(dataset.root), ""))
+        return [os.fspath(path)[start:].replace(os.sep, "/") for path, _ in dataset.samples]
+    return getattr(dataset, "names", None)

@@ -1,0 +1,139 @@
+"""The user's stream, read the same way on every rank, and the splits that are picked out of it."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.assembler import as_in_a_worker, told
+from lightning_data_kit.engine.randomness import random_state, seed_globals, set_random_state
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.generic.content import content_digest
+from lightning_data_kit.generic.graphs import WHOLE, Shard, prepared, without_decoding
+from lightning_data_kit.order.hashing import derive
+
+Numbered = tuple[int, Any]  # a sample's place in the raw stream, and the sample
+Key = Callable[[Any], Any] | str | int | None
+
+_HEAD = 8
+_READ_AT_ONCE = 32
+
+
+class Stream:
+    """An iterable, or a function that returns one, that can be started again.
+
+    Attributes:
+        decoding: What the workers are to do to each sample on the stream's behalf.
+    """
+
+    def __init__(self, data: Any, argument: str, decode_in_workers: bool) -> None:
+        if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
+            raise DataError(
+                f"{argument}={shown(data)} can be read only once. Pass the function that makes it, uncalled."
+            )
+        if isinstance(data, str | bytes | os.PathLike | Mapping) or not (isinstance(data, Iterable) or callable(data)):
+            raise DataError(
+                f"{argument}={shown(data)} is not a stream. Pass a datapipe, an IterableDataset, a generator function "
+                "or a webdataset.WebDataset. For a dataset with __getitem__ use DatasetDataModule."
+            )
+        self.argument = argument
+        self._data, self.decoding = without_decoding(data) if decode_in_workers else (data, [])
+        self._heads: dict[tuple[Shard, int], list[Any]] = {}
+
+    @functools.cached_property
+    def length(self) -> int | None:
+        """The number of samples that the stream says it has, if it does."""
+        with contextlib.suppress(TypeError, NotImplementedError):
+            return len(prepared(self._data, 0, 0))
+        return None
+
+    def read(self, epoch: int, key: int, shard: Shard = WHOLE) -> Iterator[Numbered]:
+        """Yield one pass. Its draws follow from the key, and come from generators that nothing else touches."""
+        return enumerate(self._read(self._samples(epoch, key, shard), key, _READ_AT_ONCE))
+
+    def head(self, shard: Shard = WHOLE, draws: int = 0) -> list[Any]:
+        """Return the first few samples, under one seed for the global generators."""
+        if (shard, draws) not in self._heads:
+            samples = self._read(self._samples(0, 0, shard), draws, _HEAD)
+            self._heads[shard, draws] = [_Glimpse(content_digest(s), _own_key(s)) for s in islice(samples, _HEAD)]
+        return self._heads[shard, draws]
+
+    def _samples(self, epoch: int, key: int, shard: Shard) -> Iterator[Any]:
+        yield from prepared(self._data if isinstance(self._data, Iterable) else self._data(), epoch, key, shard)
+
+    def _read(self, samples: Iterator[Any], key: int, at_once: int) -> Iterator[Any]:
+        state, count = None, 0
+        while True:
+            chunk: list[Any] = []
+            with as_in_a_worker():
+                seed_globals(key) if state is None else set_random_state(state)
+                try:
+                    chunk.extend(islice(samples, at_once))
+                except Exception as error:
+                    where = f"The {self.argument} stream failed at sample {count + len(chunk):,}"
+                    raise DataError(f"{where}: {told(error)}") from error
+                state = random_state()
+            count += len(chunk)
+            yield from chunk
+            if len(chunk) < at_once:
+                return
+
+
+@dataclass(frozen=True)
+class _Glimpse:
+    digest: str
+    own_key: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Feed:
+    """One split: the samples of a stream whose keys hash to a stretch of 0 to 1."""
+
+    stream: Stream
+    low: float = 0.0
+    high: float = 1.0
+    key: Key = None
+    split_seed: int = 0
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the split is all of its stream."""
+        return (self.low, self.high) == (0, 1)
+
+    def read(self, epoch: int, key: int, shard: Shard = WHOLE, among: int | None = None) -> Iterator[Numbered]:
+        """Yield the split's samples in one pass, or among the first so many of it."""
+        samples = islice(self.stream.read(epoch, key, shard), among)
+        if self.is_whole:
+            return samples
+        self._refuse_changing_keys(shard)
+        return (numbered for numbered in samples if self.low <= self._place(*numbered) < self.high)
+
+    def _place(self, number: int, sample: Any) -> float:
+        try:
+            key = _own_key(sample) if self.key is None else self.key(sample) if callable(self.key) else sample[self.key]
+        except Exception as error:
+            raise DataError(f"key={shown(self.key)} fails on sample {number:,}: {told(error)}") from error
+        if key is None and self.key is not None:
+            raise DataError(f"key={shown(self.key)} gives None for sample {number:,}.")
+        return (derive("split", self.split_seed, content_digest(sample if key is None else key)) >> 11) / (1 << 53)
+
+    def _refuse_changing_keys(self, shard: Shard) -> None:
+        """A sample that is its own key must not be random, or it would fall into another split each epoch."""
+        if self.key is not None or all(sample.own_key is not None for sample in self.stream.head(shard)):
+            return
+        if self.stream.head(shard) != self.stream.head(shard, draws=1):
+            raise DataError(
+                "The stream's first samples change with the seed, so their content cannot tell which are held out. "
+                "Pass key=, a field or a function that names a sample, and move any random transform to "
+                "train_transforms. Or pass val as a stream of its own, or val=None."
+            )
+
+
+def _own_key(sample: Any) -> Any:
+    return sample.get("__key__") if isinstance(sample, Mapping) else None

@@ -1,0 +1,25 @@
+"""The ``ldk`` command. Each subcommand is a module with a docstring, ``add_arguments(parser)`` and ``run(args)``."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from lightning_data_kit.cli import index, shard
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.files import redact
+
+_COMMANDS = {"shard": shard, "index": index}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a subcommand and return the exit status."""
+    parser = argparse.ArgumentParser("ldk", description="Prepare and inspect data for lightning_data_kit.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in _COMMANDS.items():
+        command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
+    args = parser.parse_args(argv)
+    try:
+        return _COMMANDS[args.command].run(args) or 0
+    except (DataError, OSError) as error:
+        print(f"ldk {args.command}: {redact(str(error))}", file=sys.stderr)
+        return 1

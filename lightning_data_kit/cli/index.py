@@ -1,0 +1,24 @@
+"""Write an index beside each shard, so that no machine has to read through the shards before it starts."""
+
+import argparse
+import json
+
+from tqdm.auto import tqdm
+
+from lightning_data_kit.storage.remote import concurrently
+from lightning_data_kit.storage.shards import find_shards
+from lightning_data_kit.storage.shards.index import write_index
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments."""
+    parser.add_argument("shards", nargs="+", help="tars, folders, globs, brace patterns or URLs")
+    parser.add_argument("--storage-options", type=json.loads, metavar="JSON", help="for fsspec, with URLs")
+
+
+def run(args: argparse.Namespace) -> None:
+    """Index the shards."""
+    files = find_shards(args.shards, args.storage_options)
+    counts = concurrently(write_index, files, threads=not files[0].location.is_local)
+    members = sum(tqdm(counts, "Indexing shards", len(files), unit="shard", delay=0.5))
+    print(f"Indexed {members:,} members in {len(files):,} shards")

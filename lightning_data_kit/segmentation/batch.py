@@ -1,0 +1,112 @@
+"""The batch of a segmentation DataModule, and its packing."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torchvision import tv_tensors
+
+from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.devices import to_device
+from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.segmentation.masks import MaskRules
+from lightning_data_kit.vision.batch import ImageBatch, PackedImages, Packer
+from lightning_data_kit.vision.resampling import Image, Size
+from lightning_data_kit.vision.samples import Sample
+
+
+class SegmentationBatch(ImageBatch):
+    """Unpacks as ``images, masks``.
+
+    Attributes:
+        masks: int64 of shape [B, H, W], with ``ignore_index`` wherever the image is padding. ``None`` in prediction.
+        extras: The members that ``extra_keys`` names, by key: a tensor for whole numbers, and otherwise a list.
+    """
+
+    fields = ("images", "masks")
+
+    masks: torch.Tensor
+    extras: dict[str, Any]
+    _ignore_index: int
+
+    def to_original(self, predictions: torch.Tensor) -> list[torch.Tensor]:
+        """Return each prediction at the size of its image's file, without the padding.
+
+        Args:
+            predictions: Class numbers of shape [B, H, W], of which each pixel takes the nearest, or floating-point
+                scores of shape [B, H, W] or [B, C, H, W], which are interpolated. They may cover the batch's images at
+                another resolution. What a crop has cut off becomes ``ignore_index``, or a score of 0.
+        """
+        if predictions.ndim not in (3, 4) or len(predictions) != len(self.ids):
+            raise DataError(
+                f"predictions must be [B, H, W] or [B, C, H, W] with B={len(self.ids)}, not {list(predictions.shape)}."
+            )
+        return [self._original(index, prediction) for index, prediction in enumerate(predictions)]
+
+    def _original(self, index: int, prediction: torch.Tensor) -> torch.Tensor:
+        (height, width), device = self.original_sizes[index].tolist(), prediction.device
+        to_unit = np.diag([2 / self.images.shape[-1], 2 / self.images.shape[-2], 1]) @ self.matrix(index)
+        (a, b, c), (d, e, f) = to_unit[:2].tolist()
+        x, y = torch.arange(width, device=device) + 0.5, torch.arange(height, device=device)[:, None] + 0.5
+        grid = torch.stack([a * x + b * y + c - 1, d * x + e * y + f - 1], dim=-1)
+        is_score = prediction.is_floating_point()
+        planes = prediction.reshape(1, -1, *prediction.shape[-2:]).float()
+        mode = "bilinear" if is_score else "nearest"
+        sampled = torch.nn.functional.grid_sample(planes, grid[None], mode, "border", align_corners=False)
+        fill = 0 if is_score or prediction.dtype == torch.bool else self._ignore_index
+        sampled = sampled.masked_fill_((grid.abs() > 1).any(dim=-1), fill)
+        return sampled.reshape(*prediction.shape[:-2], height, width).to(prediction.dtype)
+
+    def _targets_for_torchvision(self) -> Any:
+        # What the transform fills in with its default of class 0 shows as zeros in the second mask.
+        return tv_tensors.Mask(self.masks), tv_tensors.Mask(torch.ones_like(self.masks, dtype=torch.uint8))
+
+    def _with_targets_from_torchvision(self, targets: Any) -> "SegmentationBatch":
+        masks, inside = (mask.as_subclass(torch.Tensor) for mask in targets)
+        return self.replace(masks=masks.masked_fill(inside == 0, self._ignore_index))
+
+
+@dataclass
+class MaskPacker(Packer):
+    """Carries masks in their narrowest type, and makes them int64 on the loader's device."""
+
+    batch_type: ClassVar[type[ImageBatch]] = SegmentationBatch
+
+    rules: MaskRules
+
+    def pack(self, samples: Iterable[Sample], most: int, arena: Arena) -> PackedImages:
+        return super().pack(map(self._checked, samples), most, arena)
+
+    def _checked(self, sample: Sample) -> Sample:
+        """Check a mask again, as a transform or a subclass's source may have made it."""
+        try:
+            return sample if sample.get("mask") is None else {**sample, "mask": self.rules.checked(sample["mask"])}
+        except DataError as error:
+            raise DataError(f"The mask of {sample['name']!r} cannot be used: {error}") from None
+
+    def pack_targets(self, samples: list[Sample], canvas: Size, arena: Arena) -> tuple[Image | None, dict[str, Any]]:
+        extras = {name: [sample.get(name) for sample in samples] for name in samples[0] if name != "mask"}
+        if all(sample.get("mask") is None for sample in samples):
+            return None, extras
+        masks = [sample["mask"] for sample in samples]
+        fill = self.rules.ignore_index
+        packed = arena.empty((len(masks), *canvas), np.result_type(*{m.dtype for m in masks}, np.min_scalar_type(fill)))
+        for mask, out in zip(masks, packed, strict=True):
+            if mask.shape != canvas:
+                out[:] = fill
+            out[: mask.shape[0], : mask.shape[1]] = mask
+        return packed, extras
+
+    def finish_targets(self, packed: PackedImages, device: torch.device, buffers: BufferPool) -> dict[str, Any]:
+        masks, extras = packed.targets
+        if masks is not None and device.type == "cpu":
+            narrow, masks = masks, buffers.empty(masks.shape, np.int64)
+            masks[:] = narrow
+        for name, values in extras.items():
+            if all(type(value) is int for value in values):
+                extras[name] = to_device(np.array(values, np.int64), device)
+        masks = None if masks is None else to_device(masks, device).long()
+        return {"masks": masks, "extras": extras, "_ignore_index": self.rules.ignore_index}

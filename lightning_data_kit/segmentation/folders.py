@@ -1,0 +1,145 @@
+"""Pair a folder of images with a folder of masks."""
+
+import os
+import posixpath
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.order.hashing import digest, hash_names
+from lightning_data_kit.segmentation.source import MASK_WORDS, PHOTOS
+from lightning_data_kit.storage.files import Entry, Location, PathLike
+from lightning_data_kit.storage.remote import ask, with_retries
+from lightning_data_kit.storage.shards.table import Names
+from lightning_data_kit.vision.folders import files_key, is_image_name
+
+_SEPARATOR = re.compile(r"[-_. ]")
+
+
+class Folders:
+    """Reads a file for each sample and role.
+
+    Args:
+        files: For each role, the folder and each sample's file below it.
+    """
+
+    def __init__(self, files: dict[str, tuple[Location, Sequence[Entry | None]]]) -> None:
+        self.roots = {role: root for role, (root, _) in files.items()}
+        self.files = {
+            role: Names(pa.array([file and os.fsencode(file.name) for file in some]))
+            for role, (_, some) in files.items()
+        }
+        present = [(root, [file for file in some if file]) for root, some in files.values()]
+        self.names = Names(pa.array([os.fsencode(file.name).decode(errors="replace") for file in present[0][1]]))
+        self.key = "".join(files_key(root, some) for root, some in present)
+        self.fingerprint = digest(hash_names(self.names), *([file.size for file in some] for _, some in present))
+
+    def name(self, index: int, role: str) -> str | None:
+        """Return the name of a sample's file below its folder."""
+        name = self.files[role][index]
+        return name and os.fsdecode(name)
+
+    def read(self, index: int, role: str) -> bytes | None:
+        """Return the bytes of a sample's file, or ``None`` if it has none."""
+        root, name = self.roots[role], self.name(index, role)
+        if name is None or root.is_local:
+            return None if name is None else root.read(name)
+        return bytes(with_retries(root, lambda: ask(root, "cat_file", name=name)))
+
+    def place(self, index: int) -> str:
+        """Name the folders, for a message."""
+        return " and ".join(dict.fromkeys(map(str, self.roots.values())))
+
+
+def paired_folders(
+    images: PathLike,
+    masks: PathLike,
+    image_suffix: str | None = None,
+    mask_suffix: str | None = None,
+    storage_options: dict[str, Any] | None = None,
+    may_lack_masks: bool = False,
+) -> Folders:
+    """Pair each image with the mask of the same subfolder and stem, or of the same stem but for a suffix.
+
+    A suffix is the end of a file's name, with or without its extension. Masks that no image has are left out.
+    """
+    image_root, mask_root = (Location.of(folder, storage_options) for folder in (images, masks))
+    image_files = [e for e in _own_files(image_root, mask_root) if is_image_name(e.name)]
+    mask_files = [e for e in _own_files(mask_root, image_root) if is_image_name(e.name) or e.name.endswith(".npy")]
+    if image_root.url == mask_root.url:
+        image_files, mask_files = _told_apart(mask_files, image_suffix, mask_suffix, image_root)
+    by_key = [_by_key(image_files, image_suffix or ""), _by_key(mask_files, mask_suffix or "")]
+    for root, found, kind in zip((image_root, mask_root), by_key, ("images", "masks"), strict=True):
+        if not found:
+            raise DataError(f"There are no {kind} in {root}{' with that suffix' * bool(image_suffix or mask_suffix)}.")
+    image_keys, mask_keys = max(
+        (
+            (first, second)
+            for first in _readings(by_key[0], image_suffix)
+            for second in _readings(by_key[1], mask_suffix)
+        ),
+        key=lambda keys: len(keys[0].keys() & keys[1].keys()),
+    )
+    pairs = sorted((image, mask_keys.get(key, [])) for key, some in image_keys.items() for image in some)
+    advice = "Say what their names end in with image_suffix= and mask_suffix=."
+    if several := [some for key, own in image_keys.items() for some in (own, mask_keys.get(key, [])) if len(some) > 1]:
+        raise DataError(f"{' and '.join(file.name for file in several[0])} could be the same sample's. {advice}")
+    lacking = [image.name for image, found in pairs if not found]
+    if len(lacking) == len(pairs) or (lacking and not may_lack_masks):
+        raise DataError(
+            f"{len(lacking):,} of the {len(pairs):,} images in {image_root} have no mask in {mask_root}:"
+            f"{first_few(lacking, len(lacking))}\nThe masks have names such as {mask_files[0].name!r}. {advice}"
+        )
+    chosen = [found[0] if found else None for _, found in pairs]
+    return Folders({"image": (image_root, [image for image, _ in pairs]), "mask": (mask_root, chosen)})
+
+
+def _own_files(root: Location, other: Location) -> list[Entry]:
+    """List a folder without the other one, which may lie inside it."""
+    inside = other.path() + "/" if other.path().startswith(root.path("x")[:-1]) and other.url != root.url else "\0"
+    return [file for file in root.walk() if not root.path(file.name).startswith(inside)]
+
+
+def _by_key(files: list[Entry], suffix: str) -> dict[str, list[Entry]]:
+    """Group the files that have a suffix by their names without it and without their extensions."""
+    found = defaultdict(list)
+    for file in files:
+        stem = posixpath.splitext(file.name)[0]
+        if stem.endswith(suffix):
+            found[stem.removesuffix(suffix)].append(file)
+        elif file.name.endswith(suffix):
+            found[file.name.removesuffix(suffix)].append(file)
+    return found
+
+
+def _readings(by_key: dict[str, list[Entry]], given: str | None) -> list[dict[str, list[Entry]]]:
+    """Return the files by key, and then by key without each suffix of whole words that they all have."""
+    name = "" if given is not None else posixpath.basename(next(iter(by_key)))
+    suffixes = [name[found.start() :] for found in _SEPARATOR.finditer(name)][::-1]
+    shared = [suffix for suffix in suffixes if all(key.endswith(suffix) for key in by_key)]
+    return [{key.removesuffix(suffix): files for key, files in by_key.items()} for suffix in ("", *shared)]
+
+
+def _told_apart(
+    files: list[Entry], image_suffix: str | None, mask_suffix: str | None, root: Location
+) -> tuple[list[Entry], list[Entry]]:
+    """Separate the images from the masks in one folder."""
+    if image_suffix is None and mask_suffix is None:
+        words = Counter(_SEPARATOR.split(posixpath.splitext(file.name)[0])[-1] for file in files)
+        said = [word for word in words if word.lower() in MASK_WORDS]
+        if len(said) == 1:
+            mask_suffix = said[0]
+        elif not said and (photos := [file for file in files if file.name.lower().endswith(PHOTOS)]):
+            return photos, sorted(set(files) - set(photos))
+        else:
+            raise DataError(f"Images and masks are both in {root}. Tell them apart with mask_suffix=.")
+    images, masks = (
+        {file for some in _by_key(files, suffix).values() for file in some} if suffix else None
+        for suffix in (image_suffix, mask_suffix)
+    )
+    masks = set(files) - (images or set()) if masks is None else masks
+    return sorted((set(files) if images is None else images) - masks), sorted(masks)

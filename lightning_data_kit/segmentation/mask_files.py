@@ -1,0 +1,75 @@
+"""Read the values that a mask file stores. They are never converted as an image's are."""
+
+import io
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+import PIL.Image
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
+from lightning_data_kit.vision.decoding import (
+    PNG_GREY,
+    PNG_PALETTE,
+    PNG_RGB,
+    decode_png,
+    png_type,
+    read_header,
+    upright,
+)
+from lightning_data_kit.vision.resampling import Image
+
+
+class Stored(NamedTuple):
+    """A mask as its file has it."""
+
+    values: Image  # integers of shape (height, width), or colours of shape (height, width, 3)
+    colours: Image | None = None  # the colour of each index, for a palette file
+    is_lossy: bool = False
+
+
+def stored_mask(data: bytes, with_colours: bool = False) -> Stored:
+    """Decode an npy file or an image of any depth. A palette file's ``colours`` are only read if asked for."""
+    if data.startswith(NPY_MAGIC):
+        return Stored(whole_numbers(decoded("npy", data)))
+    height, width, orientation = read_header(io.BytesIO(data))
+    depth, kind = png_type(data) or (0, None)
+    colours = None
+    if depth == 8 and (kind in (PNG_GREY, PNG_RGB) or (kind == PNG_PALETTE and not with_colours)):
+        values = decode_png(data, (width, height) if orientation > 4 else (height, width))
+    elif depth == 16 and kind != PNG_GREY:  # Pillow would keep only the high byte
+        if (bgr := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
+            raise DataError("it is cut short or damaged")
+        values = bgr[..., [2, 1, 0, 3][: bgr.shape[2]]]
+    else:
+        try:
+            image = PIL.Image.open(io.BytesIO(data))
+            values = np.array(image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image)
+        except (OSError, SyntaxError) as error:
+            raise DataError(f"it is cut short or damaged ({error})") from None
+        if image.mode == "P":
+            colours = np.array([*(image.getpalette() or []), *[0] * 768][:768], np.uint8).reshape(256, 3)
+        elif kind == PNG_GREY and depth in (2, 4):  # which Pillow stretches to 255
+            values //= 255 // (2**depth - 1)
+    return Stored(upright(whole_numbers(values), orientation), colours, data.startswith(b"\xff\xd8"))
+
+
+def whole_numbers(values: Image) -> Image:
+    """Return whole numbers in a type that OpenCV takes, with no alpha and no axis for a single channel."""
+    if values.ndim == 3 and len(values) == 1 and values.shape[2] > 4:
+        values = values[0]
+    if values.dtype.kind not in "biuf" or values.ndim not in (2, 3) or np.atleast_3d(values).shape[2] > 4:
+        raise DataError(f"it is {values.dtype} {list(values.shape)}, not a class number or a colour for each pixel")
+    if values.shape[2:] in ((2,), (4,)):
+        values, alpha = values[..., :-1], values[..., -1]
+        if alpha.min() != alpha.max() and (values == values[0, 0]).all():
+            raise DataError("it is drawn in its alpha channel alone. Save that channel as a grey image")
+    values = values[..., 0] if values.shape[2:] == (1,) else values
+    if values.dtype not in (np.uint8, np.uint16):
+        with np.errstate(invalid="ignore"):
+            whole = values.astype(np.int32)
+        if len(odd := values[whole != values]):
+            raise DataError(f"it holds {odd[0]}, which is not a class number")
+        values = whole
+    return np.ascontiguousarray(values)

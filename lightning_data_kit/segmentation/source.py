@@ -1,0 +1,70 @@
+"""Images with masks, and the members of a shard that they are."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.segmentation.masks import MaskRules
+from lightning_data_kit.storage.shards import Members
+from lightning_data_kit.storage.shards.pairing import Suffixes
+from lightning_data_kit.vision.resampling import Image, Size, size_of
+from lightning_data_kit.vision.shard_source import IMAGE_WORDS, ImageMembers, ShardSource, Store, worded
+from lightning_data_kit.vision.sources import Pixels
+
+MASK_WORDS = (
+    *("mask", "masks", "label", "labels", "lbl", "seg", "segm", "segmentation", "segmap", "semseg", "semantic"),
+    *("gt", "ann", "annot", "annotation", "target"),
+)
+PHOTOS = ("jpg", "jpeg", "jpe", "jfif", "webp")
+_LOSSLESS = ("png", "tif", "tiff", "bmp")
+
+
+@dataclass(frozen=True)
+class PairMembers(ImageMembers):
+    """Finds the mask by its usual names too: one that says so, else what is left beside a photo, else an array."""
+
+    def choose(self, found: Callable[[Iterable[str]], list[str]]) -> Suffixes:
+        given = Members.choose(self, found)
+        taken = {suffix for suffixes in given.values() for suffix in suffixes}
+        has_image = given["image"] or found([*PHOTOS, *worded(IMAGE_WORDS)])
+        tiers = worded(MASK_WORDS), (*_LOSSLESS, "npy") if has_image else ("npy",)
+        usual = ([suffix for suffix in found(tier) if suffix not in taken] for tier in tiers)
+        mask = given["mask"] or next(filter(None, usual), [])
+        others = super().choose(lambda suffixes: [suffix for suffix in found(suffixes) if suffix not in mask])
+        return {**others, "mask": mask}
+
+    def may_stand_alone(self, role: str) -> bool:
+        return role != "mask" or role in self.optional
+
+
+class MaskSource(ShardSource):
+    """Images with masks of class numbers, from shards or from folders."""
+
+    pixel_roles = ("image", "mask")
+
+    def __init__(self, store: Store, rules: MaskRules) -> None:
+        super().__init__(store)
+        self.rules = rules
+        self.follow()
+
+    def follow(self, **changes: Any) -> None:
+        """Change some of the rules."""
+        self.rules = replace(self.rules, **changes)
+        self.cache_key = f"{self.store.key} {self.rules}"
+
+    def mask(self, index: int, extra: Any = None, *, as_stored: bool = False) -> Image:
+        """Return a sample's class numbers, or the values that they are made from."""
+        data = self.member(index, "mask", extra)
+        with self.blaming(index, "mask"):
+            return self.rules.values(data) if as_stored else self.rules.classes(data)
+
+    def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
+        image, size, _ = super().pixels(index, wanted, extra)
+        mask = self.mask(index, extra)
+        if size_of(mask) != size:
+            raise DataError(
+                f"its image is {size[1]}x{size[0]} but its mask in {self.store.place(index)} is "
+                f"{mask.shape[1]}x{mask.shape[0]}." + " Is one of them turned by EXIF?" * (size_of(mask) == size[::-1])
+            )
+        return Pixels(image, size, mask)

@@ -1,0 +1,89 @@
+"""Keep what has been fetched from a server on a local disk, for all the processes of a machine."""
+
+import contextlib
+import os
+import shutil
+import struct
+import time
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from filelock import FileLock
+
+from lightning_data_kit.storage.shards.file import ShardFile
+
+_SEAL = struct.Struct("<II")
+_SUFFIX = ".shard1"
+_IN_USE_FOR = 600  # seconds
+
+
+class DiskCache:
+    """A sparse file for each shard, with members at their own offsets.
+
+    A member's size and CRC-32 stand before it, in the place of its tar header. What a crash or another process has
+    left half written therefore reads as absent, and neither reads nor writes take a lock.
+
+    A shard counts with its full size from its first byte on. To make room, the least recently used shards go, but
+    none that is in use: each epoch reads everything, so a full cache gains nothing by trading one part for another.
+
+    Args:
+        folder: Where the files are kept.
+        limit: The most bytes to keep. Half of the disk's free space is always left.
+    """
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self._folder, self._limit = folder, limit
+        self._in_use_since = time.time() - _IN_USE_FOR
+        self._is_full = False
+
+    def get(self, file: ShardFile, spans: Sequence[tuple[int, int]]) -> list[bytes] | None:
+        """Return the members at these (offset, size) spans, if they are all here."""
+        found = []
+        with contextlib.suppress(OSError), self._path(file).open("rb") as stored:
+            for offset, size in spans:
+                stored.seek(offset - _SEAL.size)
+                seal, data = stored.read(_SEAL.size), stored.read(size)
+                if seal != _seal(data):
+                    return None
+                found.append(data)
+            os.utime(stored.name)
+        return found if len(found) == len(spans) else None
+
+    def put(self, file: ShardFile, offsets: Sequence[int], members: Sequence[bytes]) -> None:
+        """Keep members, if there is room for their shard."""
+        path = self._path(file)
+        with contextlib.suppress(OSError):
+            if not path.exists() and not self._is_full:
+                self._admit(path, file.size)
+            with path.open("r+b") as stored:
+                for offset, data in zip(offsets, members, strict=True):
+                    stored.seek(offset - _SEAL.size)
+                    stored.writelines([_seal(data), data])
+
+    def _path(self, file: ShardFile) -> Path:
+        return self._folder / f"{file.key}{_SUFFIX}"
+
+    def _admit(self, path: Path, size: int) -> None:
+        self._folder.mkdir(0o700, parents=True, exist_ok=True)
+        with FileLock(self._folder / "admission.lock"):
+            if path.exists():
+                return
+            kept = sorted((s.st_mtime, s.st_size, p) for p in self._folder.glob(f"*{_SUFFIX}") for s in [p.stat()])
+            used = sum(taken for _, taken, _ in kept)
+            written = sum(getattr(stored.stat(), "st_blocks", 0) for _, _, stored in kept) * 512
+            excess = used + size - min(self._limit, (shutil.disk_usage(self._folder).free + written) // 2)
+            idle = [(taken, stored) for when, taken, stored in kept if when < self._in_use_since]
+            if excess > sum(taken for taken, _ in idle):
+                self._is_full = True
+                return
+            for taken, stored in idle:
+                if excess > 0:
+                    stored.unlink()
+                    excess -= taken
+            with path.open("xb") as new:
+                new.truncate(size)
+
+
+def _seal(data: bytes) -> bytes:
+    return _SEAL.pack(len(data) + 1, zlib.crc32(data))  # never all zeros, as a hole is

@@ -1,0 +1,133 @@
+"""Image samples that are made of named members, as in WebDataset shards."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import numpy as np
+import pandas as pd
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.shards import Members, Shards
+from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
+from lightning_data_kit.storage.shards.pairing import Suffixes
+from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, decode
+from lightning_data_kit.vision.resampling import Image, Size, resize, size_of
+from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.sources import ImageSource, Pixels
+
+EXTENSIONS = tuple(suffix[1:] for suffix in IMAGE_SUFFIXES)
+IMAGE_WORDS = ("img", "image", "rgb", "input", "photo")
+
+
+def worded(words: Iterable[str]) -> list[str]:
+    """Return suffixes such as ``img.jpg`` for these words."""
+    return [f"{word}.{extension}" for word in words for extension in (*EXTENSIONS, "npy")]
+
+
+@dataclass(frozen=True)
+class ImageMembers(Members):
+    """Finds the image by its usual names, where no suffix is given for it."""
+
+    def choose(self, found: Callable[[Iterable[str]], list[str]]) -> Suffixes:
+        chosen = super().choose(found)
+        taken = {suffix for suffixes in chosen.values() for suffix in suffixes}
+        tiers = (
+            [suffix for suffix in found(tier) if suffix not in taken] for tier in (worded(IMAGE_WORDS), EXTENSIONS)
+        )
+        return {**chosen, "image": chosen["image"] or next(filter(None, tiers), [])}
+
+    def advice(self, role: str) -> str:
+        argument = f"{role}_key" if role in ("image", "mask") else "extra_keys"
+        return f"Mend the shard, or say with {argument}= what the member's name ends in."
+
+
+class Store(Protocol):
+    """Files by sample and role. `Shards` is one."""
+
+    @property
+    def names(self) -> Sequence[str]: ...
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    def read(self, index: int, role: str) -> bytes | None: ...
+
+    def place(self, index: int) -> str: ...
+
+
+class ShardSource(ImageSource):
+    """The images of some shards, with their other members as fields.
+
+    A subclass overrides `fields`, and gets a member's bytes from `member`.
+
+    Args:
+        store: What `ShardDataModule.open_shards` returns.
+    """
+
+    pixel_roles: ClassVar[tuple[str, ...]] = ("image",)
+    """The members that `pixels` reads, which need not be fetched once it is cached."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self.cache_key, self.fingerprint = store, store.key, store.fingerprint
+
+    def __len__(self) -> int:
+        return len(self.store.names)
+
+    @property
+    def names(self) -> Sequence[str]:
+        """Each sample's key."""
+        return self.store.names
+
+    @functools.cached_property
+    def columns(self) -> Mapping[str, Any]:
+        """``"shard"``, the file name of each sample's shard, for ``group_by`` and the like."""
+        if not isinstance(shards := self.store, Shards):
+            return {}
+        return {"shard": pd.Categorical([file.name for file in shards.files]).repeat(np.diff(shards.edges))}
+
+    def member(self, index: int, role: str, extra: Any = None) -> bytes:
+        """Return the bytes of a sample's member, from what has been read ahead if it is there."""
+        data = (extra or {}).get((index, role)) or self.store.read(index, role)
+        if data is None:
+            raise DataError(f"it has no {role} in {self.store.place(index)}")
+        return data
+
+    def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
+        data = self.member(index, "image", extra)
+        with self.blaming(index, "image"):
+            return Pixels(*(_array_image if data.startswith(NPY_MAGIC) else decode)(data, wanted))
+
+    def fields(self, index: int, extra: Any = None) -> Sample:
+        """Return the members that are not pixels, decoded by their extensions. Those that it lacks are ``None``."""
+        if not isinstance(shards := self.store, Shards):
+            return {}
+        fields = dict.fromkeys(role for role in shards.members.roles if role not in self.pixel_roles)
+        for role in fields:
+            if shards.sizes[role][index] >= 0:
+                data = self.member(index, role, extra)
+                with self.blaming(index, role):
+                    fields[role] = decoded(role, data)
+        return fields
+
+    @contextmanager
+    def blaming(self, index: int, role: str) -> Iterator[None]:
+        """Add the member's place to what goes wrong while it is decoded."""
+        try:
+            yield
+        except (ValueError, EOFError) as error:
+            raise DataError(f"its {role} in {self.store.place(index)} cannot be used: {error}") from None
+
+
+def _array_image(data: bytes, wanted: Callable[[Size], Size] | None) -> tuple[Image, Size]:
+    image = decoded("npy", data)
+    if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,)):
+        raise DataError(f"it is {image.dtype} {list(image.shape)}, not uint8 of (height, width) or (height, width, 3)")
+    size = size_of(image)
+    image = np.ascontiguousarray(np.broadcast_to(np.atleast_3d(image), (*size, 3)))
+    return resize(image, wanted(size) if wanted else size), size

@@ -1,0 +1,131 @@
+import shutil
+
+import numpy as np
+import pytest
+
+from lightning_data_kit import DataError, SegmentationDataModule
+from tests.servers import http_server
+from tests.tars import encoded, pair, pair_members, write_tar
+
+
+def check(module, count=3):
+    """Check that each image came with its own mask."""
+    batch = next(iter(module.train_dataloader()))
+    assert len(batch.ids) == count
+    assert ((batch.images[:, 0] * 2.55).round() == batch.masks).float().mean() > 0.9
+    return batch
+
+
+def made(*arguments, **options):
+    return SegmentationDataModule(*arguments, **{"val": None, "num_workers": 0, "shuffle": False} | options)
+
+
+def predicted(data, **options):
+    batch = next(iter(made(predict=data, **options).predict_dataloader()))
+    assert batch.masks is None
+    return batch.names
+
+
+@pytest.mark.parametrize("key", ["{}", "a/b_jpg.rf.{}x"])
+@pytest.mark.parametrize(
+    "fields",
+    ["jpg png", "png mask.png", "img.jpg label.png", "JPEG seg.PNG", "jpg npy", "png npy", "image.npy mask.npy"],
+)
+def test_usual_names(tmp_path, fields, key):
+    path = write_tar(tmp_path / "s.tar", pair_members(range(3), *fields.split(), key=key)[::-1])
+    assert check(made(path)).names == predicted(path) == [key.format(number) for number in (2, 1, 0)]
+
+
+def test_mixed_types_and_other_members(tmp_path):
+    members = pair_members([0], "jpg") + pair_members([1, 2], "png")
+    members += [(f"{n:04d}.depth.png", b"?") for n in range(3)] + [("info.json", b"{}")]
+    members += [
+        (f"{n:04d}.{field}", data) for n in range(3) for field, data in (("json", b'{"a": [1]}'), ("cls", b"7\n"))
+    ]
+    path = write_tar(tmp_path / "s.tar", members)
+    extras = check(made(path, extra_keys=["json", "cls"])).extras
+    assert (extras["json"], extras["cls"].tolist()) == ([{"a": [1]}] * 3, [7] * 3)
+    assert len(predicted(path, extra_keys=["txt"])) == 3
+
+
+def test_keys_settle_the_rest(tmp_path):
+    path = write_tar(tmp_path / "s.tar", pair_members(range(3), "left.png", "fine.png"))
+    with pytest.raises(DataError, match=r"s\.tar.*'left.png' \(3\), 'fine.png' \(3\).*mask_key="):
+        made(path).setup()
+    check(made(path, image_key="left.png", mask_key=".fine.png"))
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        (pair_members(range(3))[:-1], "'0002' has no mask"),
+        (pair_members(range(3))[1:], "'0000' has a mask but no image"),
+        ([*pair_members(range(3)), ("0001.2.png", b"")], "'0001.2' has no mask"),
+        ([*pair_members(range(3)), ("0001.label.png", b"")], "'0001' has two members that could be its mask"),
+        ([("a.txt", b"")], "there is no image"),
+    ],
+)
+def test_broken_pairs(tmp_path, members, message):
+    with pytest.raises(DataError, match=rf"In .*s\.tar, {message}"):
+        made(write_tar(tmp_path / "s.tar", members)).setup()
+
+
+def test_a_missing_mask_can_be_skipped(tmp_path):
+    module = made(write_tar(tmp_path / "s.tar", pair_members(range(30))[:-1]), on_error="skip")
+    assert 29 not in check(module, 30).ids and module.num_classes == 3
+
+
+def write_folders(root, image, mask, numbers=range(3)):
+    for number in numbers:
+        for name, array in zip((image.format(number), mask.format(number)), pair(number), strict=True):
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            (root / name).write_bytes(encoded(array, {"jpg": "JPEG", "png": "PNG", "npy": "npy"}[name[-3:]]))
+    return {"images": root / image.partition("/")[0], "masks": root / mask.partition("/")[0]}
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("i/{}.jpg", "m/{}.png"),
+        ("i/{}/x.png", "m/{}/x.npy"),
+        ("i/a{}_img.png", "m/a{}_label.png"),
+        ("i/a.{}_0.jpg", "m/a.{}_0_L.png"),
+        ("i/{}_19_leftImg8bit.png", "m/{}_19_gtFine_labelIds.png"),
+        ("./{}_img.png", "./{}_label.png"),
+        ("./{}.png", "./{}.mask.png"),
+        ("./{}.jpg", "./{}.png"),
+        ("./{}.png", "m/{}.png"),
+    ],
+)
+def test_folders(tmp_path, image, mask):
+    check(made(**write_folders(tmp_path, image, mask)))
+
+
+def test_folders_that_need_an_argument_or_are_wrong(tmp_path):
+    folders = write_folders(tmp_path, "i/{}_left.png", "m/{}_gt_ids.png")
+    for number in range(3):
+        (tmp_path / f"m/{number}_gt_colour.png").write_bytes(b"?")
+    with pytest.raises(DataError, match="mask_suffix="):
+        made(**folders).setup()
+    check(made(**folders, mask_suffix="_gt_ids"))
+    (tmp_path / "m/1_gt_ids.png").unlink()
+    with pytest.raises(DataError, match=r"1 of the 3 images .* have no mask.*\n  1_left.png"):
+        made(**folders, mask_suffix="_gt_ids.png").setup()
+
+
+def test_folders_for_the_other_splits(tmp_path):
+    train, val = (write_folders(tmp_path / f"{n}", "i/{}.png", "m/{}.png", range(n)) for n in (3, 2))
+    for given in (val, tuple(val.values())):
+        assert len(made(**train, val=given).indices("val")) == 2
+    for given in (val, val["images"], f"{val['images']}/*.png", list(val["images"].iterdir())):
+        assert sorted(predicted(given)) == ["0.png", "1.png"]
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar"])
+def test_folders_inside_an_archive(tmp_path, kind):
+    plain = check(made(**write_folders(tmp_path / "set", "i/{}.png", "m/{}.png")))
+    shutil.make_archive(tmp_path / "set", kind, tmp_path, "set")
+    with http_server(tmp_path) as server:
+        for where in (tmp_path, server.url):
+            folders = {"images": f"{kind}://set/i::{where}/set.{kind}", "masks": f"{kind}://set/m::{where}/set.{kind}"}
+            assert np.array_equal(check(made(**folders, num_workers=1, cache=False)).images, plain.images)

@@ -38,5 +38,5 @@ def summary(caplog):
     """Return a function that gives what has been printed at set-up so far."""
     logger = logging.getLogger("lightning.pytorch")
     logger.addHandler(caplog.handler)
-    yield lambda: caplog.text
+    yield lambda: "\n".join(record.getMessage() for record in dict.fromkeys(caplog.records))
     logger.removeHandler(caplog.handler)

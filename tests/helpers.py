@@ -42,8 +42,8 @@ class Numbers(DataModule):
         length: How many samples there are.
     """
 
-    def __init__(self, length: int = 30, **kwargs):
-        super().__init__(length, **({"num_workers": 0} | kwargs))
+    def __init__(self, length: int = 30, *, num_workers: int | str = 0, **kwargs):
+        super().__init__(length, num_workers=num_workers, **kwargs)
 
     def read(self, data):
         return Rows(int(data))

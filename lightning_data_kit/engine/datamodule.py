@@ -319,7 +319,7 @@ class DataModule(Checkpointing):
     def _schedule(self, split: str, world_size: int) -> Schedule:
         self._part(split)
         arrange = functools.partial(self._arrange, split, world_size)
-        size = self._global_size(split, world_size)
+        size = int(self._global_size(split, world_size))
         return Schedule(split, arrange, self._seed, size, world_size, self.drop_last and split == "train")
 
     def _arrange(self, split: str, world_size: int, epoch: int, size: int) -> Order | Batches:

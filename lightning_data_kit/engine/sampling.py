@@ -16,7 +16,7 @@ from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Ids, Order, Pick, listed, shuffled
 from lightning_data_kit.order.plan import Batches
 
-SamplerArgument = Callable[[Sized], torch_data.Sampler] | torch_data.Sampler | Sequence[float] | str | None
+SamplerArgument = torch_data.Sampler | Callable[[Sized], torch_data.Sampler] | Sequence[float] | str | None
 BatchSamplerArgument = torch_data.Sampler | Sequence[Sequence[int]] | None
 
 

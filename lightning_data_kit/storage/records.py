@@ -95,7 +95,7 @@ class RecordFile:
 
     def get(self, number: int) -> list[NDArray] | None:
         """Return a record as new arrays, or ``None`` if it is absent or damaged."""
-        with contextlib.suppress(OSError, struct.error, ValueError, TypeError, MemoryError):
+        with contextlib.suppress(OSError, struct.error, ValueError, TypeError, OverflowError, MemoryError):
             if not (offset := self._offset(number)):
                 return None
             owner, checksum, *layout = _HEADER.unpack(os.pread(self._descriptor, _HEADER.size, offset))

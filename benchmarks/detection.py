@@ -1,0 +1,128 @@
+"""Detection: images a second, from JPEG files to an augmented float32 batch.
+
+python -m benchmarks.detection [ANNOTATIONS ...]
+"""
+
+import argparse
+import importlib.util
+import logging
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+import cv2
+import numpy as np
+import simplejpeg
+import torch
+
+from benchmarks import detection_peers as peers
+from benchmarks.timing import race, report
+from lightning_data_kit import Augment, DetectionDataModule, toy
+
+LIMIT = "decoding alone, at full size"
+CACHED = "kit, Augment, later epochs"
+
+
+def photos(folder: Path, count: int, side: int) -> Path:
+    """Write toy pictures with enough grain that they decode about as slowly as photos."""
+    table, rng = toy.shapes(folder, count, side), np.random.default_rng(0)
+    for path in (folder / "images").iterdir():
+        image = cv2.imread(str(path))
+        grain = cv2.resize(rng.integers(0, 24, (side // 3, side // 3, 3), np.uint8), image.shape[1::-1])
+        cv2.imwrite(str(path), cv2.add(image, grain), [cv2.IMWRITE_JPEG_QUALITY, 90])
+    return table
+
+
+def contenders(annotations: Path, options: argparse.Namespace) -> dict:
+    """Return, for each contender, a function that gives one epoch's batches."""
+
+    def kit(transforms, cache):
+        settings = {"image_size": options.size, "batch_size": options.batch_size, "num_workers": options.workers}
+        module = DetectionDataModule(annotations, val=None, train_transforms=transforms, cache=cache, **settings)
+        module.sampler = torch.utils.data.RandomSampler(module.indices(), num_samples=count)
+        return module.train_dataloader().__iter__
+
+    source = DetectionDataModule(annotations, val=None).read(annotations)
+    ids = list(range(len(source))) * -(-options.samples // len(source))  # small sets are gone through several times
+    count, fields = len(ids), [source.fields(index) for index in ids]
+    work = peers.Work(
+        [source.root.path(source.names[index]) for index in ids],
+        [own["boxes"] for own in fields],
+        [np.searchsorted(np.sort(source.classes), own["labels"]) + 1 for own in fields],
+        [tuple(source.sizes[index]) for index in ids],
+        options.size,
+        options.batch_size,
+        options.workers,
+    )
+    augment = Augment(
+        hflip=0.5, scale=peers.SCALE, translate=peers.SHIFT, brightness=peers.COLOUR, contrast=peers.COLOUR
+    )
+    makers = {
+        "kit, Augment, no cache": lambda: kit(augment, False),
+        CACHED: lambda: kit(augment, "auto"),
+        "kit, albumentations, later epochs": lambda: kit(peers.albumentations_list(options.size), "auto"),
+        "kit, torchvision v2, later epochs": lambda: kit(peers.v2_list(options.size), "auto"),
+        "DataLoader + albumentations": lambda: peers.with_albumentations(work),
+        "DataLoader + torchvision v2": lambda: peers.with_v2(work),
+    }
+    if importlib.util.find_spec("spdl"):
+        makers["SPDL + albumentations"] = lambda: peers.with_spdl(work)
+    if importlib.util.find_spec("nvidia") and importlib.util.find_spec("nvidia.dali"):
+        makers["DALI on the CPU"] = lambda: peers.with_dali(work)
+    chosen = {name: make() for name, make in makers.items() if not any(word in name for word in options.without)}
+    return chosen, work
+
+
+def statistics(batches, size: int) -> np.ndarray:
+    """Check an epoch's batches, and return its mean pixel, boxes an image, and box side."""
+    pixels, sides, count = [], [], 0
+    for images, targets in batches:
+        assert images.dtype == torch.float32 and images.is_contiguous() and images.shape[1:] == (3, size, size)
+        pixels.append(float(images[..., ::8, ::8].mean()))
+        sides += [target["boxes"][:, 2:] - target["boxes"][:, :2] for target in targets]
+        count += len(images)
+    return np.array([np.mean(pixels), len(torch.cat(sides)) / count, torch.cat(sides).mean()])
+
+
+def decode_all(work: peers.Work) -> int:
+    with ThreadPoolExecutor(max(work.workers, 1)) as pool:
+        return sum(pool.map(lambda path: simplejpeg.decode_jpeg(Path(path).read_bytes()).ndim // 3, work.paths))
+
+
+def measure(title: str, annotations: Path, options: argparse.Namespace) -> dict[str, float]:
+    epochs, work = contenders(annotations, options)
+    found = {name: statistics(epoch(), options.size) for name, epoch in epochs.items()}  # this is the warm-up too
+    for name, values in found.items():
+        if not np.allclose(values, next(iter(found.values())), rtol=0.12):
+            raise SystemExit(f"The output of {name} is not comparable: {found}")
+    runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
+    rates = race(runs | {LIMIT: lambda: decode_all(work)}, options.rounds, warm_up=False)
+    settings = f"{options.size} px, batches of {options.batch_size}, {options.workers} workers"
+    report(f"{title}: {settings}", rates, "images/s", limits=(LIMIT,))
+    return rates
+
+
+def main(arguments=None) -> dict[str, dict[str, float]]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("annotations", nargs="*", type=Path, help="real data; by default pictures are generated")
+    parser.add_argument("--size", type=int, default=512)
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--samples", type=int, default=350, help="the least in an epoch")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--without", nargs="*", default=[], help="leave out contenders with these words in their name")
+    options = parser.parse_args(arguments)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        data = {str(path): path for path in options.annotations} or {
+            "Generated 0.25 MP JPEGs": photos(Path(folder, "small"), 350, 540),
+            "Generated 3 MP JPEGs": photos(Path(folder, "large"), 50, 1900),
+        }
+        return {title: measure(title, annotations, options) for title, annotations in data.items()}
+
+
+if __name__ == "__main__":
+    main()

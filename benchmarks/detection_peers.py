@@ -1,0 +1,192 @@
+"""Other ways to load a detection batch, each tuned as its own docs advise, with the same augmentation as the kit.
+
+All of them letterbox, flip, zoom, shift and change brightness and contrast, and end in float32 [B, 3, S, S] images
+with a list of box targets.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import albumentations as A
+import cv2
+import numpy as np
+import torch
+import torchvision
+from torch.utils.data import DataLoader, Dataset
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+SCALE, SHIFT, COLOUR = (0.8, 1.2), 0.1, 0.2
+
+
+@dataclass
+class Work:
+    """The images and the settings that every contender gets."""
+
+    paths: list[str]
+    boxes: list[np.ndarray]
+    labels: list[np.ndarray]
+    sizes: list[tuple[int, int]]
+    size: int
+    batch_size: int
+    workers: int
+
+
+def albumentations_list(size: int) -> list:
+    """Shrink first and stay in uint8, as its performance guide says."""
+    return [
+        A.LongestMaxSize(size),
+        A.RandomBrightnessContrast(COLOUR, COLOUR, p=1),
+        A.PadIfNeeded(size, size),
+        A.HorizontalFlip(),
+        A.Affine(scale=SCALE, translate_percent=(-SHIFT, SHIFT), keep_ratio=True, p=1),
+    ]
+
+
+class Letterbox(v2.Transform):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size = size
+
+    def make_params(self, inputs):
+        height, width = (self.size - side for side in v2.query_size(inputs))
+        return {"padding": [width // 2, height // 2, width - width // 2, height - height // 2]}
+
+    def transform(self, item, params):
+        return v2.functional.pad(item, params["padding"])
+
+
+def v2_list(size: int) -> list:
+    """Stay in uint8, as its performance guide says."""
+    return [
+        v2.Resize(None, max_size=size),
+        v2.ColorJitter(COLOUR, COLOUR),
+        Letterbox(size),
+        v2.RandomHorizontalFlip(),
+        v2.RandomAffine(0, (SHIFT, SHIFT), SCALE, interpolation=v2.InterpolationMode.BILINEAR),
+        v2.ClampBoundingBoxes(),
+        v2.SanitizeBoundingBoxes(),
+    ]
+
+
+class _WithAlbumentations(Dataset):
+    def __init__(self, work: Work) -> None:
+        self.work = work
+        self.transform = A.Compose(albumentations_list(work.size), A.BboxParams("pascal_voc", clip=True))
+
+    def __len__(self) -> int:
+        return len(self.work.paths)
+
+    def __getitem__(self, index: int):
+        image = cv2.imread(self.work.paths[index], cv2.IMREAD_COLOR_RGB)
+        out = self.transform(image=image, bboxes=np.column_stack([self.work.boxes[index], self.work.labels[index]]))
+        return torch.from_numpy(out["image"]).permute(2, 0, 1), out["bboxes"].reshape(-1, 5).astype(np.float32)
+
+
+class _WithV2(_WithAlbumentations):
+    def __init__(self, work: Work) -> None:
+        self.work, self.transform = work, v2.Compose(v2_list(work.size))
+
+    def __getitem__(self, index: int):
+        image = tv_tensors.Image(torchvision.io.decode_image(self.work.paths[index], "RGB"))
+        boxes = tv_tensors.BoundingBoxes(self.work.boxes[index], format="XYXY", canvas_size=image.shape[-2:])
+        image, target = self.transform(image, {"boxes": boxes, "labels": torch.from_numpy(self.work.labels[index])})
+        rows = np.column_stack([target["boxes"].numpy(), target["labels"].numpy()]).astype(np.float32)
+        return image.as_subclass(torch.Tensor), rows
+
+
+def _collate(samples):
+    """Stack straight into shared memory. Boxes travel as arrays, which need no shared segment each."""
+    images, rows = zip(*samples, strict=True)
+    return torch.utils.data.default_collate(images), _Rows(rows)
+
+
+class _Rows:
+    def __init__(self, rows) -> None:
+        self.rows = rows
+
+
+def _targets(rows) -> list[dict]:
+    return [{"boxes": own[:, :4], "labels": own[:, 4].long()} for own in map(torch.as_tensor, rows)]
+
+
+def _as_float(images: torch.Tensor) -> torch.Tensor:
+    return images.to(torch.float32, memory_format=torch.contiguous_format).div_(255)
+
+
+def _one_thread(_: int) -> None:
+    cv2.setNumThreads(0)
+
+
+def _data_loader(dataset: _WithAlbumentations):
+    """Workers that last, with one OpenCV thread each. uint8 crosses to the main process, which is faster than float."""
+    work = dataset.work
+    options = {"persistent_workers": work.workers > 0, "worker_init_fn": _one_thread, "collate_fn": _collate}
+    loader = DataLoader(dataset, work.batch_size, shuffle=True, num_workers=work.workers, **options)
+    return lambda: ((_as_float(images), _targets(rows.rows)) for images, rows in loader)
+
+
+def with_albumentations(work: Work):
+    return _data_loader(_WithAlbumentations(work))
+
+
+def with_v2(work: Work):
+    return _data_loader(_WithV2(work))
+
+
+def with_spdl(work: Work):
+    """SPDL's threads, around the albumentations pipeline, whose OpenCV calls release the GIL."""
+    from spdl.pipeline import PipelineBuilder
+
+    datasets = [_WithAlbumentations(work) for _ in range(max(work.workers, 1))]  # a Compose is not thread-safe
+    threads = len(datasets)
+
+    def load(indices):
+        dataset = datasets.pop()
+        images, rows = zip(*(dataset[index] for index in indices), strict=True)
+        datasets.append(dataset)
+        return _as_float(torch.stack(images)), _targets(rows)
+
+    def epoch() -> Iterator:
+        batches = [batch.tolist() for batch in torch.randperm(len(work.paths)).split(work.batch_size)]
+        builder = PipelineBuilder().add_source(batches).pipe(load, concurrency=threads).add_sink(4)
+        pipeline = builder.build(num_threads=threads)
+        with pipeline.auto_stop():
+            yield from pipeline
+
+    return epoch
+
+
+def with_dali(work: Work):
+    """DALI's CPU operators, with all the geometry in one warp after the resize. Its output is used without a copy."""
+    from nvidia.dali import fn, pipeline_def, types
+
+    size, sizes = work.size, np.array(work.sizes, np.float32)
+
+    @pipeline_def(batch_size=work.batch_size, num_threads=max(work.workers, 1), device_id=None, exec_dynamic=True)
+    def graph():
+        files, ids = fn.readers.file(files=work.paths, labels=list(range(len(work.paths))), shuffle_after_epoch=True)
+        images = fn.resize(fn.decoders.image(files), resize_longer=size, antialias=False)
+        shape = fn.cast(images.shape(), dtype=types.FLOAT)
+        zoom, flip = fn.random.uniform(range=SCALE), 1 - 2 * fn.cast(fn.random.coin_flip(), dtype=types.FLOAT)
+        shift = size / 2 + size * fn.random.uniform(range=(-SHIFT, SHIFT), shape=2)
+        matrix = fn.transforms.translation(offset=fn.stack(shape[1], shape[0]) / -2)
+        matrix = fn.transforms.translation(fn.transforms.scale(matrix, scale=fn.stack(zoom * flip, zoom)), offset=shift)
+        brightness, contrast = (fn.random.uniform(range=(1 - COLOUR, 1 + COLOUR)) for _ in range(2))
+        images = fn.brightness_contrast(images, brightness=brightness, contrast=contrast)
+        images = fn.warp_affine(images, matrix, size=(size, size), fill_value=0, inverse_map=False)
+        return fn.crop_mirror_normalize(images, std=255.0, output_layout="CHW"), ids, matrix
+
+    pipeline = graph()
+
+    def epoch() -> Iterator:
+        for _ in range(-(-len(work.paths) // work.batch_size)):
+            images, ids, matrices = (torch.from_dlpack(output.as_tensor()) for output in pipeline.run())
+            rows = []
+            for index, matrix in zip(ids.ravel().tolist(), matrices.numpy(), strict=True):
+                corners = work.boxes[index].reshape(-1, 2, 2) * (size / sizes[index].max()) @ matrix[:, :2].T
+                boxes = np.sort(corners + matrix[:, 2], axis=1).reshape(-1, 4).clip(0, size)
+                rows.append(np.column_stack([boxes, work.labels[index]])[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)])
+            yield images, _targets(rows)
+
+    return epoch

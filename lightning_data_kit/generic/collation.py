@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
 from numpy.typing import NDArray
+from PIL.Image import Image
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from lightning_data_kit.engine.buffers import BufferPool
@@ -27,12 +27,7 @@ class Stacker:
 
     def __init__(self, arena: Arena | None = None) -> None:
         self._arena = arena
-        own: Any = {
-            torch.Tensor: self._tensors,
-            np.ndarray: self._arrays,
-            int: _integers,
-            PIL.Image.Image: _refuse_images,
-        }
+        own: Any = {torch.Tensor: self._tensors, np.ndarray: self._arrays, int: _integers, Image: _refuse_images}
         self._ways = {**default_collate_fn_map, **own}
 
     def __call__(self, samples: list[Any]) -> Any:

@@ -54,10 +54,10 @@ class StreamDataModule(AnySamplesDataModule):
 
     def __init__(
         self,
-        data: Any,
+        data: Callable | Any,
         *,
         buffer_size: int = DEFAULT_BUFFER_SIZE,
-        key: Callable | str | int | None = None,
+        key: int | str | Callable | None = None,  # in this order, or LightningCLI takes "id" for the built-in
         steps_per_epoch: int | None = None,
         sharded: bool = False,
         **kwargs: Any,

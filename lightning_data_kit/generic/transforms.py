@@ -44,7 +44,7 @@ class OnImage(Step):
             target = self._step.apply({**target, "image": image}, rng)
             return _replaced(sample, target.pop("image"), target)
         if _is_mask_of(target, image):
-            moved = self._step.apply({"image": image, "mask": np.asarray(target).squeeze()}, rng)
+            moved = self._step.apply({"image": image, "mask": np.asarray(target).squeeze().copy()}, rng)
             return _replaced(
                 sample, moved["image"], moved["mask"].reshape(*np.shape(target)[:-2], *moved["mask"].shape)
             )

@@ -2,9 +2,9 @@
 
 import functools
 import io
+import operator
 import pickle
-import random
-from collections.abc import Callable, Iterable, Sized
+from collections.abc import Callable, Iterable
 from itertools import islice
 from typing import Any
 
@@ -14,10 +14,14 @@ import torch
 
 from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.parts import SPLITS
+from lightning_data_kit.engine.randomness import own_random_state, random_state, seed_globals
+from lightning_data_kit.generic.content import content_digest
 from lightning_data_kit.testing.in_trainers import check_in_trainers
 from lightning_data_kit.testing.seen import Step, Unbatch, joined, pooled, require, see, split_rows
 
 Make = Callable[..., DataModule]
+
+_READ_TWICE = 8
 
 
 def check_datamodule(
@@ -32,7 +36,7 @@ def check_datamodule(
     Args:
         make: Builds the DataModule and passes on the keyword arguments that it gets: ``global_batch_size``, ``seed``
             and ``num_workers``. A few dozen samples are enough. Give it your per-sample augmentation, but no batch
-            transforms, weighted sampler or ``drop_last``. Whichever splits it has are checked.
+            transforms, weighted sampler, ``drop_last`` or ``sharded``. Whichever splits it has are checked.
         unbatch: Takes a batch apart into samples. Pass your own to cut off padding that depends on the batch.
         global_batch_size: At least twice the largest number of ranks, and at most half of the training split.
         world_sizes: The numbers of real processes to run Trainers in. ``()`` runs none.
@@ -42,6 +46,7 @@ def check_datamodule(
     """
     make = functools.partial(make, global_batch_size=global_batch_size, seed=1, num_workers=0)
     module = make()
+    require(not getattr(module, "sharded", False), "A sharded stream differs with the ranks. Check it unsharded.")
     before = _random_state()
     expected = {split: _epochs(module, split, unbatch) for split in SPLITS if module.has_split(split)}
     require(_random_state() == before, "Repeatable: loading changed the global random state.")
@@ -68,13 +73,15 @@ def _epochs(module: DataModule, split: str, unbatch: Unbatch, world_size: int = 
 def _one_pass(loader: Iterable[Any], unbatch: Unbatch) -> list[Step]:
     kept = [(batch, see(batch, unbatch)) for batch in loader]
     require(all(see(batch, unbatch) == step for batch, step in kept), "Repeatable: a kept batch was overwritten.")
-    if isinstance(loader, Sized):
-        require(len(loader) == len(kept), f"Level: len(loader) is {len(loader)}, but it gave {len(kept)} batches.")
+    length = operator.length_hint(loader, len(kept))  # a stream may have none
+    require(length == len(kept), f"Level: len(loader) is {length}, but it gave {len(kept)} batches.")
     return [step for _, step in kept]
 
 
 def _check_exact(module: DataModule, expected: dict[str, list[Step]]) -> None:
     for split, steps in expected.items():
+        if split == "train" and getattr(module, "steps_per_epoch", None):
+            continue  # such an epoch is not one pass over the samples
         wanted = sorted(module.indices(split).tolist() * (2 if split == "train" else 1))
         got = [sample.id for sample in pooled(steps)]
         require(len(got) == len(wanted), f"Exact: {split} gave {len(got)} samples, not {len(wanted)}.")
@@ -109,6 +116,14 @@ def _check_no_leaks(make: Make, unbatch: Unbatch, expected: dict[str, list[Step]
         if not module._parts.is_separate(split):
             shared = np.intersect1d(module.indices("train"), module.indices(split))
             require(not len(shared), f"No leaks: ids {shared[:5]} are in both train and {split}.")
+            same = _as_read(module, split, 1) == _as_read(module, split, 2)
+            require(same, f"No leaks: reading a {split} sample is random. Augment in augment or train_transforms.")
+
+
+def _as_read(module: DataModule, split: str, key: int) -> str:
+    with own_random_state():
+        seed_globals(key)
+        return content_digest(list(islice(module.datapipe(split), _READ_TWICE)))
 
 
 def _check_resumable(make: Make, unbatch: Unbatch, train: list[Step]) -> None:
@@ -126,5 +141,5 @@ def _check_resumable(make: Make, unbatch: Unbatch, train: list[Step]) -> None:
         require(joined(ranks) == train[taken:], f"Resumable: the steps after step {taken} differ.")
 
 
-def _random_state() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))  # noqa: NPY002
+def _random_state() -> str:
+    return content_digest(random_state())

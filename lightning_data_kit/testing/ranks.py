@@ -71,6 +71,7 @@ def _run(function: bytes, environment: dict[str, str], pipe: Connection) -> None
     os.environ.update(environment)
     multiprocessing.set_start_method(None, force=True)  # workers start as they would under a launcher
     torch.set_num_threads(1)
+    outcome: tuple[str | None, Any]
     try:
         outcome = None, pickle.loads(function)()
     except BaseException:

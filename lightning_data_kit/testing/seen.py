@@ -1,6 +1,5 @@
 """Reduce batches to what the contract compares: each sample's id and a fingerprint of its values."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,8 +7,11 @@ import numpy as np
 import torch
 
 from lightning_data_kit.engine.batch import Batch
+from lightning_data_kit.generic.content import content_digest
 
 Unbatch = Callable[[Any], Sequence[Any]]
+
+_COLUMN = torch.Tensor | np.ndarray | Mapping | tuple | list
 
 
 class Seen(NamedTuple):
@@ -27,8 +29,9 @@ def split_rows(batch: Any) -> Sequence[Any]:
     if isinstance(batch, Mapping):
         return [dict(zip(batch, row, strict=True)) for row in zip(*map(split_rows, batch.values()), strict=True)]
     if isinstance(batch, Batch):
-        return list(zip(*(field for field in batch if field is not None), strict=True))
-    if isinstance(batch, tuple | list) and all(isinstance(f, torch.Tensor | Mapping | tuple | list) for f in batch):
+        fields = (split_rows(field) if isinstance(field, Mapping) else field for field in batch if field is not None)
+        return list(zip(*(field for field in fields if len(field)), strict=True))
+    if isinstance(batch, tuple | list) and all(isinstance(field, _COLUMN) for field in batch):
         return list(zip(*map(split_rows, batch), strict=True))
     return list(batch)
 
@@ -37,7 +40,7 @@ def see(batch: Any, unbatch: Unbatch) -> Step:
     """Return the samples of a batch."""
     rows = unbatch(batch)
     ids = batch.ids.tolist() if isinstance(batch, Batch) else [-1] * len(rows)
-    return [Seen(index, _fingerprint(row)) for index, row in zip(ids, rows, strict=True)]
+    return [Seen(index, content_digest(row)) for index, row in zip(ids, rows, strict=True)]
 
 
 def joined(ranks: Sequence[Sequence[Step]]) -> list[Step]:
@@ -56,16 +59,3 @@ def require(holds: Any, message: str) -> None:
     """Fail with the broken guarantee, also under ``python -O``."""
     if not holds:
         raise AssertionError(message)
-
-
-def _fingerprint(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
-        value = value.detach().cpu()
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy()
-    if isinstance(value, np.ndarray):
-        content = repr((value.dtype, value.shape)).encode() + value.tobytes()
-    elif isinstance(value, Mapping):
-        content = repr([(key, _fingerprint(item)) for key, item in value.items()]).encode()
-    else:
-        content = repr([_fingerprint(item) for item in value] if isinstance(value, tuple | list) else value).encode()
-    return hashlib.blake2b(content, digest_size=6).hexdigest()

@@ -1,0 +1,105 @@
+import random
+
+import albumentations as A
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from albumentations.pytorch import ToTensorV2
+from torchvision import transforms as v1
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from lightning_data_kit import Augment, DataError, DatasetDataModule
+
+PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
+FLIPPED = torch.from_numpy(PIXELS).flip(1).permute(2, 0, 1)
+MASK = PIXELS[..., 0] % 5
+
+FLIPS = {
+    "v1": [v1.RandomHorizontalFlip(1), v1.PILToTensor()],
+    "v2": v2.Compose([v2.RandomHorizontalFlip(1), v2.ToImage()]),
+    "albumentations": A.Compose([A.HorizontalFlip(p=1), ToTensorV2()]),
+    "Augment": [Augment(hflip=1), v2.ToImage()],
+}
+
+
+def transformed(sample, transforms, count=1):
+    module = DatasetDataModule([sample] * count, val=None, train_transforms=transforms, collate_fn=list, num_workers=0)
+    samples = [sample for batch in module.train_dataloader() for sample in batch]
+    return samples[0] if count == 1 else samples
+
+
+@pytest.mark.parametrize("library", FLIPS)
+def test_an_image_transform_finds_the_image(library):
+    picture = PIL.Image.fromarray(PIXELS)
+    image, label = transformed((picture, 7), FLIPS[library])
+    assert torch.equal(image, FLIPPED)
+    assert label == 7
+    row = transformed({"img": picture, "label": 7}, FLIPS[library])
+    assert torch.equal(row["img"], FLIPPED)
+    assert row["label"] == 7
+    assert torch.equal(transformed(picture, FLIPS[library]), FLIPPED)
+
+
+@pytest.mark.parametrize("library", ["v2", "albumentations", "Augment"])
+def test_masks_and_boxes_move_with_the_image(library):
+    picture = PIL.Image.fromarray(PIXELS)
+    image, mask = transformed((picture, PIL.Image.fromarray(MASK)), FLIPS[library])
+    assert torch.equal(image, FLIPPED)
+    assert np.array_equal(mask, MASK[:, ::-1])
+    _, target = transformed((picture, {"boxes": torch.tensor([[0.0, 0, 2, 3]]), "labels": [4]}), FLIPS[library])
+    assert np.allclose(target["boxes"], [[4, 0, 6, 3]])
+
+
+def test_v1_will_not_move_an_image_without_its_mask():
+    with pytest.raises(DataError, match="without its mask"):
+        transformed((PIL.Image.fromarray(PIXELS), PIL.Image.fromarray(MASK)), FLIPS["v1"])
+
+
+def test_v2_gets_the_whole_of_a_sample_that_is_wrapped_for_it():
+    boxes = tv_tensors.BoundingBoxes([[0, 0, 2, 3]], format="XYWH", canvas_size=(4, 6))
+    _, target = transformed((PIL.Image.fromarray(PIXELS), {"boxes": boxes}), FLIPS["v2"])
+    assert (target["boxes"].tolist(), target["boxes"].format.name) == ([[4, 0, 2, 3]], "XYWH")
+
+
+@pytest.mark.parametrize(
+    ("function", "wanted"),
+    [
+        (lambda x: x * 2, ([2, 4, 6], 7)),
+        (lambda x: x[:2], ([1, 2], 7)),
+        (torch.nn.ReLU(), ([1, 2, 3], 7)),
+        (torch.neg, ([-1, -2, -3], 7)),
+        (lambda sample: (sample[0] * 2, sample[1] + 1), ([2, 4, 6], 8)),
+        (lambda x, y: (x * 2, y + 1), ([2, 4, 6], 8)),
+    ],
+)
+def test_a_function_gets_what_it_was_written_for(function, wanted):
+    x, y = transformed((torch.tensor([1, 2, 3]), 7), function)
+    assert (x.tolist(), y) == wanted
+
+
+def test_a_function_may_make_a_dict_of_a_tuple_or_two_views_of_its_image():
+    assert transformed(("text", 7), lambda sample: {"x": sample[0], "y": sample[1]}) == {"x": "text", "y": 7}
+    assert transformed(("text", 7), lambda text: (text.upper(), text.title())) == (("TEXT", "Text"), 7)
+    assert transformed(("a b", 7), str.split) == (["a", "b"], 7)
+
+
+@pytest.mark.parametrize(
+    "flip", [lambda x: x if random.random() < 0.5 else -x, lambda s: s if random.random() < 0.5 else (-s[0], s[1])]
+)
+def test_a_function_that_sometimes_does_nothing_keeps_its_odds(flip):
+    samples = transformed((torch.ones(2), 7), flip, count=400)
+    assert 160 < sum(x.tolist() == [-1, -1] for x, _ in samples) < 240
+    assert {y for _, y in samples} == {7}
+
+
+def test_each_split_gets_its_own_transforms_and_the_hook_gets_whole_samples():
+    class Hooked(DatasetDataModule):
+        def augment(self, sample, rng):
+            return sample[0], -sample[1]
+
+    data = [(torch.zeros(()), 1)] * 10
+    module = Hooked(data, train_transforms=lambda x: x + 1, eval_transforms=lambda x: x + 2, num_workers=0)
+    got = {split: [field.unique().item() for field in next(iter(module.loader(split)))] for split in ("train", "val")}
+    assert got == {"train": [1, -1], "val": [2, 1]}

@@ -31,6 +31,8 @@ from benchmarks.shards_s3 import delayed_s3
 from benchmarks.timing import race, report
 from lightning_data_kit import Augment, SegmentationDataModule, write_shards
 from lightning_data_kit.segmentation.folders import paired_folders
+from lightning_data_kit.segmentation.mask_files import stored_mask
+from lightning_data_kit.vision.decoding import decode
 
 BATCH, SHARDS, CROP = 16, 12, (0.4, 0.65)
 
@@ -116,6 +118,16 @@ def forget_chunks(folder: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def decoding_alone(pairs: list[tuple[bytes, bytes]], count: int) -> Callable[[], int]:
+    """Return the limit for any loader with our decoders: every core decodes from memory and does nothing else."""
+
+    def work(batch: list[tuple[bytes, bytes]]) -> int:
+        return len([(decode(image), stored_mask(mask)) for image, mask in batch])
+
+    options: dict[str, Any] = {"num_workers": os.cpu_count(), "persistent_workers": True, "collate_fn": work}
+    return functools.partial(sum, torch.utils.data.DataLoader((pairs * count)[:count], BATCH, **options))
+
+
 def contenders(root: str, scratch: Path, size: int, peer_workers: list[int]) -> dict[str, Callable[[], int]]:
     """Return a function that runs one epoch for each contender."""
     remote, found = "://" in root, {}
@@ -173,8 +185,13 @@ def main() -> None:
         if args.rclone:
             stack.enter_context(delayed_s3(folder.parent, args.rclone, 0.03))
         root = "s3://data" if args.rclone else str(folder)
-        rates = race(contenders(root, Path(name), args.size, args.peer_workers), args.rounds)
-        report(f"{args.images or args.kind} to {args.size} px, from {'S3' if args.rclone else 'a disk'}", rates)
+        limit = {"decoding alone": decoding_alone(pairs, args.samples)}
+        rates = race(contenders(root, Path(name), args.size, args.peer_workers) | limit, args.rounds)
+        report(
+            f"{args.images or args.kind} to {args.size} px, from {'S3' if args.rclone else 'a disk'}",
+            rates,
+            limits=tuple(limit),
+        )
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ def start(folder: Path, shards: int = 10_000) -> None:
             took, used = time.perf_counter() - began, psutil.Process().memory_full_info().rss - before
             table = sum(path.stat().st_size for path in folder.glob("cache/shard-tables/*")) / shards / 1000
             print(
-                f"{when}: {took:.1f} s to a batch; {used / shards / 1000:.0f} resident bytes a sample, table {table:.0f}",
+                f"{when}: {took:.1f} s; bytes a sample: {used / shards / 1000:.0f} resident, {table:.0f} in the table",
                 flush=True,
             )
             batches.close()

@@ -1,10 +1,11 @@
 """Pair a folder of images with a folder of masks."""
 
+import itertools
 import os
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -16,6 +17,8 @@ from lightning_data_kit.storage.files import Entry, Location, PathLike
 from lightning_data_kit.storage.remote import ask, with_retries
 from lightning_data_kit.storage.shards.table import Names
 from lightning_data_kit.vision.folders import files_key, is_image_name
+
+ByKey = dict[str, list[Entry]]
 
 _SEPARATOR = re.compile(r"[-_. ]")
 
@@ -63,27 +66,24 @@ def paired_folders(
     storage_options: dict[str, Any] | None = None,
     may_lack_masks: bool = False,
 ) -> Folders:
-    """Pair each image with the mask of the same subfolder and stem, or of the same stem but for a suffix.
+    """Pair each image with the mask of the same subfolder and stem, or of the same stem but for a suffix or prefix.
 
     A suffix is the end of a file's name, with or without its extension. Masks that no image has are left out.
     """
     image_root, mask_root = (Location.of(folder, storage_options) for folder in (images, masks))
     image_files = [e for e in _own_files(image_root, mask_root) if is_image_name(e.name)]
-    mask_files = [e for e in _own_files(mask_root, image_root) if is_image_name(e.name) or e.name.endswith(".npy")]
+    mask_files = [
+        e
+        for e in _own_files(mask_root, image_root)
+        if is_image_name(e.name) or e.name.lower().endswith((".npy", ".gif"))
+    ]
     if image_root.url == mask_root.url:
         image_files, mask_files = _told_apart(mask_files, image_suffix, mask_suffix, image_root)
     by_key = [_by_key(image_files, image_suffix or ""), _by_key(mask_files, mask_suffix or "")]
     for root, found, kind in zip((image_root, mask_root), by_key, ("images", "masks"), strict=True):
         if not found:
             raise DataError(f"There are no {kind} in {root}{' with that suffix' * bool(image_suffix or mask_suffix)}.")
-    image_keys, mask_keys = max(
-        (
-            (first, second)
-            for first in _readings(by_key[0], image_suffix)
-            for second in _readings(by_key[1], mask_suffix)
-        ),
-        key=lambda keys: len(keys[0].keys() & keys[1].keys()),
-    )
+    image_keys, mask_keys = _matching(by_key[0], by_key[1], image_suffix, mask_suffix)
     pairs = sorted((image, mask_keys.get(key, [])) for key, some in image_keys.items() for image in some)
     advice = "Say what their names end in with image_suffix= and mask_suffix=."
     if several := [some for key, own in image_keys.items() for some in (own, mask_keys.get(key, [])) if len(some) > 1]:
@@ -104,7 +104,7 @@ def _own_files(root: Location, other: Location) -> list[Entry]:
     return [file for file in root.walk() if not root.path(file.name).startswith(inside)]
 
 
-def _by_key(files: list[Entry], suffix: str) -> dict[str, list[Entry]]:
+def _by_key(files: list[Entry], suffix: str) -> ByKey:
     """Group the files that have a suffix by their names without it and without their extensions."""
     found = defaultdict(list)
     for file in files:
@@ -116,12 +116,24 @@ def _by_key(files: list[Entry], suffix: str) -> dict[str, list[Entry]]:
     return found
 
 
-def _readings(by_key: dict[str, list[Entry]], given: str | None) -> list[dict[str, list[Entry]]]:
-    """Return the files by key, and then by key without each suffix of whole words that they all have."""
-    name = "" if given is not None else posixpath.basename(next(iter(by_key)))
-    suffixes = [name[found.start() :] for found in _SEPARATOR.finditer(name)][::-1]
-    shared = [suffix for suffix in suffixes if all(key.endswith(suffix) for key in by_key)]
-    return [{key.removesuffix(suffix): files for key, files in by_key.items()} for suffix in ("", *shared)]
+def _matching(images: ByKey, masks: ByKey, image_suffix: str | None, mask_suffix: str | None) -> tuple[ByKey, ByKey]:
+    """Return the plainest reading of the names under which the most images have a mask."""
+    if images.keys() <= masks.keys():
+        return images, masks
+    readings = itertools.product(_readings(images, image_suffix), _readings(masks, mask_suffix))
+    return max(readings, key=lambda both: len(both[0].keys() & both[1].keys()))
+
+
+def _readings(by_key: ByKey, given: str | None) -> Iterator[ByKey]:
+    """Yield the files by key, and then by key without the last words, or the first, that they all have."""
+    name = posixpath.basename(next(iter(by_key)))
+    cuts = [found.start() for found in _SEPARATOR.finditer(name)]
+    for suffix in ["", *(name[cut:] for cut in reversed(cuts) if given is None)]:
+        if all(key.endswith(suffix) for key in by_key):
+            yield {key.removesuffix(suffix): files for key, files in by_key.items()}
+    if cuts and all(posixpath.basename(key).startswith(prefix := name[: cuts[0] + 1]) for key in by_key):
+        split = ((*posixpath.split(key), files) for key, files in by_key.items())
+        yield {posixpath.join(folder, base.removeprefix(prefix)): files for folder, base, files in split}
 
 
 def _told_apart(

@@ -33,7 +33,7 @@ def stored_mask(data: bytes, with_colours: bool = False) -> Stored:
     """Decode an npy file or an image of any depth. A palette file's ``colours`` are only read if asked for."""
     if data.startswith(NPY_MAGIC):
         return Stored(whole_numbers(decoded("npy", data)))
-    height, width, orientation = read_header(io.BytesIO(data))
+    height, width, orientation = (0, 0, 1) if data.startswith(b"GIF8") else read_header(io.BytesIO(data))
     depth, kind = png_type(data) or (0, None)
     colours = None
     if depth == 8 and (kind in (PNG_GREY, PNG_RGB) or (kind == PNG_PALETTE and not with_colours)):
@@ -46,7 +46,7 @@ def stored_mask(data: bytes, with_colours: bool = False) -> Stored:
         try:
             image = PIL.Image.open(io.BytesIO(data))
             values = np.array(image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image)
-        except (OSError, SyntaxError) as error:
+        except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
             raise DataError(f"it is cut short or damaged ({error})") from None
         if image.mode == "P":
             colours = np.array([*(image.getpalette() or []), *[0] * 768][:768], np.uint8).reshape(256, 3)

@@ -17,7 +17,7 @@ MASK_WORDS = (
     *("gt", "ann", "annot", "annotation", "target"),
 )
 PHOTOS = ("jpg", "jpeg", "jpe", "jfif", "webp")
-_LOSSLESS = ("png", "tif", "tiff", "bmp")
+_LOSSLESS = ("png", "tif", "tiff", "bmp", "gif")
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ IMAGE_WORDS = ("img", "image", "rgb", "input", "photo")
 
 def worded(words: Iterable[str]) -> list[str]:
     """Return suffixes such as ``img.jpg`` for these words."""
-    return [f"{word}.{extension}" for word in words for extension in (*EXTENSIONS, "npy")]
+    return [f"{word}.{extension}" for word in words for extension in (*EXTENSIONS, "gif", "npy")]
 
 
 @dataclass(frozen=True)

@@ -79,7 +79,9 @@ def write_folders(root, image, mask, numbers=range(3)):
     for number in numbers:
         for name, array in zip((image.format(number), mask.format(number)), pair(number), strict=True):
             (root / name).parent.mkdir(parents=True, exist_ok=True)
-            (root / name).write_bytes(encoded(array, {"jpg": "JPEG", "png": "PNG", "npy": "npy"}[name[-3:]]))
+            (root / name).write_bytes(
+                encoded(array, {"jpg": "JPEG", "png": "PNG", "npy": "npy", "gif": "GIF"}[name[-3:]])
+            )
     return {"images": root / image.partition("/")[0], "masks": root / mask.partition("/")[0]}
 
 
@@ -91,6 +93,8 @@ def write_folders(root, image, mask, numbers=range(3)):
         ("i/a{}_img.png", "m/a{}_label.png"),
         ("i/a.{}_0.jpg", "m/a.{}_0_L.png"),
         ("i/{}_19_leftImg8bit.png", "m/{}_19_gtFine_labelIds.png"),
+        ("i/img_{}.jpg", "m/mask_{}.png"),
+        ("i/{}.jpg", "m/{}_mask.gif"),
         ("./{}_img.png", "./{}_label.png"),
         ("./{}.png", "./{}.mask.png"),
         ("./{}.jpg", "./{}.png"),

@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import shutil
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -82,21 +83,14 @@ class ShardFile:
         """Tell whether a request for a part of the file gets just that."""
         return len(with_retries(self.location, lambda: ask(self.location, "cat_file", start=0, end=1))) <= 1
 
-    def local_copy(self) -> "ShardFile":
+    def local_copy(self, serves_ranges: bool = True) -> "ShardFile":
         """Return the shard as an uncompressed file in the cache folder, which is made once."""
         path = cache_folder("unpacked") / f"{self.key}.tar"
         with FileLock(path.with_suffix(".lock")):
             if not path.exists():
-                with atomic(path) as temporary:
-                    if self.location.is_local:
-                        self._unpack(Path(self.location.url), temporary)
-                    else:
-                        download = path.with_suffix(".download")
-                        try:
-                            with_retries(self.location, lambda: self._download(download))
-                            self._unpack(download, temporary)
-                        finally:
-                            download.unlink(missing_ok=True)
+                packed = self.open() if serves_ranges or self.location.is_local else self._downloaded(path.parent)
+                with packed, atomic(path) as temporary, temporary.open("wb") as out:
+                    self._unpack(packed, out)
         return ShardFile(Location(str(path)), path.stat().st_size, self.key)
 
     def _request(self, start: int, stop: int) -> bytes:
@@ -107,21 +101,29 @@ class ShardFile:
             raise OSError(f"got {len(data):,} of {stop - start:,} bytes")
         return data
 
-    def _download(self, path: Path) -> None:
-        self.location.connect()[0].get_file(self.location.path(), str(path))
-        if (size := path.stat().st_size) < self.size:
-            raise OSError(f"got {size:,} of {self.size:,} bytes")
+    def _downloaded(self, folder: Path) -> IO[bytes]:
+        """Fetch the whole file in one request."""
+        out = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
-    def _unpack(self, packed: Path, out: Path) -> None:
-        with packed.open("rb") as file, out.open("wb") as unpacked:
-            compression = _compression_of(file.read(512))
-            file.seek(0)
-            try:
-                shutil.copyfileobj(fsspec.compression.compr[compression](file, mode="rb"), unpacked, _STREAMED_AT_ONCE)
-            except KeyError:
-                raise DataError(f"{self} is compressed with {compression}. Install a package that reads it.") from None
-            except Exception as error:  # each decompressor has errors of its own
-                raise DataError(f"{self} is truncated or damaged, or the cache is full: {error}") from None
+        def download() -> None:
+            out.seek(0)
+            self.location.connect()[0].get_file(self.location.path(), out)
+            if out.tell() < self.size:
+                raise OSError(f"got {out.tell():,} of {self.size:,} bytes")
+
+        with_retries(self.location, download)
+        out.seek(0)
+        return out
+
+    def _unpack(self, packed: IO[bytes], out: IO[bytes]) -> None:
+        compression = _compression_of(packed.read(512))
+        packed.seek(0)
+        if compression not in fsspec.compression.compr:
+            raise DataError(f"{self} is compressed with {compression}. Install fsspec's package for that.")
+        try:
+            shutil.copyfileobj(fsspec.compression.compr[compression](packed, mode="rb"), out, _STREAMED_AT_ONCE)
+        except Exception as error:  # each decompressor has errors of its own
+            raise DataError(f"{self} is truncated or damaged, or could not be copied to the cache: {error}") from None
 
 
 def _compression_of(head: bytes) -> str | None:

@@ -47,7 +47,7 @@ def index_of(file: ShardFile, serves_ranges: bool = True) -> tuple[pa.RecordBatc
     if serves_ranges and (index := _parsed(stored, file)):
         return index, False
     copied = not serves_ranges or file.is_compressed()
-    plain = file.local_copy() if copied else file
+    plain = file.local_copy(serves_ranges) if copied else file
     if copied and (index := _parsed(stored, plain)):
         return index, True
     index = scan(plain, str(file))

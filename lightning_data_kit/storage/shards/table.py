@@ -127,7 +127,10 @@ class Shards:
         self.offsets, self.sizes, self._checks = (
             {role: table[f"{role} {column}"].to_numpy() for role in self.members.roles} for column in _COLUMNS
         )
-        self.readable = [f.local_copy() if copied else f for f, copied in zip(self.files, facts["copied"], strict=True)]
+        self.readable = [
+            file.local_copy(facts["serves_ranges"]) if copied else file
+            for file, copied in zip(self.files, facts["copied"], strict=True)
+        ]
 
     def _stored_table(self) -> pa.RecordBatch:
         path = self._path
@@ -164,7 +167,7 @@ def _built(files: list[ShardFile], members: Members) -> pa.RecordBatch:
     state = hashlib.sha256(repr(counts).encode())
     for buffer in (table["name"].buffers()[2] or b"", *(table[f"{role} size"].to_numpy() for role in members.roles)):
         state.update(buffer)
-    facts = {"counts": counts, "copied": copied, "fingerprint": state.hexdigest()[:16]}
+    facts = {"counts": counts, "copied": copied, "serves_ranges": serves_ranges, "fingerprint": state.hexdigest()[:16]}
     return table.replace_schema_metadata({"facts": json.dumps(facts)})
 
 

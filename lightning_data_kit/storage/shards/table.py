@@ -146,7 +146,8 @@ class Shards:
             with contextlib.suppress(OSError):  # a full disk costs only memory and time
                 with atomic(path) as temporary, pa.ipc.new_file(str(temporary), table.schema) as writer:
                     writer.write_batch(table)
-                return mapped()
+                table = mapped()
+            pa.default_memory_pool().release_unused()
             return table
 
 

@@ -158,34 +158,34 @@ def with_spdl(work: Work):
 
 
 def with_dali(work: Work):
-    """DALI's CPU operators, with all the geometry in one warp after the resize. Its output is used without a copy."""
-    from nvidia.dali import fn, pipeline_def, types
+    """DALI's CPU operators. Its warp is slow there, so one resize zooms and one crop shifts, pads and converts."""
+    from nvidia.dali import fn, pipeline_def
+    from nvidia.dali.types import INT32
 
-    size, sizes = work.size, np.array(work.sizes, np.float32)
+    size, sizes = work.size, np.array(work.sizes, np.float32)[:, ::-1]
 
     @pipeline_def(batch_size=work.batch_size, num_threads=max(work.workers, 1), device_id=None, exec_dynamic=True)
     def graph():
         files, ids = fn.readers.file(files=work.paths, labels=list(range(len(work.paths))), shuffle_after_epoch=True)
-        images = fn.resize(fn.decoders.image(files), resize_longer=size, antialias=False)
-        shape = fn.cast(images.shape(), dtype=types.FLOAT)
-        zoom, flip = fn.random.uniform(range=SCALE), 1 - 2 * fn.cast(fn.random.coin_flip(), dtype=types.FLOAT)
-        shift = size / 2 + size * fn.random.uniform(range=(-SHIFT, SHIFT), shape=2)
-        matrix = fn.transforms.translation(offset=fn.stack(shape[1], shape[0]) / -2)
-        matrix = fn.transforms.translation(fn.transforms.scale(matrix, scale=fn.stack(zoom * flip, zoom)), offset=shift)
+        side, flip = size * fn.random.uniform(range=SCALE), fn.random.coin_flip()
+        images = fn.resize(fn.decoders.image(files), resize_longer=side, antialias=False)
         brightness, contrast = (fn.random.uniform(range=(1 - COLOUR, 1 + COLOUR)) for _ in range(2))
         images = fn.brightness_contrast(images, brightness=brightness, contrast=contrast)
-        images = fn.warp_affine(images, matrix, size=(size, size), fill_value=0, inverse_map=False)
-        return fn.crop_mirror_normalize(images, std=255.0, output_layout="CHW"), ids, matrix
+        shape = images.shape()
+        start = (fn.stack(shape[1], shape[0]) - size) / 2 + size * fn.random.uniform(range=(-SHIFT, SHIFT), shape=2)
+        images = fn.slice(images, start=fn.cast(start, dtype=INT32), shape=(size, size), out_of_bounds_policy="pad")
+        return fn.crop_mirror_normalize(images, mirror=flip, std=255.0, output_layout="CHW"), ids, side, start, flip
 
     pipeline = graph()
 
     def epoch() -> Iterator:
         for _ in range(-(-len(work.paths) // work.batch_size)):
-            images, ids, matrices = (torch.from_dlpack(output.as_tensor()) for output in pipeline.run())
+            images, *draws = (torch.from_dlpack(output.as_tensor()) for output in pipeline.run())  # without a copy
             rows = []
-            for index, matrix in zip(ids.ravel().tolist(), matrices.numpy(), strict=True):
-                corners = work.boxes[index].reshape(-1, 2, 2) * (size / sizes[index].max()) @ matrix[:, :2].T
-                boxes = np.sort(corners + matrix[:, 2], axis=1).reshape(-1, 4).clip(0, size)
+            for (index,), side, start, flip in zip(*(draw.tolist() for draw in draws), strict=True):
+                boxes = (work.boxes[index] * (side / sizes[index].max()) - start * 2).clip(0, size)
+                if flip:
+                    boxes[:, [0, 2]] = size - boxes[:, [2, 0]]
                 rows.append(np.column_stack([boxes, work.labels[index]])[(boxes[:, 2:] > boxes[:, :2]).all(axis=1)])
             yield images, _targets(rows)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_data_kit.engine.randomness import own_random_state, seed_globals
+from lightning_data_kit.engine.randomness import generator, own_random_state, seed_globals
 from lightning_data_kit.engine.sources import Part, describe
 from lightning_data_kit.engine.transforms import Step
 from lightning_data_kit.engine.transport import Arena
@@ -91,7 +91,7 @@ class Assembler:
     def process(self, sample: Any, key: int) -> Any:
         """Transform a sample with the draws that follow from its key."""
         if self.recipe.steps:
-            rng = np.random.default_rng(key)
+            rng = generator(key)
             for step in self.recipe.steps:
                 sample = step.apply(sample, rng)
         return sample

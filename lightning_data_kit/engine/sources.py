@@ -65,6 +65,8 @@ def values_of(source: Source, lookup: Lookup, argument: str, *, gaps: bool = Fal
     names = getattr(source, "names", None)
     columns: Mapping[Any, Any] = {} if getattr(source, "columns", None) is None else source.columns  # type: ignore[attr-defined]
     known = {str(column).strip().casefold(): column for column in columns}
+    if getattr(lookup, "__module__", None) == "builtins" and lookup.__name__ in known:  # type: ignore[union-attr]
+        lookup = lookup.__name__  # type: ignore[union-attr]  # LightningCLI takes `id` or `type` for Python's function
     if callable(lookup):
         values = pd.Series([lookup(key) for key in (range(len(source)) if names is None else map(str, names))])
     elif lookup in list(columns) or lookup.strip().casefold() in known:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.assembler import Assembler, Job, Recipe
-from lightning_data_kit.engine.randomness import own_random_state
+from lightning_data_kit.engine.randomness import generator, own_random_state
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.vision import normalization
@@ -67,11 +67,11 @@ class ImageAssembler(Assembler):
 
     def process(self, sample: Fetched, key: int) -> Sample:
         index, raw, size = sample
-        tidy = self.prepare(tidied(raw, size))
+        tidy = self.prepare(raw if size else tidied(raw))
         if size is None and not self.fitting.is_built_in:  # a transform must not write to the source's own arrays
             tidy = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in tidy.items()}
         size = size or size_of(tidy["image"])
-        finished, matrix = self.fitting.apply(tidy, size, np.random.default_rng(key))
+        finished, matrix = self.fitting.apply(tidy, size, generator(key))
         if self._range_checks and finished["image"].dtype != np.uint8:
             self._range_checks -= 1
             self._check_range(finished, tidy, size)

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import numbers
+import operator
 import random
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -22,7 +23,9 @@ DEFAULT_IGNORE_INDEX = 255
 
 Range = tuple[float, float]
 
-_TO_YIQ = np.array([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
+_MOST_ENLARGED = 1.25
+_LUMA = [0.299, 0.587, 0.114]
+_TO_YIQ = np.array([_LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _FROM_YIQ = np.linalg.inv(_TO_YIQ)
 # For each ranged argument: the value that changes nothing, and the bounds of its range.
 _RANGES = {
@@ -119,23 +122,29 @@ class Augment(Step):
         cos, sin = zoom * math.cos(angle), zoom * math.sin(angle)
         a, b, c, d = cos * flip_x, sin * flip_y, -sin * flip_x, cos * flip_y
         x, y = canvas[1] / 2, canvas[0] / 2
-        about_middle = [[a, b, x + shift[0] - a * x - b * y], [c, d, y + shift[1] - c * x - d * y], [0, 0, 1]]
         window = _window(size, canvas, value["crop"])
-        fitted = letterbox(window, canvas)
-        fitted[0, 2] -= fitted[0, 0] * int(next(draws) * (size[1] - window[1] + 1))
-        fitted[1, 2] -= fitted[1, 1] * int(next(draws) * (size[0] - window[0] + 1))
-        matrix = np.array(about_middle) @ fitted
+        (across, _, left), (_, down, top), _ = letterbox(window, canvas).tolist()
+        # From the canvas's middle to where the image's corner lies once its window is letterboxed.
+        left -= x + across * int(next(draws) * (size[1] - window[1] + 1))
+        top -= y + down * int(next(draws) * (size[0] - window[0] + 1))
+        x, y = x + shift[0] + a * left + b * top, y + shift[1] + c * left + d * top
+        matrix = np.array([[a * across, b * down, x], [c * across, d * down, y], [0, 0, 1]])
         if flip_x != flip_y and self.keypoint_pairs and sample.get("keypoints") is not None:
             sample = {**sample, "keypoints": _swapped(sample["keypoints"], self.keypoint_pairs)}
         return warped(sample, size, matrix, canvas, ignore_index, _colour(sample["image"], value)), matrix
 
     @property
     def zoom_limits(self) -> tuple[float, float]:
-        """The smallest share that a crop keeps, and the greatest scale."""
-        return self._ranges["crop"][0], self._ranges["scale"][1]
+        """The smallest share that a crop keeps, and the scale to keep detail for.
 
-    def greatest_zoom(self, size: Size, canvas: Size) -> float:
-        """Return the most output pixels that one pixel of an image can become, along an axis."""
+        A zoom in may enlarge pixels by up to a quarter, as it does in a pipeline that resizes first. That often lets a
+        JPEG be decoded at half the size.
+        """
+        greatest = self._ranges["scale"][1]
+        return self._ranges["crop"][0], max(min(greatest, 1), greatest / _MOST_ENLARGED)
+
+    def needed_zoom(self, size: Size, canvas: Size) -> float:
+        """Return the share of an image's resolution that the output needs."""
         share, scale = self.zoom_limits
         window = _window(size, canvas, share)
         return min(canvas[0] / window[0], canvas[1] / window[1]) * scale
@@ -174,11 +183,13 @@ def _colour(image: Image, value: dict[str, float]) -> NDArray | None:
     if (brightness, contrast, saturation, hue) == (1, 1, 1, 0):
         return None
     channels = image.shape[2]
-    colour = np.eye(channels, channels + 1) * (brightness * contrast)
+    gain, offset = brightness * contrast, 0.0
+    if contrast != 1:
+        means = cv2.mean(image[::8])[:channels]
+        grey = sum(map(operator.mul, _LUMA, means)) if channels == 3 else sum(means) / channels
+        offset = brightness * (1 - contrast) * grey
+    colour = np.array([[gain * (i == j) for j in range(channels)] + [offset] for i in range(channels)])
     if channels == 3 and (saturation, hue) != (1, 0):
         cos, sin = saturation * math.cos(math.tau * hue), saturation * math.sin(math.tau * hue)
-        colour[:, :3] = _FROM_YIQ @ np.array([[1, 0, 0], [0, cos, sin], [0, -sin, cos]]) @ _TO_YIQ * colour[0, 0]
-    if contrast != 1:
-        means = cv2.mean(image[::4])[:channels]
-        colour[:, -1] = brightness * (1 - contrast) * (_TO_YIQ[0] @ means if channels == 3 else np.mean(means))
+        colour[:, :3] = _FROM_YIQ @ np.array([[1, 0, 0], [0, cos, sin], [0, -sin, cos]]) @ _TO_YIQ * gain
     return colour

@@ -64,7 +64,7 @@ class Fitting:
         capped = self._capped(size)
         if self._earlier:
             return capped
-        zoom = (self._fused or _NO_CHANGE).greatest_zoom(size, self.canvas or capped)
+        zoom = (self._fused or _NO_CHANGE).needed_zoom(size, self.canvas or capped)
         if zoom * SHARP_UP_TO >= 1:
             return size
         half = 2 ** math.floor(math.log2(1 / zoom))  # halving is cheap, and may be near enough
@@ -80,7 +80,7 @@ class Fitting:
             size: The frame of its boxes, keypoints and mask.
             rng: The sample's generator.
         """
-        canvas, matrix = self.canvas or self._capped(size), np.eye(3)
+        canvas, matrix = self.canvas or self._capped(size), None
         if self._earlier:
             sample, matrix = self._at_working_size(sample, size)
             for step in self._earlier:
@@ -95,7 +95,7 @@ class Fitting:
         else:
             moved = letterbox(size, canvas)
             sample = warped(sample, size, moved, canvas, self.ignore_index)
-        return sample, moved @ matrix
+        return sample, moved if matrix is None else moved @ matrix
 
     def _capped(self, size: Size) -> Size:
         return scaled(size, self.max_side / max(size)) if self.max_side and max(size) > self.max_side else size

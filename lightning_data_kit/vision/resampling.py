@@ -31,9 +31,8 @@ def scaled(size: Size, factor: float) -> Size:
 def letterbox(size: Size, canvas: Size) -> Matrix:
     """Return the matrix that fits an image into the middle of a canvas, on whole pixels and without distortion."""
     inner = scaled(size, min(canvas[0] / size[0], canvas[1] / size[1]))
-    matrix = scaling(size, inner)
-    matrix[:2, 2] = (canvas[1] - inner[1]) // 2, (canvas[0] - inner[0]) // 2
-    return matrix
+    left, top = (canvas[1] - inner[1]) // 2, (canvas[0] - inner[0]) // 2
+    return np.array([[inner[1] / size[1], 0, left], [0, inner[0] / size[0], top], [0, 0, 1]])
 
 
 def size_of(image: Image) -> Size:
@@ -61,15 +60,17 @@ def warp(image: Image, size: Size, matrix: Matrix, canvas: Size, colour: NDArray
     """
     (a, b, x), (c, d, y) = matrix[:2].tolist()
     image = _filtered(image, math.sqrt(image.shape[0] * image.shape[1] / (size[0] * size[1] * abs(a * d - b * c))))
-    steps = on_pixel_centres(matrix @ scaling(size_of(image), size))
+    across, down = size[1] / image.shape[1], size[0] / image.shape[0]
+    if colour is not None and (b or c or across * down * abs(a * d) > 1):  # it is cheaper before enlarging
+        image, colour = _with_channels(cv2.transform(image, colour)), None
     if b or c:
-        image = image if colour is None else cv2.transform(image, colour)
+        steps = on_pixel_centres([[a * across, b * down, x], [c * across, d * down, y]])
         return _with_channels(cv2.warpAffine(image, steps, canvas[::-1]))
     out = np.zeros((*canvas, image.shape[2]), image.dtype)
     left, right = sorted(min(max(round(edge), 0), canvas[1]) for edge in (x, x + a * size[1]))
     top, bottom = sorted(min(max(round(edge), 0), canvas[0]) for edge in (y, y + d * size[0]))
     if right > left and bottom > top:
-        steps[:, 2] -= left, top
+        steps = on_pixel_centres([[a * across, 0, x - left], [0, d * down, y - top]])
         covered = out[top:bottom, left:right]
         cv2.warpAffine(image, steps, (right - left, bottom - top), dst=covered, borderMode=cv2.BORDER_REPLICATE)
         if colour is not None:
@@ -92,11 +93,9 @@ def able_to_hold(mask: Image, value: int) -> Image:
     return mask.astype(np.promote_types(mask.dtype, np.min_scalar_type(value)), copy=False)
 
 
-def on_pixel_centres(matrix: Matrix) -> Matrix:
+def on_pixel_centres(matrix: Matrix | list[list[float]]) -> Matrix:
     """Return the 2x3 matrix that does the same to pixel numbers, as OpenCV and keypoints count."""
-    steps = matrix[:2].copy()
-    steps[:, 2] += (steps[:, 0] + steps[:, 1] - 1) / 2
-    return steps
+    return np.array([[a, b, shift + (a + b - 1) / 2] for a, b, shift in matrix[:2]])
 
 
 def _filtered(image: Image, shrink: float) -> Image:

@@ -45,18 +45,13 @@ def as_image(image: Any) -> Image:
     return np.ascontiguousarray(image, np.uint8 if image.dtype == np.uint8 else np.float32)
 
 
-def tidied(sample: Any, size: Size | None = None) -> Sample:
-    """Check what a source or a transform gave, and return it as arrays, with its boxes clipped to the image.
-
-    Args:
-        sample: The thing to check.
-        size: The frame of its boxes, mask and keypoints, if that is not the image's own size.
-    """
+def tidied(sample: Any) -> Sample:
+    """Check what a source or a transform gave, and return it as arrays, with its boxes clipped to the image."""
     if not is_image_sample(sample):
         found = f"keys {list(sample)}" if isinstance(sample, Mapping) else f"a {type(sample).__name__}"
         raise DataError(f"A sample must be a dict with an 'image', not {found}.")
     sample = {**sample, "image": as_image(sample["image"])}
-    size = size or size_of(sample["image"])
+    size = size_of(sample["image"])
     if sample.get("mask") is not None:
         sample["mask"] = mask = np.ascontiguousarray(np.asarray(sample["mask"]))
         if mask.shape[:2] != size:
@@ -107,11 +102,19 @@ def moved_targets(sample: Sample, matrix: Matrix, canvas: Size) -> Sample:
         sample = {**sample, "keypoints": hidden_outside(points, canvas)}
     if sample.get("boxes") is None or not len(sample["boxes"]):
         return sample
-    corners = moved_corners(sample["boxes"], matrix).astype(np.float32)
-    whole = hulls(corners)
+    (a, b, x), (c, d, y), _ = matrix.tolist()
+    if b or c:
+        corners = moved_corners(sample["boxes"], matrix).astype(np.float32)
+        whole = hulls(corners)
+    else:
+        factors, offsets = np.array([[a, d, a, d], [x, y, x, y]], np.float32)
+        ends = [2 * (a < 0), 1 + 2 * (d < 0), 2 * (a > 0), 1 + 2 * (d > 0)]  # a flip swaps them
+        whole = sample["boxes"].take(ends, axis=1) * factors + offsets
     boxes = _clipped(whole, canvas)
+    if not (b or c) and (boxes[:, 2:] - boxes[:, :2]).min() > 1:
+        return {**sample, "boxes": boxes}
     cut = (np.abs(boxes - whole) > 0.01).any(axis=1)
-    if matrix[0, 1] or matrix[1, 0]:  # the clipped hull of a turned box can be far larger than what is left of it
+    if b or c:  # the clipped hull of a turned box can be far larger than what is left of it
         frame = np.array([0, 0, canvas[1], canvas[0]], np.float32)[_CORNERS].reshape(4, 2)
         for row in np.flatnonzero(cut):
             area, left = cv2.intersectConvexConvex(corners[row], frame)

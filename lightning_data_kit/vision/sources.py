@@ -39,7 +39,7 @@ class ImageSource(ABC):
         """
 
     def fields(self, index: int, extra: Any = None) -> Sample:
-        """Return the rest of a sample."""
+        """Return the rest of a sample, in new arrays and in the form that `tidied` gives."""
         return {}
 
     def __getitem__(self, index: int) -> Sample:

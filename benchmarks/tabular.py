@@ -118,16 +118,16 @@ def with_kit(path: str, target: str) -> None:
         next(iter(TabularDataModule(path, target, batch_size=256, cache=cache).train_dataloader()))
 
 
-def with_scikit_learn(path: str, target: str, engine: str) -> None:
+def with_scikit_learn(path: str, target: str, fill: bool) -> None:
     from sklearn import compose, impute, pipeline, preprocessing
 
     words = pd.read_csv(path, nrows=1000).select_dtypes(exclude="number").columns
-    table = pd.read_csv(path, engine=engine, dtype=dict.fromkeys(words, "category"))
+    table = pd.read_csv(path, dtype=dict.fromkeys(words, "category"))
     table = table[np.random.default_rng(0).random(len(table)) >= 0.2]
     labels = torch.tensor(pd.factorize(table.pop(target))[0])
     filling = impute.SimpleImputer(strategy="median", add_indicator=True, copy=False)
     codes = preprocessing.OrdinalEncoder(handle_unknown="use_encoded_value", unknown_value=-1, dtype=np.int64)
-    numbers = pipeline.make_pipeline(filling, preprocessing.StandardScaler(copy=False))
+    numbers = pipeline.make_pipeline(*[filling] * fill, preprocessing.StandardScaler(copy=False))
     steps = [("numbers", numbers, table.columns.drop(words)), ("codes", codes, words)]
     encoded = torch.from_numpy(compose.ColumnTransformer(steps).fit_transform(table))
     numeric, categorical = encoded.tensor_split([encoded.shape[1] - len(words)], 1)
@@ -151,8 +151,8 @@ def measured(work: Callable[..., None], *arguments: Any) -> tuple[float, float]:
 def first_batch(path: str, target: str, rounds: int) -> None:
     contenders = {
         "kit, with an empty cache": (with_kit, path, target),
-        "pandas + ColumnTransformer": (with_scikit_learn, path, target, "c"),
-        "the same with engine='pyarrow'": (with_scikit_learn, path, target, "pyarrow"),
+        "pandas + ColumnTransformer": (with_scikit_learn, path, target, True),
+        "the same without filling gaps": (with_scikit_learn, path, target, False),
     }
     results: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

@@ -56,14 +56,16 @@ class DiskAssembler(TableAssembler):
         self._rows = dataclasses.replace(self._rows, arrays=arrays)
         ids = order.ids if isinstance(order, DiskOrder) else order
         held = [*arrays.values(), ids] if isinstance(ids, Mapped) else list(arrays.values())
-        release_after = _BYTES_MAPPED // self._rows.row_size * len(order) // len(self.source)
-        asked = released = 0
+        stride = max(_BYTES_MAPPED // self._rows.row_size * len(order) // len(self.source), 1)
+        asked = window = 0
         for job in super().jobs(plan, rank, epoch, key):
             first, last = job.share.positions[[0, -1]].tolist()
+            previous, window = window, first // stride
             if isinstance(order, DiskOrder):
-                self._expect(order, asked or order.window_start(first), asked := last + order.window)
-            if first - released > release_after:
-                released = first
+                window = order.window_start(first)
+                self._expect(order, asked or window, last + order.window)
+                asked = last + order.window
+            if window != previous:
                 for array in held:
                     array.release()
             yield job
@@ -73,7 +75,9 @@ class DiskAssembler(TableAssembler):
         if isinstance(order.ids, Mapped):
             for stretch in stretches:
                 order.ids.expect(*stretch)
-        for first, last in order.ids.take(np.array(stretches, np.int64).reshape(-1, 2) - [0, 1]).tolist():
+        for first, last in order.ids.take(
+            np.array([(first, stop - 1) for first, stop in stretches], np.int64)
+        ).tolist():
             for array in self._rows.mapped.values():
                 array.expect(first, last + 1)
 

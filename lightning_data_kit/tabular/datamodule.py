@@ -24,14 +24,14 @@ from lightning_data_kit.tabular import assembler
 from lightning_data_kit.tabular.encoder import TabularEncoder
 from lightning_data_kit.tabular.fitting import Fitting, Settings, listed, task_for
 from lightning_data_kit.tabular.orders import DECK_SIZES, Deck, DiskOrder
-from lightning_data_kit.tabular.rows import Mapped, Rows
+from lightning_data_kit.tabular.rows import Mapped, Rows, append
 from lightning_data_kit.tabular.shelf import key_of
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.targets import class_target
 
 LARGE_FROM = 1 << 28
 """The number of cells from which a table is shuffled for the disk: 1 GiB of float32."""
-CELLS_IN_A_BLOCK = 1 << 15
+CELLS_IN_A_BLOCK = 1 << 16
 
 _IDS_AT_ONCE = 1 << 16
 
@@ -179,7 +179,7 @@ class TabularDataModule(DataModule):
         source, ids = self._table("train")
         splitters = [name for name in (self.split_column, self.group_by) if isinstance(name, str)]
         state = source.remembered(
-            (self._settings, splitters, probe(ids)),
+            (self._settings, list(map(listed, vars(self._settings).values())), splitters, probe(ids)),
             lambda: Fitting(source, _members(ids, len(source)), self._settings, splitters).encoder().state(),
         )
         rank_zero_info(
@@ -254,9 +254,8 @@ class TabularDataModule(DataModule):
 
         def fill(folder: Path) -> None:
             members = _members(ids, len(source))
-            with (folder / "ids").open("wb") as file:
-                for start in range(0, len(source), _IDS_AT_ONCE):
-                    file.write(np.flatnonzero(members[start : start + _IDS_AT_ONCE]) + start)
+            for start in range(0, len(source), _IDS_AT_ONCE):
+                append(folder / "ids", np.flatnonzero(members[start : start + _IDS_AT_ONCE]) + start)
 
         folder = source.shelf.get(key_of("ids", len(source), probe(ids)), fill)
         return Mapped(folder / "ids", (len(ids),), np.dtype(np.int64), scattered)

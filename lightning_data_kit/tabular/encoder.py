@@ -1,11 +1,10 @@
 """The fitted encoder: from a table's columns to a model's inputs, and from its outputs back to the file's terms."""
 
 import dataclasses
-import functools
 import json
 import os
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -18,16 +17,14 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.batch import TabularBatch
-from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Scaling
-from lightning_data_kit.tabular.rows import Rows
+from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Reader, Scaling
+from lightning_data_kit.tabular.rows import Layout, Rows
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.store import for_columns
-from lightning_data_kit.tabular.targets import ClassTarget, Task, ValueTarget, weights
+from lightning_data_kit.tabular.targets import ClassTarget, Task, ValueTarget, some_of, weight_reader
 
 FORMAT = "lightning_data_kit.TabularEncoder"
 VERSION = 1
-
-_MOST_LISTED = 30
 
 
 @dataclass(repr=False)
@@ -52,8 +49,7 @@ class TabularEncoder:
     @property
     def feature_names(self) -> list[str]:
         """The name of each column of ``numeric``, and then of each column of ``categorical``."""
-        own = [column.feature_names for column in self.numbers]
-        names = [first for first, *_ in own] + [name for _, *others in own for name in others]
+        names = [name + suffix for name, suffix in self._number_features]
         if not self.one_hot:
             return names + [column.name for column in self.categories]
         return names + [f"{column.name}={value}" for column in self.categories for value in ("<other>", *column.values)]
@@ -61,7 +57,7 @@ class TabularEncoder:
     @property
     def num_numeric(self) -> int:
         """The width of ``numeric``."""
-        return len(self.feature_names) - len(self.cardinalities)
+        return len(self._number_features) + sum(self._sizes) * self.one_hot
 
     @property
     def cardinalities(self) -> list[int]:
@@ -81,15 +77,18 @@ class TabularEncoder:
         each = [list(target.classes) for target in self.targets if isinstance(target, ClassTarget)]
         return None if not each else each if self.stacked else each[0]
 
-    def encode(self, data: Any, **reading: Any) -> TabularBatch:
-        """Encode a whole table as one batch, without a target.
-
-        Args:
-            data: A DataFrame or any other table. Its columns may be in any order, and others are ignored.
-            **reading: ``storage_options``, ``encoding``, ``column_names`` and ``read_options``, for files.
-        """
-        options = ReadOptions.of(*(reading.pop(name, None) for name in ("encoding", "column_names", "read_options")))
-        source = TableSource(TableData(data, reading.pop("storage_options", None), options, **reading), self.missing)
+    def encode(
+        self,
+        data: Any,
+        *,
+        storage_options: dict[str, Any] | None = None,
+        encoding: str | None = None,
+        column_names: list[str] | None = None,
+        read_options: dict[str, Any] | None = None,
+    ) -> TabularBatch:
+        """Encode a DataFrame, or any other table, as one batch without a target. Its columns may be in any order."""
+        options = ReadOptions.of(encoding, column_names, read_options)
+        source = TableSource(TableData(data, storage_options, options), self.missing)
         if not len(source):
             raise DataError(f"{source.origin} has no rows.")
         return self.rows(source, labelled=False).batch(np.arange(len(source)))
@@ -134,7 +133,7 @@ class TabularEncoder:
 
     def state(self) -> dict[str, Any]:
         """Return the encoder as plain values."""
-        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        return {"format": FORMAT, "version": VERSION, **_plain(self)}
 
     @classmethod
     def from_state(cls, state: Any) -> Self:
@@ -155,31 +154,24 @@ class TabularEncoder:
             kind: [column.name + " (gaps)" * column.gaps for column in self.numbers if column.kind == kind]
             for kind in ("numeric", "boolean", "date")
         }
-        groups["one-hot" if self.one_hot else "categorical"] = [f"{c.name} ({len(c.values)})" for c in self.categories]
-        groups["left out"] = [f"{name} ({why})" for name, why in self.left_out.items()]
-        groups["target"] = [
-            f"{target.name} ({len(target.classes)} classes)" if isinstance(target, ClassTarget) else target.name
-            for target in self.targets
-        ]
-        groups["weight"] = [self.weight] if self.weight else []
-        groups["untrained"] = [f"class {label!r} has no training row" for label in self.untrained]
-        return "\n".join(
-            textwrap.fill(
-                ", ".join(items[:_MOST_LISTED])
-                + f" and {len(items) - _MOST_LISTED:,} more" * (len(items) > _MOST_LISTED),
-                width=120,
-                initial_indent=f"  {title:<13}",
-                subsequent_indent=" " * 15,
-            )
+        groups |= {
+            "one-hot" if self.one_hot else "categorical": [f"{it.name} ({len(it.values)})" for it in self.categories],
+            "left out": [f"{name} ({why})" for name, why in self.left_out.items()],
+            "target": list(map(str, self.targets)),
+            "weight": [self.weight] if self.weight else [],
+            "untrained": [f"class {label!r} has no training row" for label in self.untrained],
+        }
+        lines = (
+            textwrap.fill(some_of(items), 120, initial_indent=f"  {title:<13}", subsequent_indent=" " * 15)
             for title, items in groups.items()
             if items
         )
+        return "\n".join(lines)
 
     def rows(self, source: TableSource, *, labelled: bool) -> Rows:
         """Encode a whole source, once for all the ranks of a machine if it is large."""
-        features = sum(len(column.feature_names) for column in self.numbers)
-        layout = {
-            "numeric": ((features,), np.dtype(np.float32)),
+        layout: Layout = {
+            "numeric": ((len(self._number_features),), np.dtype(np.float32)),
             "categorical": ((len(self.categories),), np.min_scalar_type(-max(self._sizes, default=1))),
         }
         if labelled and self.targets:
@@ -187,56 +179,49 @@ class TabularEncoder:
             layout["target"] = ((len(self.targets),) if self.stacked else (), kind)
         if labelled and self.weight:
             layout["weight"] = ((), np.dtype(np.float32))
-        parts = self._parts(source, layout)
-        return Rows.of(source, layout, parts, self.state, self._sizes if self.one_hot else None)
+        return Rows.of(source, layout, self._parts(source, layout), self.state, self._sizes if self.one_hot else None)
+
+    @property
+    def _number_features(self) -> list[tuple[str, str]]:
+        """Each column's own value, in the file's order, and then what is derived from them."""
+        derived = [(column.name, suffix) for column in self.numbers for suffix in column.suffixes[1:]]
+        return [(column.name, "") for column in self.numbers] + derived
 
     @property
     def _sizes(self) -> list[int]:
         return [len(column.values) + 1 for column in self.categories]
 
-    def _parts(self, source: TableSource, layout: dict[str, Any]) -> Iterator[dict[str, NDArray]]:
+    def _parts(self, source: TableSource, layout: Layout) -> Iterator[dict[str, NDArray]]:
         """Yield each part's arrays, with the rows on the last axis."""
         source = source.with_missing(self.missing)
-        tasks: list[tuple[str, Sequence[int], Any]] = []  # an array, some of its features, and what makes them
-        extra = len(self.numbers)
-        for place, column in enumerate(self.numbers):
-            name, count = source.find(column.name), len(column.feature_names) - 1
-            read: Any = functools.partial(source.numbers, name=name)
-            if column.kind == "date":
-                read = functools.partial(source.seconds, name=name, dayfirst=source.dayfirst(name, column.dayfirst))
-            tasks.append(("numeric", [place, *range(extra, extra + count)], _then(read, column.features)))
-            extra += count
-        single = {
-            "categorical": [(column.name, column.codes) for column in self.categories],
-            "target": [(target.name, target.values) for target in self.targets],
-            "weight": [(self.weight or "", weights)],
-        }
-        for array in [array for array in single if array in layout]:
-            for place, (name, values) in enumerate(single[array]):
-                read = functools.partial(values, source, name=_found(source, name, array))
-                tasks.append((array, [place], _then(read, lambda values: [values])))
+        places = {name: place for place, name in enumerate(self._number_features)}
+        work: list[tuple[str, list[int], Reader]] = []  # an array, some places in it, and what fills them
+        for number in self.numbers:
+            work.append(("numeric", [places[number.name, suffix] for suffix in number.suffixes], number.reader(source)))
+        work += [("categorical", [place], column.reader(source)) for place, column in enumerate(self.categories)]
+        if "target" in layout:
+            work += [("target", [place], target.reader(source)) for place, target in enumerate(self.targets)]
+        if self.weight and "weight" in layout:
+            work.append(("weight", [0], weight_reader(source, self.weight)))
+
+        def fill(task: tuple[str, list[int], Reader]) -> None:
+            name, where, read = task
+            for place, values in zip(where, read(part), strict=True):
+                np.atleast_2d(arrays[name])[place] = values
+
         for part in source.parts:
             length = int(source.edges[part + 1] - source.edges[part])
             arrays = {name: np.empty((*shape, length), kind) for name, (shape, kind) in layout.items()}
-            for_columns(functools.partial(_fill, arrays, part), tasks, length)
+            for_columns(fill, work, length)
             yield arrays
 
 
-def _then(first: Any, second: Any) -> Any:
-    return lambda part: second(first(part))
-
-
-def _fill(arrays: dict[str, NDArray], part: int, task: tuple[str, Sequence[int], Any]) -> None:
-    name, places, make = task
-    for place, values in zip(places, make(part), strict=True):
-        np.atleast_2d(arrays[name])[place] = values
-
-
-def _found(source: TableSource, name: str, array: str) -> str:
-    try:
-        return source.find(name)
-    except DataError as error:
-        raise DataError(f"{error}{' Data without a target goes in predict=.' * (array == 'target')}") from None
+def _plain(value: Any) -> Any:
+    """Do as ``dataclasses.asdict`` does, without going through long lists of categories."""
+    if dataclasses.is_dataclass(value):
+        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    nested = isinstance(value, list) and value and dataclasses.is_dataclass(value[0])
+    return list(map(_plain, value)) if nested else value
 
 
 def _decoded(target: ClassTarget | ValueTarget, values: NDArray, padded: bool = False) -> NDArray:

@@ -2,9 +2,9 @@
 
 import functools
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from lightning_data_kit.tabular.source import Floats, TableSource
 
 Scale = Literal["standard", "robust", "quantile"] | None
+Reader = Callable[[int], Iterable[NDArray]]
+"""Makes a column's features, one array for each, for a part of a source."""
 
 _LARGEST = float(np.finfo(np.float32).max)
 _QUANTILES = 256
@@ -32,7 +34,7 @@ class Moments:
     def add(self, values: Floats, sampled: NDArray[np.int64] | slice = np.s_[:]) -> None:
         """Take in numbers and NaN. The sample gets those at some places."""
         self._sampled.append(values[sampled])
-        if gaps := np.count_nonzero(absent := np.isnan(values)):
+        if gaps := int(np.count_nonzero(absent := np.isnan(values))):
             values, self.gaps = values[~absent], self.gaps + gaps
         if len(values):
             least, most = values.min(), values.max()
@@ -50,9 +52,9 @@ class Moments:
 
     @functools.cached_property
     def sample(self) -> Floats:
-        """The sampled numbers, in order."""
-        values = np.sort(np.concatenate(self._sampled))
-        return values[: np.searchsorted(values, np.nan)].clip(-_LARGEST, _LARGEST)
+        """The sampled numbers."""
+        values = np.concatenate(self._sampled)
+        return (values[~np.isnan(values)] if self.gaps else values).clip(-_LARGEST, _LARGEST)
 
 
 @dataclass
@@ -69,7 +71,7 @@ class Scaling:
     def fitted(cls, moments: Moments, scale: Scale) -> Self:
         """Fit to a column as it is once its gaps hold the median."""
         sample = moments.sample
-        fill = float(_quantiles(sample, 0.5) if len(sample) else moments.mean)
+        fill = float(np.median(sample) if len(sample) else moments.mean)
         if scale is None or moments.least >= moments.most:
             return cls(fill, fill if scale else 0.0)
         added = round(moments.gaps * len(sample) / moments.count)
@@ -77,10 +79,11 @@ class Scaling:
         deviation = float(np.sqrt(moments.squares / moments.count)) or 1.0
         if scale == "standard" or not len(sample):
             return cls(fill, float(moments.mean), deviation)
-        sample = np.insert(sample, np.searchsorted(sample, fill), np.full(added, fill))
+        sample = np.append(sample, np.full(added, fill))
         if scale == "robust":
-            return cls(fill, fill, float(np.ptp(_quantiles(sample, np.array([0.25, 0.75])))) or deviation)
-        knots = np.unique(_quantiles(sample, np.linspace(0, 1, min(_QUANTILES, len(sample)))))
+            return cls(fill, fill, float(np.ptp(np.quantile(sample, [0.25, 0.75]))) or deviation)
+        sample.sort()
+        knots = np.unique(sample[np.linspace(0, len(sample) - 1, _QUANTILES).round().astype(int)])
         ranks = (np.searchsorted(sample, knots) + np.searchsorted(sample, knots, side="right")) / (2 * len(sample))
         return cls(fill, knots=knots.tolist(), scores=list(map(statistics.NormalDist().inv_cdf, ranks.tolist())))
 
@@ -108,13 +111,23 @@ class NumberColumn:
     dayfirst: bool | None = None
 
     @property
-    def feature_names(self) -> list[str]:
-        """The names of its features. The first is the value itself."""
-        waves = [f"{self.name}:{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")]
-        return [self.name, *[f"{self.name}:missing"] * self.gaps, *waves]
+    def suffixes(self) -> list[str]:
+        """What each feature's name adds to the column's. The first is the value itself."""
+        return [
+            "",
+            *[":missing"] * self.gaps,
+            *(f":{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")),
+        ]
 
-    def features(self, raw: Floats) -> Iterator[NDArray]:
-        """Yield each feature, given the numbers or, for a date, the seconds."""
+    def reader(self, source: TableSource) -> Reader:
+        """Return what makes this column's features for a source."""
+        name = source.find(self.name)
+        if self.kind != "date":
+            return lambda part: self._features(source.numbers(part, name))
+        dayfirst = source.dayfirst(name, self.dayfirst)
+        return lambda part: self._features(source.seconds(part, name, dayfirst))
+
+    def _features(self, raw: Floats) -> Iterator[NDArray]:
         yield self.scaling.apply(years(raw) if self.kind == "date" else raw)
         if self.gaps:
             yield np.isnan(raw)
@@ -130,10 +143,15 @@ class CategoryColumn:
     name: str
     values: list[str]
 
-    def codes(self, source: TableSource, part: int, name: str) -> NDArray[np.int32]:
-        """Return the code of each row of a part."""
-        words, rows = source.words(part, name, spelled=True)
-        return (np.asarray(pc.index_in(words, self._values).fill_null(-1)) + 1).take(rows)
+    def reader(self, source: TableSource) -> Reader:
+        """Return what makes this column's codes for a source."""
+        name = source.find(self.name)
+
+        def codes(part: int) -> Iterator[NDArray]:
+            words, rows = source.words(part, name, spelled=True)
+            yield (np.asarray(pc.index_in(words, self._values).fill_null(-1)) + 1).take(rows)
+
+        return codes
 
     @functools.cached_property
     def _values(self) -> pa.Array:
@@ -156,9 +174,3 @@ def _phase(seconds: Floats, cycle: str) -> Floats:
     start = day.astype("datetime64[Y]" if cycle == "year" else "datetime64[M]")
     first, after = start.astype(day.dtype), (start + 1).astype(day.dtype)
     return (day - first) / (after - first)
-
-
-def _quantiles(ordered: Floats, shares: Any) -> Any:
-    place = np.asarray(shares) * (len(ordered) - 1)
-    below, above = ordered[np.floor(place).astype(int)], ordered[np.ceil(place).astype(int)]
-    return below + (above - below) * (place % 1)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.arguments import check_choice, check_count
@@ -157,7 +158,7 @@ class Fitting:
             return "empty"
         if not asked_for and kind == "numeric" and is_named_like_id(name):
             sample = moments.sample
-            if not (sample % 1).any() and np.count_nonzero(np.diff(sample)) >= max(0.95 * (len(sample) - 1), 1):
+            if not (sample % 1).any() and len(np.unique(sample)) >= max(0.95 * len(sample), 2):
                 return "an id"
         scaling = Scaling.fitted(moments, None if kind == "boolean" else self._settings.scale)
         cycles = ["year", "month", "week", *["day"] * timed] if kind == "date" else []
@@ -168,12 +169,12 @@ class Fitting:
         for counted in self._running_counts(name):
             if len(counted) > MOST_CATEGORIES and not asked_for:
                 return f"over {MOST_CATEGORIES:,} different values"
-        counts = dict(zip(*counted.to_pydict().values(), strict=True))
-        filled, distinct = self._count - counts.get("", 0), len(counts) - ("" in counts)
+        counts, empty = np.asarray(counted["rows"]), np.asarray(pc.equal(counted["word"], ""))
+        filled, distinct = counts[~empty].sum(), np.count_nonzero(~empty)
         if not asked_for and filled >= _UNIQUE_FROM and distinct > min(0.9 * filled, 0.7 * self._count):
             return "nearly unique"
         least = self._settings.min_count or 1 + (self._count >= _RARE_FROM)
-        return CategoryColumn(name, sorted(word for word, count in counts.items() if count >= least))
+        return CategoryColumn(name, counted["word"].filter(counts >= least).sort().to_pylist())
 
     def _running_counts(self, name: str) -> Iterator[pa.Table]:
         """Yield how many training rows have had each value so far, now and then and at the end."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
@@ -33,7 +33,7 @@ def kind_of(source: TableSource, name: str) -> Kind:
         return "categorical"
     rows: Counter[str] = Counter()
     words: set[str] = set()
-    numbers: set[str] = set()
+    numbers: set[Any] = set()
     for part in source.parts:
         column = source.array(part, name)
         if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
@@ -51,7 +51,7 @@ def kind_of(source: TableSource, name: str) -> Kind:
         else:
             rows["number"] += len(column) - column.null_count
             if len(numbers) <= _MANY_NUMBERS:
-                numbers.update(cells.as_text(column[:_LOOKED_AT]).drop_null().to_pylist())
+                numbers.update(column[:_LOOKED_AT].drop_null().to_pylist())
     return _verdict(rows, words, len(numbers))
 
 
@@ -61,7 +61,7 @@ def is_named_like_id(name: str) -> bool:
     return bool(_ID.fullmatch(words) and not _NO_ID.fullmatch(words))
 
 
-def _tally(source: TableSource, part: int, name: str, rows: Counter[str], words: set[str], numbers: set[str]) -> None:
+def _tally(source: TableSource, part: int, name: str, rows: Counter[str], words: set[str], numbers: set[Any]) -> None:
     """Count a part's rows by what they look like. Note some of its words and numbers."""
     distinct, codes = source.words(part, name)
     counts = np.bincount(codes, minlength=len(distinct))

@@ -8,7 +8,7 @@ import numpy as np
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids, Order, listed, permutation
 
-BLOCKS_IN_A_WINDOW = 2048
+BLOCKS_IN_A_WINDOW = 1024
 DECK_SIZES = range(1 << 9, 1 << 18)
 
 

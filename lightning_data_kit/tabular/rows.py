@@ -24,9 +24,10 @@ from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.shelf import key_of
 from lightning_data_kit.tabular.source import TableSource
 
-Layout = Mapping[str, tuple[tuple[int, ...], np.dtype]]
+Layout = dict[str, tuple[tuple[int, ...], np.dtype]]
 """The shape and type of one row of each array."""
 
+_BYTES_IN_A_WRITE = 1 << 16
 _CPU = torch.device("cpu")
 _ARGUMENTS = ("ids", "numeric", "categorical", "target", "weight")
 
@@ -79,6 +80,14 @@ class Mapped:
             self._map.madvise(mmap.MADV_WILLNEED, start, stop * size - start)
 
 
+def append(path: Path, array: NDArray) -> None:
+    """Add rows to a file. Linux caches, and later maps, a large write in pieces far larger than a block of rows."""
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    with path.open("ab") as file:
+        for start in range(0, len(content), _BYTES_IN_A_WRITE):
+            file.write(content[start : start + _BYTES_IN_A_WRITE])
+
+
 @dataclass
 class Rows:
     """A table's encoded rows. Integers are held in small types, and one-hot columns as codes.
@@ -112,8 +121,7 @@ class Rows:
         def fill(folder: Path) -> None:
             for part in parts:
                 for name, array in part.items():
-                    with (folder / name).open("ab") as file:
-                        file.write(np.ascontiguousarray(array.T))
+                    append(folder / name, array.T)
 
         folder = source.shelf.get(key_of(source.store.key, layout, encoding()), fill)
         return cls({name: Mapped(folder / name, *shape) for name, shape in shapes.items()}, one_hot)

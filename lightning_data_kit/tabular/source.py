@@ -23,6 +23,7 @@ from lightning_data_kit.tabular.store import Store, for_columns
 
 Floats = NDArray[np.float64]
 
+_TRUTHS = {"true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
 _GAP_ADVICE = "If such cells mark gaps, list them in missing=[...]. If the column is of another kind, say so with "
 
 
@@ -47,7 +48,7 @@ class TableSource:
         # A file that cannot tell when it has changed is not taken from an earlier run.
         self.shelf = Shelf(cache if all(file.entry.version for file in data.files) else False)
         self.store = Store(data, self.shelf, self.missing)
-        self.column_names = self.store.names
+        self.column_names = dict.fromkeys(self.store.names)  # in order, and quick to search
         self.edges = np.cumsum([0, *(sum(run.length for run in runs) for runs in self.store.runs)])
         self.parts = range(len(self.edges) - 1)
         self._spelled: dict[str, Store] = {}
@@ -189,9 +190,10 @@ def canonical(words: pa.Array) -> pa.Array:
     """Spell alike what programs spell differently: 3.0 as 3, TRUE as True, and the forms of accents and spaces."""
     if cells.characters(words).max(initial=0) > 127:
         words = pa.array(words.to_pandas().str.normalize("NFC").str.replace("\N{NO-BREAK SPACE}", " "), pa.string())
-    for pattern, spelling in ((r"^(-?\d+)\.0$", r"\1"), ("^(true|TRUE)$", "True"), ("^(false|FALSE)$", "False")):
-        words = pc.replace_substring_regex(words, pattern, spelling)
-    return words
+    if pc.any(pc.ends_with(words, ".0")).as_py():
+        words = pc.replace_substring_regex(words, r"^(-?\d+)\.0$", r"\1")
+    truth = pc.index_in(words, pa.array(list(_TRUTHS)))
+    return words if truth.null_count == len(words) else pc.coalesce(pa.array(_TRUTHS.values()).take(truth), words)
 
 
 class _Columns(Mapping[str, pd.Series]):

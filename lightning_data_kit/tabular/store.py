@@ -82,7 +82,8 @@ class Store:
         return Table(pa.table([held], [name]), self.runs[part])
 
     def _compact_parts(self, data: TableData, missing: Sequence[str], as_text: str | None) -> Iterator[dict[str, Any]]:
-        for table in data.parts(CELLS_IN_A_PART):
+        parts = data.parts(CELLS_IN_A_PART)
+        for table in _read_ahead(parts) if data.files else parts:
             names = [name for name in table.names if as_text in (None, name)]
             self.names = list(dict.fromkeys(self.names + names))
             self.runs.append(table.runs)
@@ -113,14 +114,23 @@ class Store:
 
     def _write(self, folder: Path, rest: Iterator[dict[str, Any]], data: TableData) -> None:
         spans = []
-        read_ahead = (self._parts.pop(0) for _ in range(len(self._parts)))
+        first = (self._parts.pop(0) for _ in range(len(self._parts)))
         with pa.OSFile(os.fspath(folder / "cells"), "wb") as file:
-            for part in itertools.chain(read_ahead, rest):
+            for part in itertools.chain(first, rest):
                 spans.append({name: _append(file, column) for name, column in part.items()})
         numbers = {id(file): number for number, file in enumerate(data.files)}
         runs = [[(numbers[id(run.origin)], *run[1:]) for run in runs] for runs in self.runs]
         facts = {"names": self.names, "rounded": sorted(self.rounded), "declared": sorted(self.declared)}
         (folder / "index.json").write_text(json.dumps({**facts, "runs": runs, "parts": spans}))
+
+
+def _read_ahead(tables: Iterator[Table]) -> Iterator[Table]:
+    """Yield each table while a thread reads the next."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, tables, None)
+        while (table := coming.result()) is not None:
+            coming = pool.submit(next, tables, None)
+            yield table
 
 
 def _append(file: pa.OSFile, column: pa.Array) -> tuple[int, int]:

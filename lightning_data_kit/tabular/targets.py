@@ -2,8 +2,9 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.tabular.features import Reader
 from lightning_data_kit.tabular.kinds import kind_of
 from lightning_data_kit.tabular.source import Floats, TableSource, canonical
 
@@ -26,19 +28,39 @@ _GAPS = "Remove the rows that have none, or give them as predict=."
 
 
 @dataclass
-class ClassTarget:
-    """A column of labels. ``classes`` are numbers or booleans if all labels are, and otherwise text."""
+class Target(ABC):
+    """A column to predict."""
 
     name: str
+
+    @abstractmethod
+    def values(self, source: TableSource, part: int, name: str) -> NDArray:
+        """Return what the model is to predict for each row of a part, given the column's name in that source."""
+
+    def reader(self, source: TableSource) -> Reader:
+        """Return what makes this target for a source."""
+        try:
+            name = source.find(self.name)
+        except DataError as error:
+            raise DataError(f"{error} Data without a target goes in predict=.") from None
+        return lambda part: [self.values(source, part, name)]
+
+
+@dataclass
+class ClassTarget(Target):
+    """A column of labels. ``classes`` are numbers or booleans if all labels are, and otherwise text."""
+
     classes: list[Any]
-    label_map: dict[str, str] = field(default_factory=dict)
+    label_map: dict[str, str]
+
+    def __str__(self) -> str:
+        return f"{self.name} ({len(self.classes):,} classes: {some_of(self.classes, 6)})"
 
     def values(self, source: TableSource, part: int, name: str) -> NDArray[np.int32]:
-        """Return the class of each row of a part."""
         labels, rows = _labels(source, part, name, self.label_map, isinstance(self.classes[0], str))
         codes = np.asarray(pc.index_in(labels, self._labels).fill_null(-1)).take(rows)
         if (codes < 0).any():
-            known = ", ".join(map(repr, self.classes[:20])) + ", ..." * (len(self.classes) > 20)
+            known = some_of(list(map(repr, self.classes)))
             advice = "Map other spellings with label_map={...}, or list all classes with classes=[...]."
             raise source.error(part, name, codes < 0, f"one of the classes {known}", advice)
         return codes
@@ -58,15 +80,16 @@ class ClassTarget:
 
 
 @dataclass
-class ValueTarget:
+class ValueTarget(Target):
     """A column of numbers to regress on, less ``center`` and over ``spread``."""
 
-    name: str
-    center: float = 0.0
-    spread: float = 1.0
+    center: float
+    spread: float
+
+    def __str__(self) -> str:
+        return f"{self.name} (regression)"
 
     def values(self, source: TableSource, part: int, name: str) -> Floats:
-        """Return the value of each row of a part."""
         return (filled_numbers(source, part, name) - self.center) / self.spread
 
     def decode(self, values: NDArray) -> NDArray:
@@ -82,12 +105,22 @@ def filled_numbers(source: TableSource, part: int, name: str) -> Floats:
     return values
 
 
-def weights(source: TableSource, part: int, name: str) -> Floats:
-    """Return a column of sample weights."""
-    values = source.numbers(part, name)
-    if not (held := values >= 0).all():
-        raise source.error(part, name, ~held, "a weight from 0 up in every row", "")
-    return values
+def weight_reader(source: TableSource, column: str) -> Reader:
+    """Return what makes the sample weights for a source."""
+    name = source.find(column)
+
+    def weights(part: int) -> Iterator[Floats]:
+        values = source.numbers(part, name)
+        if not (held := values >= 0).all():
+            raise source.error(part, name, ~held, "a weight from 0 up in every row", "")
+        yield values
+
+    return weights
+
+
+def some_of(items: Sequence[Any], most: int = 30) -> str:
+    """List the first items on one line."""
+    return ", ".join(map(str, items[:most])) + f" and {len(items) - most:,} more" * (len(items) > most)
 
 
 def task_of(source: TableSource, name: str) -> Task:

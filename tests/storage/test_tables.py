@@ -137,6 +137,13 @@ def test_stray_quotes_in_a_tsv_are_text(saved, texts, late):
 def test_one_column_is_not_split_at_its_punctuation(saved):
     texts = ["one; two", "three", "a; b; c", "d; e"]
     assert read_table(saved("\n".join(["text", *texts]))).text("text").to_pylist() == texts
+    texts = ["so , so", "fine , yes"]
+    assert read_table(saved("\n".join(["text", *texts]), "a.tsv")).text("text").to_pylist() == texts
+    assert read_table(saved("\n".join(texts), "a.tsv"), column_names=["text"]).text("text").to_pylist() == texts
+
+
+def test_a_nul_does_not_upset_the_search_for_the_separator(saved):
+    assert read_table(saved('text,n\n"a, b; c\0",1\nd,2\n')).numbers("n").tolist() == [1, 2]
 
 
 def test_the_first_row_of_a_headerless_file_is_kept_even_if_nearly_empty(saved):
@@ -218,7 +225,7 @@ def test_many_files_are_one_table(saved, tmp_path):
     saved("code,price\n1,2\n", "parts/c.csv")
     with pytest.raises(DataError, match=r"c\.csv and a.* not parts of one table.*'city'"):
         read_table(tmp_path / "parts")
-    with pytest.raises(DataError, match="no table file"):
+    with pytest.raises(DataError, match="no data file"):
         read_table(tmp_path / "absent.csv")
 
 

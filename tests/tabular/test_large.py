@@ -3,7 +3,6 @@
 import functools
 import gc
 import pickle
-import time
 from pathlib import Path
 
 import numpy as np
@@ -114,7 +113,7 @@ def test_a_shelf_keeps_nothing_half_made_and_prunes_only_what_is_old(tmp_path, m
     monkeypatch.setattr(shelf, "_SHARE_OF_DISK", 0)
     kept.get("first", fill), kept.get("second", fill)
     assert len(folders(tmp_path)) == 2
-    monkeypatch.setattr(time, "time", lambda now=time.time(): now + 10**6)
+    monkeypatch.setattr(shelf, "_IN_USE_SECONDS", -1)
     assert [kept.get("third", fill)] == folders(tmp_path)
 
 
@@ -140,9 +139,9 @@ def test_a_disk_order_is_a_permutation_whose_windows_are_announced(length, block
 
 def test_a_disk_order_mixes_a_sorted_file_and_reads_few_stretches(monkeypatch):
     monkeypatch.undo()
-    length, block = 50_000_000, 1500
+    length, block = 50_000_000, 3000
     first, second = (orders.DiskOrder(Span(0, length), block, key) for key in (1, 2))
     batch = first.take(np.arange(256))
-    assert len(set(batch * 100 // length)) > 85  # of 100 classes; a full permutation gives 92
+    assert len(set(batch * 100 // length)) > 80  # of 100 classes; a full permutation gives 92
     assert len(set(first.take(np.arange(10**6)) // block)) <= 2 * orders.BLOCKS_IN_A_WINDOW
     assert np.isin(batch, second.take(np.arange(10**6))).mean() < 0.1

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.storage.tables import cells
 
+_GUESSES = 20
 _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _TIME = r"(,?[T ] *\d{1,2}:\d\d.*)?$"
 _YEAR_LAST = r"^(\d{1,2})([./-])(\d{1,2})[./-](\d{4}|\d\d)\b"
@@ -65,7 +66,7 @@ def _parsed(text: pa.Array, dayfirst: bool | None) -> pa.Array:
     known = (looks_like_date(text) | cells.matching(text, _SHORT)) & ~cells.matching(text, _NO_SUCH_MONTH)
     left = text.to_pandas()[known]
     with warnings.catch_warnings(action="ignore"):
-        usual = pd.tseries.api.guess_datetime_format(left.iloc[0]) if len(left) else None
+        usual = next(filter(None, map(pd.tseries.api.guess_datetime_format, left.iloc[:_GUESSES])), None)
     moments = np.full(len(text), "NaT", "datetime64[us]")
     for form in filter(None, [usual, "mixed"]):  # one format is much faster than finding each cell's own
         found = pd.to_datetime(left, format=form, errors="coerce", utc=True).dropna()

@@ -65,11 +65,15 @@ class DelimitedFile(RowFile):
             return hint[1]
         lines = self._sample[-_SAMPLE_LINES:]
         count = np.searchsorted(np.cumsum([len(line) for line in lines]), _SAMPLE_CHARACTERS) + 2
-        sample = "".join(line.rstrip("\r\n") + "\n" for line in lines[:count])
+        sample = "".join(line.rstrip("\r\n") + "\n" for line in lines[:count]).replace("\0", "")
         usual = "\t" if suffixes(self.entry.name)[0] in (".tsv", ".tab") else ","
         # A separator stands in the header too, if not in every line of a title.
         possible = [mark for mark in _SEPARATORS if any(mark in line for line in lines[:10])]
-        if len(possible) < 2 or (usual == "\t" and all("\t" in line for line in lines)):
+        if len(self.options.column_names or ()) == 1 or (usual == "\t" and all("\t" in line for line in lines)):
+            return usual
+        if usual == "\t" and usual not in possible:
+            possible = [mark for mark in possible if mark in lines[0]]
+        if len(possible) < 2:
             lone = possible and usual not in possible and 2 * sample.count(possible[0]) >= sample.count("\n")
             return possible[0] if lone and not self._is_prose(possible[0]) else usual
         dialects = [SimpleDialect(mark, quote, "") for mark in possible for quote in ('"', "")]

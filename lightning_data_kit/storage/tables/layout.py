@@ -84,7 +84,7 @@ def refuse_totals(table: Table) -> None:
     if len(table) < 2:
         return
     last = table.slice(len(table) - 1, 1)
-    filled = {name: cell for name in table.names if (cell := last.text(name)[0].as_py())}
+    filled = {name: cell for name, cell in last.arrow.to_pylist()[0].items() if cell}
     if len(filled) < 2:
         return
     (name, label), *others = filled.items()

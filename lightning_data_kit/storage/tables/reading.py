@@ -170,7 +170,7 @@ def _files(location: Location, options: ReadOptions) -> list[TableFile]:
     except OSError as error:
         raise DataError(f"Could not read {location}: {redact(str(error))}") from None
     if not entries:
-        raise DataError(f"There is no table file at {location}.")
+        raise DataError(f"There is no data file at {location}.")
     root = posixpath.dirname(posixpath.commonprefix([found.name for found in entries]))
     return [
         FORMATS.get(options.format or suffixes(found.name)[0][1:], DelimitedFile)(

@@ -1,6 +1,6 @@
 """Columns of data that remember which file and line each row came from."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -39,17 +39,18 @@ class Table:
     def __init__(self, arrow: pa.Table, runs: Sequence[Run]) -> None:
         self.arrow, self.runs = arrow, list(runs)
         self.names: list[str] = arrow.column_names
+        self._places = {name: place for place, name in enumerate(self.names)}
 
     def __len__(self) -> int:
         return sum(run.length for run in self.runs)
 
     def find(self, name: str) -> str:
         """Return a column's real name, ignoring case and surrounding spaces."""
-        return find_column(name, self.names, self.runs[0].origin)
+        return find_column(name, self._places, self.runs[0].origin)
 
     def column(self, name: str) -> pa.ChunkedArray:
         """Return a column as it was read."""
-        return self.arrow.column(self.find(name))
+        return self.arrow.column(self._places[self.find(name)])
 
     def text(self, name: str) -> pa.ChunkedArray:
         """Return a column as trimmed strings, with null for the empty cell."""
@@ -139,7 +140,7 @@ def joined(tables: Sequence[Table]) -> Table:
     return Table(pa.concat_tables(arrows, promote_options="permissive"), runs)
 
 
-def find_column(name: str, names: Sequence[str], origin: object) -> str:
+def find_column(name: str, names: Collection[str], origin: object) -> str:
     """Return the one of ``names`` that is meant, ignoring case and surrounding spaces."""
     wanted = str(name).strip()
     if wanted in names:

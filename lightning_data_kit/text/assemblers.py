@@ -20,7 +20,7 @@ from lightning_data_kit.text.vocab import Vocab
 
 Sample = dict[str, Any]
 
-_TOKENS_AT_ONCE = 1 << 17
+_TOKENS_AT_ONCE = 1 << 18
 _MOST_STEPS = 128
 
 

@@ -49,7 +49,7 @@ class TokenDataModule(DataModule):
         self,
         data: Any,
         *,
-        tokenizer: Callable | str | Any = "simple",
+        tokenizer: str | Callable | Any = "simple",  # str first, or jsonargparse cannot save a name
         vocab: Any = None,
         min_freq: int = 1,
         max_size: int | None = None,

@@ -81,10 +81,10 @@ def read_lines(files: Iterable[TableFile], pattern: str) -> Table:
 def read_documents(folder: Location, encoding: str | None) -> Documents | None:
     """Return a folder's files, or ``None`` if they are tables. Beside folders for classes, loose files are left out."""
     names = [entry.name for entry in folder.walk() if not _NOT_TEXT.search(entry.name)]
-    names = [name for name in names if "/" in name] or names
     tables = [name for name in names if (suffix := suffixes(name)[0][1:]) != "txt" and suffix in FORMATS]
     if 2 * len(tables) >= len(names):
         return None
+    names = [name for name in names if "/" in name] or names
     labels = [name.partition("/")[0] for name in names]
     _refuse_mixed_splits(folder, set(labels))
     codec, texts = ReadOptions.of(encoding, None, None).encoding, []
@@ -119,9 +119,9 @@ def _contents(folder: Location, names: Sequence[str]) -> list[bytes]:
 
 def _refuse_mixed_splits(folder: Location, names: set[str]) -> None:
     """Refuse a dataset's top folder, which would train on its test set."""
-    marked = {match[1].lower(): name for name in sorted(names) if (match := _SPLIT_WORD.search(name))}
-    if "train" in marked and len(marked) > 1 and len(names) <= 2 * len(marked):
+    marked = [(match[1].lower(), name) for name in sorted(names) if (match := _SPLIT_WORD.search(name))]
+    if "train" in (splits := dict(marked)) and len(splits) > 1 and 2 * len(marked) >= len(names):
         raise DataError(
-            f"{folder} holds several splits: {', '.join(marked.values())}. Pass {marked['train']} as the data, and "
+            f"{folder} holds several splits: {', '.join(splits.values())}. Pass the one to train on as the data, and "
             "the others as val= and test=."
         )

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +25,7 @@ _BYTES_AT_ONCE = 1 << 21
 _CACHED_FROM = 1 << 23  # bytes of text
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))(?:\.0*)?")
 _MOST_SPARSE_CLASSES = 20
+_MEND = "Mend these rows, or leave them out with skip_labels (an empty cell is '')."
 
 
 class Texts:
@@ -112,37 +114,49 @@ class Texts:
         name, rows = self.target[0], self.rows[ids]
         codes, labels = _factorized(self._table, name)
         classes = [labels[code] for code in np.unique(codes[rows]) if labels[code]]
-        whole = all(map(_WHOLE.fullmatch, classes))
-        if task is None:
-            numbers = self._table.try_numbers(name)[0][rows]
-            if 0 < len(words := rows[np.isnan(numbers)]) < len(rows) / 10:
-                advice = "Mend them, name them in skip_labels, or pass task='classification' if they are classes."
-                raise self._table.error(name, words, "a number in every row, as it does in most", advice)
-            if not len(words) and (numbers % 1).any():
-                return None
-            if whole and len(classes) > _MOST_SPARSE_CLASSES and np.ptp(numbers) >= 2 * len(classes):
-                raise DataError(
-                    f"Column {name!r} holds {len(classes):,} different whole numbers, which could be classes or "
-                    "amounts. Pass task='classification' or task='regression'."
-                )
-        return sorted(classes, key=int if whole else str)
+        if task is None and self._are_amounts(name, rows, classes):
+            return None
+        return sorted(classes, key=int if all(map(_WHOLE.fullmatch, classes)) else str)
+
+    def _are_amounts(self, name: str, rows: Ids, classes: list[str]) -> bool:
+        """Tell whether a column holds amounts rather than classes, or say why that is unclear."""
+        values, unread = self._table.try_numbers(name)
+        is_number = np.isfinite(values[rows])
+        numbers, others = values[rows[is_number]], rows[~is_number]
+        fractional, advice = bool((numbers % 1).any()), "If they are classes, pass task='classification'."
+        if len(numbers) and len(others) and (fractional or len(others) < len(rows) / 10 or not len(unread)):
+            advice = f"{_MEND} {advice}"
+            raise self._table.error(name, others, "a number in every row, as it does in others", advice)
+        if fractional:
+            return True
+        if not len(others) and len(classes) > _MOST_SPARSE_CLASSES and np.ptp(numbers) >= 2 * len(classes):
+            raise DataError(
+                f"Column {name!r} holds {len(classes):,} whole numbers far apart. If they are amounts, pass "
+                f"task='regression'. {advice}"
+            )
+        spellings: dict[str, str] = {}
+        for label in classes:
+            if (
+                twin := spellings.setdefault(unicodedata.normalize("NFKC", label).casefold().rstrip("."), label)
+            ) != label:
+                raise DataError(f"Column {name!r} has both {twin!r} and {label!r}. Spell each label one way. {advice}")
+        return False
 
     def targets(self, ids: Ids, classes: Sequence[str] | None) -> NDArray | None:
         """Return every sample's class or numbers. Those of ``ids`` must be known."""
         if not self.target:
             return None
-        advice = "Mend these rows, or leave them out with skip_labels (an empty cell is '')."
         if classes is None:
             values = np.stack([self._table.numbers(name)[self.rows] for name in self.target], 1).astype(np.float32)
             for name, column in zip(self.target, values.T, strict=True):
                 if len(unknown := ids[~np.isfinite(column[ids])]):
-                    raise self._table.error(name, self.rows[unknown], "finite numbers", advice)
+                    raise self._table.error(name, self.rows[unknown], "finite numbers", _MEND)
             return values if len(self.target) > 1 else values[:, 0]
         codes, labels = _factorized(self._table, self.target[0])
         values = pd.Index(classes).get_indexer(pd.Index(labels)).astype(np.int64)[codes[self.rows]]
         if len(unknown := ids[values[ids] < 0]):
             wanted = f"one of the {len(classes):,} classes, {str(list(classes))[1:-1]:.200}"
-            advice += " For a class that the training split lacks, pass classes= or stratify=True."
+            advice = f"{_MEND} For a class that the training split lacks, pass classes= or stratify=True."
             raise self._table.error(self.target[0], self.rows[unknown], wanted, advice)
         return values
 

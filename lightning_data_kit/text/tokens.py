@@ -66,23 +66,27 @@ class Rows:
     """Runs of a flat array, to be copied into the rows of batches."""
 
     def __init__(self, values: NDArray, lengths: Ids, fill: int) -> None:
-        self._longest, self._fill = int(lengths.max()), fill
+        self._starts, self._lengths, self._longest = starts_of(lengths), lengths, int(lengths.max())
         self._values = np.concatenate([values, np.zeros(self._longest, values.dtype)])
-        self._starts, self._lengths = starts_of(lengths), lengths
+        self._fill = values.dtype.type(fill)
+        self._values ^= self._fill  # so that whatever is set to zero comes out as padding
+        self._ones_then_zeros = np.repeat(np.array([1, 0], values.dtype), self._longest)
 
     def __getitem__(self, index: int) -> Ids:
-        return self._values[self._starts[index] :][: self._lengths[index]].astype(np.int64)
+        return (self._values[self._starts[index] :][: self._lengths[index]] ^ self._fill).astype(np.int64)
 
     def padded(self, ids: Ids, sizes: Ids, widths: Ids) -> Ids:
         """Return batches of so many rows and columns, flat and end to end.
 
-        Each row is copied at its batch's width, with whatever follows it. Only the excess is then visited again.
+        Each row is copied whole at its batch's width, with whatever follows it, and then masked in the same way.
         """
-        starts, lengths, cells = self._starts[ids], self._lengths[ids], np.repeat(widths, sizes)
-        out, windows = np.empty(cells.sum(), np.int64), sliding_window_view(self._values, self._longest)
-        row = at = 0
-        for size, width in zip(sizes.tolist(), widths.tolist(), strict=True):
-            out[at : at + size * width] = windows[starts[row : row + size], :width].ravel()
-            row, at = row + size, at + size * width
-        out[spans(starts_of(cells) + lengths, cells - lengths)] = self._fill
-        return out
+        starts, lengths, firsts = self._starts[ids], self._lengths[ids], starts_of(sizes)
+        windows, masks = (sliding_window_view(flat, self._longest) for flat in (self._values, self._ones_then_zeros))
+        ragged, shifts, blocks = np.minimum.reduceat(lengths, firsts) < widths, self._longest - lengths, []
+        for first, size, width, is_ragged in np.stack([firsts, sizes, widths, ragged], axis=1).tolist():
+            blocks.append(windows[starts[first : first + size], :width])
+            if is_ragged:
+                blocks[-1] *= masks[shifts[first : first + size], :width]
+        flat = np.concatenate(blocks, axis=None)
+        flat ^= self._fill
+        return flat.astype(np.int64)

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import PathLike
+from lightning_data_kit.storage.tables.files import suffixes
 from lightning_data_kit.text.files import text_files
 
 _HEADER = re.compile(r"\s*\d+\s+(\d+)\s*")  # word2vec's count of words and dimensions
@@ -22,7 +23,7 @@ def read_vectors(
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
     """Return the vector of each token, or zeros, and which tokens have one. Other words' numbers are never parsed."""
     file, *others = text_files(path, encoding, storage_options)
-    if others or ".bin" in str(file):
+    if others or suffixes(str(file))[0] == ".bin":
         raise DataError(f"{file} is not one text file of vectors. Name one, saved with binary=False.")
     wanted = {token: row for row, token in enumerate(tokens)}
     found = np.zeros(len(tokens), bool)

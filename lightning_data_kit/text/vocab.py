@@ -99,8 +99,10 @@ class Vocab:
     def ids_of(self, types: Iterable[str | int]) -> NDArray:
         """Return the id of each result of a tokenizer, in the smallest type that holds it. A number is its own id."""
         ids = [kind if isinstance(kind, int) else self.blank_id if kind == UNK else self.stoi[kind] for kind in types]
-        if outside := [index for index in ids if not 0 <= index < len(self)]:
-            raise DataError(f"The tokenizer gave the id {outside[0]}, but vocab has {len(self):,} tokens.")
+        if not 0 <= min(ids, default=0) <= max(ids, default=0) < len(self):
+            raise DataError(
+                f"The tokenizer gave ids from {min(ids)} to {max(ids)}, but vocab has {len(self):,} tokens."
+            )
         return np.array(ids, np.min_scalar_type(len(self)))
 
     def vectors(

@@ -39,8 +39,10 @@ class Bag(pl.LightningModule):
     def __init__(self, size):
         super().__init__()
         self.scores = torch.nn.Embedding(size, 2)
+        self.seen = []
 
     def training_step(self, batch):
+        self.seen += batch.ids.tolist()
         return torch.nn.functional.cross_entropy(self.scores(batch.tokens).sum(1), batch.target)
 
     def predict_step(self, batch):
@@ -133,7 +135,8 @@ def test_a_given_vocabulary_and_a_function_that_returns_ids(tmp_path):
     ("values", "arguments", "classes", "target"),
     [
         (["10", "2", "2.0"], {}, [2, 10], [1, 0, 0]),
-        (["007", "NA", "007"], {}, ["007", "NA"], [0, 1, 0]),
+        (["007", "7", "007"], {}, ["007", "7"], [0, 1, 0]),
+        (["EU", "NA", "EU"], {}, ["EU", "NA"], [0, 1, 0]),
         ([True, False, True], {"classes": [True, False]}, ["true", "false"], [0, 1, 0]),
         (["b", "a", "b"], {"classes": ["c", "b", "a"]}, ["c", "b", "a"], [1, 2, 1]),
         (["b", None, "?"], {"skip_labels": ["", "?"]}, ["b"], [0]),
@@ -166,13 +169,16 @@ def test_stratify_and_balanced_go_by_the_target():
         (["a", None, "a"], {}, r"row 1: ''(.|\n)*skip_labels"),
         ([0.5, None, 1.0], {}, "row 1"),
         (["0", "1"] * 10 + ["label"], {}, "row 20: 'label'"),
-        (list(range(0, 300, 10)), {}, "task='classification' or task='regression'"),
+        (list(range(0, 300, 10)), {}, "task='regression'"),
+        (["0.5", "about 1"], {}, "row 1: 'about 1'"),
+        (["0", "1", "NA"], {}, "row 2: 'NA'"),
+        (["pos", "neg", "Pos"], {}, "both 'pos' and 'Pos'"),
         (["a"], {"text": "txet"}, "Did you mean 'text'"),
         (["a"], {"text": None, "target": None}, "Pass text="),
         (["a"], {"tokenizer": "simpel"}, "must be one of 'simple'"),
         (["a"], {"tokenizer": str.lower}, "failed on 'x y'.*list of tokens"),
         (["a"], {"tokenizer": str.encode}, "returns ids, so pass vocab="),
-        (["a"], {"tokenizer": str.encode, "vocab": 100}, "gave the id 120"),
+        (["a"], {"tokenizer": str.encode, "vocab": 100}, "gave ids from 0 to 121"),
         (["a"], {"vocab": ["x", "y"], "eos_token": "</s>"}, "lacks '</s>'"),
         (["a"], {"vocab": ["x", "y"], "min_freq": 2}, "Only one can decide"),
         (["a"], {"max_length": 1, "eos_token": "</s>"}, "leaves no room"),
@@ -209,6 +215,16 @@ def test_a_subclass_reads_and_collates_in_its_own_way():
 
     batch = next(iter(ForTransformers("a a,b", "text", "y", val=None, shuffle=False).train_dataloader()))
     assert [value.tolist() for value in batch.values()] == [[[2, 2], [3, 0]], [[True, True], [True, False]], [1, 0]]
+
+
+def test_a_trainer_resumes_within_an_epoch_under_another_budget(reviews, tmp_path):
+    model, path = Bag(50), tmp_path / "model.ckpt"
+    trainer = quiet_trainer(max_steps=3)
+    trainer.fit(model, datamodule=TextDataModule(reviews(200), "text", "label", val=None, max_tokens=50))
+    trainer.save_checkpoint(path)
+    resumed = TextDataModule(reviews(200), "text", "label", val=None, max_tokens=200)
+    quiet_trainer(max_epochs=1).fit(model, datamodule=resumed, ckpt_path=path)
+    assert sorted(model.seen) == list(range(200))
 
 
 def test_a_checkpoint_predicts_without_the_training_file(reviews, tmp_path):

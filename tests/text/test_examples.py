@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
 from examples import language_model, text
 from lightning_data_kit import TextDataModule
@@ -51,10 +50,25 @@ def test_the_classifier_learns(fit, look_alikes, config):
     assert cli.trainer.callback_metrics["val_accuracy"] > 0.9
 
 
-def test_a_function_as_tokenizer_comes_back_from_a_checkpoint(fit, look_alikes):
-    cli = fit(text, "text.yaml", look_alikes, "--data.tokenizer=shlex.split", "--trainer.max_steps=1")
+class Splitter:
+    def __init__(self, separator: str):
+        self.separator = separator
+
+    def __call__(self, text):
+        return text.split(self.separator)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "tokens"),
+    [
+        ("whitespace", ["<unk>", "awful"]),
+        (json.dumps({"class_path": f"{__name__}.Splitter", "init_args": {"separator": "!"}}), ["great", "<unk>"]),
+    ],
+)
+def test_a_tokenizer_comes_back_from_a_checkpoint(fit, look_alikes, tokenizer, tokens):
+    cli = fit(text, "text.yaml", look_alikes, f"--data.tokenizer={tokenizer}", "--trainer.max_steps=1")
     loaded = TextDataModule.load_from_checkpoint(cli.trainer.checkpoint_callback.best_model_path)
-    assert torch.equal(loaded.encode(["'great' Great"]).tokens, torch.tensor([[cli.datamodule.vocab["great"], 1]]))
+    assert loaded.vocab.decode(loaded.encode(["great! awful"]).tokens[0]) == tokens
 
 
 def test_the_language_model_learns(fit, look_alikes):

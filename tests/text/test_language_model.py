@@ -80,10 +80,7 @@ def test_a_corpus_is_tokenised_once_mapped_and_never_stale(counting, tmp_path, m
     make = functools.partial(
         LanguageModelDataModule, path := counting(50_000), 8, val=None, max_size=5, cache=tmp_path / "c"
     )
-    expected = (module := make()).batch_at(0, 0).inputs
-    assert (
-        len(pickle.dumps(module._source("train")[:1])) < 1000 and "_codes" not in module._source("train").__getstate__()
-    )
+    expected = make().batch_at(0, 0).inputs
     (stored,) = (tmp_path / "c").iterdir()
     assert stored.stat().st_size == 55_000 * 4
     with monkeypatch.context() as patch:
@@ -95,6 +92,13 @@ def test_a_corpus_is_tokenised_once_mapped_and_never_stale(counting, tmp_path, m
     os.utime(path, (1, 1))
     assert "x" in make().vocab.freqs
     assert make(tokenizer=lambda line: ["a"]).vocab != make(tokenizer=lambda line: ["b"]).vocab
+
+
+def test_workers_get_the_path_of_a_corpus_and_not_its_tokens(tmp_path):
+    (tmp_path / "long.txt").write_text("a b c\n" * 50_000)
+    module = LanguageModelDataModule(tmp_path / "long.txt", 100)
+    expected, pickled = module.batch_at(0, 0).inputs, pickle.dumps(module)
+    assert len(pickled) < 10_000 and torch.equal(pickle.loads(pickled).batch_at(0, 0).inputs, expected)
 
 
 def test_a_subclass_yields_documents():

@@ -87,6 +87,11 @@ def mixing(folder: Path) -> None:
             print(f"{size:>7,} bytes, {shuffle=!s:<7}{classes:6.1f} classes; {kept:.2%} of batch-mates meet again")
 
 
+def private_memory() -> int:
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
 def start(folder: Path, shards: int = 10_000) -> None:
     """Time the start of 10 million samples. The shards are links to one, so each name is the longer shard/key."""
     first = write(folder / "data", 1, 1000, 0) / "0.tar"
@@ -96,14 +101,14 @@ def start(folder: Path, shards: int = 10_000) -> None:
             os.link(f"{first}{suffix}", first.with_name(f"{shard}.tar{suffix}"))
     for when in ("first start, from the indexes beside the shards", "later start"):
         if not os.fork():
-            before, began = psutil.Process().memory_full_info().rss, time.perf_counter()
+            before, began = private_memory(), time.perf_counter()
             module = SegmentationDataModule(first.parent, num_classes=2, cache=False, num_workers=0)
             module.setup()
             next(batches := iter(module.train_dataloader()))
-            took, used = time.perf_counter() - began, psutil.Process().memory_full_info().rss - before
+            took, used = time.perf_counter() - began, private_memory() - before
             table = sum(path.stat().st_size for path in folder.glob("cache/shard-tables/*")) / shards / 1000
             print(
-                f"{when}: {took:.1f} s; bytes a sample: {used / shards / 1000:.0f} resident, {table:.0f} in the table",
+                f"{when}: {took:.1f} s; bytes a sample: {used / shards / 1000:.0f} private, {table:.0f} in the table",
                 flush=True,
             )
             batches.close()

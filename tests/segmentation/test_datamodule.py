@@ -173,7 +173,7 @@ def unet_accuracies(folder, root, *arguments):
 @pytest.mark.timeout(280)
 def test_unet_example(tmp_path):
     write_shards(map(pair, range(30)), tmp_path / "shards", samples_per_shard=10)
-    small = ["--trainer.max_epochs=5", "--data.image_size=[24,32]", "--model.width=8", "--model.lr=0.01"]
+    small = ["--trainer.max_epochs=10", "--data.image_size=[24,32]", "--model.width=8"]
     assert min(unet_accuracies(tmp_path / "shards", tmp_path, *small)) > 0.85
     assert "dummy-secret" not in str(torch.load(next(tmp_path.glob("two/**/*.ckpt")), weights_only=True))
 
@@ -182,7 +182,6 @@ def test_unet_example(tmp_path):
 def test_unet_example_on_camvid(real_data, tmp_path):
     assert ldk(["shard", f"{real_data}/camvid/val", f"{real_data}/camvid/valannot", f"{tmp_path}/shards"]) == 0
     accuracies = unet_accuracies(tmp_path / "shards", tmp_path, "--trainer.max_epochs=8", "--data.image_size=[48,64]")
-    print(accuracies)
     assert min(accuracies) > 0.65
 
 

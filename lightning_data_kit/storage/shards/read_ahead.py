@@ -58,6 +58,10 @@ def read_ahead(
             page cache, from which a worker takes it for less than sending it there would cost.
     """
 
+    waiting: deque[tuple[int, list[tuple[_Request, Future[list[bytes]]]]]] = deque()
+    held: dict[int, Fetched] = {}
+    roles, ahead = shards.members.roles, 0
+
     def fetch(request: _Request) -> list[bytes]:
         file = shards.readable[request.shard]
         if local_bytes or not file.location.is_local:
@@ -75,10 +79,6 @@ def read_ahead(
                     held.setdefault(due, {})[index, roles[role]] = data
         return held.pop(step, {})
 
-    waiting: deque[tuple[int, list[tuple[_Request, Future[list[bytes]]]]]] = deque()
-    held: dict[int, Fetched] = {}
-    roles = shards.members.roles
-    ahead = 0
     local = all(file.location.is_local for file in shards.readable)
     pool = ThreadPoolExecutor(_LOCAL_THREADS if local else CONCURRENCY, "read-ahead")
     try:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_data_kit.engine.assembler import Job
+from lightning_data_kit.engine.assembler import Job, Loaded
 from lightning_data_kit.engine.loader import Loader
 from lightning_data_kit.engine.schedule import Position, Schedule
+from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.assembler import SampleAssembler
 from lightning_data_kit.generic.levelling import BATCHES_IN_A_TAIL, gathered, pickled
@@ -80,6 +81,12 @@ class StreamSchedule(Schedule):
 
 class StreamAssembler(SampleAssembler):
     """Makes a batch of the samples that its job carries."""
+
+    def load(self, job: Job, arena: Arena) -> Loaded:
+        if self.recipe.steps or self.own_collate:
+            return super().load(job, arena)
+        samples = self.together(job)[0]  # no code of the user's runs, so there is nothing to seed
+        return Loaded(self.stacker(arena)(samples), [len(samples)], {})
 
     def together(self, job: Job) -> list[list[Any]]:
         return [list(pickle.loads(job.extra) if isinstance(job.extra, bytes) else job.extra)]

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -22,7 +23,8 @@ Numbered = tuple[int, Any]  # a sample's place in the raw stream, and the sample
 Key = Callable[[Any], Any] | str | int | None
 
 _HEAD = 8
-_READ_AT_ONCE = 32
+_MOST_AT_ONCE = 512
+_QUICK_READ = 0.002  # seconds
 
 
 class Stream:
@@ -55,22 +57,24 @@ class Stream:
 
     def read(self, epoch: int, key: int, shard: Shard = WHOLE) -> Iterator[Numbered]:
         """Yield one pass. Its draws follow from the key, and come from generators that nothing else touches."""
-        return enumerate(self._read(self._samples(epoch, key, shard), key, _READ_AT_ONCE))
+        return enumerate(self._read(self._samples(epoch, key, shard), key))
 
     def head(self, shard: Shard = WHOLE, draws: int = 0) -> list[Any]:
         """Return the first few samples, under one seed for the global generators."""
         if (shard, draws) not in self._heads:
-            samples = self._read(self._samples(0, 0, shard), draws, _HEAD)
+            samples = self._read(self._samples(0, 0, shard), draws)
             self._heads[shard, draws] = [_Glimpse(content_digest(s), _own_key(s)) for s in islice(samples, _HEAD)]
         return self._heads[shard, draws]
 
     def _samples(self, epoch: int, key: int, shard: Shard) -> Iterator[Any]:
         yield from prepared(self._data if isinstance(self._data, Iterable) else self._data(), epoch, key, shard)
 
-    def _read(self, samples: Iterator[Any], key: int, at_once: int) -> Iterator[Any]:
-        state, count = None, 0
+    def _read(self, samples: Iterator[Any], key: int) -> Iterator[Any]:
+        """Read in chunks, which grow while they are quick, because swapping the generators' states is not."""
+        state, count, at_once = None, 0, _HEAD
         while True:
             chunk: list[Any] = []
+            started = time.perf_counter()
             with as_in_a_worker():
                 seed_globals(key) if state is None else set_random_state(state)
                 try:
@@ -79,10 +83,11 @@ class Stream:
                     where = f"The {self.argument} stream failed at sample {count + len(chunk):,}"
                     raise DataError(f"{where}: {told(error)}") from error
                 state = random_state()
-            count += len(chunk)
+            count, is_quick = count + len(chunk), time.perf_counter() - started < _QUICK_READ
             yield from chunk
             if len(chunk) < at_once:
                 return
+            at_once = min(2 * at_once, _MOST_AT_ONCE) if is_quick else max(at_once // 2, _HEAD)
 
 
 @dataclass(frozen=True)

@@ -367,3 +367,11 @@ def test_the_shuffled_dataset_has_a_new_order_each_epoch(num_workers):
     assert first != second
     assert sorted(first) == sorted(second) == list(range(30))
     assert two_epochs() == (first, second)
+
+
+def test_a_sharded_stream_does_not_resume_mid_epoch_at_another_batch_size():
+    first, second = (Module(rows(40), val=None, sharded=True, batch_size=size) for size in (4, 5))
+    next(iter(first.train_dataloader()))
+    second.load_state_dict(first.state_dict())
+    with pytest.raises(ResumeError, match="another order"):
+        next(iter(second.train_dataloader()))

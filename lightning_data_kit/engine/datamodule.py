@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -22,7 +22,7 @@ from lightning_data_kit.engine.placement import Placement, process_group_placeme
 from lightning_data_kit.engine.randomness import default_seed, epoch_key
 from lightning_data_kit.engine.sampling import BatchSamplerArgument, SamplerArgument
 from lightning_data_kit.engine.schedule import OwnClock, Schedule
-from lightning_data_kit.engine.sources import Part, Source
+from lightning_data_kit.engine.sources import Lookup, Part, Source
 from lightning_data_kit.engine.splitting import DEFAULT_VAL, SplitSettings
 from lightning_data_kit.engine.state import State, check_split
 from lightning_data_kit.engine.transforms import Call, Transforms, as_steps
@@ -85,9 +85,9 @@ class DataModule(Checkpointing):
         val: Any = DEFAULT_VAL,
         test: Any = None,
         predict: Any = None,
-        stratify: bool | Callable | str | None = None,
-        group_by: Callable | str | None = None,
-        order_by: Callable | str | None = None,
+        stratify: bool | Lookup | None = None,
+        group_by: Lookup | None = None,
+        order_by: Lookup | None = None,
         split_column: str | None = None,
         folds: int | None = None,
         fold: int | None = None,

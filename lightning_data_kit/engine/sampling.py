@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence, Sized
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from torch.utils import data as torch_data
@@ -16,8 +16,14 @@ from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Ids, Order, Pick, listed, shuffled
 from lightning_data_kit.order.plan import Batches
 
-SamplerArgument = torch_data.Sampler | Callable[[Sized], torch_data.Sampler] | Sequence[float] | str | None
-BatchSamplerArgument = torch_data.Sampler | Sequence[Sequence[int]] | None
+SamplerArgument = (  # in the order in which jsonargparse must try them
+    Literal["balanced", "repeat_factor"]
+    | Sequence[float]
+    | torch_data.Sampler
+    | Callable[[Sized], torch_data.Sampler]
+    | None
+)
+BatchSamplerArgument = Sequence[Sequence[int]] | torch_data.Sampler | None
 
 
 def sampled(sampler: Any, part: Part, epoch: int, key: int) -> Order:

@@ -1,5 +1,7 @@
 """What `DataModule.read` returns, and the engine's view of its optional parts."""
 
+import contextlib
+import pkgutil
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, Protocol
@@ -13,7 +15,7 @@ from lightning_data_kit.order.hashing import Hashes, digest, hash_names
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.splits import Labels
 
-Lookup = Callable[[Any], Any] | str
+Lookup = str | Callable  # in this order, or jsonargparse cannot save a string
 
 _MOST_FLOAT_CLASSES = 20
 _FLOAT_BINS = 10
@@ -65,8 +67,9 @@ def values_of(source: Source, lookup: Lookup, argument: str, *, gaps: bool = Fal
     names = getattr(source, "names", None)
     columns: Mapping[Any, Any] = {} if getattr(source, "columns", None) is None else source.columns  # type: ignore[attr-defined]
     known = {str(column).strip().casefold(): column for column in columns}
-    if getattr(lookup, "__module__", None) == "builtins" and lookup.__name__ in known:  # type: ignore[union-attr]
-        lookup = lookup.__name__  # type: ignore[union-attr]  # LightningCLI takes `id` or `type` for Python's function
+    if isinstance(lookup, str) and lookup.casefold() not in known and re.fullmatch(r"\w+(\.\w+)+", lookup):
+        with contextlib.suppress(ImportError, AttributeError, ValueError):
+            lookup = function if callable(function := pkgutil.resolve_name(lookup)) else lookup  # as YAML names one
     if callable(lookup):
         values = pd.Series([lookup(key) for key in (range(len(source)) if names is None else map(str, names))])
     elif lookup in list(columns) or lookup.strip().casefold() in known:

@@ -3,6 +3,8 @@
 import functools
 import os
 import re
+import tarfile
+import zipfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +18,8 @@ PathLike = str | os.PathLike[str]
 
 _USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*")
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))(\?.*)?$", re.IGNORECASE)
+_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
 _VERSION_KEYS = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "updated", "last_modified")
 
 
@@ -43,6 +47,14 @@ class Location:
             return cls(url, storage_options or {})
         return cls(os.path.abspath(os.path.expanduser(url)))
 
+    @classmethod
+    def of_folder(cls, path: PathLike, storage_options: dict[str, Any] | None = None) -> "Location":
+        """Locate a folder. A zip or tar file counts as the folder that it holds."""
+        location = cls.of(path, storage_options)
+        if "::" in location.url or not (archive := _ARCHIVE.search(location.url)) or os.path.isdir(location.url):
+            return location
+        return cls(f"{'zip' if archive[1].lower() == 'zip' else 'tar'}://::{location.url}", location.options)
+
     def __repr__(self) -> str:
         return redact(self.url)
 
@@ -52,8 +64,28 @@ class Location:
     def connect(self) -> tuple[fsspec.AbstractFileSystem, str]:
         """Return the file system and the path inside it."""
         if self._connection is None or self._connection[0] != os.getpid():
-            self._connection = (os.getpid(), *fsspec.url_to_fs(self.url, **self.options))
+            try:
+                self._connection = (os.getpid(), *self._file_system())
+            except (tarfile.TarError, zipfile.BadZipFile) as error:
+                raise DataError(f"The archive of {self} is damaged, or not of that kind: {error}") from None
+            except ImportError as error:
+                extra = _EXTRAS.get(next((p for p in _EXTRAS if f"{p}://" in self.url), ""))
+                advice = f'pip install "lightning_data_kit[{extra}]"' if extra else error
+                raise DataError(f"Reading {self} needs another package: {advice}") from None
         return self._connection[1:]
+
+    def _file_system(self) -> tuple[fsspec.AbstractFileSystem, str]:
+        inner, _, outer = self.url.partition("::")
+        protocol, _, path = inner.partition("://")
+        outer_protocol = outer.partition("://")[0]
+        outer_options = self.options.get(outer_protocol, self.options)
+        if outer and protocol == "tar":
+            from lightning_data_kit.storage.archives import TarFolder  # which reads through this class
+
+            return TarFolder(Location.of(outer, outer_options)), path.strip("/")
+        options = {outer_protocol: outer_options} if outer and protocol == "zip" else self.options
+        connection: tuple[fsspec.AbstractFileSystem, str] = fsspec.url_to_fs(self.url, **options)
+        return connection
 
     @property
     def parent(self) -> "Location":
@@ -72,7 +104,7 @@ class Location:
     def is_folder(self) -> bool:
         """Tell whether this is a folder."""
         fs, path = self.connect()
-        return bool(fs.isdir(path))
+        return not path or bool(fs.isdir(path))  # no path is the top of an archive
 
     def at(self, path: str) -> "Location":
         """Return another path of the same file system."""

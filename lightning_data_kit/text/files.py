@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import pyarrow as pa
-from fsspec.implementations.tar import TarFileSystem
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.tables import Table, TableData
 from lightning_data_kit.storage.tables.files import TableFile, suffixes
 from lightning_data_kit.storage.tables.formats import FORMATS
@@ -88,7 +88,7 @@ def read_documents(folder: Location, encoding: str | None) -> Documents | None:
     labels = [name.partition("/")[0] for name in names]
     _refuse_mixed_splits(folder, set(labels))
     codec, texts = ReadOptions.of(encoding, None, None).encoding, []
-    for name, content in zip(names, _contents(folder, names), strict=True):
+    for name, content in zip(names, concurrently(folder.read, names, threads=not folder.is_local), strict=True):
         try:
             texts.append(content.decode(codec).replace("\r\n", "\n"))
         except UnicodeError as error:
@@ -98,23 +98,6 @@ def read_documents(folder: Location, encoding: str | None) -> Documents | None:
             ) from None
     columns = {"text": pa.array(texts, pa.string()), "file": names} | ({"label": labels} if "/" in names[0] else {})
     return Documents(pa.table(columns), [Run(Places(names), 0, len(names), "point")])
-
-
-def _contents(folder: Location, names: Sequence[str]) -> list[bytes]:
-    """Read many small files: all at once from a server, and in the order in which an archive holds them."""
-    fs, paths = folder.connect()[0], [folder.path(name) for name in names]
-    if folder.is_local:
-        return [folder.read(name) for name in names]
-    if isinstance(fs, TarFileSystem):  # it would search its members, and unpack from the start, for each file
-        wanted = set(paths)
-        found = {member.name: fs.tar.extractfile(member).read() for member in fs.tar if member.name in wanted}
-    else:
-        order = sorted(paths, key=lambda path: fs.info(path)["header_offset"]) if "zip" in fs.protocol else paths
-        found = dict(zip(order, fs.cat_ranges(order, None, None), strict=True))
-    for name, path in zip(names, paths, strict=True):
-        if not isinstance(found.get(path), bytes):
-            raise DataError(f"Could not read {name} in {folder}: {type(found.get(path)).__name__}.")
-    return [found[path] for path in paths]
 
 
 def _refuse_mixed_splits(folder: Location, names: set[str]) -> None:

@@ -82,7 +82,7 @@ def find_images(data: Any, storage_options: dict[str, Any] | None) -> tuple[Loca
     if not items or not all(isinstance(item, str | os.PathLike) for item in items):
         return None
     found: dict[str, Entry] = {}
-    for location in (Location.of(item, storage_options) for item in items):
+    for location in (Location.of_folder(item, storage_options) for item in items):
         fs, path = location.connect()
         if location.is_folder():
             listed = {location.path(e.name): e for e in location.walk() if is_image_name(e.name)}

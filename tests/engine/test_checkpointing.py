@@ -100,6 +100,7 @@ def test_the_cli_round_trip(tmp_path, subclass_mode):
     [
         ("{class_path: torch.utils.data.RandomSampler, init_args: {num_samples: 3}}", 3),
         ("[1, 0, 0, 0, 0, 0]", 6),
+        ("torch.utils.data.RandomSampler", 6),
         ("{class_path: torch.utils.data.SubsetRandomSampler, init_args: {indices: [1, 2]}}", 2),
         (
             "{class_path: torch.utils.data.WeightedRandomSampler, init_args: {weights: [1,1,1,1,1,1], num_samples: 4}}",
@@ -110,6 +111,26 @@ def test_the_cli_round_trip(tmp_path, subclass_mode):
 def test_samplers_in_yaml(tmp_path, text, first):
     run = cli(tmp_path, "--data.length=6", "--data.val=null", f"--data.sampler={text}", datamodule_class=Numbers)
     assert len(run.model.trained[0][1]) == first
+    loaded = Numbers.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")))
+    assert loaded.batch_at(0, 0)["id"].tolist() == run.model.trained[0][1]
+
+
+class Described(Numbers):
+    def read(self, data):
+        return Rows(data, labels=np.arange(data) % 2, columns={"id": np.arange(data) // 3, "type": np.arange(data) % 2})
+
+
+def third(index):
+    return index // 3
+
+
+@pytest.mark.parametrize("group_by", ["id", f"{__name__}.third"])
+def test_columns_and_functions_in_yaml(tmp_path, group_by):
+    arguments = f"--data.group_by={group_by}", "--data.stratify=type", "--data.sampler=balanced"
+    cli(tmp_path, *arguments, datamodule_class=Described)
+    loaded = Described.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")))
+    assert (loaded.group_by, loaded.stratify, loaded.sampler) == (group_by, "type", "balanced")
+    assert np.array_equal(loaded.indices("val"), Described(group_by=third, stratify="type").indices("val"))
 
 
 def test_help_shows_the_shared_arguments(tmp_path, capsys):

@@ -1,0 +1,77 @@
+import functools
+import http.server
+import pickle
+import shutil
+import threading
+
+import pytest
+
+from lightning_data_kit import DataError
+from lightning_data_kit.storage.cache import cache_folder, cached_arrays
+from lightning_data_kit.storage.files import Location, redact
+from lightning_data_kit.testing import run_ranks
+
+FILES = {"a.txt": b"first", "deep/b.txt": b"second" * 999}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name, content in {**FILES, "._a.txt": b"", "__MACOSX/a.txt": b""}.items():
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "data" / name).write_bytes(content)
+    return tmp_path / "data"
+
+
+@pytest.mark.parametrize("kind", [None, "zip", "tar", "gztar"])
+def test_folders_and_archives_read_alike(folder, kind):
+    root = Location.of_folder(shutil.make_archive(folder, kind, folder) if kind else folder)
+    assert {entry.name: entry.size for entry in root.walk()} == {name: len(data) for name, data in FILES.items()}
+    copy = pickle.loads(pickle.dumps(root))
+    assert [copy.read(name) for name in reversed(FILES)] == list(FILES.values())[::-1]
+    assert root.at(root.path("deep")).read("b.txt", 3) == b"sec"
+
+
+def test_a_tar_at_a_url(folder):
+    shutil.make_archive(folder, "tar", folder)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder.parent)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            assert Location.of_folder(f"http://127.0.0.1:{server.server_port}/data.tar").read("a.txt") == b"first"
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["broken.zip", "broken.tar"])
+def test_a_damaged_archive_is_named(tmp_path, name):
+    (tmp_path / name).write_bytes(b"not an archive" * 99)
+    with pytest.raises(DataError, match=f"{name} is damaged"):
+        Location.of_folder(tmp_path / name).walk()
+
+
+def test_credentials_are_hidden():
+    assert redact("at s3://me:p@ss@b/a and https://h/a?sig=x&y=z, s3://b/part-?.tar") == (
+        "at s3://***@b/a and https://h/a?*** s3://b/part-?.tar"
+    )
+    assert "secret" not in repr(Location.of("s3://me:secret@b/a", {"key": "secret"}))
+
+
+def test_of_several_processes_one_builds(tmp_path):
+    def build():
+        with (tmp_path / "builds").open("a") as file:
+            file.write("x")
+        return {"values": [1, 2]}
+
+    assert run_ranks(lambda: list(cached_arrays("test", tmp_path.name, build)["values"]), 3) == [[1, 2]] * 3
+    assert (tmp_path / "builds").read_text() == "x"
+    (cache_folder("test") / f"{tmp_path.name}.npz").write_bytes(b"PK damaged")
+    assert list(cached_arrays("test", tmp_path.name, build)["values"]) == [1, 2]
+
+
+def test_the_cache_is_private_and_moves_when_its_folder_cannot_be_made(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("LDK_CACHE_DIR", str(tmp_path / "file/cache"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    folder = cache_folder("test")
+    assert folder.parent.parent == tmp_path
+    assert folder.parent.stat().st_mode & 0o777 == 0o700

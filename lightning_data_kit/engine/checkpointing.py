@@ -44,7 +44,7 @@ class Checkpointing(pl.LightningDataModule):
             frame = caller  # out to the constructor that the user called
         self.save_hyperparameters(frame=frame, logger=False)
 
-    @property  # type: ignore[override]
+    @property
     def trainer(self) -> pl.Trainer | None:
         """The Trainer that last ran this DataModule."""
         return self._link.trainer if self._link else None

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 import numpy as np
+import PIL.Image
 import torch
 from torch.utils.data import IterDataPipe, default_collate
 
@@ -16,6 +17,7 @@ from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.checkpointing import Checkpointing, require_given
 from lightning_data_kit.engine.datapipe import SamplesPipe
+from lightning_data_kit.engine.inspector import Inspector
 from lightning_data_kit.engine.loader import Loader
 from lightning_data_kit.engine.parts import Parts
 from lightning_data_kit.engine.placement import Placement, process_group_placement
@@ -27,6 +29,7 @@ from lightning_data_kit.engine.splitting import DEFAULT_VAL, SplitSettings
 from lightning_data_kit.engine.state import State, check_split
 from lightning_data_kit.engine.transforms import Call, Transforms, as_steps
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.inspection.report import Report
 from lightning_data_kit.order.orders import Ids, Order, listed, shuffled
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.files import PathLike
@@ -77,6 +80,7 @@ class DataModule(Checkpointing):
     """
 
     _split_settings = SplitSettings
+    _inspector = Inspector
 
     def __init__(
         self,
@@ -154,6 +158,16 @@ class DataModule(Checkpointing):
     def batch_at(self, epoch: int, step: int, *, rank: int | None = None, world_size: int | None = None) -> Any:
         """Rebuild the training batch of any step, as a rank's loader yields it."""
         return self.loader("train", rank=rank, world_size=world_size).batch_at(epoch, step)
+
+    def check(self) -> Report:
+        """Read all the data, and report what is unreadable, mislabelled or on both sides of a split."""
+        return self._inspector(self).check()
+
+    def preview(
+        self, split: str = "train", *, epoch: int = 0, step: int = 0, path: PathLike | None = None
+    ) -> PIL.Image.Image:
+        """Draw the very batch that the model gets at a step, and write it to ``path`` if given. A notebook shows it."""
+        return self._inspector(self).preview(split, epoch, step, path)
 
     def datapipe(self, split: str = "train") -> IterDataPipe:
         """Return a split's samples as they are read, with no shuffle, transforms or sharing among ranks."""
@@ -351,7 +365,7 @@ class DataModule(Checkpointing):
 
     def _epoch_key(self, epoch: int) -> int:
         link = self._running_link
-        return epoch_key(self._seed(), 0 if link and link.trainer.overfit_batches else epoch)
+        return epoch_key(self._seed(), 0 if link and link.overfits else epoch)
 
     def _identity(self) -> State:
         settings = {name: shown(getattr(self, name)) for name in ("shuffle", "sampler", "batch_sampler")}

@@ -90,7 +90,7 @@ def _from_instance(sampler: Any, part: Part, ids: Ids, epoch: int, key: int) -> 
         weights = _weights(sampler.weights, part, ids)
         if sampler.replacement:
             return samplers.weighted(ids, weights, sampler.num_samples, key)
-        return samplers.weighted_without_repeats(ids, weights, min(sampler.num_samples, np.count_nonzero(weights)), key)
+        return samplers.weighted_without_repeats(ids, weights, min(sampler.num_samples, int((weights > 0).sum())), key)
     if kind not in (torch_data.SequentialSampler, torch_data.RandomSampler):
         return _training_only(_drawn(sampler, epoch, key), part, "sampler")
     length = len(sampler.data_source)

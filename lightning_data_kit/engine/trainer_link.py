@@ -67,6 +67,15 @@ class TrainerLink(pl.Callback):
     def _is_current(self) -> bool:
         return self.trainer.datamodule is self.module  # type: ignore[attr-defined]
 
+    @property
+    def _loop(self) -> Any:
+        return self.trainer.fit_loop
+
+    @property
+    def overfits(self) -> bool:
+        """Whether every epoch is to repeat the first one's batches."""
+        return bool(getattr(self.trainer, "overfit_batches", 0))
+
     def placement(self) -> Placement:
         """Return the data-parallel rank, which tensor-parallel peers share, and the Trainer's device and precision."""
         trainer = self.trainer
@@ -80,7 +89,7 @@ class TrainerLink(pl.Callback):
         """Start a pass at the Trainer's epoch."""
         with _internals():
             # `estimated_stepping_batches` may start a pass before Lightning has restored its counters.
-            epoch = max(self.trainer.fit_loop.epoch_progress.current.processed, self._resumed[0].epoch)
+            epoch = max(self._loop.epoch_progress.current.processed, self._resumed[0].epoch)
         return Pass(schedule, self._start(epoch)[0])
 
     def position(self) -> State | None:
@@ -89,7 +98,7 @@ class TrainerLink(pl.Callback):
             return None
         trainer = self.trainer
         with _internals():
-            epochs, progress = trainer.fit_loop.epoch_progress.current, trainer.fit_loop.epoch_loop.batch_progress
+            epochs, progress = self._loop.epoch_progress.current, self._loop.epoch_loop.batch_progress
             ready, started, done = progress.current.ready, progress.current.started, progress.current.processed
             stepped_then_failed = ready > done and trainer.global_step > self._global_step_before
             limit = trainer.num_training_batches
@@ -162,7 +171,7 @@ class TrainerLink(pl.Callback):
         epochs = dict(zip(_COUNTERS, (opened, opened, position.epoch, position.epoch), strict=True))
         batches, total_batches = dict.fromkeys(_COUNTERS, batch), dict.fromkeys(_COUNTERS, total or batch)
         none = dict.fromkeys(_COUNTERS, 0)
-        clean = {
+        clean: dict[str, dict[str, Any]] = {
             "epoch_progress": {"current": epochs, "total": dict(epochs)},
             "epoch_loop.batch_progress": {"current": batches, "total": total_batches, "is_last_batch": False},
             "epoch_loop.val_loop.batch_progress": {"current": none, "total": dict(none), "is_last_batch": False},

@@ -14,12 +14,14 @@ from lightning_data_kit.storage.shards.file import ShardFile
 class TarFolder(TarFileSystem):
     """Reads a member as one range. fsspec would search all members for it, and unpack all those before it."""
 
+    index: dict[str, Any]
+
     def __init__(self, archive: Location) -> None:
         found = entry("", with_retries(archive, lambda: ask(archive, "info")))
         file = ShardFile(archive, found.size, found.version)
         self._file = file.local_copy() if file.is_compressed() else file
         super().__init__(self._file.open())
-        members = {posixpath.normpath(name).lstrip("/"): member for name, member in self.index.items()}  # type: ignore[has-type]
+        members = {posixpath.normpath(name).lstrip("/"): member for name, member in self.index.items()}
         self.index = {name: ({**info, "name": name}, *rest) for name, (info, *rest) in members.items() if name != "."}
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> Any:

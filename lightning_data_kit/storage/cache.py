@@ -1,8 +1,10 @@
 """The user's cache folder: results of slow scans, each built once and never seen half written."""
 
 import contextlib
+import functools
 import getpass
 import os
+import sys
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
@@ -13,13 +15,18 @@ import platformdirs
 from filelock import FileLock
 from numpy.typing import NDArray
 
+if sys.platform != "win32":
+    import fcntl
+
 Arrays = dict[str, NDArray]
 
+IN_USE = ".in-use"
 
-def cache_folder(kind: str) -> Path:
-    """Return a folder, private to the user, for one kind of cached file.
 
-    It lies below ``LDK_CACHE_DIR`` if that is set, else below the user's cache folder, or the temporary folder where
+def cache_root() -> Path:
+    """Return the library's folder, which is private to the user.
+
+    It is ``LDK_CACHE_DIR`` if that is set. Else it lies below the user's cache folder, or the temporary folder where
     the home folder is read-only.
     """
     root = Path(os.environ.get("LDK_CACHE_DIR") or platformdirs.user_cache_dir("lightning_data_kit"))
@@ -30,8 +37,22 @@ def cache_folder(kind: str) -> Path:
         root.mkdir(0o700, exist_ok=True)
         if hasattr(os, "getuid") and root.lstat().st_uid != os.getuid():
             raise PermissionError(f"{root} belongs to another user. Set LDK_CACHE_DIR to a folder of your own.")
-    (root / kind).mkdir(0o700, exist_ok=True)
-    return root / kind
+    return root
+
+
+def cache_folder(kind: str) -> Path:
+    """Return the folder for one kind of cached file. ``ldk cache`` lists the kinds."""
+    (folder := cache_root() / kind).mkdir(0o700, exist_ok=True)
+    return folder if kind == "decoded" else held(folder)  # decoded files are kept open, so they outlive their names
+
+
+@functools.cache
+def held(folder: Path) -> Path:
+    """Return a folder, which ``ldk cache clear`` now leaves alone until this process and its forks have ended."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):  # some file systems have no locks
+            fcntl.flock(os.open(folder / IN_USE, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+    return folder
 
 
 @contextlib.contextmanager

@@ -1,0 +1,65 @@
+"""Ready PyTorch Lightning DataModules with exact, repeatable and fast epochs on any number of GPUs."""
+
+from lightning_data_kit import toy
+from lightning_data_kit.detection import DetectionBatch, DetectionDataModule
+from lightning_data_kit.engine.batch import Batch
+from lightning_data_kit.engine.datamodule import DataModule
+from lightning_data_kit.engine.loader import Loader
+from lightning_data_kit.engine.sources import Source
+from lightning_data_kit.engine.subset_sampler import SubsetSampler
+from lightning_data_kit.errors import DataError, ResumeError
+from lightning_data_kit.generic import BufferedShuffleDataset, DatasetDataModule, StreamDataModule, buffered_shuffle
+from lightning_data_kit.inspection.report import Finding, Report
+from lightning_data_kit.segmentation import SegmentationBatch, SegmentationDataModule
+from lightning_data_kit.storage.shards import write_shards
+from lightning_data_kit.tabular import TabularBatch, TabularDataModule, TabularEncoder
+from lightning_data_kit.text import (
+    CarriedState,
+    LanguageModelBatch,
+    LanguageModelDataModule,
+    TextBatch,
+    TextDataModule,
+    Vocab,
+    simple_tokenize,
+)
+from lightning_data_kit.vision import Augment, ImageBatch, ImageDataModule, read_image
+from lightning_data_kit.vision.shard_datamodule import ShardDataModule
+from lightning_data_kit.vision.shard_source import ShardSource
+
+__all__ = [
+    "Augment",
+    "Batch",
+    "BufferedShuffleDataset",
+    "CarriedState",
+    "DataError",
+    "DataModule",
+    "DatasetDataModule",
+    "DetectionBatch",
+    "DetectionDataModule",
+    "Finding",
+    "ImageBatch",
+    "ImageDataModule",
+    "LanguageModelBatch",
+    "LanguageModelDataModule",
+    "Loader",
+    "Report",
+    "ResumeError",
+    "SegmentationBatch",
+    "SegmentationDataModule",
+    "ShardDataModule",
+    "ShardSource",
+    "Source",
+    "StreamDataModule",
+    "SubsetSampler",
+    "TabularBatch",
+    "TabularDataModule",
+    "TabularEncoder",
+    "TextBatch",
+    "TextDataModule",
+    "Vocab",
+    "buffered_shuffle",
+    "read_image",
+    "simple_tokenize",
+    "toy",
+    "write_shards",
+]

@@ -23,7 +23,6 @@ from benchmarks.timing import race, report
 from lightning_data_kit import Augment, DetectionDataModule, toy
 
 LIMIT = "decoding alone, at full size"
-CACHED = "kit, Augment, later epochs"
 
 
 def photos(folder: Path, count: int, side: int) -> Path:
@@ -36,8 +35,8 @@ def photos(folder: Path, count: int, side: int) -> Path:
     return table
 
 
-def contenders(annotations: Path, options: argparse.Namespace) -> dict:
-    """Return, for each contender, a function that gives one epoch's batches."""
+def contenders(annotations: Path, options: argparse.Namespace) -> tuple[dict, peers.Work]:
+    """Return, for each contender, a function that gives one epoch's batches, and the work that they share."""
 
     def kit(transforms, cache):
         settings = {"image_size": options.size, "batch_size": options.batch_size, "num_workers": options.workers}
@@ -62,7 +61,7 @@ def contenders(annotations: Path, options: argparse.Namespace) -> dict:
     )
     makers = {
         "kit, Augment, no cache": lambda: kit(augment, False),
-        CACHED: lambda: kit(augment, "auto"),
+        "kit, Augment, later epochs": lambda: kit(augment, "auto"),
         "kit, albumentations, later epochs": lambda: kit(peers.albumentations_list(options.size), "auto"),
         "kit, torchvision v2, later epochs": lambda: kit(peers.v2_list(options.size), "auto"),
         "DataLoader + albumentations": lambda: peers.with_albumentations(work),
@@ -92,7 +91,7 @@ def decode_all(work: peers.Work) -> int:
         return sum(pool.map(lambda path: simplejpeg.decode_jpeg(Path(path).read_bytes()).ndim // 3, work.paths))
 
 
-def measure(title: str, annotations: Path, options: argparse.Namespace) -> dict[str, float]:
+def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
     epochs, work = contenders(annotations, options)
     found = {name: statistics(epoch(), options.size) for name, epoch in epochs.items()}  # this is the warm-up too
     for name, values in found.items():
@@ -101,11 +100,15 @@ def measure(title: str, annotations: Path, options: argparse.Namespace) -> dict[
     runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
     rates = race(runs | {LIMIT: lambda: decode_all(work)}, options.rounds, warm_up=False)
     settings = f"{options.size} px, batches of {options.batch_size}, {options.workers} workers"
-    report(f"{title}: {settings}", rates, "images/s", limits=(LIMIT,))
-    return rates
+    own = [name for name in rates if name.startswith("kit") and "Augment" not in name]
+    report(f"{title}, {settings}", {n: r for n, r in rates.items() if n not in own}, "images/s", limits=(LIMIT,))
+    for name in own:  # the user's own transforms compete with a DataLoader that runs the same ones
+        library = name.split(", ")[1]
+        if (peer := f"DataLoader + {library}") in rates:
+            report(f"{title}, the same {library} transforms", {name: rates[name], peer: rates[peer]}, "images/s")
 
 
-def main(arguments=None) -> dict[str, dict[str, float]]:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("annotations", nargs="*", type=Path, help="real data; by default pictures are generated")
     parser.add_argument("--size", type=int, default=512)
@@ -114,14 +117,15 @@ def main(arguments=None) -> dict[str, dict[str, float]]:
     parser.add_argument("--samples", type=int, default=350, help="the least in an epoch")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without", nargs="*", default=[], help="leave out contenders with these words in their name")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         data = {str(path): path for path in options.annotations} or {
-            "Generated 0.25 MP JPEGs": photos(Path(folder, "small"), 350, 540),
-            "Generated 3 MP JPEGs": photos(Path(folder, "large"), 50, 1900),
+            "Detection, 0.25 MP JPEGs": photos(Path(folder, "small"), 350, 540),
+            "Detection, 3 MP JPEGs": photos(Path(folder, "large"), 50, 1900),
         }
-        return {title: measure(title, annotations, options) for title, annotations in data.items()}
+        for title, annotations in data.items():
+            measure(title, annotations, options)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,14 @@
 """Time contenders in turn, so that a machine's changing speed falls on all alike."""
 
+import importlib
+import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
+
+RATIOS: dict[tuple[str, str], float] = {}
+"""For each reported title and contender of ours, its rate over the fastest peer's."""
 
 
 def race(contenders: Mapping[str, Callable[[], int]], rounds: int = 5, warm_up: bool = True) -> dict[str, float]:
@@ -20,6 +26,17 @@ def race(contenders: Mapping[str, Callable[[], int]], rounds: int = 5, warm_up: 
 def report(title: str, rates: Mapping[str, float], unit: str = "samples/s", limits: tuple[str, ...] = ()) -> None:
     """Print rates beside the fastest peer's. Names that start with "kit" are ours; ``limits`` are not peers."""
     peers = [rate for name, rate in rates.items() if not name.startswith("kit") and name not in limits]
+    RATIOS.update(
+        {(title, name): rate / max(peers) for name, rate in rates.items() if peers and name.startswith("kit")}
+    )
     print(f"\n{title}")
     for name, rate in rates.items():
         print(f"  {name:<56}{rate:>14,.0f} {unit}" + (f"{rate / max(peers):>8.2f}x" if peers else ""), flush=True)
+
+
+def run(name: str, arguments: list[str]) -> dict[tuple[str, str], float]:
+    """Run one benchmark as its own command would, and return its `RATIOS`."""
+    multiprocessing.set_start_method(None, force=True)
+    sys.argv = [name, *arguments]
+    importlib.import_module(f"benchmarks.{name}").main()
+    return RATIOS

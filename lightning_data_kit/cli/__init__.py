@@ -4,11 +4,11 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from lightning_data_kit.cli import index, shard
+from lightning_data_kit.cli import bench, cache, check, config, index, preview, shard
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage.files import redact
+from lightning_data_kit.inspection.findings import printable
 
-_COMMANDS = {"shard": shard, "index": index}
+_COMMANDS = {"check": check, "preview": preview, "bench": bench, "cache": cache, "shard": shard, "index": index}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,9 +17,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    args = parser.parse_args(argv)
+    args = parser.parse_args(list(config.with_data_flags_gathered(sys.argv[1:] if argv is None else argv)))
     try:
         return _COMMANDS[args.command].run(args) or 0
     except (DataError, OSError) as error:
-        print(f"ldk {args.command}: {redact(str(error))}", file=sys.stderr)
+        print(*map(printable, f"ldk {args.command}: {error}".splitlines()), sep="\n", file=sys.stderr)
         return 1

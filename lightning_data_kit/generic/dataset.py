@@ -17,6 +17,7 @@ from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.assembler import SampleAssembler, Steps
 from lightning_data_kit.generic.base import AnySamplesDataModule
+from lightning_data_kit.generic.checks import DatasetInspector
 from lightning_data_kit.generic.dataset_source import DatasetSource, unwrapped
 from lightning_data_kit.order.plan import Plan
 
@@ -34,6 +35,8 @@ class DatasetDataModule(AnySamplesDataModule):
         data: Anything with ``__len__`` and ``__getitem__``: a torchvision or Hugging Face dataset, a map datapipe, a
             list, or your own. Leave its random transforms out of it, and pass them as ``train_transforms``.
     """
+
+    _inspector = DatasetInspector
 
     def __init__(self, data: Any, **kwargs: Any) -> None:
         super().__init__(data, **kwargs)

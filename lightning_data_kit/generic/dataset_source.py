@@ -13,8 +13,8 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.assembler import as_in_a_worker
+from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.generic.content import content_digest
 from lightning_data_kit.generic.draws import Draws
 from lightning_data_kit.order.hashing import derive
 

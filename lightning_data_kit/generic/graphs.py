@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset, IterDataPipe
 from torch.utils.data.datapipes.iter import ShardingFilter
 
 from lightning_data_kit.engine.randomness import seeded_like
-from lightning_data_kit.generic.content import content_digest
+from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.generic.draws import GENERATORS
 from lightning_data_kit.order.hashing import derive
 

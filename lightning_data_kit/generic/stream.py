@@ -13,6 +13,7 @@ from torch.utils.data import IterDataPipe
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.checkpointing import require_given
+from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.parts import Parts
 from lightning_data_kit.engine.placement import Placement
 from lightning_data_kit.engine.schedule import Position
@@ -21,7 +22,7 @@ from lightning_data_kit.engine.state import State
 from lightning_data_kit.engine.transforms import Call
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.generic.base import AnySamplesDataModule
-from lightning_data_kit.generic.content import content_digest
+from lightning_data_kit.generic.checks import StreamInspector
 from lightning_data_kit.generic.cursor import Cursor
 from lightning_data_kit.generic.draws import Draws
 from lightning_data_kit.generic.graphs import WHOLE, Shard
@@ -51,6 +52,8 @@ class StreamDataModule(AnySamplesDataModule):
             stream that ends starts again.
         sharded: The streams give each rank different samples.
     """
+
+    _inspector = StreamInspector
 
     def __init__(
         self,

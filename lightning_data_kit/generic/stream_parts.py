@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING, Any
 
 from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.parts import Parts
 from lightning_data_kit.engine.sources import Part
 from lightning_data_kit.engine.splitting import SplitSettings, is_fraction
 from lightning_data_kit.engine.state import State
-from lightning_data_kit.generic.content import content_digest
 from lightning_data_kit.generic.stream_source import Feed
 from lightning_data_kit.order.orders import Span
 

@@ -18,6 +18,7 @@ from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.order.orders import listed
 from lightning_data_kit.segmentation import scan
 from lightning_data_kit.segmentation.batch import MaskPacker
+from lightning_data_kit.segmentation.checks import MaskInspector
 from lightning_data_kit.segmentation.folders import Folders, paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.source import MaskSource, PairMembers
@@ -51,6 +52,8 @@ class SegmentationDataModule(ShardDataModule):
         image_suffix: What the images' names end in within a folder, such as ``"_leftImg8bit"``.
         mask_suffix: The same for the masks, such as ``"_gtFine_labelIds"``.
     """
+
+    _inspector = MaskInspector
 
     def __init__(
         self,

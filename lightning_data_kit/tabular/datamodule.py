@@ -21,6 +21,7 @@ from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.tables import TableData, cells
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular import assembler
+from lightning_data_kit.tabular.checks import TableInspector
 from lightning_data_kit.tabular.encoder import TabularEncoder
 from lightning_data_kit.tabular.fitting import Fitting, Settings, listed, task_for
 from lightning_data_kit.tabular.orders import DECK_SIZES, Deck, DiskOrder
@@ -63,6 +64,8 @@ class TabularDataModule(DataModule):
         read_options: Any of sep, quotechar, escapechar, comment, decimal, skiprows, skipfooter, sheet_name, dayfirst
             and format, as in pandas.
     """
+
+    _inspector = TableInspector
 
     def __init__(
         self,

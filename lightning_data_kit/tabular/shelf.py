@@ -14,7 +14,7 @@ from typing import Any
 from filelock import FileLock
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage.cache import cache_folder
+from lightning_data_kit.storage.cache import cache_folder, held
 
 LAYOUT = 1
 """Changes with the layout or the meaning of anything on a shelf."""
@@ -74,6 +74,7 @@ class Shelf:
             else:
                 self._root = Path(self._cache, "lightning_data_kit-tables").expanduser().absolute()
                 self._root.mkdir(0o700, parents=True, exist_ok=True)
+                held(self._root)
         return self._root
 
     def _prune(self) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lightning_data_kit.engine.batch import Batch
-from lightning_data_kit.generic.content import content_digest
+from lightning_data_kit.engine.content import content_digest
 
 Unbatch = Callable[[Any], Sequence[Any]]
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
-from lightning_data_kit.storage.cache import Arrays, cache_folder, cached_arrays
+from lightning_data_kit.storage.cache import Arrays, cache_folder, cached_arrays, held
 from lightning_data_kit.storage.tables.files import TableFile
 from lightning_data_kit.text.batches import LanguageModelBatch, Steps
 from lightning_data_kit.text.tokenizing import Tokenizer
@@ -45,7 +45,7 @@ class Corpus:
             cache_folder("text") if cache in ("auto", "folder", True) else Path(cache or _scratch().name).expanduser()
         )
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        build = functools.partial(_written, documents, tokenizer, eos, folder)
+        build = functools.partial(_written, documents, tokenizer, eos, held(folder))
         if cache is not False and tokenizer.key and (files := _versions(documents)):
             found = cached_arrays("text", f"corpus-1-{derive(files, tokenizer.key, repr(eos)):016x}", build)
             path = folder / f"{found['digest']}.tokens"

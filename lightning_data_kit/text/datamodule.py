@@ -20,6 +20,7 @@ from lightning_data_kit.text.assemblers import EncodedTexts, Sample, collated, r
 from lightning_data_kit.text.base import TokenDataModule
 from lightning_data_kit.text.batches import TextBatch
 from lightning_data_kit.text.bucketing import Budget, by_length, in_turn
+from lightning_data_kit.text.checks import TextInspector
 from lightning_data_kit.text.regrouping import Size
 from lightning_data_kit.text.source import Texts, label_of, shown_classes
 from lightning_data_kit.text.tokenizing import SEP, Framing, Tokenizer
@@ -51,6 +52,8 @@ class TextDataModule(TokenDataModule):
             column.
         read_options: Anything else about a table's files, such as ``sep``.
     """
+
+    _inspector = TextInspector
 
     def __init__(
         self,

@@ -18,6 +18,7 @@ from lightning_data_kit.order.splits import part_ends
 from lightning_data_kit.text.assemblers import Sample, stacked
 from lightning_data_kit.text.base import TokenDataModule
 from lightning_data_kit.text.batches import LanguageModelBatch
+from lightning_data_kit.text.checks import WindowInspector
 from lightning_data_kit.text.corpus import Corpus, EncodedWindows, lines_of
 from lightning_data_kit.text.files import text_files
 from lightning_data_kit.text.regrouping import Size
@@ -71,6 +72,7 @@ class LanguageModelDataModule(TokenDataModule):
     """
 
     _split_settings = _EndHeldOut
+    _inspector = WindowInspector
 
     def __init__(self, data: Any, sequence_length: int, *, eos_token: str | None = "<eos>", **kwargs: Any) -> None:
         super().__init__(data, **kwargs)

@@ -1,9 +1,13 @@
 """The base of DataModules whose samples are images."""
 
+import dataclasses
+import functools
+import math
 import numbers
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.assembler import Assembler, Recipe
@@ -14,10 +18,12 @@ from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision import normalization
 from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
-from lightning_data_kit.vision.augment import DEFAULT_IGNORE_INDEX
+from lightning_data_kit.vision.augment import DEFAULT_IGNORE_INDEX, Augment
 from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.checks import ImageInspector
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fitting import Fitting
+from lightning_data_kit.vision.mixing import Mixing
 from lightning_data_kit.vision.normalization import Normalization, NormalizeArgument, count_normalizers
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
@@ -39,6 +45,7 @@ class ImageDataModule(DataModule):
     """
 
     ignore_index: int = DEFAULT_IGNORE_INDEX
+    _inspector = ImageInspector
 
     def __init__(
         self,
@@ -56,7 +63,8 @@ class ImageDataModule(DataModule):
 
     def collate(self, samples: list[Sample]) -> Any:
         """Return samples, which are fitted to ``image_size`` already, as a finished batch."""
-        return self._packer().pack(samples, len(samples), Arena()).unpack(torch.device("cpu"), BufferPool())[0]
+        packer = dataclasses.replace(self._packer(), canvas=None)  # the samples have this step's size
+        return packer.pack(samples, len(samples), Arena()).unpack(torch.device("cpu"), BufferPool())[0]
 
     def setup(self, stage: str | None = None) -> None:
         """Check the transforms, and read and split the data that a stage needs."""
@@ -75,8 +83,35 @@ class ImageDataModule(DataModule):
         if recipe.training and self._evaluates():
             evaluation = self._fitting(as_steps(self.eval_transforms, "eval_transforms"), traced=False)
         fitting = self._fitting(recipe.steps, traced=not recipe.training)
+        mixing = step_canvas = None
+        if augment := self._planned_augment(recipe.steps):
+            if augment.multi_scale:
+                step_canvas = functools.partial(augment.step_canvas, fitting.canvas)  # type: ignore[arg-type]
+                fitting = dataclasses.replace(fitting, canvas=step_canvas(1))
+            if augment.mosaic or augment.mixup:
+                mixing = Mixing(fitting, augment, self._first_unmixed_epoch(augment.mix_until))
         own_collate = self._overrides("collate", ImageDataModule)
-        return ImageRecipe(fitting, evaluation, self._packer(), own_collate, self._decode_cache(recipe, fitting))
+        cache = self._decode_cache(recipe, fitting)
+        return ImageRecipe(fitting, evaluation, self._packer(), own_collate, cache, mixing, step_canvas)
+
+    def _planned_augment(self, steps: list[Step]) -> Augment | None:
+        """Return the `Augment` that mixes samples or sizes the steps."""
+        found = [step for step in steps if isinstance(step, Augment) and step.needs_plan]
+        if len(found) > 1:
+            raise DataError("Give mosaic, mixup and multi_scale to one Augment of train_transforms, not to several.")
+        if found and self.image_size is None:
+            raise DataError(f"{found[0]!r} needs image_size.")
+        return next(iter(found), None)
+
+    def _first_unmixed_epoch(self, until: int | None) -> float:
+        if until is None or until >= 0:
+            return math.inf if until is None else until
+        if self.trainer is None:
+            rank_zero_warn(f"mix_until={until} counts from a Trainer's last epoch, so without one mixing never ends.")
+            return math.inf
+        if (epochs := self.trainer.max_epochs) is None or epochs < 0:
+            raise DataError(f"mix_until={until} counts from the Trainer's max_epochs. Set that, or give the epoch.")
+        return epochs + until
 
     def _decode_cache(self, recipe: Recipe, fitting: Fitting) -> DecodeCache | None:
         source = recipe.part.source

@@ -1,63 +1,115 @@
 """Draw the images of a batch side by side, with their names and whatever their kind puts on top."""
 
 import colorsys
+import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+import cv2
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
-import PIL.ImageFont
+import torch
+from numpy.typing import NDArray
 
-from lightning_data_kit.vision.batch import ImageBatch
+from lightning_data_kit.inspection.findings import printable
+from lightning_data_kit.inspection.pictures import INK, MOST_SAMPLES, PAPER, font
 
 Overlay = Callable[[PIL.Image.Image, int, float], None]
 """Draws on the picture of the batch's sample of this number, which is so many times the size of its image."""
 
-MOST_PICTURES = 32
-
 _TILE = 256
+_THUMBNAIL = 128
 _CAPTION = 18
 _GAP = 6
-_PAPER, _INK = (250, 250, 250), (40, 40, 40)
+_SWATCH = 14
+_HATCH = 8
 
 
 def colour(number: int) -> tuple[int, int, int]:
     """Return a bright colour for a class, far from those of the neighbouring numbers."""
-    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.7, 1))
+    shade = 1 - 0.3 * (number // 8 % 2)  # the hues of numbers that are 8 or 13 apart come close
+    red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.7, shade))
     return red, green, blue
 
 
-def sheet(batch: ImageBatch, overlay: Overlay) -> PIL.Image.Image:
-    """Return the first images of a batch in a grid, as the model gets them but with normalisation undone."""
-    images = batch._normalization.undo(batch.images[:MOST_PICTURES].detach().float().cpu())
-    if images.min() < -0.01 or images.max() > 1.01:  # a transform has normalised them
+def sheet(images: torch.Tensor, captions: Sequence[str], overlay: Overlay | None = None) -> PIL.Image.Image:
+    """Return the first of some [B, C, H, W] images in a grid. Those that are not within 0 to 1 are scaled to it."""
+    images = images[:MOST_SAMPLES].detach().float().cpu().nan_to_num()
+    if images.min() < -0.01 or images.max() > 1.01:
         images = (images - images.min()) / (images.max() - images.min())
-    pixels = (images[:, :3].expand(-1, 3, -1, -1).clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).numpy()
+    planes = images[:, :3] if images.shape[1] > 2 else images[:, :1].expand(-1, 3, -1, -1)
+    pixels = (planes.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).numpy()
     zoom = _TILE / max(pixels.shape[1:3])
     width, height = max(round(pixels.shape[2] * zoom), 1), max(round(pixels.shape[1] * zoom), 1)
     columns = min(len(pixels), max(4, math.ceil(math.sqrt(len(pixels)))))
     across, down = width + _GAP, height + _CAPTION + _GAP
-    page = PIL.Image.new("RGB", (columns * across + _GAP, math.ceil(len(pixels) / columns) * down + _GAP), _PAPER)
-    for number, image in enumerate(pixels):
+    page = PIL.Image.new("RGB", (columns * across + _GAP, math.ceil(len(pixels) / columns) * down + _GAP), PAPER)
+    for number, (image, caption) in enumerate(zip(pixels, captions, strict=False)):
         picture = PIL.Image.fromarray(np.ascontiguousarray(image)).resize((width, height))
-        overlay(picture, number, zoom)
+        if overlay:
+            overlay(picture, number, zoom)
         x, y = _GAP + number % columns * across, _GAP + number // columns * down
         page.paste(picture, (x, y))
-        PIL.ImageDraw.Draw(page).text((x, y + height + 2), batch.names[number][-(width // 7) :], _INK, font())
+        PIL.ImageDraw.Draw(page).text((x, y + height + 2), printable(caption)[-(width // 7) :], INK, font())
     return page
 
 
-def draw_boxes(picture: PIL.Image.Image, boxes: np.ndarray, labels: Sequence[int], names: Sequence[str]) -> None:
+def draw_boxes(picture: PIL.Image.Image, boxes: NDArray, labels: Sequence[int], names: Sequence[str]) -> None:
     """Outline xyxy boxes in their classes' colours, each with its name."""
-    pen = PIL.ImageDraw.Draw(picture)
-    for box, label, name in zip(boxes.tolist(), labels, names, strict=True):
+    pen, face = PIL.ImageDraw.Draw(picture), font()
+    for box, label, name in zip(boxes.tolist(), labels, map(printable, names), strict=True):
         pen.rectangle(box, outline=colour(label), width=2)
-        corner = box[0] + 1, max(box[1] - 13, 0)
-        pen.rectangle(pen.textbbox(corner, name, font()), colour(label))
-        pen.text(corner, name, (0, 0, 0), font())
+        corner = max(min(box[0] + 1, picture.width - face.getlength(name)), 0), max(box[1] - 13, 0)
+        pen.rectangle(pen.textbbox(corner, name, face), colour(label))
+        pen.text(corner, name, (0, 0, 0), face)
 
 
-def font() -> PIL.ImageFont.FreeTypeFont | PIL.ImageFont.ImageFont:
-    """Return the font of captions and labels."""
-    return PIL.ImageFont.load_default(12)
+def draw_points(picture: PIL.Image.Image, points: NDArray, zoom: float) -> None:
+    """Mark the keypoints that are in sight, each in the colour of its number."""
+    pen = PIL.ImageDraw.Draw(picture)
+    for place in np.ndindex(points.shape[:-1]):
+        if points[place][2:].all():
+            pen.circle(((points[place][:2] + 0.5) * zoom).tolist(), 3, colour(place[-1] if place else 0), INK)
+
+
+def draw_mask(picture: PIL.Image.Image, mask: NDArray, ignore_index: int) -> None:
+    """Tint each pixel in its class's colour, and hatch those that are ignored."""
+    mask = cv2.resize(mask.astype(np.float32), picture.size, interpolation=cv2.INTER_NEAREST_EXACT).astype(int)
+    classes, codes = np.unique(mask, return_inverse=True)
+    tint = np.array([colour(number) for number in classes.tolist()], np.uint8)[codes]
+    tint[mask == ignore_index] = _hatched(mask.shape)[mask == ignore_index]
+    picture.paste(PIL.Image.blend(picture, PIL.Image.fromarray(tint), 0.5))
+
+
+def with_legend(page: PIL.Image.Image, names: Mapping[int, str], ignore_index: int) -> PIL.Image.Image:
+    """Return a page with the colours of these classes below it."""
+    face, x, y, entries = font(), _GAP, page.height, []
+    for number, name in names.items():
+        width = _SWATCH + 3 * _GAP + int(face.getlength(name := printable(name)))
+        x, y = (_GAP, y + _CAPTION) if x > _GAP and x + width > page.width else (x, y)
+        entries.append((x, y, number, name))
+        x += width
+    longer = PIL.Image.new("RGB", (page.width, y + _CAPTION + _GAP), PAPER)
+    longer.paste(page)
+    for x, y, number, name in entries:
+        swatch = PIL.Image.fromarray(_hatched((_SWATCH, _SWATCH))) if number == ignore_index else colour(number)
+        longer.paste(swatch, (x, y, x + _SWATCH, y + _SWATCH))
+        PIL.ImageDraw.Draw(longer).text((x + _SWATCH + _GAP, y), name, INK, face)
+    return longer
+
+
+def thumbnail(image: NDArray, box: NDArray | None = None) -> bytes:
+    """Return a small JPEG of an RGB image, with a frame around an xyxy box."""
+    picture, out = PIL.Image.fromarray(image), io.BytesIO()
+    zoom = _THUMBNAIL / max(picture.size)
+    picture = picture.resize((max(round(picture.width * zoom), 1), max(round(picture.height * zoom), 1)))
+    if box is not None:
+        PIL.ImageDraw.Draw(picture).rectangle((box * zoom + (-3, -3, 3, 3)).tolist(), outline="red", width=2)
+    picture.save(out, "JPEG", quality=80)
+    return out.getvalue()
+
+
+def _hatched(size: tuple[int, ...]) -> NDArray[np.uint8]:
+    stripes = np.indices(size).sum(axis=0) % _HATCH < _HATCH // 2
+    return np.repeat(stripes[..., None] * np.uint8(255), 3, axis=2)

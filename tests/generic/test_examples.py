@@ -9,7 +9,7 @@ from lightning.pytorch.cli import LightningCLI
 
 from examples import datapipe_join, dataset, landmarks
 from lightning_data_kit import Augment, DatasetDataModule, StreamDataModule
-from lightning_data_kit.generic.content import content_digest
+from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.testing import check_datamodule, run_ranks
 from tests.helpers import Model, Rows
 

@@ -1,0 +1,29 @@
+"""Read all of a DataModule's data, and report what is unreadable, mislabelled or on both sides of a split."""
+
+import argparse
+from pathlib import Path
+
+from lightning_data_kit.cli import config
+from lightning_data_kit.errors import DataError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments."""
+    config.add_arguments(parser)
+    parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON to a file, or else print it")
+    parser.add_argument("--html", metavar="FILE", help="write one page with thumbnails and charts")
+    parser.add_argument("--strict", action="store_true", help="exit with status 1 for warnings too")
+
+
+def run(args: argparse.Namespace) -> int:
+    """Check the data, and return 1 if it has errors."""
+    for path in filter(None, (args.json, args.html)):
+        if path.lower().endswith((".yaml", ".yml")):
+            raise DataError(f"{path} would be written over. Put the config before --json and --html.")
+    report = config.datamodule(args).check()
+    print(report.to_json() if args.json == "-" else report)
+    if args.json not in (None, "-"):
+        Path(args.json).write_text(report.to_json(), "utf-8")
+    if args.html:
+        Path(args.html).write_text(report.to_html(), "utf-8")
+    return int(bool(report.findings) if args.strict else not report.ok)

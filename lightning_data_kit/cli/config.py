@@ -1,0 +1,108 @@
+"""Build a DataModule from what LightningCLI takes: the ``data`` section of YAML files, and ``--data.*`` flags."""
+
+import argparse
+import inspect
+import os
+import pkgutil
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jsonargparse
+import yaml
+from lightning.pytorch import seed_everything
+
+import lightning_data_kit
+from lightning_data_kit.engine.datamodule import DataModule
+from lightning_data_kit.errors import DataError, suggestion
+
+_FLAG = "--data.NAME"
+_OF_FILES = ("Tabular", "Text", "LanguageModel", "Detection", "Segmentation")
+_OF_OBJECTS = ("Dataset", "Stream")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments that describe a DataModule."""
+    parser.add_argument("configs", nargs="*", metavar="CONFIG", help="LightningCLI's YAML; later files override")
+    parser.add_argument("-c", "--config", action="append", default=[], help="the same")
+    parser.add_argument("--data", metavar="CLASS", help="the DataModule, such as train.Birds, if it is your own")
+    parser.add_argument(_FLAG, dest="flags", action="append", default=[], metavar="VALUE", help="any of its arguments")
+
+
+def with_data_flags_gathered(argv: Iterable[str]) -> Iterator[str]:
+    """Turn every ``--data.*`` flag into the one that argparse knows."""
+    for word in (words := iter(argv)):
+        if word.startswith("--data."):
+            flag = word.removeprefix("--data.").removeprefix("init_args.")
+            word = f"{_FLAG}={flag}" if "=" in flag else f"{_FLAG}={flag}={next(words, '')}"
+        yield word
+
+
+def datamodule(args: argparse.Namespace) -> DataModule:
+    """Return the DataModule that the arguments describe."""
+    name, given = None, {}
+    for config in map(_read, [*args.configs, *args.config]):
+        if type(seed := config.get("seed_everything")) is int:
+            seed_everything(seed, verbose=False)
+        section = config.get("data") or {}
+        name = section.get("class_path", name)
+        given |= section.get("init_args") or {} if section.keys() & {"class_path", "init_args"} else section
+    if not (given or args.flags or name or args.data):
+        raise DataError("Give a YAML file with a data: section, or flags such as --data.annotations boxes.csv.")
+    if os.getcwd() not in sys.path:  # where a training script would find the user's own classes
+        sys.path.append(os.getcwd())
+    name = args.data or name
+    kind = _named(name) if name else _fitting({**given, **dict(flag.split("=", 1) for flag in args.flags)})
+    parser = jsonargparse.ArgumentParser(exit_on_error=False)
+    parser.add_argument("--config", action="config")
+    parser.add_class_arguments(kind, "data", fail_untyped=False)
+    try:
+        parsed = parser.parse_args(
+            [f"--config={yaml.safe_dump({'data': given})}", *(f"--data.{f}" for f in args.flags)]
+        )
+    except argparse.ArgumentError as error:
+        raise DataError(f"The arguments do not fit {kind.__name__}: {error}") from None
+    module: DataModule = parser.instantiate_classes(parsed).data
+    return module
+
+
+def _read(path: str) -> dict[str, Any]:
+    try:
+        config = yaml.safe_load(Path(path).read_bytes())
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)  # the message itself would quote the line, which may hold a key
+        raise DataError(f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}.") from None
+    if not isinstance(config, dict) or not isinstance(config.get("data") or {}, dict):
+        raise DataError(f"{path} is not a LightningCLI config with the DataModule's arguments under data:.")
+    return config.get("fit") or config
+
+
+def _named(name: str) -> type[DataModule]:
+    try:
+        kind = pkgutil.resolve_name(name if "." in name else f"lightning_data_kit.{name}")
+    except (ImportError, AttributeError, ValueError) as error:
+        raise DataError(f"Could not import {name!r}: {error}") from None
+    if not (isinstance(kind, type) and issubclass(kind, DataModule)):
+        raise DataError(f"{name!r} is not a lightning_data_kit DataModule.")
+    return kind
+
+
+def _fitting(given: dict[str, Any]) -> type[DataModule]:
+    """Return the first ready DataModule that takes all these arguments. A script's config does not name its class."""
+    is_object = "data.class_path" in given or "class_path" in str(given.get("data"))
+    names = {name.partition(".")[0].rstrip("+") for name in given}
+    kinds = [getattr(lightning_data_kit, f"{word}DataModule") for word in (_OF_OBJECTS if is_object else _OF_FILES)]
+    kind: type[DataModule] = min(kinds, key=lambda kind: len(names - _arguments(kind)))
+    if unknown := sorted(names - _arguments(kind)):
+        raise DataError(
+            f"{kind.__name__} fits best, but has no argument {unknown[0]!r}. If the DataModule is your own, name it as "
+            f"in --data train.Birds. {suggestion(unknown[0], sorted(_arguments(kind)))}"
+        )
+    return kind
+
+
+def _arguments(kind: type) -> set[str]:
+    """Return a class's own arguments and those that it forwards. Its first one stands in for ``data``."""
+    own, *others = (list(inspect.signature(base).parameters) for base in kind.__mro__ if issubclass(base, DataModule))
+    return {*own, *(name for names in others for name in names[1:])} - {"kwargs"}

@@ -1,0 +1,77 @@
+"""Check and draw boxes."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import PIL.Image
+from numpy.typing import NDArray
+
+from lightning_data_kit.detection.source import BoxSource
+from lightning_data_kit.engine.inspector import Survey
+from lightning_data_kit.inspection.findings import Chart, Place, counted
+from lightning_data_kit.vision import drawing
+from lightning_data_kit.vision.checks import ImageInspector
+
+TINY = 2
+"""A box with a side of fewer pixels, at the size that the model sees, is tiny."""
+
+
+class BoxInspector(ImageInspector):
+    """Checks and draws images with boxes."""
+
+    counts = "Boxes"
+
+    def classes_in(self, sample: Any) -> Mapping[Any, int]:
+        return Counter(np.asarray(sample.get("labels", ())).tolist())
+
+    def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
+        classes = list(enumerate(self.module._learned["classes"] or ()))[self.module.background :]
+        by_name = not found or isinstance(next(iter(found)), str)
+        return {name if by_name else number: name for number, name in classes} or super().class_names(found)
+
+    def examine(self, surveys: list[Survey]) -> None:
+        sources = [(survey, self.module._part(survey.split).source) for survey in surveys]
+        sizes = {it.split: self._boxes(it, source) for it, source in sources if isinstance(source, BoxSource)}
+        if any(map(len, sizes.values())):
+            self.report.histograms.append(Chart.histogram("Boxes by the root of their area, in file pixels", sizes))
+
+    def overlay(self, batch: Any, picture: PIL.Image.Image, number: int, zoom: float) -> None:
+        target, classes = batch.targets[number], self.module._learned["classes"]
+        labels = target["labels"].tolist()
+        names = [classes[label] if classes else str(label) for label in labels]
+        drawing.draw_boxes(picture, batch.corners(target["boxes"]) * zoom, labels, names)
+
+    def _boxes(self, survey: Survey, source: BoxSource) -> NDArray:
+        """Report a split's bad boxes, and return the sizes of all its boxes."""
+        split, written = survey.split, source.provenance
+        images = np.repeat(np.arange(len(source)), np.diff(source.offsets))
+        own, sides = np.isin(images, survey.ids), source.boxes[:, 2:] - source.boxes[:, :2]
+
+        def place(image: int, row: int | None, box: NDArray | None = None) -> Place:
+            text = f"{written.where(row)} ({source.names[image]})" if written and row is not None else None
+            return Place(text or source.names[image], [drawing.thumbnail(self.picture(split, image), box)])
+
+        def places(boxes: NDArray) -> Iterator[Place]:
+            return (place(images[box], written and written.rows[box], source.boxes[box]) for box in boxes)
+
+        if written:
+            rows, holders = written.empty[np.isin(written.empty[:, 1], survey.ids)].T
+            summary, advice = (
+                f"{counted(len(rows), 'box')} with no area",
+                "The loader drops these. Mend or remove them.",
+            )
+            self.add("empty_box", "error", split, summary, advice, holders, map(place, holders, rows))
+        again = pd.DataFrame(np.column_stack([images, source.codes, source.boxes.round()])).duplicated().to_numpy()
+        boxes = np.flatnonzero(own & again)
+        summary = f"{counted(len(boxes), 'box')} given again, with the same class and place"
+        self.add("duplicate_box", "warning", split, summary, "Remove the repeats.", images[boxes], places(boxes))
+        canvas = self.module._canvas()
+        zoom = 1 if canvas is None else (canvas / source.sizes).min(axis=1).clip(max=1)[images]
+        boxes = np.flatnonzero(own & (sides.min(axis=1) * zoom < TINY))
+        summary = f"{counted(len(boxes), 'box')} under {TINY} pixels wide or high{' at image_size' * bool(canvas)}"
+        advice = "Remove those that are slips of the mouse. For real objects, raise image_size."
+        self.add("tiny_box", "warning", split, summary, advice, images[boxes], places(boxes))
+        return np.sqrt(sides[own].prod(axis=1))

@@ -1,0 +1,101 @@
+"""Check and draw images."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from numpy.typing import NDArray
+
+from lightning_data_kit.engine.assembler import Assembler, Job
+from lightning_data_kit.engine.inspector import SAMPLES_IN_A_JOB, Copies, Inspector, Look, Survey, class_of
+from lightning_data_kit.inspection import copies
+from lightning_data_kit.inspection.findings import Place
+from lightning_data_kit.inspection.pictures import MOST_SAMPLES
+from lightning_data_kit.order.plan import Plan
+from lightning_data_kit.vision import drawing, likeness
+from lightning_data_kit.vision.assembler import Fetched, ImageAssembler
+from lightning_data_kit.vision.batch import ImageBatch
+from lightning_data_kit.vision.resampling import Image
+from lightning_data_kit.vision.samples import as_image
+
+
+class ImageInspector(Inspector):
+    """Finds copies by small sketches, and then reads each pair again to be sure."""
+
+    noun, counts = "image", "Images"
+
+    def assembler(self, split: str) -> Assembler:
+        if isinstance(assembler := super().assembler(split), ImageAssembler):
+            assembler.cache = None  # it is the files that are checked
+        return assembler
+
+    def look(self, sample: Any) -> Look:
+        sample = sample.sample if isinstance(sample, Fetched) else sample
+        return Look(likeness.sketches(self.rgb(sample)), self.classes_in(sample))
+
+    def rgb(self, sample: Any) -> Image:
+        """Return a sample's picture as uint8 RGB."""
+        image = as_image(sample["image"])
+        if image.dtype != np.uint8:
+            image = ((image - image.min()) * (255 / (np.ptp(image) or 1))).astype(np.uint8)
+        return np.ascontiguousarray(image[..., :3] if image.shape[2] > 2 else image[..., [0, 0, 0]])
+
+    def classes_in(self, sample: Any) -> Mapping[Any, int]:
+        """Count the classes in a sample."""
+        return class_of(sample)
+
+    def picture(self, split: str, index: int) -> Image:
+        """Read a sample's picture again."""
+        return self.rgb(self.module._part(split).source[index])
+
+    def copies(self, known: Survey, held_out: Survey) -> Copies:
+        either_way = np.concatenate(known.marks)
+        found = copies.nearest(either_way, np.array(held_out.marks)[:, 0], likeness.MOST_BITS)
+        pairs = np.column_stack([held_out.ids, known.ids[found // 2]])[found >= 0]
+        plan = Plan(np.arange(len(pairs)), SAMPLES_IN_A_JOB)
+        jobs = (Job(share := plan.share(step, step + 1, 0), 0, 0, pairs[share.ids]) for step in range(len(plan)))
+        compare = functools.partial(self._compared, held_out.split, known.split)
+        verdicts = list(self.in_workers(compare, jobs, len(pairs), f"Comparing {held_out.split} with {known.split}"))
+        same, alike = np.array(verdicts, bool).reshape(-1, 2).T
+        return Copies(pairs[same | alike, 0], pairs[same | alike, 1], same[same | alike])
+
+    def place(self, split: str, index: int) -> Place:
+        return Place(super().place(split, index).text, [drawing.thumbnail(self.picture(split, index))])
+
+    def draw(self, batch: Any) -> PIL.Image.Image:
+        if not isinstance(batch, ImageBatch):
+            return super().draw(batch)
+        targets = batch.targets if isinstance(getattr(batch, "targets", None), Mapping) else {}
+        images = batch._normalization.undo(batch.images[:MOST_SAMPLES].float())
+        page = drawing.sheet(images, captions(batch.names, targets.values()), functools.partial(self.overlay, batch))
+        if (masks := _masks(batch)) is None:
+            return page
+        ignored, classes = self.module.ignore_index, self.module._learned.get("classes") or ()
+        names = {**dict(enumerate(classes)), ignored: f"ignored ({ignored})"}
+        return drawing.with_legend(page, {it: names.get(it, str(it)) for it in np.unique(masks).tolist()}, ignored)
+
+    def overlay(self, batch: Any, picture: PIL.Image.Image, number: int, zoom: float) -> None:
+        """Draw a sample's targets on its picture, which is so many times the size of its image."""
+        if (masks := _masks(batch)) is not None:
+            drawing.draw_mask(picture, masks[number], self.module.ignore_index)
+        if isinstance(targets := getattr(batch, "targets", None), Mapping) and "keypoints" in targets:
+            drawing.draw_points(picture, targets["keypoints"][number].numpy(force=True), zoom)
+
+    def _compared(self, split: str, other: str, job: Job) -> list[tuple[bool, bool]]:
+        pictures = ((self.picture(split, index), self.picture(other, like)) for index, like in job.extra.tolist())
+        return [(np.array_equal(*both), likeness.are_alike(*both)) for both in pictures]
+
+
+def captions(names: Sequence[str], fields: Iterable[Any]) -> list[str]:
+    """Put beside each sample's name those fields of a batch that are one number for each."""
+    labels = [field.tolist() for field in fields if isinstance(field, torch.Tensor) and field.shape == (len(names),)]
+    return [" ".join([name, *(f"[{it:g}]" for it in own)]) for name, *own in zip(names, *labels, strict=True)]
+
+
+def _masks(batch: Any) -> NDArray | None:
+    targets = getattr(batch, "targets", None)
+    masks = targets.get("mask") if isinstance(targets, Mapping) else getattr(batch, "masks", None)
+    return masks[:MOST_SAMPLES].numpy(force=True) if isinstance(masks, torch.Tensor) and masks.ndim == 3 else None

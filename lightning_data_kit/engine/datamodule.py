@@ -25,8 +25,9 @@ from lightning_data_kit.engine.randomness import default_seed, epoch_key
 from lightning_data_kit.engine.sampling import BatchSamplerArgument, SamplerArgument
 from lightning_data_kit.engine.schedule import OwnClock, Schedule
 from lightning_data_kit.engine.sources import Lookup, Part, Source
-from lightning_data_kit.engine.splitting import DEFAULT_VAL, SplitSettings
+from lightning_data_kit.engine.splitting import DEFAULT_VAL, SplitSettings, is_separate
 from lightning_data_kit.engine.state import State, check_split
+from lightning_data_kit.engine.trainer_link import calling_trainer, placement_in
 from lightning_data_kit.engine.transforms import Call, Transforms, as_steps
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection.report import Report
@@ -128,6 +129,8 @@ class DataModule(Checkpointing):
         self.num_workers, self.cache, self.storage_options = num_workers, cache, storage_options
         self.on_error, self.on_resume_conflict = on_error, on_resume_conflict
         self._check_arguments()
+        if "batch_size" in self.hparams and self.batch_size:
+            self.hparams["batch_size"] = int(self.batch_size)  # where Lightning's batch size finder looks
 
     def read(self, data: Any) -> Source:
         """Return the samples of ``data``, ``val``, ``test`` or ``predict`` as a `Source`. By default they are one."""
@@ -193,12 +196,10 @@ class DataModule(Checkpointing):
         device: torch.device | str | None = None,
     ) -> Loader:
         """Return a split's loader. What is not given comes from the running Trainer, else from the process group."""
-        link = self._running_link
-        # After a Trainer has finished, its process group lives on, but a loop on one rank wants all the data.
-        placement = link.placement() if link else Placement() if self._link else process_group_placement()
         given: dict[str, Any] = {"rank": rank, "world_size": world_size, "device": device and torch.device(device)}
-        placement = dataclasses.replace(placement, **{key: value for key, value in given.items() if value is not None})
-        loader = self._new_loader(split, placement)
+        given = {name: value for name, value in given.items() if value is not None}
+        loader = self._new_loader(split, self._placement(given))
+        loader.given_placement = None if self._running_link else given
         self._loaders.add(loader)
         return loader
 
@@ -245,8 +246,11 @@ class DataModule(Checkpointing):
         if changed and (name in _SPLIT_SETTINGS or name in _SPLIT_OF_ARGUMENT):
             vars(self).pop("_parts", None)
             self._sources = {split: s for split, s in self._sources.items() if split != _SPLIT_OF_ARGUMENT.get(name)}
-            if self._saved is None and name != "predict":
-                self._learned_cache = None
+            # New data to score is numbered as the model was trained. Anything else starts a new experiment, unless the
+            # user has loaded a state for it.
+            to_score = name == "predict" or (name in ("val", "test") and is_separate(value) and self._link)
+            if not to_score and (self._saved is None or self._link):
+                self._saved = self._learned_cache = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the Trainer, the loaders and their position out of copies and pickles."""
@@ -301,6 +305,13 @@ class DataModule(Checkpointing):
     @functools.cached_property
     def _parts(self) -> Parts:
         return Parts(self._source, self._split_settings(*(getattr(self, n) for n in _SPLIT_SETTINGS)), self.predict)
+
+    def _placement(self, given: dict[str, Any]) -> Placement:
+        link = self._running_link
+        if trainer := link.trainer if link else calling_trainer():
+            return dataclasses.replace(placement_in(trainer), **given)
+        # After a Trainer has finished, its process group lives on, but a loop on one rank wants all the data.
+        return dataclasses.replace(Placement() if self._link else process_group_placement(), **given)
 
     def _argument(self, split: str) -> Any:
         return getattr(self, "data" if split == "train" else split)

@@ -17,6 +17,7 @@ from lightning_data_kit.engine.devices import one_ahead
 from lightning_data_kit.engine.placement import Placement, auto_workers
 from lightning_data_kit.engine.randomness import seeded_on
 from lightning_data_kit.engine.schedule import Pass, Position
+from lightning_data_kit.engine.trainer_link import calling_trainer
 from lightning_data_kit.engine.transforms import flattened, returned
 from lightning_data_kit.engine.workers import InProcess, Workers
 from lightning_data_kit.errors import DataError, first_few
@@ -44,17 +45,22 @@ class Loader:
         self.split, self.placement = split, placement
         self.schedule = module._schedule(split, placement.world_size)
         self.skipped: dict[int, str] = {}
+        self.given_placement: dict[str, Any] | None = None  # what the user fixed, for a loader made outside a Trainer
         self._module = module
         self._buffers = BufferPool()
         self._runners: list[InProcess | Workers] = []
         self._idle: list[InProcess | Workers] = []
 
     def __len__(self) -> int:
+        self._follow_placement()
         return len(self.schedule)
 
     def __iter__(self) -> Iterator[Any]:
         """Yield one epoch. Nothing happens before the first batch is asked for, as Lightning requires."""
+        self._follow_placement()
         training = self.split == "train"
+        if training and self.given_placement is not None and (trainer := calling_trainer()) and trainer.training:
+            self.set_epoch(trainer.current_epoch)
         current = self._module._clock.begin(self.schedule) if training else Pass(self.schedule, Position())
         link = self._module._running_link
         transforms = self._transforms_batches
@@ -121,6 +127,15 @@ class Loader:
     def _transforms_batches(self) -> bool:
         module = self._module
         return self.split == "train" and bool(flattened(module.batch_transforms) or module._overrides("augment_batch"))
+
+    def _follow_placement(self) -> None:
+        """Take up the ranks of a Trainer or a process group that has started since this loader was made."""
+        if (
+            self.given_placement is not None
+            and (now := self._module._placement(self.given_placement)) != self.placement
+        ):
+            self.close()
+            self.placement, self.schedule = now, self._module._schedule(self.split, now.world_size)
 
     def _job_at(self, epoch: int, step: int) -> Job:
         plan = self.schedule.plan(Position(epoch))

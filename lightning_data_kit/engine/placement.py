@@ -1,5 +1,6 @@
 """Where a loader runs: its rank, its device, and its share of the machine's CPUs."""
 
+import multiprocessing
 import os
 from dataclasses import dataclass, field
 
@@ -42,6 +43,8 @@ def process_group_placement() -> Placement:
 
 def auto_workers(local_processes: int) -> int:
     """Share the CPUs that this process may really use among the machine's ranks."""
+    if multiprocessing.current_process().daemon:  # it may have no children
+        return 0
     bound = allowed_cpus()
     share = int(min(bound, cpu_quota())) // local_processes
     if "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ and _one_task_a_rank():

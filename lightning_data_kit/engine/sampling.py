@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence, Sized
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from torch.utils import data as torch_data
 
 from lightning_data_kit.engine import sources
@@ -108,24 +109,42 @@ def _from_instance(sampler: Any, part: Part, ids: Ids, epoch: int, key: int) -> 
 
 
 def _drawn(sampler: Any, epoch: int, key: int) -> list[Any]:
-    """Run a copy of the user's sampler, with every generator that it or its inner samplers hold seeded by the key."""
-    with own_random_state():
-        seed_globals(key)
-        return list(_reseeded(sampler, epoch, key))
+    """Return what the user's sampler yields in an epoch, whichever epochs were drawn before."""
+
+    def run(counters: list[str]) -> tuple[list[Any], Any]:
+        with own_random_state():
+            seed_globals(key)
+            fresh = _fresh(sampler, epoch, key)
+            for name in counters:
+                setattr(fresh, name, getattr(sampler, name) + epoch)
+            return list(fresh), fresh
+
+    drawn, used = run([])
+    if not epoch or hasattr(sampler, "set_epoch"):
+        return drawn
+    state = getattr(sampler, "__dict__", {})
+    counters = [name for name, value in state.items() if type(value) is int and getattr(used, name) == value + 1]
+    return run(counters)[0] if counters else drawn  # it counts its own epochs
 
 
-def _reseeded(sampler: Any, epoch: int, key: int) -> Any:
-    if not hasattr(sampler, "__dict__"):
-        return sampler
-    sampler = copy.copy(sampler)
-    for name, value in vars(sampler).items():
-        if isinstance(value, torch_data.Sampler):
-            setattr(sampler, name, _reseeded(value, epoch, key))
-        elif (fresh := seeded_like(value, key)) is not None:
-            setattr(sampler, name, fresh)
-    if hasattr(sampler, "set_epoch"):
-        sampler.set_epoch(epoch)
-    return sampler
+def _fresh(value: Any, epoch: int, key: int, top: bool = True) -> Any:
+    """Copy what iterating a sampler may change: its lists, arrays and inner samplers. Generators are seeded anew."""
+    if (generator := seeded_like(value, key)) is not None:
+        return generator
+    if isinstance(value, np.ndarray | torch.Tensor):
+        return copy.deepcopy(value)
+    if isinstance(value, list | dict):
+        value = copy.copy(value)
+        for place, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if type(item) is not int:
+                value[place] = _fresh(item, epoch, key, top=False)
+    elif isinstance(value, torch_data.Sampler) or (top and hasattr(value, "__dict__")):
+        value = copy.copy(value)
+        for name in vars(value).keys() - {"data_source", "dataset"}:
+            setattr(value, name, _fresh(getattr(value, name), epoch, key, top=False))
+        if hasattr(value, "set_epoch"):
+            value.set_epoch(epoch)
+    return value
 
 
 def _weights(values: Any, part: Part, ids: Ids) -> samplers.Weights:

@@ -33,6 +33,11 @@ def is_fraction(value: Any) -> bool:
     return isinstance(value, numbers.Real)
 
 
+def is_absent(value: Any) -> bool:
+    """Tell whether a ``val`` or ``test`` argument asks for no split."""
+    return value is None or (is_fraction(value) and not value)
+
+
 def is_id_list(value: Any) -> bool:
     """Tell whether a ``val`` or ``test`` argument lists sample ids."""
     if isinstance(value, list | tuple | range | set):

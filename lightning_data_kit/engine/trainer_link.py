@@ -7,6 +7,7 @@ seen, and on loading the counters are rewritten to one clean form that agrees wi
 
 import contextlib
 import functools
+import inspect
 import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning_data_kit.engine.arguments import without_secrets
 from lightning_data_kit.engine.placement import Placement
 from lightning_data_kit.engine.schedule import Pass, Position, Schedule
+from lightning_data_kit.engine.splitting import is_absent
 from lightning_data_kit.engine.state import FORMAT, State, find_state, saved_position
 from lightning_data_kit.errors import DataError, ResumeError
 
@@ -76,17 +78,9 @@ class TrainerLink(pl.Callback):
         """Whether every epoch is to repeat the first one's batches."""
         return bool(getattr(self.trainer, "overfit_batches", 0))
 
-    def placement(self) -> Placement:
-        """Return the data-parallel rank, which tensor-parallel peers share, and the Trainer's device and precision."""
-        trainer = self.trainer
-        shard = trainer.distributed_sampler_kwargs or {}
-        dtype = trainer.precision_plugin.convert_input(torch.zeros(1)).dtype
-        return Placement(
-            shard.get("rank", 0), shard.get("num_replicas", 1), trainer.strategy.root_device, dtype, trainer.num_devices
-        )
-
     def begin(self, schedule: Schedule) -> Pass:
         """Start a pass at the Trainer's epoch."""
+        self.schedule = schedule if self.schedule is None else self.schedule
         with _internals():
             # `estimated_stepping_batches` may start a pass before Lightning has restored its counters.
             epoch = max(self._loop.epoch_progress.current.processed, self._resumed[0].epoch)
@@ -129,7 +123,7 @@ class TrainerLink(pl.Callback):
             self._agree_across_ranks()
 
     def _turn_off_absent_validation(self) -> None:
-        if self.module.val is None and not self.module._overrides("val_dataloader"):
+        if is_absent(self.module.val) and not self.module._overrides("val_dataloader"):
             self.trainer.fit_loop.epoch_loop.val_loop._data_source.instance = self.trainer.lightning_module
 
     def _hide_secrets_in_saved_config(self) -> None:
@@ -161,7 +155,7 @@ class TrainerLink(pl.Callback):
                 checkpoint.setdefault(type(self.module).__qualname__, state)
         restore_datamodule(connector)
         if state is not None and self.trainer.state.fn == TrainerFn.FITTING and state["position"] is not None:
-            self.schedule = self.module._schedule("train", self.placement().world_size)
+            self.schedule = self.module._schedule("train", placement_in(self.trainer).world_size)
             self._rewrite_counters(checkpoint, self.module._resume_point(self.schedule), state["position"]["batches"])
 
     def _rewrite_counters(self, checkpoint: dict[str, Any], position: Position, total: int | None) -> None:
@@ -203,7 +197,7 @@ class TrainerLink(pl.Callback):
     def _tell_batch_size(self, *_: Any, **__: Any) -> None:
         """Spare Lightning its guess, which warns or goes wrong when targets differ in length."""
         if self.batch_size is not None and (results := self.trainer._results) is not None:
-            results.batch_size, self.batch_size = self.batch_size, None
+            results.batch_size, self.batch_size = float(self.batch_size), None  # type: ignore[assignment]
 
     def _count_in_floats(self, *_: Any, **__: Any) -> None:
         """Keep a synced mean exact. Lightning averages the ranks' sample counts, and truncates integer ones."""
@@ -220,6 +214,23 @@ class TrainerLink(pl.Callback):
         self.module._close_loaders()
 
     on_exception = teardown
+
+
+def placement_in(trainer: pl.Trainer) -> Placement:
+    """Return the data-parallel rank, which tensor-parallel peers share, and the Trainer's device and precision."""
+    shard = trainer.distributed_sampler_kwargs or {}
+    dtype = trainer.precision_plugin.convert_input(torch.zeros(1)).dtype
+    device = trainer.strategy.root_device
+    return Placement(shard.get("rank", 0), shard.get("num_replicas", 1), device, dtype, trainer.num_devices)
+
+
+def calling_trainer() -> pl.Trainer | None:
+    """Return the Trainer that this call is made under. One that is handed a loader tells it nothing."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_name == "_run" and isinstance(trainer := frame.f_locals.get("self"), pl.Trainer):
+            return trainer
+    return None
 
 
 def read_checkpoint(path: Any, weights_only: bool | None) -> dict[str, Any]:

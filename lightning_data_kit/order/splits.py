@@ -7,10 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.hashing import Hashes, keyed, uniform
+from lightning_data_kit.order.hashing import Hashes, uniform
 from lightning_data_kit.order.orders import Ids
 
 Parts = NDArray[np.int16]
+
+_TENTHS = 10
+_LEAST_STRATUM = 10
 
 
 class Labels(NamedTuple):
@@ -60,21 +63,24 @@ def cut_at_random(
         for threshold in np.partition(keys, inner)[inner]:
             parts += keys >= threshold
         return parts
-    _, units, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    if labels is None:
-        return _cut_line(sizes, shares)[units]
-    held, classes = Labels(units[labels.samples], labels.classes).distinct()
-    line = _interleave(held.rarest(len(sizes)), sizes, uniform(keyed(0, np.insert(classes, len(classes), 0))))
+    unit_keys, units, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    line = np.arange(len(sizes))
+    if labels is not None:
+        held, strata = _strata(labels, units, sizes)
+        line = _interleave(strata, sizes, uniform(unit_keys))
     parts = np.empty(len(sizes), np.int16)
-    parts[line] = _cut_line(sizes[line], shares)
-    _spread_rare(parts, held, shares, train)
+    parts[line] = _numbered(_line_ends(sizes[line], shares))
+    targets = np.asarray(shares) * len(keys)
+    _fill_empty(parts, sizes, targets)
+    if labels is not None:
+        _spread_rare(parts, held, sizes, targets, train)
     return parts[units]
 
 
 def cut_in_time(times: NDArray, shares: Sequence[float]) -> Parts:
     """Give the earliest samples to part 0, the next to part 1, and so on. Samples of one time stay together."""
     _, units, sizes = np.unique(times, return_inverse=True, return_counts=True)
-    return _cut_line(sizes, shares)[units]
+    return _numbered(_leave_none_empty(_line_ends(sizes, shares), shares, len(sizes)))[units]
 
 
 def greatest_in_group(values: NDArray, groups: Hashes) -> NDArray:
@@ -98,53 +104,93 @@ def part_ends(count: int, shares: Sequence[float]) -> Ids:
     return _leave_none_empty(np.floor(np.cumsum(shares) * count + 0.5).astype(np.int64), shares, count)
 
 
-def _leave_none_empty(ends: Ids, shares: Sequence[float], count: int) -> Ids:
-    wanted = np.cumsum(np.asarray(shares) > 0)
-    if count < wanted[-1]:
+def _require_enough(count: int, shares: Sequence[float] | NDArray) -> None:
+    if count < (wanted := np.count_nonzero(shares)):
         raise DataError(
-            f"The data cannot be cut into {wanted[-1]} splits: it has only {count} samples, groups or times. "
+            f"The data cannot be cut into {wanted} splits: it has only {count} samples, groups or times. "
             "Add data, give val and test as separate data, or pass val=None."
         )
+
+
+def _leave_none_empty(ends: Ids, shares: Sequence[float], count: int) -> Ids:
+    """Move the ends so that each part with a share has a place."""
+    _require_enough(count, shares)
+    wanted = np.cumsum(np.asarray(shares) > 0)
     spare = np.maximum.accumulate(np.clip(ends - wanted, 0, count - wanted[-1]))
     return spare + wanted
 
 
-def _cut_line(sizes: Ids, shares: Sequence[float]) -> Parts:
+def _fill_empty(parts: Parts, sizes: Ids, targets: NDArray) -> None:
+    """Give each empty part with a share, in place, the spare unit that is nearest to its size."""
+    _require_enough(len(parts), targets)
+    for part in np.flatnonzero(targets):
+        if not (counts := np.bincount(parts, minlength=len(targets)))[part]:
+            parts[np.argmin(np.where(counts[parts] > 1, np.abs(sizes - targets[part]), np.inf))] = part
+
+
+def _line_ends(sizes: Ids, shares: Sequence[float]) -> Ids:
     """Cut a line of units of these sizes. A unit goes to the part in which its middle lies."""
-    middles = np.cumsum(sizes) - sizes / 2
-    ends = np.searchsorted(middles, np.cumsum(shares) * sizes.sum(), side="right")
-    counts = np.diff(_leave_none_empty(ends, shares, len(sizes)), prepend=0)
-    return np.repeat(np.arange(len(shares), dtype=np.int16), counts)
+    return np.searchsorted(np.cumsum(sizes) - sizes / 2, np.cumsum(shares) * sizes.sum(), side="right")
 
 
-def _interleave(strata: Ids, sizes: Ids, phases: NDArray[np.float64]) -> Ids:
+def _numbered(ends: Ids) -> Parts:
+    return np.repeat(np.arange(len(ends), dtype=np.int16), np.diff(ends, prepend=0))
+
+
+def _strata(labels: Labels, units: Ids, sizes: Ids) -> tuple[Labels, Ids]:
+    """Return the classes that each unit holds, and the stratum of alike units that it belongs to.
+
+    A stratum is a class, the one that a unit holds most beyond chance, and the tenth of the unit that holds it. For a
+    lone sample that is its rarest class.
+    """
+    pairs, classes = labels.distinct()
+    width = max(len(classes), 1)
+    codes, counts = np.unique(units[pairs.samples] * width + pairs.classes, return_counts=True)
+    held = Labels(*np.divmod(codes, width))
+    expected = np.bincount(pairs.classes)[held.classes] / len(units) * sizes[held.samples]
+    surplus, greatest = (counts - expected) / np.sqrt(expected), np.full(len(sizes), -np.inf)
+    np.maximum.at(greatest, held.samples, surplus)
+    kinds = held.classes * (_TENTHS + 1) + counts * _TENTHS // sizes[held.samples]
+    strata = np.full(len(sizes), -1)
+    np.maximum.at(strata, held.samples, np.where(surplus == greatest[held.samples], kinds, -1))
+    # Thin tenths of a class join their neighbours: a stratum of one or two units evens nothing out.
+    kinds, members, counts = np.unique(strata, return_inverse=True, return_counts=True)
+    before, of_class = np.cumsum(counts) - counts, kinds // (_TENTHS + 1)
+    first = before[np.searchsorted(of_class, of_class)]
+    return held, (first + (before - first) // _LEAST_STRATUM)[members]
+
+
+def _interleave(strata: Ids, sizes: Ids, draws: NDArray[np.float64]) -> Ids:
     """Line up the units so that every stratum is spread evenly along the line, in its own order."""
     by_stratum = np.argsort(strata, kind="stable")
     _, first, counts = np.unique(strata[by_stratum], return_index=True, return_counts=True)
     size = sizes[by_stratum]
     before = np.cumsum(size) - size
-    # A phase for each stratum keeps many small strata from all rounding the same way.
-    place = before - np.repeat(before[first], counts) + phases[strata[by_stratum]] * size
+    # A phase keeps many small strata from all rounding the same way, and leaves a lone unit at its own draw.
+    phases = np.bincount(np.repeat(np.arange(len(first)), counts), draws[by_stratum]) % 1
+    place = before - np.repeat(before[first], counts) + np.repeat(phases, counts) * size
     return by_stratum[np.argsort(place / np.repeat(np.add.reduceat(size, first), counts), kind="stable")]
 
 
-def _spread_rare(parts: Parts, held: Labels, shares: Sequence[float], train: int) -> None:
-    """Move single units, in place, to parts that lack one of their classes and from parts that can spare them."""
+def _spread_rare(parts: Parts, held: Labels, unit_sizes: Ids, targets: NDArray, train: int) -> None:
+    """Move units that fit, in place, to parts that lack one of their classes and from parts that can spare them."""
     if not len(held.classes):
         return
-    counts = np.zeros((held.classes.max() + 1, len(shares)), np.int64)
+    counts = np.zeros((held.classes.max() + 1, len(targets)), np.int64)
     np.add.at(counts, (held.classes, parts[held.samples]), 1)
-    sizes = np.bincount(parts, minlength=len(shares))
+    sizes = np.bincount(parts, minlength=len(targets))
+    usual = unit_sizes.mean()
     by_class = np.argsort(held.classes, kind="stable")
     class_edges = np.append(0, np.cumsum(counts.sum(axis=1)))
     unit_edges = np.searchsorted(held.samples, np.arange(len(parts) + 1))
-    for part in sorted(np.flatnonzero(shares), key=lambda part: (part != train, -part)):
+    for part in sorted(np.flatnonzero(targets), key=lambda part: (part != train, -part)):
         for lacking in np.flatnonzero((counts[:, part] == 0) & (counts.max(axis=1) > (part != train))):
             for unit in held.samples[by_class[class_edges[lacking] : class_edges[lacking + 1]]]:
                 if counts[lacking, part]:
                     break
                 classes, origin = held.classes[unit_edges[unit] : unit_edges[unit + 1]], parts[unit]
-                if sizes[origin] > 1 and (part == train or counts[classes, origin].min() > 1):
+                fits = unit_sizes[unit] <= max(targets[part], usual)
+                if sizes[origin] > 1 and (part == train or (fits and counts[classes, origin].min() > 1)):
                     parts[unit] = part
                     for moved, change in ((origin, -1), (part, 1)):
                         counts[classes, moved] += change

@@ -5,7 +5,7 @@ import os
 import re
 import tarfile
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,8 +16,8 @@ from lightning_data_kit.errors import DataError
 
 PathLike = str | os.PathLike[str]
 
-_USER_AND_PASSWORD = re.compile(r"(?<=://)[^/\s]*@")
-_QUERY = re.compile(r"(://[^\s?]*)\?[^\s'\"]*=[^\s'\"]*")
+_USER_AND_PASSWORD = re.compile(r"(?<=://)([^/\s]*|[^/\s:]+:(?!\d+/|[:/])[^\s@]*)@")  # a secret key may hold a slash
+_QUERY = re.compile(r"(https?://[^\s?]*(?=\?)|://[^\s?]*(?=\?[^\s'\"]*=))\?[^\s'\"]+")
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))(\?.*)?$", re.IGNORECASE)
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
 _VERSION_KEYS = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "updated", "last_modified")
@@ -138,6 +138,8 @@ class Location:
         fs, root = self.connect()
         if not self.is_folder():
             raise DataError(f"{self} is not a folder.")
+        if self.is_local:
+            return sorted(_walk_local(root, "", frozenset()))
         entries = []
         for folder, folders, files in fs.walk(root, detail=True):
             for name in [name for name in folders if is_hidden(name)]:
@@ -145,6 +147,17 @@ class Location:
             prefix = f"{folder[len(root) :].strip('/')}/".lstrip("/")
             entries += [entry(prefix + name, info) for name, info in files.items() if name and not is_hidden(name)]
         return sorted(entries)
+
+
+def _walk_local(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
+    """Yield the files below a folder, through links too, which fsspec does not follow."""
+    if (real := os.path.realpath(folder)) in above:
+        return
+    for item in [item for item in os.scandir(folder) if not is_hidden(item.name)]:
+        if item.is_dir() and os.access(item.path, os.R_OK):
+            yield from _walk_local(item.path, f"{prefix}{item.name}/", above | {real})
+        elif item.is_file():
+            yield Entry(prefix + item.name, item.stat().st_size, str(item.stat().st_mtime))
 
 
 def entry(name: str, info: dict[str, Any]) -> Entry:

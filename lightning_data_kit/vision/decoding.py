@@ -22,6 +22,7 @@ MOST_PIXELS = 178_956_970  # Pillow's own limit, which reading the header enforc
 
 PNG_GREY, PNG_RGB, PNG_PALETTE = 0, 2, 3
 
+_JPEG_END = b"\xff\xd9"
 _PNG = b"\x89PNG\r\n\x1a\n"
 _FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP")
 _PLAIN_HEAD = 1 << 12
@@ -121,6 +122,8 @@ def upright(image: Image, orientation: int) -> Image:
 
 def _decode_jpeg(data: bytes, size: Size, target: Size) -> Image:
     """Decode at the smallest of 1, 1/2, 1/4 and 1/8 of the size that still covers the target."""
+    if not data.endswith(_JPEG_END):  # some writers leave it out; a file that lacks pixels is still refused
+        data += _JPEG_END
     step = next(k for k in (8, 4, 2, 1) if k == 1 or (size[0] >= k * target[0] and size[1] >= k * target[1]))
     reduced = -(-size[0] // step), -(-size[1] // step)
     try:
@@ -134,6 +137,11 @@ def _decode_jpeg(data: bytes, size: Size, target: Size) -> Image:
 
 
 def _decode_other(data: bytes, size: Size, step: int = 1) -> Image:
+    if data[:2] in (b"II", b"MM") and (picture := PIL.Image.open(io.BytesIO(data))).mode == "RGBA":
+        try:  # OpenCV would darken a TIFF's colours by their alpha
+            return _checked(np.array(picture.convert("RGB")), size)
+        except OSError as error:
+            raise DataError(f"it is cut short or damaged ({error})") from None
     image = cv2.imdecode(np.frombuffer(data, np.uint8), _REDUCED[step] | cv2.IMREAD_IGNORE_ORIENTATION)
     if image is None:
         raise DataError("it is cut short, damaged, or stored in a way that OpenCV cannot read as colour")

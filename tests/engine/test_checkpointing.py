@@ -168,7 +168,7 @@ def test_a_renamed_subclass_finds_it_in_a_checkpoint_of_weights(tmp_path):
     trainer = quiet_trainer(max_steps=1)
     trainer.fit(Model(), Numbers())
     trainer.save_checkpoint(tmp_path / "a.ckpt", weights_only=True)
-    with pytest.raises(ResumeError, match="val: saved 0.2, now 0.5"):
+    with pytest.raises(ResumeError, match=r"val: saved 0.2, now 0.5"):
         quiet_trainer().validate(Model(), datamodule=Renamed(val=0.5), ckpt_path=tmp_path / "a.ckpt")
 
 

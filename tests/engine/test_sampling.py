@@ -45,7 +45,20 @@ class Scrambled(Sampler):
         return iter(random.sample(ids, len(ids))[self.epoch :] + ids[: self.epoch])
 
 
+class Stateful(Sampler):
+    """Shuffles its own list in place, and counts its own epochs."""
+
+    def __init__(self, ids):
+        self.buckets, self.passes = {"all": list(ids)}, 0
+
+    def __iter__(self):
+        self.passes += 1
+        random.Random(self.passes).shuffle(self.buckets["all"])
+        return iter(self.buckets["all"])
+
+
 SAMPLERS = {
+    "stateful": lambda: {"sampler": Stateful(TRAIN)},
     "balanced": lambda: {"sampler": "balanced"},
     "weights": lambda: {"sampler": np.arange(60)},
     "random": lambda: {"sampler": RandomSampler(range(60))},

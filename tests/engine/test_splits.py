@@ -32,7 +32,7 @@ def test_orders_and_splits_never_change():
         40291581,
         715451447,
     ]
-    assert cut(Rows(20, labels=np.arange(20) % 3), stratify=True)[1].tolist() == [6, 8, 10, 16]
+    assert cut(Rows(20, labels=np.arange(20) % 3), stratify=True)[1].tolist() == [3, 6, 8, 10]
 
 
 @given(st.integers(3, 400), st.floats(0.01, 0.45), st.floats(0.01, 0.45), st.booleans(), st.booleans())
@@ -107,6 +107,20 @@ def test_no_group_straddles(group_by, stratify):
     sides = [set(cameras[ids]) for ids in cut(source, test=0.15, group_by=group_by, stratify=stratify)]
     assert all(sides)
     assert sum(map(len, sides)) == 7
+
+
+def test_groups_with_mixed_classes_are_stratified_by_their_shares():
+    rng, groups = np.random.default_rng(0), np.arange(10_000) // 100
+    source = Rows(10_000, labels=rng.random(10_000) < rng.beta(0.5, 3, 100)[groups], columns={"g": groups})
+    for split_seed in range(8):
+        val = cut(source, stratify=True, group_by="g", split_seed=split_seed)[1]
+        assert abs(source.labels[val].mean() - source.labels.mean()) < 0.035
+
+
+@pytest.mark.parametrize("split_seed", range(8))
+def test_a_large_group_is_not_held_out(split_seed):
+    source = Rows(1000, columns={"g": np.arange(1000) < 900})
+    assert len(cut(source, group_by="g", split_seed=split_seed)[1]) == 100
 
 
 def test_the_sources_own_groups_hold_beside_group_by():

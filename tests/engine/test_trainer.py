@@ -80,19 +80,41 @@ class TrainsOnly(pl.LightningModule):
         self.lr, self.trained, self.weight = 0.01, [], torch.nn.Parameter(torch.ones(2))
 
 
-@pytest.mark.parametrize(("model_type", "val"), [(Model, 0.2), (Model, None), (TrainsOnly, None)])
+@pytest.mark.parametrize(("model_type", "val"), [(Model, 0.2), (Model, None), (Model, 0), (TrainsOnly, None)])
 def test_a_default_run_prints_no_warning(model_type, val):
     model = model_type()
     with warnings.catch_warnings(record=True, action="always") as caught:
         quiet_trainer(max_epochs=2, num_sanity_val_steps=2).fit(model, Numbers(val=val, num_workers="auto"))
     own = [w for w in caught if not issubclass(w.category, DeprecationWarning | FutureWarning)]  # Lightning's of torch
     assert [str(warning.message) for warning in own] == []
-    assert len(flat(ids for _, ids in model.trained)) == (60 if val is None else 48)
+    assert len(flat(ids for _, ids in model.trained)) == (48 if val else 60)
 
 
 def test_a_missing_split_names_its_argument():
     with pytest.raises(DataError, match="Pass test= to Numbers"):
         quiet_trainer().test(Model(), datamodule=Numbers())
+
+
+def test_loaders_that_are_handed_to_the_trainer_follow_its_ranks_and_epochs():
+    def fit():
+        module, model = Numbers(global_batch_size=6), Model()
+        loaders = module.train_dataloader(), module.val_dataloader()
+        quiet_trainer(devices=2, strategy="ddp", max_epochs=2, limit_train_batches=1).fit(model, *loaders)
+        return model.trained, model.evaluated
+
+    for rank, (trained, evaluated) in enumerate(run_ranks(fit, 2)):
+        assert trained == [(epoch, ids[rank::2]) for epoch, ids in reference(2, batch_size=6)[::4]]
+        assert evaluated == Numbers().indices("val").tolist()[rank::2] * 2
+
+
+def test_one_datamodule_through_several_folds(tmp_path):
+    module = Numbers(folds=3)
+    for fold in range(3):
+        module.fold, trainer, model = fold, quiet_trainer(max_epochs=1), Model()
+        trainer.fit(model, module)
+        trainer.save_checkpoint(tmp_path / "a.ckpt")
+        trainer.validate(model, datamodule=module, ckpt_path=tmp_path / "a.ckpt", verbose=False)
+        assert model.evaluated == Numbers(folds=3, fold=fold).indices("val").tolist() * 2
 
 
 class Reporting(Model):

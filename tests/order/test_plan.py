@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -42,7 +44,7 @@ def test_every_plan_is_exact_and_level(extra, size, world, key):
     ranks = [steps(plan, rank) for rank in range(world)]
     assert all(len(own) == len(plan) and all(own) for own in ranks)
     edges = plan.edges(0, len(plan))
-    for step, (start, stop) in enumerate(zip(edges[:-1], edges[1:], strict=True)):
+    for step, (start, stop) in enumerate(pairwise(edges)):
         assert [own[step] for own in ranks] == [order[start:stop][rank::world].tolist() for rank in range(world)]
         assert plan.share(step, step + 1, world - 1).ids.tolist() == ranks[-1][step]
     assert (edges[0], edges[-1]) == (0, len(order))

@@ -31,6 +31,12 @@ def test_folders_and_archives_read_alike(folder, kind):
     assert root.at(root.path("deep")).read("b.txt", 3) == b"sec"
 
 
+def test_linked_folders_are_entered_once(folder):
+    (folder / "linked").symlink_to(folder / "deep")
+    (folder / "deep/loop").symlink_to(folder)
+    assert [entry.name for entry in Location.of(folder).walk()] == ["a.txt", "deep/b.txt", "linked/b.txt"]
+
+
 def test_a_tar_at_a_url(folder):
     shutil.make_archive(folder, "tar", folder)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder.parent)
@@ -53,6 +59,9 @@ def test_credentials_are_hidden():
     assert redact("at s3://me:p@ss@b/a and https://h/a?sig=x&y=z, s3://b/part-?.tar") == (
         "at s3://***@b/a and https://h/a?*** s3://b/part-?.tar"
     )
+    assert redact("s3://key:ab/cd@b/a https://h/a?TOKEN") == "s3://***@b/a https://h/a?***"
+    for harmless in ("http://h:80/a@2x.png", "zip://a.csv::/home/me@work/a.zip", "s3://b/a@2x.png"):
+        assert redact(harmless) == harmless
     assert "secret" not in repr(Location.of("s3://me:secret@b/a", {"key": "secret"}))
 
 

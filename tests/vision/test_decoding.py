@@ -34,6 +34,8 @@ def distance(first, second):
 )
 def test_every_type_becomes_rgb_by_content(tmp_path, kind, mode):
     picture = PIL.Image.fromarray(RAMP).convert(mode)
+    if mode == "RGBA":
+        picture.putalpha(100)
     (tmp_path / "misnamed.png").write_bytes(encoded(picture, kind))
     image = read_image(tmp_path / "misnamed.png")
     assert image.dtype == np.uint8
@@ -78,8 +80,9 @@ def test_a_truncated_file_is_never_half_an_image(tmp_path, kind):
             read_image(tmp_path / "cut")
 
 
-def test_harmless_padding_in_a_jpeg_is_accepted():
+def test_a_missing_end_mark_and_padding_in_a_jpeg_are_accepted():
     data = encoded(PIL.Image.fromarray(RAMP), "JPEG")
+    assert distance(decode(data[:-2])[0], decode(data)[0]) == 0
     assert distance(decode(data[:20] + b"\0\0" + data[20:])[0], decode(data)[0]) < 1
 
 

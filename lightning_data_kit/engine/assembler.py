@@ -47,6 +47,7 @@ class Recipe(NamedTuple):
     steps: list[Step]
     collate: Callable[[list[Any]], Any]
     skip_errors: bool
+    rank: int = 0
 
     @property
     def training(self) -> bool:

@@ -121,7 +121,7 @@ class Loader:
     @functools.cached_property
     def _assembler(self) -> Assembler:
         """Made at the first batch, because a checkpoint may bring its own classes or encoders until then."""
-        return self._module._assembler(self._module._recipe(self.split))
+        return self._module._assembler(self._module._recipe(self.split)._replace(rank=self.placement.rank))
 
     @property
     def _transforms_batches(self) -> bool:

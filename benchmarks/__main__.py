@@ -14,10 +14,10 @@ from benchmarks import timing
 RUNS = {"detection": [], "segmentation": [], "tabular": ["epochs", "--rows", "1000000"], "text": []}
 # Each bar's label, and words of the title and the contender that it shows.
 BARS = [
-    ("Detection, 0.25 MP JPEGs, no cache", "0.25 MP JPEGs, 512", "no cache"),
-    ("Detection, 0.25 MP JPEGs, later epochs", "0.25 MP JPEGs, 512", "later"),
-    ("Detection, 3 MP JPEGs, no cache", "3 MP JPEGs, 512", "no cache"),
-    ("Detection, 3 MP JPEGs, later epochs", "3 MP JPEGs, 512", "later"),
+    ("Detection, 0.25 MP JPEGs, no cache", "540 px JPEGs, 512", "no cache"),
+    ("Detection, 0.25 MP JPEGs, later epochs", "540 px JPEGs, 512", "later"),
+    ("Detection, 3 MP JPEGs, no cache", "1900 px JPEGs, 512", "no cache"),
+    ("Detection, 3 MP JPEGs, later epochs", "1900 px JPEGs, 512", "later"),
     ("Segmentation shards, no cache", "", "cache=False"),
     ("Segmentation shards, later epochs", "", "cache='auto'"),
     ("Table, a million rows, batches of 256", "rows, batches of 256", "kit"),

@@ -15,6 +15,7 @@ os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
 import cv2
 import numpy as np
+import pandas as pd
 import simplejpeg
 import torch
 
@@ -22,6 +23,7 @@ from benchmarks import detection_peers as peers
 from benchmarks.timing import race, report
 from lightning_data_kit import Augment, DetectionDataModule, toy
 
+AUGMENT = Augment(hflip=0.5, scale=peers.SCALE, translate=peers.SHIFT, brightness=peers.COLOUR, contrast=peers.COLOUR)
 LIMIT = "decoding alone, at full size"
 
 
@@ -35,19 +37,18 @@ def photos(folder: Path, count: int, side: int) -> Path:
     return table
 
 
-def contenders(annotations: Path, options: argparse.Namespace) -> tuple[dict, peers.Work]:
-    """Return, for each contender, a function that gives one epoch's batches, and the work that they share."""
+def crowded(table: Path, boxes: int) -> Path:
+    """Repeat a table's rows until each image has about this many boxes."""
+    rows = pd.read_csv(table)
+    pd.concat([rows] * round(boxes * rows["filename"].nunique() / len(rows))).to_csv(table, index=False)
+    return table
 
-    def kit(transforms, cache):
-        settings = {"image_size": options.size, "batch_size": options.batch_size, "num_workers": options.workers}
-        module = DetectionDataModule(annotations, val=None, train_transforms=transforms, cache=cache, **settings)
-        module.sampler = torch.utils.data.RandomSampler(module.indices(), num_samples=count)
-        return module.train_dataloader().__iter__
 
+def work_of(annotations: Path, options: argparse.Namespace) -> peers.Work:
     source = DetectionDataModule(annotations, val=None).read(annotations)
     ids = list(range(len(source))) * -(-options.samples // len(source))  # small sets are gone through several times
-    count, fields = len(ids), [source.fields(index) for index in ids]
-    work = peers.Work(
+    fields = [source.fields(index) for index in ids]
+    return peers.Work(
         [source.root.path(source.names[index]) for index in ids],
         [own["boxes"] for own in fields],
         [np.searchsorted(np.sort(source.classes), own["labels"]) + 1 for own in fields],
@@ -56,12 +57,21 @@ def contenders(annotations: Path, options: argparse.Namespace) -> tuple[dict, pe
         options.batch_size,
         options.workers,
     )
-    augment = Augment(
-        hflip=0.5, scale=peers.SCALE, translate=peers.SHIFT, brightness=peers.COLOUR, contrast=peers.COLOUR
-    )
+
+
+def contenders(annotations: Path, options: argparse.Namespace) -> tuple[dict, peers.Work]:
+    """Return, for each contender, a function that gives one epoch's batches, and the work that they share."""
+
+    def kit(transforms, cache):
+        settings = {"image_size": options.size, "batch_size": options.batch_size, "num_workers": options.workers}
+        module = DetectionDataModule(annotations, val=None, train_transforms=transforms, cache=cache, **settings)
+        module.sampler = torch.utils.data.RandomSampler(module.indices(), num_samples=len(work.paths))
+        return module.train_dataloader().__iter__
+
+    work = work_of(annotations, options)
     makers = {
-        "kit, Augment, no cache": lambda: kit(augment, False),
-        "kit, Augment, later epochs": lambda: kit(augment, "auto"),
+        "kit, Augment, no cache": lambda: kit(AUGMENT, False),
+        "kit, Augment, later epochs": lambda: kit(AUGMENT, "auto"),
         "kit, albumentations, later epochs": lambda: kit(peers.albumentations_list(options.size), "auto"),
         "kit, torchvision v2, later epochs": lambda: kit(peers.v2_list(options.size), "auto"),
         "DataLoader + albumentations": lambda: peers.with_albumentations(work),
@@ -115,14 +125,18 @@ def main() -> None:
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--samples", type=int, default=350, help="the least in an epoch")
+    parser.add_argument("--boxes", type=int, default=2, help="in each generated picture")
+    parser.add_argument("--sides", type=int, nargs="+", default=[540, 1900], help="of the generated pictures")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without", nargs="*", default=[], help="leave out contenders with these words in their name")
     options = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         data = {str(path): path for path in options.annotations} or {
-            "Detection, 0.25 MP JPEGs": photos(Path(folder, "small"), 350, 540),
-            "Detection, 3 MP JPEGs": photos(Path(folder, "large"), 50, 1900),
+            f"Detection, {side} px JPEGs": crowded(
+                photos(Path(folder, str(side)), 10**8 // side**2, side), options.boxes
+            )
+            for side in options.sides
         }
         for title, annotations in data.items():
             measure(title, annotations, options)

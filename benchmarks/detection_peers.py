@@ -5,7 +5,7 @@ with a list of box targets.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import albumentations as A
 import cv2
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+CPU = torch.device("cpu")
 SCALE, SHIFT, COLOUR = (0.8, 1.2), 0.1, 0.2
 
 
@@ -30,6 +31,11 @@ class Work:
     size: int
     batch_size: int
     workers: int
+
+    def share(self, rank: int, ranks: int) -> "Work":
+        stop = len(self.paths) // ranks * ranks
+        lists = {name: getattr(self, name)[rank:stop:ranks] for name in ("paths", "boxes", "labels", "sizes")}
+        return replace(self, **lists)
 
 
 def albumentations_list(size: int) -> list:
@@ -70,9 +76,12 @@ def v2_list(size: int) -> list:
 
 
 class _WithAlbumentations(Dataset):
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, augment: bool = True) -> None:
         self.work = work
-        self.transform = A.Compose(albumentations_list(work.size), A.BboxParams("pascal_voc", clip=True))
+        plain = [A.LongestMaxSize(work.size), A.PadIfNeeded(work.size, work.size)]
+        self.transform = A.Compose(
+            albumentations_list(work.size) if augment else plain, A.BboxParams("pascal_voc", clip=True)
+        )
 
     def __len__(self) -> int:
         return len(self.work.paths)
@@ -118,16 +127,18 @@ def _one_thread(_: int) -> None:
     cv2.setNumThreads(0)
 
 
-def _data_loader(dataset: _WithAlbumentations):
+def _data_loader(dataset: _WithAlbumentations, device: torch.device = CPU):
     """Workers that last, with one OpenCV thread each. uint8 crosses to the main process, which is faster than float."""
     work = dataset.work
     options = {"persistent_workers": work.workers > 0, "worker_init_fn": _one_thread, "collate_fn": _collate}
-    loader = DataLoader(dataset, work.batch_size, shuffle=True, num_workers=work.workers, **options)
-    return lambda: ((_as_float(images), _targets(rows.rows)) for images, rows in loader)
+    loader = DataLoader(
+        dataset, work.batch_size, shuffle=True, num_workers=work.workers, pin_memory=device != CPU, **options
+    )
+    return lambda: ((_as_float(images.to(device, non_blocking=True)), _targets(rows.rows)) for images, rows in loader)
 
 
-def with_albumentations(work: Work):
-    return _data_loader(_WithAlbumentations(work))
+def with_albumentations(work: Work, augment: bool = True, device: torch.device = CPU):
+    return _data_loader(_WithAlbumentations(work, augment), device)
 
 
 def with_v2(work: Work):

@@ -126,13 +126,14 @@ def _start_worker(_: int) -> None:
 
 
 def _await_termination() -> None:
-    """Obey SIGTERM from the loader alone.
+    """End with the loader's process, and obey SIGTERM from it alone.
 
     A scheduler signals every process of a job. A worker that died of it would make torch raise in the middle of a
     training step, before Lightning can save a clean checkpoint.
     """
     assert sys.platform == "linux"
     parent = multiprocessing.parent_process()
-    while parent is not None and signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
-        pass
+    while parent is not None and parent.is_alive():
+        if (received := signal.sigtimedwait([signal.SIGTERM], 0.2)) and received.si_pid == parent.pid:
+            break
     os._exit(0)

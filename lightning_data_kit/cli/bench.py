@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Measure, and print each table as it is ready."""
     module, split = config.datamodule(args), args.split
+    module._recipe(split)  # read and fit once, for all the copies
     stages = timed_stages(module, split, args.seconds)
     total = sum(stages.seconds.values())
     rows = [

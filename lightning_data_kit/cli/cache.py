@@ -21,27 +21,25 @@ from lightning_data_kit.storage.cache import IN_USE, cache_root
 if sys.platform != "win32":
     import fcntl
 
-_KEY = r"([a-z]+-)?(\d+-)?([0-9a-f]{16})+"
-
 
 class Kind(NamedTuple):
     """Files of one sort."""
 
     holds: str
-    endings: str  # a pattern for what follows the key in their names
+    names: str  # a pattern, in which H is a hexadecimal digit
     in_own_folder: str | None = None  # where they lie below a folder given as ``cache=``
 
 
 KINDS = {
-    "decoded": Kind("decoded images", r"\.ldk-cache", "."),
-    "shards": Kind("parts of remote shards", r"\.shard1", "shards"),
-    "unpacked": Kind("unpacked shards", r"\.(tar|lock)"),
-    "tables": Kind("large tables, parsed", r"(\.(lock|partial|old))?", "lightning_data_kit-tables"),
-    "text": Kind("tokenised text", r"\.(tokens|npz|lock)", "."),
-    "tar-indexes": Kind("indexes of shards", r"\.(arrow|lock)"),
-    "shard-tables": Kind("samples of sets of shards", r"\.(arrow|lock)"),
-    "image-sizes": Kind("sizes of images", r"\.(npz|lock)"),
-    "masks": Kind("class counts of masks", r"\.(npz|lock)"),
+    "decoded": Kind("decoded images", r"H{16}\.ldk-cache", "."),
+    "shards": Kind("parts of remote shards", r"H{32}\.shard1", "shards"),
+    "unpacked": Kind("unpacked shards", r"H{32}(-H{32}\.tar|\.lock)"),
+    "tables": Kind("large tables, parsed", r"H{24}(\.(lock|partial|old))?", "lightning_data_kit-tables"),
+    "text": Kind("tokenised text", r"H{32}\.tokens|(corpus|texts)-\d+-H{16}\.(npz|lock)", "."),
+    "tar-indexes": Kind("indexes of shards", r"H{32}\.(arrow|lock)"),
+    "shard-tables": Kind("samples of sets of shards", r"H{32}\.(arrow|lock)"),
+    "image-sizes": Kind("sizes of images", r"\d+-H{16}\.(npz|lock)"),
+    "masks": Kind("class counts of masks", r"H{16}\.(npz|lock)"),
 }
 _SAFE_IN_USE = ("decoded", "shards")  # a job that loses these decodes or fetches again
 _TABLE_FILES = {"cells", "index.json", "value.json", "ids", "numeric", "categorical", "target", "weight"}
@@ -78,8 +76,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _entries(folder: Path, name: str) -> list[Path]:
     """List the library's own files by their names, half-written ones included. A folder may hold the user's too."""
-    own = rf"([0-9a-f]{{24}}|{_KEY}){KINDS[name].endings}"
-    matches = re.compile(rf"{own}|\.{own}\.\w{{8}}").fullmatch
+    own = KINDS[name].names.replace("H", "[0-9a-f]")
+    matches = re.compile(rf"{own}|\.({own})\.\w{{8}}").fullmatch
     paths = [path for path in folder.glob("*") if matches(path.name) and not path.is_symlink()]
     if name == "tables":
         return [p for p in paths if (p.suffix == ".lock" if p.is_file() else _holds_only(p, _TABLE_FILES))]

@@ -5,6 +5,7 @@ import inspect
 import os
 import pkgutil
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,17 @@ import jsonargparse
 import yaml
 from lightning.pytorch import seed_everything
 
-import lightning_data_kit
+from lightning_data_kit.detection import DetectionDataModule
 from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.errors import DataError, suggestion
+from lightning_data_kit.generic import DatasetDataModule, StreamDataModule
+from lightning_data_kit.segmentation import SegmentationDataModule
+from lightning_data_kit.tabular import TabularDataModule
+from lightning_data_kit.text import LanguageModelDataModule, TextDataModule
 
 _FLAG = "--data.NAME"
-_OF_FILES = ("Tabular", "Text", "LanguageModel", "Detection", "Segmentation")
-_OF_OBJECTS = ("Dataset", "Stream")
+_OF_FILES = (TabularDataModule, TextDataModule, LanguageModelDataModule, DetectionDataModule, SegmentationDataModule)
+_OF_OBJECTS = (DatasetDataModule, StreamDataModule)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,7 +46,7 @@ def with_data_flags_gathered(argv: Iterable[str]) -> Iterator[str]:
 
 def datamodule(args: argparse.Namespace) -> DataModule:
     """Return the DataModule that the arguments describe."""
-    name, given = None, {}
+    name, given = None, dict[str, Any]()
     for config in map(_read, [*args.configs, *args.config]):
         if type(seed := config.get("seed_everything")) is int:
             seed_everything(seed, verbose=False)
@@ -63,7 +68,8 @@ def datamodule(args: argparse.Namespace) -> DataModule:
         )
     except argparse.ArgumentError as error:
         raise DataError(f"The arguments do not fit {kind.__name__}: {error}") from None
-    module: DataModule = parser.instantiate_classes(parsed).data
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of what LightningCLI calls too
+        module: DataModule = parser.instantiate_classes(parsed).data
     return module
 
 
@@ -92,8 +98,7 @@ def _fitting(given: dict[str, Any]) -> type[DataModule]:
     """Return the first ready DataModule that takes all these arguments. A script's config does not name its class."""
     is_object = "data.class_path" in given or "class_path" in str(given.get("data"))
     names = {name.partition(".")[0].rstrip("+") for name in given}
-    kinds = [getattr(lightning_data_kit, f"{word}DataModule") for word in (_OF_OBJECTS if is_object else _OF_FILES)]
-    kind: type[DataModule] = min(kinds, key=lambda kind: len(names - _arguments(kind)))
+    kind = min(_OF_OBJECTS if is_object else _OF_FILES, key=lambda kind: len(names - _arguments(kind)))
     if unknown := sorted(names - _arguments(kind)):
         raise DataError(
             f"{kind.__name__} fits best, but has no argument {unknown[0]!r}. If the DataModule is your own, name it as "

@@ -79,7 +79,7 @@ def timed_stages(module: DataModule, split: str, seconds: float) -> Stages:
             steps = [SimpleNamespace(apply=clock.timed("augment", step.apply)) for step in assembler.recipe.steps]
             assembler.recipe = assembler.recipe._replace(steps=steps)  # type: ignore[arg-type]
             clock.watch("hand-over", assembler, "load")
-        batches, sizes = restore.enter_context(contextlib.closing(loader._epoch(Position()))), []
+        batches, sizes = restore.enter_context(contextlib.closing(loader._epoch(Position()))), list[int]()
         take, deadline = clock.timed("read", next), time.perf_counter() + seconds
         transform = clock.timed("augment", loader._transformed) if loader._transforms_batches else None
         while (not sizes or time.perf_counter() < deadline) and (found := take(batches, None)):

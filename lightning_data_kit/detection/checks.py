@@ -55,7 +55,7 @@ class BoxInspector(ImageInspector):
             return Place(text or source.names[image], [drawing.thumbnail(self.picture(split, image), box)])
 
         def places(boxes: NDArray) -> Iterator[Place]:
-            return (place(images[box], written and written.rows[box], source.boxes[box]) for box in boxes)
+            return (place(images[box], written and written.rows[box], source.boxes[box]) for box in boxes.tolist())
 
         if written:
             rows, holders = written.empty[np.isin(written.empty[:, 1], survey.ids)].T

@@ -70,7 +70,7 @@ class Copies(NamedTuple):
 
 
 class Inspector:
-    """Checks and draws samples of any form. It works on a copy of the DataModule, whose own position is untouched."""
+    """Checks and draws samples of any form."""
 
     noun = "sample"
     counts = "Samples"
@@ -79,11 +79,12 @@ class Inspector:
     """The share of a split that may equal samples of another for a warning, and not yet an error."""
 
     def __init__(self, module: Any) -> None:
-        self.module, self._skips = copy.copy(module), module.on_error == "skip"
+        self.module, self._skips = module, module.on_error == "skip"
         self.report = Report(type(module).__name__)
 
     def check(self) -> Report:
         """Read everything, and return what was found."""
+        self.module = copy.copy(self.module)  # so that the user's own keeps its arguments and its workers
         if self._skips:  # which would hide the files that set-up leaves out
             self.module.on_error, self.module._sources = "raise", {}
         surveys = [survey for split in SPLITS if (survey := self._surveyed(split))]
@@ -233,7 +234,7 @@ class Inspector:
                 self.report.findings.append(finding)
 
     def _batch(self, split: str, epoch: int, step: int) -> Any:
-        with contextlib.closing(self.module.loader(split, rank=0, world_size=1)) as loader:
+        with contextlib.closing(self.module.loader(split)) as loader:
             return loader.batch_at(epoch, step)
 
     def _read(self, assembler: Assembler, job: Job) -> list[tuple[int, Look | str]]:

@@ -22,7 +22,7 @@ from lightning_data_kit.tabular import giveaways
 from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.features import NumberColumn, years
 from lightning_data_kit.tabular.kinds import is_named_like_id
-from lightning_data_kit.tabular.rows import Rows
+from lightning_data_kit.tabular.rows import Mapped, Rows
 from lightning_data_kit.tabular.source import TableSource
 
 _CELLS_TRIED, _ROWS_TRIED = 1 << 23, 20_000
@@ -38,7 +38,8 @@ class TableInspector(Inspector):
     def survey(self, split: str) -> Survey:
         survey, arrays = Survey(split, np.sort(listed(self.module._part(split).ids))), self._rows(split).arrays
         if "target" in arrays and self.module.task == "classification":
-            codes = getattr(arrays["target"], "array", arrays["target"])[survey.ids].reshape(len(survey.ids), -1)
+            held = arrays["target"]
+            codes = (held.array if isinstance(held, Mapped) else held)[survey.ids].reshape(len(survey.ids), -1)
             for target, column in enumerate(codes.T):
                 survey.classes.update({(target, code): n for code, n in enumerate(np.bincount(column).tolist())})
         return survey
@@ -58,8 +59,10 @@ class TableInspector(Inspector):
         numeric, codes, values = rows.batch(shuffled(survey.ids, 0).take(np.arange(count)))
         numbers = dict(zip(encoder.feature_names, numeric.numpy().T, strict=False))
         categories = {column.name: own for column, own in zip(encoder.categories, codes.numpy().T, strict=True)}
+        columns = {column.name + suffix: column.name for column in encoder.numbers for suffix in column.suffixes}
         for number, target in enumerate(encoder.targets):
             if names := giveaways.found(numbers, categories, values.numpy().reshape(count, -1)[:, number]):
+                names = list(dict.fromkeys(columns.get(name, name) for name in names))
                 summary = f"the target {target.name!r} can be read off {', '.join(map(repr, names))}"
                 advice = "Leave out, with drop=[...], what is not known before the target is."
                 places = [Place(f"column {name!r} of {self._source(survey.split).origin}") for name in names]
@@ -113,7 +116,7 @@ class TableInspector(Inspector):
         for place, column in enumerate(encoder.categories):
             values = ["<other>", *column.values]
             own = np.argmax([features[f"{column.name}={it}"] for it in values], 0) if encoder.one_hot else codes[place]
-            columns[column.name] = [f"{values[code]:.30} ({code})" for code in own]
+            columns[column.name] = [f"{values[code] or 'missing':.30} ({code})" for code in own]
         header = list(columns)[:_MOST_COLUMNS]
         return table_picture(header, list(zip(*map(columns.__getitem__, header), strict=True)))
 

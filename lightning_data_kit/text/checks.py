@@ -53,7 +53,7 @@ class TextInspector(Inspector):
         lengths = {survey.split: self._texts(survey.split).tokens.lengths[survey.ids] for survey in surveys}
         self.report.histograms.append(Chart.histogram("Texts by their number of tokens", lengths))
         for survey in surveys:
-            sizes = sum(pc.binary_length(column).to_numpy() for column in self._texts(survey.split).text)
+            sizes = np.sum([pc.binary_length(column).to_numpy() for column in self._texts(survey.split).text], axis=0)
             ids = survey.ids[sizes[survey.ids] == 0]
             places = map(functools.partial(self.place, survey.split), ids.tolist())
             summary = f"{counted(len(ids), 'row')} with no text"
@@ -133,7 +133,7 @@ class WindowInspector(Inspector):
         self.module._recipe(split)
         corpus, ids = self.module._part(split)
         ids, hashes = np.sort(listed(ids)), _hashes_of(corpus.types, self.module.vocab_size)
-        length = _PASSAGE * (2 if len(hashes) < _SMALL_VOCABULARY else 1)  # characters say less than words
+        length = _PASSAGE * (2 if self.module.vocab_size < _SMALL_VOCABULARY else 1)  # characters say less than words
         is_own, kept = np.isin(np.arange(len(corpus) + 1), ids), []
         for start in range(0, corpus.size, _TOKENS_AT_ONCE):
             passages, reach = hashes[corpus._codes[start : start + _TOKENS_AT_ONCE + length - 1]], 1

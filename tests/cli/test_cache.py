@@ -1,0 +1,74 @@
+import contextlib
+import functools
+import gzip
+import io
+import os
+import re
+from pathlib import Path
+
+import lightning_data_kit
+from lightning_data_kit import DetectionDataModule, LanguageModelDataModule, SegmentationDataModule, toy
+from lightning_data_kit.cli import cache, main
+from lightning_data_kit.tabular import TabularDataModule, store
+from lightning_data_kit.testing import run_ranks
+from tests.tars import pair_shards
+
+
+def ldk_cache(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        assert main(["cache", *map(str, arguments)]) == 0
+    return out.getvalue()
+
+
+def job(data, where):
+    """Fill the cache with every kind of local data, clear it in the middle of the run, and go on."""
+    store.PARTS_IN_MEMORY = 0
+    modules = [
+        DetectionDataModule(data / "boxes.csv", cache=where, num_workers=0),
+        SegmentationDataModule(data / "packed.tar.gz", cache=where, num_workers=0),
+        TabularDataModule(data / "boxes.csv", "class", cache=where),
+        LanguageModelDataModule(data / "boxes.csv", 4, cache=where),
+    ]
+    for module in modules:
+        module.batch_at(0, 0)
+    said = ldk_cache("clear", *([] if where == "folder" else ["--folder", where]))
+    for module in modules:
+        assert list(module.val_dataloader())
+    return said
+
+
+def files(folder):
+    return {path for path in folder.rglob("*") if path.is_file() and path.name != ".in-use"}
+
+
+def test_clear_spares_running_jobs_and_the_users_files(tmp_path):
+    toy.shapes(tmp_path, 10, 32)
+    (tmp_path / "packed.tar.gz").write_bytes(gzip.compress((pair_shards(tmp_path) / "part-0.tar").read_bytes()))
+    root, own = tmp_path / "cache", tmp_path / "own"
+    os.environ["LDK_CACHE_DIR"] = str(root)
+    names = [
+        "notes.txt",
+        "text/wiki.tokens",
+        f"{'a' * 32}.npz",
+        f"masks/{'a' * 32}.npz",
+        "unpacked/train.tar",
+        f"tables/{'a' * 24}/sales.csv",
+    ]
+    theirs = {folder / name for folder in (root, own) for name in names}
+    for path in theirs:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("mine")
+    for where, flags in ((own, ["--folder", own]), ("folder", [])):
+        (said,) = run_ranks(functools.partial(job, tmp_path, where), 1, timeout=60)
+        assert "decoded images: removed" in said and "tables, parsed: in use" in said and "text: in use" in said
+        before = files(root) | files(own)
+        assert "in use" not in ldk_cache(*flags) and files(root) | files(own) == before
+        assert "tables" not in ldk_cache("clear", *flags, "--only", "text")
+        assert "tables, parsed: removed" in ldk_cache("clear", *flags)
+    assert files(root) | files(own) == theirs
+    assert "nothing is kept" in ldk_cache()
+
+
+def test_every_kind_that_the_library_writes_is_listed():
+    code = "".join(path.read_text() for path in Path(lightning_data_kit.__file__).parent.rglob("*.py"))
+    assert set(re.findall(r'(?:cache_folder|cached_arrays)\(\s*"([\w-]+)"', code)) == set(cache.KINDS)

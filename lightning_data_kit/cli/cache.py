@@ -42,7 +42,7 @@ KINDS = {
     "masks": Kind("class counts of masks", r"H{16}\.(npz|lock)"),
 }
 _SAFE_IN_USE = ("decoded", "shards")  # a job that loses these decodes or fetches again
-_TABLE_FILES = {"cells", "index.json", "value.json", "ids", "numeric", "categorical", "target", "weight"}
+_TABLE_FILES = {"cells", "sizes", "index.json", "value.json", "ids", "numeric", "categorical", "target", "weight"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

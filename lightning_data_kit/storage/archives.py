@@ -23,6 +23,8 @@ class TarFolder(TarFileSystem):
         super().__init__(self._file.open())
         members = {posixpath.normpath(name).lstrip("/"): member for name, member in self.index.items()}
         self.index = {name: ({**info, "name": name}, *rest) for name, (info, *rest) in members.items() if name != "."}
+        folders = {name: {"name": name, "size": 0, "type": "directory"} for name in self._all_dirnames(self.index)}
+        self.dir_cache = folders | {name: info for name, (info, *_) in self.index.items()}
 
     def _open(self, path: str, mode: str = "rb", **options: Any) -> Any:
         if mode != "rb" or path not in self.index or self.index[path][0]["linkname"]:

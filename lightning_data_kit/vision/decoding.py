@@ -52,6 +52,11 @@ def read_header(file: IO[bytes]) -> Header:
             height, width, *_ = simplejpeg.decode_jpeg_header(start)
             if height * width <= MOST_PIXELS:
                 return Header(height, width, 1)
+    before, found, _ = start.partition(b"IDAT")
+    if found and before.startswith(_PNG + b"\0\0\0\rIHDR") and b"exif" not in before.lower():  # and the usual PNG
+        height, width = int.from_bytes(before[20:24]), int.from_bytes(before[16:20])
+        if 0 < height * width <= MOST_PIXELS:
+            return Header(height, width, 1)
     try:
         with warnings.catch_warnings(action="ignore"):  # about large images and odd metadata
             image = PIL.Image.open(file, formats=_FORMATS)

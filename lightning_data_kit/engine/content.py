@@ -14,16 +14,19 @@ import torch
 _DEEPEST = 8
 
 
-def content_digest(sample: Any) -> str:
-    """Return a short fingerprint of a sample. An object that shows no values counts by its type alone."""
+def content_digest(sample: Any, *, strict: bool = False) -> str:
+    """Return a short fingerprint of a sample.
+
+    An object that shows no values counts by its type alone, or with ``strict`` raises TypeError.
+    """
     state = hashlib.sha256()
-    for piece in _pieces(sample, _DEEPEST):
+    for piece in _pieces(sample, _DEEPEST, strict):
         state.update(piece.encode(errors="surrogatepass") if isinstance(piece, str) else piece)
         state.update(b"\0")
     return state.hexdigest()[:16]
 
 
-def _pieces(value: Any, depth: int) -> Iterator[Any]:
+def _pieces(value: Any, depth: int, strict: bool) -> Iterator[Any]:
     if isinstance(value, torch.Tensor) and not value.is_nested:
         value = value.detach().cpu().to_dense()
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
@@ -38,7 +41,9 @@ def _pieces(value: Any, depth: int) -> Iterator[Any]:
     elif depth and (members := _members(value)) is not None:
         yield f"[{len(members)}"
         for member in members:
-            yield from _pieces(member, depth - 1)
+            yield from _pieces(member, depth - 1, strict)
+    elif strict:
+        raise TypeError(f"a {type(value).__name__} has no value to hash")
     else:
         yield type(value).__name__
 

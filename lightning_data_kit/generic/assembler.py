@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, Recipe, as_in_a_worker, told
+from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, Recipe, told
 from lightning_data_kit.engine.batch import Packed
 from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.randomness import generator
 from lightning_data_kit.engine.sources import describe
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.collation import Stacker
+from lightning_data_kit.generic.copying import Guard, copied
 from lightning_data_kit.generic.draws import Draws
 from lightning_data_kit.order.hashing import derive, keyed
 from lightning_data_kit.order.plan import Share
@@ -32,18 +34,24 @@ class Steps(Packed):
 
 
 class SampleAssembler(Assembler):
-    """Makes batches of any samples. It seeds the generators itself, and only those that are in use."""
+    """Makes batches of any samples. It seeds the generators itself, and only those that are in use.
+
+    Args:
+        reads: The datasets that read the samples, or ``None`` if the samples come with the job.
+    """
 
     runs_user_code = False
 
-    def __init__(self, recipe: Recipe, own_collate: bool, draws: Draws) -> None:
+    def __init__(self, recipe: Recipe, own_collate: bool, reads: list[Any] | None) -> None:
         super().__init__(recipe)
-        self.own_collate, self.draws = own_collate, draws
-        self._takes_rng = any(getattr(step, "takes_rng", True) for step in recipe.steps)
+        plain = [step for step in recipe.steps if not getattr(step, "takes_rng", True)]
+        self.own_collate, self.draws = own_collate, Draws([*(reads or ()), *plain], thrifty=reads is not None)
+        self._takes_rng = len(plain) < len(recipe.steps)
+        self._guard = Guard()
         self._loader_process = os.getpid()
 
     def load(self, job: Job, arena: Arena) -> Loaded:
-        with as_in_a_worker():
+        with self.draws.borrowed():
             steps = self.together(job)
             if steps is None or self.recipe.steps:
                 steps = [self._finished(step, ahead) for step, ahead in zip_longest(_each_step(job), steps or ())]
@@ -75,23 +83,27 @@ class SampleAssembler(Assembler):
         """Do the work of `Assembler._samples` in one tight loop, since a small sample takes only microseconds."""
         ids, positions, _ = job.share
         keys = keyed(job.key, positions) if self.recipe.training else keyed(0, ids)
-        seed, steps, samples = self.draws.seed, self.recipe.steps, []
+        seed, steps, guard, samples = self.draws.seed, self.recipe.steps, self._guard, []
         rng: Any = None
         for place, (index, key) in enumerate(zip(ids.tolist(), keys.tolist(), strict=True)):
             seed(key)
             if ahead:
-                sample = ahead[place]
+                read = ahead[place]
             elif found := self._fetch_or_substitute(index, key, job):
-                index, sample = found
+                index, read = found
             else:
                 continue
             if self._takes_rng:
-                rng = np.random.default_rng(key)
+                rng = generator(key)
+            given = copied(read) if (is_copy := guard.copies and steps) else read
+            sample = given.copy() if type(given) is dict else given
             try:
                 for step in steps:
                     sample = step.apply(sample, rng)
             except Exception as error:
                 raise DataError(f"Could not transform {describe(self.source, index)}: {told(error)}") from error
+            if is_copy:
+                guard.compare(read, given)
             samples.append(sample)
         return samples
 

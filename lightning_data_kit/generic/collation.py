@@ -32,6 +32,8 @@ class Stacker:
 
     def __call__(self, samples: list[Any]) -> Any:
         try:
+            if set(map(type, samples)) == {tuple}:  # the usual case, without torch's loop over the samples
+                return [collate(column, collate_fn_map=self._ways) for column in zip(*samples, strict=True)]
             return collate(samples, collate_fn_map=self._ways)
         except (RuntimeError, TypeError, KeyError, ValueError) as error:
             raise DataError(

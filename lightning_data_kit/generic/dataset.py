@@ -94,10 +94,10 @@ class DatasetAssembler(SampleAssembler):
     source: DatasetSource
 
     def __init__(self, recipe: Recipe, own_collate: bool) -> None:
-        super().__init__(recipe, own_collate, recipe.part.source.draws())  # type: ignore[attr-defined]
+        super().__init__(recipe, own_collate, recipe.part.source.draws.owners)  # type: ignore[attr-defined]
         self._base, self._ids_in_base = unwrapped(self.source.dataset)
         self._has_getitems = _reads_batches(self._base)
-        self._reads_quietly = not self.draws.has_own_generators
+        self._reads_quietly = not self.source.draws.has_own_generators
         self._is_tensors = type(self._base) is TensorDataset and not (recipe.steps or own_collate)
         self.wants_workers = not self._is_tensors
 
@@ -117,7 +117,8 @@ class DatasetAssembler(SampleAssembler):
         return loaded
 
     def together(self, job: Job) -> list[list[Any]] | None:
-        if not (self._reads_quietly and (self._has_getitems or self.draws.are_none)):
+        # Otherwise each sample is transformed as it is read, so that only one is held at its full size.
+        if not (self._reads_quietly and (self._has_getitems or (self.draws.are_none and not self.recipe.steps))):
             return None
         base, steps = self._base, [ids.tolist() for ids in self._in_base(job)]
         self.draws.seed_all(0)

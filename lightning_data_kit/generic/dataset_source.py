@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from lightning_data_kit.engine.arguments import shown
-from lightning_data_kit.engine.assembler import as_in_a_worker
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.draws import Draws
@@ -28,8 +27,8 @@ class DatasetSource:
     """The `Source` over a dataset. What takes a look at the dataset's samples is found when it is first asked for."""
 
     def __init__(self, dataset: Any) -> None:
-        is_stream = isinstance(dataset, IterableDataset) or (callable(dataset) and not hasattr(dataset, "__len__"))
-        if is_stream or isinstance(dataset, str | bytes | pd.DataFrame) or not hasattr(dataset, "__getitem__"):
+        is_sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, IterableDataset | str | bytes | pd.DataFrame) or not is_sized:
             raise DataError(
                 f"{shown(dataset)} is not a map-style dataset, with __len__ and __getitem__. For an iterable use "
                 "StreamDataModule, and for a table TabularDataModule."
@@ -45,8 +44,9 @@ class DatasetSource:
     def __getitem__(self, index: int) -> Any:
         return self.dataset[index]
 
+    @functools.cached_property
     def draws(self) -> Draws:
-        """Return what seeds the dataset's code."""
+        """What seeds the dataset's code."""
         return Draws(_nested(self.dataset))
 
     @functools.cached_property
@@ -126,8 +126,8 @@ class DatasetSource:
         """Read in this process, and then forget any file that the dataset opened, lest forked workers share it."""
         before = [(vars(dataset), dict(vars(dataset))) for dataset in _nested(self.dataset)]
         try:
-            with as_in_a_worker():
-                self.draws().seed_all(key)
+            with self.draws.borrowed():
+                self.draws.seed_all(key)
                 yield
         finally:
             for attributes, saved in before:

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_data_kit.engine.randomness import seeded_like
+from lightning_data_kit.engine.assembler import as_in_a_worker
+from lightning_data_kit.generic.generators import is_generator, is_seedable, reachable, reseed, state_of, swap_state
 from lightning_data_kit.order.hashing import derive
-
-GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 class _Global(NamedTuple):
@@ -39,15 +38,20 @@ class Draws:
     Later batches seed those and watch the others, and a batch that draws from another after all is made again.
 
     Args:
-        owners: Objects whose attributes may be generators of their own, or albumentations transforms.
+        owners: Datasets and functions, which may use generators of their own or albumentations transforms.
         thrifty: ``False`` always seeds all three, for samples that cannot be read again.
     """
 
     def __init__(self, owners: Iterable[Any] = (), thrifty: bool = True) -> None:
-        self._own = [(owner, name) for owner in owners for name, value in vars(owner).items() if _is_generator(value)]
+        self.owners, self._thrifty = list(owners), thrifty
+        self._own = list(filter(is_seedable, reachable(self.owners)))
         self._used: set[int] = set() if thrifty else set(range(len(_GLOBALS)))
         self._learning = thrifty
         self._key = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Look anew in a spawned worker, where a module's generators are other objects."""
+        return Draws, (self.owners, self._thrifty)
 
     @property
     def has_own_generators(self) -> bool:
@@ -58,6 +62,17 @@ class Draws:
     def are_none(self) -> bool:
         """Whether nothing needs seeding, as far as is known."""
         return not (self._learning or self._used or self._own)
+
+    @contextlib.contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Run the user's code as in a worker, and leave every generator as it was."""
+        states = [(own, state_of(own)) for own in self._own if is_generator(own)]
+        try:
+            with as_in_a_worker():
+                yield
+        finally:
+            for own, state in states:
+                swap_state(own, state)
 
     def seed_all(self, key: int) -> None:
         """Seed every generator."""
@@ -97,13 +112,5 @@ class Draws:
         return found
 
     def _seed_own(self, key: int) -> None:
-        for number, (owner, name) in enumerate(self._own):
-            own_key, held = derive(key, number), getattr(owner, name)
-            if hasattr(held, "set_random_state"):
-                held.set_random_state(np.random.default_rng(own_key), random.Random(own_key))
-            else:
-                vars(owner)[name] = seeded_like(held, own_key)
-
-
-def _is_generator(value: Any) -> bool:
-    return isinstance(value, GENERATORS) or hasattr(type(value), "set_random_state")
+        for number, own in enumerate(self._own):
+            reseed(own, derive(key, number))

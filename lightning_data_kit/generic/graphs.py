@@ -3,20 +3,15 @@
 import copy
 import functools
 import itertools
-import pickle
 import random
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from torch.utils.data import IterableDataset, IterDataPipe
 from torch.utils.data.datapipes.iter import ShardingFilter
 
-from lightning_data_kit.engine.randomness import seeded_like
-from lightning_data_kit.engine.content import content_digest
-from lightning_data_kit.generic.draws import GENERATORS
 from lightning_data_kit.order.hashing import derive
 
 Shard = tuple[int, int]  # a rank and the number of ranks
@@ -34,8 +29,6 @@ def prepared(stream: Any, epoch: int, key: int, shard: Shard = WHOLE) -> Any:
     stream = _copied(stream, nodes)
     for number, node in enumerate(nodes.values()):
         own_key = derive(key, number) >> 2
-        held = {name: value for name, value in vars(node).items() if isinstance(value, GENERATORS)}
-        vars(node).update({name: _renewed(generator, epoch) for name, generator in held.items()})
         if isinstance(node, ShardingFilter):
             node.groups, node.sharding_group_filter = {}, None
             node.apply_sharding(shard[1], shard[0])
@@ -84,14 +77,6 @@ def _copied(value: Any, nodes: dict[int, Any]) -> Any:
 @functools.cache
 def _without_finaliser(kind: type) -> type:
     return type(kind.__name__, (kind,), {"__del__": lambda _: None})
-
-
-def _renewed(generator: Any, epoch: int) -> Any:
-    """Return a node's own generator as it is for the first pass, and with new draws that follow from it for another."""
-    if not epoch:
-        return copy.deepcopy(generator)
-    state = generator.get_state() if isinstance(generator, torch.Generator) else pickle.dumps(generator)
-    return seeded_like(generator, derive(content_digest(state), epoch))
 
 
 def _is_node(value: Any) -> bool:

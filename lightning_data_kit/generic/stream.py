@@ -24,7 +24,6 @@ from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.generic.base import AnySamplesDataModule
 from lightning_data_kit.generic.checks import StreamInspector
 from lightning_data_kit.generic.cursor import Cursor
-from lightning_data_kit.generic.draws import Draws
 from lightning_data_kit.generic.graphs import WHOLE, Shard
 from lightning_data_kit.generic.levelling import gathered, levelled, spread
 from lightning_data_kit.generic.shuffle import DEFAULT_BUFFER_SIZE, buffered_shuffle
@@ -82,8 +81,11 @@ class StreamDataModule(AnySamplesDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """See that the ranks read the same streams, or different ones under ``sharded=True``."""
-        link = self._running_link
-        if link is None or (placement := link.placement()).world_size == 1 or not dist.is_initialized():
+        if (
+            self._running_link is None
+            or (placement := self._placement({})).world_size == 1
+            or not dist.is_initialized()
+        ):
             return
         shard = placement.rank, placement.world_size
         splits = {"fit": ("train", "val"), "validate": ("val",)}.get(
@@ -134,7 +136,7 @@ class StreamDataModule(AnySamplesDataModule):
 
     def _assembler(self, recipe: Recipe) -> Assembler:
         steps = [*map(Call, self._feed(recipe.split).stream.decoding), *recipe.steps]
-        assembler = StreamAssembler(recipe._replace(steps=steps), self._has_own_collate, Draws(thrifty=False))
+        assembler = StreamAssembler(recipe._replace(steps=steps), self._has_own_collate, reads=None)
         assembler.wants_workers = bool(steps) or self._has_own_collate
         return assembler
 
@@ -210,7 +212,7 @@ class StreamDataModule(AnySamplesDataModule):
         among = None
         if self.steps_per_epoch and not self._parts.is_separate(split):
             link, train = self._running_link, self._feed("train")
-            size = self._global_size("train", link.placement().world_size if link else shard[1])
+            size = self._global_size("train", self._placement({}).world_size if link else shard[1])
             among = math.ceil(self.steps_per_epoch * size / (train.high - train.low) / shard[1])
         return self._feed(split).read(0, 0, shard, among)
 

@@ -13,6 +13,7 @@ from torchvision import tv_tensors
 from lightning_data_kit.engine.randomness import own_random_state, seed_globals
 from lightning_data_kit.engine.transforms import Call, Step, returned
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.generic.copying import copied
 from lightning_data_kit.vision.adapters import TorchvisionV1, TorchvisionV2
 from lightning_data_kit.vision.samples import is_image_sample
 
@@ -40,6 +41,11 @@ class OnImage(Step):
         if not isinstance(sample, tuple | list):
             return self._step.apply(sample, rng)
         image, target = sample[0], sample[1] if len(sample) > 1 else ()
+        if _size(image) and _size(image) in map(_size, sample[1 + _is_mask_of(target, image) :]):
+            raise DataError(
+                "An image transform would move the first item of the sample, but not another of the same size. Pass "
+                "a function with a parameter for each item, or give masks as (H, W) or as tv_tensors.Mask."
+            )
         if isinstance(target, Mapping) and _GEOMETRY & target.keys():
             target = self._step.apply({**target, "image": image}, rng)
             return _replaced(sample, target.pop("image"), target)
@@ -93,7 +99,7 @@ class OnSample(Step):
         return False
 
     def _trial(self, value: Any, key: int) -> tuple[Any, Any]:
-        value = copy.deepcopy(_without_storage(value))
+        value = copy.deepcopy(copied(value))  # a deep copy alone would take along all that a tensor is a view of
         with own_random_state():
             seed_globals(key)
             try:
@@ -117,13 +123,6 @@ def _is_pair(sample: Any) -> bool:
 def _replaced(sample: Any, *first: Any) -> Any:
     items = (*first, *sample[len(first) :])
     return sample._make(items) if hasattr(sample, "_make") else items
-
-
-def _without_storage(value: Any) -> Any:
-    """Part tensors from the dataset that they are views of, which a deep copy would take along."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    return _replaced(value, *map(_without_storage, value)) if isinstance(value, tuple) else value
 
 
 def _required_parameters(function: Callable[..., Any]) -> int:

@@ -13,8 +13,8 @@ from torch.utils.data.datapipes.map import SequenceWrapper
 from torchvision.datasets import ImageFolder
 
 from lightning_data_kit import DataError, DatasetDataModule, ResumeError
-from lightning_data_kit.engine.schedule import Position
 from lightning_data_kit.engine.content import content_digest
+from lightning_data_kit.engine.schedule import Position
 from lightning_data_kit.testing import check_datamodule
 from tests.helpers import Model, Rows, flat, ids_of, quiet_trainer
 
@@ -46,6 +46,9 @@ def noise_by_id(loader):
 
 
 def test_it_keeps_the_contract():
+    def jitter(sample):  # a local one, so that the ranks need not import this file
+        return {**sample, "x": sample["x"] + random.random() + torch.rand(())}
+
     make = functools.partial(DatasetDataModule, Rows(41), test=0.15, predict=Rows(7), train_transforms=jitter)
     check_datamodule(make, world_sizes=(2,))
 
@@ -89,6 +92,49 @@ def test_the_datasets_own_generator_is_seeded(generator):
     runs = [noise_by_id(Module(data, val=None, batch_size=3, num_workers=count).train_dataloader()) for count in (0, 2)]
     assert runs[0] == runs[1]
     assert len(set(runs[0].values())) == 12
+
+
+MODULES_OWN = np.random.default_rng()
+
+
+def noise_of_a_global(sample):
+    return {**sample, "noise": MODULES_OWN.random()}
+
+
+def noise_of_a_closure():
+    compose = A.Compose([A.GaussNoise(p=1)])
+    return lambda sample: {**sample, "noise": compose(image=np.full((4, 4, 3), 0.5, np.float32))["image"].mean()}
+
+
+@pytest.mark.parametrize("transform", [noise_of_a_global, noise_of_a_closure()], ids=["global", "closure"])
+def test_a_generator_that_a_function_uses_is_seeded_and_then_put_back(transform):
+    class Inside(Rows):
+        def __getitem__(self, index):
+            return transform(super().__getitem__(index))
+
+    before = MODULES_OWN.bit_generator.state
+    for options in ({"data": Rows(12), "train_transforms": transform}, {"data": Inside(12)}):
+        modules = [Module(**options, val=None, batch_size=3, num_workers=count) for count in (0, 2)]
+        runs = [noise_by_id(module.train_dataloader()) for module in modules]
+        assert runs[0] == runs[1]
+        assert len(set(runs[0].values())) == 12
+    assert MODULES_OWN.bit_generator.state == before
+
+
+def test_large_samples_are_transformed_as_they_are_read():
+    events = []
+
+    class Noted(Rows):
+        def __getitem__(self, index):
+            events.append("read")
+            return super().__getitem__(index)
+
+    list(
+        Module(Rows(2), val=Noted(12), batch_size=4, eval_transforms=lambda s: events.append("shrunk") or s).loader(
+            "val"
+        )
+    )
+    assert events[-16:] == ["read", "shrunk"] * 8
 
 
 def test_a_random_dataset_may_not_augment_its_held_out_samples():

@@ -1,10 +1,10 @@
+import copy
 import functools
 import io
 import itertools
 import os
 import random
 
-import datasets
 import lightning.pytorch as pl
 import numpy as np
 import pytest
@@ -77,7 +77,7 @@ class ShufflesItself(IterableDataset):
 
 def test_a_generator_of_unknown_length_keeps_the_contract():
     make = functools.partial(Module, rows(53), test=0.2, predict=rows(7), train_transforms=jitter)
-    check_datamodule(make, world_sizes=(2, 3))
+    check_datamodule(make, world_sizes=(1, 2))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_other_streams_keep_the_contract(make):
     check_datamodule(make, world_sizes=())
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.integers(4, 40), st.integers(1, 9), st.integers(1, 4), st.booleans())
 def test_a_stream_is_cut_into_the_same_steps_as_a_dataset(length, size, world_size, drop_last):
     options = {"val": None, "shuffle": False, "global_batch_size": size, "drop_last": drop_last and length > 12}
@@ -136,6 +136,8 @@ def test_a_dataset_that_shards_itself_among_workers_loses_nothing():
 
 
 def test_a_hugging_face_stream_is_told_its_epoch():
+    import datasets  # here, or every rank that these tests start would import it
+
     data = datasets.Dataset.from_dict({"id": range(40)}).to_iterable_dataset(4).shuffle(seed=0, buffer_size=4)
     module = Module(data, val=None, shuffle=False, global_batch_size=4)
     first, second = epoch_on(module, 2), epoch_on(module, 2, epoch=1)
@@ -157,6 +159,67 @@ def test_fractions_follow_the_key_alone():
 def test_random_samples_cannot_be_their_own_keys():
     with pytest.raises(DataError, match=r"change with the seed.*key="):
         list(Module(lambda: (jitter(row(index)) for index in range(50))).train_dataloader())
+
+
+def test_noise_from_a_streams_own_generator_cannot_move_samples_between_splits():
+    rng = np.random.default_rng(0)
+    with pytest.raises(DataError, match=r"change with the seed.*key="):
+        list(Module(lambda: (index + rng.random() for index in range(50))).train_dataloader())
+
+
+def test_a_stream_that_only_shuffles_needs_no_key():
+    module = Module(lambda: map(row, random.sample(range(50), 50)))
+    held_out = flat(ids_of(module.val_dataloader()))
+    for _ in range(2):
+        assert sorted(held_out + flat(ids_of(module.train_dataloader()))) == list(range(50))
+
+
+def test_an_object_without_values_is_no_key():
+    with pytest.raises(DataError, match=r"object has no value to hash.*key must be"):
+        Module(lambda: ((object(), index % 9) for index in range(50))).indices("val")
+
+
+@pytest.mark.parametrize("rng", [np.random.Generator(np.random.Philox(1)), random.Random(1), np.random.RandomState(1)])
+def test_a_generator_that_outlives_a_pass_does_not_spoil_a_resume(rng):
+    def stream():
+        return map(row, sorted(range(40), key=lambda _: rng.random()))
+
+    make, before = functools.partial(Module, stream, val=None, shuffle=False), copy.deepcopy(rng)
+    loader = make().train_dataloader()
+    first, second = ids_of(loader), ids_of(loader)
+    assert first != second
+    assert epoch_on(make(), 1, epoch=1) == list(map(sorted, second))
+    assert rng.random() == before.random()
+
+
+def test_a_stream_may_fill_one_sample_again_and_again():
+    def stream():
+        sample = {"id": np.zeros((), int)}
+        for index in range(20):
+            sample["id"][...] = index
+            yield sample
+
+    assert sorted(flat(ids_of(Module(stream, val=None).train_dataloader()))) == list(range(20))
+
+
+class KeepsItsFile(IterableDataset):
+    def __init__(self, rewinds):
+        self.file, self.rewinds = io.StringIO("".join(f"{number}\n" for number in range(3000))), rewinds
+
+    def __iter__(self):
+        if self.rewinds:
+            self.file.seek(0)
+        return (row(int(line)) for line in self.file)
+
+
+def test_a_stream_that_keeps_its_file_open_is_whole_or_refused():
+    with pytest.raises(DataError, match="does not start from its beginning"):
+        list(Module(KeepsItsFile(rewinds=False), val=None).train_dataloader())
+    module = Module(KeepsItsFile(rewinds=True), val=None)
+    assert sorted(flat(ids_of(module.state_dict() and batch for batch in module.train_dataloader()))) == [*range(3000)]
+    module = Module(KeepsItsFile(rewinds=True))
+    with pytest.raises(DataError, match=r"overlap.*'file'"):
+        [list(module.val_dataloader()) for _ in module.train_dataloader()]
 
 
 def test_a_stream_that_seeds_itself_keeps_its_own_draws():

@@ -11,6 +11,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lightning_data_kit import Augment, DataError, DatasetDataModule
+from lightning_data_kit.engine.content import content_digest
 
 PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
 FLIPPED = torch.from_numpy(PIXELS).flip(1).permute(2, 0, 1)
@@ -55,6 +56,27 @@ def test_masks_and_boxes_move_with_the_image(library):
 def test_v1_will_not_move_an_image_without_its_mask():
     with pytest.raises(DataError, match="without its mask"):
         transformed((PIL.Image.fromarray(PIXELS), PIL.Image.fromarray(MASK)), FLIPS["v1"])
+
+
+def test_an_image_is_not_moved_without_a_second_one():
+    with pytest.raises(DataError, match="but not another of the same size"):
+        transformed((FLIPPED, FLIPPED), FLIPS["v2"])
+    assert torch.equal(*transformed((FLIPPED, FLIPPED), lambda x, y: (x.flip(2), y.flip(2))))
+
+
+@pytest.mark.parametrize(
+    ("make", "function"),
+    [
+        (lambda: {"x": 0}, lambda sample: sample.update(x=sample["x"] + 1) or sample),
+        (lambda: (torch.zeros(2), 7), lambda x: x.add_(1)),
+        (lambda: (np.zeros(2), {"y": [0]}), lambda x, target: target["y"].append(1) or (x, target)),
+    ],
+    ids=["dict", "tensor", "nested"],
+)
+def test_a_function_that_works_in_place_leaves_the_dataset_alone(make, function):
+    sample = make()
+    assert len(set(map(content_digest, transformed(sample, function, count=80)))) == 1
+    assert content_digest(sample) == content_digest(make())
 
 
 def test_v2_gets_the_whole_of_a_sample_that_is_wrapped_for_it():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
 from lightning_data_kit.engine.assembler import Assembler, Job, Loaded
+from lightning_data_kit.engine.randomness import generator
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids
@@ -49,7 +50,7 @@ class EachSample(Assembler):
     source: Any
 
     def process(self, sample: Sample, key: int) -> Sample:
-        rng = np.random.default_rng(key)
+        rng = generator(key)
         for step in self.recipe.steps:
             if not isinstance(changes := step.apply(dict(sample), rng), Mapping):
                 raise DataError(f"A transform must return the sample, a dict, not a {type(changes).__name__}.")

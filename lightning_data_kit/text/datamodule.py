@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from lightning_data_kit.engine.arguments import check_choice, check_count
+from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.errors import DataError, ResumeError
@@ -96,19 +96,22 @@ class TextDataModule(TokenDataModule):
 
     def read(self, data: Any) -> Any:
         """Return a table. A subclass may return a DataFrame, a dict of columns, or a list of dicts."""
+        if (held := _in_memory(data)) is not data:
+            return read_table(held)
         if self.line_pattern:
             return files.read_lines(files.text_files(data, self.encoding, self.storage_options), self.line_pattern)
-        folder = None if self.column_names or self.read_options else files.folder_of(data, self.storage_options)
-        if folder and (documents := files.read_documents(folder, self.encoding)):
+        folder = files.folder_of(data, self.storage_options)
+        may_be_documents = not (self.column_names or self.read_options)
+        if folder and may_be_documents and (documents := files.read_documents(folder, self.encoding)):
             return documents
         options: Any = {name: getattr(self, name) for name in ("storage_options", "encoding", "read_options")}
         names = self.column_names
         if names and self.target and data is self.predict:  # which may lack the targets
             if ".tsv" in str(data):  # in a file of one column, no tab would outweigh the commas
                 options["read_options"] = {"sep": "\t", **(self.read_options or {})}
-            if len(first_row(data, **options)) < len(names):
+            if len(first_row(folder or data, **options)) < len(names):
                 names = [name for name in names if name not in self.target]
-        return read_table(data, column_names=names, **options)
+        return read_table(folder or data, column_names=names, **options)
 
     def collate(self, samples: list[Sample]) -> Any:
         """Return the samples as a `TextBatch`."""
@@ -145,13 +148,15 @@ class TextDataModule(TokenDataModule):
 
     def _read(self, split: str, data: Any) -> Any:
         table = self.read(data)
-        if not isinstance(table, Table):
-            if isinstance(table, Sequence) and len(table) and isinstance(table[0], Mapping):
-                table = pa.Table.from_pylist(list(table))
-            table = read_table(table)
+        table = table if isinstance(table, Table) else read_table(_in_memory(table))
         text, target, names = self.text, self.target, None
         skip = ["-"] if target == ["gold_label"] else []
         if isinstance(table, files.Documents):
+            if target and split != "predict" and "label" not in table.names:
+                raise DataError(
+                    f"{shown(data)} has no folder for each class. If its files are tables, pass "
+                    "read_options={'format': 'csv'}."
+                )
             text, target, names, skip = ["text"], table.names[2:], table.column("file"), ["unsup"]
         elif not text and len(text := [name for name in table.names if name not in target]) != 1:
             raise DataError(f"Pass text=, the column of text: one of {', '.join(map(repr, text))}.")
@@ -226,6 +231,14 @@ class TextDataModule(TokenDataModule):
                 f"max_tokens={budget.tokens:,}. Raise that, or cut long texts with max_length."
             )
         return by_length(order, texts.buckets, budget, key) if sorts else in_turn(order, lengths, budget)
+
+
+def _in_memory(data: Any) -> Any:
+    """Make an Arrow table of a Hugging Face dataset or a list of dicts."""
+    if hasattr(data, "with_format") and hasattr(data, "num_rows") and not isinstance(data, Mapping):
+        return data.with_format("arrow")[:]
+    is_rows = isinstance(data, Sequence) and len(data) and isinstance(data[0], Mapping)
+    return pa.Table.from_pylist(list(data)) if is_rows else data
 
 
 def _names(given: Any) -> list[Any]:

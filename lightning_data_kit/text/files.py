@@ -1,14 +1,16 @@
 """Text that is not a table: plain files, lines that follow a pattern, and a folder for each class."""
 
 import os
+import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from typing import Any
 
 import pyarrow as pa
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.tables import Table, TableData
 from lightning_data_kit.storage.tables.files import TableFile, suffixes
@@ -16,6 +18,7 @@ from lightning_data_kit.storage.tables.formats import FORMATS
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.storage.tables.table import Run
 
+_LONGEST_TEXT = 1 << 26  # the characters of a line, or the bytes of a file that is one sample
 _NOT_TEXT = re.compile(r"(^|/)(desktop\.ini|thumbs\.db|(readme|licen[cs]e)(\.\w+)?)$", re.IGNORECASE)
 _SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])", re.IGNORECASE)
 
@@ -35,13 +38,16 @@ class Documents(Table):
 
 
 def folder_of(data: Any, storage_options: dict[str, Any] | None) -> Location | None:
-    """Return the folder that ``data`` names, if it does."""
+    """Return the folder that ``data`` names, if it does. An archive is one, but a zip of a single file is that file."""
     if not isinstance(data, str | os.PathLike):
         return None
-    location = Location.of(data, storage_options)
+    location = Location.of_folder(data, storage_options)
     try:
         fs, path = location.connect()
-        return location if not fs.isfile(path) and location.is_folder() else None
+        if (path and fs.isfile(path)) or not location.is_folder():
+            return None
+        names = [entry.name for entry in location.walk()] if not path and "zip://" in location.url else []
+        return None if len(names) == 1 and "/" not in names[0] else location
     except OSError:
         return None  # reading it as a file will say why
 
@@ -50,11 +56,22 @@ def text_files(data: Any, encoding: str | None, storage_options: dict[str, Any] 
     """Find the files of a path, glob, folder or URL, or of a list of them."""
     if not isinstance(data, str | os.PathLike | list | tuple):
         raise DataError(f"Text must be given as a path, glob, folder or URL, not as {type(data).__name__}.")
-    files = TableData(data, storage_options, ReadOptions.of(encoding, None, {"format": "csv"})).files
-    if folder := folder_of(data, storage_options):
+    folder = folder_of(data, storage_options)
+    files = TableData(folder or data, storage_options, ReadOptions.of(encoding, None, {"format": "csv"})).files
+    if folder:
         files = [file for file in files if not _NOT_TEXT.search(str(file))]
         _refuse_mixed_splits(folder, {str(file).partition("/")[0] for file in files})
     return files
+
+
+def numbered_lines(file: TableFile) -> Generator[tuple[int, str], None, None]:
+    """Yield the lines that are not blank, with their numbers."""
+    with file.open_text() as stream:
+        for number, line in enumerate(iter(lambda: stream.readline(_LONGEST_TEXT + 1), ""), 1):
+            if len(line) > _LONGEST_TEXT:
+                raise DataError(f"{file} line {number} is past the limit of {_LONGEST_TEXT:,} characters.")
+            if not line.isspace():
+                yield number, line
 
 
 def read_lines(files: Iterable[TableFile], pattern: str) -> Table:
@@ -67,26 +84,28 @@ def read_lines(files: Iterable[TableFile], pattern: str) -> Table:
         raise DataError(f"line_pattern={pattern!r} must name its columns, as in '(?P<label>\\S+) (?P<text>.*)'.")
     rows, places = [], Places()
     for file in files:
-        with file.open_text() as stream:
-            for number, line in enumerate(stream, 1):
-                if line := line.strip():
-                    places.append(f"{file} line {number}")
-                    if not (match := compiled.fullmatch(line)):
-                        raise DataError(f"{places[-1]} does not match line_pattern={pattern!r}: {line[:80]!r}")
-                    rows.append(match.groupdict())
+        for number, line in numbered_lines(file):
+            places.append(f"{file} line {number}")
+            if not (match := compiled.fullmatch(line.strip())):
+                raise DataError(f"{places[-1]} does not match line_pattern={pattern!r}: {line.strip()[:80]!r}")
+            rows.append(match.groupdict())
     arrow = pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(compiled.groupindex, pa.string())))
     return Table(arrow, [Run(places, 0, len(rows), "point")])
 
 
 def read_documents(folder: Location, encoding: str | None) -> Documents | None:
     """Return a folder's files, or ``None`` if they are tables. Beside folders for classes, loose files are left out."""
-    names = [entry.name for entry in folder.walk() if not _NOT_TEXT.search(entry.name)]
-    tables = [name for name in names if (suffix := suffixes(name)[0][1:]) != "txt" and suffix in FORMATS]
-    if 2 * len(tables) >= len(names):
+    sizes = {entry.name: entry.size for entry in folder.walk() if not _NOT_TEXT.search(entry.name)}
+    tables = [name for name in sizes if (suffix := suffixes(name)[0][1:]) != "txt" and suffix in FORMATS]
+    if 2 * len(tables) >= len(sizes):
         return None
-    names = [name for name in names if "/" in name] or names
-    labels = [name.partition("/")[0] for name in names]
-    _refuse_mixed_splits(folder, set(labels))
+    labels = _classes_of(list(sizes))
+    names = list(labels or sizes)
+    _refuse_mixed_splits(folder, set(labels.values()) or set(names))
+    if sizes[largest := max(names, key=sizes.__getitem__)] > _LONGEST_TEXT:
+        raise DataError(f"{largest} in {folder} is past the limit of {_LONGEST_TEXT:,} bytes for one text.")
+    if (total := sum(sizes[name] for name in names)) > free_memory():
+        raise DataError(f"{folder} holds {total:,} bytes of text, which is more than the free memory.")
     codec, texts = ReadOptions.of(encoding, None, None).encoding, []
     for name, content in zip(names, concurrently(folder.read, names, threads=not folder.is_local), strict=True):
         try:
@@ -96,8 +115,19 @@ def read_documents(folder: Location, encoding: str | None) -> Documents | None:
                 f"{name} in {folder} is not {encoding or 'UTF-8'} text ({error}). Remove it, or pass the files' "
                 "encoding, such as encoding='latin-1'."
             ) from None
-    columns = {"text": pa.array(texts, pa.string()), "file": names} | ({"label": labels} if "/" in names[0] else {})
+    columns = {"text": pa.array(texts, pa.string()), "file": names} | ({"label": [*labels.values()]} if labels else {})
     return Documents(pa.table(columns), [Run(Places(names), 0, len(names), "point")])
+
+
+def _classes_of(names: list[str]) -> dict[str, str]:
+    """Return the class of each file in a class's folder. Those may lie inside another, as they do in most archives."""
+    nested = [name for name in names if "/" in name]
+    if 2 * len(nested) < len(names):
+        return {}
+    top = posixpath.commonpath(list(map(posixpath.dirname, nested)))
+    below = {name: name[len(top) :].lstrip("/") for name in nested}
+    classes = {name: rest.partition("/")[0] for name, rest in below.items() if "/" in rest}
+    return classes if len(set(classes.values())) > 1 else dict.fromkeys(nested, posixpath.basename(top))
 
 
 def _refuse_mixed_splits(folder: Location, names: set[str]) -> None:

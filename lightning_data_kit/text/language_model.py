@@ -15,6 +15,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids, Order, Pick, Span, listed
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.splits import part_ends
+from lightning_data_kit.storage.tables.files import suffixes
 from lightning_data_kit.text.assemblers import Sample, stacked
 from lightning_data_kit.text.base import TokenDataModule
 from lightning_data_kit.text.batches import LanguageModelBatch
@@ -81,7 +82,10 @@ class LanguageModelDataModule(TokenDataModule):
 
     def read(self, data: Any) -> Any:
         """Return the files. A subclass may return or yield a string for each document."""
-        return text_files(data, self.encoding, self.storage_options)
+        files = text_files(data, self.encoding, self.storage_options)
+        if tables := [file for file in files if suffixes(str(file))[0] in (".jsonl", ".ndjson", ".parquet")]:
+            raise DataError(f"{tables[0]} holds records, not plain text. Override read to yield the text of each.")
+        return files
 
     def collate(self, samples: list[Sample]) -> Any:
         """Return the samples, dicts of ``id``, ``inputs`` and ``targets``, as a `LanguageModelBatch`."""

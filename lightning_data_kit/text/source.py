@@ -50,6 +50,11 @@ class Texts:
         how: tuple[Tokenizer, Framing, bool],
     ) -> None:
         self._table, self.target, self._how = table, [table.find(name) for name in target], how
+        if lists := [name for name in (*text, *target) if pa.types.is_nested(table.column(name).type)]:
+            raise DataError(
+                f"Column {lists[0]!r} holds lists or records. Join a text's tokens with spaces, and give each of "
+                "several labels a column of 0 and 1."
+            )
         self.rows = np.arange(len(table))
         skipped = {label_of(label) for label in skip}
         for name in self.target if skipped else ():
@@ -182,7 +187,7 @@ class _Columns(Mapping[str, pd.Series]):
 
 def label_of(value: Any) -> str:
     """Spell a label in one way, whether a file has 1 or 1.0."""
-    text = "" if value is None else str(value).strip()
+    text = "" if value is None else unicodedata.normalize("NFC", str(value).strip())
     return (
         whole[1] if (whole := _WHOLE.fullmatch(text)) else text.lower() if text.title() in ("True", "False") else text
     )

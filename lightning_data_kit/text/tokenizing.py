@@ -18,6 +18,7 @@ from lightning_data_kit.text.vocab import UNK, Vocab
 
 SEP = "<sep>"
 
+_LONGEST_REMEMBERED = 16  # characters in a word, on average
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # and kana: written without spaces
 
 
@@ -110,7 +111,7 @@ class Function(Tokenizer):
                 tokens = self._function(text)
                 if isinstance(tokens, str) or hasattr(tokens, "keys"):
                     raise TypeError(f"it must return a list of tokens, not a {type(tokens).__name__}")
-                codes.extend(map(code, tokens))
+                codes.extend(map(code, tokens.tolist() if hasattr(tokens, "tolist") else tokens))
             except Exception as error:
                 raise DataError(f"The tokenizer failed on {text[:80]!r}: {error}") from error
             ends.append(len(codes))
@@ -123,12 +124,16 @@ def simple_tokenize(text: str) -> list[str]:
     Words keep inner apostrophes, markers such as ``<unk>`` stay whole, ``<br />`` is a space, and each Chinese or
     Japanese character is a token.
     """
-    return list(itertools.chain.from_iterable(map(_pieces, text.replace("<br />", " ").split())))
+    chunks = text.replace("<br />", " ").split()
+    are_words = len(text) <= _LONGEST_REMEMBERED * len(chunks)  # remembering text without spaces would fill memory
+    return list(itertools.chain.from_iterable(map(_remembered_pieces if are_words else _pieces, chunks)))
 
 
-@functools.lru_cache(1 << 17)
 def _pieces(chunk: str) -> list[str]:
     return _token_pattern().findall(unicodedata.normalize("NFC", chunk).lower().replace("\u2019", "'"))
+
+
+_remembered_pieces = functools.lru_cache(1 << 17)(_pieces)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Word vectors in the text format of GloVe, word2vec and fastText."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Sequence
@@ -12,9 +13,10 @@ from numpy.typing import NDArray
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.storage.tables.files import suffixes
-from lightning_data_kit.text.files import text_files
+from lightning_data_kit.text.files import numbered_lines, text_files
 
-_HEADER = re.compile(r"\s*\d+\s+(\d+)\s*")  # word2vec's count of words and dimensions
+_MOST_DIMENSIONS = 1 << 14
+_HEADER = re.compile(r"\s*\d+\s+(\d{1,18})\s*")  # word2vec's count of words and dimensions
 _WORD = re.compile(r"[^ \t]*")  # other white space, such as a no-break space, can be part of a word
 
 
@@ -27,11 +29,12 @@ def read_vectors(
         raise DataError(f"{file} is not one text file of vectors. Name one, saved with binary=False.")
     wanted = {token: row for row, token in enumerate(tokens)}
     found = np.zeros(len(tokens), bool)
-    with file.open_text() as stream:
-        lines = ((number, line) for number, line in enumerate(stream, 1) if not line.isspace())
+    with contextlib.closing(numbered_lines(file)) as lines:
         first = next(lines, (1, ""))
         header = _HEADER.fullmatch(first[1])
         size = int(header[1]) if header else len(first[1].split()) - 1
+        if size > _MOST_DIMENSIONS:
+            raise DataError(f"{file} has vectors of {size:,} numbers, past the limit of {_MOST_DIMENSIONS:,}.")
         matrix = np.zeros((len(tokens), max(size, 0)), np.float32)
         for number, line in lines if header else itertools.chain([first], lines):
             word = _WORD.match(line)[0]  # type: ignore[index]

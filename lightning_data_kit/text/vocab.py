@@ -148,7 +148,7 @@ class Vocab:
             pad, unk = (None if saved[name] is None else tokens[saved[name]] for name in ("pad_id", "unk_id"))
             vocab = cls.from_tokens(tokens, pad=pad, unk=unk)
             vocab.freqs = +Counter(dict(zip(tokens, saved["counts"], strict=True)))
-        except (ValueError, LookupError, TypeError) as error:
+        except (ValueError, LookupError, TypeError, RecursionError) as error:
             raise DataError(f"This is not a vocabulary as Vocab.save writes it: {error}.") from None
         return vocab
 

@@ -1,9 +1,12 @@
 import functools
 import shutil
 
+import datasets
+import pandas as pd
 import pytest
+import torch
 
-from lightning_data_kit import DataError, LanguageModelDataModule, TextDataModule
+from lightning_data_kit import DataError, LanguageModelDataModule, TextDataModule, Vocab
 from tests.servers import http_server
 
 TREC = r"(?P<label>\w+):\w+ (?P<text>.*)"
@@ -68,6 +71,66 @@ def test_archives_are_read_in_place(imdb, served, protocol, kind, remote):
         assert contents(TextDataModule(f"{protocol}://imdb/{inner}::{archive}", "text", "label", val=None)) == REVIEWS
     module = LanguageModelDataModule(f"{protocol}://imdb/corpus.txt::{archive}", 3, val=None)
     assert module.vocab.decode(module.batch_at(0, 0).targets[0]) == ["b", "c", "<eos>"]
+
+
+@pytest.mark.parametrize("kind", ["zip", "gztar"])
+def test_an_archive_is_the_folder_that_it_holds(imdb, tmp_path, kind):
+    def packed(root, inner):
+        return shutil.make_archive(str(tmp_path / f"{root.name}-{inner}-packed"), kind, root, inner)
+
+    for archive in (packed(imdb, "train"), packed(imdb / "train", ".")):
+        module = TextDataModule(archive, val=packed(imdb, "test"))
+        assert (contents(module), contents(module, "val")) == (REVIEWS, [("fine", 1)])
+    with pytest.raises(DataError, match="holds several splits: test, train"):
+        TextDataModule(packed(tmp_path, "imdb")).setup()
+    (parts := tmp_path / "parts").mkdir()
+    for name, row in {"a.csv": "bad,neg", "b.csv": "good,pos"}.items():
+        (parts / name).write_text(f"text,label\n{row}\n")
+        assert contents(TextDataModule(packed(parts, "."), "text", "label", val=None))[-1][0] == row[:-4]
+        assert LanguageModelDataModule(packed(parts, "."), 3, val=None).vocab.freqs[row[:-4]] == 1
+
+
+def test_tables_in_txt_files_are_not_taken_for_texts(tmp_path):
+    (tmp_path / "rows.txt").write_text("text\tlabel\nbad\tneg\ngood\tpos\n")
+    with pytest.raises(DataError, match="no folder for each class"):
+        TextDataModule(tmp_path, "text", "label").setup()
+    module = TextDataModule(tmp_path, "text", "label", val=None, read_options={"format": "csv"})
+    assert contents(module) == [("bad", 0), ("good", 1)]
+
+
+def test_an_accent_is_one_however_it_is_composed():
+    module = TextDataModule({"text": ["a", "b"], "label": ["n\u00e9g", "ne\u0301g"]}, "text", "label", val=None)
+    assert module.classes == ["n\u00e9g"]
+
+
+def test_rows_in_memory():
+    rows = [{"text": text, "label": label} for text, label in REVIEWS]
+    for data in (rows, datasets.Dataset.from_list(rows[::-1]).select([3, 2, 1, 0])):
+        assert contents(TextDataModule(data, "text", "label", val=None)) == REVIEWS
+    module = TextDataModule(rows, "text", val=None, tokenizer=lambda text: torch.tensor([len(text)]), vocab=9)
+    assert module.encode(["four"]).tokens.tolist() == [[4]]
+
+
+def test_lists_and_records_are_not_read_as_their_json(tmp_path):
+    (path := tmp_path / "rows.jsonl").write_text('{"words": ["a", "b"], "text": "a b", "tags": [0, 1]}\n' * 9)
+    for text, target, refused in (("words", None, "words"), ("text", "tags", "tags")):
+        with pytest.raises(DataError, match=f"'{refused}' holds lists"):
+            TextDataModule(pd.read_json(path, lines=True), text, target).setup()
+    with pytest.raises(DataError, match=r"rows\.jsonl holds records"):
+        LanguageModelDataModule(path, 4).setup()
+
+
+def test_input_past_the_limits_is_refused(imdb, monkeypatch):
+    monkeypatch.setattr("lightning_data_kit.text.files._LONGEST_TEXT", 7)
+    with pytest.raises(DataError, match=r"0_0\.txt .* past the limit of 7 bytes"):
+        TextDataModule(imdb / "train").setup()
+    with pytest.raises(DataError, match="line 1 is past the limit of 7 characters"):
+        TextDataModule(imdb / "train/unsup/0_0.txt", line_pattern="(?P<text>.*)").setup()
+    (imdb / "vectors.txt").write_text("1 99999")
+    with pytest.raises(DataError, match="vectors of 99,999 numbers, past the limit"):
+        Vocab(["a"]).vectors(imdb / "vectors.txt")
+    with pytest.raises(DataError, match="not a vocabulary"):
+        Vocab.loads("[" * 100_000)
 
 
 def test_a_folder_of_tables_is_one_table(tmp_path):

@@ -81,7 +81,7 @@ def test_a_corpus_is_tokenised_once_mapped_and_never_stale(counting, tmp_path, m
         LanguageModelDataModule, path := counting(50_000), 8, val=None, max_size=5, cache=tmp_path / "c"
     )
     expected = make().batch_at(0, 0).inputs
-    (stored,) = (tmp_path / "c").iterdir()
+    (stored,) = (tmp_path / "c").glob("*.tokens")
     assert stored.stat().st_size == 55_000 * 4
     with monkeypatch.context() as patch:
         patch.setattr(corpus, "Lexicon", None)

@@ -7,6 +7,7 @@ import http.server
 import io
 import json
 import lzma
+import shutil
 import threading
 import zipfile
 
@@ -82,6 +83,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(saved, how):
         (CLEAN.encode("utf-16"), "not UTF-8.*encoding=", {"encoding": "utf-16"}),
         (CLEAN.partition("\n")[2], "no header.*column_names", {"column_names": ["code", "price", "city"]}),
         (CLEAN + "Total,1234.25,\n", "line 5 looks like a totals row", {"read_options": {"skipfooter": 1}}),
+        (CLEAN + "code,price,city\n", "line 5 repeats the header", {"read_options": {"skiprows": [4]}}),
         (CLEAN.replace("city\n", "city\n,EUR,\n"), "(?s)line 2: 'EUR'.*units", {"read_options": {"skiprows": [1]}}),
         (CLEAN.replace("12,", "% checked\n12,"), "line 4 does not fit", {"read_options": {"comment": "%"}}),
     ],
@@ -116,6 +118,32 @@ def test_a_number_that_reads_two_ways_is_not_guessed(saved, content, decimal, va
 def test_a_broken_file_is_refused(saved, content, message):
     with pytest.raises(DataError, match=message):
         read_table(saved(content))
+
+
+@pytest.mark.parametrize(
+    ("content", "values"),
+    [
+        ("ip,a\n192.168.100.200,1.234\n", [1.234]),
+        ('tags,a\n"1,2",1.234\n"3,4",0.5\n', [1.234, 0.5]),
+        ("lat;a\n52.5200;1,5\n48.1372;1.234\n", [1.5, 1234]),
+        ('b,a\nx,"1,23,456.5"\n', [123456.5]),
+    ],
+)
+def test_other_columns_do_not_mislead_about_the_decimal_mark(saved, content, values):
+    assert read_table(saved(content)).numbers("a").tolist() == values
+
+
+@pytest.mark.parametrize("label", ["", "Total (all rows)", "合計"])
+@pytest.mark.parametrize("rows", [5, 300])
+def test_a_row_of_sums_is_noticed_under_any_name(saved, label, rows):
+    text = "shop,sold,price\n" + "a,2,1.5\n" * rows
+    with pytest.raises(DataError, match=f"line {rows + 2} looks like a totals row"):
+        read_table(saved(f"{text}{label},{2 * rows},{1.5 * rows}\n"))
+    assert len(read_table(saved(f"{text}{label},{2 * rows},7\n"))) == rows + 1
+
+
+def test_a_long_cell_is_read(saved):
+    assert len(read_table(saved(f'a,b\n"x; {"y" * 200_000}",1\nz,2\n')).text("a")[0].as_py()) == 200_003
 
 
 def test_lines_are_true_despite_titles_blank_rows_and_quoted_newlines(saved):
@@ -229,6 +257,29 @@ def test_many_files_are_one_table(saved, tmp_path):
         read_table(tmp_path / "absent.csv")
 
 
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+def test_an_archive_is_the_folder_that_it_holds(saved, tmp_path, kind):
+    def packed(folder):
+        return shutil.make_archive(tmp_path / folder, kind, tmp_path / folder)
+
+    saved(CLEAN, "one/adult.data")
+    assert_clean(read_table(packed("one")))
+    saved(CLEAN, "two/in/a.csv"), saved("Read me", "two/README.md"), FRAME.to_parquet(tmp_path / "two/in/b.parquet")
+    assert_clean(read_table(path := packed("two")), copies=2)
+    assert all(file.entry.version for file in TableData(path, None, ReadOptions()).files)
+
+
+def test_no_file_is_dropped_and_no_test_set_taken_in_silently(saved, tmp_path):
+    saved(CLEAN, "set/train.csv"), saved(CLEAN, "set/test.csv")
+    with pytest.raises(DataError, match="holds 2 files"):
+        read_table(shutil.make_archive(tmp_path / "set.csv", "zip", tmp_path / "set"))
+    for data in (tmp_path / "set", shutil.make_archive(tmp_path / "set", "zip", tmp_path / "set")):
+        with pytest.raises(DataError, match="several splits") as raised:
+            read_table(data)
+        assert_clean(read_table(str(raised.value).split("'")[1]))
+    assert_clean(read_table(tmp_path / "set/*.csv"), copies=2)
+
+
 def test_parts_are_cut_at_the_same_rows_however_the_files_are(saved):
     paths = [saved("n\n" + "".join(f"{n}\n" for n in range(k, k + 700)), f"{k}.csv") for k in range(0, 3500, 700)]
     parts = list(TableData(paths, None, ReadOptions()).parts(1024))
@@ -283,6 +334,15 @@ def test_urls(saved, tmp_path):
 def test_an_unknown_option_gets_a_suggestion(saved):
     with pytest.raises(DataError, match="Did you mean 'skiprows'"):
         read_table(saved(CLEAN), read_options={"skip_rows": 1})
+    with pytest.raises(DataError, match="from 0 up"):
+        read_table(saved(CLEAN), read_options={"skipfooter": -1})
+
+
+@pytest.mark.parametrize("count", [45355.5, 1709553600, 1709553600000])
+def test_days_of_a_spreadsheet_and_unix_time_are_dates_only_on_request(count):
+    assert not dates.looks_like_date(pa.array([str(count)])).any()
+    seconds, unread = dates.as_seconds(pa.array([count, 99999]), None)
+    assert (seconds[0], unread.tolist()) == (datetime.datetime(2024, 3, 4, 12, tzinfo=datetime.UTC).timestamp(), [1])
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,8 @@ _EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
 
 def _number_pattern(mark: str) -> str:
     other = "," if mark == "." else r"\."
-    grouped = rf"[1-9]\d{{0,2}}([{other} '\x{{a0}}\x{{202f}}]\d{{3}})+"
+    lakhs = r"(,\d\d)*" if mark == "." else ""
+    grouped = rf"[1-9]\d{{0,2}}{lakhs}([{other} '\x{{a0}}\x{{202f}}]\d{{3}})+"
     return rf"^[+\x{{2212}}-]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
 
 
@@ -35,10 +36,12 @@ def is_text(kind: pa.DataType) -> bool:
 
 def column_of(values: Any) -> pa.Array:
     """Make an Arrow column of a list or Series. Values of mixed types become text."""
+    if isinstance(getattr(getattr(values, "dtype", None), "categories", None), pd.IntervalIndex):  # of pandas.cut
+        values = values.cat.rename_categories(str)
     try:
         return pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):
-        return pa.array(map(cell_text, values), pa.string())
+    except (pa.ArrowException, OverflowError, TypeError, UnicodeError):  # the last for half of a surrogate pair
+        return pa.array((text and text.encode(errors="replace") for text in map(cell_text, values)), pa.string())
 
 
 def cell_text(value: Any) -> str | None:
@@ -93,11 +96,10 @@ def without(text: pa.Array, markers: Sequence[str], *, gap_words: bool = False) 
     return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(GAP_WORDS)), _NULL, text) if gap_words else text
 
 
-def decimal_mark(text: pa.Array, default: Decimal) -> Decimal:
-    """Return the mark that most of the cells show which can be read in only one way."""
+def marks_shown(text: pa.Array) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Tell which cells are numbers only with a decimal point, and which only with a decimal comma."""
     point, comma = (matching(text, _number_pattern(mark)) for mark in ".,")
-    points, commas = np.count_nonzero(point & ~comma), np.count_nonzero(comma & ~point)
-    return "," if commas > points else "." if points else default
+    return point & ~comma, comma & ~point
 
 
 def looks_numeric(text: pa.Array) -> NDArray[np.bool_]:
@@ -147,7 +149,9 @@ def as_numbers(
 def _written_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
     """Read numbers with grouped digits or a decimal comma. What cannot be read, or can in two ways, becomes null."""
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
-    decimal = decimal if decimal in (".", ",") else decimal_mark(text, decimal)
+    if decimal not in (".", ","):
+        points, commas = map(np.count_nonzero, marks_shown(text))
+        decimal = "," if commas > points else "." if points else decimal
     mark = "," if decimal == "," else "."
     readable = matching(text, _number_pattern(mark) + r"|^[+-]?(?i:inf|infinity)$")
     if decimal != mark:

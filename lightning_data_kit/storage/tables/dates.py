@@ -16,10 +16,15 @@ _MONTH = r"(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _TIME = r"(,?[T ] *\d{1,2}:\d\d.*)?$"
 _YEAR_LAST = r"^(\d{1,2})([./-])(\d{1,2})[./-](\d{4}|\d\d)\b"
 _DATE = (
-    rf"^((1[6-9]|2[0-2])\d\d[./-]\d\d?[./-]\d\d?|[0-3]?\d[./-][0-3]?\d[./-]\d{{4}}|[0-3]?\d/[0-3]?\d/\d\d"
+    rf"^(((1[6-9]|2[0-2])\d\d|9999)[./-]\d\d?[./-]\d\d?|[0-3]?\d[./-][0-3]?\d[./-]\d{{4}}|[0-3]?\d/[0-3]?\d/\d\d"
     rf"|[0-3]\d\.[0-3]\d\.\d\d|\d\d?[ -]{_MONTH}[ -](\d\d){{1,2}}|{_MONTH} \d\d?,? \d{{4}}){_TIME}"
 )
 _SHORT = rf"^(\d{{4}}([./-]?\d\d){{0,2}}|{_MONTH} \d{{4}}|\d{{4}}-{_MONTH}-\d\d?){_TIME}"  # dates only on request
+_COUNTS = {  # a pattern for each way to count time: its day or second 0 of 1970, and the seconds in its unit
+    r"^[2-5]\d{4}(\.\d+)?$": (25_569, 86_400),  # a spreadsheet's days, from 1954 to 2064
+    r"^(9|1[0-8])\d{8}(\.\d+)?$": (0, 1),  # Unix time, from 1998 to 2030
+    r"^(9|1[0-8])\d{11}$": (0, 0.001),
+}
 _NO_SUCH_MONTH = r"^\d{4}[./-]?(1[3-9]|[2-9]\d)"
 
 
@@ -72,4 +77,7 @@ def _parsed(text: pa.Array, dayfirst: bool | None) -> pa.Array:
         found = pd.to_datetime(left, format=form, errors="coerce", utc=True).dropna()
         moments[found.index] = found.dt.tz_localize(None).to_numpy()
         left = left.drop(found.index)
+    for pattern, (origin, unit) in _COUNTS.items():
+        rows = cells.matching(text, pattern) & np.isnat(moments)
+        moments[rows] = np.rint((np.asarray(text.filter(rows).cast(pa.float64())) - origin) * unit).astype("M8[s]")
     return pa.array(moments, from_pandas=True)

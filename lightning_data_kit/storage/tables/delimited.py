@@ -17,7 +17,7 @@ from clevercsv.consistency import ConsistencyDetector
 from clevercsv.dialect import SimpleDialect
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.tables import cells, limits
 from lightning_data_kit.storage.tables.files import RowFile, suffixes
 from lightning_data_kit.storage.tables.layout import Row
 
@@ -26,8 +26,12 @@ _SAMPLE_LINES = 40
 _SAMPLE_CHARACTERS = 1 << 15
 _BLOCK = 1 << 23
 _HINT = re.compile(r'"?sep=(.)"?[\r\n]')  # Excel's first line
+_SPACED_QUOTE = re.compile(r'" +(?=[,;|\t\r\n]|$)')
 
-csv.field_size_limit(max(csv.field_size_limit(), 2**31 - 1))
+
+def _csv_reader(lines: Iterable[str], **dialect: Any) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MOST_CHARACTERS))  # there is one for the whole process
+    return csv.reader(lines, **dialect)
 
 
 class DelimitedFile(RowFile):
@@ -35,26 +39,30 @@ class DelimitedFile(RowFile):
 
     @functools.cached_property
     def decimal(self) -> cells.Decimal:  # type: ignore[override]
-        return self.shown_decimal("unsure" if self._separator == ";" else "point")
+        return self.shown_decimal(
+            "unsure" if self._separator == ";" else "point", points_expected=self._separator == ","
+        )
 
     def rows(self) -> Generator[Row, None, None]:
         with self.open_text() as stream:
-            yield from self._parsed(stream)
+            yield from self._parsed(self.lines(stream))
 
     def blocks(self) -> Generator[pa.Table, None, None]:
         first = self.layout.first
         # The head, and so every skipped line, is read row by row.
         last = max([self.head[min(first, len(self.head) - 1)].line, *self.options.skipped_lines])
         with self.open_text() as stream:
-            yield self.block_of(itertools.islice(self._parsed(stream, stop=last), first, None))
-            while text := stream.read(_BLOCK) + stream.readline():
-                block = self._regular(text)
-                yield self._irregular(text, stream) if block is None else block
+            lines = self.lines(stream)
+            yield self.block_of(itertools.islice(self._parsed(lines, stop=last), first, None))
+            while text := stream.read(_BLOCK) + next(lines, ""):
+                if not text.isspace():
+                    block = self._regular(text)
+                    yield self._irregular(text, lines) if block is None else block
 
     @functools.cached_property
     def _sample(self) -> list[str]:
         with self.open_text() as stream:
-            lines = (line for line in stream if not line.isspace())
+            lines = (line[:_SAMPLE_CHARACTERS] for line in self.lines(stream) if not line.isspace())
             return list(itertools.islice(lines, _SAMPLE_LINES + len(self.options.skipped_lines)))
 
     @functools.cached_property
@@ -95,14 +103,14 @@ class DelimitedFile(RowFile):
             if not any('"' in text for text in iter(functools.partial(stream.read, _BLOCK), "")):
                 return ""
         with self.open_text() as stream, contextlib.suppress(csv.Error):
-            for row in csv.reader(stream, delimiter="\t", strict=True):
+            for row in _csv_reader(self.lines(stream), delimiter="\t", strict=True):
                 if any("\n" in cell and cell.count("\t") >= max(len(row) - 1, 1) for cell in row):
                     return ""  # two stray quotes have swallowed the rows between them
             return '"'
         return ""
 
     def _reader(self, lines: Iterable[str], strict: bool = False) -> Any:
-        return csv.reader(
+        return _csv_reader(
             lines,
             delimiter=self._separator,
             quotechar=self._quote or None,
@@ -125,23 +133,21 @@ class DelimitedFile(RowFile):
                 yield record[-1]
 
         reader = self._reader(noted())
-        for row in reader:
-            line = reader.line_num - len(record) + 1
-            if len(record) > 1:
-                self._check_quotes(record, line)
-            record.clear()
-            if any(row := [cell.strip() for cell in row]):
-                yield Row(line, row)
-            if reader.line_num >= stop:
-                return
-
-    def _check_quotes(self, record: list[str], line: int) -> None:
         try:
-            list(self._reader((re.sub(r'" +(?=[,;|\t\r\n]|$)', '"', text) for text in record), strict=True))
+            for row in reader:
+                line = reader.line_num - len(record) + 1
+                if len(record) > 1:
+                    list(self._reader((_SPACED_QUOTE.sub('"', text) for text in record), strict=True))
+                record.clear()
+                limits.check_columns(len(row), self)
+                if any(row := [cell.strip() for cell in row]):
+                    yield Row(line, row)
+                if reader.line_num >= stop:
+                    return
         except csv.Error:
             raise DataError(
-                f"{self} line {line} opens a quote that is not closed properly. Mend it, or pass "
-                "read_options={'quotechar': ''} if the file has no quoting, or {'escapechar': '\\\\'}."
+                f"{self} line {reader.line_num - len(record) + 1} opens a quote that is not closed properly. Mend it, "
+                "or pass read_options={'quotechar': ''} if the file has no quoting, or {'escapechar': '\\\\'}."
             ) from None
 
     def _irregular(self, text: str, rest: Iterable[str]) -> pa.Table:
@@ -162,7 +168,7 @@ class DelimitedFile(RowFile):
         careful = any(mark and mark in text for mark in (options.comment, options.escapechar))
         if careful or separator == " " or not separator.isascii():
             return None
-        if quoted and re.search(rf" {re.escape(quote)}", text) and re.search(rf"(?m)(^|[{separator}]) +{quote}", text):
+        if quoted and f" {quote}" in text and re.search(rf"(?m)(^|{re.escape(separator)}) +{re.escape(quote)}", text):
             return None
         places = [str(place) for place in range(max(len(self.head[-1].cells), columns[-1] + 1))]
         try:

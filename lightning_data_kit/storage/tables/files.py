@@ -16,8 +16,8 @@ import fsspec.compression
 import pyarrow as pa
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage.files import Entry, Location, redact
-from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.files import Entry, Location, is_hidden, redact
+from lightning_data_kit.storage.tables import cells, limits
 from lightning_data_kit.storage.tables.layout import Layout, Row, find_layout, top_row
 from lightning_data_kit.storage.tables.options import ReadOptions
 
@@ -25,6 +25,8 @@ COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip", ".zst"
 CELLS_AT_ONCE = 1 << 20
 
 _HEAD_ROWS = 100
+# zipfile raises a RuntimeError for a password or a method that it lacks.
+_UNREADABLE = (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
 
 
 def suffixes(path: str) -> tuple[str, str]:
@@ -42,8 +44,6 @@ class TableFile(ABC):
     """
 
     decimal: cells.Decimal = "point"
-    has_footer = False
-    """Whether people write totals below such files."""
 
     def __init__(self, location: Location, entry: Entry, options: ReadOptions, label: str) -> None:
         self.location, self.entry, self.options, self._label = location, entry, options, label
@@ -71,17 +71,15 @@ class TableFile(ABC):
         streamed = "http" in fs.protocol and not seekable and codec != "zip"  # not every server answers ranges
         try:
             with fs.open(self.entry.name, "rb", **({"block_size": 0} if streamed else {})) as file:
-                if codec in ("zstd", "lz4"):
-                    file = pa.input_stream(file, compression=codec)
-                elif codec:
-                    file = fsspec.compression.compr[codec](file, mode="r")
+                if codec:
+                    file = io.BufferedReader(limits.Unpacking(self._unpacked(file, codec), file, self))
                 yield io.BytesIO(file.read()) if codec and seekable else file
         except UnicodeError as error:
             raise DataError(
                 f"{self} is not {self.options.encoding.removesuffix('-sig').upper()} text ({error}). Pass its "
                 "encoding, such as encoding='cp1252' or encoding='utf-16'."
             ) from None
-        except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException) as error:
+        except _UNREADABLE as error:
             raise DataError(f"Could not read {self}: {redact(str(error))}") from None
 
     @contextlib.contextmanager
@@ -90,11 +88,30 @@ class TableFile(ABC):
         with self.open(seekable=False) as file:
             yield io.TextIOWrapper(file, self.options.encoding, newline="")
 
+    def lines(self, stream: IO[str]) -> Iterator[str]:
+        """Yield the next lines of the open file, and read no further than each."""
+        blank = 0
+        while line := stream.readline(limits.MOST_CHARACTERS + 1):
+            if len(line) > limits.MOST_CHARACTERS:
+                raise DataError(f"{self} has a line of over {limits.MOST_CHARACTERS:,} characters, the limit.")
+            if (blank := blank + 1 if line.isspace() else 0) > limits.MOST_BLANK_LINES:
+                raise DataError(f"{self} has a run of over {limits.MOST_BLANK_LINES:,} blank lines, the limit.")
+            yield line
+
+    def _unpacked(self, file: IO[bytes], codec: str) -> Any:
+        if codec in ("zstd", "lz4"):
+            return pa.input_stream(file, compression=codec)
+        if codec != "zip":
+            return fsspec.compression.compr[codec](file, mode="r")
+        archive = zipfile.ZipFile(file)
+        names = [name for name in archive.namelist() if name[-1:] != "/" and not any(map(is_hidden, name.split("/")))]
+        if len(names) != 1:
+            raise DataError(f"{self} holds {len(names)} files. Name one, as in 'zip://train.csv::{self}'.")
+        return archive.open(names[0])
+
 
 class RowFile(TableFile):
     """A file of rows of text, with perhaps a title and a header above them."""
-
-    has_footer = True
 
     @abstractmethod
     def rows(self) -> Generator[Row, None, None]:
@@ -124,10 +141,19 @@ class RowFile(TableFile):
     def blocks(self) -> Generator[pa.Table, None, None]:
         yield self.block_of(itertools.islice(self.rows(), self.layout.first, None))
 
-    def shown_decimal(self, default: cells.Decimal) -> Any:
-        """Return the decimal mark that is given, or else the one that the first rows show."""
+    def shown_decimal(self, default: cells.Decimal, *, points_expected: bool = False) -> Any:
+        """Return the decimal mark that is given, or else the one that the first rows agree on.
+
+        Args:
+            points_expected: Only a cell with a comma speaks for a decimal comma, and 192.168.100.200 does not.
+        """
         text = pa.array([cell for row in self.head for cell in row.cells], pa.string())
-        return self.options.decimal or cells.decimal_mark(text, default)
+        points, commas = cells.marks_shown(text)
+        if points_expected:
+            commas &= cells.matching(text, ",")
+        if points.any() and commas.any():  # each column must show its own
+            return self.options.decimal or ("point" if points_expected else "unsure")
+        return self.options.decimal or ("," if commas.any() else "." if points.any() else default)
 
     def block_of(self, rows: Iterable[Row]) -> pa.Table:
         """Make columns of rows."""

@@ -3,9 +3,11 @@
 import contextlib
 import datetime
 import functools
+import io
 import itertools
 import json
 import re
+import zipfile
 from collections.abc import Generator, Iterable
 from typing import Any
 from urllib.parse import unquote
@@ -15,12 +17,10 @@ import pyarrow.parquet
 from python_calamine import CalamineError, CalamineWorkbook
 
 from lightning_data_kit.errors import DataError, suggestion
-from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.tables import cells, limits
 from lightning_data_kit.storage.tables.delimited import DelimitedFile
 from lightning_data_kit.storage.tables.files import CELLS_AT_ONCE, RowFile, TableFile
 from lightning_data_kit.storage.tables.layout import Row
-
-_RECORDS_AT_ONCE = 1 << 15
 
 
 class ParquetFile(TableFile):
@@ -31,13 +31,15 @@ class ParquetFile(TableFile):
         partitions = re.findall(r"([^/=]+)=([^/]*)(?=/)", below)
         with self.open() as file:
             parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
-            schema = parquet.schema_arrow
+            schema, groups = parquet.schema_arrow, map(parquet.metadata.row_group, range(parquet.num_row_groups))
+            limits.check_expansion(sum(group.total_byte_size for group in groups), file.seek(0, io.SEEK_END), self)
             batches = parquet.iter_batches(max(CELLS_AT_ONCE // max(len(schema), 1), 1024))
             for block in itertools.chain([schema.empty_table()], map(pa.table, batches)):
                 for key, value in partitions:
                     if key not in block.column_names:
                         cell = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
                         block = block.append_column(key, pa.repeat(pa.scalar(cell, pa.string()), len(block)))
+                block.validate(full=True)
                 yield block
 
 
@@ -48,7 +50,9 @@ class ArrowFile(TableFile):
         with self.open() as file:
             reader = pa.ipc.open_file(file)
             yield reader.schema.empty_table()
-            yield from (pa.table(reader.get_batch(index)) for index in range(reader.num_record_batches))
+            for batch in map(reader.get_batch, range(reader.num_record_batches)):
+                batch.validate(full=True)  # Arrow trusts a file's offsets
+                yield pa.table(batch)
 
 
 class JsonFile(TableFile):
@@ -56,31 +60,58 @@ class JsonFile(TableFile):
 
     def blocks(self) -> Generator[pa.Table, None, None]:
         with contextlib.closing(self._records()) as records:
-            if not (some := list(itertools.islice(records, _RECORDS_AT_ONCE))):
+            if not (some := _some(records)):
                 raise DataError(f"{self} is empty.")
             while some:
-                keys = dict.fromkeys(key for _, record in some for key in record)
-                yield pa.table({key: cells.column_of([record.get(key) for _, record in some]) for key in keys})
-                some = list(itertools.islice(records, _RECORDS_AT_ONCE))
+                yield self._block(some)
+                some = _some(records)
 
     def where(self, row: int) -> str:
         with contextlib.closing(self._records()) as records:
             return f"{self} {next(itertools.islice(records, row, None))[0]}"
 
+    def _block(self, records: list[dict[str, Any]]) -> pa.Table:
+        keys = dict.fromkeys(itertools.chain.from_iterable(records))
+        if not keys or len(keys) * len(records) > limits.MOST_CELLS:
+            raise DataError(
+                f"{self} is not a table: {len(records):,} of its objects have {len(keys):,} different keys."
+            )
+        columns = [cells.column_of([record.get(key) for record in records]) for key in keys]
+        kinds = [column.type for column in columns]
+        for _ in range(limits.MOST_NESTING):
+            kinds = [kind.field(place).type for kind in kinds for place in range(kind.num_fields)]
+        if kinds:
+            raise DataError(f"{self} is nested over {limits.MOST_NESTING} levels deep, the limit.")
+        return pa.table(columns, [key.encode(errors="replace").decode() for key in keys])
+
     def _records(self) -> Generator[tuple[str, dict[str, Any]], None, None]:
         with self.open_text() as stream:
-            for number, line in enumerate(stream, 1):
+            is_array = stream.read(1 << 12).lstrip().startswith("[")
+        with self.open_text() as stream:
+            for number, line in enumerate([stream.read()] if is_array else self.lines(stream), 1):
                 if line.isspace():
                     continue
                 try:
-                    value = json.loads(line + stream.read() if line.lstrip().startswith("[") else line)
+                    value = json.loads(line.rstrip())
                 except json.JSONDecodeError as error:
                     raise DataError(f"{self} line {number + error.lineno - 1} is not JSON: {error.msg}.") from None
+                except (RecursionError, ValueError):
+                    raise DataError(f"{self} line {number} is nested too deep, or has an endless number.") from None
                 listed = ((f"item {index}", item) for index, item in enumerate(value))
-                for place, record in listed if isinstance(value, list) else [(f"line {number}", value)]:
+                for place, record in listed if is_array else [(f"line {number}", value)]:
                     if not isinstance(record, dict):
                         raise DataError(f"{self} {place} must be a JSON object with a key for each column.")
                     yield place, record
+
+
+def _some(records: Iterable[tuple[str, dict[str, Any]]]) -> list[dict[str, Any]]:
+    """Take the next objects, up to about as many cells as a block has."""
+    some, count = [], 0
+    for _, record in records:
+        some.append(record)
+        if (count := count + len(record) + 1) >= CELLS_AT_ONCE:
+            break
+    return some
 
 
 class SheetFile(RowFile):
@@ -100,6 +131,9 @@ class SheetFile(RowFile):
     @functools.cached_property
     def _values(self) -> Iterable[list[Any]]:
         with self.open() as file:
+            if zipfile.is_zipfile(file):
+                limits.check_workbook(file, self)
+            file.seek(0)
             try:
                 book = CalamineWorkbook.from_filelike(file)
                 names, wanted = book.sheet_names, self.options.sheet_name

@@ -1,5 +1,6 @@
 """Find the header among the first rows of a text file or sheet, and notice rows that are not data."""
 
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -7,6 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import cells
@@ -80,23 +83,38 @@ def find_layout(rows: Sequence[Row], options: ReadOptions, file: object) -> Layo
 
 
 def refuse_totals(table: Table) -> None:
-    """Refuse a last row that is a word like "Total" and numbers."""
+    """Refuse a last row that is a word like "Total" and numbers, or whose numbers are the sums of their columns."""
     if len(table) < 2:
         return
     last = table.slice(len(table) - 1, 1)
     filled = {name: cell for name, cell in last.arrow.to_pylist()[0].items() if cell}
-    if len(filled) < 2:
+    numbers = list(itertools.compress(filled, cells.looks_numeric(pa.array(filled.values(), pa.string()))))
+    if not numbers:
         return
     (name, label), *others = filled.items()
-    if (
-        _TOTAL.fullmatch(label)
-        and cells.looks_numeric(pa.array([cell for _, cell in others])).all()
-        and table.text(name).to_pylist().count(label) == 1
-    ):
+    named = _TOTAL.fullmatch(label) and len(numbers) == len(others) and table.text(name).to_pylist().count(label) == 1
+    telling = len(numbers) > 1 or len(filled) < len(table.names)  # one sum in a full row may be chance
+    if named or (telling and all(_ends_in_its_sum(table.try_numbers(name)[0]) for name in numbers)):
         raise DataError(
             f"{last.where(0)} looks like a totals row: it begins with {label!r}. Leave it out with "
             "read_options={'skipfooter': 1}, or keep it with 0."
         )
+
+
+def refuse_second_header(table: Table) -> None:
+    """Refuse a row that repeats the names, as files that were joined end to end do."""
+    rows = np.arange(len(table))
+    for name, column in zip(table.names, table.arrow.columns, strict=True):
+        if len(rows) and not name.startswith(UNNAMED):
+            column = column if len(rows) == len(table) else column.take(rows)
+            rows = rows[np.asarray(pc.equal(column, name).fill_null(False))]
+    if len(rows) and sum(not name.startswith(UNNAMED) for name in table.names) > 1:
+        raise DataError(f"{table.where(rows[0])} repeats the header. Remove it, or pass the files that were joined.")
+
+
+def _ends_in_its_sum(values: NDArray[np.float64]) -> bool:
+    above = values[:-1][np.isfinite(values[:-1])]
+    return bool(np.count_nonzero(above) > 3 and values[-1] and np.isclose(above.sum(), values[-1], 1e-4, 0))
 
 
 def _used(rows: Sequence[Row]) -> set[int]:

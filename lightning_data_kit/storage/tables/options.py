@@ -39,6 +39,10 @@ class ReadOptions:
                 isinstance(value, str | None) and len(value or "") < 2
             ):
                 raise DataError(f"read_options gives {name}={value!r}, which must be one character.")
+            if name in ("skiprows", "skipfooter") and value is not None:
+                counts = value if name == "skiprows" and isinstance(value, list | tuple | range) else [value]
+                if not all(isinstance(count, int) and count >= 0 for count in counts):
+                    raise DataError(f"read_options gives {name}={value!r}, which must count rows from 0 up.")
         if given.get("decimal") not in (None, ".", ","):
             raise DataError(f"read_options gives decimal={given['decimal']!r}, which must be '.' or ','.")
         if isinstance(column_names, str):

@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -13,14 +13,15 @@ import pyarrow as pa
 
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.storage.files import Entry, Location, entry, is_hidden, redact
-from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.tables import cells, limits
 from lightning_data_kit.storage.tables.delimited import DelimitedFile
-from lightning_data_kit.storage.tables.files import TableFile, suffixes
+from lightning_data_kit.storage.tables.files import RowFile, TableFile, suffixes
 from lightning_data_kit.storage.tables.formats import FORMATS, JsonFile
-from lightning_data_kit.storage.tables.layout import refuse_totals
+from lightning_data_kit.storage.tables.layout import refuse_second_header, refuse_totals
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.storage.tables.table import Run, Table, joined
 
+_SPLIT_WORD = re.compile(r"(?<![a-z=])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])", re.IGNORECASE)
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -126,6 +127,7 @@ def _exported(data: Any) -> pa.Table:
 
 def _named(arrow: pa.Table, origin: object) -> pa.Table:
     """Trim the names, and drop the index that pandas stores."""
+    limits.check_columns(arrow.num_columns, origin)
     names = [name.strip() for name in arrow.column_names]
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise DataError(f"{origin} has more than one column named {twice[0]!r}. Rename one, or pass column_names.")
@@ -139,10 +141,12 @@ def _without_footer(file: TableFile) -> Iterator[Table]:
     for arrow in file.blocks():
         held.append(Table(_named(arrow, file), [Run(file, first, len(arrow), file.decimal)]))
         first += len(arrow)
-        while sum(map(len, held[1:])) > (footer or 0) + 1:
+        if isinstance(file, RowFile):
+            refuse_second_header(held[-1])
+        while len(held) > 2 and sum(map(len, held[1:])) > (footer or 0) + 1:  # two hold all of a small file
             yield held.pop(0)
     last = joined(held)
-    if footer is None and file.has_footer:
+    if footer is None and isinstance(file, RowFile):
         refuse_totals(last)
     yield last.slice(0, max(len(last) - (footer or 0), 0))
 
@@ -167,6 +171,10 @@ def _files(location: Location, options: ReadOptions) -> list[TableFile]:
         raise DataError(f"read_options has no format {options.format!r}. {suggestion(options.format, FORMATS)}")
     try:
         entries = _entries(location, options)
+        if len(entries) == 1 and entries[0].name == location.path() and _is_archive(entries[0].name, options):
+            location, packed = Location.of_folder(location.url, location.options), entries[0]
+            entries = [found._replace(version=packed.version) for found in _entries(location, options)]
+            limits.check_expansion(sum(found.size for found in entries), packed.size, location)
     except OSError as error:
         raise DataError(f"Could not read {location}: {redact(str(error))}") from None
     if not entries:
@@ -180,21 +188,36 @@ def _files(location: Location, options: ReadOptions) -> list[TableFile]:
     ]
 
 
+def _is_archive(name: str, options: ReadOptions) -> bool:
+    """Tell whether a file is a folder of tables, and not one compressed table like ``train.csv.zip``."""
+    inner, outer = suffixes(name)
+    return inner in (".tar", ".tgz") or (outer == ".zip" and not options.format and inner[1:] not in FORMATS)
+
+
 def _entries(location: Location, options: ReadOptions) -> list[Entry]:
     """List the files by their whole paths, without those that programs leave beside them."""
     fs, path = location.connect()
-    if fs.isfile(path):
+    if path and fs.isfile(path):
         return [entry(path, fs.info(path))]
-    if fs.isdir(path):
-        return [
-            found._replace(name=location.path(found.name))
-            for found in location.walk()
-            if not any(part.startswith(("_", "~$")) for part in found.name.split("/"))
-            and (options.format or suffixes(found.name)[0][1:] in FORMATS)
-        ]
+    if location.is_folder():
+        files = [it for it in location.walk() if not any(part.startswith(("_", "~$")) for part in it.name.split("/"))]
+        if not options.format and (path or len(files) > 1):  # an archive's only file may have any name
+            files = [found for found in files if suffixes(found.name)[0][1:] in FORMATS]
+            refuse_mixed_splits(location, [found.name for found in files])
+        return [found._replace(name=location.path(found.name)) for found in files]
     matches = fs.glob(path, detail=True) if glob.has_magic(path) else {}
     return sorted(
         entry(name, info)
         for name, info in matches.items()
         if info["type"] != "directory" and not is_hidden(base := posixpath.basename(name)) and base != "_SUCCESS"
     )
+
+
+def refuse_mixed_splits(folder: Location, names: Collection[str]) -> None:
+    """Refuse a dataset's top folder, given the names in it, because training would take in its test set."""
+    marked = [(match[1].lower(), name) for name in sorted(names) if (match := _SPLIT_WORD.search(name))]
+    if "train" in (splits := dict(marked)) and len(splits) > 1 and 2 * len(marked) >= len(names):
+        raise DataError(
+            f"{folder} holds several splits: {', '.join(splits.values())}. Pass the one to train on, as in "
+            f"'{folder.at(folder.path(splits['train']))}', as the data, and the others as val= and test=."
+        )

@@ -33,7 +33,7 @@ class Kind(NamedTuple):
 KINDS = {
     "decoded": Kind("decoded images", r"H{16}\.ldk-cache", "."),
     "shards": Kind("parts of remote shards", r"H{32}\.shard1", "shards"),
-    "unpacked": Kind("unpacked shards", r"H{32}(-H{32}\.tar|\.lock)"),
+    "unpacked": Kind("unpacked shards", r"H{32}\.tar|H{16}\.lock"),
     "tables": Kind("large tables, parsed", r"H{24}(\.(lock|partial|old))?", "lightning_data_kit-tables"),
     "text": Kind("tokenised text", r"H{32}\.tokens|(corpus|texts)-\d+-H{16}\.(npz|lock)", "."),
     "tar-indexes": Kind("indexes of shards", r"H{32}\.(arrow|lock)"),

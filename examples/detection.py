@@ -1,12 +1,15 @@
 """Train a small torchvision Faster R-CNN on any folder of images with a table of boxes.
 
 python examples/detection.py fit --config examples/detection.yaml --data.annotations path/to/boxes.csv
+
+The mAP needs pycocotools.
 """
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.cli import LightningCLI
 from torch import nn
+from torchmetrics.detection import MeanAveragePrecision
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.faster_rcnn import FastRCNNPredictor, TwoMLPHead
@@ -62,13 +65,31 @@ class Detector(pl.LightningModule):
         self.log("recall", torch.stack(found).mean(), sync_dist=True, prog_bar=True)
 
     def predict_step(self, batch):
-        return dict(zip(batch.names, batch.to_original(self.detector(batch.images)), strict=True))
+        return batch.to_original(self.detector(batch.images))
 
     def configure_optimizers(self):
         optimizer = torch.optim.AdamW(self.parameters())
         steps = self.trainer.estimated_stepping_batches
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, self.hparams.lr, total_steps=steps + 1)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+
+class ScoredDetector(Detector):
+    """The same detector, validated by COCO's mean average precision in each file's own pixels."""
+
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs)
+        self.detector.roi_heads.score_thresh = 0.05  # the metric ranks all detections, the unsure ones too
+        self.precision = MeanAveragePrecision()
+
+    def validation_step(self, batch):
+        truth = [{name: target[name] for name in ("boxes", "labels", "iscrowd")} for target in batch.targets]
+        self.precision.update(batch.to_original(self.detector(batch.images)), batch.to_original(truth))
+
+    def on_validation_epoch_end(self):
+        scores = self.precision.compute()  # over all ranks
+        self.log_dict({name: scores[name].to(self.device) for name in ("map", "map_50")}, sync_dist=True, prog_bar=True)
+        self.precision.reset()
 
 
 class CLI(LightningCLI):
@@ -78,7 +99,7 @@ class CLI(LightningCLI):
 
 
 def main(args=None):
-    return CLI(Detector, DetectionDataModule, args=args)
+    return CLI(ScoredDetector, DetectionDataModule, args=args)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ from lightning_data_kit.detection import DetectionBatch, DetectionDataModule
 from lightning_data_kit.engine.batch import Batch
 from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.loader import Loader
+from lightning_data_kit.engine.prediction_writer import PredictionWriter
 from lightning_data_kit.engine.sources import Source
 from lightning_data_kit.engine.subset_sampler import SubsetSampler
 from lightning_data_kit.errors import DataError, ResumeError
@@ -42,6 +43,7 @@ __all__ = [
     "LanguageModelBatch",
     "LanguageModelDataModule",
     "Loader",
+    "PredictionWriter",
     "Report",
     "ResumeError",
     "SegmentationBatch",

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -22,7 +23,11 @@ from lightning_data_kit.vision.samples import Sample, hulls, moved_corners
 
 TargetFormat = Literal["xyxy", "xywh", "cxcywh"]
 
-_STANDARD = {"boxes", "labels", "iscrowd"}
+_STANDARD = {"boxes", "labels", "iscrowd", "image_id"}
+
+
+class _InOriginalPixels(list):
+    """What `DetectionBatch.to_original` returns, so that nothing maps it a second time."""
 
 
 class DetectionBatch(ImageBatch):
@@ -30,14 +35,17 @@ class DetectionBatch(ImageBatch):
 
     Attributes:
         targets: A dict for each image, of ``boxes`` (float32 [n, 4]), ``labels`` and ``iscrowd`` (int64 [n]), ``area``
-            (float32 [n], in pixels of the batch's image) and ``image_id`` (the sample's id).
+            (float32 [n], in pixels of the batch's image) and ``image_id`` (COCO's own if it is a number, else the
+            sample's id).
         target_format: What the four numbers of a box are. ``"cxcywh"`` is in fractions of the batch's image size.
     """
 
-    on_host = (*ImageBatch.on_host, "target_format")
+    on_host = (*ImageBatch.on_host, "target_format", "_image_ids", "_category_ids")
 
     targets: list[dict[str, Any]]
     target_format: TargetFormat
+    _image_ids: list[int | str]
+    _category_ids: NDArray[np.int64] | None
 
     def to_original(self, boxes_per_image: Sequence[Any], box_format: TargetFormat | None = None) -> list[Any]:
         """Map boxes from the batch's images to xyxy in each file's own pixels.
@@ -49,14 +57,54 @@ class DetectionBatch(ImageBatch):
         """
         if len(boxes_per_image) != len(self.ids):
             raise DataError(f"The batch has {len(self.ids)} images, but boxes were given for {len(boxes_per_image)}.")
-        mapped = []
+        if isinstance(boxes_per_image, _InOriginalPixels):
+            return boxes_per_image
+        mapped = _InOriginalPixels()
         for index, item in enumerate(boxes_per_image):
             boxes = torch.as_tensor(item["boxes"] if isinstance(item, Mapping) else item)
-            corners = hulls(moved_corners(self.corners(boxes, box_format), np.linalg.inv(self.matrix(index))))
+            corners = hulls(
+                moved_corners(self.corners(boxes, box_format), np.linalg.inv(self.matrix(index)).astype(float))
+            )
             corners = np.clip(corners, 0, self.original_sizes[index].tolist()[::-1] * 2)
             boxes = torch.from_numpy(corners.astype(np.float32)).to(boxes.device)
             mapped.append({**item, "boxes": boxes} if isinstance(item, Mapping) else boxes)
         return mapped
+
+    def to_coco(self, outputs: Sequence[Any], box_format: TargetFormat | None = None) -> list[dict[str, Any]]:
+        """Return detections as COCO results: in each file's own pixels, with the annotations' image and category ids.
+
+        Args:
+            outputs: For each image, a dict of ``boxes``, ``labels`` and ``scores``, as a torchvision detector returns
+                it. Without scores each is 1.
+            box_format: The format that the boxes are in, if it is not ``target_format``.
+        """
+        images, corners, labels, scores = self.detections(outputs, box_format)
+        categories = labels if self._category_ids is None else self._category_ids[labels]
+        found = zip(images.tolist(), categories.tolist(), from_corners(corners, "xywh").tolist(), scores, strict=True)
+        return [
+            {"image_id": self._image_ids[image], "category_id": category, "bbox": box, "score": float(score)}
+            for image, category, box, score in found
+            if category >= 0  # the background, or a class that these annotations do not know
+        ]
+
+    def detections(self, outputs: Sequence[Any], box_format: TargetFormat | None = None) -> tuple[NDArray, ...]:
+        """Return, for all of `to_coco`'s detections, the image's place in the batch, the xyxy box, label and score."""
+        if not all(isinstance(output, Mapping) and {"boxes", "labels"} <= output.keys() for output in outputs):
+            raise DataError("Detections must be a list with a dict of 'boxes', 'labels' and 'scores' for each image.")
+        found = [{"scores": torch.ones(len(own["boxes"])), **own} for own in self.to_original(outputs, box_format)]
+        counts = [len(own["boxes"]) for own in found]
+        if any(
+            len(own["labels"]) != count or len(own["scores"]) != count for own, count in zip(found, counts, strict=True)
+        ):
+            raise DataError("Detections must have one label and one score for each box.")
+        corners, labels, scores = (
+            np.concatenate([torch.as_tensor(own[name]).detach().cpu().double().numpy() for own in found])
+            for name in ("boxes", "labels", "scores")
+        )
+        known = self._category_ids
+        if known is not None and len(wrong := labels[(labels < 0) | (labels >= len(known))]):
+            raise DataError(f"A detection has the label {wrong[0]:g}, but the classes go from 0 to {len(known) - 1}.")
+        return np.repeat(np.arange(len(found)), counts), corners, labels.astype(np.int64), scores
 
     def corners(self, boxes: torch.Tensor, box_format: TargetFormat | None = None) -> NDArray[np.float64]:
         """Return boxes in ``target_format``, or another, as xyxy in the pixels of the batch's images."""
@@ -88,6 +136,7 @@ class DetectionBatch(ImageBatch):
 class _Targets(NamedTuple):
     counts: list[int]
     joined: dict[str, NDArray]  # each standard field of all the images
+    image_ids: list[Any]  # the annotations' own, or None
     others: list[dict[str, Any]]
 
 
@@ -98,6 +147,7 @@ class DetectionPacker(Packer):
     batch_type: ClassVar[type[ImageBatch]] = DetectionBatch
 
     target_format: TargetFormat
+    category_ids: NDArray[np.int64] | None
 
     def pack_targets(self, samples: list[Sample], canvas: Size, arena: Arena) -> _Targets:
         if lacking := [name for name in ("boxes", "labels") if any(name not in sample for sample in samples)]:
@@ -109,17 +159,20 @@ class DetectionPacker(Packer):
         for name, values in (("labels", [sample["labels"] for sample in samples]), ("iscrowd", crowds)):
             joined[name] = np.concatenate(values).astype(np.int64)
         others = [{name: value for name, value in sample.items() if name not in _STANDARD} for sample in samples]
-        return _Targets(counts, joined, others)
+        return _Targets(counts, joined, [sample.get("image_id") for sample in samples], others)
 
     def finish_targets(self, packed: PackedImages, device: torch.device, buffers: BufferPool) -> dict[str, Any]:
-        counts, joined, others = packed.targets
+        counts, joined, image_ids, others = packed.targets
+        image_ids = packed.ids.tolist() if None in image_ids else image_ids
+        numbers = np.array(image_ids) if all(isinstance(own, Integral) for own in image_ids) else packed.ids.copy()
         parts = {name: to_device(values, device).split(counts) for name, values in joined.items()}
-        parts["image_id"] = to_device(packed.ids.copy(), device).unbind()
+        parts["image_id"] = to_device(numbers, device).unbind()
         targets = [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
         if any(others):
             others = move_data_to_device([default_convert(other) for other in others], device)
             targets = [other | target for other, target in zip(others, targets, strict=True)]
-        return {"targets": targets, "target_format": self.target_format}
+        ids = {"_image_ids": image_ids, "_category_ids": self.category_ids}
+        return {"targets": targets, "target_format": self.target_format, **ids}
 
 
 def _units(layout: str, size: Size) -> Any:

@@ -1,6 +1,8 @@
 """The list of classes, and the numbering of a sample's labels by it."""
 
 import re
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -14,10 +16,35 @@ from lightning_data_kit.vision.samples import Sample
 BACKGROUND = "__background__"
 
 
+def class_name(written: Any) -> str:
+    """Return one spelling for a class: pandas writes 1 as 1.0 in a column with gaps, and macOS splits accents off."""
+    return re.sub(r"^(-?\d+)(\.0+|,0)$", r"\1", unicodedata.normalize("NFC", str(written)))
+
+
+def lookalikes(names: Iterable[str]) -> list[list[str]]:
+    """Return the groups of classes that differ only in case, width or punctuation. Letters may well do so."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[re.sub(r"[\s._-]", "", unicodedata.normalize("NFKC", name).casefold())].append(name)
+    return [group for plain, group in groups.items() if len(group) > 1 and len(plain) > 1]
+
+
 def sorted_classes(names: Iterable[Any]) -> list[str]:
     """Sort class names: by value if all are whole numbers, else as text."""
     distinct = sorted(set(map(str, names)))
     return sorted(distinct, key=int) if all(re.fullmatch(r"-?[0-9]+", name) for name in distinct) else distinct
+
+
+def found_in(sources: Sequence[Any]) -> list[str]:
+    """Return the classes of some sources: those that their format lists, in its order, and then the others, sorted."""
+    listed = dict.fromkeys(name for source in sources for name in getattr(source, "categories", ()))
+    used = sorted_classes(name for source in sources for name in source.classes)
+    return list(listed | dict.fromkeys(used))
+
+
+def category_ids(classes: list[str], categories: dict[str, int]) -> list[int]:
+    """Return the format's own id for each label, or -1 where it has none. Without such ids, a label is its own."""
+    return [categories.get(name, -1) for name in classes] if categories else list(range(len(classes)))
 
 
 def numbered(names: Sequence[Any], background: bool) -> list[str]:

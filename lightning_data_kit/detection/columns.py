@@ -4,8 +4,12 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+import pyarrow as pa
+
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.storage.tables import Table
+from lightning_data_kit.vision.folders import is_image_name
 
 ColumnsArgument = Mapping[str, str | Sequence[str] | None] | Sequence[str] | None
 
@@ -16,7 +20,8 @@ RETINANET = ("image", "x1", "y1", "x2", "y2", "class", "image_width", "image_hei
 _SPELLINGS = {
     "image": "filename imagepath imagename imagefile imagefilename imgpath imgname filepath image img file path fname "
     "imageid imgid patientid frame id name",
-    "label": "classname labelname categoryname class label category labels classes classid labelid categoryid name",
+    "label": "classname labelname categoryname class label category labels classes cls clsname classid "
+    "labelid categoryid clsid catid name",
     "xmin": "xmin x1 left xtl minx bboxleft topleftx",
     "ymin": "ymin y1 top ytl miny bboxtop toplefty",
     "xmax": "xmax x2 right xbr maxx bboxright bottomrightx",
@@ -40,8 +45,13 @@ _BOXES: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
     (("x", "y", "w", "h"), ("xywh", "cxcywh")),
     (("box",), ("xyxy", "xywh", "cxcywh")),
 ]
-_LABEL_WORDS = re.compile("class|label|categor|type|species|kind|tag")
-_NOT_LABELS = re.compile(r"source|domain|target|split|set|subset|fold|(|.*_|rad|box|object|annotation)id|is[a-z]+")
+_LABEL_WORDS = re.compile(r".*(class(es)?|labels?|category|categories|types?)|cls|cat|species|kind|tags?")
+_NOT_LABELS = re.compile(
+    r"source|domain|split|set|subset|fold(er)?|id|index|unnamed|is|annotator|labell?er|user|worker|video|frame|camera|"
+    r"date|time|url|path|area|score|confidence|pose|occluded|truncated|difficult|width|height|depth|size|count|"
+    r"(rad|box|object|annotation|track|image)id|is(occluded|truncated|depiction|inside)"
+)
+_FEW_VALUES = 20
 _WHEAT = {"imageid", "width", "height", "bbox", "source"}
 
 
@@ -88,15 +98,18 @@ def recognise(table: Table, given: Mapping[str, object], reserved: Collection[ob
     elif [_plain(name) for name in box] == ["boxesstring"]:
         layouts = ("xyxy",)
     height, width, iscrowd = finder.take("image_height"), finder.take("image_width"), finder.take("iscrowd")
-    label = finder.take("label") or (None if "label" in finder.given or not box else finder.guess_label(reserved))
+    label = finder.take("label") or (
+        None if "label" in finder.given or not box else finder.guess_label(image, box, reserved)
+    )
     open_images = {"imageid", "labelname", "confidence"} <= header
     return Columns(image, box, layouts, open_images, label, (height, width) if height and width else None, iscrowd)
 
 
 def has_no_header(cells: Sequence[str]) -> bool:
     """Tell whether a file's first row is a RetinaNet row: a name, four numbers or gaps, and a class."""
-    numbers = [re.fullmatch(r"[-+]?[\d.,]+(e[-+]?\d+)?", cell.strip()) for cell in cells[1:5]]
-    return bool(cells) and ((len(cells) >= 5 and all(numbers)) or ("." in cells[0] and not any(cells[1:])))
+    numbers = [re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", cell.strip()) for cell in cells[1:5]]
+    is_box = len(cells) >= 5 and (all(numbers) or is_image_name(cells[0]))
+    return bool(cells) and (is_box or ("." in cells[0] and not any(cells[1:])))
 
 
 class _Finder:
@@ -129,24 +142,42 @@ class _Finder:
                 return [name for role in roles if (name := self.take(role))], layouts
         return [], ()
 
-    def guess_label(self, reserved: Collection[object]) -> str | None:
-        """Take the one column left whose name speaks of classes or, failing that, the one that holds words."""
+    def guess_label(self, image: str, box: list[str], reserved: Collection[object]) -> str | None:
+        """Take the one column left that is named like a class or, failing that, whose words vary within an image."""
         held = {_plain(name) for name in reserved if isinstance(name, str)}
         left = [name for plain, name in self._free.items() if plain]
-        candidates = [name for name in left if _LABEL_WORDS.search(name.casefold())] or [
-            name
-            for name in left
-            if _plain(name) not in held
-            and not (_NOT_LABELS.fullmatch(_plain(name)) or _NOT_LABELS.fullmatch(name.casefold()))
-            and len(self._table.slice(0, 1000).try_numbers(name)[1])
-        ]
-        if len(candidates) > 1:
+        sure = possible = [name for name in left if any(map(_LABEL_WORDS.fullmatch, _words(name)))]
+        if not sure:
+            unknown = [n for n in left if _plain(n) not in held and not any(map(_NOT_LABELS.fullmatch, _words(n)))]
+            verdicts = {name: self._is_label(name, image, box[0]) for name in unknown}
+            sure = [name for name, verdict in verdicts.items() if verdict]
+            possible = sure or [name for name, verdict in verdicts.items() if verdict is None]
+        if len(possible) > 1 or possible != sure:
             raise DataError(
-                f"Any of {', '.join(map(repr, sorted(candidates)))} could be the class in "
-                f"{self._table.runs[0].origin}. "
+                f"{'Any of' if len(possible) > 1 else 'The column'} {', '.join(map(repr, sorted(possible)))} could be "
+                f"the class in {self._table.runs[0].origin}. "
                 "Name it, as in columns={'label': ...}, or pass columns={'label': None} if there is only one class."
             )
-        return next(iter(candidates), None)
+        return next(iter(sure), None)
+
+    def _is_label(self, name: str, image: str, box: str) -> bool | None:
+        """Judge a column by its values beside the boxes. ``None`` means that they cannot tell."""
+        table = self._table
+        if pa.types.is_nested(table.column(name).type):
+            return False
+        has_box = table.column(box).is_valid()
+        rows = pa.table({"image": table.text(image), "value": table.text(name)}).filter(has_box).to_pandas().dropna()
+        values, images, pairs = rows["value"].nunique(), rows["image"].nunique(), len(rows.drop_duplicates())
+        if not 0 < values <= max((len(rows) if pairs > images else images) // 2, _FEW_VALUES):
+            return False
+        numbers, words = table.try_numbers(name)
+        if len(words):
+            return True if pairs > images else None
+        return False if values == 1 or np.nansum(numbers % 1) else None
+
+
+def _words(name: str) -> list[str]:
+    return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)]
 
 
 def _plain(name: str) -> str:

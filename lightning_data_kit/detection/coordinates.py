@@ -62,7 +62,7 @@ def as_corners(
     extents = np.tile(sizes[:, ::-1], 2)
     box_format = box_format or _find_format(numbers, extents, columns, where)
     boxes = _in_pixels(numbers, extents, box_format)
-    if len(wrong := np.flatnonzero(_misfits(boxes, extents))):
+    if len(wrong := np.flatnonzero(_misfits(boxes, extents)).tolist()):
         listing = (f"{where(i)}: {numbers[i].tolist()} in an image of {extents[i, 0]}x{extents[i, 1]}" for i in wrong)
         others = [name + box_format[-1].strip("yh") for name in ("xyxy", "xywh", "cxcywh")]
         fitting = [name for name in others if not _misfits(_in_pixels(numbers, extents, name), extents).any()]
@@ -97,7 +97,7 @@ def _from_cells(table: Table, name: str) -> tuple[NDArray[np.float64], Rows]:
     is_number = pc.match_substring_regex(column.cast(pa.string()), f"^{_NUMBER}$").fill_null(False)
     unread[rows[~is_number.to_numpy(zero_copy_only=False)]] = True
     if unread.any():
-        wrong = np.flatnonzero(unread)
+        wrong = np.flatnonzero(unread).tolist()
         listing = (f"{table.where(row)}: {table.column(name)[row].as_py()!r}" for row in wrong)
         raise DataError(
             f"Column {name!r} must hold four numbers for each box, but has:{first_few(listing, len(wrong))}"
@@ -142,7 +142,7 @@ def _are_fractions(numbers: NDArray, columns: Columns, where: Callable[[int], st
     if small.all() and not broken.any() and numbers.any():
         raise DataError(f"All boxes are made of 0 and 1, so the data cannot tell pixels from fractions. {advice}")
     if broken.any() and small.mean() <= 0.5:
-        rows = np.flatnonzero(broken)
+        rows = np.flatnonzero(broken).tolist()
         listing = first_few((f"{where(i)}: {numbers[i].tolist()}" for i in rows), len(rows))
         raise DataError(f"Most boxes are in pixels, but some look like fractions:{listing}\nConvert them. {advice}")
     return bool(broken.any())

@@ -1,29 +1,36 @@
 """`DetectionDataModule`."""
 
+import dataclasses
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
-import PIL.Image
 from lightning.pytorch.utilities import rank_zero_info
+from numpy.typing import NDArray
 
 from lightning_data_kit.detection import classes as class_lists
 from lightning_data_kit.detection.batch import DetectionPacker, TargetFormat
+from lightning_data_kit.detection.checks import BoxInspector
 from lightning_data_kit.detection.formats import BoxFormat
+from lightning_data_kit.detection.predictions import predicted
+from lightning_data_kit.detection.readers import Request, read_annotations, yolo
 from lightning_data_kit.detection.reading import Reader, Reading
 from lightning_data_kit.detection.source import BoxSource
 from lightning_data_kit.engine import sources
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
+from lightning_data_kit.engine.prediction_writer import Predicted
 from lightning_data_kit.engine.sources import Part, Source
+from lightning_data_kit.engine.splitting import DEFAULT_VAL, is_fraction
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.errors import DataError, ResumeError, first_few
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.files import Location, PathLike
-from lightning_data_kit.vision import drawing
+from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.datamodule import ImageDataModule
 from lightning_data_kit.vision.folders import find_images
@@ -33,17 +40,18 @@ _ASPECT_BINS = 2.0 ** np.linspace(-1, 1, 7)
 
 
 class DetectionDataModule(ImageDataModule):
-    """Images and a table of boxes, as batches that unpack as ``images, targets`` for torchvision's detectors.
+    """Images and their boxes, as batches that unpack as ``images, targets`` for torchvision's detectors.
 
     Splits go by image. ``val`` and ``test`` may be further annotations, and ``predict`` a folder, a glob or a list of
     images. Beside the shared samplers there is ``sampler="repeat_factor"``, which repeats images of rare classes.
 
     Args:
-        annotations: A table file or a DataFrame with a row for each box. An empty box means an image without any.
+        annotations: A table file or a DataFrame with a row for each box, COCO JSON, a folder of Pascal VOC XML, the
+            YAML of a YOLO dataset, or the CSV of VIA, Label Studio or Vertex AI.
         images: The folder of the images. By default that of the annotations.
         val_images: The folder for separate validation annotations. By default ``images``.
         test_images: The folder for separate test annotations. By default ``images``.
-        classes: The class names in the order of their numbers. By default those in the annotations, sorted.
+        classes: The class names in the order of their numbers. By default COCO's or YOLO's, else sorted.
         background: Keep label 0 for the background, and count it in ``classes`` and ``num_classes``.
         target_format: Pixel ``"xyxy"`` or ``"xywh"``, or ``"cxcywh"`` in fractions of the output size.
         columns: The columns that the header does not give away, by role (``image``, ``label``, ``box``, ``xmin``,
@@ -57,6 +65,8 @@ class DetectionDataModule(ImageDataModule):
         encoding: Of the annotation files, if it is not UTF-8.
         read_options: For the table reader, where it cannot tell a file's dialect.
     """
+
+    _inspector = BoxInspector
 
     def __init__(
         self,
@@ -96,6 +106,9 @@ class DetectionDataModule(ImageDataModule):
             raise DataError(
                 "aspect_grouping contradicts batch_sampler, which makes the batches. Leave one of them out."
             )
+        cuts_by_default = is_fraction(self.val) and self.val == DEFAULT_VAL and not (self.folds or self.split_column)
+        if cuts_by_default and yolo.has_validation(annotations, self.storage_options):
+            self.val = annotations
 
     @property
     def classes(self) -> list[str]:
@@ -109,6 +122,11 @@ class DetectionDataModule(ImageDataModule):
         """The length of `classes`, which is what torchvision's detectors take."""
         return len(self.classes)
 
+    @property
+    def category_ids(self) -> list[int]:
+        """For each label, the id that COCO or YOLO annotations give its class, or -1. Otherwise the label itself."""
+        return class_lists.category_ids(self.classes, self._learned.get("categories", {}))
+
     def read(self, data: Any) -> Source:
         """Return the images and boxes of a table. A subclass may hand on a DataFrame that it made of its own format."""
         split = self._reading
@@ -119,7 +137,6 @@ class DetectionDataModule(ImageDataModule):
             self.apply_exif,
             self.on_error == "skip",
             (self.group_by, self.order_by, self.split_column),
-            {"storage_options": self.storage_options, "encoding": self.encoding, "read_options": self.read_options},
         )
         found = find_images(data, self.storage_options) if split == "predict" else None
         source, notes = reader.unlabelled(*found) if found else self._read_table(reader, data, split)
@@ -128,31 +145,23 @@ class DetectionDataModule(ImageDataModule):
         rank_zero_info("\n- ".join([f"{shown(self._argument(split))}: {counts}{f' of {names}' * bool(names)}", *notes]))
         return source
 
-    def preview(
-        self, split: str = "train", *, epoch: int = 0, step: int = 0, path: PathLike | None = None
-    ) -> PIL.Image.Image:
-        """Draw the very batch that the model gets at a step, with its boxes, and write it to ``path`` if given."""
-        batch, classes = self.loader(split).batch_at(epoch, step), self._learned["classes"]
-
-        def overlay(picture: PIL.Image.Image, number: int, zoom: float) -> None:
-            labels = batch.targets[number]["labels"].tolist()
-            names = [classes[label] if classes else str(label) for label in labels]
-            drawing.draw_boxes(picture, batch.corners(batch.targets[number]["boxes"]) * zoom, labels, names)
-
-        page = drawing.sheet(batch, overlay)
-        if path is not None:
-            page.save(path)
-        return page
-
     def _read_table(self, reader: Reader, data: Any, split: str) -> Reading:
-        table, beside = reader.table(data)
-        if beside is None and isinstance(path := self._argument(split), str | os.PathLike):
+        own_folder = {"val": self.val_images, "test": self.test_images}.get(split, self.images)
+        own_images, images = (
+            Location.of_folder(folder, self.storage_options) if folder else None for folder in (own_folder, self.images)
+        )
+        by_role = self.columns if isinstance(self.columns, Mapping) else {}
+        names = None if isinstance(self.columns, Mapping) else self.columns
+        options, label = ReadOptions.of(self.encoding, names, self.read_options), by_role.get("label")
+        request = Request(
+            split, self.storage_options, options, own_images, str(label) if label else None, self.box_format
+        )
+        annotations = read_annotations(data, request)
+        if annotations.folder is None and isinstance(path := self._argument(split), str | os.PathLike):
             own = Location.of(path, self.storage_options)
-            beside = own if own.is_folder() else own.parent
-        folder = {"val": self.val_images, "test": self.test_images}.get(split) or self.images
-        images = None if folder is None else Location.of(folder, self.storage_options)
+            annotations.folder = own if own.is_folder() else own.parent
         unclaimed = self._not_held_out if split == "train" else None
-        return reader.labelled(table, images, beside, need_boxes=split != "predict", unclaimed=unclaimed)
+        return reader.labelled(annotations, own_images or images, need_boxes=split != "predict", unclaimed=unclaimed)
 
     def _read(self, split: str, data: Any) -> Source:
         outer, self._reading = self._reading, split  # reading one split may read another
@@ -164,19 +173,19 @@ class DetectionDataModule(ImageDataModule):
             class_lists.check_known(source, self._given_classes, "classes=")
         return source
 
-    def _held_out(self) -> dict[str, BoxSource]:
+    def _held_out(self, splits: Sequence[str] = ("val", "test")) -> dict[str, BoxSource]:
         """Return the separate validation and test data."""
-        found = {split: self._source(split) for split in ("val", "test") if self._parts.is_separate(split)}
+        found = {split: self._source(split) for split in splits if self._parts.is_separate(split)}
         return {split: source for split, source in found.items() if isinstance(source, BoxSource)}
 
     def _not_held_out(self, root: Location, names: list[str]) -> list[str]:
         held_out = {path for source in self._held_out().values() for path in source.paths()}
         return [name for name, path in zip(names, root.resolved(names), strict=True) if path not in held_out]
 
-    def _check_overlap(self) -> None:
+    def _check_overlap(self, splits: Sequence[str] = ("val", "test")) -> None:
         """Refuse held-out annotations that name training images, unless they are, on purpose, the very same data."""
         train = self._part("train")
-        if not isinstance(train.source, BoxSource) or not (held_out := self._held_out()):
+        if not isinstance(train.source, BoxSource) or not (held_out := self._held_out(splits)):
             return
         paths = train.source.paths()
         trained = {paths[index] for index in listed(train.ids).tolist()}
@@ -192,17 +201,19 @@ class DetectionDataModule(ImageDataModule):
     def _learn(self) -> State:
         self._check_overlap()
         classes = self._given_classes
-        if classes is None:
-            labelled = [self._source(s) for s in ("train", "val", "test") if s == "train" or self._parts.is_separate(s)]
-            if all(hasattr(source, "classes") for source in labelled):
-                names = class_lists.sorted_classes(name for source in labelled for name in source.classes)  # type: ignore[attr-defined]
-                classes = class_lists.numbered(names, self.background)
-        return {"classes": classes}
+        labelled = [self._source(s) for s in ("train", "val", "test") if s == "train" or self._parts.is_separate(s)]
+        if classes is None and all(hasattr(source, "classes") for source in labelled):
+            classes = class_lists.numbered(class_lists.found_in(labelled), self.background)
+        own_ids = (getattr(source, "categories", {}) for source in reversed(labelled))
+        categories = {name: number for own in own_ids for name, number in own.items()}
+        return {"classes": classes, "categories": categories, "background": self.background}
 
     def _adopt(self, learned: State) -> None:
         saved, given = learned["classes"], self._given_classes
         if saved is not None and given not in (None, saved):
             raise ResumeError(f"The checkpoint's classes are {saved}, but classes= gives {given}. Leave classes out.")
+        if given is None and learned.get("background", self.background) != self.background:
+            raise ResumeError(f"The checkpoint's labels are numbered with background={not self.background}. Pass that.")
         super()._adopt(learned)
 
     def _read_stage(self, stage: Any) -> None:
@@ -211,12 +222,35 @@ class DetectionDataModule(ImageDataModule):
             self._learned  # noqa: B018
 
     def _packer(self) -> Packer:
-        return DetectionPacker(Normalization.of(self.normalize), self._canvas(), self.target_format)
+        return DetectionPacker(
+            Normalization.of(self.normalize), self._canvas(), self.target_format, self._category_ids_of()
+        )
+
+    def _category_ids_of(self, source: Source | None = None) -> NDArray[np.int64] | None:
+        """Return each label's category id, as a split's own file has them if it lists any."""
+        classes, categories = self._learned["classes"], self._learned.get("categories", {})
+        categories = getattr(source, "categories", {}) or categories
+        return np.array(class_lists.category_ids(classes, categories)) if classes else None
+
+    def _predicted(self, batch: Any, output: Any, suffix: str) -> Predicted:
+        return predicted(batch, output, self._learned["classes"], suffix)
+
+    def _has_training_files(self) -> bool:
+        try:
+            self._part("train")
+        except (DataError, OSError):
+            return False
+        return True
 
     def _assembler(self, recipe: Recipe) -> Assembler:
+        held_out = recipe.split in ("val", "test") and self._parts.is_separate(recipe.split)
+        if held_out and self._saved is not None and self._has_training_files():  # a checkpoint has replaced `_learn`
+            self._check_overlap([recipe.split])
         if (classes := self._learned["classes"]) is not None:
             class_lists.check_known(recipe.part.source, classes, "the checkpoint")
-        return class_lists.DetectionAssembler(recipe, self._image_recipe(recipe), classes)
+        images = self._image_recipe(recipe)
+        packer = dataclasses.replace(images.packer, category_ids=self._category_ids_of(recipe.part.source))  # type: ignore[call-arg]
+        return class_lists.DetectionAssembler(recipe, images._replace(packer=packer), classes)
 
     def _training_order(self, part: Part, epoch: int, key: int, size: int) -> Order | Batches:
         order: Any
@@ -224,7 +258,7 @@ class DetectionDataModule(ImageDataModule):
             ids = listed(part.ids)
             labels = sources.labels_of(part.source, True, "sampler='repeat_factor'").among(ids)
             factors = samplers.repeat_factors(labels, len(ids), self.repeat_threshold)
-            order = samplers.weighted(ids, factors, round(factors.sum()), key)
+            order = samplers.weighted(ids, factors, math.ceil(factors.sum()), key)
         else:
             order = super()._training_order(part, epoch, key, size)
         if not self.aspect_grouping:

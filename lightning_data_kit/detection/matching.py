@@ -2,8 +2,8 @@
 
 import os
 import posixpath
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Location
@@ -25,6 +25,14 @@ def own_folder(beside: Location | None, written: list[str]) -> tuple[Location, l
     if beside is None:
         raise DataError("Pass images=, the folder that holds the pictures which the table names.")
     return beside, written
+
+
+def with_other_names(listing: Listing, written: list[str], other_names: Mapping[str, str]) -> list[str]:
+    """Replace each name that fits no file by its other one, unless that would make two images one."""
+    names = [name if listing.matches(name) else other_names.get(name, name) for name in written]
+    files = [tuple(listing.matches(name)) for name in names]
+    counts = Counter(files)
+    return [name if counts[own] == 1 else first for first, name, own in zip(written, names, files, strict=True)]
 
 
 def matched(listing: Listing, written: list[str], where: Callable[[int], str]) -> list[str]:

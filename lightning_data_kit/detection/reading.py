@@ -2,21 +2,22 @@
 
 import posixpath
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection import coordinates, matching
-from lightning_data_kit.detection.columns import RETINANET, Columns, ColumnsArgument, has_no_header, recognise
-from lightning_data_kit.detection.source import BoxSource, ImageColumns
+from lightning_data_kit.detection.classes import class_name, lookalikes
+from lightning_data_kit.detection.columns import Columns, ColumnsArgument, recognise
+from lightning_data_kit.detection.readers import Annotations
+from lightning_data_kit.detection.source import BoxSource, ImageColumns, Provenance
 from lightning_data_kit.engine.loader import MOST_SKIPPED
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Entry, Location
-from lightning_data_kit.storage.tables import Table, TableData, first_row, read_table
-from lightning_data_kit.storage.tables.options import ReadOptions
+from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.folders import Listing, files_key, scan_headers, why_unreadable
 
 ONLY_CLASS = "object"
@@ -39,23 +40,11 @@ class Reader:
     apply_exif: bool = True
     skip_unreadable: bool = False
     split_columns: Collection[object] = ()
-    table_options: dict[str, Any] = field(default_factory=dict)
-
-    def table(self, data: Any) -> tuple[Table, Location | None]:
-        """Return the annotations as a table, and the folder that they lie in, if there is one."""
-        files = TableData(data, self.table_options["storage_options"], ReadOptions()).files
-        names = None if isinstance(self.columns, Mapping) else self.columns
-        if files and names is None and has_no_header(cells := first_row(data, **self.table_options)):
-            names = RETINANET[: max(len(cells), 6) if not any(cells[1:]) else len(cells)]
-        folders = {file.location.parent.url: file.location.parent for file in files}
-        folder = next(iter(folders.values())) if len(folders) == 1 else None
-        return read_table(data, column_names=names if files else None, **self.table_options), folder
 
     def labelled(
         self,
-        table: Table,
+        annotations: Annotations,
         images: Location | None,
-        beside: Location | None,
         *,
         need_boxes: bool = True,
         unclaimed: Callable[[Location, list[str]], list[str]] | None = None,
@@ -63,23 +52,26 @@ class Reader:
         """Read a table's images and boxes.
 
         Args:
-            table: The annotations.
+            annotations: What a reader gave.
             images: The folder that the user gave for the images.
-            beside: The folder of the annotations.
             need_boxes: Whether a mere list of images is an error.
             unclaimed: For training data: picks, of the images that no row names, those that no other split has.
         """
+        table, images = annotations.table, annotations.images or images
         columns = recognise(
             table, self.columns if isinstance(self.columns, Mapping) else {}, self.split_columns, need_boxes
         )
         written, row_names = _distinct(table, columns.image, np.arange(len(table)), "an image's name in every row")
-        root, written = (images, written) if images else matching.own_folder(beside, written)
+        own_ids = [annotations.image_ids[name] for name in written] if annotations.image_ids else []
+        root, written = (images, written) if images else matching.own_folder(annotations.folder, written)
         listing = Listing(root, root.walk())
+        if annotations.other_names:
+            written = matching.with_other_names(listing, written, annotations.other_names)
         files = matching.matched(listing, written, lambda i: table.where(int(np.argmax(row_names == i))))
         if folder := matching.unwritten_folder(written, files):
             listing, files = listing.below(folder), [name.removeprefix(folder) for name in files]
-        named, notes, added = set(files), [], []
-        if unclaimed:
+        named, notes, added = set(files), list(annotations.notes), []
+        if unclaimed and not annotations.images:
             folders = {posixpath.dirname(name) for name in named}
             others = [n for n in listing.images() if n not in named and (images or posixpath.dirname(n) in folders)]
             others = unclaimed(listing.root, others) if others else []
@@ -91,7 +83,11 @@ class Reader:
         ids = {name: index for index, name in enumerate(source.names.tolist())}
         row_images = np.array([ids.get(name, -1) for name in files], np.int64)[row_names]
         source.columns = ImageColumns(table, row_images, source.names, columns.label)
-        self._add_boxes(source, table, columns, row_images, notes)
+        source.categories = {class_name(name): number for name, number in annotations.categories.items()}
+        if own_ids and not added:
+            by_file = dict(zip(files, own_ids, strict=True))
+            source.image_ids = np.array([by_file[name] for name in ids])
+        self._add_boxes(source, annotations, columns, row_images, notes)
         return Reading(source, notes)
 
     def unlabelled(self, root: Location, entries: list[Entry]) -> Reading:
@@ -129,8 +125,9 @@ class Reader:
         )
 
     def _add_boxes(
-        self, source: BoxSource, table: Table, columns: Columns, row_images: NDArray, notes: list[str]
+        self, source: BoxSource, annotations: Annotations, columns: Columns, row_images: NDArray, notes: list[str]
     ) -> None:
+        table, box_format = annotations.table, annotations.box_format or self.box_format
         numbers, rows = coordinates.read_numbers(table, columns)
         numbers, rows = numbers[row_images[rows] >= 0], rows[row_images[rows] >= 0]
         images = row_images[rows]
@@ -141,17 +138,21 @@ class Reader:
         if columns.size:
             stated = np.column_stack([table.numbers(name) for name in columns.size])[rows]
             _check_sizes(stated, source.sizes[images], np.abs(numbers).max(initial=0) <= 2, where)
-        corners = coordinates.as_corners(numbers, source.sizes[images], columns, self.box_format, where)
+        corners = coordinates.as_corners(numbers, source.sizes[images], columns, box_format, where)
         if corners.clipped:
             notes.append(f"clipped {corners.clipped:,} boxes to their images")
-        if len(flat := np.flatnonzero(~corners.kept)):
+        if len(flat := np.flatnonzero(~corners.kept).tolist()):
             notes.append(f"dropped {len(flat):,} boxes with no area:{first_few(map(where, flat), len(flat), 3)}")
         order = np.flatnonzero(corners.kept)
         order = order[np.argsort(images[order], kind="stable")]
         source.offsets = np.append(0, np.cumsum(np.bincount(images[order], minlength=len(source))))
+        source.provenance = Provenance(table.where, rows[order], np.column_stack([rows, images])[flat])
         source.boxes, rows = corners.boxes[order], rows[order]
         if columns.label:
             classes, source.codes = _distinct(table, columns.label, rows, "a class in every row with a box")
+            names, codes = np.unique(list(map(class_name, classes)), return_inverse=True)
+            classes, source.codes = names.tolist(), codes.astype(np.int32)[source.codes]
+            notes += [f"{' and '.join(map(repr, group))} count as different classes" for group in lookalikes(classes)]
         else:
             classes, source.codes = [ONLY_CLASS][: len(rows)], np.zeros(len(rows), np.int32)
         source.classes = np.array(classes, str)
@@ -174,7 +175,7 @@ def _check_sizes(stated: NDArray, real: NDArray, fractions: bool, where: Callabl
     differs = (stated > 0).all(axis=1) & (np.abs(stated - real) > 1).any(axis=1)
     if fractions:
         differs &= (stated[:, 0] - stated[:, 1]) * (real[:, 0] - real[:, 1]) < 0
-    if len(wrong := np.flatnonzero(differs)):
+    if len(wrong := np.flatnonzero(differs).tolist()):
         lines = (
             f"{where(i)}: {stated[i, 1]:g}x{stated[i, 0]:g}, but the image is {real[i, 1]}x{real[i, 0]}" for i in wrong
         )

@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,6 +22,14 @@ from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, Pixels
 
 _ROBOFLOW_COPY = r"\.rf\.[0-9A-Za-z]+\.\w+$"
+
+
+class Provenance(NamedTuple):
+    """Where a source's boxes are written."""
+
+    where: Callable[[int], str]  # names a row of the annotations
+    rows: NDArray[np.int64]  # each box's row
+    empty: NDArray[np.int64]  # the (row, image) of each box that was dropped for having no area
 
 
 @dataclass(eq=False, repr=False)
@@ -43,6 +51,9 @@ class BoxSource(ImageSource):
     classes: NDArray[np.str_]
     iscrowd: NDArray[np.bool_] | None
     columns: Mapping[str, Any]
+    categories: dict[str, int] = field(default_factory=dict)  # the format's own id for each class, in its order
+    image_ids: NDArray | None = None  # the format's own
+    provenance: Provenance | None = None
 
     def __len__(self) -> int:
         return len(self.names)
@@ -53,6 +64,8 @@ class BoxSource(ImageSource):
     def fields(self, index: int, extra: Any = None) -> Sample:
         own = slice(*self.offsets[index : index + 2])
         fields = {"boxes": self.boxes[own].copy(), "labels": self.classes[self.codes[own]]}
+        if self.image_ids is not None:
+            fields["image_id"] = self.image_ids[index].item()
         return fields if self.iscrowd is None else {**fields, "iscrowd": self.iscrowd[own].astype(np.int64)}
 
     @property

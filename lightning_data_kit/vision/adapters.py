@@ -6,7 +6,7 @@ import itertools
 import random
 import warnings
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,7 @@ class Albumentations(LibraryStep):
         compose = self._composed[fields]
         # Its own `set_random_seed` gives every transform the same stream, which ties their decisions together.
         compose.set_random_state(rng, random.Random(int(rng.integers(1 << 62))))
-        inputs = {name: given[name] for name in ("image", "mask", "inside") if name in given}
+        inputs = {name: value for name, value in given.items() if name in ("image", "mask", "inside")}
         for ours, theirs in (("boxes", "bboxes"), ("keypoints", "keypoints")):
             if ours in given:
                 inputs[theirs] = np.column_stack([given[ours], np.arange(len(given[ours]), dtype=np.float32)])
@@ -131,9 +131,7 @@ class TorchvisionV2(LibraryStep):
         if "keypoints" in given:
             target["keypoints"] = tv_tensors.KeyPoints(given["keypoints"].copy(), canvas_size=size)
         image, target = self.transform(tv_tensors.Image(torch.from_numpy(given["image"]).permute(2, 0, 1)), target)
-        if isinstance(target.get("boxes"), tv_tensors.BoundingBoxes):
-            target["boxes"] = v2.functional.convert_bounding_box_format(target["boxes"], new_format="XYXY")
-        return {**target, "image": image, "rows": target.get("labels")}
+        return {**with_corners(target, self.transform), "image": image, "rows": target.get("labels")}
 
 
 class TorchvisionV1(LibraryStep):
@@ -154,6 +152,24 @@ def members(transform: Any) -> Iterator[Any]:
     inner = transform if isinstance(transform, list | tuple | torch.nn.ModuleList | torch.nn.Sequential) else ()
     for member in getattr(transform, "transforms", inner) or ():
         yield from members(member)
+
+
+def with_corners(targets: Any, transform: Any) -> Any:
+    """Return what a torchvision v2 transform made of some targets, with any boxes as xyxy again."""
+    if not isinstance(targets, Mapping) or (boxes := targets.get("boxes")) is None:
+        return targets
+    converted = [step.format for step in members(transform) if isinstance(step, v2.ConvertBoundingBoxFormat)]
+    layout = getattr(boxes, "format", converted[-1] if converted else "XYXY")  # ToPureTensor strips it
+    return {
+        **targets,
+        "boxes": v2.functional.convert_bounding_box_format(boxes.as_subclass(torch.Tensor), layout, "XYXY"),
+    }
+
+
+def _unpacked(transforms: Iterable[Any]) -> Iterator[Any]:
+    """Take each ``nn.Sequential`` apart. It would hand its members a sample that they do not recognise."""
+    for transform in transforms:
+        yield from _unpacked(transform) if type(transform) is torch.nn.Sequential else [transform]
 
 
 def _in_their_places(points: Any, count: int, image: Any) -> NDArray:
@@ -186,7 +202,7 @@ def _is_saved_augment(transform: Any) -> bool:
 def _adapt(transforms: list[Any]) -> list[Any]:
     """Wrap each run of one library's transforms in one step."""
     steps: list[Any] = []
-    for (library, is_compose), group in itertools.groupby(transforms, _kind):
+    for (library, is_compose), group in itertools.groupby(_unpacked(transforms), _kind):
         run = list(group)
         if library is None:
             steps += [Augment(**item.get("init_args", {})) if _is_saved_augment(item) else item for item in run]

@@ -1,6 +1,8 @@
 """The work of a worker on images: decode small, fit to the canvas, and pack."""
 
-from collections.abc import Iterator
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +11,17 @@ from numpy.typing import NDArray
 from lightning_data_kit.engine.assembler import Assembler, Job, Recipe
 from lightning_data_kit.engine.randomness import generator, own_random_state
 from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.vision import normalization
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fitting import Fitting
+from lightning_data_kit.vision.mixing import Mixing, Piece
 from lightning_data_kit.vision.resampling import Size, size_of
 from lightning_data_kit.vision.samples import Sample, tidied
 from lightning_data_kit.vision.sources import ImageSource, sample_of
+from lightning_data_kit.vision.tracing import UNKNOWN
 
 
 class Fetched(NamedTuple):
@@ -25,6 +30,7 @@ class Fetched(NamedTuple):
     id: int
     sample: Any
     size: Size | None
+    job: Job
 
 
 class ImageRecipe(NamedTuple):
@@ -35,6 +41,8 @@ class ImageRecipe(NamedTuple):
     packer: Packer
     own_collate: bool
     cache: DecodeCache | None
+    mixing: Mixing | None = None
+    step_canvas: Callable[[float], Size] | None = None  # given a number from 0 to 1
 
 
 class ImageAssembler(Assembler):
@@ -42,7 +50,8 @@ class ImageAssembler(Assembler):
 
     def __init__(self, recipe: Recipe, images: ImageRecipe) -> None:
         super().__init__(recipe)
-        self.fitting, self._evaluation, self.packer, self._own_collate, self.cache = images
+        self.fitting, self._evaluation, self.packer, self._own_collate, self.cache, *_ = images
+        self._mixing, self._step_canvas = images.mixing, images.step_canvas
         self.runs_user_code = self._own_collate or not (
             isinstance(self.source, ImageSource) and self.fitting.is_built_in
         )
@@ -50,12 +59,12 @@ class ImageAssembler(Assembler):
 
     def fetch(self, index: int, job: Job) -> Fetched:
         if not isinstance(self.source, ImageSource):
-            return Fetched(index, self.source[index], None)
-        if (pixels := self.cache and self.cache.get(index)) is None:
+            return Fetched(index, self.source[index], None, job)
+        if (pixels := self.cache.get(index) if self.cache else None) is None:
             pixels = self.source.pixels(index, self.fitting.working_size, job.extra)
             if self.cache:
                 self.cache.put(index, pixels)
-        return Fetched(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels.size)
+        return Fetched(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels.size, job)
 
     def is_cached(self, ids: Ids) -> NDArray[np.bool_]:
         """Tell which samples are decoded already, so that nothing need read ahead for them."""
@@ -66,12 +75,14 @@ class ImageAssembler(Assembler):
         return sample
 
     def process(self, sample: Fetched, key: int) -> Sample:
-        index, raw, size = sample
-        tidy = self.prepare(raw if size else tidied(raw))
-        if size is None and not self.fitting.is_built_in:  # a transform must not write to the source's own arrays
-            tidy = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in tidy.items()}
-        size = size or size_of(tidy["image"])
-        finished, matrix = self.fitting.apply(tidy, size, generator(key))
+        index, job = sample.id, sample.job
+        (tidy, size), canvas = self._piece(sample), self._canvas(job)
+        finished, matrix = None, UNKNOWN
+        if self._mixing and canvas and job.epoch < self._mixing.until:
+            partners = self._partners(key, job)
+            finished = self._mixing.mixed((tidy, size), partners.__next__, canvas, generator(derive(key, "mixing")))
+        if finished is None:
+            finished, matrix = self.fitting.apply(tidy, size, generator(key), canvas)
         if self._range_checks and finished["image"].dtype != np.uint8:
             self._range_checks -= 1
             self._check_range(finished, tidy, size)
@@ -82,7 +93,29 @@ class ImageAssembler(Assembler):
     def gather(self, samples: Iterator[Sample], job: Job, ids: list[int], arena: Arena) -> Any:
         if self._own_collate:
             return super().gather(samples, job, ids, arena)
-        return self.packer.pack(samples, len(job.share.ids), arena)
+        packer = dataclasses.replace(self.packer, canvas=self._canvas(job)) if self._step_canvas else self.packer
+        return packer.pack(samples, len(job.share.ids), arena)
+
+    def _piece(self, fetched: Fetched) -> Piece:
+        _, raw, size, _ = fetched
+        tidy = self.prepare(raw if size else tidied(raw))
+        if size is None and not self.fitting.is_built_in:  # a transform must not write to the source's own arrays
+            tidy = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in tidy.items()}
+        return tidy, size or size_of(tidy["image"])
+
+    def _canvas(self, job: Job) -> Size | None:
+        """Return the size of a step's images, which follows from where its global batch begins."""
+        if self._step_canvas is None:
+            return self.fitting.canvas
+        return self._step_canvas(derive(job.key, "canvas", int(job.share.positions[0]) - self.recipe.rank) / 2**64)
+
+    def _partners(self, key: int, job: Job) -> Iterator[Piece]:
+        """Yield the samples of the same split that a sample's key names."""
+        ids, job = self.recipe.part.ids, dataclasses.replace(job, extra=None)  # nothing was read ahead for them
+        for own in (derive(key, "partner", number) for number in itertools.count()):
+            found = self._fetch_or_substitute(int(ids.take(np.array([own % len(ids)]))[0]), own, job)
+            assert found
+            yield self._piece(found[1])
 
     def _check_range(self, finished: Sample, tidy: Sample, size: Size) -> None:
         """Catch the user's own function normalising, which no look at the arguments can."""

@@ -7,7 +7,7 @@ import operator
 import random
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
@@ -24,6 +24,7 @@ DEFAULT_IGNORE_INDEX = 255
 Range = tuple[float, float]
 
 _MOST_ENLARGED = 1.25
+_STRIDE = 32
 _LUMA = [0.299, 0.587, 0.114]
 _TO_YIQ = np.array([_LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _FROM_YIQ = np.linalg.inv(_TO_YIQ)
@@ -37,6 +38,14 @@ _RANGES = {
     "saturation": (1, 0, 16),
     "hue": (0, -0.5, 0.5),
 }
+
+
+class Draw(NamedTuple):
+    """One sample's random choices."""
+
+    matrix: Matrix
+    mirrored: bool
+    values: dict[str, float]
 
 
 @dataclass(repr=False)
@@ -60,6 +69,11 @@ class Augment(Step):
         contrast: The range of the factor on the distance from the image's mean grey.
         saturation: The range of the factor on the distance from each pixel's grey.
         hue: The range of the turn of the colour wheel, as a share of a full turn, up to 0.5.
+        mosaic: The chance that a sample is laid corner to corner with three others from the training split.
+        mixup: The chance that it is blended with another, which may be a mosaic too.
+        mix_until: The first epoch without mosaic and mixup. A negative number counts from the Trainer's ``max_epochs``.
+        multi_scale: The range of the factor on ``image_size`` that each step draws. Sides become multiples of 32.
+        min_visibility: The share of its area that a box must keep inside the image, or be dropped.
         keypoint_pairs: Keypoints that trade places in a mirror image, such as the left and the right eye.
     """
 
@@ -74,12 +88,20 @@ class Augment(Step):
     saturation: tuple[float, float] | float = 0.0
     hue: tuple[float, float] | float = 0.0
     _: KW_ONLY
+    mosaic: float = 0.0
+    mixup: float = 0.0
+    mix_until: int | None = None
+    multi_scale: tuple[float, float] | float | None = None
+    min_visibility: float = 0.0
     keypoint_pairs: Sequence[tuple[int, int]] = ()
 
     def __post_init__(self) -> None:
-        for name in ("hflip", "vflip"):
+        for name in ("hflip", "vflip", "mosaic", "mixup", "min_visibility"):
             if not 0 <= getattr(self, name) <= 1:
-                raise DataError(f"Augment({name}={getattr(self, name)!r}) must be a chance from 0 to 1.")
+                raise DataError(f"Augment({name}={getattr(self, name)!r}) must be from 0 to 1.")
+        if not isinstance(self.mix_until, numbers.Integral | None):
+            raise DataError(f"Augment(mix_until={self.mix_until!r}) must be an epoch, or negative to count back.")
+        self._factors = _range("multi_scale", self.multi_scale, 1, 0.05, 4)
         self._ranges = {name: _range(name, getattr(self, name), *limits) for name, limits in _RANGES.items()}
         if isinstance(self.crop, numbers.Real):
             raise DataError(f"Augment(crop={self.crop!r}) must be a range of shares of the area, such as (0.3, 1.0).")
@@ -100,9 +122,25 @@ class Augment(Step):
 
     @property
     def is_augmentation(self) -> bool:
-        return any(low != high for low, high in self._ranges.values()) or bool({self.hflip, self.vflip} - {0, 1})
+        varies = any(low != high for low, high in self._ranges.values()) or bool({self.hflip, self.vflip} - {0, 1})
+        return varies or self.needs_plan
+
+    @property
+    def needs_plan(self) -> bool:
+        """Whether it looks beyond the one sample, to others or to the step."""
+        return bool(self.mosaic or self.mixup or self.multi_scale)
+
+    def step_canvas(self, canvas: Size, draw: float) -> Size:
+        """Return the size of a step's images, given ``image_size`` and a number from 0 to 1."""
+        if not self.multi_scale:
+            return canvas
+        factor = self._factors[0] + (self._factors[1] - self._factors[0]) * draw
+        height, width = (max(round(side * factor / _STRIDE), 1) * _STRIDE for side in canvas)
+        return height, width
 
     def apply(self, sample: Any, rng: np.random.Generator) -> Any:
+        if self.needs_plan:
+            raise DataError("mosaic, mixup and multi_scale work only in the train_transforms of an image DataModule.")
         if not is_image_sample(sample):
             return self.apply({"image": as_image(sample)}, rng)["image"]
         sample = tidied(sample)
@@ -113,6 +151,11 @@ class Augment(Step):
         self, sample: Sample, size: Size, canvas: Size, rng: np.random.Generator, ignore_index: int
     ) -> tuple[Sample, Matrix]:
         """Augment a sample from the frame ``size`` onto a canvas. Return it and the matrix that moved it."""
+        draw = self.draw(size, canvas, rng)
+        return self.moved(sample, size, draw, canvas, ignore_index), draw.matrix
+
+    def draw(self, size: Size, canvas: Size, rng: np.random.Generator) -> Draw:
+        """Choose how the frame ``size`` goes onto a canvas, and how its colours change."""
         draws = iter(rng.random(16).tolist())  # as many whatever is switched on, so that no setting moves another
         value = {name: low + (high - low) * next(draws) for name, (low, high) in self._ranges.items()}
         flip_x, flip_y = (-1 if next(draws) < chance else 1 for chance in (self.hflip, self.vflip))
@@ -129,9 +172,16 @@ class Augment(Step):
         top -= y + down * int(next(draws) * (size[0] - window[0] + 1))
         x, y = x + shift[0] + a * left + b * top, y + shift[1] + c * left + d * top
         matrix = np.array([[a * across, b * down, x], [c * across, d * down, y], [0, 0, 1]])
-        if flip_x != flip_y and self.keypoint_pairs and sample.get("keypoints") is not None:
+        return Draw(matrix, flip_x != flip_y, value)
+
+    def moved(
+        self, sample: Sample, size: Size, draw: Draw, canvas: Size, ignore_index: int, onto: Image | None = None
+    ) -> Sample:
+        """Return a sample as a draw has it, on a new canvas or on the free part of one."""
+        if draw.mirrored and self.keypoint_pairs and sample.get("keypoints") is not None:
             sample = {**sample, "keypoints": _swapped(sample["keypoints"], self.keypoint_pairs)}
-        return warped(sample, size, matrix, canvas, ignore_index, _colour(sample["image"], value)), matrix
+        colour = _colour(sample["image"], draw.values)
+        return warped(sample, size, draw.matrix, canvas, ignore_index, colour, self.min_visibility, onto)
 
     @property
     def zoom_limits(self) -> tuple[float, float]:

@@ -1,5 +1,6 @@
 """Batches of images: packed as uint8 planes by a worker, and finished as floats by the loader."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,6 +19,7 @@ from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.devices import to_device
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.adapters import with_corners
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of
 from lightning_data_kit.vision.samples import Sample, as_image
@@ -38,7 +40,7 @@ class ImageBatch(Batch):
 
     fields: ClassVar[tuple[str, ...]] = ("images", "targets")
     model_inputs = ("images",)
-    on_host = ("names", "original_sizes", "_matrices", "_normalization")
+    on_host: ClassVar[tuple[str, ...]] = ("names", "original_sizes", "_matrices", "_normalization")
 
     images: torch.Tensor
     targets: Any
@@ -58,11 +60,19 @@ class ImageBatch(Batch):
 
     def transformed(self, transform: Callable[[Any], Any]) -> Any:
         """Apply one batch transform. A torchvision v2 transform moves the targets with the images."""
+        if type(transform) is torch.nn.Sequential:
+            return functools.reduce(lambda batch, step: batch.transformed(step), transform, self)
         if not isinstance(transform, v2.Transform):
             return super().transformed(transform)
-        images, targets = transform(tv_tensors.Image(self.images), self._targets_for_torchvision())
-        moved = self.replace(images=images.as_subclass(torch.Tensor), _matrices=self._matrices * np.nan)
-        return moved._with_targets_from_torchvision(targets)
+        own, images = self._normalization, self.images
+        if own != Normalization():  # colour transforms clamp to 0 and 1, and padding is black
+            images = own.undo(images)
+        images, targets = transform(tv_tensors.Image(images), self._targets_for_torchvision())
+        images = images.as_subclass(torch.Tensor)
+        if own != Normalization():
+            images = v2.functional.normalize(images, list(own.mean), list(own.std))
+        moved = self.replace(images=images, _matrices=self._matrices * np.nan)
+        return moved._with_targets_from_torchvision(with_corners(targets, transform))
 
     def _targets_for_torchvision(self) -> Any:
         kinds: dict[str, Any] = {"mask": tv_tensors.Mask}

@@ -6,6 +6,7 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -13,10 +14,12 @@ from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.datamodule import DataModule
+from lightning_data_kit.engine.state import State
 from lightning_data_kit.engine.transforms import Call, Step, as_steps
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision import normalization
+from lightning_data_kit.vision.adapters import members
 from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
 from lightning_data_kit.vision.augment import DEFAULT_IGNORE_INDEX, Augment
 from lightning_data_kit.vision.batch import Packer
@@ -79,6 +82,8 @@ class ImageDataModule(DataModule):
 
     def _image_recipe(self, recipe: Recipe) -> ImageRecipe:
         self._check_normalization(recipe.training)
+        if not recipe.training:
+            self._check_against_training()
         evaluation = None
         if recipe.training and self._evaluates():
             evaluation = self._fitting(as_steps(self.eval_transforms, "eval_transforms"), traced=False)
@@ -132,12 +137,43 @@ class ImageDataModule(DataModule):
         if size is None:
             return None
         sides = list(size) if isinstance(size, list | tuple) else [size, size]
-        if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and side >= 1 for side in sides):
+        if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and int(side) >= 1 for side in sides):
             raise DataError(f"image_size={size!r} must be a whole number of pixels, a (height, width), or None.")
         return int(sides[0]), int(sides[1])
 
     def _evaluates(self) -> bool:
         return any(map(self.has_split, ("predict", "val", "test")))
+
+    def _state(self) -> State:
+        return {"normalization": self._training_normalization(), **super()._state()}
+
+    def _training_normalization(self) -> list[float] | None:
+        hidden = self._overrides("augment") or self._overrides("augment_batch")
+        return self._normalization_by([self.train_transforms, self.batch_transforms], hidden)
+
+    def _normalization_by(self, transforms: Any, hidden: bool = False) -> list[float] | None:
+        """Return the three means and deviations that a split's images get, or ``None`` if code hides them."""
+        own: Any = next((t for t in members(transforms) if type(t).__name__ == "Normalize"), None)
+        if own is None:
+            hidden = hidden or any(isinstance(step, Call) for step in as_steps(transforms, "transforms"))
+            own = None if hidden and self.normalize is None else Normalization.of(self.normalize)
+        if getattr(own, "normalization", "standard") != "standard" or np.size(getattr(own, "std", ())) not in (1, 3):
+            return None
+        values = np.concatenate([np.broadcast_to(np.asarray(part, float), 3) for part in (own.mean, own.std)])
+        return list(map(float, values / 255 if values.max() > 2 else values))
+
+    def _check_against_training(self) -> None:
+        """Refuse to evaluate on other values than were trained on, here or by a checkpoint's run."""
+        if self._saved is not None:
+            trained = self._saved.get("normalization")
+        else:
+            trained = self._training_normalization() if self.train_transforms or self.batch_transforms else None
+        evaluated = self._normalization_by(self.eval_transforms)
+        if trained and evaluated and not np.allclose(trained, evaluated, atol=0.005):
+            raise DataError(
+                f"Training normalises images with mean {trained[:3]} and std {trained[3:]}, but evaluation with "
+                f"{evaluated[:3]} and {evaluated[3:]}. Give eval_transforms the same, or use normalize= alone."
+            )
 
     def _check_normalization(self, training: bool) -> None:
         train = count_normalizers(self.train_transforms) + count_normalizers(self.batch_transforms)

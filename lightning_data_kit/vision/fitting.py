@@ -31,7 +31,7 @@ class Fitting:
 
     Attributes:
         steps: The transforms.
-        canvas: ``image_size``, or ``None`` to keep each image's size.
+        canvas: ``image_size``, at its largest if steps differ, or ``None`` to keep each image's size.
         max_side: The longest side that the transforms see.
         ignore_index: What a mask is padded with.
         traced: Whether to find out how other libraries' transforms move the pixels.
@@ -72,22 +72,19 @@ class Fitting:
             return max(size[0] // half, 1), max(size[1] // half, 1)
         return scaled(size, zoom)
 
-    def apply(self, sample: Sample, size: Size, rng: np.random.Generator) -> tuple[Sample, Matrix]:
+    def apply(
+        self, sample: Sample, size: Size, rng: np.random.Generator, canvas: Size | None = None
+    ) -> tuple[Sample, Matrix]:
         """Return the finished sample and the matrix from the file's pixels to its own.
 
         Args:
             sample: A tidy sample whose image has the working size.
             size: The frame of its boxes, keypoints and mask.
             rng: The sample's generator.
+            canvas: This step's, if steps differ.
         """
-        canvas, matrix = self.canvas or self._capped(size), None
-        if self._earlier:
-            sample, matrix = self._at_working_size(sample, size)
-            for step in self._earlier:
-                sample, moved = self._through(step, sample, rng)
-                matrix = moved @ matrix
-            size = size_of(sample["image"])
-            canvas = self.canvas or size
+        sample, size, matrix = self.prepared(sample, size, rng)
+        canvas = canvas or self.canvas or (size if self._earlier else self._capped(size))
         if self._fused:
             sample, moved = self._fused.onto(sample, size, canvas, rng, self.ignore_index)
         elif size == size_of(sample["image"]) == canvas:
@@ -96,6 +93,16 @@ class Fitting:
             moved = letterbox(size, canvas)
             sample = warped(sample, size, moved, canvas, self.ignore_index)
         return sample, moved if matrix is None else moved @ matrix
+
+    def prepared(self, sample: Sample, size: Size, rng: np.random.Generator) -> tuple[Sample, Size, Matrix | None]:
+        """Run all the transforms but a last `Augment`. Return the sample, its frame, and what moved it."""
+        if not self._earlier:
+            return sample, size, None
+        sample, matrix = self._at_working_size(sample, size)
+        for step in self._earlier:
+            sample, moved = self._through(step, sample, rng)
+            matrix = moved @ matrix
+        return sample, size_of(sample["image"]), matrix
 
     def _capped(self, size: Size) -> Size:
         return scaled(size, self.max_side / max(size)) if self.max_side and max(size) > self.max_side else size

@@ -48,7 +48,9 @@ def resize(image: Image, size: Size) -> Image:
     return image if size_of(image) == size else _with_channels(cv2.resize(image, size[::-1]))
 
 
-def warp(image: Image, size: Size, matrix: Matrix, canvas: Size, colour: NDArray | None = None) -> Image:
+def warp(
+    image: Image, size: Size, matrix: Matrix, canvas: Size, colour: NDArray | None = None, onto: Image | None = None
+) -> Image:
     """Draw an image on a new black canvas in one bilinear step.
 
     Args:
@@ -57,19 +59,23 @@ def warp(image: Image, size: Size, matrix: Matrix, canvas: Size, colour: NDArray
         matrix: Where that frame goes on the canvas.
         canvas: The size of the result.
         colour: A 3x4 matrix to apply to the image's colours, and not to the padding.
+        onto: A canvas to draw on instead, which is still black where the image goes.
     """
     (a, b, x), (c, d, y) = matrix[:2].tolist()
-    image = _filtered(image, math.sqrt(image.shape[0] * image.shape[1] / (size[0] * size[1] * abs(a * d - b * c))))
+    shrink = math.sqrt(image.shape[0] * image.shape[1] / (size[0] * size[1] * abs(a * d - b * c)))
+    image = _filtered(image, shrink)
     across, down = size[1] / image.shape[1], size[0] / image.shape[0]
-    if colour is not None and (b or c or across * down * abs(a * d) > 1):  # it is cheaper before enlarging
-        image, colour = _with_channels(cv2.transform(image, colour)), None
     if b or c:
+        image = image if colour is None else cv2.transform(image, colour)
         steps = on_pixel_centres([[a * across, b * down, x], [c * across, d * down, y]])
-        return _with_channels(cv2.warpAffine(image, steps, canvas[::-1]))
-    out = np.zeros((*canvas, image.shape[2]), image.dtype)
+        turned = _with_channels(cv2.warpAffine(image, steps, canvas[::-1]))
+        return turned if onto is None else cv2.add(onto, turned, dst=onto)
+    out = np.zeros((*canvas, image.shape[2]), image.dtype) if onto is None else onto
     left, right = sorted(min(max(round(edge), 0), canvas[1]) for edge in (x, x + a * size[1]))
     top, bottom = sorted(min(max(round(edge), 0), canvas[0]) for edge in (y, y + d * size[0]))
     if right > left and bottom > top:
+        if colour is not None and onto is None and across * down * abs(a * d) > 1:
+            image, colour = cv2.transform(image, colour), None  # it is cheaper before enlarging, unless little is shown
         steps = on_pixel_centres([[a * across, 0, x - left], [0, d * down, y - top]])
         covered = out[top:bottom, left:right]
         cv2.warpAffine(image, steps, (right - left, bottom - top), dst=covered, borderMode=cv2.BORDER_REPLICATE)

@@ -71,31 +71,47 @@ def tidied(sample: Any) -> Sample:
     return _with_boxes(sample, _clipped(boxes, size), 0)
 
 
+def per_box_fields(sample: Sample) -> list[str]:
+    """Return the names of the fields that have a value for each box."""
+    count = len(sample["boxes"])
+    return [
+        name
+        for name, value in sample.items()
+        if (isinstance(value, list) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim))
+        and len(value) == count
+        and name not in ("image", "mask")
+        and (name != "keypoints" or np.ndim(value) == 3)
+    ]
+
+
 def select_boxes(sample: Sample, rows: NDArray[np.intp]) -> Sample:
     """Return a sample with these rows of its boxes and of every per-box field."""
-    count, selected = len(sample["boxes"]), dict(sample)
-    for name, value in sample.items():
-        if name in ("image", "mask") or (name == "keypoints" and np.ndim(value) != 3):
-            continue
-        if isinstance(value, np.ndarray | torch.Tensor) and value.ndim and len(value) == count:
-            selected[name] = value[rows]
-        elif isinstance(value, list) and len(value) == count:
-            selected[name] = [value[row] for row in rows]
+    selected = dict(sample)
+    for name in per_box_fields(sample):
+        value = sample[name]
+        selected[name] = [value[row] for row in rows] if isinstance(value, list) else value[rows]
     return selected
 
 
 def warped(
-    sample: Sample, size: Size, matrix: Matrix, canvas: Size, ignore_index: int, colour: NDArray | None = None
+    sample: Sample,
+    size: Size,
+    matrix: Matrix,
+    canvas: Size,
+    ignore_index: int,
+    colour: NDArray | None = None,
+    min_visibility: float = 0,
+    onto: Image | None = None,
 ) -> Sample:
     """Move all of a sample from the frame ``size`` onto a canvas. Boxes that leave it are dropped."""
-    sample = {**sample, "image": warp(sample["image"], size, matrix, canvas, colour)}
+    sample = {**sample, "image": warp(sample["image"], size, matrix, canvas, colour, onto)}
     if sample.get("mask") is not None:
         sample["mask"] = warp_mask(sample["mask"], matrix, canvas, ignore_index)
-    return moved_targets(sample, matrix, canvas)
+    return moved_targets(sample, matrix, canvas, min_visibility)
 
 
-def moved_targets(sample: Sample, matrix: Matrix, canvas: Size) -> Sample:
-    """Move a sample's boxes and keypoints, and leave its pixels."""
+def moved_targets(sample: Sample, matrix: Matrix, canvas: Size, min_visibility: float = 0) -> Sample:
+    """Move a sample's boxes and keypoints, and leave its pixels. A box must keep this share of its area."""
     if sample.get("keypoints") is not None:
         steps, points = on_pixel_centres(matrix), sample["keypoints"].copy()
         points[..., :2] = points[..., :2] @ steps[:, :2].T + steps[:, 2]
@@ -111,14 +127,17 @@ def moved_targets(sample: Sample, matrix: Matrix, canvas: Size) -> Sample:
         ends = [2 * (a < 0), 1 + 2 * (d < 0), 2 * (a > 0), 1 + 2 * (d > 0)]  # a flip swaps them
         whole = sample["boxes"].take(ends, axis=1) * factors + offsets
     boxes = _clipped(whole, canvas)
-    if not (b or c) and (boxes[:, 2:] - boxes[:, :2]).min() > 1:
+    if not (b or c or min_visibility) and (boxes[:, 2:] - boxes[:, :2]).min() > 1:
         return {**sample, "boxes": boxes}
     cut = (np.abs(boxes - whole) > 0.01).any(axis=1)
+    visible = _areas(boxes)
     if b or c:  # the clipped hull of a turned box can be far larger than what is left of it
         frame = np.array([0, 0, canvas[1], canvas[0]], np.float32)[_CORNERS].reshape(4, 2)
         for row in np.flatnonzero(cut):
-            area, left = cv2.intersectConvexConvex(corners[row], frame)
-            boxes[row] = _clipped(hulls(left.reshape(1, -1, 2)), canvas) if area > 0 else 0
+            visible[row], left = cv2.intersectConvexConvex(corners[row], frame)
+            boxes[row] = _clipped(hulls(left.reshape(1, -1, 2)), canvas) if visible[row] > 0 else 0
+    if min_visibility:
+        boxes[cut & (visible < min_visibility * abs(a * d - b * c) * _areas(sample["boxes"]))] = 0
     return _with_boxes(sample, boxes, cut)  # of a box that the edge cuts, more than a pixel must be left
 
 
@@ -138,6 +157,11 @@ def hidden_outside(points: NDArray, size: Size) -> NDArray:
         inside = (points[..., :2] >= -0.5) & (points[..., :2] <= (size[1] - 0.5, size[0] - 0.5))
         points[..., 2] *= inside.all(axis=-1)
     return points
+
+
+def _areas(boxes: NDArray) -> NDArray:
+    areas: NDArray = (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+    return areas
 
 
 def _clipped(boxes: NDArray, size: Size) -> NDArray:

@@ -1,6 +1,7 @@
 """Find the affine map that someone else's transform applies, so that predictions can be mapped back.
 
-Three marker boxes near the middle of the image go through the transform, and their centres give the map.
+Marker boxes all over the image go through the transform. The centres of those that stay whole give the map, and their
+corners confirm it.
 """
 
 import contextlib
@@ -10,12 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.vision.resampling import Matrix, Size, size_of
-from lightning_data_kit.vision.samples import Sample, select_boxes
+from lightning_data_kit.vision.samples import Sample, hulls, moved_corners, select_boxes
 
 UNKNOWN = np.full((3, 3), np.nan)
 """The matrix of a sample whose way back to the file is not known."""
 
-_MARKERS = np.array([[0.4, 0.4, 0.5, 0.5], [0.5, 0.4, 0.6, 0.5], [0.4, 0.5, 0.5, 0.6]])
+_PLACES = (0.05, 0.15, 0.25, 0.36, 0.46, 0.54, 0.64, 0.75, 0.85, 0.95)
+# Each marker's centre and side. Small ones survive a crop, and large ones a filter on the size of boxes.
+_MARKERS = np.array(
+    [(x, y, 0.03) for x in _PLACES for y in _PLACES] + [(x, y, 0.1) for x in (0.45, 0.55) for y in (0.45, 0.55)]
+)
 
 
 def trace_along(run: Callable[[Sample], Sample], sample: Sample) -> tuple[Sample, Matrix]:
@@ -24,8 +29,8 @@ def trace_along(run: Callable[[Sample], Sample], sample: Sample) -> tuple[Sample
     boxes = markers if own is None else np.vstack([own, markers])
     count = len(boxes) - len(markers)
     geometry = {name: sample[name] for name in sample.keys() & {"image", "mask", "keypoints"}}
-    if np.ndim(points := geometry.get("keypoints")) == 3:  # keep them from being taken for a per-box field
-        geometry["keypoints"] = np.reshape(points, (-1, np.shape(points)[-1]))  # type: ignore[arg-type]
+    if (points := geometry.get("keypoints")) is not None:  # keep them from being taken for a per-box field
+        geometry["keypoints"] = points.reshape(-1, points.shape[-1])
     moved = run({**geometry, "boxes": boxes, "rows": np.arange(len(boxes))})
     rows, boxes = moved.pop("rows"), moved.pop("boxes")
     if points is not None:
@@ -33,26 +38,43 @@ def trace_along(run: Callable[[Sample], Sample], sample: Sample) -> tuple[Sample
     sample, real = {**sample, **moved}, rows < count
     if own is not None:
         sample = {**select_boxes(sample, rows[real]), "boxes": boxes[real]}
-    return sample, _fitted(markers, boxes[~real]) if (rows[~real] - count).tolist() == [0, 1, 2] else UNKNOWN
+    return sample, _fitted(markers, rows[~real] - count, boxes[~real])
 
 
 def trace_apart(run: Callable[[Sample], Sample], sample: Sample) -> tuple[Sample, Matrix]:
     """Run the user's function, and run it again on the markers alone, which it must not mix with real boxes."""
-    size, probe = size_of(sample["image"]), None
+    size, probe, rows = size_of(sample["image"]), None, np.arange(len(_MARKERS))
     if sample.get("boxes") is not None:
         probe = {**select_boxes(sample, np.arange(0)), "image": sample["image"].copy(), "boxes": _markers(size)}
-        probe.update({name: np.ones(len(_MARKERS), np.int64) for name in probe.keys() & {"labels", "iscrowd"}})
+        probe.update(
+            {name: np.ones(len(_MARKERS), np.int64) for name in probe.keys() & {"labels", "iscrowd"}}, rows=rows
+        )
     sample = run(sample)
     with contextlib.suppress(Exception):  # it may want more of a box than a marker has
-        if probe and len((probe := run(probe))["boxes"]) == len(_MARKERS):
-            return sample, _fitted(_markers(size), probe["boxes"])
+        if probe:
+            probe = run(probe)
+            rows = probe.get("rows", rows)
+            return sample, _fitted(_markers(size), rows, probe["boxes"]) if len(rows) == len(
+                probe["boxes"]
+            ) else UNKNOWN
     return sample, np.eye(3) if size_of(sample["image"]) == size else UNKNOWN
 
 
 def _markers(size: Size) -> NDArray:
-    return (_MARKERS * (size[1], size[0], size[1], size[0])).astype(np.float32)
+    """Return the markers as squares on whole pixels."""
+    sides = np.ceil(_MARKERS[:, 2:] * min(size))
+    corners = np.floor(np.maximum(_MARKERS[:, :2] * size[::-1] - sides / 2, 0))
+    return np.hstack([corners, corners + sides]).astype(np.float32)
 
 
-def _fitted(before: NDArray, after: NDArray) -> Matrix:
-    source, target = (np.column_stack([(b[:, :2] + b[:, 2:]) / 2, np.ones(3)]) for b in (before, after))
-    return np.linalg.solve(source, target).T.astype(np.float64)
+def _fitted(markers: NDArray, rows: NDArray, after: NDArray) -> Matrix:
+    """Return the map that takes these rows of the markers to where they are afterwards."""
+    once = np.bincount(rows)[rows] == 1  # a mirrored border makes copies
+    before, after = markers[rows[once]].astype(float), after[once].astype(float)
+    growth = np.prod(after[:, 2:] - after[:, :2], axis=1) / np.prod(before[:, 2:] - before[:, :2], axis=1)
+    whole = growth > 0.995 * growth.max(initial=0)  # an edge has cut the others
+    before, after = before[whole], after[whole]
+    source, target = (np.column_stack([(b[:, :2] + b[:, 2:]) / 2, np.ones(len(b))]) for b in (before, after))
+    solution, _, rank, _ = np.linalg.lstsq(source, target)
+    matrix: Matrix = solution.T.astype(float)
+    return matrix if rank == 3 and np.allclose(hulls(moved_corners(before, matrix)), after, atol=0.1) else UNKNOWN

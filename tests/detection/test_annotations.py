@@ -128,6 +128,11 @@ def test_names_with_subfolders(folder):
         module(folder, HEADER, "middle/x.1.jpg,cat,1,2,3,4").setup()
 
 
+def test_classes_that_look_alike_are_pointed_out(folder, summary):
+    module(folder, HEADER, "a.jpg,cat,1,2,3,4", "a.jpg,Cat.,1,2,3,4").setup()
+    assert "'Cat.' and 'cat' count as different classes" in summary()
+
+
 def test_small_faults_are_mended_with_one_summary(folder, summary):
     (folder / "._a.jpg").write_text("a macOS side file")
     data = module(folder, HEADER, "a.jpg,cat,-2,10,203,101", "a.jpg,cat,5,5,5,9", "b.jpg,dog,7,7,7,7")
@@ -140,6 +145,7 @@ def test_small_faults_are_mended_with_one_summary(folder, summary):
     ("lines", "message"),
     [
         ([HEADER, "a.jpg,cat,1,2,3,4", "", "gone.jpg,cat,1,2,3,4"], r"(?s)1 of the 2 images.*line 4: 'gone\.jpg'"),
+        (["a.jpg,1E1,n/a,30,40,cat"], "line 1: 'n/a'"),
         ([HEADER, "a.jpg,cat,1,2,3,4", "a.jpg,cat,1,two,3,4"], "line 3: 'two'"),
         ([HEADER, "a.jpg,cat,1,2,3,4", "a.jpg,cat,1,2,3,"], "(?s)'ymax'.*line 3"),
         ([HEADER, "a.jpg,cat,1,2,3,4", "a.jpg,,1,2,3,4"], "(?s)a class in every row.*line 3"),
@@ -182,7 +188,7 @@ def test_classes(folder):
     assert (fixed.classes, fixed.num_classes, contents(fixed)) == (["dog", "cat", "emu"], 3, CLEAN)
     assert module(folder, *lines, classes=module(folder, *lines).classes).num_classes == 3
     assert module(folder, HEADER, "a,10,1,2,3,4", "a,9,1,2,3,4").classes == ["__background__", "9", "10"]
-    with pytest.raises(DataError, match="'dog', which classes= lacks. Did you mean 'dogs'"):
+    with pytest.raises(DataError, match=r"'dog', which classes= lacks\. Did you mean 'dogs'"):
         module(folder, *lines, classes=["cat", "dogs"]).setup()
 
 
@@ -227,3 +233,29 @@ def test_prediction_needs_no_labels(folder, predict):
     predict = [folder / name for name in predict] if isinstance(predict, list) else folder / predict
     data = module(folder, HEADER, "a.jpg,cat,1,2,3,4", predict=predict)
     assert contents(data, "predict") == {"a.jpg": [], "b.jpg": [], "c.jpg": []}
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "classes"),
+    [
+        ("cls", "0 1 0", ["0", "1"]),
+        ("cat_id", "3 3 4", ["3", "4"]),
+        ("class", "1.0 1 2.0", ["1", "2"]),
+        ("label", "caf\u00e9 cafe\u0301 tea", ["caf\u00e9", "tea"]),
+        ("cellType", "a a b", ["a", "b"]),
+        ("target", "cat dog cat", ["cat", "dog"]),
+        ("annotator", "ann bob ann", ["object"]),
+        ("video", "v1 v1 v2", ["object"]),
+        ("blur", "0.1 0.25 1", ["object"]),
+        ("stage", "early early late", None),
+        ("code", "1 2 1", None),
+    ],
+)
+def test_which_column_is_the_class(folder, column, values, classes):
+    lines = [f"{line},{value}" for line, value in zip(rows("{i},{x1},{y1},{x2},{y2}"), values.split(), strict=True)]
+    data = module(folder, f"image,x1,y1,x2,y2,{column}", *lines)
+    if classes:
+        assert data.classes[1:] == classes
+    else:
+        with pytest.raises(DataError, match=f"{column}' could be the class"):
+            data.setup()

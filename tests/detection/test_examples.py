@@ -2,20 +2,23 @@
 
 import math
 
+import pandas as pd
 import pytest
 
-from examples import demo, detection
+from examples import demo, detection, detection_kitti
 from lightning_data_kit import Augment, DetectionDataModule, toy
 from lightning_data_kit.testing import run_ranks
 from tests.helpers import quiet_trainer
 
 REAL = {"raccoon": ("raccoon/raccoon_labels.csv", 200, 2), "bccd": ("bccd/test.csv", 364, 4)}
+VALIDATE = "--trainer.val_check_interval=2"
 
 
 def from_yaml(root, table, folder, devices, *more):
     arguments = ["fit", f"--config={root}/examples/detection.yaml", f"--data.annotations={table}", *more]
     arguments += [f"--trainer.default_root_dir={folder}", "--trainer.accelerator=cpu", f"--trainer.devices={devices}"]
-    run = detection.main([*arguments, "--trainer.max_steps=2", "--trainer.limit_val_batches=1"])
+    run = detection.main([*arguments, "--trainer.max_steps=2", "--trainer.limit_val_batches=1", VALIDATE])
+    assert 0 <= run.trainer.callback_metrics["map"] <= run.trainer.callback_metrics["map_50"] <= 1
     return run.model.hparams.num_classes, float(run.trainer.callback_metrics["loss"])
 
 
@@ -40,6 +43,21 @@ def test_other_libraries_transforms_in_yaml(tmp_path, pytestconfig):
     assert from_yaml(pytestconfig.rootpath, toy.shapes(tmp_path, 20, 64), tmp_path, 1, transforms)[0] == 4
     module = DetectionDataModule.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")))
     assert [type(t).__name__ for t in module.train_transforms] == ["RandomCrop", "Compose", "ColorJitter", "Augment"]
+
+
+def test_a_subclass_that_reads_its_own_format(tmp_path, pytestconfig):
+    table = pd.read_csv(toy.shapes(tmp_path, 20, 64))
+    (labels := tmp_path / "label_2").mkdir()
+    for name, rows in table.groupby("filename"):
+        lines = [f"{row[1]} 0 0 0 {' '.join(map(str, row[2:]))} 1 1 1 0 0 9 0" for row in rows.to_numpy()]
+        lines += ["DontCare -1 -1 -10 1 1 9 9 -1 -1 -1 -1000 -1000 -1000 -10", "Tram 0 2 0 1 1 9 9 1 1 1 0 0 9 0"]
+        (labels / name).with_suffix(".txt").write_text("\n".join(lines[-1:] if name == "00000.jpg" else lines))
+    arguments = [f"--config={pytestconfig.rootpath}/examples/detection.yaml", f"--data.annotations={labels}"]
+    arguments += [f"--data.images={tmp_path}/images", "--data.most_occluded=1", "--trainer.accelerator=cpu"]
+    run = detection_kitti.main(["fit", *arguments, f"--trainer.default_root_dir={tmp_path}", "--trainer.max_steps=1"])
+    assert run.datamodule.classes[1:] == list(toy.SHAPES)
+    source = run.datamodule.read(labels)
+    assert (len(source), len(source.boxes)) == (20, (table["filename"] != "00000.jpg").sum())
 
 
 @pytest.mark.parametrize("devices", [1, 2])

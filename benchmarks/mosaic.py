@@ -1,0 +1,100 @@
+"""Mosaic: samples a second, from JPEG files to a float32 batch in which each sample is made of four images.
+
+python -m benchmarks.mosaic [ANNOTATIONS ...]
+"""
+
+import argparse
+import logging
+import os
+import random
+import tempfile
+from pathlib import Path
+
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+import albumentations as A
+import cv2
+import numpy as np
+import torch
+
+from benchmarks import detection_peers as peers
+from benchmarks.detection import photos, statistics
+from benchmarks.timing import race, report
+from lightning_data_kit import Augment, DetectionDataModule
+
+
+class Mosaics(torch.utils.data.Dataset):
+    """Albumentations' Mosaic as its docs use it: the dataset reads three more images for each sample."""
+
+    def __init__(self, work: peers.Work) -> None:
+        self.work, size = work, (work.size, work.size)
+        mosaic = A.Mosaic(target_size=size, cell_shape=size, center_range=(0.25, 0.75), fit_mode="contain", p=1)
+        colour = A.RandomBrightnessContrast(peers.COLOUR, peers.COLOUR, p=1)
+        self.transform = A.Compose([mosaic, colour, A.HorizontalFlip()], A.BboxParams("pascal_voc", clip=True))
+
+    def __len__(self) -> int:
+        return len(self.work.paths)
+
+    def __getitem__(self, index: int):
+        partners = [self._read(random.randrange(len(self))) for _ in range(3)]
+        out = self.transform(**self._read(index), mosaic_metadata=partners)
+        return torch.from_numpy(out["image"]).permute(2, 0, 1), out["bboxes"].reshape(-1, 5).astype(np.float32)
+
+    def _read(self, index: int) -> dict:
+        boxes = np.column_stack([self.work.boxes[index], self.work.labels[index]]).astype(np.float32)
+        return {"image": cv2.imread(self.work.paths[index], cv2.IMREAD_COLOR_RGB), "bboxes": boxes}
+
+
+def measure(title: str, annotations: Path, options: argparse.Namespace) -> dict[str, float]:
+    source = DetectionDataModule(annotations, val=None).read(annotations)
+    ids = [index % len(source) for index in range(options.samples)]
+    fields = [source.fields(index) for index in ids]
+    work = peers.Work(
+        [source.root.path(source.names[index]) for index in ids],
+        [own["boxes"] for own in fields],
+        [np.searchsorted(np.sort(source.classes), own["labels"]) + 1 for own in fields],
+        [tuple(source.sizes[index]) for index in ids],
+        options.size,
+        options.batch_size,
+        options.workers,
+    )
+
+    def kit(cache):
+        augment = Augment(mosaic=1, hflip=0.5, brightness=peers.COLOUR, contrast=peers.COLOUR)
+        settings = {"image_size": options.size, "batch_size": options.batch_size, "num_workers": options.workers}
+        module = DetectionDataModule(annotations, val=None, train_transforms=augment, cache=cache, **settings)
+        module.sampler = torch.utils.data.RandomSampler(module.indices(), num_samples=len(ids))
+        return module.train_dataloader().__iter__
+
+    epochs = {
+        "kit, no cache": kit(False),
+        "kit, later epochs": kit("auto"),
+        "DataLoader + albumentations": peers._data_loader(Mosaics(work)),
+    }
+    for name, epoch in epochs.items():  # this is the warm-up too
+        print(f"{name}: mean pixel, boxes a sample, box side = {statistics(epoch(), options.size).round(2)}")
+    runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
+    rates = race(runs, options.rounds, warm_up=False)
+    report(f"{title}: {options.size} px, batches of {options.batch_size}, {options.workers} workers", rates)
+    return rates
+
+
+def main(arguments=None) -> dict[str, dict[str, float]]:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("annotations", nargs="*", type=Path, help="real data; by default pictures are generated")
+    parser.add_argument("--size", type=int, default=512)
+    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--samples", type=int, default=256, help="in an epoch")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args(arguments)
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        data = {str(path): path for path in options.annotations} or {
+            "Generated 0.25 MP JPEGs": photos(Path(folder), options.samples, 540)
+        }
+        return {title: measure(title, annotations, options) for title, annotations in data.items()}
+
+
+if __name__ == "__main__":
+    main()

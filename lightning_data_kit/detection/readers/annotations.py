@@ -1,0 +1,125 @@
+"""What a reader is asked, and what it gives: a table of boxes, and the facts that a table has no place for."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.tables import Table
+from lightning_data_kit.storage.tables.options import ReadOptions
+from lightning_data_kit.storage.tables.table import Run
+
+CORNERS = ("xmin", "ymin", "xmax", "ymax")
+SIZE = ("image_width", "image_height")
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments that bear on reading one split's annotations.
+
+    Attributes:
+        images: The folder that the user gave for this very split.
+        label: The column, or attribute, that the user named as the class.
+    """
+
+    split: str = "train"
+    storage_options: dict[str, Any] | None = field(default=None, repr=False)
+    options: ReadOptions = field(default_factory=ReadOptions)
+    images: Location | None = None
+    label: str | None = None
+    box_format: str | None = None
+
+    def with_column_names(self, names: tuple[str, ...]) -> "Request":
+        """Return the request for a file without a header."""
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, column_names=names))
+
+
+@dataclass
+class Annotations:
+    """A row for each box, and one with an empty box for each image that has none.
+
+    Attributes:
+        folder: Where to look for the images unless the user says.
+        box_format: What a box's four numbers are, if the format fixes it.
+        images: Where the images are, if the format says.
+        categories: The format's id for each class, in its order, if it lists them.
+        image_ids: The format's id for each image, by its name in the table.
+        other_names: What an image's file is called if it is not found under its name in the table.
+        notes: Lines for the set-up summary.
+    """
+
+    table: Table
+    folder: Location | None
+    box_format: str | None = None
+    images: Location | None = None
+    categories: dict[str, int] = field(default_factory=dict)
+    image_ids: dict[str, int | str] = field(default_factory=dict)
+    other_names: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(repr=False)
+class _Places:
+    name: str
+    places: pa.Array
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def where(self, row: int) -> str:
+        return str(self.places[row])
+
+
+@dataclass(repr=False)
+class _RowsOf:
+    """The origin of rows that were each made of a row of another table."""
+
+    table: Table
+    rows: Sequence[Any]
+
+    def __repr__(self) -> str:
+        return repr(self.table.runs[0].origin)
+
+    def where(self, row: int) -> str:
+        return self.table.where(self.rows[row])
+
+
+def box_table(rows: Sequence[tuple], columns: Sequence[str], origin: Any, decimal: Any = "point") -> Table:
+    """Make a table of rows that each hold a place and then the columns. Cells that a row lacks at its end are empty.
+
+    Args:
+        rows: The place is words for a message or, if the origin is a table, the number of one of its rows.
+        columns: The names of the columns.
+        origin: The file, folder or table that the rows were read from.
+        decimal: The decimal mark of numbers that are still text.
+    """
+    places, *cells = ([row[i] if i < len(row) else None for row in rows] for i in range(len(columns) + 1))
+    arrays = [array.cast(pa.string()) if pa.types.is_null(array.type) else array for array in map(pa.array, cells)]
+    source = _RowsOf(origin, places) if isinstance(origin, Table) else _Places(str(origin), pa.array(places))
+    return Table(pa.table(arrays, list(columns)), [Run(source, 0, len(rows), decimal)])
+
+
+def around(xs: Any, ys: Any) -> list[float]:
+    """Return the corners of the box around some points."""
+    xs, ys = np.asarray(xs, float), np.asarray(ys, float)
+    return [float(xs.min()), float(ys.min()), float(xs.max()), float(ys.max())]
+
+
+@contextlib.contextmanager
+def reading_cell(table: Table, row: int, tool: str) -> Iterator[None]:
+    """Name the row whose JSON is not what a labelling tool writes."""
+    try:
+        yield
+    except DataError:
+        raise
+    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+        raise DataError(
+            f"{table.where(row)} does not hold regions as {tool} writes them ({type(error).__name__}: "
+            f"{str(error)[:100]}). Export the file again."
+        ) from None

@@ -1,0 +1,78 @@
+"""The CSV export of Label Studio: a row for each annotation of an image, whose regions are JSON, in percent."""
+
+import json
+import math
+import posixpath
+import re
+from typing import Any
+from urllib.parse import parse_qs, unquote, urlsplit
+
+from lightning_data_kit.detection.readers.annotations import CORNERS, SIZE, Annotations, around, box_table, reading_cell
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.tables import Table
+from lightning_data_kit.vision.folders import is_image_name
+
+_REGIONS = re.compile(r'\[\s*\{.*"(rectanglelabels|polygonlabels)"', re.DOTALL)
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+
+
+def recognises(table: Table) -> bool:
+    """Tell whether a table is such an export."""
+    return {"annotation_id", "annotator", "lead_time"} <= set(map(str.casefold, table.names))
+
+
+def read(table: Table, folder: Location | None, label: str | None) -> Annotations:
+    """Read each image's latest annotation. Images that nobody has labelled, or that were skipped, are left out."""
+    columns = {name.casefold(): table.text(name).fill_null("").to_pylist() for name in table.names}
+    images = _column(table, columns, lambda cell: is_image_name(_path(cell)), "image names")
+    regions = columns[table.find(label).casefold()] if label else _column(table, columns, _REGIONS.match, "regions")
+    skipped, numbers = columns.get("was_cancelled", [""] * len(table)), table.numbers("annotation_id")
+    done = [row for row in range(len(table)) if numbers[row] >= 0 and skipped[row].casefold() not in ("true", "1")]
+    latest = {_path(images[row]): row for row in sorted(done, key=numbers.__getitem__)}
+    rows = []
+    for name, row in latest.items():
+        with reading_cell(table, row, "Label Studio"):
+            rows += [(row, name, *_cells(region)) for region in json.loads(regions[row] or "[]")] or [(row, name)]
+    counts = {"rows that were not labelled": len(table) - len(done), "earlier annotations": len(done) - len(latest)}
+    return Annotations(
+        box_table(rows, ("filename", label or "label", *SIZE, *CORNERS), table),
+        folder,
+        "xyxyn",
+        other_names={name: _UPLOAD_PREFIX.sub("", posixpath.basename(name)) for name in latest},
+        notes=[f"left out {count:,} {what}" for what, count in counts.items() if count],
+    )
+
+
+def _column(table: Table, columns: dict[str, list[str]], fits: Any, what: str) -> list[str]:
+    """Find a column by its cells, as each project names its own."""
+    found = [name for name, cells in columns.items() if any(map(fits, cells))]
+    if len(found) != 1:
+        raise DataError(
+            f"{table.runs[0].origin} is from Label Studio, and must have one column of {what}, but has "
+            f"{found or 'none'}. Remove the others, or export a project with RectangleLabels or PolygonLabels."
+        )
+    return columns[found[0]]
+
+
+def _path(cell: str) -> str:
+    """Return the file that an address means. Local storage has it in the query."""
+    try:
+        address = urlsplit(cell)
+    except ValueError:
+        return cell
+    return parse_qs(address.query).get("d", [unquote(address.path)])[0].lstrip("/")
+
+
+def _cells(region: dict[str, Any]) -> list[Any]:
+    (label,) = region.get("rectanglelabels") or region["polygonlabels"]
+    width, height = float(region["original_width"]), float(region["original_height"])
+    if "points" in region:
+        xs, ys = zip(*region["points"], strict=True)
+    else:  # a rectangle turns clockwise about its first corner, in pixels
+        angle = math.radians(region.get("rotation") or 0)
+        cos, sin, aspect = math.cos(angle), math.sin(angle), (width / height if angle else 1)
+        sides = [(across, down) for across in (0, region["width"]) for down in (0, region["height"])]
+        xs = tuple(region["x"] + across * cos - down * sin / aspect for across, down in sides)
+        ys = tuple(region["y"] + across * sin * aspect + down * cos for across, down in sides)
+    return [str(label), width, height, *(percent / 100 for percent in around(xs, ys))]

@@ -1,0 +1,39 @@
+"""The CSV of Vertex AI and AutoML Vision: no header, and perhaps a split before the image, class and four corners."""
+
+from lightning_data_kit.detection.readers.annotations import CORNERS, Annotations, box_table
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.tables.files import RowFile
+from lightning_data_kit.storage.tables.layout import top_row
+from lightning_data_kit.vision.folders import is_image_name
+
+_SPLITS = {"validation": "val", "validate": "val", "test": "test"} | dict.fromkeys(
+    ["train", "training", "unassigned", ""], "train"
+)
+
+
+def recognises(file: RowFile) -> bool:
+    """Tell whether a file is such an export, and not RetinaNet's, whose rows are shorter and have no split."""
+    rows = [row.cells for row in file.head[top_row(file.head, file.options) :]]
+    return any(map(is_image_name, rows[0][:2])) and any(
+        len(row) > 8 and all(row[first + place] for place in (0, 1, 2, 3, 6, 7)) and is_image_name(row[first])
+        for row in rows
+        for first in [int(row[0].casefold() in _SPLITS)]
+    )
+
+
+def read(files: list[RowFile], folder: Location | None) -> Annotations:
+    """Read the boxes, and the splits as the column ``split``."""
+    rows = []
+    for file in files:
+        first = file.head[top_row(file.head, file.options)].line
+        for line, cells in (row for row in file.rows() if row.line >= first):
+            split, image, *rest = cells if cells[0].casefold() in _SPLITS and len(cells) > 1 else ["", *cells]
+            label, *numbers = [*rest, *[""] * 9]
+            if any(numbers[8:]) or (label and not any(numbers)):
+                raise DataError(f"{file} line {line} must hold an image, a class and the eight cells of a box.")
+            rows.append((f"{file} line {line}", image, _SPLITS[split.casefold()], label, *numbers[:2], *numbers[4:6]))
+    table = box_table(rows, ("filename", "split", "label", *CORNERS), files[0], files[0].decimal)
+    names = {row[1]: row[1].rpartition("/")[2] for row in rows}  # a download need not keep the folders
+    notes = ["it marks its own splits, which split_column='split' follows"] * any(row[2] != "train" for row in rows)
+    return Annotations(table, folder, "xyxyn", other_names=names, notes=notes)

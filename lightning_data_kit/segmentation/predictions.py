@@ -1,0 +1,43 @@
+"""Predicted masks as the prediction writer takes them: a PNG of class numbers for each image, at its file's size."""
+
+import re
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+
+from lightning_data_kit.engine.prediction_writer import Predicted, as_columns
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.segmentation.batch import SegmentationBatch
+from lightning_data_kit.vision.folders import is_image_name
+
+
+def predicted(batch: SegmentationBatch, output: Any, suffix: str) -> Predicted:
+    """Take class numbers of shape [B, H, W], scores of shape [B, C, H, W], or what `to_original` made of either."""
+    if suffix:
+        raise DataError(f"Masks are written as PNG files, so give PredictionWriter a folder, not a {suffix} file.")
+    masks = batch.to_original(output) if isinstance(output, torch.Tensor) else output
+    if not isinstance(masks, list) or [list(np.shape(mask)[-2:]) for mask in masks] != batch.original_sizes.tolist():
+        raise DataError("predict_step must return a tensor of class numbers or scores, or `to_original` of one.")
+    names = list(map(_file_name, batch.names))
+    files = zip(names, (_png(torch.as_tensor(mask), batch._ignore_index) for mask in masks), strict=True)
+    return Predicted(as_columns(batch, {"mask": names}).rows, tuple(files))
+
+
+def _file_name(sample: str) -> str:
+    """Return a name that stays inside the folder, whatever a shard's key holds."""
+    stem = sample.rpartition(".")[0] if is_image_name(sample) else sample
+    return "/".join(part for part in re.split(r"[/\\:]", stem) if part.strip(".")) + ".png"
+
+
+def _png(mask: torch.Tensor, ignore_index: int) -> bytes:
+    if mask.is_floating_point():
+        if mask.ndim != 3 or len(mask) < 2:
+            raise DataError("A single score for each pixel does not tell its class. Return `scores > threshold`.")
+        mask = mask.argmax(dim=0).masked_fill((mask == 0).all(dim=0), ignore_index)  # a crop has cut those off
+    values = mask.numpy(force=True).reshape(mask.shape[-2:]).astype(np.int64)
+    if values.max() >= 1 << 16:
+        raise DataError(f"A PNG holds classes up to 65,535, not {values.max():,}.")
+    # A negative ignore_index becomes the largest value.
+    return cv2.imencode(".png", values.clip(-1).astype(np.uint8 if values.max() < 256 else np.uint16))[1].tobytes()

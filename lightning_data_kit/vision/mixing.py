@@ -1,0 +1,109 @@
+"""Training samples made of several: mosaics of four, and blends of two."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+
+import cv2
+import numpy as np
+import torch
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.augment import Augment
+from lightning_data_kit.vision.fitting import Fitting
+from lightning_data_kit.vision.resampling import Matrix, Size, scaled
+from lightning_data_kit.vision.samples import Sample, per_box_fields
+
+Piece = tuple[Sample, Size]
+"""A tidy sample as it was decoded, and the frame of its boxes."""
+
+_MEETING_POINT = 0.25, 0.75  # where a mosaic's images may meet, in shares of the canvas
+_BLEND = 0.4, 0.6
+
+
+class Mixing:
+    """Does the ``mosaic`` and ``mixup`` of the one `Augment` among a split's transforms that has them.
+
+    Each image goes through the transforms before that `Augment` on its own, and the mixture through those after it.
+    """
+
+    def __init__(self, fitting: Fitting, augment: Augment, until: float) -> None:
+        """Take the split's transforms, that `Augment`, and the first epoch without mixing."""
+        place = next(place for place, step in enumerate(fitting.steps) if step is augment)
+        self._before = dataclasses.replace(fitting, steps=fitting.steps[: place + 1])
+        self._after = dataclasses.replace(fitting, steps=fitting.steps[place + 1 :], max_side=None)
+        self._augment, self.until = augment, until
+
+    def mixed(
+        self, first: Piece, partner: Callable[[], Piece], canvas: Size, rng: np.random.Generator
+    ) -> Sample | None:
+        """Return a finished mixture of a sample and its partners, or ``None`` if the draws leave it alone."""
+        mosaic, mixup, second_mosaic, blend = rng.random(4).tolist()
+        augment = self._augment
+        _check(first[0], augment)
+        if mosaic >= augment.mosaic and mixup >= augment.mixup:
+            return None
+
+        def layer(piece: Piece, draw: float) -> Sample:
+            if draw < augment.mosaic:
+                return self._mosaic([piece, partner(), partner(), partner()], canvas, rng)
+            return self._before.apply(*piece, rng, canvas)[0]
+
+        sample = layer(first, mosaic)
+        if mixup < augment.mixup:
+            other, share = layer(partner(), second_mosaic), _between(_BLEND, blend)
+            image = cv2.addWeighted(sample["image"], share, other["image"], 1 - share, 0)
+            sample = {**_joined([sample, other]), "image": image.reshape(sample["image"].shape)}
+        return self._after.apply(sample, canvas, rng, canvas)[0]
+
+    def _mosaic(self, pieces: list[Piece], canvas: Size, rng: np.random.Generator) -> Sample:
+        """Lay four images, each as large as it would be alone, corner to corner. Each is resampled once."""
+        draw = self._augment.draw(canvas, canvas, rng)
+        y, x = (round(side * _between(_MEETING_POINT, rng.random())) for side in canvas)
+        parts: list[Sample] = []
+        for corner, piece in zip(rng.permutation(4).tolist(), pieces, strict=True):
+            sample, size, _ = self._before.prepared(*piece, rng)
+            placed = draw._replace(matrix=draw.matrix @ _at_corner(size, canvas, x, y, corner))
+            onto = parts[0]["image"] if parts else np.zeros((*canvas, sample["image"].shape[2]), sample["image"].dtype)
+            parts.append(self._augment.moved(sample, size, placed, canvas, self._before.ignore_index, onto))
+        sample = _joined(parts)
+        for part in parts[1:] if sample.get("mask") is not None else ():
+            sample["mask"] = np.where(part["mask"] == self._before.ignore_index, sample["mask"], part["mask"])
+        return sample
+
+
+def _between(bounds: tuple[float, float], draw: float) -> float:
+    return bounds[0] + (bounds[1] - bounds[0]) * draw
+
+
+def _at_corner(size: Size, canvas: Size, x: int, y: int, corner: int) -> Matrix:
+    height, width = scaled(size, min(canvas[0] / size[0], canvas[1] / size[1]))
+    left, top = x - width * (corner % 2), y - height * (corner // 2)
+    return np.array([[width / size[1], 0, left], [0, height / size[0], top], [0, 0, 1]])
+
+
+def _check(sample: Sample, augment: Augment) -> None:
+    """Refuse targets that would describe only one of the images."""
+    has_boxes, has_mask = (sample.get(name) is not None for name in ("boxes", "mask"))
+    if augment.mixup and (has_mask or not has_boxes):
+        raise DataError("Augment(mixup=) is for samples with boxes and no mask. Blend others in augment_batch.")
+    if not (has_boxes or has_mask):
+        raise DataError("Augment(mosaic=) is for samples with boxes or a mask.")
+    if sample.get("keypoints") is not None and not (has_boxes and sample["keypoints"].ndim == 3):
+        raise DataError("Images with keypoints can only be mixed if each box has its own: (boxes, points, 2 or 3).")
+
+
+def _joined(parts: Sequence[Sample]) -> Sample:
+    """Return the first sample with the boxes, and every per-box field, of all."""
+    filled = [part for part in parts if part.get("boxes") is not None and len(part["boxes"])]
+    joined = dict(parts[0])
+    per_box = [set(per_box_fields(part)) for part in filled]
+    for name in set.intersection(*per_box) if filled else ():
+        values = [part[name] for part in filled]
+        if isinstance(values[0], list):
+            joined[name] = list(itertools.chain(*values))
+        else:
+            joined[name] = torch.cat(values) if isinstance(values[0], torch.Tensor) else np.concatenate(values)
+    if lacking := {name for own in per_box for name in own if any(name not in part for part in filled)}:
+        raise DataError(f"Only some of the samples that are mixed have {min(lacking)!r}. Give it to all with boxes.")
+    return joined

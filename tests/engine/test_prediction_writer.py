@@ -1,0 +1,59 @@
+"""Tables and masks from all ranks. Detections are in tests/detection."""
+
+import numpy as np
+import pandas as pd
+import PIL.Image
+import pytest
+import torch
+
+from lightning_data_kit import DataError, SegmentationDataModule, TabularDataModule
+from lightning_data_kit.testing import run_ranks
+from tests.detection.test_predictions import Oracle, predict
+
+
+def test_a_table_is_decoded_and_in_order(tmp_path):
+    x = np.random.default_rng(0).normal(size=141)
+    table = pd.DataFrame({"x": x, "sign": np.where(x > x.mean(), "up", "down")})
+
+    def run(name, devices, answer):
+        data = TabularDataModule(table, "sign", val=None, predict=table[["x"]], batch_size=2)
+        return predict(data, tmp_path / name, devices, Oracle(answer))
+
+    run_ranks(lambda: run("two.csv", 2, lambda batch: torch.hstack([-batch.numeric, batch.numeric])), 2)
+    assert pd.read_csv(tmp_path / "two.csv").to_dict("list") == {"id": [*range(141)], "predicted_sign": [*table.sign]}
+    own = pd.read_parquet(run("own.parquet", 1, lambda batch: {"twice": torch.stack([batch.ids] * 2, dim=1)}))
+    assert own.to_dict("list") == {name: [*range(141)] for name in ("id", "twice_0", "twice_1")}
+
+
+@pytest.fixture
+def make(tmp_path):
+    for number in range(5):
+        mask = np.zeros((20, 40 - 10 * (number % 2)), np.uint8)
+        mask[4 : 8 + 2 * number, 10:] = 1
+        for folder, values in (("images", 255 * mask), ("masks", mask)):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            PIL.Image.fromarray(values).save(tmp_path / folder / f"{number}.png")
+    folders = {"images": tmp_path / "images", "masks": tmp_path / "masks", "predict": tmp_path / "images"}
+    return lambda: SegmentationDataModule(**folders, image_size=120, batch_size=2, num_workers=0)
+
+
+@pytest.mark.parametrize(
+    ("devices", "answer"),
+    [
+        (2, lambda batch: batch.images[:, 0] > 0.5),
+        (1, lambda batch: torch.stack([1 - batch.images[:, 0], batch.images[:, 0]], dim=1)),
+        (1, lambda batch: batch.to_original((batch.images[:, 0] > 0.5).long())),
+    ],
+)
+def test_masks_are_written_at_their_files_size(make, tmp_path, devices, answer):
+    run_ranks(lambda: [predict(make(), tmp_path / "out", devices, Oracle(answer)) for _ in range(2)], devices)
+    names = pd.read_csv(tmp_path / "out/predictions.csv")["mask"].tolist()
+    assert names == [f"{number}.png" for number in range(5)]
+    for name in names:
+        assert np.array_equal(*(PIL.Image.open(tmp_path / folder / name) for folder in ("out", "masks")))
+
+
+@pytest.mark.parametrize(("path", "message"), [("masks", "new folder"), ("a.csv", "a folder"), ("out", "threshold")])
+def test_masks_that_cannot_be_written(make, tmp_path, path, message):
+    with pytest.raises(DataError, match=message):
+        predict(make(), tmp_path / path, model=Oracle(lambda batch: batch.images[:, 0]))

@@ -8,8 +8,11 @@ from typing import Any, Self
 import lightning.pytorch as pl
 
 from lightning_data_kit.engine import state as states
-from lightning_data_kit.engine.arguments import savable
+from lightning_data_kit.engine.arguments import savable, shown
+from lightning_data_kit.engine.randomness import default_seed
+from lightning_data_kit.engine.reading import Reading
 from lightning_data_kit.engine.schedule import Clock, OwnClock, Position, Schedule
+from lightning_data_kit.engine.sources import Source
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.engine.trainer_link import TrainerLink, instantiate, read_checkpoint
 from lightning_data_kit.errors import ResumeError
@@ -22,7 +25,7 @@ _NOT_FOR_PREDICTION = frozenset(
 )
 
 
-class Checkpointing(pl.LightningDataModule):
+class Checkpointing(Reading):
     """Keeps a DataModule's position, what it has learned from the training data, and its arguments."""
 
     seed: int | None
@@ -82,7 +85,7 @@ class Checkpointing(pl.LightningDataModule):
             raise ResumeError("This checkpoint was not saved by a Trainer with a lightning_data_kit DataModule.")
         missing = set(state["unsaved"]) - kwargs.keys()
         data = next(iter(inspect.signature(cls).parameters), "")
-        require_given(missing - _NOT_FOR_PREDICTION - {data} if kwargs.get("predict") is not None else missing)
+        _require_given(missing - _NOT_FOR_PREDICTION - {data} if kwargs.get("predict") is not None else missing)
         module: Self = instantiate(cls, checkpoint, state, {**dict.fromkeys(missing & {data}, ""), **kwargs})
         module._not_given_again = missing
         module._unsaved |= missing
@@ -112,13 +115,18 @@ class Checkpointing(pl.LightningDataModule):
 
     def _identity(self) -> State:
         """Return the ``data``, ``splits``, ``split_settings`` and ``order_settings`` of the state."""
-        raise NotImplementedError
-
-    def _has_read_training_data(self) -> bool:
-        raise NotImplementedError
+        settings = {name: shown(getattr(self, name)) for name in ("shuffle", "sampler", "batch_sampler")}
+        return {**self._parts.identity, "order_settings": {"seed": self._seed(), **settings}}
 
     def _seed(self) -> int:
-        raise NotImplementedError
+        if self._run_seed is not None:
+            return self._run_seed
+        return default_seed() if self.seed is None else int(self.seed)
+
+    def _source(self, split: str) -> Source:
+        if split != "predict":
+            _require_given(self._not_given_again)
+        return super()._source(split)
 
     @property
     def _running_link(self) -> TrainerLink | None:
@@ -129,7 +137,7 @@ class Checkpointing(pl.LightningDataModule):
         return self._running_link or self._own_clock
 
     def _state(self) -> State:
-        if self._saved is not None and not self._has_read_training_data():
+        if self._saved is not None and "train" not in self._sources:
             return copy.copy(self._saved)
         return {
             "format": states.FORMAT,
@@ -161,7 +169,7 @@ class Checkpointing(pl.LightningDataModule):
         return states.resume_point(self._saved, self._identity(), schedule, self.on_resume_conflict)
 
 
-def require_given(missing: set[str]) -> None:
+def _require_given(missing: set[str]) -> None:
     """Refuse to go on without arguments that a checkpoint could not hold."""
     if missing:
         example = ", ".join(f"{name}=..." for name in sorted(missing))

@@ -10,35 +10,32 @@ from typing import Any, Literal, Self
 import numpy as np
 import PIL.Image
 import torch
-from torch.utils.data import IterDataPipe, default_collate
+from torch.utils.data import default_collate
 
 from lightning_data_kit.engine import sampling
-from lightning_data_kit.engine.arguments import check_choice, check_count, shown
+from lightning_data_kit.engine.arguments import check_choice, check_count
 from lightning_data_kit.engine.assembler import Assembler, Recipe
-from lightning_data_kit.engine.checkpointing import Checkpointing, require_given
-from lightning_data_kit.engine.datapipe import SamplesPipe
+from lightning_data_kit.engine.checkpointing import Checkpointing
 from lightning_data_kit.engine.inspector import Inspector
 from lightning_data_kit.engine.loader import Loader
-from lightning_data_kit.engine.parts import Parts
 from lightning_data_kit.engine.placement import Placement, process_group_placement
-from lightning_data_kit.engine.randomness import default_seed, epoch_key
+from lightning_data_kit.engine.randomness import epoch_key
+from lightning_data_kit.engine.reading import SPLIT_SETTINGS
 from lightning_data_kit.engine.sampling import BatchSamplerArgument, SamplerArgument
 from lightning_data_kit.engine.schedule import OwnClock, Schedule
-from lightning_data_kit.engine.sources import Lookup, Part, Source
-from lightning_data_kit.engine.splitting import DEFAULT_VAL, SplitSettings, is_separate
-from lightning_data_kit.engine.state import State, check_split
+from lightning_data_kit.engine.sources import Lookup, Part
+from lightning_data_kit.engine.splitting import DEFAULT_VAL, is_separate
+from lightning_data_kit.engine.state import check_split
 from lightning_data_kit.engine.trainer_link import calling_trainer, placement_in
 from lightning_data_kit.engine.transforms import Call, Transforms, as_steps
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection.report import Report
-from lightning_data_kit.order.orders import Ids, Order, listed, shuffled
+from lightning_data_kit.order.orders import Order, shuffled
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.files import PathLike
 
 DEFAULT_BATCH_SIZE = 32
 
-_SPLITS_OF_STAGE = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"], "predict": ["predict"]}
-_SPLIT_SETTINGS = [field.name for field in dataclasses.fields(SplitSettings)]
 _SPLIT_OF_ARGUMENT = {"data": "train", "val": "val", "test": "test", "predict": "predict"}
 
 
@@ -80,7 +77,6 @@ class DataModule(Checkpointing):
         storage_options: For fsspec, when data is at a URL. They are never saved or logged.
     """
 
-    _split_settings = SplitSettings
     _inspector = Inspector
 
     def __init__(
@@ -115,7 +111,6 @@ class DataModule(Checkpointing):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._sources: dict[str, Source] = {}
         self._held: dict[str, Any] = {}  # what loaders share until teardown, such as a decode cache
         self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self.data, self.val, self.test, self.predict = data, val, test, predict
@@ -132,11 +127,6 @@ class DataModule(Checkpointing):
         if "batch_size" in self.hparams and self.batch_size:
             self.hparams["batch_size"] = int(self.batch_size)  # where Lightning's batch size finder looks
 
-    def read(self, data: Any) -> Source:
-        """Return the samples of ``data``, ``val``, ``test`` or ``predict`` as a `Source`. By default they are one."""
-        source: Source = data
-        return source
-
     def augment(self, sample: Any, rng: np.random.Generator) -> Any:
         """Return a training sample changed, after ``train_transforms``. Draws from ``rng`` repeat on any machine."""
         return sample
@@ -148,15 +138,6 @@ class DataModule(Checkpointing):
     def augment_batch(self, batch: Any, generator: torch.Generator) -> Any:
         """Return a training batch changed, on the device, after ``batch_transforms``."""
         return batch
-
-    def indices(self, split: str = "train") -> Ids:
-        """Return the ids of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``: the samples' numbers in its source."""
-        part = self._parts.find(split)
-        return np.empty(0, np.int64) if part is None else listed(part.ids)
-
-    def has_split(self, split: str) -> bool:
-        """Tell whether the arguments give this split."""
-        return self._parts.is_separate(split) or self._parts.find(split) is not None
 
     def batch_at(self, epoch: int, step: int, *, rank: int | None = None, world_size: int | None = None) -> Any:
         """Rebuild the training batch of any step, as a rank's loader yields it."""
@@ -171,10 +152,6 @@ class DataModule(Checkpointing):
     ) -> PIL.Image.Image:
         """Draw the very batch that the model gets at a step, and write it to ``path`` if given. A notebook shows it."""
         return self._inspector(self).preview(split, epoch, step, path)
-
-    def datapipe(self, split: str = "train") -> IterDataPipe:
-        """Return a split's samples as they are read, with no shuffle, transforms or sharing among ranks."""
-        return SamplesPipe(self._part(split))
 
     def each_fold(self) -> Iterator[Self]:
         """Yield a DataModule for each of ``folds``. They share what has been read, and nothing that is fitted."""
@@ -243,7 +220,7 @@ class DataModule(Checkpointing):
         super().__setattr__(name, value)
         if changed and name == "seed":
             self._run_seed = None
-        if changed and (name in _SPLIT_SETTINGS or name in _SPLIT_OF_ARGUMENT):
+        if changed and (name in SPLIT_SETTINGS or name in _SPLIT_OF_ARGUMENT):
             vars(self).pop("_parts", None)
             self._sources = {split: s for split, s in self._sources.items() if split != _SPLIT_OF_ARGUMENT.get(name)}
             # New data to score is numbered as the model was trained. Anything else starts a new experiment, unless the
@@ -261,9 +238,6 @@ class DataModule(Checkpointing):
         vars(self).update(state, _loaders=weakref.WeakSet())
 
     # What a kind of data may override.
-
-    def _read(self, split: str, data: Any) -> Source:
-        return self.read(data)
 
     def _new_loader(self, split: str, placement: Placement) -> Loader:
         return Loader(self, split, placement)
@@ -302,44 +276,12 @@ class DataModule(Checkpointing):
             raise DataError("batch_sampler makes the batches, so drop_last has nothing to drop. Leave it out.")
         self._parts  # noqa: B018  (checks the split settings)
 
-    @functools.cached_property
-    def _parts(self) -> Parts:
-        return Parts(self._source, self._split_settings(*(getattr(self, n) for n in _SPLIT_SETTINGS)), self.predict)
-
     def _placement(self, given: dict[str, Any]) -> Placement:
         link = self._running_link
         if trainer := link.trainer if link else calling_trainer():
             return dataclasses.replace(placement_in(trainer), **given)
         # After a Trainer has finished, its process group lives on, but a loop on one rank wants all the data.
         return dataclasses.replace(Placement() if self._link else process_group_placement(), **given)
-
-    def _argument(self, split: str) -> Any:
-        return getattr(self, "data" if split == "train" else split)
-
-    def _source(self, split: str) -> Source:
-        if split not in self._sources:
-            if split != "predict":
-                require_given(self._not_given_again)
-            argument = "data" if split == "train" else split
-            source = self._read(split, self._argument(split))
-            if isinstance(source, str | bytes) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
-                raise DataError(
-                    f"{type(self).__name__}.read gave {shown(source)} for {argument}. It must return the samples: "
-                    "anything with __len__ and __getitem__."
-                )
-            if not len(source):
-                raise DataError(f"{argument}={shown(self._argument(split))} holds no samples.")
-            self._sources[split] = source
-        return self._sources[split]
-
-    def _part(self, split: str) -> Part:
-        if (part := self._parts.find(split)) is None:
-            raise DataError(f"There is no {split} split. Pass {split}= to {type(self).__name__}.")
-        return part
-
-    def _read_stage(self, stage: Any) -> None:
-        for split in _SPLITS_OF_STAGE[getattr(stage, "value", stage)]:
-            self._parts.find(split)
 
     def _schedule(self, split: str, world_size: int) -> Schedule:
         self._part(split)
@@ -369,21 +311,9 @@ class DataModule(Checkpointing):
     def _overrides(self, hook: str, base: type | None = None) -> bool:
         return getattr(getattr(self, hook), "__func__", None) is not getattr(base or DataModule, hook)
 
-    def _seed(self) -> int:
-        if self._run_seed is not None:
-            return self._run_seed
-        return default_seed() if self.seed is None else int(self.seed)
-
     def _epoch_key(self, epoch: int) -> int:
         link = self._running_link
         return epoch_key(self._seed(), 0 if link and link.overfits else epoch)
-
-    def _identity(self) -> State:
-        settings = {name: shown(getattr(self, name)) for name in ("shuffle", "sampler", "batch_sampler")}
-        return {**self._parts.identity, "order_settings": {"seed": self._seed(), **settings}}
-
-    def _has_read_training_data(self) -> bool:
-        return "train" in self._sources
 
     def _close_loaders(self) -> None:
         for loader in list(self._loaders):

@@ -1,0 +1,83 @@
+"""The part of `DataModule` that reads its data and knows its splits."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import lightning.pytorch as pl
+import numpy as np
+from torch.utils.data import IterDataPipe
+
+from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.datapipe import SamplesPipe
+from lightning_data_kit.engine.parts import Parts
+from lightning_data_kit.engine.sources import Part, Source
+from lightning_data_kit.engine.splitting import SplitSettings
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.orders import Ids, listed
+
+SPLIT_SETTINGS = [field.name for field in dataclasses.fields(SplitSettings)]
+
+_SPLITS_OF_STAGE = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"], "predict": ["predict"]}
+
+
+class Reading(pl.LightningDataModule):
+    """Reads each source when it is first needed, and once."""
+
+    predict: Any
+    _split_settings = SplitSettings
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sources: dict[str, Source] = {}
+
+    def read(self, data: Any) -> Source:
+        """Return the samples of ``data``, ``val``, ``test`` or ``predict`` as a `Source`. By default they are one."""
+        source: Source = data
+        return source
+
+    def indices(self, split: str = "train") -> Ids:
+        """Return the ids of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``: the samples' numbers in its source."""
+        part = self._parts.find(split)
+        return np.empty(0, np.int64) if part is None else listed(part.ids)
+
+    def has_split(self, split: str) -> bool:
+        """Tell whether the arguments give this split."""
+        return self._parts.is_separate(split) or self._parts.find(split) is not None
+
+    def datapipe(self, split: str = "train") -> IterDataPipe:
+        """Return a split's samples as they are read, with no shuffle, transforms or sharing among ranks."""
+        return SamplesPipe(self._part(split))
+
+    def _read(self, split: str, data: Any) -> Source:
+        return self.read(data)
+
+    @functools.cached_property
+    def _parts(self) -> Parts:
+        return Parts(self._source, self._split_settings(*(getattr(self, n) for n in SPLIT_SETTINGS)), self.predict)
+
+    def _argument(self, split: str) -> Any:
+        return getattr(self, "data" if split == "train" else split)
+
+    def _source(self, split: str) -> Source:
+        if split not in self._sources:
+            argument = "data" if split == "train" else split
+            source = self._read(split, self._argument(split))
+            if isinstance(source, str | bytes) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+                raise DataError(
+                    f"{type(self).__name__}.read gave {shown(source)} for {argument}. It must return the samples: "
+                    "anything with __len__ and __getitem__."
+                )
+            if not len(source):
+                raise DataError(f"{argument}={shown(self._argument(split))} holds no samples.")
+            self._sources[split] = source
+        return self._sources[split]
+
+    def _part(self, split: str) -> Part:
+        if (part := self._parts.find(split)) is None:
+            raise DataError(f"There is no {split} split. Pass {split}= to {type(self).__name__}.")
+        return part
+
+    def _read_stage(self, stage: Any) -> None:
+        for split in _SPLITS_OF_STAGE[getattr(stage, "value", stage)]:
+            self._parts.find(split)

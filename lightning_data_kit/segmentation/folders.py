@@ -53,6 +53,10 @@ class Folders:
             return None if name is None else root.read(name)
         return bytes(with_retries(root, lambda: ask(root, "cat_file", name=name)))
 
+    def origins(self) -> list[str]:
+        """Return one spelling for each image's file."""
+        return self.roots["image"].resolved(map(os.fsdecode, self.files["image"][:]))
+
     def place(self, index: int) -> str:
         """Name the folders, for a message."""
         return " and ".join(dict.fromkeys(map(str, self.roots.values())))
@@ -70,7 +74,7 @@ def paired_folders(
 
     A suffix is the end of a file's name, with or without its extension. Masks that no image has are left out.
     """
-    image_root, mask_root = (Location.of(folder, storage_options) for folder in (images, masks))
+    image_root, mask_root = (Location.of_folder(folder, storage_options) for folder in (images, masks))
     image_files = [e for e in _own_files(image_root, mask_root) if is_image_name(e.name)]
     mask_files = [
         e
@@ -79,6 +83,9 @@ def paired_folders(
     ]
     if image_root.url == mask_root.url:
         image_files, mask_files = _told_apart(mask_files, image_suffix, mask_suffix, image_root)
+    if not _tops(image_files) & _tops(mask_files):
+        image_root, image_files = _unwrapped(image_root, image_files)
+        mask_root, mask_files = _unwrapped(mask_root, mask_files)
     by_key = [_by_key(image_files, image_suffix or ""), _by_key(mask_files, mask_suffix or "")]
     for root, found, kind in zip((image_root, mask_root), by_key, ("images", "masks"), strict=True):
         if not found:
@@ -102,6 +109,17 @@ def _own_files(root: Location, other: Location) -> list[Entry]:
     """List a folder without the other one, which may lie inside it."""
     inside = other.path() + "/" if other.path().startswith(root.path("x")[:-1]) and other.url != root.url else "\0"
     return [file for file in root.walk() if not root.path(file.name).startswith(inside)]
+
+
+def _tops(files: list[Entry]) -> set[str]:
+    return {file.name.partition("/")[0] if "/" in file.name else "" for file in files}
+
+
+def _unwrapped(root: Location, files: list[Entry]) -> tuple[Location, list[Entry]]:
+    """Go down into the one folder at the top of an archive."""
+    if root.path() or len(tops := _tops(files)) != 1 or not (top := tops.pop()):
+        return root, files
+    return root.at(top), [file._replace(name=file.name[len(top) + 1 :]) for file in files]
 
 
 def _by_key(files: list[Entry], suffix: str) -> ByKey:

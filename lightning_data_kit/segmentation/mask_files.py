@@ -1,11 +1,14 @@
 """Read the values that a mask file stores. They are never converted as an image's are."""
 
 import io
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 import PIL.Image
+import PIL.ImageSequence
+from PIL.TiffImagePlugin import BITSPERSAMPLE
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
@@ -35,36 +38,61 @@ def stored_mask(data: bytes, with_colours: bool = False) -> Stored:
         return Stored(whole_numbers(decoded("npy", data)))
     height, width, orientation = (0, 0, 1) if data.startswith(b"GIF8") else read_header(io.BytesIO(data))
     depth, kind = png_type(data) or (0, None)
-    colours = None
     if depth == 8 and (kind in (PNG_GREY, PNG_RGB) or (kind == PNG_PALETTE and not with_colours)):
-        values = decode_png(data, (width, height) if orientation > 4 else (height, width))
-    elif depth == 16 and kind != PNG_GREY:  # Pillow would keep only the high byte
-        if (bgr := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
-            raise DataError("it is cut short or damaged")
-        values = bgr[..., [2, 1, 0, 3][: bgr.shape[2]]]
+        stored = Stored(decode_png(data, (width, height) if orientation > 4 else (height, width)))
     else:
         try:
-            image = PIL.Image.open(io.BytesIO(data))
-            values = np.array(image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image)
+            stored = _other(data, depth, kind)
         except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
             raise DataError(f"it is cut short or damaged ({error})") from None
-        if image.mode == "P":
-            colours = np.array([*(image.getpalette() or []), *[0] * 768][:768], np.uint8).reshape(256, 3)
-        elif kind == PNG_GREY and depth in (2, 4):  # which Pillow stretches to 255
-            values //= 255 // (2**depth - 1)
-    return Stored(upright(whole_numbers(values), orientation), colours, data.startswith(b"\xff\xd8"))
+    return stored._replace(values=upright(whole_numbers(_without_alpha(stored.values)), orientation))
 
 
-def whole_numbers(values: Image) -> Image:
-    """Return whole numbers in a type that OpenCV takes, with no alpha and no axis for a single channel."""
-    if values.ndim == 3 and len(values) == 1 and values.shape[2] > 4:
-        values = values[0]
-    if values.dtype.kind not in "biuf" or values.ndim not in (2, 3) or np.atleast_3d(values).shape[2] > 4:
-        raise DataError(f"it is {values.dtype} {list(values.shape)}, not a class number or a colour for each pixel")
+def _other(data: bytes, depth: int, kind: int | None) -> Stored:
+    image: Any = PIL.Image.open(io.BytesIO(data))
+    sizes = [page.size for page in islice(PIL.ImageSequence.Iterator(image), 2)]
+    if len(sizes) > len(set(sizes)):  # a smaller page is a preview
+        raise DataError("it has several pages. Save one page, with a class number for each pixel")
+    image.seek(0)
+    depth = depth or getattr(image, "tag_v2", {}).get(BITSPERSAMPLE, [0])[0]
+    if depth == 16 and image.mode in ("RGB", "RGBA"):  # Pillow would keep only the high byte
+        if (bgr := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
+            raise DataError("it is cut short or damaged")
+        return Stored(bgr[..., [2, 1, 0, 3][: bgr.shape[2]]])
+    values = np.array(image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image)
+    if image.mode == "P":
+        colours = np.array([*(image.getpalette() or []), *[0] * 768][:768], np.uint8).reshape(256, 3)
+        # GIF has no grey mode, so writers number each file's greys anew.
+        is_grey = image.format == "GIF" and not np.ptp(colours[np.unique(values)], axis=1).any()
+        return Stored(colours[:, 0][values]) if is_grey else Stored(values, colours)
+    if kind == PNG_GREY and depth in (2, 4):  # which Pillow stretches to 255
+        values //= 255 // (2**depth - 1)
+    is_jpeg = image.format in ("JPEG", "MPO") or "jpeg" in str(image.info.get("compression"))
+    return Stored(values, is_lossy=is_jpeg or (image.format == "WEBP" and b"VP8L" not in data))
+
+
+def _without_alpha(values: Image) -> Image:
     if values.shape[2:] in ((2,), (4,)):
         values, alpha = values[..., :-1], values[..., -1]
         if alpha.min() != alpha.max() and (values == values[0, 0]).all():
             raise DataError("it is drawn in its alpha channel alone. Save that channel as a grey image")
+    return values
+
+
+def whole_numbers(values: Image) -> Image:
+    """Return whole numbers in a type that OpenCV takes, with no axis for a single channel."""
+    if values.ndim == 3 and len(values) == 1 and values.shape[2] > 4:
+        values = values[0]
+    if (
+        values.dtype.kind not in "biuf"
+        or values.ndim < 2
+        or values.shape[2:] not in ((), (1,), (3,))
+        or not values.size
+    ):
+        raise DataError(
+            f"it is {values.dtype} {list(values.shape)}, not a class number or a colour for each pixel. For a "
+            "channel to each class, save their argmax"
+        )
     values = values[..., 0] if values.shape[2:] == (1,) else values
     if values.dtype not in (np.uint8, np.uint16):
         with np.errstate(invalid="ignore"):

@@ -15,6 +15,7 @@ from lightning_data_kit.vision.resampling import Image
 WHITE = 255
 
 _MOST_CLASSES = 1 << 16
+_WIDER_THAN_AN_EDGE = np.ones((9, 9), np.uint8)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class MaskRules:
         palette: Each class's colour as 0xRRGGBB, or nothing for masks of numbers.
         mask_map: (stored value, class) pairs. Other values stay as they are.
         num_classes: ``None`` while it is unknown.
-        is_binary: Whether the masks hold 0 and 255 for classes 0 and 1.
+        is_binary: Whether the masks hold 0 and 255 for classes 0 and 1, perhaps with soft edges.
     """
 
     palette: tuple[int, ...]
@@ -81,12 +82,12 @@ class MaskRules:
         """Return a mask file's class numbers, in the narrowest type that holds them."""
         mask = self.values(data)
         if self.is_binary:
-            if len(others := mask[(mask != 0) & (mask != WHITE)]):
+            if len(others := greys(mask)) and not has_soft_edges(mask):
                 raise DataError(
                     f"it holds {others[0]}, but the masks before it held only 0 and 255 and were taken as binary. "
                     f"Pass mask_map={{255: 1}} if 255 is a class, or {{255: {self.ignore_index}}} to ignore it."
                 )
-            mask = (mask == WHITE).view(np.uint8)
+            mask = (mask > WHITE // 2).view(np.uint8)
         elif self.ignore_index == WHITE < (self.num_classes or 0) and self.leaves_white_open and (mask == WHITE).any():
             raise DataError(
                 f"it holds 255, which is both one of the {self.num_classes} classes and ignore_index. Pass "
@@ -144,12 +145,29 @@ class MaskRules:
 
     def _thresholded(self, values: Image) -> Image:
         grey = values if values.ndim == 2 else values.max(axis=2)
-        if self.num_classes != 2 or self.palette or 0 < grey.max() < 32:
+        if self.num_classes != 2 or self.palette or 0 < grey.max() < 32 or _has_area(grey, 32, WHITE - 32):
             raise DataError(
-                "it is a JPEG, whose compression has changed its values. Save masks as PNG. Only black and white "
-                "ones can be read from JPEG, with num_classes=2."
+                "it is a JPEG or lossy WebP, whose compression has changed its values. Save masks as PNG. Only black "
+                "and white ones can be read from such files, with num_classes=2."
             )
         return (grey > WHITE // 2).view(np.uint8) * np.uint8(WHITE)
+
+
+def greys(mask: Image) -> Image:
+    """Return the values of a mask's pixels that are neither 0 nor 255."""
+    return mask[(mask != 0) & (mask != WHITE)]
+
+
+def has_soft_edges(mask: Image) -> bool:
+    """Tell whether a mask is black and white but for thin lines of several greys, as smoothing or resizing leaves."""
+    if mask.dtype != np.uint8 or (mask.min(), mask.max()) != (0, WHITE):
+        return False
+    found = np.unique(greys(mask))
+    return len(found) > 2 and found[0] <= WHITE // 2 < found[-1] and not _has_area(mask, 1, WHITE - 1)
+
+
+def _has_area(grey: Any, low: Any, high: Any) -> bool:
+    return bool(cv2.erode(cv2.inRange(grey, low, high), _WIDER_THAN_AN_EDGE).any())
 
 
 def _narrowest(low: int, high: int) -> type[np.integer]:

@@ -1,6 +1,5 @@
 """Look through masks: at a few to tell what 255 means, or at all to count their classes."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from itertools import repeat
 from typing import Any
@@ -13,28 +12,28 @@ from lightning_data_kit.engine.sources import Source, describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive, digest
 from lightning_data_kit.order.orders import Ids, permutation
-from lightning_data_kit.segmentation.masks import WHITE, MaskRules
+from lightning_data_kit.segmentation.masks import MaskRules, greys, has_soft_edges
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.shard_datamodule import shards_of
 
-_FORMAT = 1
+_FORMAT = 2
 _ENOUGH = 64
 _STEP = 64
 _STRETCH = 1 << 16
 
 
 def holds_only_black_and_white(source: MaskSource) -> bool:
-    """Tell whether masks hold 255 and otherwise just 0. Nearly always the first mask shows that they do not."""
+    """Tell whether masks hold just 0 and 255, but for soft edges. Nearly always the first shows that they do not."""
 
     def look() -> Arrays:
         order, done, readable, white = permutation(len(source), 0), 0, 0, 0
         while done < len(source) and white < _ENOUGH and (readable or done < _ENOUGH):
             ids = order.take(np.arange(done, done := min(4 * done + 1, done + _STRETCH, len(source))))
             for mask in _masks(source, ids, lambda index, extra: source.mask(index, extra, as_stored=True), True):
-                if ((mask != 0) & (mask != WHITE)).any():
+                if len(greys(mask)) and not has_soft_edges(mask):
                     return {"only": np.array(False)}
                 readable, white = readable + 1, white + int(mask.any())
         return {"only": np.array(white > 0)}
@@ -83,8 +82,8 @@ def _masks(source: Source, ids: Ids, read: Callable[[int, Any], Image], skip: bo
         extras = read_ahead(shards, stretches, local_bytes=True)
     for first, extra in zip(range(0, len(ids), _STEP), extras, strict=False):
         for index in ids[first : first + _STEP].tolist():
-            with contextlib.suppress(*[DataError] * skip):
-                try:
-                    yield read(index, extra)
-                except DataError as error:
+            try:
+                yield read(index, extra)
+            except (DataError, OSError) as error:
+                if not skip:
                     raise DataError(f"Could not read {describe(source, index)}: {error}") from None

@@ -1,15 +1,15 @@
 """Images with masks, and the members of a shard that they are."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.storage.shards import Members
-from lightning_data_kit.storage.shards.pairing import Suffixes
+from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.vision.resampling import Image, Size, size_of
-from lightning_data_kit.vision.shard_source import IMAGE_WORDS, ImageMembers, ShardSource, Store, worded
+from lightning_data_kit.vision.shard_source import IMAGE_TIERS, IMAGE_WORDS, ImageMembers, ShardSource, Store, worded
 from lightning_data_kit.vision.sources import Pixels
 
 MASK_WORDS = (
@@ -24,18 +24,11 @@ _LOSSLESS = ("png", "tif", "tiff", "bmp", "gif")
 class PairMembers(ImageMembers):
     """Finds the mask by its usual names too: one that says so, else what is left beside a photo, else an array."""
 
-    def choose(self, found: Callable[[Iterable[str]], list[str]]) -> Suffixes:
-        given = Members.choose(self, found)
-        taken = {suffix for suffixes in given.values() for suffix in suffixes}
-        has_image = given["image"] or found([*PHOTOS, *worded(IMAGE_WORDS)])
-        tiers = worded(MASK_WORDS), (*_LOSSLESS, "npy") if has_image else ("npy",)
-        usual = ([suffix for suffix in found(tier) if suffix not in taken] for tier in tiers)
-        mask = given["mask"] or next(filter(None, usual), [])
-        others = super().choose(lambda suffixes: [suffix for suffix in found(suffixes) if suffix not in mask])
-        return {**others, "mask": mask}
-
-    def may_stand_alone(self, role: str) -> bool:
-        return role != "mask" or role in self.optional
+    def choose(self, find: Finder) -> Suffixes:
+        given = Members.choose(self, find)
+        has_image = given["image"] or find([PHOTOS, worded(IMAGE_WORDS)], ())
+        tiers = worded(MASK_WORDS), (*_LOSSLESS, "npy") if has_image else ("npy",) * bool(find([_LOSSLESS], ()))
+        return self.filled(self.filled(given, "mask", tiers, find), "image", IMAGE_TIERS, find)
 
 
 class MaskSource(ShardSource):

@@ -22,7 +22,7 @@ R = TypeVar("R")
 
 
 class RefusedError(DataError):
-    """The file is not there, or may not be read. Asking again would not help."""
+    """The file is not there, has changed, or may not be read. Asking again would not help."""
 
 
 def ask(location: Location, method: str, *arguments: Any, name: str = "", **options: Any) -> Any:

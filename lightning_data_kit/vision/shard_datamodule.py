@@ -18,10 +18,12 @@ from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches, Plan, Share
 from lightning_data_kit.order.runs import in_stretches, shuffled_in_runs
 from lightning_data_kit.storage.cache import cache_folder
+from lightning_data_kit.storage.files import redact
 from lightning_data_kit.storage.shards import Members, Shards, ShardsArgument, find_shards
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
 from lightning_data_kit.storage.shards.read_ahead import Fetched, Stretch, read_ahead, samples_to_plan
 from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
+from lightning_data_kit.vision.batch import BOOKKEEPING
 from lightning_data_kit.vision.datamodule import ImageDataModule
 from lightning_data_kit.vision.shard_source import ImageMembers, ShardSource
 
@@ -39,7 +41,8 @@ class _SplitInRuns(SplitSettings):
 
     def _groups(self, source: Source) -> Hashes | None:
         shards = shards_of(source)
-        if shards is None or shards.size < CUT_IN_RUNS_FROM or self.stratify or self.group_by or self.order_by:
+        is_told = self.stratify or self.group_by or self.order_by or getattr(source, "groups", None) is not None
+        if shards is None or shards.size < CUT_IN_RUNS_FROM or is_told:
             return super()._groups(source)
         # A run of small samples can be a whole shard, and so a whole class.
         lengths = np.diff(shards.run_starts, append=len(shards))
@@ -108,6 +111,8 @@ class ShardDataModule(ImageDataModule):
         self.image_key, self.disk_cache_gb = image_key, disk_cache_gb
         self.extra_keys = [extra_keys] if isinstance(extra_keys, str) else list(extra_keys)
         self._reading = "train"
+        if taken := sorted({"image", "mask", *BOOKKEEPING}.intersection(self.extra_keys)):
+            raise DataError(f"The batch has its own {taken[0]!r}. In extra_keys, write that member as '.{taken[0]}'.")
 
     def read(self, data: Any) -> Source:
         """Return the samples of some shards."""
@@ -144,13 +149,13 @@ class ShardDataModule(ImageDataModule):
             self._check_overlap("test")
 
     def _check_overlap(self, split: str) -> None:
-        """Refuse held-out shards that are also trained on, unless they are, on purpose, the very same data."""
-        both = [shards_of(self._source(name)) for name in ("train", split)]
-        trained, held_out = ({file.key: file for file in shards.files} if shards else {} for shards in both)
-        if trained.keys() != held_out.keys() and (shared := [held_out[key] for key in held_out if key in trained]):
+        """Refuse held-out files that are also trained on, unless they are, on purpose, the very same data."""
+        both = map(self._source, ("train", split))
+        trained, held_out = (set(source.store.origins() if isinstance(source, ShardSource) else ()) for source in both)
+        if trained != held_out and (shared := sorted(trained & held_out)):
             raise DataError(
-                f"These shards of {split} are also trained on:{first_few(shared, len(shared))}\n"
-                "Narrow the training shards with a glob or a brace pattern."
+                f"These files of {split} are also trained on:{first_few(map(redact, shared), len(shared))}\n"
+                "Narrow the training data to a subfolder, or its shards with a glob or a brace pattern."
             )
 
     def _assembler(self, recipe: Recipe) -> Assembler:

@@ -12,7 +12,7 @@ import pandas as pd
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards import Members, Shards
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
-from lightning_data_kit.storage.shards.pairing import Suffixes
+from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, decode
 from lightning_data_kit.vision.resampling import Image, Size, resize, size_of
 from lightning_data_kit.vision.samples import Sample
@@ -27,17 +27,20 @@ def worded(words: Iterable[str]) -> list[str]:
     return [f"{word}.{extension}" for word in words for extension in (*EXTENSIONS, "gif", "npy")]
 
 
+IMAGE_TIERS = worded(IMAGE_WORDS), EXTENSIONS, ("npy",)
+
+
 @dataclass(frozen=True)
 class ImageMembers(Members):
     """Finds the image by its usual names, where no suffix is given for it."""
 
-    def choose(self, found: Callable[[Iterable[str]], list[str]]) -> Suffixes:
-        chosen = super().choose(found)
-        taken = {suffix for suffixes in chosen.values() for suffix in suffixes}
-        tiers = (
-            [suffix for suffix in found(tier) if suffix not in taken] for tier in (worded(IMAGE_WORDS), EXTENSIONS)
-        )
-        return {**chosen, "image": chosen["image"] or next(filter(None, tiers), [])}
+    def choose(self, find: Finder) -> Suffixes:
+        return self.filled(super().choose(find), "image", IMAGE_TIERS, find)
+
+    @staticmethod
+    def filled(chosen: Suffixes, role: str, tiers: Iterable[Iterable[str]], find: Finder) -> Suffixes:
+        """Give a role that has no suffixes the usual ones, among the members that no other role has."""
+        return {**chosen, role: chosen[role] or find(tiers, {suffix for some in chosen.values() for suffix in some})}
 
     def advice(self, role: str) -> str:
         argument = f"{role}_key" if role in ("image", "mask") else "extra_keys"
@@ -59,6 +62,8 @@ class Store(Protocol):
     def read(self, index: int, role: str) -> bytes | None: ...
 
     def place(self, index: int) -> str: ...
+
+    def origins(self) -> list[str]: ...
 
 
 class ShardSource(ImageSource):
@@ -120,13 +125,13 @@ class ShardSource(ImageSource):
         """Add the member's place to what goes wrong while it is decoded."""
         try:
             yield
-        except (ValueError, EOFError) as error:
+        except ValueError as error:
             raise DataError(f"its {role} in {self.store.place(index)} cannot be used: {error}") from None
 
 
 def _array_image(data: bytes, wanted: Callable[[Size], Size] | None) -> tuple[Image, Size]:
     image = decoded("npy", data)
-    if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,)):
+    if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,)) or not image.size:
         raise DataError(f"it is {image.dtype} {list(image.shape)}, not uint8 of (height, width) or (height, width, 3)")
     size = size_of(image)
     image = np.ascontiguousarray(np.broadcast_to(np.atleast_3d(image), (*size, 3)))

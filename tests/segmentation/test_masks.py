@@ -12,6 +12,7 @@ from tests.tars import encoded, pair, pair_members, write_tar
 IMAGE, MASK = pair(1)
 COLOURS = np.array([(128, 0, 0), (0, 0, 128), (7, 200, 9)], np.uint8)
 BINARY = (MASK == 1).astype(np.uint8)
+SOFT = cv2.GaussianBlur(BINARY * 255, (3, 3), 0)
 
 
 def indexed(mask, colours=COLOURS):
@@ -45,6 +46,9 @@ FORMS = {
     "16 bits": (MASK.astype(np.uint16) * 300, {}, MASK.astype(int) * 300),
     "16 bits as RGB": (cv2.imencode(".png", np.dstack([MASK.astype(np.uint16)] * 3))[1].tobytes(), {}, MASK),
     "TIFF": (encoded(MASK.astype(np.int32), "TIFF"), {}, MASK),
+    "TIFF of 16 bits as RGB": (cv2.imencode(".tif", np.dstack([MASK.astype(np.uint16)] * 3))[1].tobytes(), {}, MASK),
+    "grey GIF": (encoded(MASK * 7, "GIF"), {}, MASK * 7),
+    "lossless WebP": (encoded(MASK, "WEBP", lossless=True), {}, MASK),
     "npy": (encoded(MASK.astype(np.int64), "npy"), {}, MASK),
     "npy of floats": (encoded(MASK[None].astype(np.float32), "npy"), {}, MASK),
     "npy with -1": (encoded(MASK.astype(int) - 1, "npy"), {"ignore_index": -1}, MASK.astype(int) - 1),
@@ -59,6 +63,7 @@ FORMS = {
     "renumbered from far apart": (encoded(MASK * np.int32(10**6), "npy"), {"mask_map": {10**6: 1, 2 * 10**6: 2}}, MASK),
     "binary": (BINARY * 255, {"num_classes": 2}, BINARY),
     "binary as JPEG": (encoded(BINARY * 255, "JPEG", quality=60), {"classes": ["no", "yes"]}, BINARY),
+    "binary with soft edges": (SOFT, {"num_classes": 2}, (SOFT > 127).astype(int)),
     "255 to ignore": (BINARY * 255, {"mask_map": {255: 255}}, BINARY * 255),
     "two classes and 255": (np.uint8([0, 1, 255])[MASK], {"num_classes": 2}, np.array([0, 1, 255])[MASK]),
 }
@@ -79,6 +84,11 @@ FAULTS = {
     "no palette": (COLOURS[MASK], {}, "Pass palette="),
     "unknown colour": (COLOURS[MASK], {"palette": [(0, 0, 0), *COLOURS[:2]]}, r"\(7, 200, 9\) at x="),
     "JPEG": (encoded(MASK, "JPEG"), {"num_classes": 3}, "is a JPEG"),
+    "JPEG with a third class": (encoded(MASK * 0 + 128, "JPEG"), {"num_classes": 2}, "is a JPEG"),
+    "lossy WebP": (encoded(MASK, "WEBP"), {}, "lossy WebP"),
+    "a page to a class": (encoded(MASK, "TIFF", save_all=True, append_images=[indexed(MASK)]), {}, "several pages"),
+    "one-hot": (encoded(np.dstack([1 - BINARY, BINARY]), "npy"), {}, "argmax"),
+    "larger than its file": (encoded(MASK, "npy").replace(b"24, 32), }       ", b"9999999999,9999)}"), {}, "whole npy"),
     "alpha": (np.dstack([MASK * 0, MASK]), {}, "alpha channel"),
     "size": (MASK[:16], {}, "image is 32x24 but its mask in .* is 32x16"),
     "cut short": (encoded(MASK)[:-30], {}, "cut short"),
@@ -95,10 +105,10 @@ def test_faults_name_shard_and_key(module, fault):
     assert "'k1'" in str(caught.value) and "s.tar" in str(caught.value)
 
 
-@pytest.mark.parametrize("arguments", [{}, {"num_classes": 3}])
-def test_a_rare_white_foreground_gets_a_question(module, arguments):
+@pytest.mark.parametrize(("mask", "arguments"), [(BINARY * 255, {}), (BINARY * 255, {"num_classes": 3}), (SOFT, {})])
+def test_a_rare_white_foreground_gets_a_question(module, mask, arguments):
     with pytest.raises(DataError, match=r"only 0 and 255. Is 255 the foreground"):
-        module(*[MASK * 0] * 200, BINARY * 255, **arguments).setup()
+        module(*[MASK * 0] * 200, mask, **arguments).setup()
 
 
 @pytest.mark.parametrize(

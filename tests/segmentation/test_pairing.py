@@ -3,9 +3,9 @@ import shutil
 import numpy as np
 import pytest
 
-from lightning_data_kit import DataError, SegmentationDataModule
+from lightning_data_kit import DataError, SegmentationDataModule, ShardDataModule
 from tests.servers import http_server
-from tests.tars import encoded, pair, pair_members, write_tar
+from tests.tars import encoded, pair, pair_members, pair_shards, write_tar
 
 
 def check(module, count=3):
@@ -29,7 +29,16 @@ def predicted(data, **options):
 @pytest.mark.parametrize("key", ["{}", "a/b_jpg.rf.{}x"])
 @pytest.mark.parametrize(
     "fields",
-    ["jpg png", "png mask.png", "img.jpg label.png", "JPEG seg.PNG", "jpg npy", "png npy", "image.npy mask.npy"],
+    [
+        "jpg png",
+        "png mask.png",
+        "img.jpg label.png",
+        "JPEG seg.PNG",
+        "jpg npy",
+        "png npy",
+        "image.npy mask.npy",
+        "npy seg.png",
+    ],
 )
 def test_usual_names(tmp_path, fields, key):
     path = write_tar(tmp_path / "s.tar", pair_members(range(3), *fields.split(), key=key)[::-1])
@@ -68,6 +77,17 @@ def test_keys_settle_the_rest(tmp_path):
 def test_broken_pairs(tmp_path, members, message):
     with pytest.raises(DataError, match=rf"In .*s\.tar, {message}"):
         made(write_tar(tmp_path / "s.tar", members)).setup()
+
+
+def test_extra_members_are_never_lost_in_silence(tmp_path):
+    members = [("a.png", encoded(pair(0)[0])), ("a.cls", b"1"), ("a.id", b"7"), ("b.avif", b"?"), ("b.cls", b"2")]
+    path = write_tar(tmp_path / "s.tar", members)
+    with pytest.raises(DataError, match="'b' has a cls but no image"):
+        ShardDataModule(path, extra_keys=["cls"]).setup()
+    with pytest.raises(DataError, match=r"write that member as '\.id'"):
+        ShardDataModule(path, extra_keys=["id"])
+    module = ShardDataModule(path, val=None, extra_keys=[".id"], num_workers=0)
+    assert next(iter(module.train_dataloader())).targets[".id"].tolist() == [7]
 
 
 def test_a_missing_mask_can_be_skipped(tmp_path):
@@ -133,3 +153,24 @@ def test_folders_inside_an_archive(tmp_path, kind):
         for where in (tmp_path, server.url):
             folders = {"images": f"{kind}://set/i::{where}/set.{kind}", "masks": f"{kind}://set/m::{where}/set.{kind}"}
             assert np.array_equal(check(made(**folders, num_workers=1, cache=False)).images, plain.images)
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
+@pytest.mark.parametrize("wrapped", [True, False])
+def test_archives_of_folders(tmp_path, kind, wrapped):
+    folders = write_folders(tmp_path, "i/{}.png", "m/{}.png")
+    archives = {
+        role: shutil.make_archive(tmp_path / role, kind, *([tmp_path, folder.name] if wrapped else [folder]))
+        for role, folder in folders.items()
+    }
+    for given in (archives, {**archives, "masks": folders["masks"]}):
+        assert check(made(**given)).names == ["0.png", "1.png", "2.png"]
+
+
+def test_held_out_files_are_not_trained_on_by_another_path(tmp_path):
+    folders = write_folders(tmp_path, "i/{}/x.png", "m/{}/x.png")
+    with pytest.raises(DataError, match=r"also trained on:\n.*2/x\.png"):
+        made(**folders, val={role: folder / "2" for role, folder in folders.items()}).setup("fit")
+    (tmp_path / "val.tar").symlink_to(pair_shards(tmp_path / "train") / "part-1.tar")
+    with pytest.raises(DataError, match=r"also trained on:\n.*part-1\.tar"):
+        made(tmp_path / "train", val=tmp_path / "val.tar").setup("fit")

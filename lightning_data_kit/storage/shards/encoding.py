@@ -1,5 +1,6 @@
 """A member's bytes and the value that they stand for, by the conventions of WebDataset. Nothing is ever pickled."""
 
+import contextlib
 import io
 import json
 import numbers
@@ -14,6 +15,7 @@ import PIL.Image
 from lightning_data_kit.errors import DataError
 
 NPY_MAGIC = b"\x93NUMPY"
+MOST_NESTING = 100
 
 _PICTURES = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "tif": "TIFF", "tiff": "TIFF", "bmp": "BMP"}
 _INTEGERS = ("cls", "cls2", "class", "count", "index", "inx", "id")
@@ -25,10 +27,23 @@ def decoded(field: str, data: bytes) -> Any:
     """Return a number, text, JSON value or array by the field's extension, and anything else as its bytes."""
     extension = field.rpartition(".")[2].lower()
     if extension == "json":
-        return json.loads(data)
+        return _json(data)
     if extension == "npy":
-        return np.load(io.BytesIO(data), allow_pickle=False)
+        try:
+            return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+        except Exception as error:  # its header is parsed as Python is, and may claim any size
+            raise DataError(f"it is not a whole npy file of plain values ({error})") from None
     return int(data) if extension in _INTEGERS else data.decode() if extension in _TEXTS else data
+
+
+def _json(data: bytes) -> Any:
+    with contextlib.suppress(RecursionError):
+        level = [value := json.loads(data)]
+        for _ in range(MOST_NESTING + 1):
+            if not (nested := [item for item in level if type(item) in (list, dict)]):
+                return value
+            level = [inner for item in nested for inner in (item.values() if type(item) is dict else item)]
+    raise DataError(f"it is nested more than {MOST_NESTING} levels deep")
 
 
 def members_of(sample: Any) -> dict[str, bytes | Path]:

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import os
-import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,9 +14,12 @@ from filelock import FileLock
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.cache import atomic, cache_folder
 from lightning_data_kit.storage.files import Location
-from lightning_data_kit.storage.remote import ask, with_retries
+from lightning_data_kit.storage.remote import RefusedError, ask, with_retries
 
 INDEX_SUFFIX = ".ldk"
+MOST_GROWTH = 100
+ALWAYS_UNPACKED = 1 << 30
+"""A compressed tar may unpack to `MOST_GROWTH` times its size, or to this many bytes if that is more."""
 
 _COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 _STREAMED_AT_ONCE = 4 << 20
@@ -66,7 +68,7 @@ class ShardFile:
             file.seek(start)
             data = file.read(stop - start)
         if len(data) != stop - start:
-            raise DataError(f"{self} has been cut short since it was indexed.")
+            raise RefusedError(f"{self} has been cut short since it was indexed.")
         return data
 
     def open(self) -> IO[bytes]:
@@ -84,13 +86,16 @@ class ShardFile:
         return len(with_retries(self.location, lambda: ask(self.location, "cat_file", start=0, end=1))) <= 1
 
     def local_copy(self, serves_ranges: bool = True) -> "ShardFile":
-        """Return the shard as an uncompressed file in the cache folder, which is made once."""
-        path = cache_folder("unpacked") / f"{self.key}.tar"
-        with FileLock(path.with_suffix(".lock")):
+        """Return the shard as an uncompressed file in the cache folder, made once and kept until the shard changes."""
+        folder, origin = cache_folder("unpacked"), ShardFile(self.location, 0, "").key[:16]
+        path = folder / f"{origin}{self.key[:16]}.tar"
+        with FileLock(folder / f"{origin}.lock"):
             if not path.exists():
+                for outdated in folder.glob(f"*{origin}?*.tar*"):  # also what a killed process has left
+                    outdated.unlink(missing_ok=True)
                 packed = self.open() if serves_ranges or self.location.is_local else self._downloaded(path.parent)
-                with packed, atomic(path) as temporary, temporary.open("wb") as out:
-                    self._unpack(packed, out)
+                with packed, atomic(path) as temporary:
+                    self._unpack(packed, temporary)
         return ShardFile(Location(str(path)), path.stat().st_size, self.key)
 
     def _request(self, start: int, stop: int) -> bytes:
@@ -98,6 +103,8 @@ class ShardFile:
         if len(data) == self.size:  # the server has ignored the range
             data = data[start:stop]
         if len(data) != stop - start:
+            if ask(self.location, "info").get("size") not in (None, self.size):
+                raise RefusedError(f"{self} has changed its size since it was indexed.")
             raise OSError(f"got {len(data):,} of {stop - start:,} bytes")
         return data
 
@@ -115,15 +122,25 @@ class ShardFile:
         out.seek(0)
         return out
 
-    def _unpack(self, packed: IO[bytes], out: IO[bytes]) -> None:
+    def _unpack(self, packed: IO[bytes], path: Path) -> None:
         compression = _compression_of(packed.read(512))
         packed.seek(0)
         if compression not in fsspec.compression.compr:
             raise DataError(f"{self} is compressed with {compression}. Install fsspec's package for that.")
+        most = max(ALWAYS_UNPACKED, MOST_GROWTH * self.size)
         try:
-            shutil.copyfileobj(fsspec.compression.compr[compression](packed, mode="rb"), out, _STREAMED_AT_ONCE)
-        except Exception as error:  # each decompressor has errors of its own
-            raise DataError(f"{self} is truncated or damaged, or could not be copied to the cache: {error}") from None
+            unpacked = fsspec.compression.compr[compression](packed, mode="rb")
+            with path.open("wb") as out:
+                while out.tell() <= most and (data := unpacked.read(_STREAMED_AT_ONCE)):
+                    out.write(data)
+        except DataError:
+            raise
+        except Exception as error:  # each decompressor has errors of its own, and none of them has a number
+            if getattr(error, "errno", None):
+                raise DataError(f"Could not copy {self} to the cache: {error}. LDK_CACHE_DIR moves it.") from None
+            raise DataError(f"{self} is truncated or damaged: {error}") from None
+        if path.stat().st_size > most:
+            raise DataError(f"{self} unpacks to more than {most:,} bytes, the limit for its size. Unpack it yourself.")
 
 
 def _compression_of(head: bytes) -> str | None:

@@ -16,7 +16,7 @@ from lightning_data_kit.storage.shards.file import INDEX_SUFFIX, ShardFile
 
 ShardsArgument = PathLike | Sequence[PathLike]
 
-_TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz)$", re.IGNORECASE)
+TAR_ENDING = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|tbz2?|txz)$", re.IGNORECASE)
 
 
 class NoShardsError(DataError):
@@ -28,17 +28,22 @@ def find_shards(shards: ShardsArgument, storage_options: dict[str, Any] | None =
     given: Sequence[Any] = shards if isinstance(shards, list | tuple) else [shards]
     if not given or not all(isinstance(item, str | os.PathLike) for item in given):
         raise DataError(f"Shards must be a path, a URL or a list of them, not this {type(shards).__name__}.")
-    urls = [
-        one
-        for url in map(os.fspath, given)
-        for one in ([url] if os.path.exists(url) else braceexpand(url, escape=False))
-    ]
+    urls = [one for url in map(os.fspath, given) for one in _expanded(url)]
     locations = [Location.of(url, _with_connections(url, storage_options or {})) for url in urls]
     files = [file for found in concurrently(_found, locations, not locations[0].is_local) for file in found]
     url, times = collections.Counter(file.location.url for file in files).most_common(1)[0]
     if times > 1:
         raise DataError(f"The shard {Location(url)} is given {times} times, so an epoch would repeat its samples.")
     return files
+
+
+def _expanded(url: str) -> list[str]:
+    """Expand braces, and WebDataset's ``a.tar::b.tar``. Between different protocols ``::`` is fsspec's chain."""
+    if os.path.exists(url):
+        return [url]
+    parts = url.split("::")
+    is_list = len({part.rpartition("://")[0] for part in parts}) == 1 and all(map(TAR_ENDING.search, parts))
+    return [one for part in (parts if is_list else [url]) for one in braceexpand(part, escape=False)]
 
 
 def _with_connections(url: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -56,13 +61,13 @@ def _found(location: Location) -> list[ShardFile]:
     if glob.has_magic(pattern) and not os.path.exists(location.url):
         listed = with_retries(location, lambda: ask(location, "glob", detail=True)).values()
         listed = [info for info in listed if not info["name"].endswith(INDEX_SUFFIX)]
-        listed = [info for info in listed if _TAR.search(info["name"])] or listed
+        listed = [info for info in listed if TAR_ENDING.search(info["name"])] or listed
     else:
         info = {} if is_http and path.endswith("/") else with_retries(location, lambda: ask(location, "info"))
         if info.get("type") == "file" and info.get("mimetype") != "text/html":
             return [_file(location, info)]
         listed = with_retries(location, lambda: ask(location, "ls", detail=True))
-        listed = [info for info in listed if _TAR.search(info["name"])]
+        listed = [info for info in listed if TAR_ENDING.search(info["name"])]
     listed = [info for info in listed if info["type"] != "directory" and not is_hidden(os.path.basename(info["name"]))]
     if not listed:
         raise NoShardsError(f"There are no tars at {location}. For tars in folders below, use a glob: '**/*.tar'.")

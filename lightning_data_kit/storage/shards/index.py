@@ -1,6 +1,6 @@
 """A tar's index: where each member's bytes lie.
 
-Format 1 is an Arrow IPC file with a row for each regular file of the tar, in the tar's order:
+Format 1 is an Arrow IPC file inside gzip, whose checksum shows any damage. It has a row for each file of the tar:
 
 - ``key``, ``field``: the member's name before and after the first dot of its base name, as WebDataset splits it.
 - ``offset``, ``size``: its bytes in the uncompressed tar.
@@ -10,6 +10,7 @@ Its metadata holds ``format`` and the ``size`` and ``version`` that the tar had.
 """
 
 import contextlib
+import gzip
 import os
 import posixpath
 import shutil
@@ -17,7 +18,7 @@ import tarfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
@@ -30,10 +31,28 @@ from lightning_data_kit.storage.shards.file import ShardFile
 
 HEADER = tarfile.BLOCKSIZE
 FORMAT = "lightning_data_kit tar index 1"
+MOST_MEMBERS = 10_000_000
+MOST_HEADER_BYTES = 1 << 20
+"""The most that a member's long name and attributes may take."""
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 _SCHEMA = pa.schema({"key": _TEXT, "field": _TEXT, "offset": pa.int64(), "size": pa.int64(), "check": pa.uint32()})
 _MOST_PADDING = 4 << 20
+_LINK_ROUNDS = 4  # each doubles the length of the chains that are followed
+_GZIP = 16 + zlib.MAX_WBITS
+_EXTENDED = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE, b"X")
+
+
+class _Header(tarfile.TarInfo):
+    """Refuses sizes that would have ``tarfile`` go round in circles, or read a whole shard as one name."""
+
+    def _proc_member(self, tar: tarfile.TarFile) -> Any:  # the method that tarfile offers to subclasses
+        if self.size < 0 or (self.type in _EXTENDED and self.size > MOST_HEADER_BYTES):
+            raise tarfile.ReadError
+        member = super()._proc_member(tar)  # type: ignore[misc]
+        if member.size < 0:
+            raise tarfile.ReadError
+        return member
 
 
 def index_of(file: ShardFile, serves_ranges: bool = True) -> tuple[pa.RecordBatch, bool]:
@@ -58,7 +77,8 @@ def index_of(file: ShardFile, serves_ranges: bool = True) -> tuple[pa.RecordBatc
 
 def distrust_index(file: ShardFile) -> None:
     """Make the next `index_of` index this shard anew."""
-    _cached(file).write_bytes(b"")
+    with contextlib.suppress(OSError):
+        _cached(file).write_bytes(b"")
 
 
 def write_index(file: ShardFile) -> int:
@@ -81,19 +101,34 @@ def scan(file: ShardFile, shown: str) -> pa.RecordBatch:
     """Read the headers of an uncompressed tar, which messages call ``shown``."""
     rows = []
     places: dict[str, tuple[int, int, int]] = {}
-    links = []
+    links: dict[str, str] = {}
     with file.open() as stream:
-        for member in _members(stream, file.size, shown):
+        for count, member in enumerate(_members(stream, file.size, shown)):
+            if count == MOST_MEMBERS:
+                raise DataError(f"{shown} has more than the {MOST_MEMBERS:,} members that a shard may have. Split it.")
             name = posixpath.normpath(member.name).lstrip("/")
             if member.isreg() and not member.issparse():
                 stream.seek(member.offset_data - HEADER)
                 places[name] = member.offset_data, member.size, zlib.crc32(stream.read(HEADER))
                 rows.append((name, *places[name]))
-            elif member.islnk() or member.issym():
+            elif member.islnk() or member.issym() or member.issparse():
                 folder = posixpath.dirname(name) if member.issym() else ""
-                links.append((name, posixpath.normpath(posixpath.join(folder, member.linkname))))
-    rows += [(name, *places[target]) for name, target in links if target in places]
+                links[name] = posixpath.normpath(posixpath.join(folder, member.linkname)).lstrip("/" * member.islnk())
+    for _ in range(_LINK_ROUNDS):
+        links = {name: links.get(target, target) for name, target in links.items()}
+    rows += [(name, *places[target]) for name, target in links.items() if target in places and target != name]
     split = [(*_key_and_field(name), *place) for name, *place in rows if not _is_side_file(name)]
+    fields = {field for _, field, *_ in split}
+    for name, target in links.items():  # what looks like part of a sample must not be left out in silence
+        if (
+            target not in places
+            and not _is_side_file(name)
+            and (not fields or _key_and_field(name)[1] in fields - {""})
+        ):
+            raise DataError(
+                f"In {shown}, {name!r} is a link to a file outside the tar, or a sparse file. Pack the files "
+                "themselves: with tar --dereference, and without --sparse."
+            )
     metadata = {"format": FORMAT, "size": str(file.size), "version": file.version}
     return pa.record_batch(list(zip(*split, strict=True)) or [()] * 5, schema=_SCHEMA.with_metadata(metadata))
 
@@ -104,10 +139,13 @@ def _members(stream: IO[bytes], size: int, shown: str) -> Iterator[tarfile.TarIn
     while start < size or not size:
         stream.seek(start)
         try:
-            with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8", errors="backslashreplace") as tar:
-                for last in tar:
+            with tarfile.TarFile(fileobj=stream, tarinfo=_Header, encoding="utf-8", errors="backslashreplace") as tar:
+                for last in iter(tar.next, None):
+                    tar.members.clear()  # type: ignore[attr-defined]  # or they would all stay in memory
                     yield last
-        except tarfile.TarError:
+        except DataError:
+            raise
+        except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError):
             break
         stream.seek(tar.offset)
         rest = stream.read(_MOST_PADDING)
@@ -137,25 +175,32 @@ def _is_side_file(name: str) -> bool:
 
 def _serialized(index: pa.RecordBatch) -> bytes:
     out = pa.BufferOutputStream()
-    with pa.ipc.new_file(out, index.schema, options=pa.ipc.IpcWriteOptions(compression="zstd")) as writer:
+    with pa.ipc.new_file(out, index.schema) as writer:
         writer.write_batch(index)
-    return bytes(out.getvalue())
+    return gzip.compress(out.getvalue(), 6, mtime=0)
 
 
 def _parsed(data: bytes, file: ShardFile) -> pa.RecordBatch | None:
     """Return a stored index, unless it is damaged, of another format, or of other content than the tar's."""
     try:
+        stream = zlib.decompressobj(_GZIP)
+        data = stream.decompress(data, file.size + MOST_HEADER_BYTES)  # far more than a true one takes
+        if not stream.eof:
+            return None
         index = pa.ipc.open_file(data, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
         index.validate(full=True)
-    except (pa.ArrowException, OSError, ValueError):
+        said = {name.decode(): value.decode() for name, value in (index.schema.metadata or {}).items()}
+    except (zlib.error, pa.ArrowException, OSError, ValueError):
         return None
-    said = {name.decode(): value.decode() for name, value in (index.schema.metadata or {}).items()}
     if (index.schema, said.get("format"), said.get("size")) != (_SCHEMA, FORMAT, str(file.size)) or not len(index):
+        return None
+    offsets, sizes, checks = (index[name].to_numpy(zero_copy_only=False) for name in ("offset", "size", "check"))
+    is_inside = (offsets >= HEADER) & (sizes >= 0) & (sizes <= file.size - offsets)
+    if any(column.null_count for column in index.columns) or not is_inside.all():
         return None
     if file.version and said.get("version") == file.version:
         return index
     # A copy of the tar has another date, so compare some headers. Most changes move the last one.
-    offsets, checks = index["offset"].to_numpy(), index["check"].to_numpy()
     rows = np.linspace(len(index) - 1, 0, min(len(index), 64 if file.location.is_local else 1)).astype(int)
     fits = all(zlib.crc32(file.read(offsets[row] - HEADER, offsets[row])) == checks[row] for row in rows)
     return index if fits else None

@@ -1,8 +1,9 @@
 """Gather a tar's members into samples, in whatever order they lie and whatever dots their names hold."""
 
 import collections
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,10 @@ from numpy.typing import NDArray
 from lightning_data_kit.errors import DataError
 
 Suffixes = dict[str, Sequence[str]]
+Finder = Callable[[Iterable[Iterable[str]], Collection[str]], list[str]]
+"""Given tiers of suffixes, and those that are taken, returns the first tier's that other members end with."""
+
+_NOTES = ("json", "txt")  # without the rest of a sample, these are about the shard itself
 
 
 @dataclass(frozen=True)
@@ -34,17 +39,13 @@ class Members:
         """The roles that are read."""
         return [role for role, _ in self.suffixes if role not in self.unread]
 
-    def choose(self, found: Callable[[Iterable[str]], list[str]]) -> Suffixes:
-        """Return each role's suffixes in one shard. ``found`` keeps those that some member of it ends with."""
+    def choose(self, find: Finder) -> Suffixes:
+        """Return each role's suffixes in one shard."""
         return {role: [suffix.lower().lstrip(".")] if suffix else [] for role, suffix in self.suffixes}
 
     def advice(self, role: str) -> str:
         """Say how to name a role's member."""
         return f"Name the member to read as {role!r}."
-
-    def may_stand_alone(self, role: str) -> bool:
-        """Tell whether a member in this role, with no member in the first, is a file about the shard itself."""
-        return True
 
 
 class Paired(NamedTuple):
@@ -87,11 +88,13 @@ def pair(index: pa.RecordBatch, members: Members, shard: str) -> Paired:
     if len(index) and not whole.any():
         raise fault(f"there is no {roles[0]}", 0)
     for role, name in enumerate(roles):
-        if name not in members.optional and len(lacking := np.flatnonzero(whole & (rows[:, role] < 0))):
+        if name in members.optional:
+            continue
+        if len(lacking := np.flatnonzero(whole & (rows[:, role] < 0))):
             raise fault(
                 f"{names[lacking[0]].as_py()!r} has no {name} ({len(lacking):,} of {whole.sum():,} lack one)", role
             )
-        if not members.may_stand_alone(name) and len(alone := np.flatnonzero(~whole & (rows[:, role] >= 0))):
+        if not name.endswith(_NOTES) and len(alone := np.flatnonzero(~whole & (rows[:, role] >= 0))):
             raise fault(f"{names[alone[0]].as_py()!r} has a {name} but no {roles[0]}", 0)
     kept = np.flatnonzero(whole)
     kept = kept[np.argsort(index["offset"].to_numpy()[rows[kept, 0]], kind="stable")]
@@ -101,8 +104,12 @@ def pair(index: pa.RecordBatch, members: Members, shard: str) -> Paired:
 def _claims(fields: list[str], members: Members, is_common: NDArray[np.bool_]) -> list[tuple[str | None, str]]:
     """Return each field's role, and the part of it that belongs to the key."""
     endings = [_endings(field.lower()) for field in fields]
-    every = {ending for some in endings for ending in some}
-    chosen = members.choose(lambda suffixes: [suffix for suffix in suffixes if suffix in every])
+
+    def find(tiers: Iterable[Iterable[str]], taken: Collection[str]) -> list[str]:
+        free = {ending for some in endings for ending in takewhile(lambda ending: ending not in taken, some)}
+        return next(filter(None, ([suffix for suffix in tier if suffix in free] for tier in tiers)), [])
+
+    chosen = members.choose(find)
     role_of = {suffix: role for role, suffixes in chosen.items() for suffix in suffixes}
     claims: list[tuple[str | None, str]] = []
     for field, some in zip(fields, endings, strict=True):

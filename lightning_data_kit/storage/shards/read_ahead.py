@@ -1,5 +1,6 @@
 """Read the members of upcoming samples in few, long, concurrent requests."""
 
+import contextlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.storage.remote import CONCURRENCY
+from lightning_data_kit.storage.remote import CONCURRENCY, RefusedError
 from lightning_data_kit.storage.shards.index import HEADER
 from lightning_data_kit.storage.shards.table import RUN_BYTES, Shards
 
@@ -49,7 +50,7 @@ def samples_to_plan(shards: Shards) -> int:
 def read_ahead(
     shards: Shards, stretches: Iterable[Stretch], *, local_bytes: bool = False
 ) -> Generator[Fetched, None, None]:
-    """Yield the members of each step's samples.
+    """Yield the members of each step's samples, but for those that are gone: whoever needs one reads it, and fails.
 
     Args:
         shards: What to read from.
@@ -64,9 +65,10 @@ def read_ahead(
 
     def fetch(request: _Request) -> list[bytes]:
         file = shards.readable[request.shard]
-        if local_bytes or not file.location.is_local:
-            return shards.read_together([(index, roles[role]) for _, index, role in request.members.tolist()])
-        file.read(request.start, request.stop)
+        with contextlib.suppress(RefusedError, OSError):
+            if local_bytes or not file.location.is_local:
+                return shards.read_together([(index, roles[role]) for _, index, role in request.members.tolist()])
+            file.read(request.start, request.stop)
         return []
 
     def finished() -> Fetched:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import os
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,16 +18,17 @@ from tqdm.auto import tqdm
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.cache import atomic, cache_folder
-from lightning_data_kit.storage.remote import concurrently
+from lightning_data_kit.storage.remote import RefusedError, concurrently
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
 from lightning_data_kit.storage.shards.file import ShardFile
+from lightning_data_kit.storage.shards.finding import TAR_ENDING
 from lightning_data_kit.storage.shards.index import FORMAT, HEADER, distrust_index, index_of
 from lightning_data_kit.storage.shards.pairing import Members, pair
 
 RUN_BYTES = 5 << 18
 """The least that a run of samples holds, on average, unless its shard is smaller. Orders and splits depend on it."""
 
-_LAYOUT = 1
+_LAYOUT = 3
 _COLUMNS: dict[str, Any] = {"offset": np.int64, "size": np.int32, "check": np.uint32}
 
 
@@ -50,6 +52,7 @@ class Shards:
         files: The shards.
         members: Which members make a sample.
         cache: Keeps what is read from a server.
+        fingerprint: What a copy in another process must find.
 
     Attributes:
         names: Each sample's key. A key that several shards have is given as ``shard/key``.
@@ -60,17 +63,22 @@ class Shards:
         key: Follows the files and their dates too.
     """
 
-    def __init__(self, files: list[ShardFile], members: Members, cache: DiskCache | None = None) -> None:
+    def __init__(
+        self, files: list[ShardFile], members: Members, cache: DiskCache | None = None, fingerprint: str | None = None
+    ) -> None:
         self.files, self.members, self.cache = files, members, cache
         recipe = (FORMAT, _LAYOUT, RUN_BYTES, members, [file.key for file in files])
         self.key = hashlib.sha256(repr(recipe).encode()).hexdigest()[:32]
         self._map()
+        if fingerprint not in (None, self.fingerprint):
+            self._path.unlink(missing_ok=True)
+            raise DataError(f"{files[0]} or a shard given with it has changed since this run began. Start again.")
 
     def __len__(self) -> int:
         return len(self.names)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shards, (self.files, self.members, self.cache)
+        return Shards, (self.files, self.members, self.cache, self.fingerprint)
 
     @property
     def size(self) -> int:
@@ -79,11 +87,17 @@ class Shards:
 
     def shard_of(self, index: Any) -> Any:
         """Return the number of the shard that holds a sample, or of each that holds one of an array of samples."""
-        return np.searchsorted(self.edges, index, side="right") - 1
+        return self.edges.searchsorted(index, side="right") - 1
 
     def place(self, index: int) -> str:
         """Name the shard that holds a sample, for a message."""
         return str(self.files[self.shard_of(index)])
+
+    def origins(self) -> list[str]:
+        """Return one spelling for each shard, by whichever folder or link it was reached."""
+        return [
+            os.path.realpath(file.location.url) if file.location.is_local else file.location.url for file in self.files
+        ]
 
     def read(self, index: int, role: str) -> bytes | None:
         """Return the bytes of one member, or ``None`` if the sample lacks it."""
@@ -105,7 +119,7 @@ class Shards:
             if zlib.crc32(data[at - HEADER : at]) != self._checks[role][index]:
                 distrust_index(self.files[shard])
                 self._path.unlink(missing_ok=True)
-                raise DataError(
+                raise RefusedError(
                     f"{file} does not hold {self.names[index]!r} where its index says: it has changed since it was "
                     "indexed. Start again, and it will be indexed anew."
                 )
@@ -157,19 +171,32 @@ def _built(files: list[ShardFile], members: Members) -> pa.RecordBatch:
 
     def samples_of(file: ShardFile) -> tuple[pa.RecordBatch, bool]:
         index, copied = index_of(file, serves_ranges or file.location.is_local)
-        return _samples(index, members, str(file)), copied
+        part = _samples(index, members, str(file))
+        return pa.concat_batches([part]), copied  # a copy in Arrow's memory, which unlike NumPy's can be given back
 
     found = concurrently(samples_of, files, threads=remote is not None)
     parts, copied = zip(*tqdm(found, "Indexing shards", len(files), unit="shard", delay=0.5), strict=True)
+    _refuse_twins(files, parts)
     counts = [len(part) for part in parts]
     table = pa.concat_batches(parts)
     del parts
-    table = table.set_column(0, "name", _distinct(table["name"], files, counts))
+    names = _distinct(table["name"], files, counts)
+    table = table.set_column(0, "name", names.cast(pa.string()) if names.nbytes < 1 << 31 else names)
+    del names
     state = hashlib.sha256(repr(counts).encode())
     for buffer in (table["name"].buffers()[2] or b"", *(table[f"{role} size"].to_numpy() for role in members.roles)):
         state.update(buffer)
     facts = {"counts": counts, "copied": copied, "serves_ranges": serves_ranges, "fingerprint": state.hexdigest()[:16]}
     return table.replace_schema_metadata({"facts": json.dumps(facts)})
+
+
+def _refuse_twins(files: list[ShardFile], parts: Sequence[pa.RecordBatch]) -> None:
+    """Refuse a compressed shard that lies beside its own unpacked copy."""
+    firsts: dict[str, int] = {}
+    for number, file in enumerate(files):
+        first = firsts.setdefault(TAR_ENDING.sub("", file.location.url), number)
+        if first != number and len(parts[first]) and parts[first].equals(parts[number]):
+            raise DataError(f"{files[first]} and {file} hold the same samples. Choose one kind with a glob: '*.tar'.")
 
 
 def _samples(index: pa.RecordBatch, members: Members, shard: str) -> pa.RecordBatch:

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import tarfile
 import tempfile
 from collections.abc import Iterable, Mapping, Sized
@@ -18,6 +19,8 @@ from lightning_data_kit.storage.shards.encoding import members_of
 from lightning_data_kit.storage.shards.file import INDEX_SUFFIX
 from lightning_data_kit.storage.shards.finding import find_shards
 from lightning_data_kit.storage.shards.index import HEADER, write_index
+
+_PART = re.compile(r"[^/\0]+")
 
 
 class _Member(NamedTuple):
@@ -93,12 +96,14 @@ def _spooled(samples: Any, spool: IO[bytes]) -> dict[str, list[_Member]]:
     for number, sample in enumerate(tqdm(stream, "Reading samples", len(samples) if is_map else None, delay=0.5)):
         given = sample.get("__key__") if isinstance(sample, Mapping) else None
         # WebDataset ends a key at its first dot, and merges neighbours that share one.
-        key = f"{number:09d}" if given is None else str(given).replace(".", "_").strip("/")
+        key = f"{number:09d}" if given is None else "/".join(_PART.findall(str(given).replace(".", "_")))
         while key in spooled or not key:
             key += f"-{number}"
         spooled[key] = []
         try:
             for field, content in members_of(sample).items():
+                if not _PART.fullmatch(field):
+                    raise DataError(f"its field {field!r} cannot be part of a file's name")
                 if isinstance(content, Path):
                     spooled[key].append(_Member(field, content.stat().st_size, str(content)))
                 else:

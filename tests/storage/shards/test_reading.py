@@ -1,3 +1,4 @@
+import gzip
 import os
 import pickle
 import random
@@ -30,6 +31,10 @@ def expected(keys):
     return {str(key): [f"{key}-a", f"{key}-b"] for key in keys}
 
 
+def newer(data):
+    return gzip.compress(gzip.decompress(data).replace(b"index 1", b"index 9"))
+
+
 @pytest.fixture
 def scans(monkeypatch):
     """The shards that have been read through."""
@@ -45,6 +50,7 @@ def test_every_way_to_name_shards(tmp_path):
     index.write_index(*find_shards(paths[0]))
     for where in (tmp_path, f"{tmp_path}/s-*", f"{tmp_path}/s-{{8..10}}.tar", paths, f"file://{tmp_path}"):
         assert list(opened(where).names) == ["8", "9", "10"]
+    assert list(opened(f"{paths[2]}::{tmp_path}/s-{{8,9}}.tar").names) == ["10", "8", "9"]
     assert len(opened(f"{tmp_path}/**/*.tar")) == 4
     for where, message in [
         (f"{tmp_path}/s-{{8..11}}.tar", "s-11.tar does not exist"),
@@ -134,7 +140,7 @@ def test_index_beside_a_shard_travels_with_it(tmp_path, scans):
     assert contents(opened(there)) == expected([3, 2])
 
 
-@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data.replace(b"index 1", b"index 9")])
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], newer])
 def test_a_damaged_or_newer_index_is_passed_over(tmp_path, scans, damage):
     index.write_index(*find_shards(write_tar(tmp_path / "s.tar", members([1]))))
     (tmp_path / "s.tar.ldk").write_bytes(damage((tmp_path / "s.tar.ldk").read_bytes()))

@@ -85,7 +85,7 @@ class Checkpointing(Reading):
             raise ResumeError("This checkpoint was not saved by a Trainer with a lightning_data_kit DataModule.")
         missing = set(state["unsaved"]) - kwargs.keys()
         data = next(iter(inspect.signature(cls).parameters), "")
-        _require_given(missing - _NOT_FOR_PREDICTION - {data} if kwargs.get("predict") is not None else missing)
+        require_given(missing - _NOT_FOR_PREDICTION - {data} if kwargs.get("predict") is not None else missing)
         module: Self = instantiate(cls, checkpoint, state, {**dict.fromkeys(missing & {data}, ""), **kwargs})
         module._not_given_again = missing
         module._unsaved |= missing
@@ -125,7 +125,7 @@ class Checkpointing(Reading):
 
     def _source(self, split: str) -> Source:
         if split != "predict":
-            _require_given(self._not_given_again)
+            require_given(self._not_given_again)
         return super()._source(split)
 
     @property
@@ -169,7 +169,7 @@ class Checkpointing(Reading):
         return states.resume_point(self._saved, self._identity(), schedule, self.on_resume_conflict)
 
 
-def _require_given(missing: set[str]) -> None:
+def require_given(missing: set[str]) -> None:
     """Refuse to go on without arguments that a checkpoint could not hold."""
     if missing:
         example = ", ".join(f"{name}=..." for name in sorted(missing))

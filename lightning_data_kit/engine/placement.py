@@ -37,8 +37,8 @@ def process_group_rank() -> tuple[int, int]:
 def process_group_placement() -> Placement:
     """Place a loader in a loop of the user's own."""
     rank, world_size = process_group_rank()
-    on_machine = int(os.environ.get("LOCAL_WORLD_SIZE", min(world_size, torch.cuda.device_count() or world_size)))
-    return Placement(rank, world_size, local_processes=on_machine)
+    one_for_each_gpu = 1 if world_size == 1 else min(world_size, torch.cuda.device_count() or world_size)
+    return Placement(rank, world_size, local_processes=int(os.environ.get("LOCAL_WORLD_SIZE", one_for_each_gpu)))
 
 
 def auto_workers(local_processes: int) -> int:

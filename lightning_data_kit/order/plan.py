@@ -50,7 +50,7 @@ class Plan:
             self._even, edges = _tail(start, len(self.order), self._size, drop_last)
         if 0 < edges[-1] - start < world_size:
             raise DataError(f"{edges[-1] - start} samples cannot be shared among {world_size} ranks.")
-        self._edges = _merge_short(edges, world_size)
+        self._edges = _merge_short(edges, world_size) if world_size > 1 or isinstance(order, Batches) else edges
 
     def __len__(self) -> int:
         return self._even + len(self._edges) - 1

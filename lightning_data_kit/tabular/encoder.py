@@ -127,7 +127,7 @@ class TabularEncoder:
         with fsspec.open(os.fspath(path), "rb", **storage_options) as file:
             try:
                 state = json.load(file)
-            except ValueError:
+            except (ValueError, RecursionError):
                 state = None
         return cls.from_state(state)
 
@@ -140,12 +140,15 @@ class TabularEncoder:
         """Rebuild an encoder from `state`."""
         if not isinstance(state, dict) or state.get("format") != FORMAT:
             raise DataError("This is not a saved TabularEncoder.")
-        if state["version"] > VERSION:
-            raise DataError(f"The encoder has format version {state['version']}. Upgrade lightning_data_kit.")
-        fields = {field.name: state[field.name] for field in dataclasses.fields(cls)}
-        fields["numbers"] = [NumberColumn(**{**it, "scaling": Scaling(**it["scaling"])}) for it in state["numbers"]]
-        fields["categories"] = [CategoryColumn(**it) for it in state["categories"]]
-        fields["targets"] = [(ClassTarget if "classes" in it else ValueTarget)(**it) for it in state["targets"]]
+        try:
+            if state["version"] > VERSION:
+                raise DataError(f"The encoder has format version {state['version']}. Upgrade lightning_data_kit.")
+            fields = {field.name: state[field.name] for field in dataclasses.fields(cls)}
+            fields["numbers"] = [NumberColumn(**{**it, "scaling": Scaling(**it["scaling"])}) for it in state["numbers"]]
+            fields["categories"] = [CategoryColumn(**it) for it in state["categories"]]
+            fields["targets"] = [(ClassTarget if "classes" in it else ValueTarget)(**it) for it in state["targets"]]
+        except (KeyError, TypeError) as error:
+            raise DataError(f"The saved TabularEncoder is damaged: {error!r}. Save it again.") from None
         return cls(**fields)
 
     def __repr__(self) -> str:
@@ -156,6 +159,7 @@ class TabularEncoder:
         }
         groups |= {
             "one-hot" if self.one_hot else "categorical": [f"{it.name} ({len(it.values)})" for it in self.categories],
+            "case matters": [column.name for column in self.categories if not column.ignores_case],
             "left out": [f"{name} ({why})" for name, why in self.left_out.items()],
             "target": list(map(str, self.targets)),
             "weight": [self.weight] if self.weight else [],

@@ -138,7 +138,11 @@ class NumberColumn:
 
 @dataclass
 class CategoryColumn:
-    """A column of categories. Value ``i`` has code ``i + 1``, and code 0 is for unseen and rare values."""
+    """A column of categories. Value ``i`` has code ``i + 1``, and code 0 is for unseen and rare values.
+
+    A value that is not listed takes the code of one in another letter case, unless the list tells any two values apart
+    by case alone. So does the number 7, but not the text, that of ``007``: pandas drops the zeros as it reads.
+    """
 
     name: str
     values: list[str]
@@ -149,13 +153,35 @@ class CategoryColumn:
 
         def codes(part: int) -> Iterator[NDArray]:
             words, rows = source.words(part, name, spelled=True)
-            yield (np.asarray(pc.index_in(words, self._values).fill_null(-1)) + 1).take(rows)
+            places = pc.index_in(words, self._values)
+            if places[:-1].null_count and self.ignores_case:
+                places = pc.coalesce(places, pc.index_in(pc.utf8_lower(words), self._lower))
+            if places[:-1].null_count and name in source.store.typed and _distinct(self._unpadded):
+                places = pc.coalesce(places, pc.index_in(words, self._unpadded))
+            yield (np.asarray(places.fill_null(-1)) + 1).take(rows)
 
         return codes
 
     @functools.cached_property
+    def ignores_case(self) -> bool:
+        """Whether no two values differ in letter case alone."""
+        return _distinct(self._lower)
+
+    @functools.cached_property
+    def _lower(self) -> pa.Array:
+        return pc.utf8_lower(self._values)
+
+    @functools.cached_property
+    def _unpadded(self) -> pa.Array:
+        return pc.replace_substring_regex(self._values, r"^0+(\d+)$", r"\1")
+
+    @functools.cached_property
     def _values(self) -> pa.Array:
         return pa.array(self.values, pa.string())
+
+
+def _distinct(values: pa.Array) -> bool:
+    return len(values.unique()) == len(values)
 
 
 def years(seconds: Floats) -> Floats:

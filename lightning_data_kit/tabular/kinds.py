@@ -36,7 +36,7 @@ def kind_of(source: TableSource, name: str) -> Kind:
     numbers: set[Any] = set()
     for part in source.parts:
         column = source.array(part, name)
-        if pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
+        if pa.types.is_nested(column.type) or "binary" in str(column.type):
             return "nested"
         if dates.is_date(column.type):
             return "date"
@@ -46,7 +46,7 @@ def kind_of(source: TableSource, name: str) -> Kind:
             if cells.has_padded_integer(column.dictionary):
                 return "categorical"
             _tally(source, part, name, rows, words, numbers)
-        elif pa.types.is_time(column.type):
+        elif not _holds_numbers(column.type):  # times of day, intervals, UUIDs
             return "categorical"
         else:
             rows["number"] += len(column) - column.null_count
@@ -59,6 +59,12 @@ def is_named_like_id(name: str) -> bool:
     """Tell whether a column's name says that it numbers the rows."""
     words = " ".join(re.findall(r"[a-z]+|\d+", name.casefold()))
     return bool(_ID.fullmatch(words) and not _NO_ID.fullmatch(words))
+
+
+def _holds_numbers(kind: pa.DataType) -> bool:
+    kind = getattr(kind, "storage_type", kind)  # pandas stores a period as its number
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_duration, pa.types.is_null)
+    return any(test(kind) for test in tests)
 
 
 def _tally(source: TableSource, part: int, name: str, rows: Counter[str], words: set[str], numbers: set[Any]) -> None:

@@ -21,6 +21,7 @@ LAYOUT = 1
 
 _IN_USE_SECONDS = 24 * 3600
 _SHARE_OF_DISK = 0.2
+_SIZES = "sizes"
 
 
 def key_of(*parts: Any) -> str:
@@ -41,28 +42,36 @@ class Shelf:
 
     def has(self, key: str) -> bool:
         """Tell whether a folder is ready."""
-        return self._cache is not False and (self._opened() / key).is_dir()
+        with contextlib.suppress(OSError):  # a small table needs no cache
+            return self._cache is not False and _is_whole(self._opened() / key)
+        return False
 
     def get(self, key: str, fill: Callable[[Path], None]) -> Path:
         """Return the folder for a key. If there is none, ``fill`` is given an empty one."""
-        folder = self._opened() / key
-        with FileLock(folder.with_suffix(".lock")):
-            if not folder.is_dir():
-                self._prune()
-                partial = folder.with_suffix(".partial")
-                shutil.rmtree(partial, ignore_errors=True)  # what a killed process left
-                try:
-                    partial.mkdir(0o700)
-                    fill(partial)
-                    partial.rename(folder)
-                except OSError as error:
-                    raise DataError(
-                        f"Could not write the table to {folder.parent}: {error}. Pass cache= a folder with more room."
-                    ) from None
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
-            os.utime(folder)
+        try:
+            folder = self._opened() / key
+            with FileLock(folder.with_suffix(".lock")):
+                if not _is_whole(folder):
+                    self._make(folder, fill)
+                os.utime(folder)
+        except OSError as error:
+            raise DataError(
+                f"Could not write the table to its cache: {error}. Pass cache= a writable folder with more room."
+            ) from None
         return folder
+
+    def _make(self, folder: Path, fill: Callable[[Path], None]) -> None:
+        self._prune()
+        partial = folder.with_suffix(".partial")
+        for remains in (folder, partial):  # of a machine that lost power, or a process that was killed
+            shutil.rmtree(remains, ignore_errors=True)
+        try:
+            partial.mkdir(0o700)
+            fill(partial)
+            (partial / _SIZES).write_text(_sizes(partial))
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
 
     def _opened(self) -> Path:
         if self._root is None:
@@ -72,9 +81,9 @@ class Shelf:
             elif self._cache in (True, "auto", "folder"):
                 self._root = cache_folder("tables")
             else:
-                self._root = Path(self._cache, "lightning_data_kit-tables").expanduser().absolute()
-                self._root.mkdir(0o700, parents=True, exist_ok=True)
-                held(self._root)
+                root = Path(self._cache, "lightning_data_kit-tables").expanduser().absolute()
+                root.mkdir(0o700, parents=True, exist_ok=True)
+                self._root = held(root)
         return self._root
 
     def _prune(self) -> None:
@@ -88,6 +97,14 @@ class Shelf:
                 if excess > 0 and time.time() - folder.stat().st_mtime > _IN_USE_SECONDS:
                     shutil.rmtree(folder.rename(folder.with_suffix(".old")))
                     excess -= size
+
+
+def _sizes(folder: Path) -> str:
+    return repr(sorted((file.name, file.stat().st_size) for file in folder.iterdir() if file.name != _SIZES))
+
+
+def _is_whole(folder: Path) -> bool:
+    return (folder / _SIZES).exists() and (folder / _SIZES).read_bytes() == _sizes(folder).encode()
 
 
 def _remove(folder: Path, owner: int) -> None:

@@ -220,7 +220,11 @@ class _Columns(Mapping[str, pd.Series]):
             whole = np.array_equal(values, np.rint(values), equal_nan=True) and not (np.abs(values) >= 2**63).any()
             return pd.Series(values).astype("Int64" if whole else float)
         found = [source.words(part, name, spelled=True) for part in source.parts]
-        sample = found[0][0][:-1]
+        sample = cells.without(cells.as_text(found[0][0]), (), gap_words=True).drop_null()
+        if cells.looks_numeric(sample).all() and cells.matching(sample, ",").any():
+            numbers = [source.try_numbers(part, name) for part in source.parts]
+            if not any(len(unread) for _, unread in numbers):
+                return pd.Series(np.concatenate([values for values, _ in numbers]))
         if dates.looks_like_date(sample).all() and not cells.matching(sample, r"^\d{4}-\d\d-\d\d").all():
             dayfirst = source.dayfirst(name)
             return pd.Series(np.concatenate([source.seconds(part, name, dayfirst) for part in source.parts]))

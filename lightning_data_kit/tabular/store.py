@@ -48,6 +48,7 @@ class Store:
         runs: Where each part's rows came from.
         rounded: The columns that are held as numbers whose spelling is lost, as that of 1.10 is.
         declared: The columns whose own type says that they are categories.
+        typed: The columns that did not come as text.
         key: Names the table on the shelf, or is ``None`` if it is in memory.
     """
 
@@ -56,6 +57,7 @@ class Store:
         self.runs: list[list[Run]] = []
         self.rounded: set[str] = set()
         self.declared: set[str] = set()
+        self.typed: set[str] = set()
         self.key: str | None = None
         self._parts: list[dict[str, Any]] = []  # arrays, or their spans in the file
         files = [(file.location.url, *file.entry) for file in data.files]
@@ -68,7 +70,7 @@ class Store:
         self.key, self._folder = key, shelf.get(key, lambda folder: self._write(folder, parts, data))
         index = json.loads((self._folder / "index.json").read_text())
         self.names, self._parts = index["names"], index["parts"]
-        self.rounded, self.declared = set(index["rounded"]), set(index["declared"])
+        self.rounded, self.declared, self.typed = map(set, index["marked"])
         self.runs = [[Run(data.files[file], *rest) for file, *rest in runs] for runs in index["runs"]]
 
     def cells(self, part: int, name: str) -> Table:
@@ -99,6 +101,7 @@ class Store:
             if pa.types.is_dictionary(column.type):
                 self.declared.add(name)
             elif not cells.is_text(column.type):
+                self.typed.add(name)
                 return column
             text = cells.as_text(column)
             if text.null_count == len(text):
@@ -120,8 +123,9 @@ class Store:
                 spans.append({name: _append(file, column) for name, column in part.items()})
         numbers = {id(file): number for number, file in enumerate(data.files)}
         runs = [[(numbers[id(run.origin)], *run[1:]) for run in runs] for runs in self.runs]
-        facts = {"names": self.names, "rounded": sorted(self.rounded), "declared": sorted(self.declared)}
-        (folder / "index.json").write_text(json.dumps({**facts, "runs": runs, "parts": spans}))
+        marked = [sorted(names) for names in (self.rounded, self.declared, self.typed)]
+        index = {"names": self.names, "marked": marked, "runs": runs, "parts": spans}
+        (folder / "index.json").write_text(json.dumps(index))
 
 
 def _read_ahead(tables: Iterator[Table]) -> Iterator[Table]:

@@ -24,6 +24,7 @@ _FEW_VALUES = 20
 _MOST_NUMBERED_CLASSES = 1000
 _ROWS_IN_A_CLASS = 5
 _MOST_CLASSES = 1 << 20
+_GAP_LABELS = {*cells.GAP_WORDS, "?"} - {"none"}
 _GAPS = "Remove the rows that have none, or give them as predict=."
 
 
@@ -166,6 +167,12 @@ def class_target(
         found.update(labels.filter(np.bincount(rows, minlength=len(labels)) > 0).to_pylist())
         if len(found) > _MOST_CLASSES:
             raise DataError(f"The target {name!r} has over {_MOST_CLASSES:,} labels. Is it task='regression'?")
+    if doubtful := _doubtful(found, as_text):
+        for part in source.parts:
+            labels, rows = _labels(source, part, name, renamed, as_text)
+            if (wrong := np.asarray(pc.is_in(labels, pa.array(doubtful))).take(rows)).any():
+                advice = f"{_GAPS} If that is a class, list the classes with classes=[...]."
+                raise source.error(part, name, wrong, "a label like the others in every row", advice)
     spellings: dict[str, str] = {}
     for label in sorted(found):
         if len(label) > 1 and (other := spellings.setdefault(label.casefold().rstrip("."), label)) != label:
@@ -174,6 +181,15 @@ def class_target(
                 f"label_map={{{label!r}: {other!r}}}. If not, list the classes with classes=[...]."
             )
     return ClassTarget(name, sorted(_typed(list(found)) or found), renamed)
+
+
+def _doubtful(labels: set[str], as_text: bool) -> list[str]:
+    """Return a stray word among numbers, or what programs write for a gap. Among codes like DE and US, NA is none."""
+    words = [] if as_text else [label for label in labels if not re.search(r"\d", label)]
+    if 0 < len(words) < len(labels):
+        return words
+    among_codes = sum(len(label) == 2 and label.isupper() for label in labels) >= min(len(labels), 3)
+    return [label for label in labels if label.casefold() in _GAP_LABELS and not (label == "NA" and among_codes)]
 
 
 def spelled(values: Any) -> pa.Array:

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import re
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,7 @@ def test_every_form_of_a_table_gives_the_same_batches(people, tmp_path, whole, f
         (["01234", "90210"], "categorical"),
         (["1.2.3", "1.10.0"], "categorical"),
         (["2024-01-31", "", "2024-02-01 10:00"], "date"),
+        (["2024-01-31", "9999-12-31"], "date"),
         (["", "NA"], "empty"),
     ],
 )
@@ -80,6 +82,20 @@ def test_arrow_types(whole):
     assert module.feature_names[-3:] == ["clock", "zone", "view"]
     assert list(module.encoder.left_out) == ["tags", "blob", "nothing"]
     assert module.state_dict()["data"]["samples"] == 2
+
+
+def test_pandas_types(whole):
+    columns = {
+        "month": pd.period_range("2024-01", periods=2, freq="M"),
+        "span": pd.interval_range(0, 2),
+        "key": [uuid.UUID(int=1), uuid.UUID(int=2)],
+        "broken": pd.Series(["a\ud800", "b"], dtype=object),
+        "blob": pd.Series([b"\xff", b""], dtype=pd.ArrowDtype(pa.large_binary())),
+        "band": pd.cut([1, 7], [0, 5, 10]),
+    }
+    module = TabularDataModule(pd.DataFrame(columns), "band", val=None)
+    assert (module.feature_names, module.classes) == (["month", "span", "key", "broken"], ["(0, 5]", "(5, 10]"])
+    assert whole(module).categorical.tolist() == [[1, 1, 1], [2, 2, 2]]
 
 
 @pytest.mark.parametrize(("stray", "every"), [("twelve", 500), ("?", 4), ("unknown", 3)])
@@ -118,6 +134,19 @@ def test_arguments_override_and_keep_the_spelling_of_codes(from_csv, whole):
 def test_spellings_of_one_category_share_a_code(from_csv, whole):
     text = "a,b\n3.0,Köln Süd\n3,Ko\u0308ln\u00a0Süd\n"
     assert whole(from_csv(text, categorical=["a"])).categorical.tolist() == [[1, 1], [1, 1]]
+
+
+def test_an_unlisted_spelling_finds_its_category_where_only_one_can_be_meant(from_csv, summary):
+    encoder = from_csv("sex,unit,zip,agent\nMale,mW,01234,007\nFemale,MW,90210,07\n").encoder
+    new = pd.DataFrame({"sex": ["MALE", "other"], "unit": ["Mw", "mW"], "zip": [1234, 5], "agent": 7})
+    assert encoder.encode(new).categorical.tolist() == [[2, 0, 1, 0], [0, 2, 0, 0]]
+    assert encoder.encode(new.astype(str)).categorical[0, 2] == 0
+    assert "case matters unit\n" in summary() + "\n"
+
+
+def test_numbers_with_separators_order_the_rows(from_csv):
+    frame = pd.DataFrame({"at": [f"{row * 300.5:,}" for row in range(10)], "x": 1})
+    assert from_csv(frame, order_by="at", val=0.2).indices("val").tolist() == [8, 9]
 
 
 def test_dates_that_could_be_either_way_are_not_guessed(from_csv, whole):

@@ -62,6 +62,15 @@ def test_a_checkpoints_encoder_replaces_a_fresh_one_and_needs_no_training_file(p
         quiet_trainer().validate(model, TabularDataModule(people(), "member"), ckpt_path=checkpoint)
 
 
+def test_one_module_serves_several_fits_and_follows_new_data(people, whole):
+    module = TabularDataModule(people(), "bought")
+    for frame in (module.data, module.data, people(300, seed=1)):
+        if frame is not module.data:
+            module.data = frame
+        quiet_trainer(max_epochs=1).fit(model_for(module), datamodule=module)
+        assert torch.equal(whole(module, "val").numeric, whole(TabularDataModule(frame, "bought"), "val").numeric)
+
+
 def test_each_fold_fits_its_own_rows(people, whole):
     folds = list(TabularDataModule(people(), "bought", folds=3).each_fold())
     assert all(whole(fold).numeric[:, :2].mean(0).abs().max() < 1e-6 for fold in folds)

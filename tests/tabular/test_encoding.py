@@ -1,6 +1,7 @@
 """Features and targets: their values, and that only training rows decide them."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -87,7 +88,7 @@ def test_calendar_features(whole):
 @pytest.mark.parametrize(
     ("cells", "classes"),
     [
-        (["b", "NA", "a"], ["NA", "a", "b"]),
+        (["US", "NA", "DE"], ["DE", "NA", "US"]),
         (["10", "9.0"], [9, 10]),
         (["TRUE", "FALSE"], [False, True]),
         (["02", "01", "10"], ["01", "02", "10"]),
@@ -141,6 +142,9 @@ def test_decode_takes_scores_and_refuses_what_is_neither(people):
         ("x,y\n1,a\n2,\n3,b\n", {}, r"(?s)a label in every row.*line 3"),
         ("x,y\n1,0\n2,NA\n3,1\n", {"task": "classification"}, r"(?s)a label in every row.*line 3"),
         ("x,y\n1,0.5\n2,\n3,1.5\n", {}, r"(?s)a finite number in every row.*line 3"),
+        ("x,y\n1,TRUE\n2,NA\n3,FALSE\n", {}, r"(?s)line 3: 'NA'.*classes="),
+        ("x,y\n1,cat\n2,nan\n3,dog\n", {}, r"(?s)like the others.*line 3"),
+        ("x,y\n1,3\n2,four\n3,5\n", {"task": "classification"}, "line 3: 'four'"),
         ("x,y\n1,yes\n2,Yes\n3,no\n", {}, "both 'Yes' and 'yes'"),
         ("x,y\n1,a\n2,b\n", {"classes": ["a", "c"]}, r"(?s)one of the classes.*line 3"),
         ("x,y,w\n1,a,1\n2,b,-1\n", {"weight": "w"}, r"(?s)a weight from 0 up.*line 3"),
@@ -150,6 +154,12 @@ def test_decode_takes_scores_and_refuses_what_is_neither(people):
 def test_a_faulty_target_is_reported(from_csv, whole, text, arguments, message):
     with pytest.raises(DataError, match=message):
         whole(from_csv(text, "y", **arguments))
+
+
+@pytest.mark.parametrize(("labels", "given"), [("DE NA", False), ("Mild None", False), ("EMEA NA", True)])
+def test_a_label_like_a_gap_is_a_class_where_that_is_plain_or_said(from_csv, labels, given):
+    frame = pd.DataFrame({"x": [1, 2], "y": (labels := labels.split())})
+    assert from_csv(frame, "y", classes=labels if given else None).classes == labels
 
 
 def test_a_label_that_only_validation_has_is_never_misnumbered(whole, summary):
@@ -180,6 +190,17 @@ def test_prediction_and_serving_need_no_target_and_take_columns_in_any_order(peo
         whole(from_csv(frame, "bought", test=new), "test")
     with pytest.raises(DataError, match="not a saved TabularEncoder"):
         TabularEncoder.load(tmp_path / "table.csv")
+
+
+def test_an_encoder_of_format_version_1_opens():
+    encoder = TabularEncoder.load(Path(__file__).with_name("encoder-v1.json"))
+    batch = encoder.encode(pd.DataFrame({"size": [3, None], "day": "2024-01-01", "city": ["Rome", "Bern"]}))
+    assert encoder.feature_names[:4] == ["size", "day", "size:missing", "day:year_sin"]
+    np.testing.assert_allclose(batch.numeric[:, :5], [[0.967, -0.967, 0, 0, 1], [0, -0.967, 1, 0, 1]], atol=1e-3)
+    assert batch.categorical.tolist() == [[2], [0]]
+    assert encoder.decode([1, 0]).tolist() == ["yes", "no"]
+    with pytest.raises(DataError, match="damaged"):
+        TabularEncoder.from_state({**encoder.state(), "numbers": [{}]})
 
 
 def test_a_headerless_file_to_predict_on_may_lack_the_target(from_csv, whole, tmp_path):

@@ -3,6 +3,8 @@
 import functools
 import gc
 import pickle
+import resource
+import signal
 from pathlib import Path
 
 import numpy as np
@@ -115,6 +117,43 @@ def test_a_shelf_keeps_nothing_half_made_and_prunes_only_what_is_old(tmp_path, m
     assert len(folders(tmp_path)) == 2
     monkeypatch.setattr(shelf, "_IN_USE_SECONDS", -1)
     assert [kept.get("third", fill)] == folders(tmp_path)
+
+
+def test_a_damaged_cache_is_made_again(from_csv, people, whole, tmp_path):
+    expected = whole(from_csv(people(2500), cache=tmp_path / "cache")).numeric
+    for name in ("cells", "index.json", "value.json", "numeric"):
+        next((tmp_path / "cache").glob(f"*/*/{name}")).write_bytes(b"{")
+        module = TabularDataModule(tmp_path / "table.csv", val=None, cache=tmp_path / "cache")
+        assert torch.equal(whole(module).numeric, expected)
+
+
+def test_a_cache_that_cannot_be_written_is_named_and_a_small_table_needs_none(from_csv, people, whole, tmp_path):
+    (tmp_path / "file").touch()
+    assert len(whole(from_csv(people(), cache=tmp_path / "file/cache")).ids) == 200
+    with pytest.raises(DataError, match="writable folder"):
+        from_csv(people(2500), cache=tmp_path / "file/cache").setup("fit")
+
+
+def test_a_disk_that_fills_up_stops_every_rank_and_leaves_nothing_half_made(people, tmp_path):
+    people(2500).to_csv(path := tmp_path / "people.csv")
+
+    def fit():
+        turn_down()
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+        with pytest.raises(DataError, match="more room"):
+            TabularDataModule(path, "bought", cache=tmp_path / "cache").setup("fit")
+
+    run_ranks(fit, 2)
+    assert not folders(tmp_path / "cache")
+
+
+def test_nothing_is_written_beside_the_data(people, whole, tmp_path):
+    (folder := tmp_path / "data").mkdir()
+    people(2500).to_csv(folder / "people.csv")
+    written = folder.stat().st_mtime_ns
+    assert len(whole(TabularDataModule(folder, "bought", val=None)).ids) == 2500
+    assert folder.stat().st_mtime_ns == written
 
 
 def test_without_a_cache_nothing_is_left(from_csv, people, whole):

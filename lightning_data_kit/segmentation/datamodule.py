@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.engine.arguments import check_count, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
+from lightning_data_kit.engine.prediction_writer import Predicted
 from lightning_data_kit.engine.sources import Source
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.errors import DataError, ResumeError
@@ -21,6 +22,7 @@ from lightning_data_kit.segmentation.batch import MaskPacker
 from lightning_data_kit.segmentation.checks import MaskInspector
 from lightning_data_kit.segmentation.folders import Folders, paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
+from lightning_data_kit.segmentation.predictions import predicted
 from lightning_data_kit.segmentation.source import MaskSource, PairMembers
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.storage.shards import Members, ShardsArgument
@@ -41,7 +43,7 @@ class SegmentationDataModule(ShardDataModule):
 
     Args:
         shards: A tar, a folder of tars, a glob, a brace pattern, an fsspec URL, or a list of those.
-        images: In place of ``shards``, a folder of images.
+        images: In place of ``shards``, a folder of images, or a zip or tar of one.
         masks: The folder of their masks, which may be the same one.
         num_classes: The number of classes. By default that of ``classes`` or ``palette``, or else found by a scan.
         classes: The class names, in the order of their numbers.
@@ -89,7 +91,9 @@ class SegmentationDataModule(ShardDataModule):
         if self._learned["num_classes"] is None:
             splits = [split for split in ("train", "val", "test") if self._has_own_masks(split)] or ["train"]
             sources = [self._source(split) for split in splits]
-            self._learned["num_classes"] = max(1, *(len(self._counts(s, np.arange(len(s)))) for s in sources))
+            met = np.unique(np.concatenate([np.flatnonzero(self._counts(s, np.arange(len(s)))) for s in sources]))
+            self._learned["num_classes"] = count = int(met.max(initial=0)) + 1
+            rank_zero_info(f"num_classes={count}: the masks hold {np.array2string(met, separator=', ', threshold=24)}")
         return int(self._learned["num_classes"])
 
     @property
@@ -179,6 +183,9 @@ class SegmentationDataModule(ShardDataModule):
                 raise ResumeError(f"The checkpoint has {name}={saved}, but the arguments give {given[name]}.")
         known = self._learned
         super()._adopt({name: known[name] if saved is None else saved for name, saved in learned.items()})
+
+    def _predicted(self, batch: Any, output: Any, suffix: str) -> Predicted:
+        return predicted(batch, output, suffix)
 
     def _packer(self) -> Packer:
         return MaskPacker(Normalization.of(self.normalize), self._canvas(), self._known_rules())

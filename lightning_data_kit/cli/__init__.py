@@ -1,6 +1,7 @@
 """The ``ldk`` command. Each subcommand is a module with a docstring, ``add_arguments(parser)`` and ``run(args)``."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Sequence
 
@@ -18,8 +19,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, command in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     args = parser.parse_args(list(config.with_data_flags_gathered(sys.argv[1:] if argv is None else argv)))
+    summaries = logging.getLogger("lightning.pytorch.utilities.rank_zero")
+    summaries.addFilter(_made_printable)
     try:
         return _COMMANDS[args.command].run(args) or 0
     except (DataError, OSError) as error:
-        print(*map(printable, f"ldk {args.command}: {error}".splitlines()), sep="\n", file=sys.stderr)
+        print(_printable_lines(f"ldk {args.command}: {error}"), file=sys.stderr)
         return 1
+    finally:
+        summaries.removeFilter(_made_printable)
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.splitlines()))
+
+
+def _made_printable(record: logging.LogRecord) -> bool:
+    """Keep the names and labels in a set-up summary from steering the terminal."""
+    record.msg, record.args = _printable_lines(record.getMessage()), ()
+    return True

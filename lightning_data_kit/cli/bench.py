@@ -11,6 +11,7 @@ from typing import NamedTuple
 from lightning_data_kit.cli import config
 from lightning_data_kit.cli.stages import Stages, timed_stages
 from lightning_data_kit.engine.datamodule import DataModule
+from lightning_data_kit.engine.inspector import prepared
 from lightning_data_kit.engine.parts import SPLITS
 from lightning_data_kit.engine.placement import auto_workers
 from lightning_data_kit.engine.schedule import Position
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Measure, and print each table as it is ready."""
-    module, split = config.datamodule(args), args.split
+    module, split = prepared(config.datamodule(args)), args.split
     module._recipe(split)  # read and fit once, for all the copies
     stages = timed_stages(module, split, args.seconds)
     total = sum(stages.seconds.values())

@@ -81,7 +81,8 @@ def _entries(folder: Path, name: str) -> list[Path]:
     paths = [path for path in folder.glob("*") if matches(path.name) and not path.is_symlink()]
     if name == "tables":
         return [p for p in paths if (p.suffix == ".lock" if p.is_file() else _holds_only(p, _TABLE_FILES))]
-    unfinished = [path.parent for path in folder.glob(f".{'?' * 8}/tokens") if name == "text"]
+    # Only in the library's own folder does so loose a name tell a tokenising that was killed.
+    unfinished = [path.parent for path in folder.glob(f".{'?' * 8}/tokens") if folder == cache_root() / "text"]
     return [path for path in paths if path.is_file()] + [path for path in unfinished if _holds_only(path, {"tokens"})]
 
 

@@ -1,6 +1,8 @@
 """Read all of a DataModule's data, and report what is unreadable, mislabelled or on both sides of a split."""
 
 import argparse
+import contextlib
+import sys
 from pathlib import Path
 
 from lightning_data_kit.cli import config
@@ -18,9 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     """Check the data, and return 1 if it has errors."""
     for path in filter(None, (args.json, args.html)):
-        if path.lower().endswith((".yaml", ".yml")):
+        if path.lower().endswith(config.YAML_SUFFIXES):
             raise DataError(f"{path} would be written over. Put the config before --json and --html.")
-    report = config.datamodule(args).check()
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints is no part of the report
+        report = config.datamodule(args).check()
     print(report.to_json() if args.json == "-" else report)
     if args.json not in (None, "-"):
         Path(args.json).write_text(report.to_json(), "utf-8")

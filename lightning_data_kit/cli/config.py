@@ -22,6 +22,8 @@ from lightning_data_kit.segmentation import SegmentationDataModule
 from lightning_data_kit.tabular import TabularDataModule
 from lightning_data_kit.text import LanguageModelDataModule, TextDataModule
 
+YAML_SUFFIXES = (".yaml", ".yml")
+
 _FLAG = "--data.NAME"
 _OF_FILES = (TabularDataModule, TextDataModule, LanguageModelDataModule, DetectionDataModule, SegmentationDataModule)
 _OF_OBJECTS = (DatasetDataModule, StreamDataModule)
@@ -31,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments that describe a DataModule."""
     parser.add_argument("configs", nargs="*", metavar="CONFIG", help="LightningCLI's YAML; later files override")
     parser.add_argument("-c", "--config", action="append", default=[], help="the same")
-    parser.add_argument("--data", metavar="CLASS", help="the DataModule, such as train.Birds, if it is your own")
+    parser.add_argument("--data", metavar="CLASS", help="the DataModule, such as train.Birds, or a YAML of it")
     parser.add_argument(_FLAG, dest="flags", action="append", default=[], metavar="VALUE", help="any of its arguments")
 
 
@@ -47,17 +49,18 @@ def with_data_flags_gathered(argv: Iterable[str]) -> Iterator[str]:
 def datamodule(args: argparse.Namespace) -> DataModule:
     """Return the DataModule that the arguments describe."""
     name, given = None, dict[str, Any]()
-    for config in map(_read, [*args.configs, *args.config]):
+    own_file = [args.data] if args.data and args.data.lower().endswith(YAML_SUFFIXES) else []
+    for config in [*map(_read, [*args.configs, *args.config]), *({"data": _loaded(path)} for path in own_file)]:
         if type(seed := config.get("seed_everything")) is int:
             seed_everything(seed, verbose=False)
-        section = config.get("data") or {}
+        section = config["data"]
         name = section.get("class_path", name)
         given |= section.get("init_args") or {} if section.keys() & {"class_path", "init_args"} else section
     if not (given or args.flags or name or args.data):
         raise DataError("Give a YAML file with a data: section, or flags such as --data.annotations boxes.csv.")
     if os.getcwd() not in sys.path:  # where a training script would find the user's own classes
         sys.path.append(os.getcwd())
-    name = args.data or name
+    name = name if own_file else args.data or name
     kind = _named(name) if name else _fitting({**given, **dict(flag.split("=", 1) for flag in args.flags)})
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_argument("--config", action="config")
@@ -69,19 +72,41 @@ def datamodule(args: argparse.Namespace) -> DataModule:
     except argparse.ArgumentError as error:
         raise DataError(f"The arguments do not fit {kind.__name__}: {error}") from None
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of what LightningCLI calls too
-        module: DataModule = parser.instantiate_classes(parsed).data
+        try:
+            module: DataModule = parser.instantiate_classes(parsed).data
+        except ValueError as error:
+            raise _refusal_in(error) or error from None
     return module
 
 
+def _refusal_in(error: BaseException | None) -> DataError | None:
+    """Find the library's own message below those that jsonargparse has wrapped around it."""
+    if error is None or isinstance(error, DataError):
+        return error
+    return _refusal_in(error.__cause__ or error.__context__)
+
+
 def _read(path: str) -> dict[str, Any]:
+    """Return a config with its ``data`` section, which may also be a class's name or a file beside it."""
+    config = _loaded(path)
+    config = config.get("fit") or config
+    if isinstance(section := config.get("data") or {}, str):
+        is_file = section.lower().endswith(YAML_SUFFIXES)
+        section = _loaded(Path(path).parent / section) if is_file else {"class_path": section}
+    if not isinstance(section, dict):
+        raise DataError(f"{path} is not a LightningCLI config with the DataModule's arguments under data:.")
+    return {**config, "data": section}
+
+
+def _loaded(path: str | Path) -> dict[str, Any]:
     try:
         config = yaml.safe_load(Path(path).read_bytes())
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)  # the message itself would quote the line, which may hold a key
         raise DataError(f"{path} is not valid YAML{f' at line {mark.line + 1}' if mark else ''}.") from None
-    if not isinstance(config, dict) or not isinstance(config.get("data") or {}, dict):
-        raise DataError(f"{path} is not a LightningCLI config with the DataModule's arguments under data:.")
-    return config.get("fit") or config
+    if not isinstance(config, dict):
+        raise DataError(f"{path} is not a LightningCLI config.")
+    return config
 
 
 def _named(name: str) -> type[DataModule]:

@@ -27,6 +27,7 @@ from lightning_data_kit.engine.randomness import seed_globals
 from lightning_data_kit.engine.sources import describe
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.engine.workers import InProcess, Workers
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import copies
 from lightning_data_kit.inspection.findings import Chart, Finding, Place, Severity, counted
 from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
@@ -40,6 +41,7 @@ SAMPLES_IN_A_JOB = 32
 
 _WORKERS_FROM = 4 * SAMPLES_IN_A_JOB
 _LABEL_FIELDS = ("label", "cls", "target")
+_ID_FIELDS = ("id", "idx", "index", "__key__", "__url__")
 _FEW_CLASSES, _REPEATS = 20, 5
 _STAGES = {"train": "fit", "val": "validate"}
 
@@ -87,7 +89,12 @@ class Inspector:
         self.module = copy.copy(self.module)  # so that the user's own keeps its arguments and its workers
         if self._skips:  # which would hide the files that set-up leaves out
             self.module.on_error, self.module._sources = "raise", {}
-        surveys = [survey for split in SPLITS if (survey := self._surveyed(split))]
+        with contextlib.suppress(DataError):  # reading will say so
+            prepared(self.module)
+        for split in filter(self.module._parts.is_separate, SPLITS[1:]):  # so that no split's faults hide another's
+            self._tried(self.module._part, split)
+        surveys = [survey for split in SPLITS if (survey := self._tried(self._surveyed, split))]
+        self.module.on_error = "skip" if self._skips else self.module.on_error
         labelled = [survey for survey in surveys if survey.split != "predict"]
         for survey in surveys:
             with self._reporting(survey.split):
@@ -99,12 +106,13 @@ class Inspector:
             self.examine(labelled)
         for known, held_out in itertools.combinations([survey for survey in labelled if len(survey.ids)], 2):
             self._report_copies(known.split, held_out, self.copies(known, held_out))
-        self.module.teardown()
+        self.module._close_loaders()
         self.report.findings.sort(key=lambda finding: finding.severity)
         return self.report
 
     def preview(self, split: str, epoch: int, step: int, path: PathLike | None) -> PIL.Image.Image:
         """Draw a step's batch, and write it to a file if one is named."""
+        prepared(self.module)
         picture = self.draw(self._batch(split, epoch, step))
         if path is not None:
             picture.save(path)
@@ -126,9 +134,8 @@ class Inspector:
         return assembler
 
     def look(self, sample: Any) -> Look:
-        """Fingerprint a sample, or the input of an (input, label) pair, and note its class."""
-        is_pair = isinstance(sample, tuple) and len(sample) == 2
-        return Look(np.uint64(int(content_digest(sample[0] if is_pair else sample), 16)), class_of(sample))
+        """Fingerprint a sample's inputs, and note its class."""
+        return Look(fingerprint(_inputs(sample)), class_of(sample))
 
     def examine(self, surveys: list[Survey]) -> None:
         """Add the findings and histograms of this kind of data."""
@@ -206,30 +213,30 @@ class Inspector:
     # The inspector's side.
 
     def _surveyed(self, split: str) -> Survey | None:
-        """Survey a split. If set-up refuses it, report that, and see whether the rest can be read."""
-        while True:
-            before = len(self.report.findings)
-            with self._reporting(split):
-                if not self.module.has_split(split):
-                    return None
-                survey = self.survey(split)
-                self.report.samples.setdefault(split, len(survey.ids))
-                return survey
-            if self.module.on_error == "skip":
-                return None
-            self.module.on_error = "skip"
-            if self._skips and len(self.report.findings) > before:
-                self.report.findings[-1].severity = "warning"
+        if not self.module.has_split(split):
+            return None
+        survey = self.survey(split)
+        self.report.samples.setdefault(split, len(survey.ids))
+        return survey
+
+    def _tried(self, read: Callable[[str], Any], split: str) -> Any:
+        """Read a split. If set-up refuses it, report that, and see whether the rest can be read."""
+        self.module.on_error = "raise"
+        with self._reporting(split, "warning" if self._skips else "error"):
+            return read(split)
+        self.module.on_error = "skip"
+        with self._reporting(split):
+            return read(split)
 
     @contextlib.contextmanager
-    def _reporting(self, split: str) -> Iterator[None]:
+    def _reporting(self, split: str, severity: Severity = "error") -> Iterator[None]:
         """Turn what would stop a run into a finding, once."""
         try:
             yield
         except Exception as error:
-            finding = Finding("refused", "error", split, "the DataModule refuses this data", told(error))
+            finding = Finding("refused", severity, split, "the DataModule refuses this data", told(error))
             if earlier := [other for other in self.report.findings if other.advice == finding.advice]:
-                earlier[0].severity = "error"
+                earlier[0].severity = min(earlier[0].severity, severity)
             else:
                 self.report.findings.append(finding)
 
@@ -293,13 +300,36 @@ class _Doing(Assembler):
             return Loaded(self._work(job), [], {})
 
 
+def prepared(module: Any) -> Any:
+    """Return a DataModule after its own ``prepare_data``, which may fetch or write the files that it reads."""
+    if module._overrides("prepare_data"):
+        module.prepare_data()
+    return module
+
+
+def fingerprint(value: Any) -> np.uint64:
+    """Hash a value's content."""
+    return np.uint64(int(content_digest(value), 16))
+
+
 def class_of(sample: Any) -> dict[Any, int]:
     """Count the class of a pair, or of a dict with a label, if it has one."""
     label = sample[1] if isinstance(sample, tuple | list) and len(sample) == 2 else None
     if isinstance(sample, Mapping):
         label = next((sample[name] for name in _LABEL_FIELDS if name in sample), None)
-    label = label.item() if getattr(label, "ndim", None) == 0 else label  # type: ignore[union-attr]
-    return {label: 1} if isinstance(label, numbers.Integral | str) else {}
+    return {label: 1} if isinstance(label := _plain(label), numbers.Integral | str) else {}
+
+
+def _inputs(sample: Any) -> Any:
+    """Return a sample without its label and its number. A pair such as (user, item) is all input."""
+    if isinstance(sample, Mapping):
+        return {name: value for name, value in sample.items() if name not in _LABEL_FIELDS + _ID_FIELDS} or sample
+    is_pair = isinstance(sample, tuple) and len(sample) == 2
+    return sample[0] if is_pair and not isinstance(_plain(sample[0]), numbers.Integral) else sample
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def _is_rows(value: Any) -> bool:

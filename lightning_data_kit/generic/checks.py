@@ -10,7 +10,7 @@ import PIL.Image
 import torch
 from tqdm.auto import tqdm
 
-from lightning_data_kit.engine.inspector import Inspector, Look, Survey
+from lightning_data_kit.engine.inspector import Inspector, Survey
 from lightning_data_kit.inspection.findings import Place
 from lightning_data_kit.inspection.report import Report
 from lightning_data_kit.vision import drawing
@@ -61,14 +61,10 @@ class StreamInspector(_AnyBatches):
 
     def survey(self, split: str) -> Survey:
         samples = tqdm(self.module.datapipe(split), f"Reading {split}", float("inf"), leave=False, disable=None)
-        return self.gathered(split, enumerate(map(self._look, samples)))
+        return self.gathered(split, enumerate(map(self.look, samples)))
 
     def place(self, split: str, index: int) -> Place:
         return Place(f"sample {index} of {split}")
-
-    def _look(self, sample: Any) -> Look:
-        """Leave out webdataset's key, which tells nothing of the content."""
-        return self.look({n: v for n, v in sample.items() if n != "__key__"} if isinstance(sample, Mapping) else sample)
 
 
 def _fields(sample: Any) -> list[Any]:

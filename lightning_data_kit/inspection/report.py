@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from lightning_data_kit.inspection import page
 from lightning_data_kit.inspection.findings import Chart, Finding, counted, printable
+from lightning_data_kit.storage.files import redact
 
 FORMAT = 1
 
@@ -40,7 +41,7 @@ class Report:
         """Return the report as JSON, without thumbnails."""
         fields = dataclasses.asdict(self)
         for finding in fields["findings"]:
-            finding["places"] = [place["text"] for place in finding["places"]]
+            finding["places"] = [redact(place["text"]) for place in finding["places"]]
         return json.dumps({"format": FORMAT, "ok": self.ok, **fields}, indent=1)
 
     def to_html(self) -> str:

@@ -86,9 +86,12 @@ class TableInspector(Inspector):
         matched = np.flatnonzero(found >= 0)
         log_probability, rare = np.zeros(len(matched)), np.zeros(len(matched))
         for theirs, own in columns(features + others if len(matched) else []):
-            counts = pd.Series(theirs).value_counts().reindex(own[matched]).to_numpy()
+            tally = pd.Series(theirs).value_counts()
+            counts = tally.reindex(own[matched]).to_numpy()
             counts = np.where(theirs[found[matched]] == own[matched], counts, len(rows))
-            log_probability += np.log(counts / len(rows))
+            # A value that was seen once comes again only as often as the column's values recur at all.
+            recurring = (len(rows) - (tally == 1).sum() + 1) / (len(rows) + 1)
+            log_probability += np.log(np.where((counts == 1) & is_exact[matched], recurring, counts) / len(rows))
             rare += counts <= max(_RARE * len(rows), 1)
         matched = matched[
             copies.beyond_chance(log_probability, len(rows)) & (is_exact[matched] | (rare >= _RARE_CELLS))

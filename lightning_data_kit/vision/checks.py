@@ -1,7 +1,7 @@
 """Check and draw images."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,11 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.assembler import Assembler, Job
-from lightning_data_kit.engine.inspector import SAMPLES_IN_A_JOB, Copies, Inspector, Look, Survey, class_of
+from lightning_data_kit.engine.inspector import SAMPLES_IN_A_JOB, Copies, Inspector, Look, Survey, class_of, fingerprint
 from lightning_data_kit.inspection import copies
 from lightning_data_kit.inspection.findings import Place
 from lightning_data_kit.inspection.pictures import MOST_SAMPLES
+from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.vision import drawing, likeness
 from lightning_data_kit.vision.assembler import Fetched, ImageAssembler
@@ -29,7 +30,7 @@ class ImageInspector(Inspector):
 
     def assembler(self, split: str) -> Assembler:
         if isinstance(assembler := super().assembler(split), ImageAssembler):
-            assembler.cache = None  # it is the files that are checked
+            assembler.cache = assembler._mixing = None  # it is the files that are checked, each on its own
         return assembler
 
     def look(self, sample: Any) -> Look:
@@ -52,15 +53,20 @@ class ImageInspector(Inspector):
         return self.rgb(self.module._part(split).source[index])
 
     def copies(self, known: Survey, held_out: Survey) -> Copies:
-        either_way = np.concatenate(known.marks)
-        found = copies.nearest(either_way, np.array(held_out.marks)[:, 0], likeness.MOST_BITS)
-        pairs = np.column_stack([held_out.ids, known.ids[found // 2]])[found >= 0]
-        plan = Plan(np.arange(len(pairs)), SAMPLES_IN_A_JOB)
-        jobs = (Job(share := plan.share(step, step + 1, 0), 0, 0, pairs[share.ids]) for step in range(len(plan)))
-        compare = functools.partial(self._compared, held_out.split, known.split)
-        verdicts = list(self.in_workers(compare, jobs, len(pairs), f"Comparing {held_out.split} with {known.split}"))
-        same, alike = np.array(verdicts, bool).reshape(-1, 2).T
-        return Copies(pairs[same | alike, 0], pairs[same | alike, 1], same[same | alike])
+        theirs, own = np.array(known.marks), np.array(held_out.marks)[:, 0]
+        found = copies.nearest(np.concatenate(theirs), own, likeness.MOST_BITS)
+        ids, originals = held_out.ids[found >= 0], known.ids[found[found >= 0] // 2]
+        # Pages, or frames of a fixed camera, share their sketches, so the nearest need not be the one that is equal.
+        near = np.union1d(originals, known.ids[copies.nearest(own, theirs[:, 0], likeness.MOST_BITS) >= 0])
+        title = f"Comparing {held_out.split} with {known.split}"
+        equal = copies.equal(
+            np.array(self._each(fingerprint, title, {known.split: near}), np.uint64),
+            np.array(self._each(fingerprint, title, {held_out.split: ids}), np.uint64),
+        )
+        same = equal >= 0
+        originals[same], kept = near[equal[same]], same.copy()
+        kept[~same] = self._each(likeness.are_alike, title, {held_out.split: ids[~same], known.split: originals[~same]})
+        return Copies(ids[kept], originals[kept], same[kept])
 
     def place(self, split: str, index: int) -> Place:
         return Place(super().place(split, index).text, [drawing.thumbnail(self.picture(split, index))])
@@ -84,9 +90,16 @@ class ImageInspector(Inspector):
         if isinstance(targets := getattr(batch, "targets", None), Mapping) and "keypoints" in targets:
             drawing.draw_points(picture, targets["keypoints"][number].numpy(force=True), zoom)
 
-    def _compared(self, split: str, other: str, job: Job) -> list[tuple[bool, bool]]:
-        pictures = ((self.picture(split, index), self.picture(other, like)) for index, like in job.extra.tolist())
-        return [(np.array_equal(*both), likeness.are_alike(*both)) for both in pictures]
+    def _each(self, function: Callable[..., Any], title: str, ids: dict[str, Ids]) -> list[Any]:
+        """Call a function, in workers, with one picture of each of these splits at a time."""
+        rows = np.column_stack(list(ids.values()))
+        plan = Plan(np.arange(len(rows)), SAMPLES_IN_A_JOB)
+        jobs = (Job(share := plan.share(step, step + 1, 0), 0, 0, rows[share.ids]) for step in range(len(plan)))
+        work = functools.partial(self._on_pictures, function, list(ids))
+        return list(self.in_workers(work, jobs, len(rows), title)) if len(rows) else []
+
+    def _on_pictures(self, function: Callable[..., Any], splits: list[str], job: Job) -> list[Any]:
+        return [function(*map(self.picture, splits, row)) for row in job.extra.tolist()]
 
 
 def captions(names: Sequence[str], fields: Iterable[Any]) -> list[str]:

@@ -55,6 +55,7 @@ def test_clear_spares_running_jobs_and_the_users_files(tmp_path):
         f"tables/{'a' * 24}/sales.csv",
     ]
     theirs = {folder / name for folder in (root, own) for name in names}
+    theirs.add(own / ".my-login/tokens")
     for path in theirs:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("mine")

@@ -69,6 +69,34 @@ def test_exit_status_and_files(capsys):
     assert "data:image/jpeg" in Path("report.html").read_text()
 
 
+def test_the_section_may_be_a_file_of_its_own():
+    Path("boxes.yaml").write_text(yaml.safe_dump(BOXES))
+    assert main(["check", config("boxes.yaml")]) == main(["check", "--data", "boxes.yaml", "--json", "new/a.json"]) == 0
+    assert main(["check", config("DetectionDataModule"), "--data.annotations", "boxes.csv"]) == 0
+
+
+class Downloaded(DetectionDataModule):
+    def prepare_data(self):
+        print("Downloading")
+        toy.shapes(Path(self.data).parent, 30, 48)
+
+    def teardown(self, stage):
+        raise AssertionError("it may delete the files")
+
+
+@pytest.mark.parametrize("command", ["check --json", "preview", "bench --seconds 0.01"])
+def test_a_subclass_prepares_its_data_first(command, capsys):
+    assert main([*command.split(), "--data", f"{__name__}.Downloaded", "--data.annotations", "new/boxes.csv"]) == 0
+    assert "json" not in command or json.loads(capsys.readouterr().out)["ok"]
+
+
+def test_the_set_up_summary_does_not_steer_the_terminal(caplog):
+    Path("t.csv").write_text("x,y\n" + "1.5,\x1b[2J\n2.5,b\n" * 9)
+    with caplog.at_level("INFO", "lightning.pytorch.utilities.rank_zero"):
+        main(["check", "--data.data", "t.csv", "--data.target", "y"])
+    assert "\\x1b[2J" in "".join(caplog.messages) and "\x1b" not in "".join(caplog.messages)
+
+
 def test_preview_follows_the_config_its_seed_and_flags():
     assert main(["preview", config(BOXES, seed_everything=7), "--epoch=1", "--step=2", "--data.batch_size", "2"]) == 0
     module = DetectionDataModule("boxes.csv", image_size=32, batch_size=2, train_transforms=Augment(hflip=0.5), seed=7)
@@ -84,6 +112,7 @@ def test_preview_follows_the_config_its_seed_and_flags():
         ("check run.yaml --data.imagesize 3", "Did you mean 'image_size'"),
         ("check run.yaml --data.batch_size many", "batch_size"),
         ("check run.yaml --data train.Birds", "Could not import 'train.Birds'"),
+        ("check run.yaml --data.train_transforms.hflip 7", "ldk check: Augment(hflip=7"),
         ("check --json run.yaml", "would be written over"),
         ("preview run.yaml --step 99", "from 0 to 5"),
         ("bench run.yaml --split test", "There is no test split"),

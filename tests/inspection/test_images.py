@@ -8,7 +8,7 @@ import PIL.ImageEnhance
 import PIL.ImageOps
 import pytest
 
-from lightning_data_kit import Augment, DetectionDataModule, SegmentationDataModule
+from lightning_data_kit import Augment, DetectionDataModule, SegmentationDataModule, toy
 from lightning_data_kit.inspection import copies
 from lightning_data_kit.vision import drawing, likeness
 from tests.tars import encoded, pair, pair_members, pair_shards, write_tar
@@ -119,6 +119,32 @@ def test_copies_across_the_split(shapes, found):
     }
     assert findings["leak"].severity == "error" and len(findings["leak"].places[0].thumbnails) == 2
     assert [text.split(",")[0] for text in texts(findings["missing_class"])] == ["'square'", "'triangle'"]
+
+
+def test_an_equal_page_is_found_among_many_that_look_alike(tmp_path, found):
+    for number in range(41):
+        page = np.repeat(np.arange(64, dtype=np.uint8)[:, None] * 3, 64, axis=1)
+        page[8, number if number < 40 else 17] += 1
+        PIL.Image.fromarray(page).save(tmp_path / f"{number:02d}.png")
+    (tmp_path / "boxes.csv").write_text(HEADER + "".join(f"{number:02d}.png,a,1,1,20,20\n" for number in range(41)))
+    finding = found(DetectionDataModule(tmp_path / "boxes.csv", val=[39, 40]))["leak"]
+    assert [text.split("'")[1::2] for text in texts(finding)] == [["40.png", "17.png"]]
+
+
+def test_a_damaged_partner_is_not_blamed_on_its_mosaic(shapes, found):
+    (cut := shapes / "images/00002.jpg").write_bytes(cut.read_bytes()[:-300])
+    assert found(detection(shapes, val=None, image_size=32, train_transforms=Augment(mosaic=1)))["unreadable"].ids == [
+        2
+    ]
+
+
+@pytest.mark.parametrize(("on_error", "severity"), [("raise", "error"), ("skip", "warning")])
+def test_one_splits_faults_do_not_hide_anothers(shapes, on_error, severity):
+    toy.shapes(val := shapes.parent / "val", 30, 64, seed=1)
+    for folder in (shapes, val):
+        (folder / "images/00001.jpg").write_text("not an image")
+    report = detection(shapes, val=val / "boxes.csv", val_images=val / "images", on_error=on_error).check()
+    assert sorted((it.split, it.severity) for it in report.findings) == [("train", severity), ("val", severity)]
 
 
 def test_plain_images_and_scenes_that_differ_in_one_place_are_no_copies(clean_shapes):

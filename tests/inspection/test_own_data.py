@@ -24,6 +24,12 @@ def test_an_input_on_both_sides(found):
     assert not found(DatasetDataModule([(number % 3, 0) for number in range(100)]))
 
 
+def test_numbers_and_labels_hide_no_copy_and_make_none(found):
+    rows = [{"text": f"review {number % 45}", "label": number % 2, "idx": number} for number in range(50)]
+    assert found(DatasetDataModule(rows, val=range(40, 50)))["leak"].ids == [45, 46, 47, 48, 49]
+    assert not found(DatasetDataModule([(item % 60, item) for item in range(100)]))
+
+
 def test_an_image_folder(shapes, found):
     for number in range(20):
         (folder := shapes / "set" / ("even", "odd")[number % 2]).mkdir(parents=True, exist_ok=True)

@@ -57,6 +57,12 @@ def test_a_column_that_gives_the_target_away(found, columns, names):
     assert finding.summary.endswith(f"read off {names}")
 
 
+def test_copied_rows_of_only_two_measurements(found):
+    points = pd.DataFrame(np.random.default_rng(0).random((500, 2)), columns=["a", "b"]).assign(y=[0, 1] * 250)
+    assert found(TabularDataModule(points, "y", val=points[:100]))["leak"].count == 100
+    assert not found(TabularDataModule(points.round(2), "y"))
+
+
 def test_a_bad_cell_is_a_finding(tmp_path, found):
     frame = table().astype({"a": object})
     frame.loc[5, "a"] = "1..2"

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from benchmarks import detection_peers as peers
-from benchmarks.detection import photos, statistics
+from benchmarks.detection import photos, statistics, work_of
 from benchmarks.timing import race, report
 from lightning_data_kit import Augment, DetectionDataModule
 
@@ -45,25 +45,14 @@ class Mosaics(torch.utils.data.Dataset):
         return {"image": cv2.imread(self.work.paths[index], cv2.IMREAD_COLOR_RGB), "bboxes": boxes}
 
 
-def measure(title: str, annotations: Path, options: argparse.Namespace) -> dict[str, float]:
-    source = DetectionDataModule(annotations, val=None).read(annotations)
-    ids = [index % len(source) for index in range(options.samples)]
-    fields = [source.fields(index) for index in ids]
-    work = peers.Work(
-        [source.root.path(source.names[index]) for index in ids],
-        [own["boxes"] for own in fields],
-        [np.searchsorted(np.sort(source.classes), own["labels"]) + 1 for own in fields],
-        [tuple(source.sizes[index]) for index in ids],
-        options.size,
-        options.batch_size,
-        options.workers,
-    )
+def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
+    work = work_of(annotations, options)
 
     def kit(cache):
         augment = Augment(mosaic=1, hflip=0.5, brightness=peers.COLOUR, contrast=peers.COLOUR)
         settings = {"image_size": options.size, "batch_size": options.batch_size, "num_workers": options.workers}
         module = DetectionDataModule(annotations, val=None, train_transforms=augment, cache=cache, **settings)
-        module.sampler = torch.utils.data.RandomSampler(module.indices(), num_samples=len(ids))
+        module.sampler = torch.utils.data.RandomSampler(module.indices(), num_samples=len(work.paths))
         return module.train_dataloader().__iter__
 
     epochs = {
@@ -76,24 +65,24 @@ def measure(title: str, annotations: Path, options: argparse.Namespace) -> dict[
     runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
     rates = race(runs, options.rounds, warm_up=False)
     report(f"{title}: {options.size} px, batches of {options.batch_size}, {options.workers} workers", rates)
-    return rates
 
 
-def main(arguments=None) -> dict[str, dict[str, float]]:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("annotations", nargs="*", type=Path, help="real data; by default pictures are generated")
     parser.add_argument("--size", type=int, default=512)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--samples", type=int, default=256, help="in an epoch")
+    parser.add_argument("--samples", type=int, default=256, help="the least in an epoch")
     parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         data = {str(path): path for path in options.annotations} or {
             "Generated 0.25 MP JPEGs": photos(Path(folder), options.samples, 540)
         }
-        return {title: measure(title, annotations, options) for title, annotations in data.items()}
+        for title, annotations in data.items():
+            measure(title, annotations, options)
 
 
 if __name__ == "__main__":

@@ -80,16 +80,16 @@ class ScoredDetector(Detector):
     def __init__(self, **kwargs):
         super().__init__(**kwargs)
         self.detector.roi_heads.score_thresh = 0.05  # the metric ranks all detections, the unsure ones too
-        self.precision = MeanAveragePrecision()
+        self.metric = MeanAveragePrecision()
 
     def validation_step(self, batch):
         truth = [{name: target[name] for name in ("boxes", "labels", "iscrowd")} for target in batch.targets]
-        self.precision.update(batch.to_original(self.detector(batch.images)), batch.to_original(truth))
+        self.metric.update(batch.to_original(self.detector(batch.images)), batch.to_original(truth))
 
     def on_validation_epoch_end(self):
-        scores = self.precision.compute()  # over all ranks
+        scores = self.metric.compute()  # over all ranks
         self.log_dict({name: scores[name].to(self.device) for name in ("map", "map_50")}, sync_dist=True, prog_bar=True)
-        self.precision.reset()
+        self.metric.reset()
 
 
 class CLI(LightningCLI):

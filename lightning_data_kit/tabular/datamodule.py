@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import numpy as np
+import torch
 from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.datamodule import DataModule
+from lightning_data_kit.engine.prediction_writer import Predicted, as_columns
 from lightning_data_kit.engine.sources import Part, Source
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.errors import ResumeError
@@ -201,6 +203,13 @@ class TabularDataModule(DataModule):
                 "load the model's weights alone."
             )
         super()._adopt(learned)
+
+    def _predicted(self, batch: Any, output: Any, suffix: str) -> Predicted:
+        """Decode a tensor. Anything else is the user's own form."""
+        if isinstance(output, torch.Tensor) and (targets := self.encoder.targets):
+            columns = self.decode(output).reshape(len(output), len(targets)).T
+            output = {f"predicted_{target.name}": values for target, values in zip(targets, columns, strict=True)}
+        return as_columns(batch, output)
 
     def _assembler(self, recipe: Recipe) -> Assembler:
         split = recipe.split if self._parts.is_separate(recipe.split) else "train"

@@ -8,7 +8,15 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_data_kit import Augment, DataError, DetectionDataModule, ImageDataModule, toy
+from lightning_data_kit import (
+    Augment,
+    DataError,
+    DetectionDataModule,
+    ImageDataModule,
+    SegmentationDataModule,
+    toy,
+    write_shards,
+)
 from lightning_data_kit.testing import check_datamodule
 from tests.helpers import quiet_trainer
 
@@ -73,6 +81,15 @@ def test_a_mosaics_mask_follows_its_image(rotate):
     expected = targets["mask"].float().masked_fill(targets["mask"] == 255, 0)
     assert ((images[:, 0] * 255 - expected).abs() < 2).float().mean() > 0.85
     assert len(targets["mask"][0].unique()) > 3
+
+
+def test_partners_come_from_shards_that_were_not_read_ahead(tmp_path):
+    write_shards([{"png": Painted()[n]["image"], "mask.png": Painted()[n]["mask"]} for n in range(20)], tmp_path)
+    data = SegmentationDataModule(
+        tmp_path, image_size=48, train_transforms=Augment(mosaic=1), batch_size=2, cache=False
+    )
+    masks = torch.cat([batch.masks for batch in data.train_dataloader()])
+    assert len(masks.unique()) - 2 == len(data.indices("train")) and len(masks[0].unique()) > 3
 
 
 def test_mixup_blends_two_and_keeps_all_their_boxes():

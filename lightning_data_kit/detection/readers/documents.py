@@ -60,7 +60,7 @@ class Document:
     @contextlib.contextmanager
     def parsing(self, kind: str, *others: type[Exception]) -> Iterator[None]:
         """Turn a parser's errors into one that names the file."""
-        errors = (ValueError, *others)
+        errors: tuple[type[Exception], ...] = (ValueError, *others)
         try:
             yield
         except DataError:

@@ -10,7 +10,8 @@ import yaml
 from lightning_data_kit.detection.readers.annotations import Annotations, Request, around, box_table
 from lightning_data_kit.detection.readers.documents import Document, each, find_documents, suffix_of
 from lightning_data_kit.errors import DataError, first_few
-from lightning_data_kit.storage.files import Entry, Location, entry
+from lightning_data_kit.storage.files import Entry, entry
+from lightning_data_kit.storage.tables.formats import FORMATS
 from lightning_data_kit.vision.folders import is_image_name
 
 _KEYS = {"train": ["train"], "val": ["val", "valid", "validation"], "test": ["test"], "predict": ["test", "val"]}
@@ -76,17 +77,12 @@ class Dataset:
 
 def has_validation(data: Any, storage_options: dict[str, Any] | None) -> bool:
     """Tell whether annotations are a YAML with validation images of their own."""
-    if not isinstance(data, str | os.PathLike) or not data:
+    if not isinstance(data, str | os.PathLike) or not data or suffix_of(os.fspath(data))[1:] in FORMATS:
         return False
     try:
-        if suffix_of(os.fspath(data)) != ".yaml" and not Location.of(data, storage_options).is_folder():
-            return False
-        documents = find_documents(data, Request(storage_options=storage_options)).get(".yaml")
-        if not documents:
-            return False
-        dataset = Dataset(documents[0])
+        dataset = Dataset(find_documents(data, Request(storage_options=storage_options))[".yaml"][0])
         return bool(set(dataset.places("val")) - set(dataset.places("train")))
-    except DataError:  # reading will say so, unless only predictions are wanted
+    except Exception:  # no YAML, or a fault that reading will report, unless only predictions are wanted
         return False
 
 

@@ -36,6 +36,7 @@ from lightning_data_kit.storage.files import PathLike
 
 DEFAULT_BATCH_SIZE = 32
 
+_NOT_CACHE_FOLDERS = ("ram", "memory", "disk", "none", "false", "true", "off", "on")
 _SPLIT_OF_ARGUMENT = {"data": "train", "val": "val", "test": "test", "predict": "predict"}
 
 
@@ -269,6 +270,8 @@ class DataModule(Checkpointing):
         check_choice("shuffle", self.shuffle, (True, False, "global"))
         check_choice("on_error", self.on_error, ("raise", "skip"))
         check_choice("on_resume_conflict", self.on_resume_conflict, ("raise", "next_epoch"))
+        if isinstance(self.cache, str) and (self.cache.casefold() in _NOT_CACHE_FOLDERS or "://" in self.cache):
+            raise DataError(f"cache={shown(self.cache)} must be 'auto' for memory, a local folder's path, or False.")
         for first, second in (("batch_size", "global_batch_size"), ("sampler", "batch_sampler")):
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise DataError(f"Give {first} or {second}, not both.")

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import TypeVar
 
 import torch
+from lightning_utilities import apply_to_collection
 from numpy.typing import NDArray
 
 T = TypeVar("T")
@@ -12,8 +13,20 @@ T = TypeVar("T")
 
 def to_device(array: NDArray | torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return an array as a tensor on a device: on the CPU without a copy, on CUDA without waiting for it."""
-    tensor = torch.as_tensor(array)
+    tensor = torch.as_tensor(array, device="cpu")
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def pinned(batch: T) -> T:
+    """Return a batch of the user's own form in pinned memory, from which Lightning moves it without waiting."""
+
+    def pin(tensor: torch.Tensor) -> torch.Tensor:
+        return (
+            tensor.pin_memory() if tensor.is_cpu and type(tensor) is torch.Tensor and not tensor.is_sparse else tensor
+        )
+
+    result: T = apply_to_collection(batch, torch.Tensor, pin, allow_frozen=True)
+    return result
 
 
 def one_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:

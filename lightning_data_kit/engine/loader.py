@@ -13,7 +13,7 @@ from lightning.fabric.utilities import move_data_to_device
 from lightning_data_kit.engine.assembler import Assembler, Job, Loaded
 from lightning_data_kit.engine.batch import Batch, Packed
 from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.devices import one_ahead
+from lightning_data_kit.engine.devices import one_ahead, pinned
 from lightning_data_kit.engine.placement import Placement, auto_workers
 from lightning_data_kit.engine.randomness import seeded_on
 from lightning_data_kit.engine.schedule import Pass, Position
@@ -185,8 +185,9 @@ class Loader:
     def _unpacked(self, loaded: Loaded) -> Sequence[Any]:
         if loaded.skipped:
             self._report(loaded.skipped)
-        payload = loaded.payload
-        return payload.unpack(self.placement.device, self._buffers) if isinstance(payload, Packed) else [payload]
+        payload, device = loaded.payload, self.placement.device
+        batches = payload.unpack(device, self._buffers) if isinstance(payload, Packed) else [payload]
+        return pinned(batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
 
     def _transformed(self, batch: Any, at: Position) -> Any:
         """Apply the batch transforms, and then the subclass's hook, on the device."""

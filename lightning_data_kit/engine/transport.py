@@ -5,6 +5,7 @@ import math
 import mmap
 import os
 import pickle
+import sys
 import uuid
 import weakref
 from multiprocessing.reduction import DupFd
@@ -15,6 +16,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.storage.memory import memory_file
 
 Bytes = NDArray[np.uint8]
 
@@ -30,8 +32,8 @@ class Segment:
 
     def __init__(self, size: int) -> None:
         self.token = uuid.uuid4().int
-        if hasattr(os, "memfd_create"):
-            self._handle: Any = os.memfd_create("lightning_data_kit")
+        if sys.platform == "linux":
+            self._handle: Any = memory_file("lightning_data_kit")
             weakref.finalize(self, os.close, self._handle)
             os.ftruncate(self._handle, size)
             self.memory: Bytes = np.frombuffer(mmap.mmap(self._handle, size), np.uint8)

@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.cache import cache_folder
 from lightning_data_kit.storage.limits import free_memory
+from lightning_data_kit.storage.memory import memory_file
 
 if sys.platform != "win32":
     import fcntl
@@ -57,11 +58,7 @@ class RecordFile:
 
     @classmethod
     def in_memory(cls, key: str, length: int) -> "RecordFile":
-        """Open the file of this key that one of the user's processes holds, or make it.
-
-        It has no name in any folder, so it is gone with the last process that holds it, however that ends, and the size
-        of ``/dev/shm`` does not bind it.
-        """
+        """Open the file of this key that one of the user's processes holds, or make it."""
         if sys.platform != "linux":  # shared with this process's workers only
             with tempfile.TemporaryFile() as file:
                 return cls(os.dup(file.fileno()), length, None)
@@ -71,7 +68,7 @@ class RecordFile:
                 with contextlib.suppress(OSError):
                     if os.readlink(link) == f"/memfd:{name} (deleted)" and os.stat(link).st_uid == os.getuid():
                         return cls(os.open(link, os.O_RDWR), length, None)
-            return cls(os.memfd_create(name), length, None)
+            return cls(memory_file(name), length, None)
 
     @classmethod
     def in_folder(cls, folder: Path, key: str, length: int) -> "RecordFile":

@@ -8,6 +8,7 @@ from typing import Any
 import cv2
 import numpy as np
 import simplejpeg
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.storage.cache import cache_folder
@@ -35,10 +36,14 @@ class DecodeCache:
         """Open the cache that a ``cache`` argument asks for."""
         if not where or sys.platform == "win32":
             return None
-        if where in ("auto", True):
-            return cls(RecordFile.in_memory(key, length))
-        folder = cache_folder("decoded") if where == "folder" else Path(os.path.expanduser(where))
-        return cls(RecordFile.in_folder(folder, key, length))
+        try:
+            if where in ("auto", True):
+                return cls(RecordFile.in_memory(key, length))
+            folder = cache_folder("decoded") if where == "folder" else Path(os.path.expanduser(where))
+            return cls(RecordFile.in_folder(folder, f"{derive(key, os.getuid()):016x}", length))  # one for each user
+        except OSError as error:
+            rank_zero_warn(f"Decoded images are not cached: {error}")
+            return None
 
     def get(self, index: int) -> Pixels | None:
         """Return a sample's pixels, if they are kept."""

@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import types
 from itertools import islice
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 import torch
 
 from lightning_data_kit import DataError, DataModule
-from lightning_data_kit.engine import placement
+from lightning_data_kit.engine import placement, transport
 from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.devices import one_ahead
 from lightning_data_kit.testing import run_ranks
@@ -63,8 +64,9 @@ class Unbatched(DataModule):
 
 @pytest.mark.parametrize("nameless", [True, False])
 def test_any_result_crosses_from_a_worker_and_is_never_overwritten(monkeypatch, nameless):
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as under conda
     if not nameless:
-        monkeypatch.delattr(os, "memfd_create", raising=False)
+        monkeypatch.setattr(transport, "sys", types.SimpleNamespace(platform="darwin"))
     source = Growing(12)
     loader = Unbatched(source, val=None, shuffle=False, batch_size=1, num_workers=1).train_dataloader()
     for number, batch in enumerate([*loader, *loader]):
@@ -140,6 +142,7 @@ def test_a_transforms_error_names_the_sample_and_keeps_the_traceback(num_workers
         ({"batch_size": 0}, "batch_size=0"),
         ({"num_workers": -1}, "num_workers=-1"),
         ({"on_error": "ignore"}, "'raise', 'skip'"),
+        ({"cache": "ram"}, "'auto' for memory"),
         ({"length": 0}, "holds no samples"),
     ],
 )

@@ -111,6 +111,9 @@ def test_a_full_disk_costs_only_speed(make, tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "pwritev", full)
     assert torch.equal(images(make(cache=tmp_path / "cache")), images(make(cache=False)))
+    monkeypatch.setattr(RecordFile, "in_folder", full)
+    with pytest.warns(UserWarning, match="not cached"):
+        assert torch.equal(images(make(cache=tmp_path / "cache")), images(make(cache=False)))
 
 
 def test_two_jobs_fill_one_file_at_once(tmp_path):

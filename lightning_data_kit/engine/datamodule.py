@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import default_collate
 
 from lightning_data_kit.engine import sampling
-from lightning_data_kit.engine.arguments import check_choice, check_count
+from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.checkpointing import Checkpointing
 from lightning_data_kit.engine.inspector import Inspector

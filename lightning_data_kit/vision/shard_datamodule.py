@@ -145,7 +145,7 @@ class ShardDataModule(ImageDataModule):
         super()._read_stage(stage)
         if stage == "fit" and self._parts.is_separate("val"):
             self._check_overlap("val")
-        if stage == "test" and self._parts.is_separate("test") and self._has_read_training_data():
+        if stage == "test" and self._parts.is_separate("test") and "train" in self._sources:
             self._check_overlap("test")
 
     def _check_overlap(self, split: str) -> None:

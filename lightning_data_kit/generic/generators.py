@@ -50,7 +50,7 @@ def reseed(value: Any, key: int) -> None:
         value.bit_generator.state = type(value.bit_generator)(key).state
     elif isinstance(value, torch.Generator):
         value.manual_seed(key)
-    elif isinstance(value, _KINDS):
+    elif isinstance(value, np.random.RandomState | random.Random):
         value.seed(key >> 32)
     else:
         value.set_random_state(np.random.default_rng(key), random.Random(key))

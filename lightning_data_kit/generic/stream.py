@@ -12,7 +12,7 @@ from torch.utils.data import IterDataPipe
 
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.assembler import Assembler, Recipe
-from lightning_data_kit.engine.checkpointing import _require_given
+from lightning_data_kit.engine.checkpointing import require_given
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.parts import Parts
 from lightning_data_kit.engine.placement import Placement
@@ -121,7 +121,7 @@ class StreamDataModule(AnySamplesDataModule):
 
     def _source(self, split: str) -> Any:
         if split not in self._sources:
-            _require_given(set() if split == "predict" else self._not_given_again)
+            require_given(set() if split == "predict" else self._not_given_again)
             data = self.read(self._argument(split))
             stream: Any = Stream(data, "data" if split == "train" else split, decode_in_workers=self.key is None)
             self._sources[split] = stream

@@ -12,15 +12,14 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.remote import concurrently
-from lightning_data_kit.storage.tables import Table, TableData
+from lightning_data_kit.storage.tables import Table, TableData, limits
 from lightning_data_kit.storage.tables.files import TableFile, suffixes
 from lightning_data_kit.storage.tables.formats import FORMATS
 from lightning_data_kit.storage.tables.options import ReadOptions
+from lightning_data_kit.storage.tables.reading import refuse_mixed_splits
 from lightning_data_kit.storage.tables.table import Run
 
-_LONGEST_TEXT = 1 << 26  # the characters of a line, or the bytes of a file that is one sample
 _NOT_TEXT = re.compile(r"(^|/)(desktop\.ini|thumbs\.db|(readme|licen[cs]e)(\.\w+)?)$", re.IGNORECASE)
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])", re.IGNORECASE)
 
 
 class Places(list[str]):
@@ -60,18 +59,14 @@ def text_files(data: Any, encoding: str | None, storage_options: dict[str, Any] 
     files = TableData(folder or data, storage_options, ReadOptions.of(encoding, None, {"format": "csv"})).files
     if folder:
         files = [file for file in files if not _NOT_TEXT.search(str(file))]
-        _refuse_mixed_splits(folder, {str(file).partition("/")[0] for file in files})
+        refuse_mixed_splits(folder, {str(file).partition("/")[0] for file in files})
     return files
 
 
 def numbered_lines(file: TableFile) -> Generator[tuple[int, str], None, None]:
     """Yield the lines that are not blank, with their numbers."""
     with file.open_text() as stream:
-        for number, line in enumerate(iter(lambda: stream.readline(_LONGEST_TEXT + 1), ""), 1):
-            if len(line) > _LONGEST_TEXT:
-                raise DataError(f"{file} line {number} is past the limit of {_LONGEST_TEXT:,} characters.")
-            if not line.isspace():
-                yield number, line
+        yield from ((number, line) for number, line in enumerate(file.lines(stream), 1) if not line.isspace())
 
 
 def read_lines(files: Iterable[TableFile], pattern: str) -> Table:
@@ -101,9 +96,9 @@ def read_documents(folder: Location, encoding: str | None) -> Documents | None:
         return None
     labels = _classes_of(list(sizes))
     names = list(labels or sizes)
-    _refuse_mixed_splits(folder, set(labels.values()) or set(names))
-    if sizes[largest := max(names, key=sizes.__getitem__)] > _LONGEST_TEXT:
-        raise DataError(f"{largest} in {folder} is past the limit of {_LONGEST_TEXT:,} bytes for one text.")
+    refuse_mixed_splits(folder.at(folder.path(posixpath.commonpath(names))), set(labels.values()) or set(names))
+    if sizes[largest := max(names, key=sizes.__getitem__)] > limits.MOST_CHARACTERS:
+        raise DataError(f"{largest} in {folder} is past the limit of {limits.MOST_CHARACTERS:,} bytes for one text.")
     if (total := sum(sizes[name] for name in names)) > free_memory():
         raise DataError(f"{folder} holds {total:,} bytes of text, which is more than the free memory.")
     codec, texts = ReadOptions.of(encoding, None, None).encoding, []
@@ -128,13 +123,3 @@ def _classes_of(names: list[str]) -> dict[str, str]:
     below = {name: name[len(top) :].lstrip("/") for name in nested}
     classes = {name: rest.partition("/")[0] for name, rest in below.items() if "/" in rest}
     return classes if len(set(classes.values())) > 1 else dict.fromkeys(nested, posixpath.basename(top))
-
-
-def _refuse_mixed_splits(folder: Location, names: set[str]) -> None:
-    """Refuse a dataset's top folder, which would train on its test set."""
-    marked = [(match[1].lower(), name) for name in sorted(names) if (match := _SPLIT_WORD.search(name))]
-    if "train" in (splits := dict(marked)) and len(splits) > 1 and 2 * len(marked) >= len(names):
-        raise DataError(
-            f"{folder} holds several splits: {', '.join(splits.values())}. Pass the one to train on as the data, and "
-            "the others as val= and test=."
-        )

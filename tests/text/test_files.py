@@ -121,10 +121,10 @@ def test_lists_and_records_are_not_read_as_their_json(tmp_path):
 
 
 def test_input_past_the_limits_is_refused(imdb, monkeypatch):
-    monkeypatch.setattr("lightning_data_kit.text.files._LONGEST_TEXT", 7)
+    monkeypatch.setattr("lightning_data_kit.storage.tables.limits.MOST_CHARACTERS", 7)
     with pytest.raises(DataError, match=r"0_0\.txt .* past the limit of 7 bytes"):
         TextDataModule(imdb / "train").setup()
-    with pytest.raises(DataError, match="line 1 is past the limit of 7 characters"):
+    with pytest.raises(DataError, match="a line of over 7 characters"):
         TextDataModule(imdb / "train/unsup/0_0.txt", line_pattern="(?P<text>.*)").setup()
     (imdb / "vectors.txt").write_text("1 99999")
     with pytest.raises(DataError, match="vectors of 99,999 numbers, past the limit"):

@@ -19,8 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Write the picture. Rows and tokens are printed too."""
     try:
-        picture = config.datamodule(args).preview(args.split, epoch=args.epoch, step=args.step)
+        picture = config.datamodule(args).preview(args.split, epoch=args.epoch, step=args.step, path=args.out)
     except IndexError as error:
         raise DataError(str(error)) from None
-    picture.save(args.out, "PNG")
     print(*filter(None, [picture.info.get("text"), f"Wrote {args.out}"]), sep="\n")

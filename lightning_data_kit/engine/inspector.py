@@ -9,6 +9,7 @@ import reprlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,7 +116,8 @@ class Inspector:
         prepared(self.module)
         picture = self.draw(self._batch(split, epoch, step))
         if path is not None:
-            picture.save(path)
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            picture.save(path, PIL.Image.registered_extensions().get(Path(path).suffix.lower(), "PNG"))
         return picture
 
     # What a kind of data may override.

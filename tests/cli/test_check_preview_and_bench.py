@@ -101,6 +101,7 @@ def test_preview_follows_the_config_its_seed_and_flags():
     assert main(["preview", config(BOXES, seed_everything=7), "--epoch=1", "--step=2", "--data.batch_size", "2"]) == 0
     module = DetectionDataModule("boxes.csv", image_size=32, batch_size=2, train_transforms=Augment(hflip=0.5), seed=7)
     assert PIL.Image.open("preview.png").tobytes() == module.preview(epoch=1, step=2).tobytes()
+    assert main(["preview", "run.yaml", "-o", "new/a.jpg"]) == 0 and Path("new/a.jpg").read_bytes()[:2] == b"\xff\xd8"
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,12 @@ def test_numbers_and_labels_hide_no_copy_and_make_none(found):
     assert not found(DatasetDataModule([(item % 60, item) for item in range(100)]))
 
 
+def test_images_with_gaps_are_not_all_alike(found):
+    images = torch.rand(30, 3, 9, 9, generator=torch.Generator().manual_seed(0))
+    images[:, :, 0, 0] = torch.nan
+    assert not found(DatasetDataModule(TensorDataset(images)))
+
+
 def test_an_image_folder(shapes, found):
     for number in range(20):
         (folder := shapes / "set" / ("even", "odd")[number % 2]).mkdir(parents=True, exist_ok=True)

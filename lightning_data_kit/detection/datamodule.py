@@ -26,6 +26,7 @@ from lightning_data_kit.engine.sources import Part, Source
 from lightning_data_kit.engine.splitting import DEFAULT_VAL, is_fraction
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.errors import DataError, ResumeError, first_few
+from lightning_data_kit.inspection.findings import printable
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches
@@ -142,7 +143,8 @@ class DetectionDataModule(ImageDataModule):
         source, notes = reader.unlabelled(*found) if found else self._read_table(reader, data, split)
         counts = f"{len(source):,} images" + (f", {len(source.boxes):,} boxes" if not found else "")
         names = ", ".join(class_lists.sorted_classes(source.classes)[:8]) + ", ..." * (len(source.classes) > 8)
-        rank_zero_info("\n- ".join([f"{shown(self._argument(split))}: {counts}{f' of {names}' * bool(names)}", *notes]))
+        summary = "\n- ".join([f"{shown(self._argument(split))}: {counts}{f' of {names}' * bool(names)}", *notes])
+        rank_zero_info("\n".join(map(printable, summary.split("\n"))))
         return source
 
     def _read_table(self, reader: Reader, data: Any, split: str) -> Reading:

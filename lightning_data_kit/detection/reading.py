@@ -1,5 +1,6 @@
 """Join a box table with its images into a `BoxSource`, and check the two against each other."""
 
+import itertools
 import posixpath
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -84,9 +85,10 @@ class Reader:
         row_images = np.array([ids.get(name, -1) for name in files], np.int64)[row_names]
         source.columns = ImageColumns(table, row_images, source.names, columns.label)
         source.categories = {class_name(name): number for name, number in annotations.categories.items()}
-        if own_ids and not added:
+        if own_ids:
             by_file = dict(zip(files, own_ids, strict=True))
-            source.image_ids = np.array([by_file[name] for name in ids])
+            unused = itertools.count(max((own for own in own_ids if isinstance(own, int)), default=-1) + 1)
+            source.image_ids = np.array([by_file[name] if name in by_file else next(unused) for name in ids])
         self._add_boxes(source, annotations, columns, row_images, notes)
         return Reading(source, notes)
 

@@ -151,6 +151,17 @@ def test_coco_keeps_its_ids_order_and_crowds(folder):
     assert [(r["image_id"], r["category_id"]) for r in batch.to_coco(batch.targets)] == [(70, 17), (70, 3), (5, 17)]
 
 
+def test_unlisted_images_get_ids_after_the_listed_ones(folder):
+    path = coco(folder, lambda file: file["images"].pop())
+    batch = next(iter(module(path, unlisted="background", shuffle=False).train_dataloader()))
+    assert [int(target["image_id"]) for target in batch.targets] == [70, 5, 71]
+
+
+def test_class_names_do_not_steer_the_terminal(folder, summary):
+    module(coco(folder, lambda file: file["categories"][1].update(name="\x1b[2J"))).setup()
+    assert r"\x1b[2J" in summary() and "\x1b" not in summary()
+
+
 def test_results_have_the_ids_of_their_own_split(folder):
     def only(name, shift):
         def change(file):
@@ -233,6 +244,16 @@ def test_yolo_has_its_own_classes_and_splits(folder, paths):
     assert contents(module(folder, val=0.5), "val").keys() < {"a.jpg", "c.jpg"}
     with pytest.raises(DataError, match="no images for test"):
         module(path, test=path).setup("test")
+
+
+@pytest.mark.parametrize("val", ["../valid/images", "images/typo"])
+def test_yolo_validation_that_is_missing_is_not_made_up(folder, val):
+    path = yolo(folder, f"train: images/train\nval: {val}")
+    for kind in ("images", "labels"):
+        shutil.copytree(folder / kind, folder / kind / "train")
+    with pytest.raises(DataError, match="for val, and not all of that is found"):
+        DetectionDataModule(path).setup()
+    assert contents(module(path)) == WITH_EMPTY
 
 
 def test_yolo_never_validates_on_its_training_images_by_default(folder):

@@ -59,10 +59,11 @@ def read(documents: list[Document], request: Request) -> Annotations | None:
         images += [(_name(image), image.id) for image in file.images]
     _refuse_repeats((name for name, _ in images), "image", documents[0])
     ids = dict(images) if len({number for _, number in images}) == len(images) else {}  # files may each count from 0
+    notes = ["the files share image ids, so images are numbered anew, in COCO results too"] * (len(ids) < len(images))
     subset = str(documents[0]).rpartition(".")[0].rpartition("_")[2]  # as in instances_val2017.json
     folder = images_near(documents[0].folder, subset, f"images/{subset}", "images")
     table = box_table(rows, _COLUMNS, documents[0])
-    return Annotations(table, folder, request.box_format or "xywh", categories=categories, image_ids=ids)
+    return Annotations(table, folder, request.box_format or "xywh", categories=categories, image_ids=ids, notes=notes)
 
 
 def _name(image: _Image) -> str:

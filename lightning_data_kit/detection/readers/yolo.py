@@ -49,9 +49,19 @@ class Dataset:
         return [path for path in paths if path not in ("null", "~")]
 
     def places(self, split: str) -> list[str]:
-        """Return those of them that exist."""
-        found = (self.locate(self.top, self.settings.get("path", ""), path) for path in self.written(split))
-        return [path for path in found if path]
+        """Return those of them that exist. One that lost its own folder on the way must not hold another split."""
+        own = self._located(split)
+        others = [place for s in ("train", "val") for path, place in self._located(s).items() if path not in own]
+        return [
+            place
+            for path, place in own.items()
+            if place.endswith(posixpath.normpath(path.replace("\\", "/")).lstrip("./"))
+            or not any(f"{other}/".startswith(f"{place}/") for other in others)
+        ]
+
+    def _located(self, split: str) -> dict[str, str]:
+        base = self.settings.get("path", "")
+        return {path: place for path in self.written(split) if (place := self.locate(self.top, base, path))}
 
     def locate(self, base: str, *written: str) -> str | None:
         """Find a path as it is written or, if the dataset was moved, by its longest ending below the YAML's folder."""
@@ -81,7 +91,9 @@ def has_validation(data: Any, storage_options: dict[str, Any] | None) -> bool:
         return False
     try:
         dataset = Dataset(find_documents(data, Request(storage_options=storage_options))[".yaml"][0])
-        return bool(set(dataset.places("val")) - set(dataset.places("train")))
+        train, val = dataset.places("train"), dataset.places("val")
+        is_missing = train and len(val) < len(dataset.written("val"))  # reading says so
+        return bool(is_missing or set(val) - set(train))
     except Exception:  # no YAML, or a fault that reading will report, unless only predictions are wanted
         return False
 
@@ -101,6 +113,8 @@ def read(document: Document, request: Request) -> Annotations:
         raise DataError(
             f"{document} gives {dataset.written(request.split) or 'no images'} for {request.split}, and not all of "
             f"that is found from {dataset.folder}. Mend its paths, or pass the folder as {argument}=."
+            + " To hold out training images instead, pass val=0.1."
+            * (request.split == "val")
         )
     top = posixpath.commonprefix(paths).rpartition("/")[0]
     files = _label_files(dataset, paths)

@@ -1,0 +1,107 @@
+"""Run the manual's Python snippets, page by page, in a folder that holds the files that they name."""
+
+import json
+import re
+import socket
+import zipfile
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import pandas as pd
+import PIL.Image
+import pytest
+import torch
+import webdataset as wds
+from lightning.pytorch.cli import LightningCLI
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+
+import lightning_data_kit
+from tests.helpers import quiet_trainer
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()
+]
+
+
+class AnyModel(pl.LightningModule):
+    """Stands where a snippet says "your model"."""
+
+    def __init__(self, *_):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(()))
+
+    def forward(self, numeric, categorical):
+        return torch.zeros(len(numeric), 2)
+
+    def training_step(self, batch):
+        return self.weight.square()
+
+    validation_step = training_step
+
+    def predict_step(self, batch):
+        return torch.zeros(len(batch.ids), dtype=torch.int64)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def write(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    if isinstance(content, str):
+        Path(name).write_text(content)
+    elif name.endswith(".npy"):
+        np.save(name, content)
+    else:
+        PIL.Image.fromarray(content).save(name)
+
+
+def lay_out_files():
+    rng = np.random.default_rng(0)
+    for number in range(20):
+        write(f"photos/{number % 2}/{number}.jpg", rng.integers(0, 256, (24, 24, 3), np.uint8))
+        write(f"labels/{number % 2}/{number}.png", rng.integers(0, 3, (24, 24), np.uint8))
+        write(f"tests/clips/{number % 2}/{number}.npy", rng.random((4, 3), np.float32))
+    rows = pd.DataFrame({"age": rng.integers(9, 70, 40), "sex": ["m", "f"] * 20, "Survived": rng.integers(0, 2, 40)})
+    write("train.csv", rows.to_csv(index=False))
+    write("test.csv", rows.drop(columns="Survived").to_csv(index=False))
+    write("labels/a.csv", rows.assign(Image="a.jpg").to_csv(index=False))
+    write("reviews.csv", "review,sentiment\n" + "a fine film,good\na dull film,bad\n" * 20)
+    write("events.jsonl", "".join(json.dumps({"user": number}) + "\n" for number in range(50)))
+    with zipfile.ZipFile("glove.6B.zip", "w") as archive:
+        archive.writestr("glove.6B.100d.txt", "film 0.1 0.2\nfine 0.3 0.4\n")
+    for name in ("wiki.train.tokens", "wiki.valid.tokens"):
+        write(name, "the quick brown fox\n" * 999)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(socket.socket, "connect", local_only(socket.socket.connect))
+    lay_out_files()
+
+    def trainer(**arguments):
+        return quiet_trainer(**(arguments | {"fast_dev_run": True, "devices": 1}))
+
+    names = {name: getattr(lightning_data_kit, name) for name in lightning_data_kit.__all__}
+    names |= {"json": json, "np": np, "torch": torch, "nn": torch.nn, "Path": Path, "v2": v2, "wds": wds}
+    names |= {"ImageFolder": ImageFolder, "DataLoader": torch.utils.data.DataLoader, "my_iterable": range(9)}
+    names |= {"Trainer": trainer, "trainer": trainer(), "model": AnyModel(), "LightningCLI": LightningCLI}
+    names["frame"] = pd.read_csv("test.csv")
+    names |= dict.fromkeys(["Classifier", "EmbeddingMLP"], AnyModel)
+    names |= dict.fromkeys(["encode", "augment", "resize"], lambda sample: sample)
+    for snippet in re.findall(r"(?sm)^```python\n(.*?)^```", page.read_text()):
+        exec(compile(snippet, page.name, "exec"), names)
+    modules = [value for value in names.values() if isinstance(value, lightning_data_kit.DataModule)]
+    for module in modules:
+        module.teardown()
+
+
+def local_only(connect):
+    def guarded(self, address):
+        assert self.family == socket.AF_UNIX or address[0] == "127.0.0.1", "a snippet reaches for the network"
+        return connect(self, address)
+
+    return guarded

@@ -1,5 +1,6 @@
 """Check and draw boxes."""
 
+import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,8 +11,9 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection.source import BoxSource
-from lightning_data_kit.engine.inspector import Survey
+from lightning_data_kit.engine.inspector import Survey, refusal
 from lightning_data_kit.inspection.findings import Chart, Place, counted
+from lightning_data_kit.inspection.report import Report
 from lightning_data_kit.vision import drawing
 from lightning_data_kit.vision.checks import ImageInspector
 
@@ -23,6 +25,14 @@ class BoxInspector(ImageInspector):
     """Checks and draws images with boxes."""
 
     counts = "Boxes"
+
+    def check(self) -> Report:
+        """Go on past missing images, wrong sizes and far-out boxes, which would end a run's set-up."""
+        self.module = copy.copy(self.module)
+        self.module._faults = faults = dict[str, list[str]]()
+        report = super().check()
+        report.findings[:0] = (refusal(split, text) for split, own in faults.items() for text in dict.fromkeys(own))
+        return report
 
     def classes_in(self, sample: Any) -> Mapping[Any, int]:
         return Counter(np.asarray(sample.get("labels", ())).tolist())

@@ -27,7 +27,8 @@ class Corners(NamedTuple):
     """Boxes in pixels, clipped to their images."""
 
     boxes: NDArray[np.float32]
-    kept: NDArray[np.bool_]  # which have an area
+    kept: NDArray[np.bool_]
+    flat: list[int]  # those that are left out for having no area
     clipped: int
     box_format: str
 
@@ -48,7 +49,12 @@ def read_numbers(table: Table, columns: Columns) -> tuple[NDArray[np.float64], R
 
 
 def as_corners(
-    numbers: NDArray, sizes: NDArray, columns: Columns, box_format: str | None, where: Callable[[int], str]
+    numbers: NDArray,
+    sizes: NDArray,
+    columns: Columns,
+    box_format: str | None,
+    where: Callable[[int], str],
+    refuse: Callable[[DataError], None],
 ) -> Corners:
     """Turn boxes as written into pixel corners.
 
@@ -58,6 +64,7 @@ def as_corners(
         columns: What the header says of the format.
         box_format: The user's word on it.
         where: Names a box's line and image.
+        refuse: Is told of boxes that cannot be right. If it returns, they are left out.
     """
     extents = np.tile(sizes[:, ::-1], 2)
     box_format = box_format or _find_format(numbers, extents, columns, where)
@@ -66,18 +73,21 @@ def as_corners(
         listing = (f"{where(i)}: {numbers[i].tolist()} in an image of {extents[i, 0]}x{extents[i, 1]}" for i in wrong)
         others = [name + box_format[-1].strip("yh") for name in ("xyxy", "xywh", "cxcywh")]
         fitting = [name for name in others if not _misfits(_in_pixels(numbers, extents, name), extents).any()]
-        raise DataError(
+        error = DataError(
             f"Read as {box_format}, {len(wrong):,} of {len(boxes):,} boxes end before they start or lie far outside "
             f"their image:{first_few(listing, len(wrong))}\n"
             + (f"All would fit as box_format={fitting[0]!r}. " if fitting else "")
             + "Check box_format, whether the images were resized after labelling, and whether the labelling tool "
             "ignored their EXIF rotation (apply_exif=False)."
         )
+        refuse(error)
     clipped = np.clip(boxes, 0, extents)
     moved = (np.abs(clipped - boxes) > 0.01).any(axis=1)
     corners = clipped.astype(np.float32)
     kept = (corners[:, 2:] > corners[:, :2]).all(axis=1)
-    return Corners(corners, kept, int((moved & kept).sum()), box_format)
+    flat = np.setdiff1d(np.flatnonzero(~kept), np.array(wrong, int)).tolist()
+    kept[wrong] = False
+    return Corners(corners, kept, flat, int((moved & kept).sum()), box_format)
 
 
 def _from_cells(table: Table, name: str) -> tuple[NDArray[np.float64], Rows]:

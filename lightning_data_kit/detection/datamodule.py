@@ -68,6 +68,7 @@ class DetectionDataModule(ImageDataModule):
     """
 
     _inspector = BoxInspector
+    _faults: dict[str, list[str]] | None = None  # by split, during a check
 
     def __init__(
         self,
@@ -138,6 +139,7 @@ class DetectionDataModule(ImageDataModule):
             self.apply_exif,
             self.on_error == "skip",
             (self.group_by, self.order_by, self.split_column),
+            None if self._faults is None else self._faults.setdefault(split, []),
         )
         found = find_images(data, self.storage_options) if split == "predict" else None
         source, notes = reader.unlabelled(*found) if found else self._read_table(reader, data, split)

@@ -35,21 +35,27 @@ def with_other_names(listing: Listing, written: list[str], other_names: Mapping[
     return [name if counts[own] == 1 else first for first, name, own in zip(written, names, files, strict=True)]
 
 
-def matched(listing: Listing, written: list[str], where: Callable[[int], str]) -> list[str]:
+def matched(
+    listing: Listing, written: list[str], where: Callable[[int], str], refuse: Callable[[DataError], None]
+) -> list[str]:
     """Return the file that each name means.
 
     Args:
         listing: The files that there are.
         written: The distinct names in the table.
         where: Gives the first line that has one of them.
+        refuse: Is told of missing images. If it returns, their files are "".
     """
     found = [listing.matches(name) for name in written]
     if missing := [i for i, files in enumerate(found) if not files]:
         lines = first_few((f"{where(i)}: {written[i]!r}" for i in missing), len(missing))
-        raise DataError(
+        error = DataError(
             f"{len(missing):,} of the {len(written):,} images are missing from {listing.root}:{lines}\n"
             "Pass their folder as images= (or val_images=, test_images=), or remove those rows."
         )
+        if len(missing) == len(written):
+            raise error
+        refuse(error)
     if unclear := [i for i, files in enumerate(found) if len(files) > 1]:
         lines = first_few(
             (f"{where(i)}: {written[i]!r} could be {' or '.join(found[i][:3])}" for i in unclear), len(unclear)
@@ -58,7 +64,7 @@ def matched(listing: Listing, written: list[str], where: Callable[[int], str]) -
             f"Some names fit several files in {listing.root}:{lines}\nPass the right folder as images=, or write the "
             "names in full."
         )
-    files = [files[0] for files in found]
+    files = [files[0] if files else "" for files in found]
     if len(set(files)) < len(files):
         _refuse_lookalikes(written, files, listing, where)
     return files
@@ -70,7 +76,7 @@ def unwritten_folder(written: list[str], files: list[str]) -> str:
     Names are counted from there, so that they and the splits are the same however far up ``images`` points.
     """
     depths = (posixpath.normpath(name.replace("\\", "/")).count("/") + 1 for name in written)
-    folders = {"/".join([*file.split("/")[:-depth], ""]) for file, depth in zip(files, depths, strict=True)}
+    folders = {"/".join([*file.split("/")[:-depth], ""]) for file, depth in zip(files, depths, strict=True) if file}
     return folders.pop() if len(folders) == 1 else ""
 
 
@@ -79,7 +85,7 @@ def _refuse_lookalikes(written: list[str], files: list[str], listing: Listing, w
     folders: dict[str, dict[str, int]] = defaultdict(dict)
     for i, (name, file) in enumerate(zip(written, files, strict=True)):
         folder = posixpath.dirname(posixpath.normpath("/" + name.replace("\\", "/").casefold().lstrip("/"))).rstrip("/")
-        for other, j in folders[file].items():
+        for other, j in folders[file].items() if file else ():
             if not (other.endswith(folder) or folder.endswith(other)):
                 raise DataError(
                     f"{written[j]!r} ({where(j)}) and {name!r} ({where(i)}) are different images, but "

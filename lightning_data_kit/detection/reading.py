@@ -41,6 +41,7 @@ class Reader:
     apply_exif: bool = True
     skip_unreadable: bool = False
     split_columns: Collection[object] = ()
+    faults: list[str] | None = None  # for a check: collects the refusals that reading can go on from
 
     def labelled(
         self,
@@ -68,10 +69,10 @@ class Reader:
         listing = Listing(root, root.walk())
         if annotations.other_names:
             written = matching.with_other_names(listing, written, annotations.other_names)
-        files = matching.matched(listing, written, lambda i: table.where(int(np.argmax(row_names == i))))
+        files = matching.matched(listing, written, lambda i: table.where(int(np.argmax(row_names == i))), self._refuse)
         if folder := matching.unwritten_folder(written, files):
             listing, files = listing.below(folder), [name.removeprefix(folder) for name in files]
-        named, notes, added = set(files), list(annotations.notes), []
+        named, notes, added = set(files) - {""}, list(annotations.notes), []
         if unclaimed and not annotations.images:
             folders = {posixpath.dirname(name) for name in named}
             others = [n for n in listing.images() if n not in named and (images or posixpath.dirname(n) in folders)]
@@ -96,6 +97,11 @@ class Reader:
         """Read images that have no table."""
         notes: list[str] = []
         return Reading(self._images(root, sorted(entries), notes), notes)
+
+    def _refuse(self, error: DataError) -> None:
+        if self.faults is None:
+            raise error
+        self.faults.append(str(error))
 
     def _images(self, root: Location, entries: list[Entry], notes: list[str]) -> BoxSource:
         """Return a source of these files, as yet without boxes."""
@@ -139,11 +145,12 @@ class Reader:
 
         if columns.size:
             stated = np.column_stack([table.numbers(name) for name in columns.size])[rows]
-            _check_sizes(stated, source.sizes[images], np.abs(numbers).max(initial=0) <= 2, where)
-        corners = coordinates.as_corners(numbers, source.sizes[images], columns, box_format, where)
+            if error := _size_error(stated, source.sizes[images], np.abs(numbers).max(initial=0) <= 2, where):
+                self._refuse(error)
+        corners = coordinates.as_corners(numbers, source.sizes[images], columns, box_format, where, self._refuse)
         if corners.clipped:
             notes.append(f"clipped {corners.clipped:,} boxes to their images")
-        if len(flat := np.flatnonzero(~corners.kept).tolist()):
+        if flat := corners.flat:
             notes.append(f"dropped {len(flat):,} boxes with no area:{first_few(map(where, flat), len(flat), 3)}")
         order = np.flatnonzero(corners.kept)
         order = order[np.argsort(images[order], kind="stable")]
@@ -172,8 +179,8 @@ def _distinct(table: Table, column: str, rows: NDArray[np.int64], wanted: str) -
     return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
 
 
-def _check_sizes(stated: NDArray, real: NDArray, fractions: bool, where: Callable[[int], str]) -> None:
-    """Refuse boxes that were drawn on an image of another size. Fractions only mind a turn."""
+def _size_error(stated: NDArray, real: NDArray, fractions: bool, where: Callable[[int], str]) -> DataError | None:
+    """Return the error for boxes that were drawn on an image of another size. Fractions only mind a turn."""
     differs = (stated > 0).all(axis=1) & (np.abs(stated - real) > 1).any(axis=1)
     if fractions:
         differs &= (stated[:, 0] - stated[:, 1]) * (real[:, 0] - real[:, 1]) < 0
@@ -182,7 +189,7 @@ def _check_sizes(stated: NDArray, real: NDArray, fractions: bool, where: Callabl
             f"{where(i)}: {stated[i, 1]:g}x{stated[i, 0]:g}, but the image is {real[i, 1]}x{real[i, 0]}" for i in wrong
         )
         turned = (stated[wrong] == real[wrong, ::-1]).all()
-        raise DataError(
+        return DataError(
             f"The table gives other image sizes than the files have:{first_few(lines, len(wrong))}\n"
             + (
                 "Width and height are swapped. If the labelling tool ignored EXIF rotation, pass apply_exif=False."
@@ -191,3 +198,4 @@ def _check_sizes(stated: NDArray, real: NDArray, fractions: bool, where: Callabl
             )
             + " If the sizes alone are wrong, pass columns={'image_width': None}."
         )
+    return None

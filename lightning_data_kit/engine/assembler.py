@@ -14,6 +14,7 @@ from lightning_data_kit.engine.transforms import Step
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
+from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Plan, Share
 from lightning_data_kit.storage.files import redact
 
@@ -48,11 +49,17 @@ class Recipe(NamedTuple):
     collate: Callable[[list[Any]], Any]
     skip_errors: bool
     rank: int = 0
+    sampled: Order | None = None  # what the user's sampler draws, which may be less than the split
 
     @property
     def training(self) -> bool:
         """Whether this is the training split."""
         return self.split == "train"
+
+    def spare(self, key: int) -> int:
+        """Return the id of a further sample that training may see, as a substitute or to mix in."""
+        ids = self.part.ids if self.sampled is None else self.sampled
+        return int(ids.take(np.array([key % len(ids)]))[0])
 
 
 class Assembler:
@@ -131,8 +138,7 @@ class Assembler:
                 job.skipped[index] = message
             if not self.recipe.training:
                 return None
-            ids = self.recipe.part.ids
-            index = int(ids.take(np.array([derive(key, "substitute", attempt) % len(ids)]))[0])
+            index = self.recipe.spare(derive(key, "substitute", attempt))
         raise DataError(f"{_SUBSTITUTES} samples in a row could not be read. {message}")
 
 

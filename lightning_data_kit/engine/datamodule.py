@@ -309,7 +309,12 @@ class DataModule(Checkpointing):
         steps = as_steps(getattr(self, argument), argument)
         if training and self._overrides("augment"):
             steps.append(Call(hooks.augment, with_rng=True))
-        return Recipe(split, self._part(split), steps, hooks.collate, self.on_error == "skip")
+        recipe = Recipe(split, self._part(split), steps, hooks.collate, self.on_error == "skip")
+        if training and self.batch_sampler is not None:
+            return recipe._replace(sampled=sampling.batch_sampled(self.batch_sampler, recipe.part, 0, 0, 1).order)
+        if training and not (self.sampler is None or isinstance(self.sampler, str)):
+            return recipe._replace(sampled=sampling.sampled(self.sampler, recipe.part, 0, 0))
+        return recipe
 
     def _overrides(self, hook: str, base: type | None = None) -> bool:
         return getattr(getattr(self, hook), "__func__", None) is not getattr(base or DataModule, hook)

@@ -35,7 +35,7 @@ from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
 from lightning_data_kit.inspection.report import Report
 from lightning_data_kit.order.orders import Ids, listed
 from lightning_data_kit.order.plan import Plan
-from lightning_data_kit.storage.files import PathLike
+from lightning_data_kit.storage.files import PathLike, redact
 
 MOST_PLACES = 12
 SAMPLES_IN_A_JOB = 32
@@ -236,7 +236,7 @@ class Inspector:
         try:
             yield
         except Exception as error:
-            finding = Finding("refused", severity, split, "the DataModule refuses this data", told(error))
+            finding = refusal(split, told(error), severity)
             if earlier := [other for other in self.report.findings if other.advice == finding.advice]:
                 earlier[0].severity = min(earlier[0].severity, severity)
             else:
@@ -300,6 +300,11 @@ class _Doing(Assembler):
     def load(self, job: Job, arena: Arena) -> Loaded:
         with as_in_a_worker():
             return Loaded(self._work(job), [], {})
+
+
+def refusal(split: str, message: str, severity: Severity = "error") -> Finding:
+    """Return the finding for what would stop a run."""
+    return Finding("refused", severity, split, "the DataModule refuses this data", redact(message))
 
 
 def prepared(module: Any) -> Any:

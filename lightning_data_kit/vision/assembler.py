@@ -111,9 +111,9 @@ class ImageAssembler(Assembler):
 
     def _partners(self, key: int, job: Job) -> Iterator[Piece]:
         """Yield the samples of the same split that a sample's key names."""
-        ids, job = self.recipe.part.ids, dataclasses.replace(job, extra=None)  # nothing was read ahead for them
+        job = dataclasses.replace(job, extra=None)  # nothing was read ahead for them
         for own in (derive(key, "partner", number) for number in itertools.count()):
-            found = self._fetch_or_substitute(int(ids.take(np.array([own % len(ids)]))[0]), own, job)
+            found = self._fetch_or_substitute(self.recipe.spare(own), own, job)
             assert found
             yield self._piece(found[1])
 

@@ -191,6 +191,12 @@ def test_skipping_keeps_training_level_and_shrinks_evaluation(caplog):
         list(make(on_error="skip").train_dataloader())
 
 
+def test_a_substitute_is_never_a_sample_that_the_sampler_leaves_out():
+    sampler = torch.utils.data.SubsetRandomSampler(range(8))
+    module = DataModule(Damaged(100, bad={0, 1, 2}), val=None, sampler=sampler, on_error="skip", num_workers=0)
+    assert set(flat(ids_of(module.train_dataloader()))) == set(range(3, 8))
+
+
 def test_two_hundred_epochs_leave_memory_descriptors_and_processes_flat():
     loader = Unbatched(Growing(4), val=None, batch_size=1, num_workers=2).train_dataloader()
 

@@ -3,12 +3,13 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import PIL.Image
 import PIL.ImageEnhance
 import PIL.ImageOps
 import pytest
 
-from lightning_data_kit import Augment, DetectionDataModule, SegmentationDataModule, toy
+from lightning_data_kit import Augment, DataError, DetectionDataModule, SegmentationDataModule, toy
 from lightning_data_kit.inspection import copies
 from lightning_data_kit.vision import drawing, likeness
 from tests.tars import encoded, pair, pair_members, pair_shards, write_tar
@@ -83,6 +84,18 @@ def test_what_set_up_refuses_is_one_finding(shapes, row, on_error):
     report = detection(shapes, on_error=on_error).check()
     assert not report.ok and [finding.kind for finding in report.findings] == ["refused"]
     assert f"line {line}" in str(report)
+
+
+def test_the_check_goes_on_past_what_set_up_refuses(shapes):
+    rows = pd.read_csv(shapes / "boxes.csv")
+    rows.loc[0, "filename"], rows.loc[5, "xmax"], rows.loc[9, "xmax"] = "gone.jpg", -900, rows.xmin[9]
+    rows.loc[20, "image_height"], rows["image_width"] = 999, 64
+    rows.to_csv(shapes / "boxes.csv", index=False)
+    report = (module := detection(shapes, val=None)).check()
+    assert [(it.kind, it.count) for it in report.findings] == [("refused", 1)] * 3 + [("empty_box", 1)]
+    assert all(f"line {row + 2}" in str(report) for row in (0, 5, 9, 20))
+    with pytest.raises(DataError, match="missing"):
+        module.setup()
 
 
 def test_a_transform_that_fails_on_one_sample(clean_shapes, found):

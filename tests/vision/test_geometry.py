@@ -103,5 +103,5 @@ def test_bad_ranges_are_refused(arguments):
 
 
 def test_transforms_that_would_leave_the_targets_behind_are_refused():
-    with pytest.raises(DataError, match="Use torchvision.transforms.v2"):
+    with pytest.raises(DataError, match=r"Use torchvision\.transforms\.v2"):
         list(loader(v1.RandomHorizontalFlip()))

@@ -118,16 +118,21 @@ def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
             report(f"{title}, the same {library} transforms", {name: rates[name], peer: rates[peer]}, "images/s")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def arguments(description: str | None, samples: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("annotations", nargs="*", type=Path, help="real data; by default pictures are generated")
     parser.add_argument("--size", type=int, default=512)
     parser.add_argument("--batch-size", type=int, default=16)
     parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--samples", type=int, default=350, help="the least in an epoch")
+    parser.add_argument("--samples", type=int, default=samples, help="the least in an epoch")
+    parser.add_argument("--rounds", type=int, default=3)
+    return parser
+
+
+def main() -> None:
+    parser = arguments(__doc__, samples=350)
     parser.add_argument("--boxes", type=int, default=2, help="in each generated picture")
     parser.add_argument("--sides", type=int, nargs="+", default=[540, 1900], help="of the generated pictures")
-    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without", nargs="*", default=[], help="leave out contenders with these words in their name")
     options = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)

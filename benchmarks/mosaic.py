@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from benchmarks import detection_peers as peers
-from benchmarks.detection import photos, statistics, work_of
+from benchmarks.detection import arguments, photos, statistics, work_of
 from benchmarks.timing import race, report
 from lightning_data_kit import Augment, DetectionDataModule
 
@@ -68,14 +68,7 @@ def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("annotations", nargs="*", type=Path, help="real data; by default pictures are generated")
-    parser.add_argument("--size", type=int, default=512)
-    parser.add_argument("--batch-size", type=int, default=16)
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--samples", type=int, default=256, help="the least in an epoch")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+    options = arguments(__doc__, samples=256).parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
         data = {str(path): path for path in options.annotations} or {

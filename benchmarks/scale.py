@@ -103,9 +103,8 @@ def the_loaders_own_costs(folder: Path) -> None:
     sum(1 for _ in loader)
     start = time.process_time()
     batches = sum(1 for _ in range(20) for _ in loader)
-    print(
-        f"  CPU time of the main process, without converting: {(time.process_time() - start) / batches * 1e3:.2f} ms a batch"
-    )
+    each = (time.process_time() - start) / batches
+    print(f"  CPU time of the main process, without converting: {each * 1e3:.2f} ms a batch")
     module.teardown()
 
 

@@ -14,7 +14,7 @@ class Report(pl.Callback):
         print(f"epoch {trainer.current_epoch + 1:2}   loss {loss:.3f}   held-out objects found {recall:4.0%}")
 
 
-def main(folder=Path("out"), pictures=400, epochs=8):
+def main(folder=Path("out"), pictures=500, epochs=12):
     pl.seed_everything(0, verbose=False)
     data = DetectionDataModule(
         toy.shapes(folder / "shapes", pictures),

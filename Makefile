@@ -19,7 +19,8 @@ OLDEST := $(shell sed -n 's/.*"lightning>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 test-oldest: .venv/installed-dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oldest lightning==$(OLDEST)
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n auto --maxprocesses 4 \
-		tests/engine/test_resume.py tests/engine/test_checkpointing.py tests/engine/test_contract.py
+		tests/engine/test_resume.py tests/engine/test_checkpointing.py tests/engine/test_contract.py \
+		tests/generic/test_stream.py
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

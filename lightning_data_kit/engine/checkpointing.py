@@ -68,7 +68,9 @@ class Checkpointing(Reading):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: Any, map_location: Any = None, weights_only: bool | None = None, **kwargs: Any
     ) -> Self:
-        """Rebuild the DataModule of a checkpoint. With ``predict=``, the training files need not exist.
+        """Rebuild the DataModule of a checkpoint, as the subclass that it was.
+
+        With ``predict=``, the training files need not exist.
 
         Args:
             checkpoint_path: A path, URL or open file.
@@ -83,6 +85,7 @@ class Checkpointing(Reading):
         checkpoint = read_checkpoint(checkpoint_path, weights_only)
         if (state := states.find_state(checkpoint)) is None:
             raise ResumeError("This checkpoint was not saved by a Trainer with a lightning_data_kit DataModule.")
+        cls = _subclass_named(cls, state["class"]) or cls
         missing = set(state["unsaved"]) - kwargs.keys()
         data = next(iter(inspect.signature(cls).parameters), "")
         require_given(missing - _NOT_FOR_PREDICTION - {data} if kwargs.get("predict") is not None else missing)
@@ -142,6 +145,7 @@ class Checkpointing(Reading):
         return {
             "format": states.FORMAT,
             "version": states.VERSION,
+            "class": type(self).__qualname__,
             "seed": self._seed(),
             "unsaved": sorted(self._unsaved),
             "learned": self._learned,
@@ -167,6 +171,13 @@ class Checkpointing(Reading):
     def _resume_point(self, schedule: Schedule) -> Position:
         assert self._saved is not None
         return states.resume_point(self._saved, self._identity(), schedule, self.on_resume_conflict)
+
+
+def _subclass_named(base: Any, name: str) -> Any:
+    """Return the class of this name among a class and its imported subclasses, the latest first, or ``None``."""
+    if base.__qualname__ == name:
+        return base
+    return next(filter(None, (_subclass_named(child, name) for child in reversed(base.__subclasses__()))), None)
 
 
 def require_given(missing: set[str]) -> None:

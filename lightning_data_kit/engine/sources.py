@@ -3,7 +3,7 @@
 import contextlib
 import pkgutil
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -48,9 +48,15 @@ class Part(NamedTuple):
     ids: Order
 
 
+def names_of(source: Source) -> Any:
+    """Return the samples' names, or ``None``. An attribute of another length, as a tensor has, is something else."""
+    names = getattr(source, "names", None)
+    return names if isinstance(names, Sized) and len(names) == len(source) else None
+
+
 def describe(source: Source, index: int) -> str:
     """Name a sample for a message."""
-    names = getattr(source, "names", None)
+    names = names_of(source)
     return f"sample {index}" if names is None else f"{str(names[index])!r} (sample {index})"
 
 
@@ -58,13 +64,13 @@ def fingerprint(source: Source) -> str:
     """Return the source's own fingerprint, or else one of its length and names."""
     if own := getattr(source, "fingerprint", None):
         return str(own)
-    names = getattr(source, "names", None)
+    names = names_of(source)
     return digest([len(source)], [] if names is None else hash_names(names))
 
 
 def values_of(source: Source, lookup: Lookup, argument: str, *, gaps: bool = False) -> pd.Series:
     """Return a value for each sample: from a column, a pattern over the names, or a function of the name (or id)."""
-    names = getattr(source, "names", None)
+    names = names_of(source)
     columns: Mapping[Any, Any] = {} if getattr(source, "columns", None) is None else source.columns  # type: ignore[attr-defined]
     known = {str(column).strip().casefold(): column for column in columns}
     if isinstance(lookup, str) and lookup.casefold() not in known and re.fullmatch(r"\w+(\.\w+)+", lookup):

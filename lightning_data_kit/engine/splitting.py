@@ -180,7 +180,7 @@ class SplitSettings:
             times = times if groups is None else splits.greatest_in_group(times, groups)
             in_time = np.array([_TRAIN, _VAL, _TEST], np.int16)
             return in_time[splits.cut_in_time(times[free], [shares[code] for code in in_time])]
-        names = getattr(source, "names", None)
+        names = sources.names_of(source)
         identities = groups if groups is not None else np.arange(len(source)) if names is None else hash_names(names)
         keys = keyed(derive("split", self.split_seed), identities)[free]
         labels = self._labels(source, free) if self.stratify else None

@@ -3,7 +3,8 @@
 Format 1 is a dict of plain values:
 
 - ``format``, ``version``: mark the dict, so that it is found under any class name.
-- ``seed``; ``unsaved``: the arguments that the hyperparameters lack; ``learned``: classes, encoders, vocabularies.
+- ``class``: its name; ``seed``; ``unsaved``: the arguments that the hyperparameters lack.
+- ``learned``: classes, encoders, vocabularies.
 - ``data``: the training source's length and fingerprint.
 - ``splits``: the length and fingerprint of each split cut from that source; ``split_settings`` shows their cause.
 - ``position``: ``None`` before training, else a `Position`, the batches run so far, and in the middle of an epoch a

@@ -29,7 +29,7 @@ from lightning_data_kit.errors import DataError, ResumeError
 if TYPE_CHECKING:
     from lightning_data_kit.engine.datamodule import DataModule
 
-TESTED_LIGHTNING = ">=2.5.1,<2.7"
+TESTED_LIGHTNING = ">=2.6.0,<2.7"
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 

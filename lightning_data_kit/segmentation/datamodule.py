@@ -120,7 +120,8 @@ class SegmentationDataModule(ShardDataModule):
             if self._rules.num_classes != 2:
                 raise DataError(
                     f"The masks in {source.store.place(0)} hold only 0 and 255. Is 255 the foreground? Then pass "
-                    f"num_classes=2. If it marks pixels to ignore, pass mask_map={{255: {self.ignore_index}}}."
+                    "num_classes=2, also for a model with one logit. If it marks pixels to ignore, pass "
+                    f"mask_map={{255: {self.ignore_index}}}."
                 )
             source.follow(is_binary=True)
         return source

@@ -25,6 +25,7 @@ MOST_CATEGORIES = 1_000_000
 
 _UNIQUE_FROM = 16  # rows; in fewer, any values may be all different
 _RARE_FROM = 100  # rows; in fewer, one row does not make a value rare
+_LEAST_STEPS = 1000  # of float32, across an unscaled target's range
 _MOST_ONE_HOT = 10_000
 
 Names = str | Sequence[str] | None
@@ -201,6 +202,12 @@ class Fitting:
         moments = Moments()
         for part in source.parts:
             moments.add(targets.filled_numbers(source, part, name).compress(self._rows(part)), self._sampled[part])
+        step = float(np.spacing(np.float32(abs(moments.mean))))
+        if not settings.scale_target and 0 < moments.most - moments.least < _LEAST_STEPS * step:
+            raise DataError(
+                f"The values of {name!r}, from {moments.least} to {moments.most}, lie too close for float32, which "
+                f"would round them to steps of {step:g}. Pass scale_target=True."
+            )
         scaling = Scaling.fitted(moments, "standard" if settings.scale_target else None)
         return targets.ValueTarget(name, scaling.center, scaling.spread)
 

@@ -91,7 +91,7 @@ def test_the_cli_round_trip(tmp_path, subclass_mode):
     assert run.model.trained == [(0, [0, 3, 4, 5]), (0, [6, 7, 8, 9])]
     assert "storage_options" in next(tmp_path.rglob("config.yaml")).read_text()
     assert b"SECRET" not in everything_written(tmp_path)
-    module = Numbers.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")), storage_options=None)
+    module = DataModule.load_from_checkpoint(next(tmp_path.rglob("*.ckpt")), storage_options=None)
     assert torch.equal(module.batch_at(1, 1)["x"], run.datamodule.batch_at(1, 1)["x"])
 
 
@@ -161,6 +161,7 @@ class Forgetful(Numbers):
 def test_a_renamed_subclass_finds_the_state(tmp_path):
     path = save(tmp_path, Numbers(batch_size=4))
     assert resumed(Renamed(batch_size=4), path) == REST
+    assert type(DataModule.load_from_checkpoint(path)) is Numbers
     assert ids_of(Renamed.load_from_checkpoint(path).train_dataloader()) == REST
 
 

@@ -50,6 +50,10 @@ def test_the_split_seed_decides_and_the_training_seed_does_not():
     assert not np.array_equal(cut(Rows(50))[1], cut(Rows(50), split_seed=1)[1])
 
 
+def test_names_that_are_not_the_samples_do_not_matter():
+    assert np.array_equal(cut(Rows(50, names=["cat", "dog"]))[1], cut(Rows(50))[1])
+
+
 def test_val_and_test_do_not_move_each_other():
     assert np.array_equal(cut(Rows(100), test=0.1)[2], cut(Rows(100), val=0.4, test=0.1)[2])
     assert np.array_equal(cut(Rows(100), test=0.1)[1], cut(Rows(100))[1])

@@ -11,7 +11,7 @@ import yaml
 from sklearn import neural_network
 
 from examples import tabular
-from lightning_data_kit import ResumeError, TabularDataModule
+from lightning_data_kit import DataError, ResumeError, TabularDataModule
 from lightning_data_kit.tabular.orders import Deck
 from lightning_data_kit.testing import check_datamodule
 from tests.helpers import quiet_trainer
@@ -149,3 +149,11 @@ def test_the_examples_score_about_as_well_as_scikit_learn(run_example, real_data
     theirs = fitted.score(val.numeric, val.target)
     print(f"{name}: {ours:.3f}, scikit-learn {theirs:.3f}")
     assert ours > theirs - 0.03
+
+
+def test_a_target_that_float32_would_flatten_must_be_scaled():
+    frame = pd.DataFrame({"x": np.linspace(0, 1, 100), "y": 1.7e9 + np.arange(100)})
+    with pytest.raises(DataError, match=r"steps of 128\. Pass scale_target=True"):
+        TabularDataModule(frame, "y").train_dataloader().batch_at(0, 0)
+    batch = TabularDataModule(frame, "y", scale_target=True).batch_at(0, 0)
+    assert len(batch.target.unique()) == len(batch.ids)

@@ -207,6 +207,11 @@ class TrainerLink(pl.Callback):
                 if count is not None and not count.is_floating_point():
                     metric.cumulated_batch_size = count.float()
 
+    def _end_evaluation(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._is_current and trainer.world_size > 1:
+            self.module._before_metrics_sync(pl_module)
+
+    on_validation_epoch_end = on_test_epoch_end = _end_evaluation
     on_validation_batch_start = on_test_batch_start = _tell_batch_size
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = _count_in_floats
 

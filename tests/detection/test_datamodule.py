@@ -11,10 +11,11 @@ import PIL.Image
 import pytest
 import torch
 from albumentations.pytorch import ToTensorV2
+from torchmetrics.detection import MeanAveragePrecision
 from torchvision.transforms import v2
 
 from lightning_data_kit import Augment, DataError, DetectionBatch, DetectionDataModule, ResumeError, toy
-from lightning_data_kit.testing import check_datamodule
+from lightning_data_kit.testing import check_datamodule, run_ranks
 from tests.helpers import quiet_trainer
 
 COLOURS = ["red", "green", "blue"]
@@ -363,3 +364,28 @@ def test_preview(make, tmp_path):
     picture = PIL.Image.open(tmp_path / "batch.png")
     assert picture.size == (4 * 262 + 6, 2 * 280 + 6)
     assert {(255, 0, 0), (0, 255, 0), (0, 0, 0)} <= {colour for _, colour in picture.getcolors(1 << 24)}
+
+
+class Scoring(Watcher):
+    def __init__(self):
+        super().__init__()
+        self.precision = MeanAveragePrecision()
+
+    def validation_step(self, batch):
+        found = [
+            {"boxes": t["boxes"] + t["image_id"] % 5, "labels": t["labels"], "scores": t["area"]} for t in batch.targets
+        ]
+        self.precision.update(found, batch.targets)
+
+    def on_validation_epoch_end(self):
+        self.log("map", self.precision.compute()["map"])
+
+
+def test_mean_average_precision_is_exact_on_ranks_with_different_numbers_of_images(make):
+    def score(devices):
+        trainer = quiet_trainer(devices=devices, strategy="ddp" if devices > 1 else "auto")
+        return trainer.validate(Scoring(), datamodule=make(val=list(range(7)), batch_size=2), verbose=False)[0]["map"]
+
+    alone = score(1)
+    assert 0.3 < alone < 0.95
+    assert run_ranks(lambda: score(3), 3, timeout=60) == [pytest.approx(alone)] * 3

@@ -1,4 +1,6 @@
+import gc
 import logging
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -21,6 +23,8 @@ def own_environment(tmp_path_factory):
     before = dict(os.environ)
     os.environ["LDK_CACHE_DIR"] = str(tmp_path_factory.getbasetemp() / "cache")
     yield
+    if multiprocessing.active_children():  # a loader that a traceback holds must not be counted by the next test
+        gc.collect()
     os.environ.clear()
     os.environ.update(before)
 

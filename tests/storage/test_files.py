@@ -4,6 +4,7 @@ import pickle
 import shutil
 import threading
 
+import psutil
 import pytest
 
 from lightning_data_kit import DataError
@@ -35,6 +36,16 @@ def test_linked_folders_are_entered_once(folder):
     (folder / "linked").symlink_to(folder / "deep")
     (folder / "deep/loop").symlink_to(folder)
     assert [entry.name for entry in Location.of(folder).walk()] == ["a.txt", "deep/b.txt", "linked/b.txt"]
+
+
+def test_links_in_a_tar_are_followed_and_it_is_not_held_open(folder):
+    (folder / "soft.txt").symlink_to("deep/b.txt")
+    (folder / "hard.txt").hardlink_to(folder / "a.txt")
+    (folder / "dangling.txt").symlink_to("gone")
+    root = Location.of_folder(archive := shutil.make_archive(folder, "tar", folder))
+    expected = {**FILES, "soft.txt": FILES["deep/b.txt"], "hard.txt": FILES["a.txt"]}
+    assert {entry.name: root.read(entry.name) for entry in root.walk()} == expected
+    assert archive not in [file.path for file in psutil.Process().open_files()]
 
 
 def test_a_tar_at_a_url(folder):

@@ -164,7 +164,7 @@ def test_holds_no_shard_open_and_pickles_without_its_table(tmp_path):
     shards = opened(tmp_path)
     assert len(pickled := pickle.dumps(shards)) < 2000
     assert contents(pickle.loads(pickled)) == expected(range(1200))
-    assert not [file for file in psutil.Process().open_files() if file.path.endswith(".tar")]
+    assert not [file for file in psutil.Process().open_files() if file.path.startswith(str(tmp_path))]
 
 
 def test_shards_by_the_authors_of_webdataset(real_data):

@@ -7,7 +7,6 @@ import posixpath
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,12 +17,12 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.files import Entry, Location, entry, is_hidden
+from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, Header, read_header
 
 _SCAN_FORMAT = 1
 _HEAD = 1 << 16
 _HEADER_COMES_FIRST = (b"\xff\xd8", b"\x89P", b"BM")
-_REMOTE_READS = 32
 
 
 def is_image_name(name: str) -> bool:
@@ -126,13 +125,10 @@ def scan_headers(root: Location, entries: Sequence[Entry]) -> NDArray[np.int32]:
 
     def scan() -> Arrays:
         rows = []
-        with (
-            ThreadPoolExecutor(_REMOTE_READS) as pool,
-            tqdm(None, "Reading image sizes", len(entries), False, delay=2) as bar,
-        ):
+        with tqdm(None, "Reading image sizes", len(entries), False, delay=2) as bar:
             for first in range(0, len(entries), 1024):
                 some = entries[first : first + 1024]
-                rows += list(map(header, some, (map if root.is_local else pool.map)(head, some)))
+                rows += list(map(header, some, concurrently(head, some, threads=not root.is_local)))
                 bar.update(len(some))
         return {"headers": np.array(rows, np.int32).reshape(-1, 3)}
 

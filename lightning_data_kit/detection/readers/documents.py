@@ -5,13 +5,13 @@ import os
 import posixpath
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 from lightning_data_kit.detection.readers.annotations import Request
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Entry, Location, redact
+from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.files import suffixes
 from lightning_data_kit.storage.tables.formats import FORMATS
@@ -19,8 +19,6 @@ from lightning_data_kit.vision.folders import is_image_name
 
 MOST_MIB = {".json": 2048, ".xml": 8, ".yaml": 1, ".txt": 256}
 """The largest file of each kind."""
-
-_REMOTE_READS = 32
 
 
 @dataclass(repr=False)
@@ -104,8 +102,7 @@ def _annotation_files(entries: list[Entry]) -> list[Entry]:
 
 def each(read: Any, documents: Sequence[Document]) -> list[Any]:
     """Apply a function that reads to many small files, several at a time if they are remote."""
-    with ThreadPoolExecutor(_REMOTE_READS) as pool:
-        return list((map if not documents or documents[0].location.is_local else pool.map)(read, documents))
+    return list(concurrently(read, documents, threads=bool(documents) and not documents[0].location.is_local))
 
 
 def images_near(folder: Location, *usual: str) -> Location:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.assembler import Assembler, Job, Recipe
 from lightning_data_kit.engine.randomness import generator, own_random_state
+from lightning_data_kit.engine.sources import names_of
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
@@ -86,7 +87,7 @@ class ImageAssembler(Assembler):
         if self._range_checks and finished["image"].dtype != np.uint8:
             self._range_checks -= 1
             self._check_range(finished, tidy, size)
-        names = getattr(self.source, "names", None)
+        names = names_of(self.source)
         name = str(index if names is None else names[index])
         return {**finished, "id": index, "name": name, "original_size": size, "matrix": matrix}
 

@@ -5,21 +5,19 @@ import copy
 import functools
 import itertools
 import numbers
-import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import PIL.Image
-import torch
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, as_in_a_worker, told
-from lightning_data_kit.engine.batch import Batch
+from lightning_data_kit.engine.batch_picture import batch_picture
 from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.parts import SPLITS
@@ -31,7 +29,6 @@ from lightning_data_kit.engine.workers import InProcess, Workers
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import copies
 from lightning_data_kit.inspection.findings import Chart, Finding, Place, Severity, counted
-from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
 from lightning_data_kit.inspection.report import Report
 from lightning_data_kit.order.orders import Ids, listed
 from lightning_data_kit.order.plan import Plan
@@ -159,15 +156,7 @@ class Inspector:
 
     def draw(self, batch: Any) -> PIL.Image.Image:
         """Draw a batch: by default a column for each field, and a row for each sample."""
-        fields = vars(batch) if isinstance(batch, Batch) else batch
-        if not isinstance(fields, Mapping):
-            fields = dict(enumerate(batch)) if isinstance(batch, tuple | list) else {"batch": batch}
-        columns = [
-            [_brief(item) for item in value[:MOST_SAMPLES]] if _is_rows(value) else [_brief(value)]
-            for value in fields.values()
-        ]
-        rows = [[number, *row] for number, row in enumerate(itertools.zip_longest(*columns, fillvalue=""))]
-        return table_picture(["", *(f"{name} {_form(value)}" for name, value in fields.items())], rows)
+        return batch_picture(batch)
 
     # For subclasses to call.
 
@@ -337,19 +326,3 @@ def _inputs(sample: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
-
-
-def _is_rows(value: Any) -> bool:
-    return (isinstance(value, Sequence) and not isinstance(value, str | bytes)) or bool(getattr(value, "ndim", 0))
-
-
-def _form(value: Any) -> str:
-    is_array = isinstance(value, torch.Tensor | np.ndarray)
-    return f"({str(value.dtype).removeprefix('torch.')} {list(value.shape)})" if is_array else ""
-
-
-def _brief(value: Any) -> str:
-    if not isinstance(value, torch.Tensor | np.ndarray):
-        return value if isinstance(value, str) else reprlib.repr(value)
-    first = [f"{it:.4g}" if isinstance(it, float) else str(it) for it in value.reshape(-1)[:7].tolist()]
-    return " ".join(first[:6] + ["..."] * (len(first) > 6))

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from lightning_data_kit.engine.inspection.findings import printable
+from lightning_data_kit.engine.inspection.report import aligned
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.inspection.findings import printable
-from lightning_data_kit.inspection.report import aligned
 from lightning_data_kit.storage.cache import IN_USE, cache_root
 
 if sys.platform != "win32":

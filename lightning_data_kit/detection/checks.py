@@ -11,9 +11,9 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection.source import BoxSource
-from lightning_data_kit.engine.inspector import Survey, refusal
-from lightning_data_kit.inspection.findings import Chart, Place, counted
-from lightning_data_kit.inspection.report import Report
+from lightning_data_kit.engine.inspection.findings import Chart, Place, counted
+from lightning_data_kit.engine.inspection.inspector import Survey, refusal
+from lightning_data_kit.engine.inspection.report import Report
 from lightning_data_kit.vision import drawing
 from lightning_data_kit.vision.checks import ImageInspector
 

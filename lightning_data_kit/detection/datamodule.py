@@ -23,12 +23,12 @@ from lightning_data_kit.detection.source import BoxSource
 from lightning_data_kit.engine import sources
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
+from lightning_data_kit.engine.inspection.findings import printable
 from lightning_data_kit.engine.prediction_writer import Predicted
 from lightning_data_kit.engine.sources import Part, Source
 from lightning_data_kit.engine.splitting import DEFAULT_VAL, is_fraction
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.errors import DataError, ResumeError, first_few
-from lightning_data_kit.inspection.findings import printable
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches

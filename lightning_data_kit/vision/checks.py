@@ -10,10 +10,18 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.assembler import Assembler, Job
-from lightning_data_kit.engine.inspector import SAMPLES_IN_A_JOB, Copies, Inspector, Look, Survey, class_of, fingerprint
-from lightning_data_kit.inspection import copies
-from lightning_data_kit.inspection.findings import Place
-from lightning_data_kit.inspection.pictures import MOST_SAMPLES
+from lightning_data_kit.engine.inspection import copies
+from lightning_data_kit.engine.inspection.findings import Place
+from lightning_data_kit.engine.inspection.inspector import (
+    SAMPLES_IN_A_JOB,
+    Copies,
+    Inspector,
+    Look,
+    Survey,
+    class_of,
+    fingerprint,
+)
+from lightning_data_kit.engine.inspection.pictures import MOST_SAMPLES
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.vision import drawing, likeness

@@ -10,7 +10,7 @@ import PIL.Image
 import torch
 
 from lightning_data_kit.engine.batch import Batch
-from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
+from lightning_data_kit.engine.inspection.pictures import MOST_SAMPLES, table_picture
 
 
 def batch_picture(batch: Any) -> PIL.Image.Image:

@@ -1,0 +1,22 @@
+"""`DataModule.check` and `preview`: the `Inspector` that each kind's ``checks.py`` extends, and what it produces."""
+
+from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place, counted, printable
+from lightning_data_kit.engine.inspection.inspector import Copies, Inspector, Look, Survey
+from lightning_data_kit.engine.inspection.pictures import MOST_SAMPLES, table_picture
+from lightning_data_kit.engine.inspection.report import Report, aligned
+
+__all__ = [
+    "MOST_SAMPLES",
+    "Chart",
+    "Copies",
+    "Finding",
+    "Inspector",
+    "Look",
+    "Place",
+    "Report",
+    "Survey",
+    "aligned",
+    "counted",
+    "printable",
+    "table_picture",
+]

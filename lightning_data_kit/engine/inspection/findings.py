@@ -1,0 +1,74 @@
+"""What a check has to say, as plain values."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_data_kit.storage.files import redact
+
+Severity = Literal["error", "warning"]
+
+_BINS = 12
+
+
+@dataclass
+class Place:
+    """One case of a finding: the file or line, and JPEG thumbnails of the images that it is about."""
+
+    text: str
+    thumbnails: list[bytes] = field(default_factory=list, repr=False)
+
+
+@dataclass
+class Finding:
+    """One kind of fault in one split.
+
+    Attributes:
+        kind: A name for programs, such as ``"empty_box"``.
+        severity: An error is wrong for certain. A warning deserves a look.
+        summary: What was found.
+        advice: What to do.
+        count: The number of cases.
+        places: The first few of them.
+        ids: All the samples that it is about.
+    """
+
+    kind: str
+    severity: Severity
+    split: str
+    summary: str
+    advice: str
+    count: int = 1
+    places: list[Place] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list, repr=False)
+
+
+@dataclass
+class Chart:
+    """For each split, a count under each label."""
+
+    title: str
+    labels: list[str]
+    counts: dict[str, list[int]]
+
+    @classmethod
+    def histogram(cls, title: str, values: dict[str, NDArray]) -> Self:
+        """Count sizes, rounded down, in bins that grow by a constant factor."""
+        least = min(int(some.min(initial=1 << 62)) for some in values.values())
+        most = max(int(some.max(initial=0)) for some in values.values())
+        edges = np.unique(np.geomspace(min(least, most) + 1, most + 2, _BINS + 1).round().astype(int)) - 1
+        labels = [f"{a:,}" + f" to {b - 1:,}" * (b - 1 > a) for a, b in pairwise(edges.tolist())]
+        return cls(title, labels, {split: np.histogram(some, edges)[0].tolist() for split, some in values.items()})
+
+
+def printable(text: object) -> str:
+    """Return a name or label on one line, without credentials or characters that a terminal would obey."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in redact(str(text)))
+
+
+def counted(count: int, noun: str) -> str:
+    """Put a number before a noun, which becomes plural where it has to."""
+    return f"{count:,} {noun}" + ("es" if noun.endswith(("x", "s")) else "s") * (count != 1)

@@ -1,0 +1,328 @@
+"""Check a DataModule's data and draw its batches. Each kind of data adds what is particular to it in a subclass."""
+
+import contextlib
+import copy
+import functools
+import itertools
+import numbers
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import PIL.Image
+from numpy.typing import NDArray
+from tqdm.auto import tqdm
+
+from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, as_in_a_worker, told
+from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.content import content_digest
+from lightning_data_kit.engine.inspection import copies
+from lightning_data_kit.engine.inspection.batch_picture import batch_picture
+from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place, Severity, counted
+from lightning_data_kit.engine.inspection.report import Report
+from lightning_data_kit.engine.parts import SPLITS
+from lightning_data_kit.engine.placement import auto_workers
+from lightning_data_kit.engine.randomness import seed_globals
+from lightning_data_kit.engine.sources import describe
+from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.workers import InProcess, Workers
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.orders import Ids, listed
+from lightning_data_kit.order.plan import Plan
+from lightning_data_kit.storage.files import PathLike, redact
+
+MOST_PLACES = 12
+SAMPLES_IN_A_JOB = 32
+
+_WORKERS_FROM = 4 * SAMPLES_IN_A_JOB
+_LABEL_FIELDS = ("label", "cls", "target")
+_ID_FIELDS = ("id", "idx", "index", "__key__", "__url__")
+_FEW_CLASSES, _REPEATS = 20, 5
+_STAGES = {"train": "fit", "val": "validate"}
+
+
+class Look(NamedTuple):
+    """What is kept of a sample."""
+
+    mark: Any  # what its copies are found by, or None
+    classes: Mapping[Any, int]
+
+
+@dataclass
+class Survey:
+    """What is kept of the samples of a split that could be read."""
+
+    split: str
+    ids: Ids
+    marks: Any = None
+    classes: Counter[Any] = field(default_factory=Counter)
+
+
+class Copies(NamedTuple):
+    """Samples of one split, each with its like in another."""
+
+    ids: Ids
+    originals: Ids
+    is_exact: NDArray[np.bool_]
+
+
+class Inspector:
+    """Checks and draws samples of any form."""
+
+    noun = "sample"
+    counts = "Samples"
+    """What is counted by class."""
+    stray_copies = 0.0
+    """The share of a split that may equal samples of another for a warning, and not yet an error."""
+
+    def __init__(self, module: Any) -> None:
+        self.module, self._skips = module, module.on_error == "skip"
+        self.report = Report(type(module).__name__)
+
+    def check(self) -> Report:
+        """Read everything, and return what was found."""
+        self.module = copy.copy(self.module)  # so that the user's own keeps its arguments and its workers
+        if self._skips:  # which would hide the files that set-up leaves out
+            self.module.on_error, self.module._sources = "raise", {}
+        with contextlib.suppress(DataError):  # reading will say so
+            prepared(self.module)
+        for split in filter(self.module._parts.is_separate, SPLITS[1:]):  # so that no split's faults hide another's
+            self._tried(self.module._part, split)
+        surveys = [survey for split in SPLITS if (survey := self._tried(self._surveyed, split))]
+        self.module.on_error = "skip" if self._skips else self.module.on_error
+        labelled = [survey for survey in surveys if survey.split != "predict"]
+        for survey in surveys:
+            with self._reporting(survey.split):
+                self.module.setup(_STAGES.get(survey.split, survey.split))
+                if len(survey.ids) == self.report.samples[survey.split]:
+                    self._batch(survey.split, 0, 0)
+        if labelled:
+            self._count_classes(labelled)
+            self.examine(labelled)
+        for known, held_out in itertools.combinations([survey for survey in labelled if len(survey.ids)], 2):
+            self._report_copies(known.split, held_out, self.copies(known, held_out))
+        self.module._close_loaders()
+        self.report.findings.sort(key=lambda finding: finding.severity)
+        return self.report
+
+    def preview(self, split: str, epoch: int, step: int, path: PathLike | None) -> PIL.Image.Image:
+        """Draw a step's batch, and write it to a file if one is named."""
+        prepared(self.module)
+        picture = self.draw(self._batch(split, epoch, step))
+        if path is not None:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            picture.save(path, PIL.Image.registered_extensions().get(Path(path).suffix.lower(), "PNG"))
+        return picture
+
+    # What a kind of data may override.
+
+    def survey(self, split: str) -> Survey:
+        """Read and transform every sample of a split, as its loader would."""
+        ids, assembler = np.sort(listed(self.module._part(split).ids)), self.assembler(split)
+        with contextlib.closing(assembler):
+            jobs = assembler.jobs(Plan(ids, SAMPLES_IN_A_JOB), 0, 0, 0)
+            looks = self.in_workers(functools.partial(self._read, assembler), jobs, len(ids), f"Reading {split}")
+            return self.gathered(split, looks)
+
+    def assembler(self, split: str) -> Assembler:
+        """Return what reads a split."""
+        assembler: Assembler = self.module._assembler(self.module._recipe(split))
+        return assembler
+
+    def look(self, sample: Any) -> Look:
+        """Fingerprint a sample's inputs, and note its class."""
+        return Look(fingerprint(_inputs(sample)), class_of(sample))
+
+    def examine(self, surveys: list[Survey]) -> None:
+        """Add the findings and histograms of this kind of data."""
+
+    def copies(self, known: Survey, held_out: Survey) -> Copies:
+        """Find the held-out samples that the other split has too."""
+        found = copies.equal(np.array(known.marks), np.array(held_out.marks))
+        kept = (found >= 0) & (len(set(known.marks)) * _REPEATS > len(known.ids))  # a few values recur by chance
+        return Copies(held_out.ids[kept], known.ids[found[kept]], np.ones(kept.sum(), bool))
+
+    def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
+        """Name the classes that the surveys have counted, in order. Labels that hardly recur are no classes."""
+        are_classes = len(found) <= max(_FEW_CLASSES, found.total() / _REPEATS)
+        return {label: label for label in sorted(found, key=lambda it: (isinstance(it, str), it)) if are_classes}
+
+    def place(self, split: str, index: int) -> Place:
+        """Name a sample's file or line."""
+        return Place(describe(self.module._part(split).source, index))
+
+    def draw(self, batch: Any) -> PIL.Image.Image:
+        """Draw a batch: by default a column for each field, and a row for each sample."""
+        return batch_picture(batch)
+
+    # For subclasses to call.
+
+    def add(
+        self, kind: str, severity: Severity, split: str, summary: str, advice: str, ids: Any, places: Iterable[Place]
+    ) -> None:
+        """Report some cases, if there are any, given each one's sample. Only the first few places are asked for."""
+        if len(ids):
+            first, distinct = list(itertools.islice(places, MOST_PLACES)), np.unique(ids).tolist()
+            self.report.findings.append(Finding(kind, severity, split, summary, advice, len(ids), first, distinct))
+
+    def in_workers(
+        self, work: Callable[[Job], list[Any]], jobs: Iterable[Job], total: int, title: str
+    ) -> Iterator[Any]:
+        """Yield the results of jobs, one for each sample, with a progress bar."""
+        count = self.module.num_workers
+        count = (auto_workers(1) if total >= _WORKERS_FROM else 0) if count == "auto" else count
+        runner = Workers(_Doing(work), count, BufferPool()) if count else InProcess(_Doing(work))
+        with contextlib.closing(runner):
+            results = (result for loaded in runner.run(jobs) for result in loaded.payload)
+            yield from tqdm(results, title, total, leave=False, disable=None)
+
+    def gathered(self, split: str, looks: Iterable[tuple[int, Look | str]]) -> Survey:
+        """Make a survey of each sample's id with its look, and report those that came with a fault in its place."""
+        ids, marks, classes, faults = [], [], Counter[Any](), {}
+        for index, look in looks:
+            if isinstance(look, str):
+                faults[index] = look
+            else:
+                ids.append(index)
+                marks.append(look.mark)
+                classes.update(look.classes)
+        self.report.samples[split] = len(ids) + len(faults)
+        self.add(
+            "unreadable",
+            "warning" if self._skips else "error",
+            split,
+            f"{counted(len(faults), self.noun)} cannot be used",
+            "Mend or remove the files, or change the argument that is named.",
+            list(faults),
+            map(Place, faults.values()),
+        )
+        return Survey(split, np.array(ids, np.int64), marks, classes)
+
+    # The inspector's side.
+
+    def _surveyed(self, split: str) -> Survey | None:
+        if not self.module.has_split(split):
+            return None
+        survey = self.survey(split)
+        self.report.samples.setdefault(split, len(survey.ids))
+        return survey
+
+    def _tried(self, read: Callable[[str], Any], split: str) -> Any:
+        """Read a split. If set-up refuses it, report that, and see whether the rest can be read."""
+        self.module.on_error = "raise"
+        with self._reporting(split, "warning" if self._skips else "error"):
+            return read(split)
+        self.module.on_error = "skip"
+        with self._reporting(split):
+            return read(split)
+
+    @contextlib.contextmanager
+    def _reporting(self, split: str, severity: Severity = "error") -> Iterator[None]:
+        """Turn what would stop a run into a finding, once."""
+        try:
+            yield
+        except Exception as error:
+            finding = refusal(split, told(error), severity)
+            if earlier := [other for other in self.report.findings if other.advice == finding.advice]:
+                earlier[0].severity = min(earlier[0].severity, severity)
+            else:
+                self.report.findings.append(finding)
+
+    def _batch(self, split: str, epoch: int, step: int) -> Any:
+        with contextlib.closing(self.module.loader(split)) as loader:
+            return loader.batch_at(epoch, step)
+
+    def _read(self, assembler: Assembler, job: Job) -> list[tuple[int, Look | str]]:
+        looks: list[tuple[int, Look | str]] = []
+        for index in job.share.ids.tolist():
+            seed_globals(index)
+            try:
+                look = self.look(sample := assembler.fetch(index, job))
+                assembler.process(sample, index)
+                looks.append((index, look))
+            except Exception as error:
+                looks.append((index, f"{describe(assembler.source, index)}: {told(error)}"))
+        return looks
+
+    def _count_classes(self, surveys: list[Survey]) -> None:
+        if not (names := self.class_names(sum((survey.classes for survey in surveys), Counter()))):
+            return
+        counts = {survey.split: [survey.classes[label] for label in names] for survey in surveys}
+        self.report.classes = chart = Chart(f"{self.counts} by class", list(map(str, names.values())), counts)
+        totals = np.sum(list(counts.values()), axis=0)
+        for split, own in counts.items():
+            if lacking := np.flatnonzero((np.array(own) == 0) & (totals > 0)).tolist():
+                places = [Place(f"{chart.labels[at]!r}, {totals[at]:,} elsewhere") for at in lacking[:MOST_PLACES]]
+                summary = f"the split lacks {counted(len(lacking), 'class')}"
+                advice = "Cut the splits with stratify=True, add samples, or merge rare classes."
+                self.report.findings.append(
+                    Finding("missing_class", "warning", split, summary, advice, len(lacking), places)
+                )
+
+    def _report_copies(self, known: str, held_out: Survey, found: Copies) -> None:
+        def both(index: int, original: int) -> Place:
+            first, second = self.place(held_out.split, index), self.place(known, original)
+            return Place(f"{first.text} and {second.text}", first.thumbnails + second.thumbnails)
+
+        for is_exact in (True, False):
+            ids, originals = (some[found.is_exact == is_exact].tolist() for some in found[:2])
+            self.add(
+                "leak" if is_exact else "near_leak",
+                "error" if is_exact and len(ids) > self.stray_copies * len(held_out.ids) else "warning",
+                held_out.split,
+                f"{counted(len(ids), self.noun)} {'also' if is_exact else 'with a near copy'} in {known}",
+                "Scores on these flatter the model. Remove one of each pair, or keep them together with group_by.",
+                ids,
+                map(both, ids, originals),
+            )
+
+
+class _Doing(Assembler):
+    """Has workers do any work."""
+
+    def __init__(self, work: Callable[[Job], list[Any]]) -> None:
+        self._work = work
+
+    def load(self, job: Job, arena: Arena) -> Loaded:
+        with as_in_a_worker():
+            return Loaded(self._work(job), [], {})
+
+
+def refusal(split: str, message: str, severity: Severity = "error") -> Finding:
+    """Return the finding for what would stop a run."""
+    return Finding("refused", severity, split, "the DataModule refuses this data", redact(message))
+
+
+def prepared(module: Any) -> Any:
+    """Return a DataModule after its own ``prepare_data``, which may fetch or write the files that it reads."""
+    if module._overrides("prepare_data"):
+        module.prepare_data()
+    return module
+
+
+def fingerprint(value: Any) -> np.uint64:
+    """Hash a value's content."""
+    return np.uint64(int(content_digest(value), 16))
+
+
+def class_of(sample: Any) -> dict[Any, int]:
+    """Count the class of a pair, or of a dict with a label, if it has one."""
+    label = sample[1] if isinstance(sample, tuple | list) and len(sample) == 2 else None
+    if isinstance(sample, Mapping):
+        label = next((sample[name] for name in _LABEL_FIELDS if name in sample), None)
+    return {label: 1} if isinstance(label := _plain(label), numbers.Integral | str) else {}
+
+
+def _inputs(sample: Any) -> Any:
+    """Return a sample without its label and its number. A pair such as (user, item) is all input."""
+    if isinstance(sample, Mapping):
+        return {name: value for name, value in sample.items() if name not in _LABEL_FIELDS + _ID_FIELDS} or sample
+    is_pair = isinstance(sample, tuple) and len(sample) == 2
+    return sample[0] if is_pair and not isinstance(_plain(sample[0]), numbers.Integral) else sample
+
+
+def _plain(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value

@@ -1,0 +1,90 @@
+"""The result of a check, for a terminal, for programs and as a page."""
+
+import dataclasses
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lightning_data_kit.engine.inspection import page
+from lightning_data_kit.engine.inspection.findings import Chart, Finding, counted, printable
+from lightning_data_kit.storage.files import redact
+
+FORMAT = 1
+
+_PLACES_PRINTED = 5
+_CLASSES_PRINTED = 30
+
+
+@dataclass(repr=False)
+class Report:
+    """What `DataModule.check` found. It prints as ``ldk check`` does, and a notebook shows it as a page.
+
+    Attributes:
+        samples: The number of samples in each split that could be set up.
+        findings: Errors first.
+        classes: Each split's count of each class, if there are classes.
+        histograms: Of box sizes and text lengths.
+    """
+
+    title: str
+    samples: dict[str, int] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    classes: Chart | None = None
+    histograms: list[Chart] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error. There may be warnings."""
+        return all(finding.severity != "error" for finding in self.findings)
+
+    def to_json(self) -> str:
+        """Return the report as JSON, without thumbnails."""
+        fields = dataclasses.asdict(self)
+        for finding in fields["findings"]:
+            finding["places"] = [redact(place["text"]) for place in finding["places"]]
+        return json.dumps({"format": FORMAT, "ok": self.ok, **fields}, indent=1)
+
+    def to_html(self) -> str:
+        """Return the report as one page that loads nothing and runs nothing."""
+        charts = [self.classes, *self.histograms] if self.classes else self.histograms
+        return page.document(self.title, f"{self._sizes}. {self._verdict}", self.findings, charts)
+
+    def __repr__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html())
+
+    @property
+    def _sizes(self) -> str:
+        return ", ".join(f"{count:,} {split}" for split, count in self.samples.items()) or "Nothing could be read"
+
+    @property
+    def _verdict(self) -> str:
+        errors = sum(finding.severity == "error" for finding in self.findings)
+        tally = f"{counted(errors, 'error')}, {counted(len(self.findings) - errors, 'warning')}."
+        return tally if self.findings else "No problems found."
+
+    def _lines(self) -> Iterator[str]:
+        yield f"{self.title}: {self._sizes}"
+        if chart := self.classes:
+            columns = ([f"{count:,}" for count in counts[:_CLASSES_PRINTED]] for counts in chart.counts.values())
+            yield from ("", *aligned([[chart.title, *chart.counts], *zip(chart.labels, *columns, strict=False)]))
+            yield from _rest(len(chart.labels) - _CLASSES_PRINTED)
+        for finding in self.findings:
+            yield from ("", f"{finding.severity.upper()} in {finding.split}: {finding.summary}")
+            yield from (f"    {place.text}" for place in finding.places[:_PLACES_PRINTED])
+            yield from _rest(finding.count - _PLACES_PRINTED if finding.places else 0)
+            yield from (f"  {line}" for line in finding.advice.splitlines())
+        yield from ("", self._verdict)
+
+
+def aligned(rows: Sequence[Sequence[object]]) -> list[str]:
+    """Set cells in columns, the first to the left and the others to the right."""
+    cells = [list(map(printable, row)) for row in rows]
+    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
+    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
+
+
+def _rest(count: int) -> list[str]:
+    return [f"    ... and {count:,} more"] * (count > 0)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from lightning_data_kit.cli import bench, cache, check, config, index, preview, shard
-from lightning_data_kit.engine.inspection.findings import printable
+from lightning_data_kit.engine.inspection import printable_lines
 from lightning_data_kit.errors import DataError
 
 _COMMANDS = {"check": check, "preview": preview, "bench": bench, "cache": cache, "shard": shard, "index": index}
@@ -24,17 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _COMMANDS[args.command].run(args) or 0
     except (DataError, OSError) as error:
-        print(_printable_lines(f"ldk {args.command}: {error}"), file=sys.stderr)
+        print(printable_lines(f"ldk {args.command}: {error}"), file=sys.stderr)
         return 1
     finally:
         summaries.removeFilter(_made_printable)
 
 
-def _printable_lines(text: str) -> str:
-    return "\n".join(map(printable, text.splitlines()))
-
-
 def _made_printable(record: logging.LogRecord) -> bool:
     """Keep the names and labels in a set-up summary from steering the terminal."""
-    record.msg, record.args = _printable_lines(record.getMessage()), ()
+    record.msg, record.args = printable_lines(record.getMessage()), ()
     return True

@@ -12,7 +12,7 @@ from lightning_data_kit.cli import config
 from lightning_data_kit.cli.stages import Stages, timed_stages
 from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.inspection.inspector import prepared
-from lightning_data_kit.engine.inspection.report import aligned
+from lightning_data_kit.engine.inspection import aligned
 from lightning_data_kit.engine.parts import SPLITS
 from lightning_data_kit.engine.placement import auto_workers
 from lightning_data_kit.engine.schedule import Position

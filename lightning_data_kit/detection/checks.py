@@ -1,6 +1,5 @@
 """Check and draw boxes."""
 
-import copy
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,9 +10,7 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection.source import BoxSource
-from lightning_data_kit.engine.inspection.findings import Chart, Place, counted
-from lightning_data_kit.engine.inspection.inspector import Survey, refusal
-from lightning_data_kit.engine.inspection.report import Report
+from lightning_data_kit.engine.inspection import Chart, Place, Survey, counted
 from lightning_data_kit.vision import drawing
 from lightning_data_kit.vision.checks import ImageInspector
 
@@ -26,14 +23,6 @@ class BoxInspector(ImageInspector):
 
     counts = "Boxes"
 
-    def check(self) -> Report:
-        """Go on past missing images, wrong sizes and far-out boxes, which would end a run's set-up."""
-        self.module = copy.copy(self.module)
-        self.module._faults = faults = dict[str, list[str]]()
-        report = super().check()
-        report.findings[:0] = (refusal(split, text) for split, own in faults.items() for text in dict.fromkeys(own))
-        return report
-
     def classes_in(self, sample: Any) -> Mapping[Any, int]:
         return Counter(np.asarray(sample.get("labels", ())).tolist())
 
@@ -43,7 +32,7 @@ class BoxInspector(ImageInspector):
         return {name if by_name else number: name for number, name in classes} or super().class_names(found)
 
     def examine(self, surveys: list[Survey]) -> None:
-        sources = [(survey, self.module._part(survey.split).source) for survey in surveys]
+        sources = [(survey, self.source(survey.split)) for survey in surveys]
         sizes = {it.split: self._boxes(it, source) for it, source in sources if isinstance(source, BoxSource)}
         if any(map(len, sizes.values())):
             self.report.histograms.append(Chart.histogram("Boxes by the root of their area, in file pixels", sizes))

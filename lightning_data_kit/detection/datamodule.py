@@ -23,7 +23,7 @@ from lightning_data_kit.detection.source import BoxSource
 from lightning_data_kit.engine import sources
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
-from lightning_data_kit.engine.inspection.findings import printable
+from lightning_data_kit.engine.inspection import printable
 from lightning_data_kit.engine.prediction_writer import Predicted
 from lightning_data_kit.engine.sources import Part, Source
 from lightning_data_kit.engine.splitting import DEFAULT_VAL, is_fraction

@@ -10,18 +10,9 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.assembler import Assembler, Job
-from lightning_data_kit.engine.inspection import copies
-from lightning_data_kit.engine.inspection.findings import Place
-from lightning_data_kit.engine.inspection.inspector import (
-    SAMPLES_IN_A_JOB,
-    Copies,
-    Inspector,
-    Look,
-    Survey,
-    class_of,
-    fingerprint,
-)
-from lightning_data_kit.engine.inspection.pictures import MOST_SAMPLES
+from lightning_data_kit.engine.inspection import MOST_SAMPLES, Copies, Inspector, Look, Place, Survey, copies
+from lightning_data_kit.engine.inspection.inspector import SAMPLES_IN_A_JOB
+from lightning_data_kit.engine.inspection.plain_samples import class_of, content_hash
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.vision import drawing, likeness
@@ -59,7 +50,7 @@ class ImageInspector(Inspector):
 
     def picture(self, split: str, index: int) -> Image:
         """Read a sample's picture again."""
-        return self.rgb(self.module._part(split).source[index])
+        return self.rgb(self.source(split)[index])
 
     def copies(self, known: Survey, held_out: Survey) -> Copies:
         theirs, own = np.array(known.marks), np.array(held_out.marks)[:, 0]
@@ -69,8 +60,8 @@ class ImageInspector(Inspector):
         near = np.union1d(originals, known.ids[copies.nearest(own, theirs[:, 0], likeness.MOST_BITS) >= 0])
         title = f"Comparing {held_out.split} with {known.split}"
         equal = copies.equal(
-            np.array(self._each(fingerprint, title, {known.split: near}), np.uint64),
-            np.array(self._each(fingerprint, title, {held_out.split: ids}), np.uint64),
+            np.array(self._each(content_hash, title, {known.split: near}), np.uint64),
+            np.array(self._each(content_hash, title, {held_out.split: ids}), np.uint64),
         )
         same = equal >= 0
         originals[same], kept = near[equal[same]], same.copy()

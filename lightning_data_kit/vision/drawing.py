@@ -12,7 +12,7 @@ import PIL.ImageDraw
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.inspection.findings import printable
+from lightning_data_kit.engine.inspection import printable
 from lightning_data_kit.engine.inspection.pictures import INK, MOST_SAMPLES, PAPER, font
 
 Overlay = Callable[[PIL.Image.Image, int, float], None]

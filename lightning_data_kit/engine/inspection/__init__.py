@@ -1,9 +1,11 @@
 """`DataModule.check` and `preview`: the `Inspector` that each kind's ``checks.py`` extends, and what it produces."""
 
-from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place, counted, printable
+from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place
 from lightning_data_kit.engine.inspection.inspector import Copies, Inspector, Look, Survey
 from lightning_data_kit.engine.inspection.pictures import MOST_SAMPLES, table_picture
-from lightning_data_kit.engine.inspection.report import Report, aligned
+from lightning_data_kit.engine.inspection.report import Report
+from lightning_data_kit.engine.inspection.refusals import refuse
+from lightning_data_kit.engine.inspection.wording import aligned, counted, printable, printable_lines
 
 __all__ = [
     "MOST_SAMPLES",
@@ -18,5 +20,7 @@ __all__ = [
     "aligned",
     "counted",
     "printable",
+    "printable_lines",
+    "refuse",
     "table_picture",
 ]

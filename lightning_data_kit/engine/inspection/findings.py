@@ -7,8 +7,6 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.storage.files import redact
-
 Severity = Literal["error", "warning"]
 
 _BINS = 12
@@ -62,13 +60,3 @@ class Chart:
         edges = np.unique(np.geomspace(min(least, most) + 1, most + 2, _BINS + 1).round().astype(int)) - 1
         labels = [f"{a:,}" + f" to {b - 1:,}" * (b - 1 > a) for a, b in pairwise(edges.tolist())]
         return cls(title, labels, {split: np.histogram(some, edges)[0].tolist() for split, some in values.items()})
-
-
-def printable(text: object) -> str:
-    """Return a name or label on one line, without credentials or characters that a terminal would obey."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in redact(str(text)))
-
-
-def counted(count: int, noun: str) -> str:
-    """Put a number before a noun, which becomes plural where it has to."""
-    return f"{count:,} {noun}" + ("es" if noun.endswith(("x", "s")) else "s") * (count != 1)

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import functools
 import itertools
-import numbers
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -18,10 +17,12 @@ from tqdm.auto import tqdm
 
 from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, as_in_a_worker, told
 from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.inspection import copies
-from lightning_data_kit.engine.inspection.batch_picture import batch_picture
-from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place, Severity, counted
+from lightning_data_kit.engine.inspection.pictures import batch_picture
+from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place, Severity
+from lightning_data_kit.engine.inspection.plain_samples import class_of, content_hash, inputs_of
+from lightning_data_kit.engine.inspection.refusals import noting
+from lightning_data_kit.engine.inspection.wording import counted
 from lightning_data_kit.engine.inspection.report import Report
 from lightning_data_kit.engine.parts import SPLITS
 from lightning_data_kit.engine.placement import auto_workers
@@ -30,16 +31,14 @@ from lightning_data_kit.engine.sources import describe
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.engine.workers import InProcess, Workers
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.orders import Ids, listed
+from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
-from lightning_data_kit.storage.files import PathLike, redact
+from lightning_data_kit.storage.files import PathLike
 
 MOST_PLACES = 12
 SAMPLES_IN_A_JOB = 32
 
 _WORKERS_FROM = 4 * SAMPLES_IN_A_JOB
-_LABEL_FIELDS = ("label", "cls", "target")
-_ID_FIELDS = ("id", "idx", "index", "__key__", "__url__")
 _FEW_CLASSES, _REPEATS = 20, 5
 _STAGES = {"train": "fit", "val": "validate"}
 
@@ -85,21 +84,13 @@ class Inspector:
     def check(self) -> Report:
         """Read everything, and return what was found."""
         self.module = copy.copy(self.module)  # so that the user's own keeps its arguments and its workers
-        if self._skips:  # which would hide the files that set-up leaves out
-            self.module.on_error, self.module._sources = "raise", {}
-        with contextlib.suppress(DataError):  # reading will say so
-            prepared(self.module)
-        for split in filter(self.module._parts.is_separate, SPLITS[1:]):  # so that no split's faults hide another's
-            self._tried(self.module._part, split)
-        surveys = [survey for split in SPLITS if (survey := self._tried(self._surveyed, split))]
-        self.module.on_error = "skip" if self._skips else self.module.on_error
-        labelled = [survey for survey in surveys if survey.split != "predict"]
+        surveys = self._surveys()
         for survey in surveys:
             with self._reporting(survey.split):
                 self.module.setup(_STAGES.get(survey.split, survey.split))
                 if len(survey.ids) == self.report.samples[survey.split]:
                     self._batch(survey.split, 0, 0)
-        if labelled:
+        if labelled := [survey for survey in surveys if survey.split != "predict"]:
             self._count_classes(labelled)
             self.examine(labelled)
         for known, held_out in itertools.combinations([survey for survey in labelled if len(survey.ids)], 2):
@@ -121,7 +112,7 @@ class Inspector:
 
     def survey(self, split: str) -> Survey:
         """Read and transform every sample of a split, as its loader would."""
-        ids, assembler = np.sort(listed(self.module._part(split).ids)), self.assembler(split)
+        ids, assembler = self.ids(split), self.assembler(split)
         with contextlib.closing(assembler):
             jobs = assembler.jobs(Plan(ids, SAMPLES_IN_A_JOB), 0, 0, 0)
             looks = self.in_workers(functools.partial(self._read, assembler), jobs, len(ids), f"Reading {split}")
@@ -134,7 +125,7 @@ class Inspector:
 
     def look(self, sample: Any) -> Look:
         """Fingerprint a sample's inputs, and note its class."""
-        return Look(fingerprint(_inputs(sample)), class_of(sample))
+        return Look(content_hash(inputs_of(sample)), class_of(sample))
 
     def examine(self, surveys: list[Survey]) -> None:
         """Add the findings and histograms of this kind of data."""
@@ -152,13 +143,21 @@ class Inspector:
 
     def place(self, split: str, index: int) -> Place:
         """Name a sample's file or line."""
-        return Place(describe(self.module._part(split).source, index))
+        return Place(describe(self.source(split), index))
 
     def draw(self, batch: Any) -> PIL.Image.Image:
         """Draw a batch: by default a column for each field, and a row for each sample."""
         return batch_picture(batch)
 
     # For subclasses to call.
+
+    def source(self, split: str) -> Any:
+        """Return the source that a split's samples come from."""
+        return self.module._part(split).source
+
+    def ids(self, split: str) -> Ids:
+        """Return a split's ids in order."""
+        return np.sort(self.module.indices(split))
 
     def add(
         self, kind: str, severity: Severity, split: str, summary: str, advice: str, ids: Any, places: Iterable[Place]
@@ -203,6 +202,19 @@ class Inspector:
 
     # The inspector's side.
 
+    def _surveys(self) -> list[Survey]:
+        """Survey each split that can be read."""
+        module, on_error = self.module, self.module.on_error
+        if self._skips:  # which would hide the files that set-up leaves out
+            module.on_error, module._sources = "raise", {}
+        with contextlib.suppress(DataError):  # reading will say so
+            prepared(module)
+        for split in filter(module._parts.is_separate, SPLITS[1:]):  # so that no split's faults hide another's
+            self._tried(module._part, split)
+        surveys = [survey for split in SPLITS if (survey := self._tried(self._surveyed, split))]
+        module.on_error = on_error
+        return surveys
+
     def _surveyed(self, split: str) -> Survey | None:
         if not self.module.has_split(split):
             return None
@@ -221,15 +233,23 @@ class Inspector:
 
     @contextlib.contextmanager
     def _reporting(self, split: str, severity: Severity = "error") -> Iterator[None]:
-        """Turn what would stop a run into a finding, once."""
-        try:
-            yield
-        except Exception as error:
-            finding = refusal(split, told(error), severity)
-            if earlier := [other for other in self.report.findings if other.advice == finding.advice]:
-                earlier[0].severity = min(earlier[0].severity, severity)
-            else:
-                self.report.findings.append(finding)
+        """Turn what would stop a run into findings."""
+        with noting() as noted:
+            try:
+                yield
+            except Exception as error:
+                self._refused(split, error, severity)
+            finally:
+                for fault in noted:
+                    self._refused(split, fault, "error")
+
+    def _refused(self, split: str, error: Exception, severity: Severity) -> None:
+        """Report an error once, however many splits it stops."""
+        if earlier := next((other for other in self.report.findings if other.advice == told(error)), None):
+            earlier.severity = min(earlier.severity, severity)
+        else:
+            summary = "the DataModule refuses this data"
+            self.report.findings.append(Finding("refused", severity, split, summary, told(error)))
 
     def _batch(self, split: str, epoch: int, step: int) -> Any:
         with contextlib.closing(self.module.loader(split)) as loader:
@@ -291,38 +311,8 @@ class _Doing(Assembler):
             return Loaded(self._work(job), [], {})
 
 
-def refusal(split: str, message: str, severity: Severity = "error") -> Finding:
-    """Return the finding for what would stop a run."""
-    return Finding("refused", severity, split, "the DataModule refuses this data", redact(message))
-
-
 def prepared(module: Any) -> Any:
     """Return a DataModule after its own ``prepare_data``, which may fetch or write the files that it reads."""
     if module._overrides("prepare_data"):
         module.prepare_data()
     return module
-
-
-def fingerprint(value: Any) -> np.uint64:
-    """Hash a value's content."""
-    return np.uint64(int(content_digest(value), 16))
-
-
-def class_of(sample: Any) -> dict[Any, int]:
-    """Count the class of a pair, or of a dict with a label, if it has one."""
-    label = sample[1] if isinstance(sample, tuple | list) and len(sample) == 2 else None
-    if isinstance(sample, Mapping):
-        label = next((sample[name] for name in _LABEL_FIELDS if name in sample), None)
-    return {label: 1} if isinstance(label := _plain(label), numbers.Integral | str) else {}
-
-
-def _inputs(sample: Any) -> Any:
-    """Return a sample without its label and its number. A pair such as (user, item) is all input."""
-    if isinstance(sample, Mapping):
-        return {name: value for name, value in sample.items() if name not in _LABEL_FIELDS + _ID_FIELDS} or sample
-    is_pair = isinstance(sample, tuple) and len(sample) == 2
-    return sample[0] if is_pair and not isinstance(_plain(sample[0]), numbers.Integral) else sample
-
-
-def _plain(value: Any) -> Any:
-    return value.item() if getattr(value, "ndim", None) == 0 else value

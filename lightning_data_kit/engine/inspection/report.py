@@ -2,11 +2,12 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lightning_data_kit.engine.inspection import page
-from lightning_data_kit.engine.inspection.findings import Chart, Finding, counted, printable
+from lightning_data_kit.engine.inspection.findings import Chart, Finding
+from lightning_data_kit.engine.inspection.wording import aligned, counted, printable
 from lightning_data_kit.storage.files import redact
 
 FORMAT = 1
@@ -77,13 +78,6 @@ class Report:
             yield from _rest(finding.count - _PLACES_PRINTED if finding.places else 0)
             yield from (f"  {line}" for line in finding.advice.splitlines())
         yield from ("", self._verdict)
-
-
-def aligned(rows: Sequence[Sequence[object]]) -> list[str]:
-    """Set cells in columns, the first to the left and the others to the right."""
-    cells = [list(map(printable, row)) for row in rows]
-    first, *widths = (max(map(len, column)) for column in zip(*cells, strict=True))
-    return ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], widths)]) for row in cells]
 
 
 def _rest(count: int) -> list[str]:

@@ -1,0 +1,37 @@
+"""What can be told of a sample of no known kind: its inputs and its class."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_data_kit.engine.content import content_digest
+
+_LABEL_FIELDS = ("label", "cls", "target")
+_ID_FIELDS = ("id", "idx", "index", "__key__", "__url__")
+
+
+def content_hash(value: Any) -> np.uint64:
+    """Hash a value's content."""
+    return np.uint64(int(content_digest(value), 16))
+
+
+def class_of(sample: Any) -> dict[Any, int]:
+    """Count the class of a pair, or of a dict with a label, if it has one."""
+    label = sample[1] if isinstance(sample, tuple | list) and len(sample) == 2 else None
+    if isinstance(sample, Mapping):
+        label = next((sample[name] for name in _LABEL_FIELDS if name in sample), None)
+    return {label: 1} if isinstance(label := _scalar(label), numbers.Integral | str) else {}
+
+
+def inputs_of(sample: Any) -> Any:
+    """Return a sample without its label and its number. A pair such as (user, item) is all input."""
+    if isinstance(sample, Mapping):
+        return {name: value for name, value in sample.items() if name not in _LABEL_FIELDS + _ID_FIELDS} or sample
+    is_pair = isinstance(sample, tuple) and len(sample) == 2
+    return sample[0] if is_pair and not isinstance(_scalar(sample[0]), numbers.Integral) else sample
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if getattr(value, "ndim", None) == 0 else value

@@ -1,1 +1,0 @@
-from lightning_data_kit.engine.inspection.pictures import *  # noqa

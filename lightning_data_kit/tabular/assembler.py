@@ -1,8 +1,7 @@
 """Turn a plan's steps into batches of a table."""
 
-import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,15 +12,17 @@ from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, Recipe
 from lightning_data_kit.engine.batch import Batch
 from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.tabular.batch import TabularBatch
+from lightning_data_kit.tabular.mapped import MappedArray
 from lightning_data_kit.tabular.orders import DiskOrder
-from lightning_data_kit.tabular.rows import Mapped, Rows
+from lightning_data_kit.tabular.rows import Rows
 
-_BYTES_IN_A_JOB = 1 << 23
-_ROWS_IN_A_JOB = 1 << 16
+BYTES_IN_A_JOB = 1 << 23
+BYTES_MAPPED = 1 << 28
+
 _STEPS_IN_A_JOB = 256
-_BYTES_MAPPED = 1 << 28
 
 
 class TableAssembler(Assembler):
@@ -38,7 +39,7 @@ class TableAssembler(Assembler):
         if not len(plan):
             return iter(())
         start, stop = plan.edges(0, 1).tolist()
-        wanted = min(_BYTES_IN_A_JOB // self._rows.row_size, _ROWS_IN_A_JOB) * plan.world_size
+        wanted = BYTES_IN_A_JOB // self._rows.row_size * plan.world_size
         self.steps_per_job = min(max(wanted // (stop - start), 1), _STEPS_IN_A_JOB)
         return super().jobs(plan, rank, epoch, key)
 
@@ -51,35 +52,35 @@ class DiskAssembler(TableAssembler):
     """For mapped rows that memory may not hold: has the disk read ahead in whole blocks, and lets go of old ones."""
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
-        order, scattered = plan.order, isinstance(plan.order, DiskOrder)
-        arrays = {name: dataclasses.replace(it, scattered=scattered) for name, it in self._rows.mapped.items()}
-        self._rows = dataclasses.replace(self._rows, arrays=arrays)
+        order = plan.order
+        in_blocks = isinstance(order, DiskOrder)
+        arrays = {name: it.opened(in_blocks) for name, it in self._rows.arrays.items() if isinstance(it, MappedArray)}
+        self._rows = Rows(arrays, self._rows.one_hot)
         ids = order.ids if isinstance(order, DiskOrder) else order
-        held = [*arrays.values(), ids] if isinstance(ids, Mapped) else list(arrays.values())
-        stride = max(_BYTES_MAPPED // self._rows.row_size * len(order) // len(self.source), 1)
+        mapped = [it for it in (*arrays.values(), ids) if isinstance(it, MappedArray)]
+        stride = max(BYTES_MAPPED // self._rows.row_size * len(order) // len(self.source), 1)
         asked = window = 0
         for job in super().jobs(plan, rank, epoch, key):
             first, last = job.share.positions[[0, -1]].tolist()
             previous, window = window, first // stride
             if isinstance(order, DiskOrder):
                 window = order.window_start(first)
-                self._expect(order, asked or window, last + order.window)
+                _read_ahead(arrays.values(), order.ids, list(order.stretches(asked or window, last + order.window)))
                 asked = last + order.window
             if window != previous:
-                for array in held:
+                for array in mapped:
                     array.release()
             yield job
 
-    def _expect(self, order: DiskOrder, start: int, stop: int) -> None:
-        stretches = list(order.stretches(start, stop))
-        if isinstance(order.ids, Mapped):
-            for stretch in stretches:
-                order.ids.expect(*stretch)
-        for first, last in order.ids.take(
-            np.array([(first, stop - 1) for first, stop in stretches], np.int64)
-        ).tolist():
-            for array in self._rows.mapped.values():
-                array.expect(first, last + 1)
+
+def _read_ahead(arrays: Collection[MappedArray], ids: Order, stretches: list[tuple[int, int]]) -> None:
+    """Have the system start reading these stretches of the ids, and then of the rows that they name."""
+    if isinstance(ids, MappedArray):
+        for stretch in stretches:
+            ids.read_ahead(*stretch)
+    for first, last in ids.take(np.array([(start, stop - 1) for start, stop in stretches], np.int64)).tolist():
+        for array in arrays:
+            array.read_ahead(first, last + 1)
 
 
 class RowAssembler(Assembler):

@@ -2,28 +2,33 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import PIL.Image
-import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.inspector import Copies, Inspector, Survey
-from lightning_data_kit.inspection import copies
-from lightning_data_kit.inspection.findings import Finding, Place
-from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
+from lightning_data_kit.engine.inspection import (
+    MOST_SAMPLES,
+    Copies,
+    Finding,
+    Inspector,
+    Place,
+    Survey,
+    copies,
+    table_picture,
+)
 from lightning_data_kit.order.hashing import Hashes, derive, keyed
-from lightning_data_kit.order.orders import listed, shuffled
+from lightning_data_kit.order.orders import Ids, shuffled
 from lightning_data_kit.tabular import giveaways
 from lightning_data_kit.tabular.batch import TabularBatch
-from lightning_data_kit.tabular.features import NumberColumn, years
+from lightning_data_kit.tabular.columns import Mask
+from lightning_data_kit.tabular.features import NumberColumn, seconds
 from lightning_data_kit.tabular.kinds import is_named_like_id
-from lightning_data_kit.tabular.rows import Mapped, Rows
-from lightning_data_kit.tabular.source import TableSource
+from lightning_data_kit.tabular.rows import Rows
 
 _CELLS_TRIED, _ROWS_TRIED = 1 << 23, 20_000
 _RARE, _RARE_CELLS = 0.001, 3
@@ -36,10 +41,9 @@ class TableInspector(Inspector):
     noun, counts, stray_copies = "row", "Rows", 0.01
 
     def survey(self, split: str) -> Survey:
-        survey, arrays = Survey(split, np.sort(listed(self.module._part(split).ids))), self._rows(split).arrays
+        survey, arrays = Survey(split, self.ids(split)), self._rows(split).arrays
         if "target" in arrays and self.module.task == "classification":
-            held = arrays["target"]
-            codes = (held.array if isinstance(held, Mapped) else held)[survey.ids].reshape(len(survey.ids), -1)
+            codes = np.asarray(arrays["target"])[survey.ids].reshape(len(survey.ids), -1)
             for target, column in enumerate(codes.T):
                 survey.classes.update({(target, code): n for code, n in enumerate(np.bincount(column).tolist())})
         return survey
@@ -65,7 +69,7 @@ class TableInspector(Inspector):
                 names = list(dict.fromkeys(columns.get(name, name) for name in names))
                 summary = f"the target {target.name!r} can be read off {', '.join(map(repr, names))}"
                 advice = "Leave out, with drop=[...], what is not known before the target is."
-                places = [Place(f"column {name!r} of {self._source(survey.split).origin}") for name in names]
+                places = [Place(f"column {name!r} of {self.source(survey.split).origin}") for name in names]
                 finding = Finding("giveaway", "warning", survey.split, summary, advice, len(names), places)
                 self.report.findings.append(finding)
 
@@ -84,24 +88,13 @@ class TableInspector(Inspector):
         for theirs, own in columns(features if len(features + others) > _RARE_CELLS else []):
             found = np.where(found < 0, copies.equal(rows - theirs, asked - own), found)
         matched = np.flatnonzero(found >= 0)
-        log_probability, rare = np.zeros(len(matched)), np.zeros(len(matched))
-        for theirs, own in columns(features + others if len(matched) else []):
-            tally = pd.Series(theirs).value_counts()
-            counts = tally.reindex(own[matched]).to_numpy()
-            counts = np.where(theirs[found[matched]] == own[matched], counts, len(rows))
-            # A value that was seen once comes again only as often as the column's values recur at all.
-            recurring = (len(rows) - (tally == 1).sum() + 1) / (len(rows) + 1)
-            log_probability += np.log(np.where((counts == 1) & is_exact[matched], recurring, counts) / len(rows))
-            rare += counts <= max(_RARE * len(rows), 1)
-        matched = matched[
-            copies.beyond_chance(log_probability, len(rows)) & (is_exact[matched] | (rare >= _RARE_CELLS))
-        ]
+        if len(matched):
+            pairs = ((theirs, own[matched]) for theirs, own in columns(features + others))
+            matched = matched[_unusual(pairs, found[matched], is_exact[matched])]
         return Copies(held_out.ids[matched], known.ids[found[matched]], is_exact[matched])
 
     def place(self, split: str, index: int) -> Place:
-        source = self._source(split)
-        part = int(np.searchsorted(source.edges, index, side="right")) - 1
-        return Place(source.store.cells(part, source.store.names[0]).where(index - source.edges[part]))
+        return Place(self.source(split).where(index))
 
     def draw(self, batch: Any) -> PIL.Image.Image:
         encoder = self.module.encoder
@@ -123,38 +116,47 @@ class TableInspector(Inspector):
         header = list(columns)[:_MOST_COLUMNS]
         return table_picture(header, list(zip(*map(columns.__getitem__, header), strict=True)))
 
-    def _source(self, split: str) -> TableSource:
-        source: TableSource = self.module._part(split).source
-        return source
-
     def _rows(self, split: str) -> Rows:
-        rows: Rows = self.module._rows(split if self.module._parts.is_separate(split) else "train")
+        rows: Rows = self.module._rows(split)
         return rows
 
     def _compared(self, *splits: str) -> tuple[list[str], list[str]]:
         """Return the features, and the columns of text that are left out but tell rows apart, such as names."""
-        encoder, sources = self.module.encoder, list(map(self._source, splits))
+        encoder, sources = self.module.encoder, list(map(self.source, splits))
         others = [
             name
             for name in encoder.left_out
             if not is_named_like_id(name)
             and name.casefold() != str(self.module.split_column).casefold()
-            and all(pa.types.is_dictionary(source.array(0, name).type) for source in sources)
+            and all(next(iter(source.column(name))).is_text for source in sources)
         ]
         return [column.name for column in (*encoder.numbers, *encoder.categories)], others
 
     def _hashes(self, survey: Survey, name: str) -> Hashes:
         """Hash a column's cells: numbers to about eight digits, and text in any letter case."""
-        source, key, parts = self._source(survey.split), derive(name), []
+        parts = []
         is_number = any(column.name == name and column.kind != "date" for column in self.module.encoder.numbers)
-        for part in source.parts:
+        for part in self.source(survey.split).column(name):
             if is_number:
-                values = np.nan_to_num(source.numbers(part, source.find(name)), nan=np.inf)
+                values = np.nan_to_num(part.numbers(), nan=np.inf)
                 parts.append(np.ascontiguousarray(values + 0.0).view(np.uint64) + np.uint64(1 << 23) >> np.uint64(24))
             else:
-                words, codes = source.words(part, source.find(name))
+                words, codes = part.words()
                 parts.append(pd.util.hash_array(pc.utf8_lower(words).to_numpy(zero_copy_only=False))[codes])
-        return keyed(key, np.concatenate(parts)[survey.ids])
+        return keyed(derive(name), np.concatenate(parts)[survey.ids])
+
+
+def _unusual(columns: Iterable[tuple[Hashes, Hashes]], originals: Ids, is_exact: Mask) -> Mask:
+    """Tell which matches are beyond chance, given each column's cells in all known rows and in the matching rows."""
+    log_probability, rare = np.zeros(len(originals)), np.zeros(len(originals))
+    for known, matching in columns:
+        tally = pd.Series(known).value_counts()
+        counts = np.where(known[originals] == matching, tally.reindex(matching).to_numpy(), len(known))
+        # A value that was seen once comes again only as often as the column's values recur at all.
+        recurring = (len(known) - (tally == 1).sum() + 1) / (len(known) + 1)
+        log_probability += np.log(np.where((counts == 1) & is_exact, recurring, counts) / len(known))
+        rare += counts <= max(_RARE * len(known), 1)
+    return copies.beyond_chance(log_probability, len(known)) & (is_exact | (rare >= _RARE_CELLS))
 
 
 def _number_cells(column: NumberColumn, scaled: NDArray, absent: NDArray | None) -> list[str]:
@@ -164,8 +166,7 @@ def _number_cells(column: NumberColumn, scaled: NDArray, absent: NDArray | None)
         np.interp(scaled, scaling.scores, scaling.knots) if scaling.knots else scaled * scaling.spread + scaling.center
     )
     if column.kind == "date":
-        epoch, hour = years(np.array([0.0, 3600.0]))
-        cells = ((raw - epoch) / (hour - epoch)).round().astype(int).astype("datetime64[h]").astype("M8[D]").astype(str)
+        cells = (seconds(raw) / 3600).round().astype(int).astype("M8[h]").astype("M8[D]").astype(str)
     else:
         rounded = raw.round(5 - int(np.log10(scaling.spread)))  # float32 leaves noise where the file has 0
         cells = np.array([f"{value + 0.0:.6g}" for value in rounded])

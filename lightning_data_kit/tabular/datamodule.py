@@ -2,12 +2,10 @@
 
 import dataclasses
 import functools
-import weakref
+import operator
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
@@ -18,25 +16,19 @@ from lightning_data_kit.engine.prediction_writer import Predicted, as_columns
 from lightning_data_kit.engine.sources import Part, Source
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.errors import ResumeError
-from lightning_data_kit.order.orders import Order, Span, probe
+from lightning_data_kit.order.orders import Order, probe
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.tables import TableData, cells
 from lightning_data_kit.storage.tables.options import ReadOptions
-from lightning_data_kit.tabular import assembler
+from lightning_data_kit.tabular import orders
+from lightning_data_kit.tabular.assembler import DiskAssembler, RowAssembler, TableAssembler, collated
 from lightning_data_kit.tabular.checks import TableInspector
 from lightning_data_kit.tabular.encoder import TabularEncoder
-from lightning_data_kit.tabular.fitting import Fitting, Settings, listed, task_for
-from lightning_data_kit.tabular.orders import DECK_SIZES, Deck, DiskOrder
-from lightning_data_kit.tabular.rows import Mapped, Rows, append
-from lightning_data_kit.tabular.shelf import key_of
+from lightning_data_kit.tabular.fitting import Fitting
+from lightning_data_kit.tabular.rows import Rows
+from lightning_data_kit.tabular.settings import Scale, Settings, Task, as_list
 from lightning_data_kit.tabular.source import TableSource
-from lightning_data_kit.tabular.targets import class_target
-
-LARGE_FROM = 1 << 28
-"""The number of cells from which a table is shuffled for the disk: 1 GiB of float32."""
-CELLS_IN_A_BLOCK = 1 << 16
-
-_IDS_AT_ONCE = 1 << 16
+from lightning_data_kit.tabular.targets import first_target
 
 T = TypeVar("T")
 
@@ -74,13 +66,13 @@ class TabularDataModule(DataModule):
         data: Any,
         target: str | list[str] | None = None,
         *,
-        task: Literal["classification", "regression"] | None = None,
+        task: Task | None = None,
         numeric: list[str] | None = None,
         categorical: list[str] | None = None,
         dates: list[str] | None = None,
         drop: list[str] | None = None,
         missing: list[str | float] | str | float | None = None,
-        scale: Literal["standard", "robust", "quantile"] | None = "standard",
+        scale: Scale = "standard",
         encode: Literal["codes", "one_hot"] = "codes",
         min_count: int | None = None,
         scale_target: bool = False,
@@ -93,29 +85,27 @@ class TabularDataModule(DataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)
-        self._missing = [(cells.cell_text(marker) or "").strip() for marker in listed(missing)]
+        self._missing = list(map(cells.trimmed_text, as_list(missing)))
         self._options = ReadOptions.of(encoding, column_names, read_options)
+        kinds = {"numeric": numeric, "categorical": categorical, "dates": dates}
+        named = {"target": target, "weight": weight, "drop": drop, **kinds}
         self._settings = Settings(
-            target,
-            task,
-            numeric,
-            categorical,
-            dates,
-            drop,
-            weight,
-            scale,
-            encode,
-            min_count,
-            scale_target,
-            classes,
-            label_map,
+            named={argument: [str(name).strip() for name in as_list(names)] for argument, names in named.items()},
+            stacked=not isinstance(target, str | int),
+            task=task,
+            scale=scale,
+            encode=encode,
+            min_count=min_count,
+            scale_target=scale_target,
+            classes=None if classes is None else list(classes),
+            label_map=dict(label_map or {}),
         )
-        self._derived: dict[str, tuple[object, Any]] = {}
+        self._derived: dict[str, tuple[tuple[object, ...], Any]] = {}
 
     @property
     def encoder(self) -> TabularEncoder:
         """What is fitted to the training rows, or a checkpoint's. It saves to a file and encodes for serving."""
-        return self._kept("encoder", self._learned, lambda: TabularEncoder.from_state(self._learned["encoder"]))
+        return self._kept("encoder", TabularEncoder.from_state, self._learned["encoder"])
 
     @property
     def num_numeric(self) -> int:
@@ -156,16 +146,16 @@ class TabularDataModule(DataModule):
         """Read a table. An override may return a DataFrame, or anything else that ``data`` can be."""
         options = self._options
         if options.column_names and data is self.predict:  # such a file may lack the target
-            targets = {str(name).strip().casefold() for name in listed(self._settings.target)}
+            targets = {name.casefold() for name in self._settings.targets}
             others = tuple(name for name in options.column_names if name.casefold() not in targets)
             if len(TableData(data, self.storage_options, options).first_row()) == len(others):
                 options = dataclasses.replace(options, column_names=others)
         table = TableData(data, self.storage_options, options)
-        return TableSource(table, self._missing, self.cache, functools.partial(_labels, self._settings))
+        return TableSource(table, self._missing, self.cache, functools.partial(first_target, self._settings))
 
     def collate(self, samples: list[Any]) -> Any:
         """Stack dicts of ``numeric``, ``categorical`` and ``target``. This runs only beside per-sample transforms."""
-        return assembler.collated(samples)
+        return collated(samples)
 
     def setup(self, stage: str | None = None) -> None:
         """Read and split the data that a stage needs and, unless a checkpoint may bring an encoder, fit one."""
@@ -181,22 +171,22 @@ class TabularDataModule(DataModule):
         return table if isinstance(table, TableSource) else TabularDataModule.read(self, table)
 
     def _learn(self) -> State:
-        source, ids = self._table("train")
-        splitters = [name for name in (self.split_column, self.group_by) if isinstance(name, str)]
-        state = source.remembered(
-            (self._settings, list(map(listed, vars(self._settings).values())), splitters, probe(ids)),
-            lambda: Fitting(source, _members(ids, len(source)), self._settings, splitters).encoder().state(),
-        )
-        rank_zero_info(
-            f"{source.origin}: {len(source):,} rows, {len(ids):,} for training\n{TabularEncoder.from_state(state)}"
-        )
+        source, ids = _table(self._part("train"))
+        split_columns = [name for name in (self.split_column, self.group_by) if isinstance(name, str)]
+
+        def fit() -> State:
+            return Fitting(source, orders.members(ids, len(source)), self._settings).encoder(split_columns).state()
+
+        state = source.store.kept_value((self._settings, split_columns, probe(ids)), fit)
+        summary = TabularEncoder.from_state(state)
+        rank_zero_info(f"{source.origin}: {len(source):,} rows, {len(ids):,} for training\n{summary}")
         return {"encoder": state}
 
     def _adopt(self, learned: State) -> None:
         if "encoder" not in learned:
             raise ResumeError("This checkpoint was not saved with a TabularDataModule.")
         saved = [target.name for target in TabularEncoder.from_state(learned["encoder"]).targets]
-        given = [str(name).strip() for name in listed(self._settings.target)]
+        given = self._settings.targets
         if given and [name.casefold() for name in given] != [name.casefold() for name in saved]:
             raise ResumeError(
                 f"The checkpoint was trained on the target {saved}, but it is now {given}. Use the saved target, or "
@@ -212,86 +202,39 @@ class TabularDataModule(DataModule):
         return as_columns(batch, output)
 
     def _assembler(self, recipe: Recipe) -> Assembler:
-        split = recipe.split if self._parts.is_separate(recipe.split) else "train"
         if recipe.training and self._parts.is_separate("val"):
             self._rows("val")  # a fault in it should not wait for the end of the first epoch
-        rows = self._rows(split)
+        source, rows = _table(recipe.part)[0], self._rows(recipe.split)
         if recipe.steps or self._overrides("collate", TabularDataModule):
-            return assembler.RowAssembler(recipe, rows)
-        on_disk = rows.mapped and _cells(recipe.part) >= LARGE_FROM
-        return (assembler.DiskAssembler if on_disk else assembler.TableAssembler)(recipe, rows)
+            return RowAssembler(recipe, rows)
+        return (DiskAssembler if source.store.on_disk and orders.is_large(source) else TableAssembler)(recipe, rows)
 
     def _training_order(self, part: Part, epoch: int, key: int, size: int) -> Order | Batches:
-        if self.sampler is None and not self.shuffle:
-            return self._in_file_order(part)
-        if self.sampler is None and self.shuffle != "global" and _cells(part) >= LARGE_FROM:
-            block = max(CELLS_IN_A_BLOCK * len(part.source) // _cells(part), 1)
-            return DiskOrder(self._in_file_order(part, scattered=True), block, key)
-        if self.sampler is None and len(part.ids) in DECK_SIZES:
-            return self._kept("deck", part.ids, lambda: Deck(part.ids)).shuffled(key)
+        source, ids = _table(part)
+        if self.sampler is None:
+            if not self.shuffle:
+                return orders.in_file_order(source, ids)
+            if self.shuffle != "global" and orders.is_large(source):
+                return orders.disk_order(source, ids, key)
+            if len(ids) in orders.SMALL_SIZES:
+                return self._kept("shuffle", orders.SmallShuffle, ids).shuffled(key)
         return super()._training_order(part, epoch, key, size)
 
     def _evaluation_order(self, part: Part, size: int, world_size: int) -> Order | Batches:
-        return self._in_file_order(part)
-
-    def _table(self, split: str) -> tuple[TableSource, Order]:
-        source, ids = self._part(split)
-        assert isinstance(source, TableSource)
-        return source, ids
-
-    def _kept(self, name: str, basis: object, build: Callable[[], T]) -> T:
-        """Return what was built under a name, unless the object that it follows from has been replaced."""
-        if name not in self._derived or self._derived[name][0] is not basis:
-            self._derived[name] = basis, build()
-        return self._derived[name][1]
+        return orders.in_file_order(*_table(part))
 
     def _rows(self, split: str) -> Rows:
         """Return the encoded rows of the whole source that a split was read from."""
-        source = self._table(split)[0]
-        by_encoder: weakref.WeakKeyDictionary[TableSource, Rows] = self._kept(
-            split, self.encoder, weakref.WeakKeyDictionary
-        )
-        if source not in by_encoder:
-            by_encoder[source] = self.encoder.rows(source, labelled=split != "predict")
-        return by_encoder[source]
+        name = split if self._parts.is_separate(split) else "train"
+        return self._kept(name, TabularEncoder.rows, self.encoder, self._part(split).source, split != "predict")
 
-    def _in_file_order(self, part: Part, scattered: bool = False) -> Order:
-        """Return a split's ids in rising order. Those of a very long table come from a permutation, and are not."""
-        source, ids = part
-        if isinstance(ids, np.ndarray | Span):
-            return ids
-        assert isinstance(source, TableSource)
-        if source.store.key is None:
-            return np.flatnonzero(_members(ids, len(source)))
-
-        def fill(folder: Path) -> None:
-            members = _members(ids, len(source))
-            for start in range(0, len(source), _IDS_AT_ONCE):
-                append(folder / "ids", np.flatnonzero(members[start : start + _IDS_AT_ONCE]) + start)
-
-        folder = source.shelf.get(key_of("ids", len(source), probe(ids)), fill)
-        return Mapped(folder / "ids", (len(ids),), np.dtype(np.int64), scattered)
+    def _kept(self, name: str, build: Callable[..., T], *arguments: object) -> T:
+        """Return ``build(*arguments)``, which is kept under a name until an argument is another object."""
+        if name not in self._derived or any(map(operator.is_not, self._derived[name][0], arguments)):
+            self._derived.pop(name, None)  # so that memory need not hold both
+            self._derived[name] = arguments, build(*arguments)
+        return cast(T, self._derived[name][1])
 
 
-def _cells(part: Part) -> int:
-    assert isinstance(part.source, TableSource)
-    return len(part.source) * len(part.source.column_names)
-
-
-def _members(ids: Order, length: int) -> NDArray[np.bool_]:
-    """Tell for each row whether it is one of these."""
-    members = np.zeros(length, bool)
-    for start in range(0, len(ids), _IDS_AT_ONCE):
-        members[ids.take(np.arange(start, min(start + _IDS_AT_ONCE, len(ids))))] = True
-    return members
-
-
-def _labels(settings: Settings, source: TableSource) -> Any:
-    """Return each row's class, or its value as a float, so that it counts by decile. The first target decides."""
-    if not (names := listed(settings.target)):
-        return None
-    name = source.find(names[0])
-    if task_for(source, settings) == "regression":
-        return np.concatenate([source.numbers(part, name) for part in source.parts])
-    target = class_target(source, name, settings.classes, settings.label_map or {})
-    return np.concatenate([target.values(source, part, name) for part in source.parts])
+def _table(part: Part) -> tuple[TableSource, Order]:
+    return cast(TableSource, part.source), part.ids

@@ -1,10 +1,11 @@
 """The fitted encoder: from a table's columns to a model's inputs, and from its outputs back to the file's terms."""
 
 import dataclasses
+import itertools
 import json
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -17,14 +18,19 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.batch import TabularBatch
-from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Reader, Scaling
-from lightning_data_kit.tabular.rows import Layout, Rows
+from lightning_data_kit.tabular.columns import Column, ColumnPart
+from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Scaling
+from lightning_data_kit.tabular.rows import Rows
+from lightning_data_kit.tabular.settings import Task
 from lightning_data_kit.tabular.source import TableSource
-from lightning_data_kit.tabular.store import for_columns
-from lightning_data_kit.tabular.targets import ClassTarget, Task, ValueTarget, some_of, weight_reader
+from lightning_data_kit.tabular.store import Shapes, for_columns
+from lightning_data_kit.tabular.targets import ClassTarget, ValueTarget, some_of, weights
 
 FORMAT = "lightning_data_kit.TabularEncoder"
 VERSION = 1
+
+_Job = tuple[str, list[int], Iterator[Iterable[NDArray]]]
+"""An array of the batch, some places in its rows, and for each part of the table the values for each place."""
 
 
 @dataclass(repr=False)
@@ -109,10 +115,10 @@ class TabularEncoder:
             predictions = predictions.double() if predictions.is_floating_point() else predictions
         values = np.asarray(predictions)
         if not self.stacked:
-            return _decoded(self.targets[0], values)
+            return self.targets[0].decode(values, padded=False)
         if values.ndim < 2 or values.shape[1] != len(self.targets):
             raise DataError(f"decode needs {len(self.targets)} targets on the second axis, but got {values.shape}.")
-        columns = [_decoded(target, values[:, place], padded=True) for place, target in enumerate(self.targets)]
+        columns = [target.decode(values[:, place], padded=True) for place, target in enumerate(self.targets)]
         alike = len({column.dtype.kind for column in columns}) == 1
         return np.stack([column if alike else column.astype(object) for column in columns], axis=1)
 
@@ -172,18 +178,19 @@ class TabularEncoder:
         )
         return "\n".join(lines)
 
-    def rows(self, source: TableSource, *, labelled: bool) -> Rows:
+    def rows(self, source: TableSource, labelled: bool) -> Rows:
         """Encode a whole source, once for all the ranks of a machine if it is large."""
-        layout: Layout = {
-            "numeric": ((len(self._number_features),), np.dtype(np.float32)),
-            "categorical": ((len(self.categories),), np.min_scalar_type(-max(self._sizes, default=1))),
+        shapes: Shapes = {
+            "numeric": ((len(source), len(self._number_features)), np.dtype(np.float32)),
+            "categorical": ((len(source), len(self.categories)), np.min_scalar_type(-max(self._sizes, default=1))),
         }
         if labelled and self.targets:
             kind = np.dtype(np.float32 if self.task == "regression" else np.int32)
-            layout["target"] = ((len(self.targets),) if self.stacked else (), kind)
+            shapes["target"] = ((len(source), len(self.targets)) if self.stacked else (len(source),), kind)
         if labelled and self.weight:
-            layout["weight"] = ((), np.dtype(np.float32))
-        return Rows.of(source, layout, self._parts(source, layout), self.state, self._sizes if self.one_hot else None)
+            shapes["weight"] = ((len(source),), np.dtype(np.float32))
+        arrays = source.store.kept_arrays(self.state, shapes, self._encoded_parts(source, shapes))
+        return Rows(arrays, self._sizes if self.one_hot else None)
 
     @property
     def _number_features(self) -> list[tuple[str, str]]:
@@ -195,29 +202,39 @@ class TabularEncoder:
     def _sizes(self) -> list[int]:
         return [len(column.values) + 1 for column in self.categories]
 
-    def _parts(self, source: TableSource, layout: Layout) -> Iterator[dict[str, NDArray]]:
-        """Yield each part's arrays, with the rows on the last axis."""
-        source = source.with_missing(self.missing)
-        places = {name: place for place, name in enumerate(self._number_features)}
-        work: list[tuple[str, list[int], Reader]] = []  # an array, some places in it, and what fills them
-        for number in self.numbers:
-            work.append(("numeric", [places[number.name, suffix] for suffix in number.suffixes], number.reader(source)))
-        work += [("categorical", [place], column.reader(source)) for place, column in enumerate(self.categories)]
-        if "target" in layout:
-            work += [("target", [place], target.reader(source)) for place, target in enumerate(self.targets)]
-        if self.weight and "weight" in layout:
-            work.append(("weight", [0], weight_reader(source, self.weight)))
+    def _encoded_parts(self, source: TableSource, shapes: Shapes) -> Iterator[dict[str, NDArray]]:
+        def fill(job: _Job) -> None:
+            name, places, parts = job
+            for place, values in zip(places, next(parts), strict=True):
+                np.atleast_2d(arrays[name].T)[place] = values
 
-        def fill(task: tuple[str, list[int], Reader]) -> None:
-            name, where, read = task
-            for place, values in zip(where, read(part), strict=True):
-                np.atleast_2d(arrays[name])[place] = values
-
-        for part in source.parts:
-            length = int(source.edges[part + 1] - source.edges[part])
-            arrays = {name: np.empty((*shape, length), kind) for name, (shape, kind) in layout.items()}
-            for_columns(fill, work, length)
+        jobs = list(self._jobs(source, labelled="target" in shapes or "weight" in shapes))
+        for start, stop in itertools.pairwise(source.store.edges):
+            arrays = {name: np.empty((stop - start, *shape[1:]), kind, "F") for name, (shape, kind) in shapes.items()}
+            for_columns(fill, jobs, stop - start)
             yield arrays
+
+    def _jobs(self, source: TableSource, labelled: bool) -> Iterator[_Job]:
+        def column(name: str, advice: str = "") -> Column:
+            try:
+                return source.column(name, self.missing)
+            except DataError as error:
+                raise DataError(f"{error}{advice}") from None
+
+        places = {feature: place for place, feature in enumerate(self._number_features)}
+        for number in self.numbers:
+            yield "numeric", [places[number.name, it] for it in number.suffixes], number.encode(column(number.name))
+        for place, category in enumerate(self.categories):
+            yield "categorical", [place], category.encode(column(category.name))
+        for place, target in enumerate(self.targets if labelled else []):
+            parts = column(target.name, " Data without a target goes in predict=.")
+            yield "target", [place], _one_feature(target.encode, parts)
+        if labelled and self.weight:
+            yield "weight", [0], _one_feature(weights, column(self.weight))
+
+
+def _one_feature(encode: Callable[[ColumnPart], NDArray], column: Column) -> Iterator[list[NDArray]]:
+    return ([encode(part)] for part in column)
 
 
 def _plain(value: Any) -> Any:
@@ -226,12 +243,3 @@ def _plain(value: Any) -> Any:
         return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
     nested = isinstance(value, list) and value and dataclasses.is_dataclass(value[0])
     return list(map(_plain, value)) if nested else value
-
-
-def _decoded(target: ClassTarget | ValueTarget, values: NDArray, padded: bool = False) -> NDArray:
-    if isinstance(target, ClassTarget) and values.ndim == 2:
-        count = len(target.classes)
-        if values.shape[1] < count or (values.shape[1] > count and not padded):
-            raise DataError(f"decode got {values.shape[1]} scores a row for the {count} classes of {target.name!r}.")
-        values = values[:, :count].argmax(axis=1)
-    return target.decode(values)

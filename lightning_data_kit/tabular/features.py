@@ -2,25 +2,23 @@
 
 import functools
 import statistics
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lightning_data_kit.tabular.source import Floats, TableSource
+from lightning_data_kit.tabular.columns import Column, Floats
+from lightning_data_kit.tabular.settings import Scale
 
-Scale = Literal["standard", "robust", "quantile"] | None
-Reader = Callable[[int], Iterable[NDArray]]
-"""Makes a column's features, one array for each, for a part of a source."""
+DAY = 86_400
 
 _LARGEST = float(np.finfo(np.float32).max)
 _QUANTILES = 256
-_DAY = 86_400
-_YEAR = 365.2425 * _DAY
+_YEAR = 365.2425 * DAY
 
 
 class Moments:
@@ -119,13 +117,11 @@ class NumberColumn:
             *(f":{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")),
         ]
 
-    def reader(self, source: TableSource) -> Reader:
-        """Return what makes this column's features for a source."""
-        name = source.find(self.name)
-        if self.kind != "date":
-            return lambda part: self._features(source.numbers(part, name))
-        dayfirst = source.dayfirst(name, self.dayfirst)
-        return lambda part: self._features(source.seconds(part, name, dayfirst))
+    def encode(self, column: Column) -> Iterator[Iterable[NDArray]]:
+        """Yield each part's features, an array for each suffix."""
+        dayfirst = column.dayfirst(self.dayfirst) if self.kind == "date" else None
+        for part in column:
+            yield self._features(part.seconds(dayfirst) if self.kind == "date" else part.numbers())
 
     def _features(self, raw: Floats) -> Iterator[NDArray]:
         yield self.scaling.apply(years(raw) if self.kind == "date" else raw)
@@ -147,20 +143,16 @@ class CategoryColumn:
     name: str
     values: list[str]
 
-    def reader(self, source: TableSource) -> Reader:
-        """Return what makes this column's codes for a source."""
-        name = source.find(self.name)
-
-        def codes(part: int) -> Iterator[NDArray]:
-            words, rows = source.words(part, name, spelled=True)
+    def encode(self, column: Column) -> Iterator[Iterable[NDArray]]:
+        """Yield each part's codes, as its one feature."""
+        for part in column:
+            words, rows = part.words(as_written=True)
             places = pc.index_in(words, self._values)
             if places[:-1].null_count and self.ignores_case:
                 places = pc.coalesce(places, pc.index_in(pc.utf8_lower(words), self._lower))
-            if places[:-1].null_count and name in source.store.typed and _distinct(self._unpadded):
+            if places[:-1].null_count and column.name in column.store.typed and _distinct(self._unpadded):
                 places = pc.coalesce(places, pc.index_in(words, self._unpadded))
-            yield (np.asarray(places.fill_null(-1)) + 1).take(rows)
-
-        return codes
+            yield [(np.asarray(places.fill_null(-1)) + 1).take(rows)]
 
     @functools.cached_property
     def ignores_case(self) -> bool:
@@ -189,11 +181,16 @@ def years(seconds: Floats) -> Floats:
     return 1970 + seconds / _YEAR
 
 
+def seconds(years: Floats) -> Floats:
+    """Undo `years`."""
+    return (years - 1970) * _YEAR
+
+
 def _phase(seconds: Floats, cycle: str) -> Floats:
     """Return how far through its year, month, week or day each moment is, from 0 to 1."""
-    days = np.floor(seconds / _DAY)
+    days = np.floor(seconds / DAY)
     if cycle == "day":
-        return seconds / _DAY - days
+        return seconds / DAY - days
     if cycle == "week":
         return (days + 3) % 7 / 7  # from Monday
     day = days.astype(np.int64).astype("datetime64[D]")

@@ -6,11 +6,10 @@ from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from lightning_data_kit.storage.tables import cells, dates
 from lightning_data_kit.storage.tables.layout import UNNAMED
-from lightning_data_kit.tabular.source import TableSource
+from lightning_data_kit.tabular.columns import Column, ColumnPart, Mask
 
 Kind = Literal["numeric", "boolean", "date", "categorical", "nested", "empty"]
 
@@ -24,35 +23,30 @@ _ID = re.compile(rf".*id|id .+|.*identifier|(.+ )?(idx|key|pk|no|nr)|index|row( 
 _NO_ID = re.compile(r".*(paid|acid|humid|valid|liquid|solid|fluid|lipid|grid|covid|hybrid|\b(bid|mid|aid|kid))")
 
 
-def kind_of(source: TableSource, name: str) -> Kind:
-    """Infer a column's kind from all its rows.
+def kind_of(column: Column, training: Mask | None = None) -> Kind:
+    """Infer a column's kind. Like the decimal mark, it is part of how the file is written, so every row counts.
 
-    A column that is numbers but for a few stray cells is numeric, so that reading it fails at those cells.
+    A column that is numbers but for a few stray cells is numeric, so that reading it fails at those cells. So is one
+    whose words all lie outside ``training``: held-out rows do not turn a number into a category.
     """
-    if name in source.store.declared:
+    if column.name in column.store.declared:
         return "categorical"
-    rows: Counter[str] = Counter()
-    words: set[str] = set()
-    numbers: set[Any] = set()
-    for part in source.parts:
-        column = source.array(part, name)
-        if pa.types.is_nested(column.type) or "binary" in str(column.type):
+    tally = _Tally()
+    for part in column:
+        kind = part.array.type
+        if pa.types.is_nested(kind) or "binary" in str(kind):
             return "nested"
-        if dates.is_date(column.type):
+        if dates.is_date(kind):
             return "date"
-        if pa.types.is_boolean(column.type):
-            rows["boolean"] += len(column) - column.null_count
-        elif pa.types.is_dictionary(column.type):
-            if cells.has_padded_integer(column.dictionary):
-                return "categorical"
-            _tally(source, part, name, rows, words, numbers)
-        elif not _holds_numbers(column.type):  # times of day, intervals, UUIDs
+        if part.is_text and not cells.has_padded_integer(part.array.dictionary):
+            tally.add_text(part, training)
+        elif pa.types.is_boolean(kind):
+            tally.rows["boolean"] += len(part.array) - part.array.null_count
+        elif _holds_numbers(kind):
+            tally.add_numbers(part.array)
+        else:  # codes like 007, times of day, intervals, UUIDs
             return "categorical"
-        else:
-            rows["number"] += len(column) - column.null_count
-            if len(numbers) <= _MANY_NUMBERS:
-                numbers.update(column[:_LOOKED_AT].drop_null().to_pylist())
-    return _verdict(rows, words, len(numbers))
+    return tally.kind()
 
 
 def is_named_like_id(name: str) -> bool:
@@ -67,38 +61,50 @@ def _holds_numbers(kind: pa.DataType) -> bool:
     return any(test(kind) for test in tests)
 
 
-def _tally(source: TableSource, part: int, name: str, rows: Counter[str], words: set[str], numbers: set[Any]) -> None:
-    """Count a part's rows by what they look like. Note some of its words and numbers."""
-    distinct, codes = source.words(part, name)
-    counts = np.bincount(codes, minlength=len(distinct))
-    text = cells.without(cells.as_text(distinct), (), gap_words=True)
-    looked_at = np.linspace(0, len(text) - 1, min(len(text), _LOOKED_AT)).astype(int)
-    text, weight = text.take(looked_at), counts[looked_at] * (counts.sum() / max(counts[looked_at].sum(), 1))
-    left: NDArray[np.bool_] = np.asarray(text.is_valid())
-    for look, found in (
-        ("number", cells.looks_numeric(text) | cells.matching(text, r"^[+-]?(?i:inf|infinity)$")),
-        ("boolean", cells.matching(text, "^(True|False)$")),
-        ("date", dates.looks_like_date(text)),
-        ("word", left),
-    ):
-        found, left = found & left, left & ~found
-        rows[look] += round(weight[found].sum())
-        if look in ("number", "word") and len(kept := numbers if look == "number" else words) < _LOOKED_AT:
-            kept.update(text.filter(found).to_pylist())
+class _Tally:
+    """A column's filled rows by what they look like, and some of its distinct words and numbers."""
 
+    def __init__(self) -> None:
+        self.rows: Counter[str] = Counter()
+        self._words: set[str] = set()
+        self._numbers: set[Any] = set()
+        self._trains_on_text = False
 
-def _verdict(rows: Counter[str], words: set[str], distinct_numbers: int) -> Kind:
-    filled = rows.total()
-    if not filled:
-        return "empty"
-    if rows["boolean"] == filled:
-        return "boolean"
-    if rows["date"] >= _DATE_SHARE * filled:
-        return "date"
-    strays = filled - rows["number"]
-    if strays <= max(_STRAY_SHARE * filled, rows["number"] > 1):
-        return "numeric"
-    text = pa.array(words, pa.string())
-    markers = len(words) <= _FEW_WORDS and (distinct_numbers > _MANY_NUMBERS or not cells.matching(text, r"\w").any())
-    with_units = len(words) + distinct_numbers > 2 * _MANY_NUMBERS and cells.matching(text, _DECORATED).all()
-    return "numeric" if words and ((rows["number"] and markers) or with_units) else "categorical"
+    def add_numbers(self, array: pa.Array) -> None:
+        self.rows["number"] += len(array) - array.null_count
+        if len(self._numbers) <= _MANY_NUMBERS:
+            self._numbers.update(array[:_LOOKED_AT].drop_null().to_pylist())
+
+    def add_text(self, part: ColumnPart, training: Mask | None) -> None:
+        distinct, codes = part.words()
+        counts = np.bincount(codes, minlength=len(distinct))
+        trained = counts if training is None else np.bincount(codes[training[part.rows]], minlength=len(distinct))
+        looked_at = np.linspace(0, len(distinct) - 1, min(len(distinct), _LOOKED_AT)).astype(int)
+        text = cells.without_gap_words(cells.as_text(distinct.take(looked_at)))
+        weight = counts[looked_at] * (counts.sum() / max(counts[looked_at].sum(), 1))
+        number = cells.looks_numeric(text) | cells.matching(text, cells.INFINITY)
+        boolean = cells.matching(text, "^(True|False)$")
+        date = dates.looks_like_date(text) & ~number
+        word = np.asarray(text.is_valid()) & ~(number | boolean | date)
+        for look, found in {"number": number, "boolean": boolean, "date": date, "word": word}.items():
+            self.rows[look] += round(weight[found].sum())
+        for kept, found in ((self._numbers, number), (self._words, word)):
+            if len(kept) < _LOOKED_AT:
+                kept.update(text.filter(found).to_pylist())
+        self._trains_on_text |= bool(trained[looked_at][boolean | date | word].any())
+
+    def kind(self) -> Kind:
+        filled, numbers = self.rows.total(), self.rows["number"]
+        if not filled:
+            return "empty"
+        if self.rows["boolean"] == filled:
+            return "boolean"
+        if self.rows["date"] >= _DATE_SHARE * filled:
+            return "date"
+        few_strays = filled - numbers <= max(_STRAY_SHARE * filled, numbers > 1)
+        if few_strays or (numbers > _MANY_NUMBERS and not self._trains_on_text):
+            return "numeric"
+        words, distinct = pa.array(self._words, pa.string()), len(self._numbers)
+        markers = len(words) <= _FEW_WORDS and (distinct > _MANY_NUMBERS or not cells.matching(words, r"\w").any())
+        with_units = len(words) + distinct > 2 * _MANY_NUMBERS and cells.matching(words, _DECORATED).all()
+        return "numeric" if len(words) and ((numbers and markers) or with_units) else "categorical"

@@ -6,30 +6,71 @@ from collections.abc import Iterator
 import numpy as np
 
 from lightning_data_kit.order.hashing import derive
-from lightning_data_kit.order.orders import Ids, Order, listed, permutation
+from lightning_data_kit.order.orders import Ids, Order, Span, listed, permutation, probe
+from lightning_data_kit.tabular.columns import Mask
+from lightning_data_kit.tabular.mapped import MappedArray
+from lightning_data_kit.tabular.source import TableSource
 
+SMALL_SIZES = range(1 << 9, 1 << 18)
+LARGE_FROM = 1 << 28
+"""The number of cells from which a table is shuffled for the disk: 1 GiB of float32."""
+CELLS_IN_A_BLOCK = 1 << 16
 BLOCKS_IN_A_WINDOW = 1024
-DECK_SIZES = range(1 << 9, 1 << 18)
+
+_IDS_AT_ONCE = 1 << 16
 
 
-class Deck:
+def is_large(source: TableSource) -> bool:
+    """Tell, from its shape alone, whether a table is shuffled for the disk."""
+    return len(source) * len(source.store.names) >= LARGE_FROM
+
+
+def members(ids: Order, length: int) -> Mask:
+    """Tell for each row whether it is one of these."""
+    found = np.zeros(length, bool)
+    for start in range(0, len(ids), _IDS_AT_ONCE):
+        found[ids.take(np.arange(start, min(start + _IDS_AT_ONCE, len(ids))))] = True
+    return found
+
+
+def in_file_order(source: TableSource, ids: Order) -> Order:
+    """Return a split's ids in rising order. Those of a very long table come from a permutation, and are not."""
+
+    def pieces() -> Iterator[dict[str, Ids]]:
+        found = members(ids, len(source))
+        for start, stop in itertools.pairwise(source.store.edges):
+            yield {"ids": np.flatnonzero(found[start:stop]) + start}
+
+    if isinstance(ids, np.ndarray | Span):
+        return ids
+    return source.store.kept_arrays(lambda: probe(ids), {"ids": ((len(ids),), np.dtype(np.int64))}, pieces())["ids"]
+
+
+def disk_order(source: TableSource, ids: Order, key: int) -> "DiskOrder":
+    """Return an epoch's order for a large table."""
+    if isinstance(ids := in_file_order(source, ids), MappedArray):
+        ids = ids.opened(scattered=True)
+    return DiskOrder(ids, max(CELLS_IN_A_BLOCK // len(source.store.names), 1), key)
+
+
+class SmallShuffle:
     """Shuffles a small split several times faster than `shuffled`, which would take longer than copying its rows.
 
-    One fixed permutation is applied three times, each time after cutting the deck at a place that the key decides.
+    One fixed permutation is applied three times, each time rotated by an amount that the key decides.
     """
 
     def __init__(self, ids: Order) -> None:
         self._length = len(ids)
-        self._riffle = np.tile(listed(permutation(len(ids), derive("deck"))), 2)
-        self._dealt = ids.take(self._riffle)
+        self._fixed = np.tile(listed(permutation(len(ids), derive("deck"))), 2)
+        self._fixed_ids = ids.take(self._fixed)
 
     def shuffled(self, key: int) -> Ids:
         """Return the ids in a random order that depends on the key alone."""
         key, cut = divmod(key, self._length)
-        order = self._riffle[cut : cut + self._length]
-        for riffle in (self._riffle, self._dealt):
+        order = self._fixed[cut : cut + self._length]
+        for table in (self._fixed, self._fixed_ids):
             key, cut = divmod(key, self._length)
-            order = riffle[cut:].take(order, mode="clip")
+            order = table[cut:].take(order, mode="clip")
         return order
 
 
@@ -77,7 +118,7 @@ class DiskOrder:
         return int(self._edges[np.searchsorted(self._edges, position, "right") - 1])
 
     def stretches(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Yield the stretches of `ids` in the blocks that are dealt from one position to another."""
+        """Yield the stretches of `ids` in the blocks that are read from one position to another."""
         for block in self._blocks[-(-start // self._block) : -(-stop // self._block)].tolist():
             first, last = block * self._block + self._shift, min((block + 1) * self._block, len(self)) + self._shift
             for begin, end in itertools.pairwise(sorted({first, min(max(first, len(self)), last), last})):

@@ -1,9 +1,9 @@
-"""A table parsed once into compact parts, in memory or on a shelf, from which one column can be read at a time."""
+"""A table parsed once into compact parts, in memory or in the cache, from which one column is read at a time."""
 
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from lightning_data_kit.storage.tables import Table, TableData, cells
 from lightning_data_kit.storage.tables.table import Run
-from lightning_data_kit.tabular.shelf import Shelf, key_of
+from lightning_data_kit.tabular.cache import TableCache
+from lightning_data_kit.tabular.mapped import MappedArray, append
 
 CELLS_IN_A_PART = 1 << 22
 PARTS_IN_MEMORY = 4
@@ -23,6 +25,7 @@ _THREADED_FROM = 1 << 13  # rows
 _MOST_THREADS = 8
 
 T = TypeVar("T")
+Shapes = dict[str, tuple[tuple[int, ...], np.dtype]]
 
 
 def for_columns(work: Callable[[Any], T], columns: Iterable[Any], rows: int) -> list[T]:
@@ -30,74 +33,108 @@ def for_columns(work: Callable[[Any], T], columns: Iterable[Any], rows: int) -> 
     if rows < _THREADED_FROM:
         return list(map(work, columns))
     with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as pool:
-        try:
-            return list(pool.map(work, columns))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return list(pool.map(work, columns))
 
 
 class Store:
-    """A table's cells. Text that is all numbers is held as numbers, and other text as a dictionary.
+    """A table's cells, and what is made from them. Text that is all numbers is held as numbers, other text as codes.
 
     Args:
         missing: Markers that do not keep a column from being held as numbers.
-        as_text: Hold this column alone, and as text.
+        only: Hold this column alone, and as text.
 
     Attributes:
-        names: The columns.
-        runs: Where each part's rows came from.
-        rounded: The columns that are held as numbers whose spelling is lost, as that of 1.10 is.
+        names: The columns, in order.
+        edges: The row at which each part begins, and the number of rows.
         declared: The columns whose own type says that they are categories.
         typed: The columns that did not come as text.
-        key: Names the table on the shelf, or is ``None`` if it is in memory.
     """
 
-    def __init__(self, data: TableData, shelf: Shelf, missing: Sequence[str], as_text: str | None = None) -> None:
-        self.names: list[str] = []
-        self.runs: list[list[Run]] = []
-        self.rounded: set[str] = set()
+    def __init__(self, data: TableData, cache: TableCache, missing: Sequence[str], only: str | None = None) -> None:
+        self.data, self._cache, self._missing, self._only = data, cache, missing, only
+        self._key = ([(file.location.url, *file.entry) for file in data.files], data.options, missing, only)
         self.declared: set[str] = set()
         self.typed: set[str] = set()
-        self.key: str | None = None
-        self._parts: list[dict[str, Any]] = []  # arrays, or their spans in the file
-        files = [(file.location.url, *file.entry) for file in data.files]
-        key = key_of(files, data.options, missing, as_text)
-        parts = self._compact_parts(data, missing, as_text)
-        if not (files and shelf.has(key)):
-            self._parts = list(itertools.islice(parts, PARTS_IN_MEMORY + 1 if files else None))
-            if not files or len(self._parts) <= PARTS_IN_MEMORY:
-                return
-        self.key, self._folder = key, shelf.get(key, lambda folder: self._write(folder, parts, data))
-        index = json.loads((self._folder / "index.json").read_text())
-        self.names, self._parts = index["names"], index["parts"]
-        self.rounded, self.declared, self.typed = map(set, index["marked"])
-        self.runs = [[Run(data.files[file], *rest) for file, *rest in runs] for runs in index["runs"]]
+        self._rounded: set[str] = set()  # held as floats, which have lost the spelling of 1.10
+        self._texts: dict[str, Store] = {}  # those of them that have been read again
+        self._runs: list[list[Run]] = []  # where each part's rows came from
+        self._parts: list[dict[str, Any]] = []  # each part's arrays, or their spans in the cached file
+        self._folder: Path | None = None
+        parts, cached = self._compacted_parts(), bool(data.files) and cache.has(self._key)
+        if not cached:
+            self._parts = list(itertools.islice(parts, PARTS_IN_MEMORY + 1 if data.files else None))
+        if cached or (data.files and len(self._parts) > PARTS_IN_MEMORY):
+            self._open(cache.get(self._key, lambda folder: self._write(folder, parts)))
+        self.names = dict.fromkeys(itertools.chain.from_iterable(self._parts))
+        self.edges = [0, *itertools.accumulate(sum(run.length for run in runs) for runs in self._runs)]
 
-    def cells(self, part: int, name: str) -> Table:
+    @property
+    def on_disk(self) -> bool:
+        """Whether the table is in the cache, and not in memory."""
+        return self._folder is not None
+
+    def table(self, part: int, name: str) -> Table:
         """Return one column of one part."""
-        held = self._parts[part].get(name)
-        if held is None:
-            held = pa.nulls(sum(run.length for run in self.runs[part]))
-        elif self.key:
+        column = self._parts[part].get(name)
+        if column is None:
+            column = pa.nulls(self.edges[part + 1] - self.edges[part])
+        elif self._folder:
             with pa.OSFile(os.fspath(self._folder / "cells")) as file:
-                held = pa.ipc.open_stream(file.read_at(held[1], held[0])).read_next_batch().column(0)
-        return Table(pa.table([held], [name]), self.runs[part])
+                column = pa.ipc.open_stream(file.read_at(column[1], column[0])).read_next_batch().column(0)
+        return Table(pa.table([column], [name]), self._runs[part])
 
-    def _compact_parts(self, data: TableData, missing: Sequence[str], as_text: str | None) -> Iterator[dict[str, Any]]:
-        parts = data.parts(CELLS_IN_A_PART)
-        for table in _read_ahead(parts) if data.files else parts:
-            names = [name for name in table.names if as_text in (None, name)]
-            self.names = list(dict.fromkeys(self.names + names))
-            self.runs.append(table.runs)
-            yield dict(zip(names, self._compact(table, names, missing, bool(as_text)), strict=True))
+    def as_written(self, name: str) -> "Store":
+        """Return a store that has a column as it is spelled in the data, which may take reading that again."""
+        if name in self._rounded and name not in self._texts:
+            self._texts[name] = Store(self.data, self._cache, (), only=name)
+        return self._texts.get(name, self)
 
-    def _compact(self, table: Table, names: list[str], missing: Sequence[str], as_text: bool) -> list[pa.Array]:
+    def kept_value(self, key: object, build: Callable[[], Any]) -> Any:
+        """Return a plain value that takes a pass over the table. For a table in the cache it is built once."""
+
+        def fill(folder: Path) -> None:
+            (folder / "value.json").write_text(json.dumps(build()))
+
+        if self._folder is None:
+            return build()
+        return json.loads((self._cache.get((self._key, key), fill) / "value.json").read_text())
+
+    def kept_arrays(
+        self, key: Callable[[], object], shapes: Shapes, pieces: Iterable[Mapping[str, NDArray]]
+    ) -> Mapping[str, NDArray | MappedArray]:
+        """Join arrays from pieces of their rows. For a table in the cache they are built once, and mapped."""
+
+        def fill(folder: Path) -> None:
+            for piece in pieces:
+                for name, rows in piece.items():
+                    append(folder / name, rows)
+
+        if self._folder:
+            folder = self._cache.get((self._key, key(), shapes), fill)
+            return {name: MappedArray(folder / name, *shape) for name, shape in shapes.items()}
+        arrays, start = {name: np.empty(*shape) for name, shape in shapes.items()}, 0
+        for piece in pieces:
+            for name, rows in piece.items():
+                arrays[name][start : start + len(rows)] = rows
+            start += len(rows)
+        return arrays
+
+    def _compacted_parts(self) -> Iterator[dict[str, pa.Array]]:
+        with ThreadPoolExecutor(1) as pool:  # which reads the next part meanwhile
+            tables = self.data.parts(CELLS_IN_A_PART)
+            table = next(tables, None)
+            while table is not None:
+                coming = pool.submit(next, tables, None)
+                self._runs.append(table.runs)
+                yield self._compacted(table)
+                table = coming.result()
+
+    def _compacted(self, table: Table) -> dict[str, pa.Array]:
         marks = {run.decimal for run in table.runs}
-        decimal = None if as_text else marks.pop() if len(marks) == 1 else "." if marks == {".", "point"} else None
+        decimal = marks.pop() if len(marks) == 1 else "." if marks == {".", "point"} else None
 
         def compact(name: str) -> pa.Array:
-            whole = table.column(name)
-            column = whole.chunk(0) if whole.num_chunks == 1 else whole.combine_chunks()
+            column = cells.contiguous(table.column(name))
             if pa.types.is_dictionary(column.type):
                 self.declared.add(name)
             elif not cells.is_text(column.type):
@@ -106,38 +143,34 @@ class Store:
             text = cells.as_text(column)
             if text.null_count == len(text):
                 return pa.nulls(len(text))
-            if decimal and name not in self.declared and (found := _numbers(text, decimal, missing)) is not None:
-                if pa.types.is_floating(found.type):
-                    self.rounded.add(name)
-                return found
+            may_be_numbers = not self._only and name not in self.declared
+            if may_be_numbers and decimal and (numbers := _numbers(text, decimal, self._missing)) is not None:
+                if pa.types.is_floating(numbers.type):
+                    self._rounded.add(name)
+                return numbers
             coded = text.dictionary_encode()
             return pa.DictionaryArray.from_arrays(_narrow(coded.indices), coded.dictionary, safe=False)
 
-        return for_columns(compact, names, len(table))
+        names = [name for name in table.names if self._only in (None, name)]
+        return dict(zip(names, for_columns(compact, names, len(table)), strict=True))
 
-    def _write(self, folder: Path, rest: Iterator[dict[str, Any]], data: TableData) -> None:
-        spans = []
-        first = (self._parts.pop(0) for _ in range(len(self._parts)))
+    def _write(self, folder: Path, rest: Iterator[dict[str, pa.Array]]) -> None:
+        first = (self._parts.pop(0) for _ in range(len(self._parts)))  # so that each is freed once it is written
         with pa.OSFile(os.fspath(folder / "cells"), "wb") as file:
-            for part in itertools.chain(first, rest):
-                spans.append({name: _append(file, column) for name, column in part.items()})
-        numbers = {id(file): number for number, file in enumerate(data.files)}
-        runs = [[(numbers[id(run.origin)], *run[1:]) for run in runs] for runs in self.runs]
-        marked = [sorted(names) for names in (self.rounded, self.declared, self.typed)]
-        index = {"names": self.names, "marked": marked, "runs": runs, "parts": spans}
-        (folder / "index.json").write_text(json.dumps(index))
+            spans = [{name: _written(file, part[name]) for name in part} for part in itertools.chain(first, rest)]
+        numbers = {id(file): number for number, file in enumerate(self.data.files)}
+        runs = [[(numbers[id(run.origin)], *run[1:]) for run in runs] for runs in self._runs]
+        marked = [sorted(names) for names in (self._rounded, self.declared, self.typed)]
+        (folder / "index.json").write_text(json.dumps({"marked": marked, "runs": runs, "parts": spans}))
+
+    def _open(self, folder: Path) -> None:
+        index = json.loads((folder / "index.json").read_text())
+        self._folder, self._parts = folder, index["parts"]
+        self._rounded, self.declared, self.typed = map(set, index["marked"])
+        self._runs = [[Run(self.data.files[file], *rest) for file, *rest in runs] for runs in index["runs"]]
 
 
-def _read_ahead(tables: Iterator[Table]) -> Iterator[Table]:
-    """Yield each table while a thread reads the next."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, tables, None)
-        while (table := coming.result()) is not None:
-            coming = pool.submit(next, tables, None)
-            yield table
-
-
-def _append(file: pa.OSFile, column: pa.Array) -> tuple[int, int]:
+def _written(file: pa.OSFile, column: pa.Array) -> tuple[int, int]:
     """Write a column as an Arrow stream, and return its start and size."""
     start, batch = file.tell(), pa.record_batch([column], [""])
     with pa.ipc.new_stream(file, batch.schema) as writer:
@@ -147,9 +180,13 @@ def _append(file: pa.OSFile, column: pa.Array) -> tuple[int, int]:
 
 def _numbers(text: pa.Array, decimal: cells.Decimal, missing: Sequence[str]) -> pa.Array | None:
     """Return text as integers if that loses nothing, else as floats, or ``None`` if it may be codes or words."""
+
+    def filled(text: pa.Array) -> pa.Array:
+        return cells.without_gap_words(cells.without(text, missing))
+
     numbers = plain = cells.plain_numbers(text, decimal)
-    if plain is None and cells.plain_numbers(cells.without(text[:64], missing, gap_words=True), decimal) is not None:
-        numbers = cells.plain_numbers(cells.without(text, missing, gap_words=True), decimal)
+    if plain is None and cells.plain_numbers(filled(text[:64]), decimal) is not None:
+        numbers = cells.plain_numbers(filled(text), decimal)
     if numbers is None or numbers.null_count == len(numbers) or cells.has_padded_integer(text):
         return None
     characters = cells.characters(text)

@@ -12,7 +12,7 @@ from sklearn import neural_network
 
 from examples import tabular
 from lightning_data_kit import DataError, ResumeError, TabularDataModule
-from lightning_data_kit.tabular.orders import Deck
+from lightning_data_kit.tabular.orders import SmallShuffle
 from lightning_data_kit.testing import check_datamodule
 from tests.helpers import quiet_trainer
 
@@ -28,15 +28,15 @@ def test_the_contract(people, tmp_path):
     check_datamodule(functools.partial(TabularDataModule, path, "bought", test=0.2, predict=people(11, 1)))
 
 
-def test_the_contract_on_a_deck_of_rows(people):
+def test_the_contract_with_the_shuffle_of_small_tables(people):
     make = functools.partial(TabularDataModule, people(700)[["age", "country"]], encode="one_hot")
     check_datamodule(make, global_batch_size=6, world_sizes=())
 
 
-def test_a_deck_is_pinned_and_parts_batch_mates_as_chance_would():
-    deck = Deck(np.arange(1000) * 2)
-    assert deck.shuffled(2**63 + 12345)[:5].tolist() == [1488, 760, 288, 1218, 1744]
-    batches = np.stack([np.argsort(deck.shuffled(hash((key, 1)) % 2**64)) // 100 for key in range(400)])
+def test_the_shuffle_of_small_tables_is_pinned_and_parts_batch_mates_as_chance_would():
+    shuffle = SmallShuffle(np.arange(1000) * 2)
+    assert shuffle.shuffled(2**63 + 12345)[:5].tolist() == [1488, 760, 288, 1218, 1744]
+    batches = np.stack([np.argsort(shuffle.shuffled(hash((key, 1)) % 2**64)) // 100 for key in range(400)])
     together = (batches[:, :100, None] == batches[:, None, 100:200]).mean(axis=0)
     assert together.mean() == pytest.approx(0.099, abs=0.002)
     assert together.std() == pytest.approx((0.099 * 0.901 / 400) ** 0.5, rel=0.1)

@@ -45,6 +45,19 @@ def test_held_out_rows_change_nothing_that_is_fitted(people, scale):
     assert TabularDataModule(changed, **arguments).encoder == module.encoder
 
 
+def test_a_column_that_only_held_out_rows_fill_is_no_feature():
+    late = pd.DataFrame({"x": range(100), "word": [None] * 80 + ["a", "b"] * 10, "size": [None] * 80 + [1.5] * 20})
+    assert TabularDataModule(late, order_by="x").encoder.left_out == {"word": "empty", "size": "empty"}
+
+
+@pytest.mark.parametrize("numbers", [list(range(80)), [1, 2] * 40])
+def test_held_out_words_do_not_turn_numbers_into_categories(from_csv, numbers):
+    frame = pd.DataFrame({"x": range(100), "size": numbers + list("SMLX") * 5})
+    with pytest.raises(DataError, match=r"(?s)'size' must hold numbers.*line 82: 'S'.*categorical="):
+        from_csv(frame, order_by="x", val=0.2).setup("fit")
+    assert from_csv(frame, order_by="x", val=0.2, categorical=["size"]).feature_names == ["x", "size"]
+
+
 def test_large_values_are_scaled_before_they_lose_digits(whole):
     numeric = whole(TabularDataModule(pd.DataFrame({"t": 1.7e12 + np.arange(3)}), val=None)).numeric
     assert numeric[:, 0].tolist() == pytest.approx([-(1.5**0.5), 0, 1.5**0.5])

@@ -5,7 +5,6 @@ import gc
 import pickle
 import resource
 import signal
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,7 @@ from hypothesis import strategies as st
 from lightning_data_kit import DataError, TabularDataModule
 from lightning_data_kit.engine import splitting
 from lightning_data_kit.order.orders import Span, listed
-from lightning_data_kit.tabular import assembler, datamodule, fitting, orders, shelf, store
+from lightning_data_kit.tabular import assembler, cache, fitting, orders, store
 from lightning_data_kit.testing import check_datamodule, run_ranks
 
 
@@ -25,11 +24,11 @@ def turn_down(set_attribute=setattr):
     for module, name, value in [
         (store, "CELLS_IN_A_PART", 1),  # parts of 1,024 rows
         (store, "PARTS_IN_MEMORY", 1),
-        (datamodule, "LARGE_FROM", 1000),
-        (datamodule, "CELLS_IN_A_BLOCK", 100),
+        (orders, "LARGE_FROM", 1000),
+        (orders, "CELLS_IN_A_BLOCK", 100),
         (orders, "BLOCKS_IN_A_WINDOW", 16),
-        (assembler, "_ROWS_IN_A_JOB", 500),
-        (assembler, "_BYTES_MAPPED", 10_000),
+        (assembler, "BYTES_IN_A_JOB", 20_000),
+        (assembler, "BYTES_MAPPED", 10_000),
         (splitting, "_STORED_UP_TO", 1000),
     ]:
         set_attribute(module, name, value)
@@ -40,8 +39,8 @@ def small_is_large(monkeypatch):
     turn_down(monkeypatch.setattr)
 
 
-def folders(cache):
-    return sorted(path for path in cache.glob("*/*") if path.is_dir())
+def folders(root):
+    return sorted(path for path in root.glob("*/*") if path.is_dir())
 
 
 @pytest.mark.parametrize("form", ["csv", "parquet"])
@@ -53,8 +52,10 @@ def test_a_table_on_disk_gives_the_batches_of_one_in_memory(people, tmp_path, fo
     for split in ("train", "val"):
         for got, expected in zip(on_disk.loader(split), in_memory.loader(split), strict=True):
             assert all(map(torch.equal, [*got, got.ids], [*expected, expected.ids]))
-    assert (folders(tmp_path / "cache")[0].parent / on_disk._source("train").store.key / "cells").exists()
-    assert len(pickle.dumps(on_disk.train_dataloader()._assembler)) < 3500 * 4 * on_disk.num_numeric / 2
+    assert list((tmp_path / "cache").glob("*/*/cells"))
+    rows = on_disk.encoder.rows(on_disk.read(path), labelled=True)
+    rows.batch(np.arange(3))
+    assert len(pickle.dumps(rows)) < 2000  # as a worker gets them
 
 
 def test_the_contract(people, tmp_path):
@@ -100,7 +101,7 @@ def test_ranks_share_one_copy_and_a_changed_file_is_read_again(people, tmp_path)
     assert not torch.equal(first_batch(), first)
 
 
-def test_a_shelf_keeps_nothing_half_made_and_prunes_only_what_is_old(tmp_path, monkeypatch):
+def test_the_cache_keeps_nothing_half_made_and_prunes_only_what_is_old(tmp_path, monkeypatch):
     def fill(folder):
         (folder / "a").write_text("a")
 
@@ -108,14 +109,14 @@ def test_a_shelf_keeps_nothing_half_made_and_prunes_only_what_is_old(tmp_path, m
         fill(folder)
         raise OSError("No space left on device")
 
-    kept = shelf.Shelf(tmp_path)
+    kept = cache.TableCache(tmp_path)
     with pytest.raises(DataError, match="more room"):
         kept.get("key", fail)
     assert not folders(tmp_path)
-    monkeypatch.setattr(shelf, "_SHARE_OF_DISK", 0)
+    monkeypatch.setattr(cache, "SHARE_OF_DISK", 0)
     kept.get("first", fill), kept.get("second", fill)
     assert len(folders(tmp_path)) == 2
-    monkeypatch.setattr(shelf, "_IN_USE_SECONDS", -1)
+    monkeypatch.setattr(cache, "IN_USE_SECONDS", -1)
     assert [kept.get("third", fill)] == folders(tmp_path)
 
 
@@ -156,13 +157,14 @@ def test_nothing_is_written_beside_the_data(people, whole, tmp_path):
     assert folder.stat().st_mtime_ns == written
 
 
-def test_without_a_cache_nothing_is_left(from_csv, people, whole):
+def test_without_a_cache_nothing_is_left(from_csv, people, whole, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     module = from_csv(people(2500), cache=False)
     assert len(whole(module).ids) == 2500
-    folder = Path(module._source("train").store._folder)
+    assert folders(tmp_path)
     del module
     gc.collect()
-    assert not folder.parent.exists()
+    assert [path.name for path in tmp_path.iterdir()] == ["table.csv"]
 
 
 @given(st.integers(1, 3000), st.integers(1, 40), st.integers(0, 2**64 - 1))

@@ -17,6 +17,7 @@ Decimal = Literal[".", ",", "point", "unsure"]
 
 GAP_WORDS = ("na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none")
 """What programs write for a missing number or date, in lower case."""
+INFINITY = r"^[+-]?(?i:inf|infinity)$"
 
 _NULL = pa.scalar(None, pa.string())
 _EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
@@ -51,6 +52,16 @@ def cell_text(value: Any) -> str | None:
     if value is None or pd.isna(value) is True:
         return None
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def trimmed_text(value: Any) -> str:
+    """Write one value as a cell of a text file is read."""
+    return (cell_text(value) or "").strip()
+
+
+def contiguous(column: pa.ChunkedArray) -> pa.Array:
+    """Return a column as one array, without a copy if it is one already."""
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def matching(text: Any, pattern: str) -> NDArray[np.bool_]:
@@ -89,11 +100,21 @@ def as_text(column: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(lengths, 0), _NULL, text) if pc.min(lengths).as_py() == 0 else text
 
 
-def without(text: pa.Array, markers: Sequence[str], *, gap_words: bool = False) -> pa.Array:
-    """Empty the cells that hold one of these markers and, if asked, one of `GAP_WORDS`."""
-    if markers:
-        text = pc.if_else(pc.is_in(text, pa.array(markers, pa.string())), _NULL, text)
-    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(GAP_WORDS)), _NULL, text) if gap_words else text
+def without(text: pa.Array, markers: Sequence[str]) -> pa.Array:
+    """Empty the cells that hold one of these markers."""
+    return pc.if_else(pc.is_in(text, pa.array(markers, pa.string())), _NULL, text) if markers else text
+
+
+def without_gap_words(text: pa.Array) -> pa.Array:
+    """Empty the cells that hold one of `GAP_WORDS`."""
+    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(GAP_WORDS)), _NULL, text)
+
+
+def unread_rows(text: pa.Array, parsed: pa.Array) -> NDArray[np.int64]:
+    """Return the rows that have text and no value."""
+    if parsed.null_count == text.null_count:
+        return np.empty(0, np.int64)
+    return np.flatnonzero(np.asarray(pc.and_(parsed.is_null(), text.is_valid())))
 
 
 def marks_shown(text: pa.Array) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
@@ -135,10 +156,9 @@ def as_numbers(
     else:
         text, decimal = without(as_text(column), missing), decimal if is_text(kind) else "."
         if (numbers := plain_numbers(text, decimal)) is None:
-            text = without(text, (), gap_words=True)
-            if (numbers := plain_numbers(text, decimal)) is None:
-                numbers = _written_numbers(text, decimal)
-                unread = np.flatnonzero(np.asarray(pc.and_(numbers.is_null(), text.is_valid())))
+            text = without_gap_words(text)
+            numbers = plain_numbers(text, decimal) or _written_numbers(text, decimal)
+        unread = unread_rows(text, numbers)
     values = numbers.to_numpy(zero_copy_only=False)
     if missing:
         marked = pd.to_numeric(pd.Series(missing), errors="coerce").dropna()
@@ -153,7 +173,7 @@ def _written_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
         points, commas = map(np.count_nonzero, marks_shown(text))
         decimal = "," if commas > points else "." if points else decimal
     mark = "," if decimal == "," else "."
-    readable = matching(text, _number_pattern(mark) + r"|^[+-]?(?i:inf|infinity)$")
+    readable = matching(text, f"{_number_pattern(mark)}|{INFINITY}")
     if decimal != mark:
         readable &= ~matching(text, _EITHER if decimal == "unsure" else _EITHER.replace("[.,]", ","))
     bare = pc.replace_substring_regex(pc.if_else(readable, text, _NULL), rf"[^\w{mark}+-]", "")

@@ -52,22 +52,28 @@ def as_seconds(column: pa.Array, dayfirst: bool | None) -> tuple[NDArray[np.floa
     """Return a column as seconds since 1970, NaN for gaps, and the rows that cannot be read. Zones become UTC."""
     unread = np.empty(0, np.int64)
     if not is_date(column.type):
-        text = cells.without(cells.as_text(column), (), gap_words=True)
+        text = cells.without_gap_words(cells.as_text(column))
         column = _parsed(text, dayfirst)
-        unread = np.flatnonzero(np.asarray(pc.and_(column.is_null(), text.is_valid())))
+        unread = cells.unread_rows(text, column)
     moments = column.cast(pa.timestamp("us"), safe=False).to_numpy(zero_copy_only=False)
     return (moments - np.datetime64(0, "us")) / np.timedelta64(1, "s"), unread
+
+
+def _year_first(text: pa.Array, dayfirst: bool | None) -> pa.Array:
+    """Put a year of four digits first, so that pandas has nothing to guess."""
+    text = pc.replace_substring_regex(text, _YEAR_LAST, r"\4-\3-\1" if dayfirst else r"\4-\1-\3")
+    text = pc.replace_substring_regex(text, rf"^(\d\d?)[ -]({_MONTH})[ -](\d\d)\b", r"\3-\2-\1")
+    for century, years in (("19", r"69|[7-9]\d"), ("20", r"\d\d")):
+        text = pc.replace_substring_regex(text, rf"^(({years})-\w+-\d\d?\b)", rf"{century}\1")
+    return text
 
 
 def _parsed(text: pa.Array, dayfirst: bool | None) -> pa.Array:
     for kind in (pa.timestamp("us"), pa.timestamp("us", "UTC")):
         with contextlib.suppress(pa.ArrowInvalid):
-            text[:16].cast(kind)
+            text[:16].cast(kind)  # which fails sooner
             return text.cast(kind)
-    text = pc.replace_substring_regex(text, _YEAR_LAST, r"\4-\3-\1" if dayfirst else r"\4-\1-\3")
-    text = pc.replace_substring_regex(text, rf"^(\d\d?)[ -]({_MONTH})[ -](\d\d)\b", r"\3-\2-\1")
-    for century, years in (("19", "69|[7-9]\\d"), ("20", "\\d\\d")):
-        text = pc.replace_substring_regex(text, rf"^(({years})-\w+-\d\d?\b)", rf"{century}\1")
+    text = _year_first(text, dayfirst)
     known = (looks_like_date(text) | cells.matching(text, _SHORT)) & ~cells.matching(text, _NO_SUCH_MONTH)
     left = text.to_pandas()[known]
     with warnings.catch_warnings(action="ignore"):

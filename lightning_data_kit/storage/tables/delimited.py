@@ -34,12 +34,43 @@ def _csv_reader(lines: Iterable[str], **dialect: Any) -> Any:
     return csv.reader(lines, **dialect)
 
 
+def _likely_separator(lines: list[str], usual: str) -> str:
+    """Choose among the marks that the first lines hold, given the one that the file's suffix stands for."""
+    if usual == "\t" and all(usual in line for line in lines):
+        return usual
+    marks = [mark for mark in _SEPARATORS if any(mark in line for line in lines[:10])]  # a title need not have it
+    if usual == "\t" and usual not in marks:
+        marks = [mark for mark in marks if mark in lines[0]]
+    count = np.searchsorted(np.cumsum([len(line) for line in lines]), _SAMPLE_CHARACTERS) + 2
+    sample = "".join(line.rstrip("\r\n") + "\n" for line in lines[:count]).replace("\0", "")
+    if len(marks) > 1:
+        dialects = [SimpleDialect(mark, quote, "") for mark in marks for quote in ('"', "")]
+        scores = ConsistencyDetector().compute_consistency_scores(sample, dialects)
+        return str(max(dialects, key=lambda dialect: (scores[dialect].Q or 0, dialect.delimiter == usual)).delimiter)
+    mark = marks[0] if marks else usual
+    is_rare = 2 * sample.count(mark) < sample.count("\n")
+    is_punctuation = len({line.count(mark) for line in lines[-10:]}) > 2 and mark not in lines[0]
+    return usual if is_rare or is_punctuation else mark
+
+
+def _arrow_columns(text: str, width: int, separator: str, quote: str | bool) -> list[pa.Array]:
+    places = list(map(str, range(width)))
+    as_text = dict.fromkeys(places, pa.string())
+    table = pyarrow.csv.read_csv(
+        pa.py_buffer(text.encode()),
+        pyarrow.csv.ReadOptions(column_names=places),
+        pyarrow.csv.ParseOptions(delimiter=separator, quote_char=quote),
+        pyarrow.csv.ConvertOptions(column_types=as_text, null_values=[""], strings_can_be_null=True, check_utf8=False),
+    )
+    return [column.combine_chunks() for column in table.columns]
+
+
 class DelimitedFile(RowFile):
     """A text file with a separator between its cells."""
 
     @functools.cached_property
-    def decimal(self) -> cells.Decimal:  # type: ignore[override]
-        return self.shown_decimal(
+    def decimal(self) -> cells.Decimal:
+        return self._shown_decimal(
             "unsure" if self._separator == ";" else "point", points_expected=self._separator == ","
         )
 
@@ -53,44 +84,24 @@ class DelimitedFile(RowFile):
         last = max([self.head[min(first, len(self.head) - 1)].line, *self.options.skipped_lines])
         with self.open_text() as stream:
             lines = self.lines(stream)
-            yield self.block_of(itertools.islice(self._parsed(lines, stop=last), first, None))
+            yield self._block_of(itertools.islice(self._parsed(lines, stop=last), first, None))
             while text := stream.read(_BLOCK) + next(lines, ""):
                 if not text.isspace():
                     block = self._regular(text)
                     yield self._irregular(text, lines) if block is None else block
 
     @functools.cached_property
-    def _sample(self) -> list[str]:
-        with self.open_text() as stream:
-            lines = (line[:_SAMPLE_CHARACTERS] for line in self.lines(stream) if not line.isspace())
-            return list(itertools.islice(lines, _SAMPLE_LINES + len(self.options.skipped_lines)))
-
-    @functools.cached_property
     def _separator(self) -> str:
         if self.options.sep:
             return self.options.sep
-        if self._sample and (hint := _HINT.match(self._sample[0])):
+        with self.open_text() as stream:
+            lines = (line[:_SAMPLE_CHARACTERS] for line in self.lines(stream) if not line.isspace())
+            sample = list(itertools.islice(lines, _SAMPLE_LINES + len(self.options.skipped_lines)))
+        if sample and (hint := _HINT.match(sample[0])):
             return hint[1]
-        lines = self._sample[-_SAMPLE_LINES:]
-        count = np.searchsorted(np.cumsum([len(line) for line in lines]), _SAMPLE_CHARACTERS) + 2
-        sample = "".join(line.rstrip("\r\n") + "\n" for line in lines[:count]).replace("\0", "")
         usual = "\t" if suffixes(self.entry.name)[0] in (".tsv", ".tab") else ","
-        # A separator stands in the header too, if not in every line of a title.
-        possible = [mark for mark in _SEPARATORS if any(mark in line for line in lines[:10])]
-        if len(self.options.column_names or ()) == 1 or (usual == "\t" and all("\t" in line for line in lines)):
-            return usual
-        if usual == "\t" and usual not in possible:
-            possible = [mark for mark in possible if mark in lines[0]]
-        if len(possible) < 2:
-            lone = possible and usual not in possible and 2 * sample.count(possible[0]) >= sample.count("\n")
-            return possible[0] if lone and not self._is_prose(possible[0]) else usual
-        dialects = [SimpleDialect(mark, quote, "") for mark in possible for quote in ('"', "")]
-        scores = ConsistencyDetector().compute_consistency_scores(sample, dialects)
-        return str(max(dialects, key=lambda dialect: (scores[dialect].Q or 0, dialect.delimiter == usual)).delimiter)
-
-    def _is_prose(self, mark: str) -> bool:
-        """Tell whether a mark is only punctuation in a file of one column."""
-        return mark not in self._sample[0] and len({line.count(mark) for line in self._sample[-10:]}) > 2
+        is_one_column = len(self.options.column_names or ()) == 1
+        return usual if is_one_column else _likely_separator(sample[-_SAMPLE_LINES:], usual)
 
     @functools.cached_property
     def _quote(self) -> str:
@@ -153,11 +164,11 @@ class DelimitedFile(RowFile):
     def _irregular(self, text: str, rest: Iterable[str]) -> pa.Table:
         lines = io.StringIO(text, newline="").readlines()
         try:
-            return self.block_of(self._parsed(itertools.chain(lines, rest), len(lines), from_top=False))
+            return self._block_of(self._parsed(itertools.chain(lines, rest), len(lines), from_top=False))
         except DataError as error:
             failure = error
         # Lines are not counted on the fast way. Reading from the top fails again, at the true line.
-        deque(self.fitting(itertools.islice(self.rows(), self.layout.first, None)), maxlen=0)
+        deque(self._checked(itertools.islice(self.rows(), self.layout.first, None)), maxlen=0)
         raise failure
 
     def _regular(self, text: str) -> pa.Table | None:
@@ -170,26 +181,14 @@ class DelimitedFile(RowFile):
             return None
         if quoted and f" {quote}" in text and re.search(rf"(?m)(^|{re.escape(separator)}) +{re.escape(quote)}", text):
             return None
-        places = [str(place) for place in range(max(len(self.head[-1].cells), columns[-1] + 1))]
         try:
-            table = pyarrow.csv.read_csv(
-                pa.py_buffer(text.encode()),
-                pyarrow.csv.ReadOptions(column_names=places),
-                pyarrow.csv.ParseOptions(delimiter=separator, quote_char=quote if quoted else False),
-                pyarrow.csv.ConvertOptions(
-                    column_types=dict.fromkeys(places, pa.string()),
-                    null_values=[""],
-                    strings_can_be_null=True,
-                    check_utf8=False,
-                ),
-            )
+            arrays = _arrow_columns(text, max(len(self.head[-1].cells), columns[-1] + 1), separator, quoted and quote)
         except pa.ArrowInvalid:
             return None
-        arrays = [column.combine_chunks() for column in table.columns]
         if quoted and any(mark in cells.characters(array).tobytes() for array in arrays for mark in (b"\n", b"\r")):
             return None
         arrays = [cells.as_text(array) for array in arrays]
-        if any(arrays[place].null_count < len(table) for place in set(range(len(places))) - set(columns)):
+        if any(arrays[place].null_count < len(arrays[place]) for place in set(range(len(arrays))) - set(columns)):
             return None
         block = pa.table([arrays[place] for place in columns], names)
         if all(array.null_count for array in arrays):

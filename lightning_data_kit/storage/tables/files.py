@@ -22,7 +22,6 @@ from lightning_data_kit.storage.tables.layout import Layout, Row, find_layout, t
 from lightning_data_kit.storage.tables.options import ReadOptions
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip", ".zst": "zstd", ".lz4": "lz4"}
-CELLS_AT_ONCE = 1 << 20
 
 _HEAD_ROWS = 100
 # zipfile raises a RuntimeError for a password or a method that it lacks.
@@ -43,13 +42,16 @@ class TableFile(ABC):
         entry: The file, named by its whole path in the location's file system.
     """
 
-    decimal: cells.Decimal = "point"
-
     def __init__(self, location: Location, entry: Entry, options: ReadOptions, label: str) -> None:
         self.location, self.entry, self.options, self._label = location, entry, options, label
 
     def __repr__(self) -> str:
         return self._label
+
+    @functools.cached_property
+    def decimal(self) -> cells.Decimal:
+        """The decimal mark of numbers that are held as text."""
+        return "point"
 
     @abstractmethod
     def blocks(self) -> Generator[pa.Table, None, None]:
@@ -139,9 +141,9 @@ class RowFile(TableFile):
             return f"{self} line {next(itertools.islice(rows, self.layout.first + row, None)).line}"
 
     def blocks(self) -> Generator[pa.Table, None, None]:
-        yield self.block_of(itertools.islice(self.rows(), self.layout.first, None))
+        yield self._block_of(itertools.islice(self.rows(), self.layout.first, None))
 
-    def shown_decimal(self, default: cells.Decimal, *, points_expected: bool = False) -> Any:
+    def _shown_decimal(self, default: cells.Decimal, *, points_expected: bool = False) -> cells.Decimal:
         """Return the decimal mark that is given, or else the one that the first rows agree on.
 
         Args:
@@ -155,13 +157,13 @@ class RowFile(TableFile):
             return self.options.decimal or ("point" if points_expected else "unsure")
         return self.options.decimal or ("," if commas.any() else "." if points.any() else default)
 
-    def block_of(self, rows: Iterable[Row]) -> pa.Table:
+    def _block_of(self, rows: Iterable[Row]) -> pa.Table:
         """Make columns of rows."""
         names, columns, _ = self.layout
-        kept = list(self.fitting(rows))
+        kept = list(self._checked(rows))
         return pa.table([pa.array([row[place] or None for row in kept], pa.string()) for place in columns], names)
 
-    def fitting(self, rows: Iterable[Row]) -> Iterator[list[str]]:
+    def _checked(self, rows: Iterable[Row]) -> Iterator[list[str]]:
         """Yield the cells of rows, which must have one for each name and nothing beside them."""
         names, columns, _ = self.layout
         width = columns[-1] + 1

@@ -19,8 +19,10 @@ from python_calamine import CalamineError, CalamineWorkbook
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.storage.tables import cells, limits
 from lightning_data_kit.storage.tables.delimited import DelimitedFile
-from lightning_data_kit.storage.tables.files import CELLS_AT_ONCE, RowFile, TableFile
+from lightning_data_kit.storage.tables.files import RowFile, TableFile
 from lightning_data_kit.storage.tables.layout import Row
+
+_CELLS_AT_ONCE = 1 << 20
 
 
 class ParquetFile(TableFile):
@@ -33,7 +35,7 @@ class ParquetFile(TableFile):
             parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
             schema, groups = parquet.schema_arrow, map(parquet.metadata.row_group, range(parquet.num_row_groups))
             limits.check_expansion(sum(group.total_byte_size for group in groups), file.seek(0, io.SEEK_END), self)
-            batches = parquet.iter_batches(max(CELLS_AT_ONCE // max(len(schema), 1), 1024))
+            batches = parquet.iter_batches(max(_CELLS_AT_ONCE // max(len(schema), 1), 1024))
             for block in itertools.chain([schema.empty_table()], map(pa.table, batches)):
                 for key, value in partitions:
                     if key not in block.column_names:
@@ -60,11 +62,11 @@ class JsonFile(TableFile):
 
     def blocks(self) -> Generator[pa.Table, None, None]:
         with contextlib.closing(self._records()) as records:
-            if not (some := _some(records)):
+            if not (some := _next_records(records)):
                 raise DataError(f"{self} is empty.")
             while some:
                 yield self._block(some)
-                some = _some(records)
+                some = _next_records(records)
 
     def where(self, row: int) -> str:
         with contextlib.closing(self._records()) as records:
@@ -104,12 +106,12 @@ class JsonFile(TableFile):
                     yield place, record
 
 
-def _some(records: Iterable[tuple[str, dict[str, Any]]]) -> list[dict[str, Any]]:
+def _next_records(records: Iterable[tuple[str, dict[str, Any]]]) -> list[dict[str, Any]]:
     """Take the next objects, up to about as many cells as a block has."""
     some, count = [], 0
     for _, record in records:
         some.append(record)
-        if (count := count + len(record) + 1) >= CELLS_AT_ONCE:
+        if (count := count + len(record) + 1) >= _CELLS_AT_ONCE:
             break
     return some
 
@@ -118,9 +120,9 @@ class SheetFile(RowFile):
     """One sheet of a workbook: by default the first that has more than one column."""
 
     @functools.cached_property
-    def decimal(self) -> cells.Decimal:  # type: ignore[override]
+    def decimal(self) -> cells.Decimal:
         stored = any(isinstance(value, float) and value % 1 for row in self._values for value in row)
-        return "." if stored else self.shown_decimal("point")
+        return "." if stored else self._shown_decimal("point")
 
     def rows(self) -> Generator[Row, None, None]:
         skipped = self.options.skipped_lines
@@ -147,7 +149,7 @@ class SheetFile(RowFile):
 
 
 def _sheet_text(value: Any) -> str:
-    return value.isoformat() if isinstance(value, datetime.date) else (cells.cell_text(value) or "").strip()
+    return value.isoformat() if isinstance(value, datetime.date) else cells.trimmed_text(value)
 
 
 FORMATS: dict[str, type[TableFile]] = {

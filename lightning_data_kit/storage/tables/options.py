@@ -3,7 +3,7 @@
 import codecs
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from lightning_data_kit.errors import DataError, suggestion
 
@@ -19,7 +19,7 @@ class ReadOptions:
     quotechar: str | None = None  # "" for no quoting
     escapechar: str | None = None
     comment: str | None = None
-    decimal: str | None = None
+    decimal: Literal[".", ","] | None = None
     skiprows: int | Sequence[int] | None = None
     skipfooter: int | None = None
     sheet_name: str | int | None = None
@@ -35,16 +35,8 @@ class ReadOptions:
         for name, value in given.items():
             if name not in known:
                 raise DataError(f"read_options has no {name!r}. {suggestion(name, known)}")
-            if name in ("sep", "quotechar", "escapechar") and not (
-                isinstance(value, str | None) and len(value or "") < 2
-            ):
-                raise DataError(f"read_options gives {name}={value!r}, which must be one character.")
-            if name in ("skiprows", "skipfooter") and value is not None:
-                counts = value if name == "skiprows" and isinstance(value, list | tuple | range) else [value]
-                if not all(isinstance(count, int) and count >= 0 for count in counts):
-                    raise DataError(f"read_options gives {name}={value!r}, which must count rows from 0 up.")
-        if given.get("decimal") not in (None, ".", ","):
-            raise DataError(f"read_options gives decimal={given['decimal']!r}, which must be '.' or ','.")
+            if value is not None and (wanted := _wanted_instead(name, value)):
+                raise DataError(f"read_options gives {name}={value!r}, which must {wanted}.")
         if isinstance(column_names, str):
             raise DataError(f"column_names={column_names!r} must be a list of names.")
         try:
@@ -59,3 +51,12 @@ class ReadOptions:
         """The lines that ``skiprows`` leaves out, counted from 1."""
         rows = range(self.skiprows) if isinstance(self.skiprows, int) else self.skiprows or ()
         return frozenset(row + 1 for row in rows)
+
+
+def _wanted_instead(name: str, value: Any) -> str | None:
+    if name in ("sep", "quotechar", "escapechar"):
+        return None if isinstance(value, str) and len(value) < 2 else "be one character"
+    if name in ("skiprows", "skipfooter"):
+        counts = value if name == "skiprows" and isinstance(value, list | tuple | range) else [value]
+        return None if all(isinstance(count, int) and count >= 0 for count in counts) else "count rows from 0 up"
+    return "be '.' or ','" if name == "decimal" and value not in (".", ",") else None

@@ -19,7 +19,7 @@ from lightning_data_kit.storage.tables.files import RowFile, TableFile, suffixes
 from lightning_data_kit.storage.tables.formats import FORMATS, JsonFile
 from lightning_data_kit.storage.tables.layout import refuse_second_header, refuse_totals
 from lightning_data_kit.storage.tables.options import ReadOptions
-from lightning_data_kit.storage.tables.table import Run, Table, joined
+from lightning_data_kit.storage.tables.table import Origin, Run, Table, joined
 
 _SPLIT_WORD = re.compile(r"(?<![a-z=])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])", re.IGNORECASE)
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -57,7 +57,7 @@ def first_row(
     return TableData(data, storage_options, ReadOptions.of(encoding, None, read_options)).first_row()
 
 
-class InMemory:
+class _InMemory:
     """The origin of rows that came from no file."""
 
     def __repr__(self) -> str:
@@ -72,6 +72,7 @@ class TableData:
 
     Attributes:
         files: Its files in order, or none if it is in memory.
+        origin: What messages call it.
     """
 
     def __init__(self, data: Any, storage_options: dict[str, Any] | None, options: ReadOptions) -> None:
@@ -82,9 +83,10 @@ class TableData:
             for path in paths:
                 location = path if isinstance(path, Location) else Location.of(path, storage_options)
                 self.files += _files(location, options)
-        else:
-            arrow = _named(_exported(data), InMemory())
-            self._table = Table(arrow, [Run(InMemory(), 0, len(arrow), options.decimal or "point")])  # type: ignore[arg-type]
+        self.origin: Origin = self.files[0] if self.files else _InMemory()
+        if not self.files:
+            arrow = _named(_exported(data), self.origin)
+            self._table = Table(arrow, [Run(self.origin, 0, len(arrow), options.decimal or "point")])
 
     def first_row(self) -> list[str]:
         """Return the cells that would be taken as the header."""

@@ -1,6 +1,7 @@
 """Columns of data that remember which file and line each row came from."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -69,20 +70,14 @@ class Table:
 
     def try_numbers(self, name: str, missing: Iterable[Any] = ()) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """Return `numbers`, with NaN for what cannot be read, and the rows where that is so."""
-        markers, values, unread = [str(marker).strip() for marker in missing], [], []
-        for start, column, decimal in self.pieces(name):
-            numbers, rows = cells.as_numbers(column, decimal, markers)
+        column, markers = self.column(name), list(map(cells.trimmed_text, missing))
+        start, values, unread = 0, [], []
+        for run in self.runs:  # each has its own decimal mark
+            numbers, rows = cells.as_numbers(cells.contiguous(column.slice(start, run.length)), run.decimal, markers)
             values.append(numbers)
             unread.append(rows + start)
-        return (values[0], unread[0]) if len(values) == 1 else (np.concatenate(values), np.concatenate(unread))
-
-    def pieces(self, name: str) -> Iterator[tuple[int, pa.Array, cells.Decimal]]:
-        """Yield each run's first row, its part of a column, and its decimal mark."""
-        column, start = self.column(name), 0
-        for run in self.runs:
-            part = column.slice(start, run.length)
-            yield start, part.chunk(0) if part.num_chunks == 1 else part.combine_chunks(), run.decimal
             start += run.length
+        return (values[0], unread[0]) if len(values) == 1 else (np.concatenate(values), np.concatenate(unread))
 
     def where(self, row: int) -> str:
         """Name a row for a message, by its true line in its file. This reads the file again."""
@@ -118,12 +113,20 @@ def joined(tables: Sequence[Table]) -> Table:
     """Put tables one below the other. A column whose types cannot be reconciled becomes text."""
     if len(tables) == 1:
         return tables[0]
+    runs: list[Run] = []
+    for run in (run for table in tables for run in table.runs):
+        if runs and runs[-1].origin is run.origin and runs[-1].first + runs[-1].length == run.first:
+            runs[-1] = runs[-1]._replace(length=runs[-1].length + run.length)
+        else:
+            runs.append(run)
+    return Table(pa.concat_tables(_reconciled(tables), promote_options="permissive"), runs)
+
+
+def _reconciled(tables: Sequence[Table]) -> list[pa.Table]:
     arrows = [table.arrow for table in tables]
-    kinds: dict[str, set[pa.DataType]] = {}
-    for schema in {arrow.schema.remove_metadata() for arrow in arrows}:
-        for field in schema:
-            kinds.setdefault(field.name, set()).add(field.type)
-    for name in [name for name, types in kinds.items() if len(types) > 1]:
+    schemas = {arrow.schema.remove_metadata() for arrow in arrows}
+    kinds = Counter(name for name, _ in {(field.name, field.type) for schema in schemas for field in schema})
+    for name in [name for name, count in kinds.items() if count > 1]:
         try:
             pa.concat_tables([a.select([name]) for a in arrows if name in a.column_names], promote_options="permissive")
         except pa.ArrowException:
@@ -131,13 +134,7 @@ def joined(tables: Sequence[Table]) -> Table:
                 arrow.set_column(table.names.index(name), name, table.text(name)) if name in table.names else arrow
                 for table, arrow in zip(tables, arrows, strict=True)
             ]
-    runs: list[Run] = []
-    for run in (run for table in tables for run in table.runs):
-        if runs and runs[-1].origin is run.origin and runs[-1].first + runs[-1].length == run.first:
-            runs[-1] = runs[-1]._replace(length=runs[-1].length + run.length)
-        else:
-            runs.append(run)
-    return Table(pa.concat_tables(arrows, promote_options="permissive"), runs)
+    return arrows
 
 
 def find_column(name: str, names: Collection[str], origin: object) -> str:

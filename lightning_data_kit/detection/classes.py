@@ -1,4 +1,4 @@
-"""The list of classes, and the numbering of a sample's labels by it."""
+"""The list of classes: its order, and its numbers."""
 
 import re
 import unicodedata
@@ -6,12 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
-
-from lightning_data_kit.engine.assembler import Recipe
 from lightning_data_kit.errors import DataError, suggestion
-from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
-from lightning_data_kit.vision.samples import Sample
 
 BACKGROUND = "__background__"
 
@@ -62,28 +57,3 @@ def check_known(source: Any, classes: list[str], origin: str) -> None:
             f"The annotations hold {', '.join(map(repr, unknown[:5]))}, which {origin} lacks. "
             f"{suggestion(unknown[0], classes)} Rename or remove those rows."
         )
-
-
-class DetectionAssembler(ImageAssembler):
-    """Numbers each sample's labels before its transforms see them."""
-
-    def __init__(self, recipe: Recipe, images: ImageRecipe, classes: list[str] | None) -> None:
-        super().__init__(recipe, images)
-        self._numbers = None if classes is None else {name: number for number, name in enumerate(classes)}
-
-    def prepare(self, sample: Sample) -> Sample:
-        if sample.get("boxes") is None:
-            return {**sample, "boxes": np.empty((0, 4), np.float32), "labels": np.empty(0, np.int64)}
-        if "labels" not in sample:
-            raise DataError("A sample with boxes needs labels: class names, or their numbers.")
-        labels, numbers = sample["labels"], self._numbers
-        if len(labels) and labels.dtype.kind not in "iuf":
-            if numbers is None:
-                raise DataError("The labels are names, so pass classes=, or give the source a `classes` attribute.")
-            try:
-                labels = [numbers[name] for name in labels.tolist()]
-            except KeyError as error:
-                raise DataError(f"{error} is not a class. {suggestion(str(error.args[0]), numbers)}") from None
-        elif len(labels) and numbers is not None and not 0 <= labels.min() <= labels.max() < len(numbers):
-            raise DataError(f"Its labels {labels.tolist()} must be numbers of the {len(numbers)} classes, from 0.")
-        return {**sample, "labels": np.array(labels, np.int64) if len(labels) else np.empty(0, np.int64)}

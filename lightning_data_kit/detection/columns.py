@@ -11,8 +11,6 @@ from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.folders import is_image_name
 
-ColumnsArgument = Mapping[str, str | Sequence[str] | None] | Sequence[str] | None
-
 RETINANET = ("image", "x1", "y1", "x2", "y2", "class", "image_width", "image_height")
 """The columns of a file without a header. SKU-110K adds the last two."""
 
@@ -36,6 +34,7 @@ _SPELLINGS = {
     "image_width": "imagewidth imgwidth imagew imgw width",
     "image_height": "imageheight imgheight imageh imgh height",
     "iscrowd": "iscrowd isgroupof crowd",
+    "difficult": "difficult isdifficult",
 }
 # The sets of columns that make a box, each with the layouts that it may mean, the usual one first.
 _BOXES: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
@@ -48,7 +47,7 @@ _BOXES: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
 _LABEL_WORDS = re.compile(r".*(class(es)?|labels?|category|categories|types?)|cls|cat|species|kind|tags?")
 _NOT_LABELS = re.compile(
     r"source|domain|split|set|subset|fold(er)?|id|index|unnamed|is|annotator|labell?er|user|worker|video|frame|camera|"
-    r"date|time|url|path|area|score|confidence|pose|occluded|truncated|difficult|width|height|depth|size|count|"
+    r"date|time|url|path|area|score|confidence|pose|occluded|truncated|width|height|depth|size|count|"
     r"(rad|box|object|annotation|track|image)id|is(occluded|truncated|depiction|inside)"
 )
 _FEW_VALUES = 20
@@ -72,6 +71,7 @@ class Columns:
     label: str | None
     size: tuple[str, str] | None  # height, width
     iscrowd: str | None
+    difficult: str | None
 
 
 def recognise(table: Table, given: Mapping[str, object], reserved: Collection[object], need_boxes: bool) -> Columns:
@@ -97,12 +97,13 @@ def recognise(table: Table, given: Mapping[str, object], reserved: Collection[ob
         layouts = ("xywh",)
     elif [_plain(name) for name in box] == ["boxesstring"]:
         layouts = ("xyxy",)
-    height, width, iscrowd = finder.take("image_height"), finder.take("image_width"), finder.take("iscrowd")
-    label = finder.take("label") or (
-        None if "label" in finder.given or not box else finder.guess_label(image, box, reserved)
-    )
-    open_images = {"imageid", "labelname", "confidence"} <= header
-    return Columns(image, box, layouts, open_images, label, (height, width) if height and width else None, iscrowd)
+    height, width, iscrowd, difficult = map(finder.take, ("image_height", "image_width", "iscrowd", "difficult"))
+    label = finder.take("label")
+    if label is None and box and "label" not in finder.given:
+        label = finder.guess_label(image, box, reserved)
+    is_open_images = {"imageid", "labelname", "confidence"} <= header
+    size = (height, width) if height and width else None
+    return Columns(image, box, layouts, is_open_images, label, size, iscrowd, difficult)
 
 
 def has_no_header(cells: Sequence[str]) -> bool:

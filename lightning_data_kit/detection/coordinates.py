@@ -1,7 +1,7 @@
 """Read a table's boxes as pixel corners: find their format from the data, and refuse those that cannot be right."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import get_args
 
 import numpy as np
 import pyarrow as pa
@@ -9,7 +9,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection.columns import Columns
-from lightning_data_kit.detection.formats import to_corners
+from lightning_data_kit.detection.formats import Layout, to_corners
+from lightning_data_kit.engine.inspection import refuse
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.tables import Table
 
@@ -19,75 +20,164 @@ OVERSHOOT = 0.1
 """The share of an image's side by which a box may stick out and be clipped. Two pixels are always allowed."""
 
 _MOST_MISFITS = 0.02  # a format stays a candidate with this share of impossible boxes
+_FEW_SLIPS, _TIMES_MORE = 2, 4
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _NO_BOX = r"(?i)^([\[\]()\s]*|no_?box|nan?|none|null)$"
 
 
-class Corners(NamedTuple):
-    """Boxes in pixels, clipped to their images."""
-
-    boxes: NDArray[np.float32]
-    kept: NDArray[np.bool_]
-    flat: list[int]  # those that are left out for having no area
-    clipped: int
-    box_format: str
-
-
-def read_numbers(table: Table, columns: Columns) -> tuple[NDArray[np.float64], Rows]:
-    """Return every box's four numbers as written, and its row. A row may hold no box, or several in one cell."""
-    if not columns.box:
-        return np.empty((0, 4)), np.empty(0, np.int64)
-    if len(columns.box) == 1:
-        return _from_cells(table, columns.box[0])
-    numbers = np.column_stack([table.numbers(name) for name in columns.box])
-    empty = np.isnan(numbers).all(axis=1)
-    for name, values in zip(columns.box, numbers.T, strict=True):
-        if len(gaps := np.flatnonzero(~np.isfinite(values) & ~empty)):
-            raise table.error(name, gaps, "a number in every row with a box", "Leave all four empty for no box.")
-    rows = np.flatnonzero(~empty)
-    return numbers[rows], rows
-
-
-def as_corners(
-    numbers: NDArray,
-    sizes: NDArray,
-    columns: Columns,
-    box_format: str | None,
-    where: Callable[[int], str],
-    refuse: Callable[[DataError], None],
-) -> Corners:
-    """Turn boxes as written into pixel corners.
+class Written:
+    """Boxes as a table has them.
 
     Args:
         numbers: Each box's four numbers.
         sizes: The (height, width) of each box's image.
-        columns: What the header says of the format.
-        box_format: The user's word on it.
         where: Names a box's line and image.
-        refuse: Is told of boxes that cannot be right. If it returns, they are left out.
     """
-    extents = np.tile(sizes[:, ::-1], 2)
-    box_format = box_format or _find_format(numbers, extents, columns, where)
-    boxes = _in_pixels(numbers, extents, box_format)
-    if len(wrong := np.flatnonzero(_misfits(boxes, extents)).tolist()):
-        listing = (f"{where(i)}: {numbers[i].tolist()} in an image of {extents[i, 0]}x{extents[i, 1]}" for i in wrong)
-        others = [name + box_format[-1].strip("yh") for name in ("xyxy", "xywh", "cxcywh")]
-        fitting = [name for name in others if not _misfits(_in_pixels(numbers, extents, name), extents).any()]
-        error = DataError(
-            f"Read as {box_format}, {len(wrong):,} of {len(boxes):,} boxes end before they start or lie far outside "
-            f"their image:{first_few(listing, len(wrong))}\n"
-            + (f"All would fit as box_format={fitting[0]!r}. " if fitting else "")
-            + "Check box_format, whether the images were resized after labelling, and whether the labelling tool "
-            "ignored their EXIF rotation (apply_exif=False)."
+
+    def __init__(self, numbers: NDArray, sizes: NDArray, where: Callable[[int], str]) -> None:
+        self._numbers, self._sizes, self._where = numbers, sizes, where
+        self._extents = np.tile(sizes[:, ::-1], 2)
+        self.notes: list[str] = []
+
+    def check_sizes(self, stated: NDArray) -> None:
+        """Refuse boxes that were drawn on an image of another (height, width). Fractions only mind a turn."""
+        real = self._sizes
+        differs = (stated > 0).all(axis=1) & (np.abs(stated - real) > 1).any(axis=1)
+        if np.abs(self._numbers).max(initial=0) <= 2:
+            differs &= (stated[:, 0] - stated[:, 1]) * (real[:, 0] - real[:, 1]) < 0
+        if not len(wrong := np.flatnonzero(differs)):
+            return
+        lines = (
+            f"{self._where(i)}: {stated[i, 1]:g}x{stated[i, 0]:g}, but the image is {real[i, 1]}x{real[i, 0]}"
+            for i in wrong
         )
-        refuse(error)
-    clipped = np.clip(boxes, 0, extents)
-    moved = (np.abs(clipped - boxes) > 0.01).any(axis=1)
-    corners = clipped.astype(np.float32)
-    kept = (corners[:, 2:] > corners[:, :2]).all(axis=1)
-    flat = np.setdiff1d(np.flatnonzero(~kept), np.array(wrong, int)).tolist()
-    kept[wrong] = False
-    return Corners(corners, kept, flat, int((moved & kept).sum()), box_format)
+        advice = "If the images were resized after labelling, scale the boxes too."
+        if (stated[wrong] == real[wrong, ::-1]).all():
+            advice = "Width and height are swapped. If the labelling tool ignored EXIF rotation, pass apply_exif=False."
+        refuse(
+            DataError(
+                f"The table gives other image sizes than the files have:{first_few(lines, len(wrong))}\n{advice} "
+                "If the sizes alone are wrong, pass columns={'image_width': None}."
+            )
+        )
+
+    def find_format(self, columns: Columns) -> str:
+        """Return the one format that the header allows and in which the boxes fit their images."""
+        if not len(self._numbers):
+            return "xyxy"
+        if columns.fractions or self._are_fractions(columns.layouts[0]):
+            return self._fitting([f"{layout}n" for layout in columns.layouts])
+        if len(columns.layouts) == 1:
+            return columns.layouts[0]
+        # In pixels, x and y are a corner by custom, so a tie does not count for centres.
+        found = self._fitting([layout for layout in columns.layouts if layout != "cxcywh"])
+        if found == "xywh":
+            self._check_not_centres()
+        return found
+
+    def corners(self, box_format: str) -> tuple[NDArray[np.float32], Rows, Rows]:
+        """Return the boxes as xyxy pixels within their images, which of them to keep, and which have no area."""
+        if (wrong := self._misfits(box_format)).any():
+            unit = "n" if box_format.endswith("n") else ""
+            fitting = [layout + unit for layout in get_args(Layout) if not self._misfits(layout + unit).any()]
+            advice = f"All would fit as box_format={fitting[0]!r}. " if fitting else ""
+            refuse(
+                DataError(
+                    f"Read as {box_format}, {wrong.sum():,} of {len(wrong):,} boxes end before they start or lie far "
+                    f"outside their image:{self._listed(wrong)}\n{advice}Check box_format, whether the images were "
+                    "resized after labelling, and whether the labelling tool ignored their EXIF rotation "
+                    "(apply_exif=False)."
+                )
+            )
+        boxes = self._in_pixels(box_format)
+        corners = np.clip(boxes, 0, self._extents).astype(np.float32)
+        has_area = (corners[:, 2:] > corners[:, :2]).all(axis=1)
+        kept, flat = np.flatnonzero(has_area & ~wrong), np.flatnonzero(~has_area & ~wrong)
+        if clipped := (np.abs(corners - boxes) > 0.01).any(axis=1)[kept].sum():
+            self.notes.append(f"clipped {clipped:,} boxes to their images")
+        if len(flat):
+            listing = first_few(map(self._where, flat), len(flat), 3)
+            self.notes.append(f"dropped {len(flat):,} boxes with no area:{listing}")
+        return corners, kept, flat
+
+    def _in_pixels(self, box_format: str) -> NDArray:
+        boxes = to_corners(self._numbers, box_format.removesuffix("n"))
+        return boxes * self._extents if box_format.endswith("n") else boxes
+
+    def _misfits(self, box_format: str, overshoot: float = OVERSHOOT) -> NDArray[np.bool_]:
+        boxes, slack = self._in_pixels(box_format), np.maximum(overshoot * self._extents, 2)
+        outside = ((boxes < -slack) | (boxes > self._extents + slack)).any(axis=1)
+        misfits: NDArray[np.bool_] = outside | (boxes[:, 2:] < boxes[:, :2]).any(axis=1)
+        return misfits
+
+    def _listed(self, picked: NDArray[np.bool_]) -> str:
+        lines = (
+            f"{self._where(i)}: {self._numbers[i].tolist()} in an image of {self._sizes[i, 1]}x{self._sizes[i, 0]}"
+            for i in np.flatnonzero(picked).tolist()
+        )
+        return first_few(lines, picked.sum())
+
+    def _fitting(self, formats: list[str]) -> str:
+        misfits = {name: self._misfits(name, 0.01).mean() for name in formats}
+        if len(fitting := [name for name in formats if misfits[name] <= _MOST_MISFITS]) > 1:
+            raise DataError(
+                f"The boxes fit their images as {' and as '.join(fitting)}, so the data cannot tell which is meant "
+                f"({self._where(0)}: {self._numbers[0].tolist()}). Pass box_format={' or '.join(map(repr, fitting))}."
+            )
+        return min(formats, key=misfits.__getitem__)
+
+    def _check_not_centres(self) -> None:
+        """Ask if the boxes fit much better as centres. That could also be objects that leave at the right or below."""
+        as_corners, as_centres = self._misfits("xywh", 0), self._misfits("cxcywh", 0).sum()
+        if as_corners.sum() > max(_TIMES_MORE * as_centres, min(_FEW_SLIPS, _MOST_MISFITS * len(as_corners))):
+            raise DataError(
+                f"x and y look like the boxes' centres. As such {as_centres:,} boxes stick out of their images, but as "
+                f"top-left corners {as_corners.sum():,} do:{self._listed(as_corners)}\n"
+                "Pass box_format='cxcywh' for centres or 'xywh' for corners."
+            )
+        if as_centres <= as_corners.sum():
+            self.notes.append("x and y are read as top-left corners, but would fit as centres (box_format='cxcywh')")
+
+    def _are_fractions(self, layout: str) -> bool:
+        numbers = self._numbers
+        small = (np.abs(numbers) <= 1 + OVERSHOOT).all(axis=1)
+        fractional = small & (numbers != np.round(numbers)).any(axis=1)
+        advice = f"Pass box_format='{layout}' for pixels or '{layout}n' for fractions."
+        if small.all() and not fractional.any() and numbers.any():
+            raise DataError(f"All boxes are made of 0 and 1, so the data cannot tell pixels from fractions. {advice}")
+        if fractional.any() and small.mean() <= 0.5:
+            listing = self._listed(fractional)
+            raise DataError(f"Most boxes are in pixels, but some look like fractions:{listing}\nConvert them. {advice}")
+        return bool(fractional.any())
+
+
+def read_numbers(table: Table, names: Sequence[str]) -> tuple[NDArray[np.float64], Rows]:
+    """Return every box's four numbers as written, and its row. A row may hold no box, or several in one cell."""
+    if not names:
+        return np.empty((0, 4)), np.empty(0, np.int64)
+    if len(names) == 1:
+        return _from_cells(table, names[0])
+    numbers, is_read = numbers_in(table, names)
+    has_box, is_number = is_read & ~np.isnan(numbers).all(axis=1), np.isfinite(numbers)
+    for name, own in zip(names, is_number.T, strict=True):
+        if len(gaps := np.flatnonzero(has_box & ~own)):
+            refuse(table.error(name, gaps, "a number in every row with a box", "Leave all four empty for no box."))
+    rows = np.flatnonzero(is_number.all(axis=1))
+    return numbers[rows], rows
+
+
+def numbers_in(table: Table, names: Sequence[str]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+    """Return some columns of numbers, and for each row whether all its cells could be read."""
+    columns, is_read = [], np.ones(len(table), bool)
+    for name in names:
+        try:
+            columns.append(table.numbers(name))
+        except DataError as error:
+            refuse(error)
+            values, unread = table.try_numbers(name)
+            columns.append(values)
+            is_read[unread] = False
+    return np.column_stack(columns), is_read
 
 
 def _from_cells(table: Table, name: str) -> tuple[NDArray[np.float64], Rows]:
@@ -106,53 +196,8 @@ def _from_cells(table: Table, name: str) -> tuple[NDArray[np.float64], Rows]:
     unread = np.bincount(rows, minlength=len(table)) % 4 != 0
     is_number = pc.match_substring_regex(column.cast(pa.string()), f"^{_NUMBER}$").fill_null(False)
     unread[rows[~is_number.to_numpy(zero_copy_only=False)]] = True
-    if unread.any():
-        wrong = np.flatnonzero(unread).tolist()
-        listing = (f"{table.where(row)}: {table.column(name)[row].as_py()!r}" for row in wrong)
-        raise DataError(
-            f"Column {name!r} must hold four numbers for each box, but has:{first_few(listing, len(wrong))}"
-        )
+    if wrong := np.flatnonzero(unread).tolist():
+        listing = first_few((f"{table.where(row)}: {table.column(name)[row].as_py()!r}" for row in wrong), len(wrong))
+        refuse(DataError(f"Column {name!r} must hold four numbers for each box, but has:{listing}"))
+        column, rows = column.filter(~unread[rows]), rows[~unread[rows]]
     return column.cast(pa.float64()).to_numpy().reshape(-1, 4), rows[::4]
-
-
-def _in_pixels(numbers: NDArray, extents: NDArray, box_format: str) -> NDArray:
-    boxes = to_corners(numbers, box_format.removesuffix("n"))
-    return boxes * extents if box_format.endswith("n") else boxes
-
-
-def _misfits(boxes: NDArray, extents: NDArray, overshoot: float = OVERSHOOT) -> NDArray[np.bool_]:
-    slack = np.maximum(overshoot * extents, 2)
-    outside = ((boxes < -slack) | (boxes > extents + slack)).any(axis=1)
-    misfits: NDArray[np.bool_] = outside | (boxes[:, 2:] < boxes[:, :2]).any(axis=1)
-    return misfits
-
-
-def _find_format(numbers: NDArray, extents: NDArray, columns: Columns, where: Callable[[int], str]) -> str:
-    if not len(numbers):
-        return "xyxy"
-    fractions = columns.fractions or _are_fractions(numbers, columns, where)
-    # Centres are written in pixels so rarely that only a header or the user can say so.
-    layouts = [name for name in columns.layouts if fractions or name != "cxcywh"] or list(columns.layouts)
-    formats = [name + "n" * fractions for name in layouts]
-    if len(formats) == 1:
-        return formats[0]
-    misfits = {name: _misfits(_in_pixels(numbers, extents, name), extents, 0.01).mean() for name in formats}
-    if len(fitting := [name for name in formats if misfits[name] <= _MOST_MISFITS]) > 1:
-        raise DataError(
-            f"The boxes fit their images as {' and as '.join(fitting)}, so the data cannot tell which is meant "
-            f"({where(0)}: {numbers[0].tolist()}). Pass box_format={' or '.join(map(repr, fitting))}."
-        )
-    return min(formats, key=misfits.__getitem__)
-
-
-def _are_fractions(numbers: NDArray, columns: Columns, where: Callable[[int], str]) -> bool:
-    small = (np.abs(numbers) <= 1 + OVERSHOOT).all(axis=1)
-    broken = small & (numbers != np.round(numbers)).any(axis=1)
-    advice = f"Pass box_format={columns.layouts[0]!r} for pixels or {columns.layouts[0] + 'n'!r} for fractions."
-    if small.all() and not broken.any() and numbers.any():
-        raise DataError(f"All boxes are made of 0 and 1, so the data cannot tell pixels from fractions. {advice}")
-    if broken.any() and small.mean() <= 0.5:
-        rows = np.flatnonzero(broken).tolist()
-        listing = first_few((f"{where(i)}: {numbers[i].tolist()}" for i in rows), len(rows))
-        raise DataError(f"Most boxes are in pixels, but some look like fractions:{listing}\nConvert them. {advice}")
-    return bool(broken.any())

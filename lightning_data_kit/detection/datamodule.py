@@ -12,18 +12,19 @@ from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection import classes as class_lists
+from lightning_data_kit.detection.assembler import DetectionAssembler
 from lightning_data_kit.detection.batch import DetectionPacker, TargetFormat
 from lightning_data_kit.detection.checks import BoxInspector
 from lightning_data_kit.detection.formats import BoxFormat
 from lightning_data_kit.detection.metrics import even_out
 from lightning_data_kit.detection.predictions import predicted
-from lightning_data_kit.detection.readers import Request, read_annotations, yolo
-from lightning_data_kit.detection.reading import Reader, Reading
+from lightning_data_kit.detection.readers import Annotations, Request, read_annotations, yolo
+from lightning_data_kit.detection.reading import Reader
 from lightning_data_kit.detection.source import BoxSource
 from lightning_data_kit.engine import sources
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
-from lightning_data_kit.engine.inspection import printable
+from lightning_data_kit.engine.inspection import printable_lines
 from lightning_data_kit.engine.prediction_writer import Predicted
 from lightning_data_kit.engine.sources import Part, Source
 from lightning_data_kit.engine.splitting import DEFAULT_VAL, is_fraction
@@ -52,6 +53,8 @@ class DetectionDataModule(ImageDataModule):
         annotations: A table file or a DataFrame with a row for each box, COCO JSON, a folder of Pascal VOC XML, the
             YAML of a YOLO dataset, or the CSV of VIA, Label Studio or Vertex AI.
         images: The folder of the images. By default that of the annotations.
+        val: A fraction of the training data, a list of its ids, further annotations, or ``None`` for none. ``"auto"``
+            is a YOLO dataset's own validation images, and otherwise 0.2.
         val_images: The folder for separate validation annotations. By default ``images``.
         test_images: The folder for separate test annotations. By default ``images``.
         classes: The class names in the order of their numbers. By default COCO's or YOLO's, else sorted.
@@ -70,13 +73,13 @@ class DetectionDataModule(ImageDataModule):
     """
 
     _inspector = BoxInspector
-    _faults: dict[str, list[str]] | None = None  # by split, during a check
 
     def __init__(
         self,
         annotations: Any,
         images: PathLike | None = None,
         *,
+        val: Any = "auto",
         val_images: PathLike | None = None,
         test_images: PathLike | None = None,
         classes: Sequence[str | int] | None = None,
@@ -92,7 +95,8 @@ class DetectionDataModule(ImageDataModule):
         read_options: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(annotations, **kwargs)
+        is_auto = isinstance(val, str) and val == "auto"
+        super().__init__(annotations, val=DEFAULT_VAL if is_auto else val, **kwargs)
         self.images, self.val_images, self.test_images = images, val_images, test_images
         self.background, self.target_format = background, target_format
         self.columns, self.box_format, self.unlisted, self.apply_exif = columns, box_format, unlisted, apply_exif
@@ -110,9 +114,8 @@ class DetectionDataModule(ImageDataModule):
             raise DataError(
                 "aspect_grouping contradicts batch_sampler, which makes the batches. Leave one of them out."
             )
-        cuts_by_default = is_fraction(self.val) and self.val == DEFAULT_VAL and not (self.folds or self.split_column)
-        if cuts_by_default and yolo.has_validation(annotations, self.storage_options):
-            self.val = annotations
+        if is_auto:
+            self._prefer_own_validation()
 
     @property
     def classes(self) -> list[str]:
@@ -134,40 +137,36 @@ class DetectionDataModule(ImageDataModule):
     def read(self, data: Any) -> Source:
         """Return the images and boxes of a table. A subclass may hand on a DataFrame that it made of its own format."""
         split = self._reading
-        reader = Reader(
-            self.columns,
-            self.box_format,
-            self.unlisted,
-            self.apply_exif,
-            self.on_error == "skip",
-            (self.group_by, self.order_by, self.split_column),
-            None if self._faults is None else self._faults.setdefault(split, []),
-        )
-        found = find_images(data, self.storage_options) if split == "predict" else None
-        source, notes = reader.unlabelled(*found) if found else self._read_table(reader, data, split)
-        counts = f"{len(source):,} images" + (f", {len(source.boxes):,} boxes" if not found else "")
-        names = ", ".join(class_lists.sorted_classes(source.classes)[:8]) + ", ..." * (len(source.classes) > 8)
-        summary = "\n- ".join([f"{shown(self._argument(split))}: {counts}{f' of {names}' * bool(names)}", *notes])
-        rank_zero_info("\n".join(map(printable, summary.split("\n"))))
+        by_role = self.columns if isinstance(self.columns, Mapping) else {}
+        split_columns = self.group_by, self.order_by, self.split_column
+        reader = Reader(by_role, self.box_format, self.unlisted, self.apply_exif, self.on_error, split_columns)
+        if split == "predict" and (found := find_images(data, self.storage_options)):
+            source = reader.unlabelled(*found)
+        else:
+            images = self._images_of(split) or self._images_of("train")
+            unclaimed = self._not_held_out if split == "train" else None
+            annotations = self._annotations(data, split, str(by_role.get("label") or ""))
+            source = reader.labelled(annotations, images, split != "predict", unclaimed)
+        rank_zero_info(printable_lines(f"{shown(self._argument(split))}: {reader.summary(source)}"))
         return source
 
-    def _read_table(self, reader: Reader, data: Any, split: str) -> Reading:
-        own_folder = {"val": self.val_images, "test": self.test_images}.get(split, self.images)
-        own_images, images = (
-            Location.of_folder(folder, self.storage_options) if folder else None for folder in (own_folder, self.images)
-        )
-        by_role = self.columns if isinstance(self.columns, Mapping) else {}
+    def _images_of(self, split: str) -> Location | None:
+        folder = {"val": self.val_images, "test": self.test_images}.get(split, self.images)
+        return Location.of_folder(folder, self.storage_options) if folder else None
+
+    def _annotations(self, data: Any, split: str, label: str) -> Annotations:
         names = None if isinstance(self.columns, Mapping) else self.columns
-        options, label = ReadOptions.of(self.encoding, names, self.read_options), by_role.get("label")
-        request = Request(
-            split, self.storage_options, options, own_images, str(label) if label else None, self.box_format
-        )
+        options = ReadOptions.of(self.encoding, names, self.read_options)
+        request = Request(split, self.storage_options, options, self._images_of(split), label, self.box_format)
         annotations = read_annotations(data, request)
         if annotations.folder is None and isinstance(path := self._argument(split), str | os.PathLike):
-            own = Location.of(path, self.storage_options)
+            own = Location.of(path, self.storage_options)  # which a subclass has read itself
             annotations.folder = own if own.is_folder() else own.parent
-        unclaimed = self._not_held_out if split == "train" else None
-        return reader.labelled(annotations, own_images or images, need_boxes=split != "predict", unclaimed=unclaimed)
+        return annotations
+
+    def _prefer_own_validation(self) -> None:
+        if not (self.folds or self.split_column) and yolo.has_validation(self.data, self.storage_options):
+            self.val = self.data
 
     def _read(self, split: str, data: Any) -> Source:
         outer, self._reading = self._reading, split  # reading one split may read another
@@ -220,6 +219,8 @@ class DetectionDataModule(ImageDataModule):
             raise ResumeError(f"The checkpoint's classes are {saved}, but classes= gives {given}. Leave classes out.")
         if given is None and learned.get("background", self.background) != self.background:
             raise ResumeError(f"The checkpoint's labels are numbered with background={not self.background}. Pass that.")
+        if is_fraction(self.val) and self.val == DEFAULT_VAL and self._saved and "val" not in self._saved["splits"]:
+            self._prefer_own_validation()  # the run held nothing out, and early checkpoints write "auto" as 0.2
         super()._adopt(learned)
 
     def _read_stage(self, stage: Any) -> None:
@@ -259,7 +260,7 @@ class DetectionDataModule(ImageDataModule):
             class_lists.check_known(recipe.part.source, classes, "the checkpoint")
         images = self._image_recipe(recipe)
         packer = dataclasses.replace(images.packer, category_ids=self._category_ids_of(recipe.part.source))  # type: ignore[call-arg]
-        return class_lists.DetectionAssembler(recipe, images._replace(packer=packer), classes)
+        return DetectionAssembler(recipe, images._replace(packer=packer), classes)
 
     def _training_order(self, part: Part, epoch: int, key: int, size: int) -> Order | Batches:
         order: Any

@@ -5,12 +5,36 @@ import posixpath
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
+from lightning_data_kit.detection.readers import Annotations
+from lightning_data_kit.engine.inspection import refuse
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.vision.folders import Listing
 
 
-def own_folder(beside: Location | None, written: list[str]) -> tuple[Location, list[str]]:
+def find_files(
+    annotations: Annotations, images: Location | None, written: list[str], where: Callable[[int], str]
+) -> tuple[Listing, list[str]]:
+    """Return the folder of the images, and in it the file that each name means, or "" for one that was refused.
+
+    Args:
+        annotations: What a reader gave.
+        images: The folder that the user gave.
+        written: The distinct names in the table.
+        where: Gives the first line that has one of them.
+    """
+    if (root := annotations.images or images) is None:
+        root, written = _own_folder(annotations.folder, written)
+    listing = Listing(root, root.walk())
+    if annotations.other_names:
+        written = _with_other_names(listing, written, annotations.other_names)
+    files = _matched(listing, written, where)
+    if folder := _unwritten_folder(written, files):
+        return listing.below(folder), [name.removeprefix(folder) for name in files]
+    return listing, files
+
+
+def _own_folder(beside: Location | None, written: list[str]) -> tuple[Location, list[str]]:
     """Return the folder to look in when the user gave none, and the names as seen from it.
 
     That is the folder that the table lies in, unless its names are paths that lead to files elsewhere.
@@ -27,7 +51,7 @@ def own_folder(beside: Location | None, written: list[str]) -> tuple[Location, l
     return beside, written
 
 
-def with_other_names(listing: Listing, written: list[str], other_names: Mapping[str, str]) -> list[str]:
+def _with_other_names(listing: Listing, written: list[str], other_names: Mapping[str, str]) -> list[str]:
     """Replace each name that fits no file by its other one, unless that would make two images one."""
     names = [name if listing.matches(name) else other_names.get(name, name) for name in written]
     files = [tuple(listing.matches(name)) for name in names]
@@ -35,17 +59,7 @@ def with_other_names(listing: Listing, written: list[str], other_names: Mapping[
     return [name if counts[own] == 1 else first for first, name, own in zip(written, names, files, strict=True)]
 
 
-def matched(
-    listing: Listing, written: list[str], where: Callable[[int], str], refuse: Callable[[DataError], None]
-) -> list[str]:
-    """Return the file that each name means.
-
-    Args:
-        listing: The files that there are.
-        written: The distinct names in the table.
-        where: Gives the first line that has one of them.
-        refuse: Is told of missing images. If it returns, their files are "".
-    """
+def _matched(listing: Listing, written: list[str], where: Callable[[int], str]) -> list[str]:
     found = [listing.matches(name) for name in written]
     if missing := [i for i, files in enumerate(found) if not files]:
         lines = first_few((f"{where(i)}: {written[i]!r}" for i in missing), len(missing))
@@ -60,17 +74,15 @@ def matched(
         lines = first_few(
             (f"{where(i)}: {written[i]!r} could be {' or '.join(found[i][:3])}" for i in unclear), len(unclear)
         )
-        raise DataError(
-            f"Some names fit several files in {listing.root}:{lines}\nPass the right folder as images=, or write the "
-            "names in full."
-        )
-    files = [files[0] if files else "" for files in found]
+        advice = "Pass the right folder as images=, or write the names in full."
+        refuse(DataError(f"Some names fit several files in {listing.root}:{lines}\n{advice}"))
+    files = [files[0] if len(files) == 1 else "" for files in found]
     if len(set(files)) < len(files):
         _refuse_lookalikes(written, files, listing, where)
     return files
 
 
-def unwritten_folder(written: list[str], files: list[str]) -> str:
+def _unwritten_folder(written: list[str], files: list[str]) -> str:
     """Return the folder, with its slash, that stands in front of every name but that the table leaves out.
 
     Names are counted from there, so that they and the splits are the same however far up ``images`` points.

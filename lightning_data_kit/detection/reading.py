@@ -1,20 +1,21 @@
-"""Join a box table with its images into a `BoxSource`, and check the two against each other."""
+"""Join annotations with their images into a `BoxSource`, and check the two against each other."""
 
 import itertools
 import posixpath
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection import coordinates, matching
-from lightning_data_kit.detection.classes import class_name, lookalikes
-from lightning_data_kit.detection.columns import Columns, ColumnsArgument, recognise
+from lightning_data_kit.detection.classes import class_name, lookalikes, sorted_classes
+from lightning_data_kit.detection.columns import Columns, recognise
 from lightning_data_kit.detection.readers import Annotations
 from lightning_data_kit.detection.source import BoxSource, ImageColumns, Provenance
+from lightning_data_kit.engine.inspection import refuse
 from lightning_data_kit.engine.loader import MOST_SKIPPED
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Entry, Location
@@ -23,98 +24,68 @@ from lightning_data_kit.vision.folders import Listing, files_key, scan_headers, 
 
 ONLY_CLASS = "object"
 
-
-class Reading(NamedTuple):
-    """A source, and the lines of the set-up summary."""
-
-    source: BoxSource
-    notes: list[str]
+Unclaimed = Callable[[Location, list[str]], list[str]]
+"""Picks, of the images that no row of the training data names, those that no other split has."""
 
 
 @dataclass
 class Reader:
-    """Reads annotations. Its attributes are the DataModule's arguments of the same names."""
+    """Reads one split. Its attributes are the DataModule's arguments of the same names, and lines for the summary."""
 
-    columns: ColumnsArgument = None
-    box_format: str | None = None
-    unlisted: str = "ignore"
-    apply_exif: bool = True
-    skip_unreadable: bool = False
-    split_columns: Collection[object] = ()
-    faults: list[str] | None = None  # for a check: collects the refusals that reading can go on from
+    columns: Mapping[str, object]
+    box_format: str | None
+    unlisted: str
+    apply_exif: bool
+    on_error: str
+    split_columns: Collection[object]
+    notes: list[str] = field(default_factory=list)
 
     def labelled(
-        self,
-        annotations: Annotations,
-        images: Location | None,
-        *,
-        need_boxes: bool = True,
-        unclaimed: Callable[[Location, list[str]], list[str]] | None = None,
-    ) -> Reading:
+        self, annotations: Annotations, images: Location | None, need_boxes: bool, unclaimed: Unclaimed | None
+    ) -> BoxSource:
         """Read a table's images and boxes.
 
         Args:
             annotations: What a reader gave.
             images: The folder that the user gave for the images.
             need_boxes: Whether a mere list of images is an error.
-            unclaimed: For training data: picks, of the images that no row names, those that no other split has.
+            unclaimed: For training data.
         """
-        table, images = annotations.table, annotations.images or images
-        columns = recognise(
-            table, self.columns if isinstance(self.columns, Mapping) else {}, self.split_columns, need_boxes
+        table, self.notes = annotations.table, list(annotations.notes)
+        columns = recognise(table, self.columns, self.split_columns, need_boxes)
+        _filled(table, columns.image, np.arange(len(table)), "an image's name in every row")
+        written, row_names = _distinct(table.text(columns.image))
+        listing, files = matching.find_files(
+            annotations, images, written, lambda name: table.where(int(np.argmax(row_names == name)))
         )
-        written, row_names = _distinct(table, columns.image, np.arange(len(table)), "an image's name in every row")
-        own_ids = [annotations.image_ids[name] for name in written] if annotations.image_ids else []
-        root, written = (images, written) if images else matching.own_folder(annotations.folder, written)
-        listing = Listing(root, root.walk())
-        if annotations.other_names:
-            written = matching.with_other_names(listing, written, annotations.other_names)
-        files = matching.matched(listing, written, lambda i: table.where(int(np.argmax(row_names == i))), self._refuse)
-        if folder := matching.unwritten_folder(written, files):
-            listing, files = listing.below(folder), [name.removeprefix(folder) for name in files]
-        named, notes, added = set(files) - {""}, list(annotations.notes), []
+        names = set(files) - {""}
         if unclaimed and not annotations.images:
-            folders = {posixpath.dirname(name) for name in named}
-            others = [n for n in listing.images() if n not in named and (images or posixpath.dirname(n) in folders)]
-            others = unclaimed(listing.root, others) if others else []
-            if self.unlisted == "background":
-                added = others
-            elif others:
-                notes.append(f"left out {len(others):,} images that no row names (unlisted='background' keeps them)")
-        source = self._images(listing.root, [listing.entries[name] for name in sorted([*named, *added])], notes)
+            names.update(self._unlisted(listing, names, images is not None, unclaimed))
+        source = self.unlabelled(listing.root, [listing.entries[name] for name in names])
         ids = {name: index for index, name in enumerate(source.names.tolist())}
-        row_images = np.array([ids.get(name, -1) for name in files], np.int64)[row_names]
+        row_images = np.array([*(ids.get(name, -1) for name in files), -1], np.int64)[row_names]
         source.columns = ImageColumns(table, row_images, source.names, columns.label)
         source.categories = {class_name(name): number for name, number in annotations.categories.items()}
-        if own_ids:
-            by_file = dict(zip(files, own_ids, strict=True))
-            unused = itertools.count(max((own for own in own_ids if isinstance(own, int)), default=-1) + 1)
-            source.image_ids = np.array([by_file[name] if name in by_file else next(unused) for name in ids])
-        self._add_boxes(source, annotations, columns, row_images, notes)
-        return Reading(source, notes)
+        if annotations.image_ids:
+            own = {file: annotations.image_ids[name] for file, name in zip(files, written, strict=True)}
+            unused = itertools.count(max((it for it in own.values() if isinstance(it, int)), default=-1) + 1)
+            source.image_ids = np.array([own[name] if name in own else next(unused) for name in ids])
+        rows = self._add_boxes(source, table, columns, row_images, annotations.box_format or self.box_format)
+        self._add_classes(source, table, columns, rows)
+        return source
 
-    def unlabelled(self, root: Location, entries: list[Entry]) -> Reading:
-        """Read images that have no table."""
-        notes: list[str] = []
-        return Reading(self._images(root, sorted(entries), notes), notes)
-
-    def _refuse(self, error: DataError) -> None:
-        if self.faults is None:
-            raise error
-        self.faults.append(str(error))
-
-    def _images(self, root: Location, entries: list[Entry], notes: list[str]) -> BoxSource:
-        """Return a source of these files, as yet without boxes."""
-        headers = scan_headers(root, entries)
+    def unlabelled(self, root: Location, entries: list[Entry]) -> BoxSource:
+        """Return a source of these files, without boxes."""
+        headers = scan_headers(root, entries := sorted(entries))
         if len(bad := np.flatnonzero(headers[:, 0] == 0)):
             listing = first_few((f"{entries[i].name}: {why_unreadable(root, entries[i].name)}" for i in bad), len(bad))
-            if not self.skip_unreadable or len(bad) > max(MOST_SKIPPED * len(entries), 1):
+            if self.on_error != "skip" or len(bad) > max(MOST_SKIPPED * len(entries), 1):
                 raise DataError(
                     f"{len(bad):,} images in {root} cannot be read:{listing}\nMend or remove them. on_error='skip' "
                     f"leaves out up to {MOST_SKIPPED:.0%}."
                 )
-            notes.append(f"skipped {len(bad):,} unreadable images:{listing}")
-            entries, headers = [e for e, h in zip(entries, headers, strict=True) if h[0]], np.delete(headers, bad, 0)
+            self.notes.append(f"skipped {len(bad):,} unreadable images:{listing}")
+            entries, headers = list(itertools.compress(entries, headers[:, 0])), np.delete(headers, bad, 0)
         if not self.apply_exif:
             headers[:, :2] = np.where(headers[:, 2:] > 4, headers[:, 1::-1], headers[:, :2])
             headers[:, 2] = 1
@@ -124,78 +95,79 @@ class Reader:
             headers,
             np.array([entry.size for entry in entries], np.int64),
             f"{files_key(root, entries)}-{self.apply_exif}",
-            offsets=np.zeros(len(entries) + 1, np.int64),
-            boxes=np.empty((0, 4), np.float32),
-            codes=np.empty(0, np.int32),
-            classes=np.empty(0, str),
-            iscrowd=None,
-            columns={},
+            np.zeros(len(entries) + 1, np.int64),
         )
+
+    def summary(self, source: BoxSource) -> str:
+        """Say what was read, and what was mended or left out."""
+        counts, classes = f"{len(source):,} images", sorted_classes(source.classes)
+        if classes:
+            counts += f", {len(source.boxes):,} boxes of {', '.join(classes[:8])}{', ...' if classes[8:] else ''}"
+        return "\n- ".join([counts, *self.notes])
+
+    def _unlisted(self, listing: Listing, named: set[str], anywhere: bool, unclaimed: Unclaimed) -> list[str]:
+        """Return the images without rows that are to be trained on: anywhere in the listing, or beside the others."""
+        folders = set(map(posixpath.dirname, named))
+        others = [n for n in listing.images() if n not in named and (anywhere or posixpath.dirname(n) in folders)]
+        others = unclaimed(listing.root, others) if others else []
+        if self.unlisted == "background" or not others:
+            return others
+        self.notes.append(f"left out {len(others):,} images that no row names (unlisted='background' keeps them)")
+        return []
 
     def _add_boxes(
-        self, source: BoxSource, annotations: Annotations, columns: Columns, row_images: NDArray, notes: list[str]
-    ) -> None:
-        table, box_format = annotations.table, annotations.box_format or self.box_format
-        numbers, rows = coordinates.read_numbers(table, columns)
-        numbers, rows = numbers[row_images[rows] >= 0], rows[row_images[rows] >= 0]
+        self, source: BoxSource, table: Table, columns: Columns, row_images: NDArray, box_format: str | None
+    ) -> NDArray[np.int64]:
+        """Give a source its boxes, and return the row of each."""
+        numbers, rows = coordinates.read_numbers(table, columns.box)
+        usable = row_images[rows] >= 0
+        numbers, rows = numbers[usable], rows[usable]
         images = row_images[rows]
-
-        def where(box: int) -> str:
-            return f"{table.where(rows[box])} ({source.names[images[box]]})"
-
+        boxes = coordinates.Written(
+            numbers, source.sizes[images], lambda box: f"{table.where(rows[box])} ({source.names[images[box]]})"
+        )
         if columns.size:
-            stated = np.column_stack([table.numbers(name) for name in columns.size])[rows]
-            if error := _size_error(stated, source.sizes[images], np.abs(numbers).max(initial=0) <= 2, where):
-                self._refuse(error)
-        corners = coordinates.as_corners(numbers, source.sizes[images], columns, box_format, where, self._refuse)
-        if corners.clipped:
-            notes.append(f"clipped {corners.clipped:,} boxes to their images")
-        if flat := corners.flat:
-            notes.append(f"dropped {len(flat):,} boxes with no area:{first_few(map(where, flat), len(flat), 3)}")
-        order = np.flatnonzero(corners.kept)
-        order = order[np.argsort(images[order], kind="stable")]
-        source.offsets = np.append(0, np.cumsum(np.bincount(images[order], minlength=len(source))))
-        source.provenance = Provenance(table.where, rows[order], np.column_stack([rows, images])[flat])
-        source.boxes, rows = corners.boxes[order], rows[order]
+            boxes.check_sizes(coordinates.numbers_in(table, columns.size)[0][rows])
+        corners, kept, flat = boxes.corners(box_format or boxes.find_format(columns))
+        self.notes += boxes.notes
         if columns.label:
-            classes, source.codes = _distinct(table, columns.label, rows, "a class in every row with a box")
-            names, codes = np.unique(list(map(class_name, classes)), return_inverse=True)
-            classes, source.codes = names.tolist(), codes.astype(np.int32)[source.codes]
-            notes += [f"{' and '.join(map(repr, group))} count as different classes" for group in lookalikes(classes)]
-        else:
-            classes, source.codes = [ONLY_CLASS][: len(rows)], np.zeros(len(rows), np.int32)
-        source.classes = np.array(classes, str)
+            kept = kept[_filled(table, columns.label, rows[kept], "a class in every row with a box")]
+        kept = kept[np.argsort(images[kept], kind="stable")]
+        source.boxes = corners[kept]
+        source.offsets = np.append(0, np.cumsum(np.bincount(images[kept], minlength=len(source))))
+        source.provenance = Provenance(table.where, rows[kept], np.column_stack([rows, images])[flat])
+        return source.provenance.rows
+
+    def _add_classes(self, source: BoxSource, table: Table, columns: Columns, rows: NDArray[np.int64]) -> None:
+        if columns.label:
+            written, codes = _distinct(table.text(columns.label).take(rows))
+            source.classes, spellings = np.unique(np.array(list(map(class_name, written)), str), return_inverse=True)
+            source.codes = spellings.astype(np.int32)[codes]
+            for group in lookalikes(source.classes.tolist()):
+                self.notes.append(f"{' and '.join(map(repr, group))} count as different classes")
+        elif len(rows):
+            source.classes, source.codes = np.array([ONLY_CLASS]), np.zeros(len(rows), np.int32)
         if columns.iscrowd:
-            flags = pc.utf8_lower(table.text(columns.iscrowd).take(rows))
-            source.iscrowd = pc.match_substring_regex(flags, r"^(1(\.0*)?|true|yes)$").fill_null(False).to_numpy()
+            source.iscrowd = _flags(table, columns.iscrowd, rows)
+        if columns.difficult and (difficult := _flags(table, columns.difficult, rows)).any():
+            source.iscrowd = difficult if source.iscrowd is None else difficult | source.iscrowd
+            self.notes.append(f"{difficult.sum():,} difficult objects have iscrowd=1, so that mAP ignores them")
 
 
-def _distinct(table: Table, column: str, rows: NDArray[np.int64], wanted: str) -> tuple[list[str], NDArray[np.int32]]:
-    """Return a column's distinct values in some rows, and which of them each row has."""
-    text = table.text(column).take(rows).combine_chunks()
-    if text.null_count:
-        raise table.error(column, np.unique(rows[text.is_null().to_numpy(zero_copy_only=False)]), wanted)
-    encoded = text.dictionary_encode()
-    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+def _filled(table: Table, column: str, rows: NDArray[np.int64], wanted: str) -> NDArray[np.bool_]:
+    """Tell which of some rows have a value in a column, and refuse the others."""
+    filled = np.asarray(table.text(column).is_valid(), bool)[rows]
+    if not filled.all():
+        refuse(table.error(column, np.unique(rows[~filled]), wanted))
+    return filled
 
 
-def _size_error(stated: NDArray, real: NDArray, fractions: bool, where: Callable[[int], str]) -> DataError | None:
-    """Return the error for boxes that were drawn on an image of another size. Fractions only mind a turn."""
-    differs = (stated > 0).all(axis=1) & (np.abs(stated - real) > 1).any(axis=1)
-    if fractions:
-        differs &= (stated[:, 0] - stated[:, 1]) * (real[:, 0] - real[:, 1]) < 0
-    if len(wrong := np.flatnonzero(differs).tolist()):
-        lines = (
-            f"{where(i)}: {stated[i, 1]:g}x{stated[i, 0]:g}, but the image is {real[i, 1]}x{real[i, 0]}" for i in wrong
-        )
-        turned = (stated[wrong] == real[wrong, ::-1]).all()
-        return DataError(
-            f"The table gives other image sizes than the files have:{first_few(lines, len(wrong))}\n"
-            + (
-                "Width and height are swapped. If the labelling tool ignored EXIF rotation, pass apply_exif=False."
-                if turned
-                else "If the images were resized after labelling, scale the boxes too."
-            )
-            + " If the sizes alone are wrong, pass columns={'image_width': None}."
-        )
-    return None
+def _distinct(text: pa.ChunkedArray) -> tuple[list[str], NDArray[np.int32]]:
+    """Return a column's distinct values, and which of them each row has, or -1 for an empty cell."""
+    encoded = text.combine_chunks().dictionary_encode()
+    return encoded.dictionary.to_pylist(), encoded.indices.fill_null(-1).to_numpy()
+
+
+def _flags(table: Table, column: str, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+    is_set = pc.match_substring_regex(table.text(column).take(rows), r"^(1([.,]0*)?|true|yes)$", ignore_case=True)
+    return np.asarray(is_set.fill_null(False), bool)

@@ -46,11 +46,11 @@ class BoxSource(ImageSource):
     file_sizes: NDArray[np.int64]
     cache_key: str
     offsets: NDArray[np.int64]
-    boxes: NDArray[np.float32]
-    codes: NDArray[np.int32]  # each box's place in `classes`
-    classes: NDArray[np.str_]
-    iscrowd: NDArray[np.bool_] | None
-    columns: Mapping[str, Any]
+    boxes: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 4), np.float32))
+    codes: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))  # each box's place in `classes`
+    classes: NDArray[np.str_] = field(default_factory=lambda: np.empty(0, str))
+    iscrowd: NDArray[np.bool_] | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict)
     categories: dict[str, int] = field(default_factory=dict)  # the format's own id for each class, in its order
     image_ids: NDArray | None = None  # the format's own
     provenance: Provenance | None = None
@@ -67,6 +67,11 @@ class BoxSource(ImageSource):
         if self.image_ids is not None:
             fields["image_id"] = self.image_ids[index].item()
         return fields if self.iscrowd is None else {**fields, "iscrowd": self.iscrowd[own].astype(np.int64)}
+
+    @property
+    def cache_slot(self) -> str:
+        """Names the files, whatever their state."""
+        return digest(hash_names([repr(self.root)]), hash_names(self.names))
 
     @property
     def sizes(self) -> NDArray[np.int32]:
@@ -103,9 +108,9 @@ class BoxSource(ImageSource):
 class ImageColumns(Mapping[str, Any]):
     """A box table's columns, with one value for each image."""
 
-    def __init__(self, table: Table | None, images: NDArray[np.int64], names: NDArray, label: str | None) -> None:
+    def __init__(self, table: Table, images: NDArray[np.int64], names: NDArray, label: str | None) -> None:
         """Take the table, the id of each row's image (-1 for none), the images' names, and the class column."""
-        self._arrow = pa.table({}) if table is None else table.arrow
+        self._arrow = table.arrow
         self._images, self._names, self._label = images, names, label
 
     def __iter__(self) -> Iterator[str]:

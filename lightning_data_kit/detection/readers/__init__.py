@@ -1,5 +1,6 @@
 """One small reader for each format of annotations. All of them give the same table of boxes."""
 
+from dataclasses import replace
 from typing import Any
 
 from lightning_data_kit.detection.columns import RETINANET, has_no_header
@@ -36,7 +37,7 @@ def _read_table(data: Any, request: Request) -> Annotations:
             return vertex.read(texts, folder)
         if has_no_header(cells := found.first_row()):
             names = RETINANET[: max(len(cells), 6) if not any(cells[1:]) else len(cells)]
-            return _read_table(data, request.with_column_names(names))
+            return _read_table(data, replace(request, options=replace(request.options, column_names=names)))
     table = joined(list(found.blocks()))
     for tool in (via, label_studio):
         if tool.recognises(table):

@@ -1,15 +1,14 @@
 """What a reader is asked, and what it gives: a table of boxes, and the facts that a table has no place for."""
 
-import contextlib
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from lightning_data_kit.errors import DataError
+from lightning_data_kit.engine.inspection import refuse
+from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.storage.tables.options import ReadOptions
@@ -34,10 +33,6 @@ class Request:
     images: Location | None = None
     label: str | None = None
     box_format: str | None = None
-
-    def with_column_names(self, names: tuple[str, ...]) -> "Request":
-        """Return the request for a file without a header."""
-        return dataclasses.replace(self, options=dataclasses.replace(self.options, column_names=names))
 
 
 @dataclass
@@ -111,15 +106,21 @@ def around(xs: Any, ys: Any) -> list[float]:
     return [float(xs.min()), float(ys.min()), float(xs.max()), float(ys.max())]
 
 
-@contextlib.contextmanager
-def reading_cell(table: Table, row: int, tool: str) -> Iterator[None]:
-    """Name the row whose JSON is not what a labelling tool writes."""
-    try:
-        yield
-    except DataError:
-        raise
-    except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
-        raise DataError(
-            f"{table.where(row)} does not hold regions as {tool} writes them ({type(error).__name__}: "
-            f"{str(error)[:100]}). Export the file again."
-        ) from None
+def refuse_all(faults: Sequence[str]) -> None:
+    """Refuse, with one error, the lines or files that a reader could not use."""
+    if faults:
+        refuse(DataError(f"Some annotations cannot be read:{first_few(faults, len(faults))}"))
+
+
+def parsed_rows(table: Table, rows: Iterable[int], parse: Callable[[int], Any], tool: str) -> dict[int, Any]:
+    """Parse some rows of a labelling tool's export, and refuse those whose JSON is not what it writes."""
+    parsed, faults = {}, {}
+    for row in rows:
+        try:
+            parsed[row] = parse(row)
+        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
+            faults[row] = f"{type(error).__name__}: {str(error)[:100]}"
+    if faults:
+        lines = first_few((f"{table.where(row)} ({fault})" for row, fault in faults.items()), len(faults))
+        refuse(DataError(f"Some rows do not hold regions as {tool} writes them:{lines}\nExport the file again."))
+    return parsed

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import msgspec
 
-from lightning_data_kit.detection.readers.annotations import SIZE, Annotations, Request, box_table
+from lightning_data_kit.detection.readers.annotations import SIZE, Annotations, Request, box_table, refuse_all
 from lightning_data_kit.detection.readers.documents import Document, images_near
 from lightning_data_kit.errors import DataError
 
@@ -87,13 +87,16 @@ def _classes(file: _File, document: Document) -> dict[int, str]:
 def _rows(file: _File, classes: dict[int, str], document: Document) -> Iterator[tuple]:
     _refuse_repeats((str(image.id) for image in file.images), "image id", document)
     images, name = {str(image.id): (_name(image), image.width, image.height) for image in file.images}, str(document)
+    faults = []
     for number, box in enumerate(file.annotations):
         place = f"{name} annotations[{number}]" if box.id is None else f"{name} annotation {box.id}"
         image, label = images.get(str(box.image_id)), classes.get(box.category_id)
         if image is None or label is None:
             lacking = f"image_id {box.image_id!r}" if image is None else f"category_id {box.category_id}"
-            raise DataError(f"{place} has {lacking}, which the file does not list. Add that, or remove the annotation.")
-        yield place, *image, label, *box.bbox, bool(box.iscrowd)
+            faults.append(f"{place} has {lacking}, which the file does not list. Add that, or remove the annotation.")
+        else:
+            yield place, *image, label, *box.bbox, bool(box.iscrowd)
+    refuse_all(faults)
     with_boxes = {str(box.image_id) for box in file.annotations}
     yield from ((f"{name} image {key}", *image) for key, image in images.items() if key not in with_boxes)
 

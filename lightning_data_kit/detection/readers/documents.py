@@ -4,11 +4,11 @@ import contextlib
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_data_kit.detection.readers.annotations import Request
+from lightning_data_kit.detection.readers.annotations import Request, refuse_all
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Entry, Location, redact
 from lightning_data_kit.storage.remote import concurrently
@@ -100,9 +100,18 @@ def _annotation_files(entries: list[Entry]) -> list[Entry]:
     return []
 
 
-def each(read: Any, documents: Sequence[Document]) -> list[Any]:
-    """Apply a function that reads to many small files, several at a time if they are remote."""
-    return list(concurrently(read, documents, threads=bool(documents) and not documents[0].location.is_local))
+def read_each(read: Callable[[Document], Any], documents: Sequence[Document]) -> list[tuple[Document, Any]]:
+    """Read many small files, several at a time if they are remote, and refuse those that cannot be read."""
+
+    def tried(document: Document) -> tuple[Document, Any]:
+        try:
+            return document, read(document)
+        except DataError as error:
+            return document, error
+
+    results = list(concurrently(tried, documents, threads=bool(documents) and not documents[0].location.is_local))
+    refuse_all([str(result) for _, result in results if isinstance(result, DataError)])
+    return [(document, result) for document, result in results if not isinstance(result, DataError)]
 
 
 def images_near(folder: Location, *usual: str) -> Location:
@@ -112,8 +121,8 @@ def images_near(folder: Location, *usual: str) -> Location:
         return folder
     parts = path.rstrip("/").split("/")
     last = len(parts) - 1
-    at = next((i for i in (last, last - 1) if i >= 0 and parts[i].casefold().startswith("annotation")), last)
+    apart = next((i for i in (last, last - 1) if i >= 0 and parts[i].casefold().startswith("annotation")), None)
+    at = last if apart is None else apart
     beside = ["/".join([*parts[:at], name, *rest]) for rest in (parts[at + 1 :], ()) for name in usual]
-    is_apart = parts[at].casefold().startswith("annotation")
-    candidates = [*beside, "/".join(parts[:at])] if is_apart else [*(f"{path}/{name}" for name in usual), *beside]
+    candidates = [*(f"{path}/{name}" for name in usual), *beside] if apart is None else [*beside, "/".join(parts[:at])]
     return next((folder.at(candidate) for candidate in candidates if fs.isdir(candidate)), folder)

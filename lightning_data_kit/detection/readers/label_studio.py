@@ -7,7 +7,7 @@ import re
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from lightning_data_kit.detection.readers.annotations import CORNERS, SIZE, Annotations, around, box_table, reading_cell
+from lightning_data_kit.detection.readers.annotations import CORNERS, SIZE, Annotations, around, box_table, parsed_rows
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables import Table
@@ -30,10 +30,10 @@ def read(table: Table, folder: Location | None, label: str | None) -> Annotation
     skipped, numbers = columns.get("was_cancelled", [""] * len(table)), table.numbers("annotation_id")
     done = [row for row in range(len(table)) if numbers[row] >= 0 and skipped[row].casefold() not in ("true", "1")]
     latest = {_path(images[row]): row for row in sorted(done, key=numbers.__getitem__)}
-    rows = []
-    for name, row in latest.items():
-        with reading_cell(table, row, "Label Studio"):
-            rows += [(row, name, *_cells(region)) for region in json.loads(regions[row] or "[]")] or [(row, name)]
+    boxes = parsed_rows(
+        table, latest.values(), lambda row: list(map(_cells, json.loads(regions[row] or "[]"))), "Label Studio"
+    )
+    rows = [(row, name, *cells) for name, row in latest.items() if row in boxes for cells in boxes[row] or [()]]
     counts = {"rows that were not labelled": len(table) - len(done), "earlier annotations": len(done) - len(latest)}
     return Annotations(
         box_table(rows, ("filename", label or "label", *SIZE, *CORNERS), table),

@@ -1,7 +1,6 @@
 """The CSV of Vertex AI and AutoML Vision: no header, and perhaps a split before the image, class and four corners."""
 
-from lightning_data_kit.detection.readers.annotations import CORNERS, Annotations, box_table
-from lightning_data_kit.errors import DataError
+from lightning_data_kit.detection.readers.annotations import CORNERS, Annotations, box_table, refuse_all
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables.files import RowFile
 from lightning_data_kit.storage.tables.layout import top_row
@@ -24,15 +23,17 @@ def recognises(file: RowFile) -> bool:
 
 def read(files: list[RowFile], folder: Location | None) -> Annotations:
     """Read the boxes, and the splits as the column ``split``."""
-    rows = []
+    rows, faults = [], []
     for file in files:
         first = file.head[top_row(file.head, file.options)].line
         for line, cells in (row for row in file.rows() if row.line >= first):
             split, image, *rest = cells if cells[0].casefold() in _SPLITS and len(cells) > 1 else ["", *cells]
             label, *numbers = [*rest, *[""] * 9]
             if any(numbers[8:]) or (label and not any(numbers)):
-                raise DataError(f"{file} line {line} must hold an image, a class and the eight cells of a box.")
+                faults.append(f"{file} line {line} must hold an image, a class and the eight cells of a box.")
+                continue
             rows.append((f"{file} line {line}", image, _SPLITS[split.casefold()], label, *numbers[:2], *numbers[4:6]))
+    refuse_all(faults)
     table = box_table(rows, ("filename", "split", "label", *CORNERS), files[0], files[0].decimal)
     names = {row[1]: row[1].rpartition("/")[2] for row in rows}  # a download need not keep the folders
     notes = ["it marks its own splits, which split_column='split' follows"] * any(row[2] != "train" for row in rows)

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from lightning_data_kit.detection.readers.annotations import CORNERS, Annotations, around, box_table, reading_cell
+from lightning_data_kit.detection.readers.annotations import CORNERS, Annotations, around, box_table, parsed_rows
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables import Table
@@ -21,28 +21,32 @@ def recognises(table: Table) -> bool:
 def read(table: Table, folder: Location | None, label: str | None) -> Annotations:
     """Read the regions. Any shape but a point gives the box around it."""
     image = next((name for name in table.names if name.casefold().lstrip("# ") == "filename"), "filename")
-    cells = zip(*(table.text(name).to_pylist() for name in (image, _SHAPE, "region_attributes")), strict=True)
-    regions, points = [], 0
-    for row, (name, shape, attributes) in enumerate(cells):
-        with reading_cell(table, row, "VIA"):
-            shape, attributes = json.loads(shape or "{}"), json.loads(attributes or "{}")
-            points += (is_point := shape.get("name") == "point")
-            box = _box(shape) if shape and not is_point else []
-            regions.append((row, name, box, {key: _value(value) for key, value in attributes.items()}))
-    attributes = [own for _, _, box, own in regions if box]
+    names, shapes, texts = (table.text(name).to_pylist() for name in (image, _SHAPE, "region_attributes"))
+    regions = parsed_rows(table, range(len(table)), lambda row: _region(shapes[row], texts[row]), "VIA")
+    attributes = [own for box, own in regions.values() if box]
     key = _class_key(attributes, label, table)
     rows = []
-    for row, name, box, own in regions:
+    for row, (box, own) in regions.items():
         if len(values := own.get(key, []) if key else list(own)) > 1:
             raise DataError(f"{table.where(row)} gives one region the classes {values}. It must have one.")
-        rows.append((row, name, *box, *values) if box else (row, name))
+        rows.append((row, names[row], *box, *values) if box else (row, names[row]))
     columns = ("filename", *CORNERS, *[label or "label"] * any(attributes))
-    return Annotations(
-        box_table(rows, columns, table), folder, "xyxy", notes=[f"left out {points:,} points"] * bool(points)
-    )
+    points = sum(box is None for box, _ in regions.values())
+    notes = [f"left out {points:,} points"] if points else []
+    return Annotations(box_table(rows, columns, table), folder, "xyxy", notes=notes)
 
 
-def _box(shape: dict[str, Any]) -> list[float]:
+def _region(shape: str | None, attributes: str | None) -> tuple[list[float] | None, dict[str, list[str]]]:
+    values = {key: _value(value) for key, value in json.loads(attributes or "{}").items()}
+    return _box(json.loads(shape or "{}")), values
+
+
+def _box(shape: dict[str, Any]) -> list[float] | None:
+    """Return the corners of a shape, none for no shape, and ``None`` for a point."""
+    if not shape:
+        return []
+    if shape["name"] == "point":
+        return None
     if shape["name"] == "rect":
         x, y, width, height = (float(shape[key]) for key in ("x", "y", "width", "height"))
         return around([x, x + width], [y, y + height])
@@ -64,7 +68,7 @@ def _value(value: Any) -> list[str]:
 def _class_key(attributes: list[dict[str, list[str]]], given: str | None, table: Table) -> str | None:
     """Return the attribute that holds the class, or ``None`` if all are empty and their own names are the classes."""
     keys = sorted({key for own in attributes for key, values in own.items() if values})
-    if given is not None and given not in keys:
+    if given and given not in keys:
         raise DataError(f"No region of {table.runs[0].origin} has the attribute {given!r}. {suggestion(given, keys)}")
     likely = [given] if given else [key for key in keys if re.search("class|label|categor", key.casefold())] or keys
     if len(likely) > 1:

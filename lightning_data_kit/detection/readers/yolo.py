@@ -2,13 +2,12 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
-from lightning_data_kit.detection.readers.annotations import Annotations, Request, around, box_table
-from lightning_data_kit.detection.readers.documents import Document, each, find_documents, suffix_of
+from lightning_data_kit.detection.readers.annotations import Annotations, Request, around, box_table, refuse_all
+from lightning_data_kit.detection.readers.documents import Document, find_documents, read_each, suffix_of
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Entry, entry
 from lightning_data_kit.storage.tables.formats import FORMATS
@@ -100,36 +99,50 @@ def has_validation(data: Any, storage_options: dict[str, Any] | None) -> bool:
 
 def read(document: Document, request: Request) -> Annotations:
     """Read one split of a dataset. An image without a file of labels has no objects."""
-    dataset, notes = Dataset(document), []
-    classes, places = dataset.classes(), dataset.places(request.split)
-    if not places and request.images:
-        places = [request.images.path()]
-    elif not places and request.split == "train" and not dataset.places("val"):
-        places = list(filter(dataset.fs.isdir, [posixpath.join(dataset.top, "images")]))
-        notes.append(f"the paths in {document} do not exist, so all of the folder 'images' beside it is read")
-    paths = sorted({path for place in places for path in dataset.images(place)})
-    if not paths or len(places) < len(dataset.written(request.split)):
-        argument = f"{request.split}_images" if request.split in ("val", "test") else "images"
-        raise DataError(
-            f"{document} gives {dataset.written(request.split) or 'no images'} for {request.split}, and not all of "
-            f"that is found from {dataset.folder}. Mend its paths, or pass the folder as {argument}=."
-            + " To hold out training images instead, pass val=0.1."
-            * (request.split == "val")
-        )
+    dataset = Dataset(document)
+    classes, (paths, notes) = dataset.classes(), _images(dataset, request)
     top = posixpath.commonprefix(paths).rpartition("/")[0]
     files = _label_files(dataset, paths)
     if not files and request.split != "predict":
         raise DataError(f"No image of {document} has labels. Those of {paths[0]} would be {_label_paths(paths[0])[0]}.")
-    boxes = dict(zip(files, each(lambda file: list(_boxes(file, classes, dataset)), list(files.values())), strict=True))
-    rows = []
+    texts = {file.entry.name: text for file, text in read_each(Document.text, list(files.values()))}
+    rows, faults = [], []
     for path in paths:
-        name = path[len(top) :].lstrip("/")
-        rows += [(place, name, *cells) for place, *cells in boxes.get(path, ())] or [(name, name)]
+        name, file, before = path[len(top) :].lstrip("/"), files.get(path), len(rows)
+        origin, lines = str(file), texts.get(file.entry.name, "").splitlines() if file else ()
+        for number, line in enumerate(lines, 1):
+            try:
+                rows += [(f"{origin} line {number}", name, *_box(line, classes, dataset))] if line.strip() else []
+            except DataError as error:
+                faults.append(f"{origin} line {number} {error}")
+        if len(rows) == before:
+            rows.append((name, name))
+    refuse_all(faults)
     if files and len(files) < len(paths):
         notes.append(f"{len(paths) - len(files):,} images have no file of labels, and count as having no objects")
     table = box_table(rows, ("filename", "label", "cx", "cy", "w", "h"), document)
     categories = {name: number for number, name in classes.items()}
     return Annotations(table, dataset.folder, "cxcywhn", dataset.folder.at(top), categories, notes=notes)
+
+
+def _images(dataset: Dataset, request: Request) -> tuple[list[str], list[str]]:
+    """Return the paths of a split's images, and lines for the summary."""
+    split, notes = request.split, []
+    places, written = dataset.places(split), dataset.written(split)
+    if not places and request.images:
+        places = [request.images.path()]
+    elif not places and split == "train" and not dataset.places("val"):
+        places = list(filter(dataset.fs.isdir, [posixpath.join(dataset.top, "images")]))
+        notes.append(f"the paths in {dataset.document} do not exist, so all of the folder 'images' beside it is read")
+    paths = sorted({path for place in places for path in dataset.images(place)})
+    if not paths or len(places) < len(written):
+        argument = f"{split}_images" if split in ("val", "test") else "images"
+        otherwise = " To hold out training images instead, pass val=0.2." if split == "val" else ""
+        raise DataError(
+            f"{dataset.document} gives {written or 'no images'} for {split}, and not all of that is found from "
+            f"{dataset.folder}. Mend its paths, or pass the folder as {argument}=.{otherwise}"
+        )
+    return paths, notes
 
 
 def _label_paths(image: str) -> list[str]:
@@ -149,22 +162,17 @@ def _label_files(dataset: Dataset, images: list[str]) -> dict[str, Document]:
     return {image: Document(dataset.folder, file, dataset.document.encoding) for image, file in found}
 
 
-def _boxes(document: Document, classes: dict[int, str], dataset: Dataset) -> Iterator[tuple]:
-    """Yield each line's place, class and box. A polygon gives the box around it, and keypoints or a score are left."""
-    name = str(document)
-    for number, line in enumerate(document.text().splitlines(), 1):
-        if not (cells := line.split()):
-            continue
-        place = f"{name} line {number}"
-        try:
-            label, *values = map(float, cells)
-            if len(values) > 5 and "kpt_shape" not in dataset.settings:
-                xs, ys = zip(*zip(values[::2], values[1::2], strict=True), strict=True)
-                left, top, right, bottom = around(xs, ys)
-                values = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
-            x, y, width, height = values[:4]
-        except ValueError:
-            raise DataError(f"{place} must be a class's number and a box or a polygon, not {line[:80]!r}.") from None
-        if label not in classes:
-            raise DataError(f"{place} has class {cells[0]}, which `names` in {dataset.document} lacks.")
-        yield place, classes[int(label)], x, y, width, height
+def _box(line: str, classes: dict[int, str], dataset: Dataset) -> tuple[str, float, float, float, float]:
+    """Return a line's class and box. A polygon gives the box around it, and keypoints or a score are left."""
+    try:
+        label, *values = map(float, line.split())
+        if len(values) > 5 and "kpt_shape" not in dataset.settings:
+            xs, ys = zip(*zip(values[::2], values[1::2], strict=True), strict=True)
+            left, top, right, bottom = around(xs, ys)
+            values = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
+        x, y, width, height = values[:4]
+    except ValueError:
+        raise DataError(f"must be a class's number and a box or a polygon, not {line[:80]!r}.") from None
+    if label not in classes:
+        raise DataError(f"has class {label:g}, which `names` in {dataset.document} lacks.")
+    return classes[int(label)], x, y, width, height

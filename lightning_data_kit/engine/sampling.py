@@ -33,7 +33,7 @@ def sampled(sampler: Any, part: Part, epoch: int, key: int) -> Order:
     if isinstance(sampler, str):
         if sampler != "balanced":
             raise DataError(f"sampler={sampler!r} is unknown. Pass 'balanced', a weight for each sample, or a sampler.")
-        labels = sources.labels_of(part.source, True, "sampler='balanced'").among(ids)
+        labels = sources.labels_of(part.source, True, "sampler='balanced'", ids).among(ids)
         return samplers.weighted(ids, samplers.balanced_weights(labels, len(ids)), len(ids), key)
     if isinstance(sampler, list | tuple) or hasattr(sampler, "ndim"):
         return samplers.weighted(ids, _weights(sampler, part, ids), len(ids), key)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.order.hashing import Hashes, digest, hash_names
-from lightning_data_kit.order.orders import Order
+from lightning_data_kit.order.orders import Ids, Order
 from lightning_data_kit.order.splits import Labels
 
 Lookup = str | Callable  # in this order, or jsonargparse cannot save a string
@@ -102,8 +102,11 @@ def hash_values(values: Any) -> Hashes:
     return hash_names(distinct.to_numpy(object))[codes]
 
 
-def labels_of(source: Source, lookup: Lookup | bool, argument: str) -> Labels:
-    """Return the classes that each sample holds: the source's own for ``True``. Measurements count by decile."""
+def labels_of(source: Source, lookup: Lookup | bool, argument: str, among: Ids | None = None) -> Labels:
+    """Return the classes that each sample holds: the source's own for ``True``.
+
+    Measurements count by their decile, ``among`` these ids if only those are of interest.
+    """
     if not isinstance(lookup, bool):
         values = values_of(source, lookup, argument, gaps=True)
     elif isinstance(own := getattr(source, "labels", None), Labels):
@@ -116,6 +119,7 @@ def labels_of(source: Source, lookup: Lookup | bool, argument: str) -> Labels:
     if values.dtype == object and not isinstance(values.iloc[0], tuple):
         values = values.explode()
     if pd.api.types.is_float_dtype(values) and values.nunique() > _MOST_FLOAT_CLASSES:
+        values = values if among is None else values.where(values.index.isin(among))
         values = pd.qcut(values, _FLOAT_BINS, labels=False, duplicates="drop")
     return Labels(values.index.to_numpy(np.int64), hash_values(values))
 

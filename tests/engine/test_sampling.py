@@ -101,6 +101,16 @@ def test_balanced_draws_classes_equally_and_wastes_no_draw():
     assert max(counts[index] for index in range(40)) == 1
 
 
+def test_balancing_measurements_takes_no_notice_of_the_held_out_ones():
+    def drawn(held_out):
+        values = np.arange(60.0) ** 2
+        values[HELD_OUT] = held_out
+        data = DataModule(Rows(60, labels=values), batch_size=6, num_workers=0, sampler="balanced")
+        return ids_of(data.train_dataloader())
+
+    assert drawn(-1e6) == drawn(1e6 + np.arange(len(HELD_OUT)))
+
+
 def test_weights_go_by_source_id_and_those_held_out_are_ignored():
     weights = np.zeros(60)
     weights[[TRAIN[3], TRAIN[-1], HELD_OUT[0]]] = 1, 3, 1000

@@ -1,8 +1,9 @@
 """Get batches onto a GPU while the step before them runs."""
 
+import functools
 from collections.abc import Iterator
 from itertools import islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from lightning_utilities import apply_to_collection
@@ -31,8 +32,7 @@ def pinned(batch: T) -> T:
 
 def one_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:
     """Yield items whose device work is queued on a side stream one item early, so that it overlaps a training step."""
-    backend = torch.get_device_module(device)
-    side = backend.Stream(device)
+    backend, side = torch.get_device_module(device), _side_stream(device)
     previous: list[T] = []
     while True:
         main = backend.current_stream(device)
@@ -43,3 +43,9 @@ def one_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:
         yield from previous
         if not (previous := following):
             return
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> Any:
+    """Return a device's one side stream. torch keeps freed memory for each stream, so each new one would hold more."""
+    return torch.get_device_module(device).Stream(device)

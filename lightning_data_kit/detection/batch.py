@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
@@ -164,7 +163,7 @@ class DetectionPacker(Packer):
     def finish_targets(self, packed: PackedImages, device: torch.device, buffers: BufferPool) -> dict[str, Any]:
         counts, joined, image_ids, others = packed.targets
         image_ids = packed.ids.tolist() if None in image_ids else image_ids
-        numbers = np.array(image_ids) if all(isinstance(own, Integral) for own in image_ids) else packed.ids.copy()
+        numbers = own if (own := np.array(image_ids)).dtype.kind == "i" else packed.ids.copy()
         parts = {name: to_device(values, device).split(counts) for name, values in joined.items()}
         parts["image_id"] = to_device(numbers, device).unbind()
         targets = [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]

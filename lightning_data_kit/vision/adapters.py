@@ -24,16 +24,28 @@ from lightning_data_kit.vision.samples import Sample, as_image, hidden_outside, 
 
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio", "check_each_transform")
 
+# The two libraries' usual transforms that fill in no pixel of a mask.
+_NEVER_FILL = frozenset(
+    {
+        *("Compose", "OneOf", "SomeOf", "RandomApply", "RandomChoice", "RandomOrder"),
+        *("Resize", "RandomResizedCrop", "RandomResize", "RandomScale", "LongestMaxSize", "SmallestMaxSize"),
+        *("HorizontalFlip", "VerticalFlip", "RandomHorizontalFlip", "RandomVerticalFlip", "RandomRotate90"),
+        *("ColorJitter", "RandomBrightnessContrast", "RandomPhotometricDistort", "HueSaturationValue", "GaussianBlur"),
+        *("Normalize", "ToDtype", "ToImage", "ToPureTensor", "ToTensorV2"),
+    }
+)
+
 
 class LibraryStep(Step):
     """Another library's transform.
 
-    Each box goes through with its row number, by which the per-box fields are then gathered. A mask goes through with
-    a mask of ones, whose zeros afterwards show what the transform has filled in with its default of class 0.
+    Each box goes through with its row number, by which the per-box fields are then gathered. If the transform may
+    fill in parts of a mask, with its default of class 0, a mask of ones goes along, whose zeros afterwards show where.
     """
 
     def __init__(self, transform: Any) -> None:
         self.transform = transform
+        self._may_fill = not all(map(_never_fills, members(transform)))
 
     def __repr__(self) -> str:
         return repr(self.transform)
@@ -46,17 +58,16 @@ class LibraryStep(Step):
     def on_sample(self, sample: Sample, rng: np.random.Generator, ignore_index: int) -> Sample:
         """Transform a tidy image sample. The image is left as the transform gave it."""
         given = {name: sample[name] for name in ("image", "boxes", "mask", "keypoints") if sample.get(name) is not None}
-        if "mask" in given:
+        if "mask" in given and self._may_fill:
             given["inside"] = np.ones(size_of(given["mask"]), np.uint8)
         if "keypoints" in given:
             given["keypoints"] = given["keypoints"].reshape(-1, given["keypoints"].shape[-1])[:, :2]
         result = self._run(given, rng)
         sample = {**sample, "image": result["image"]}
         if "mask" in given:
-            sample["mask"] = mask = able_to_hold(
-                np.array(np.asarray(result["mask"]), given["mask"].dtype), ignore_index
-            )
-            mask[np.asarray(result["inside"]) == 0] = ignore_index
+            sample["mask"] = able_to_hold(np.array(np.asarray(result["mask"]), given["mask"].dtype), ignore_index)
+        if "inside" in given:
+            sample["mask"][np.asarray(result["inside"]) == 0] = ignore_index
         if "keypoints" in given:
             points = sample["keypoints"].copy()
             points[..., :2] = np.asarray(result["keypoints"]).reshape(*points.shape[:-1], 2)
@@ -105,7 +116,7 @@ class Albumentations(LibraryStep):
     def _compose(self, fields: frozenset[str]) -> Any:
         library = importlib.import_module("albumentations")
         own = copy.deepcopy(self.transform)
-        options: dict[str, Any] = {"additional_targets": {"inside": "mask"}} if "mask" in fields else {}
+        options: dict[str, Any] = {"additional_targets": {"inside": "mask"}} if "inside" in fields else {}
         if "boxes" in fields:
             theirs = getattr(getattr(own, "processors", {}).get("bboxes"), "params", None)
             filters = {name: getattr(theirs, name) for name in _BOX_FILTERS if hasattr(theirs, name)}
@@ -125,9 +136,9 @@ class TorchvisionV2(LibraryStep):
         if "boxes" in given:
             target["boxes"] = tv_tensors.BoundingBoxes(given["boxes"], format="XYXY", canvas_size=size)
             target["labels"] = torch.arange(len(given["boxes"]))  # the field that SanitizeBoundingBoxes filters
-        if "mask" in given:
-            mask = given["mask"] if given["mask"].dtype == np.uint8 else given["mask"].astype(np.int32)
-            target.update(mask=tv_tensors.Mask(mask), inside=tv_tensors.Mask(given["inside"]))
+        for name, mask in given.items():
+            if name in ("mask", "inside"):
+                target[name] = tv_tensors.Mask(mask if mask.dtype == np.uint8 else mask.astype(np.int32))
         if "keypoints" in given:
             target["keypoints"] = tv_tensors.KeyPoints(given["keypoints"].copy(), canvas_size=size)
         image, target = self.transform(tv_tensors.Image(torch.from_numpy(given["image"]).permute(2, 0, 1)), target)
@@ -164,6 +175,12 @@ def with_corners(targets: Any, transform: Any) -> Any:
         **targets,
         "boxes": v2.functional.convert_bounding_box_format(boxes.as_subclass(torch.Tensor), layout, "XYXY"),
     }
+
+
+def _never_fills(transform: Any) -> bool:
+    kind = type(transform)
+    own = kind.__module__.startswith(("albumentations.", "torchvision."))  # a subclass may do anything
+    return kind in (list, torch.nn.ModuleList) or (own and kind.__name__ in _NEVER_FILL)
 
 
 def _unpacked(transforms: Iterable[Any]) -> Iterator[Any]:

@@ -25,6 +25,7 @@ Range = tuple[float, float]
 
 _MOST_ENLARGED = 1.25
 _STRIDE = 32
+_KEEPS_THE_GRID = {"scale": 1, "crop": 1, "translate": 0, "rotate": 0}
 _LUMA = [0.299, 0.587, 0.114]
 _TO_YIQ = np.array([_LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _FROM_YIQ = np.linalg.inv(_TO_YIQ)
@@ -192,6 +193,11 @@ class Augment(Step):
         """
         greatest = self._ranges["scale"][1]
         return self._ranges["crop"][0], max(min(greatest, 1), greatest / _MOST_ENLARGED)
+
+    @property
+    def resamples(self) -> bool:
+        """Whether it moves pixels off their grid, so that decoding to just the output's size would save no step."""
+        return any(self._ranges[name] != (same, same) for name, same in _KEEPS_THE_GRID.items())
 
     def needed_zoom(self, size: Size, canvas: Size) -> float:
         """Return the share of an image's resolution that the output needs."""

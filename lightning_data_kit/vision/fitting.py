@@ -23,6 +23,8 @@ from lightning_data_kit.vision.samples import Sample, moved_targets, tidied, war
 from lightning_data_kit.vision.tracing import UNKNOWN, trace_along, trace_apart
 
 _NO_CHANGE = Augment()
+# One resample from slightly too few pixels keeps more detail than two resamples from enough.
+_SHORT_BY_AT_MOST = 1.1
 
 
 @dataclass
@@ -56,18 +58,20 @@ class Fitting:
     @property
     def working_settings(self) -> str:
         """All that `working_size` depends on."""
-        zoom = (self._fused or _NO_CHANGE).zoom_limits
-        return repr((self.max_side,) if self._earlier else (self.max_side, self.canvas, zoom))
+        augment = self._fused or _NO_CHANGE
+        return repr((self.max_side, None if self._earlier else (self.canvas, augment.zoom_limits, augment.resamples)))
 
     def working_size(self, size: Size) -> Size:
         """Return the size to decode an image to. It follows from the settings, never from a random draw."""
         capped = self._capped(size)
         if self._earlier:
             return capped
-        zoom = (self._fused or _NO_CHANGE).needed_zoom(size, self.canvas or capped)
+        augment = self._fused or _NO_CHANGE
+        zoom = augment.needed_zoom(size, self.canvas or capped)
         if zoom * SHARP_UP_TO >= 1:
             return size
-        half = 2 ** math.floor(math.log2(1 / zoom))  # halving is cheap, and may be near enough
+        most = _SHORT_BY_AT_MOST if augment.resamples else 1
+        half = 2 ** math.floor(math.log2(most / zoom))  # halving is cheap, and may be near enough
         if zoom * half * SHARP_UP_TO >= 1:
             return max(size[0] // half, 1), max(size[1] // half, 1)
         return scaled(size, zoom)

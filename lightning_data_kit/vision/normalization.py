@@ -52,9 +52,9 @@ class Normalization:
             factor, offset = to_device(np.array([factors, offsets], np.float32), device)[..., None, None]
             return torch.addcmul(offset, to_device(planes, device), factor)
         images = buffers.empty(planes.shape, np.float32)
-        for source, target in zip(planes, images, strict=True):
-            for plane, out, factor, offset in zip(source, target, factors.tolist(), offsets.tolist(), strict=True):
-                cv2.addWeighted(plane, factor, plane, 0, offset, dst=out, dtype=cv2.CV_32F)  # all in one pass
+        sources, targets = (array.reshape(len(planes), channels, -1).swapaxes(0, 1) for array in (planes, images))
+        for source, target, factor, offset in zip(sources, targets, factors.tolist(), offsets.tolist(), strict=True):
+            cv2.addWeighted(source, factor, source, 0, offset, dst=target, dtype=cv2.CV_32F)  # all in one pass
         return torch.from_numpy(images)
 
     def undo(self, images: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from lightning_data_kit import Augment, DataError, ImageDataModule
+from lightning_data_kit.vision.fitting import Fitting
 from lightning_data_kit.vision.resampling import letterbox, warp
 
 
@@ -66,6 +67,33 @@ def test_shrinking_does_not_alias(shrink, angle):
     augment, rng = Augment(rotate=(angle, angle)), np.random.default_rng(0)
     image = augment.onto({"image": stripes}, (side, side), (64, 64), rng, 255)[0]["image"]
     assert image[16:-16, 16:-16].std() < 22  # one bilinear step gives about 70
+
+
+@pytest.mark.parametrize(
+    ("augment", "working"),
+    [(Augment(scale=0.2), (270, 480)), (Augment(hflip=0.5), (288, 512)), (Augment(scale=(1, 1.4)), (323, 573))],
+)
+def test_a_halving_just_short_of_the_output_serves_only_where_pixels_are_resampled_anyway(augment, working):
+    assert Fitting([augment], (512, 512), None, 255, traced=False).working_size((1080, 1920)) == working
+
+
+class Shifts(v2.RandomHorizontalFlip):
+    def transform(self, item, params):
+        return v2.functional.affine(item, 0, [30, 0], 1, [0])
+
+
+@pytest.mark.parametrize(
+    ("transforms", "values"),
+    [
+        ([v2.RandomResizedCrop(64, (0.9, 1)), v2.ColorJitter(0.2)], {0, 1}),
+        ([A.RandomResizedCrop((64, 64), (0.9, 1)), A.HorizontalFlip()], {0, 1}),
+        (v2.RandomApply([v2.RandomHorizontalFlip(), v2.CenterCrop(150)], p=1), {0, 1, 255}),
+        (A.OneOf([A.PadIfNeeded(150, 150)], p=1), {0, 1, 255}),
+        (Shifts(p=1), {0, 1, 255}),
+    ],
+)
+def test_what_a_transform_fills_into_a_mask_is_ignored(transforms, values):
+    assert set(next(iter(loader(transforms))).targets["mask"].unique().tolist()) == values
 
 
 def test_the_letterbox_is_centred_and_its_padding_keeps_out_of_the_colour():

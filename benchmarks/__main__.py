@@ -15,11 +15,11 @@ RUNS = {"detection": [], "segmentation": [], "tabular": ["epochs", "--rows", "10
 # Each bar's label, and words of the title and the contender that it shows.
 BARS = [
     ("Detection, 0.25 MP JPEGs, no cache", "540 px JPEGs, 512", "no cache"),
-    ("Detection, 0.25 MP JPEGs, later epochs", "540 px JPEGs, 512", "later"),
+    ("Detection, 0.25 MP JPEGs, later epochs", "540 px JPEGs, 512", "Augment, later"),
     ("Detection, 3 MP JPEGs, no cache", "1900 px JPEGs, 512", "no cache"),
-    ("Detection, 3 MP JPEGs, later epochs", "1900 px JPEGs, 512", "later"),
-    ("Segmentation shards, no cache", "", "cache=False"),
-    ("Segmentation shards, later epochs", "", "cache='auto'"),
+    ("Detection, 3 MP JPEGs, later epochs", "1900 px JPEGs, 512", "Augment, later"),
+    ("Segmentation shards, no cache", "Segmentation", "Augment, no cache"),
+    ("Segmentation shards, later epochs", "Segmentation", "Augment, later"),
     ("Table, a million rows, batches of 256", "rows, batches of 256", "kit"),
     ("Text, 20 tokens, batches of 256", "of 20 tokens", "kit"),
 ]

@@ -20,7 +20,7 @@ import simplejpeg
 import torch
 
 from benchmarks import detection_peers as peers
-from benchmarks.timing import race, report
+from benchmarks.timing import check_comparable, race, report, report_own_transforms
 from lightning_data_kit import Augment, DetectionDataModule, toy
 
 AUGMENT = Augment(hflip=0.5, scale=peers.SCALE, translate=peers.SHIFT, brightness=peers.COLOUR, contrast=peers.COLOUR)
@@ -103,19 +103,15 @@ def decode_all(work: peers.Work) -> int:
 
 def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
     epochs, work = contenders(annotations, options)
-    found = {name: statistics(epoch(), options.size) for name, epoch in epochs.items()}  # this is the warm-up too
-    for name, values in found.items():
-        if not np.allclose(values, next(iter(found.values())), rtol=0.12):
-            raise SystemExit(f"The output of {name} is not comparable: {found}")
+    check_comparable({name: statistics(epoch(), options.size) for name, epoch in epochs.items()})  # the warm-up too
     runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
     rates = race(runs | {LIMIT: lambda: decode_all(work)}, options.rounds, warm_up=False)
-    settings = f"{options.size} px, batches of {options.batch_size}, {options.workers} workers"
-    own = [name for name in rates if name.startswith("kit") and "Augment" not in name]
-    report(f"{title}, {settings}", {n: r for n, r in rates.items() if n not in own}, "images/s", limits=(LIMIT,))
-    for name in own:  # the user's own transforms compete with a DataLoader that runs the same ones
-        library = name.split(", ")[1]
-        if (peer := f"DataLoader + {library}") in rates:
-            report(f"{title}, the same {library} transforms", {name: rates[name], peer: rates[peer]}, "images/s")
+    report_own_transforms(title, rates, ("albumentations", "torchvision v2"), "DataLoader + {}")
+    report(
+        f"{title}, {options.size} px, batches of {options.batch_size}, {options.workers} workers",
+        rates,
+        limits=(LIMIT,),
+    )
 
 
 def arguments(description: str | None, samples: int) -> argparse.ArgumentParser:

@@ -4,7 +4,7 @@
 
 Every contender reads the same files, takes a random square crop to ``--size``, flips, changes brightness and contrast,
 and ends in float32 images and int64 masks. The peers keep their workers, decode with OpenCV, augment with
-albumentations and carry uint8 to the main process.
+albumentations or torchvision v2, and carry uint8 to the main process.
 """
 
 import argparse
@@ -12,7 +12,7 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +26,18 @@ import numpy as np
 import torch
 import webdataset
 from litdata.streaming import Cache, downloader
+from torchvision import tv_tensors
+from torchvision.transforms import v2
 
 from benchmarks.shards_s3 import delayed_s3
-from benchmarks.timing import race, report
+from benchmarks.timing import check_comparable, race, report, report_own_transforms
 from lightning_data_kit import Augment, SegmentationDataModule, write_shards
 from lightning_data_kit.segmentation.folders import paired_folders
 from lightning_data_kit.segmentation.mask_files import stored_mask
 from lightning_data_kit.vision.decoding import decode
 
-BATCH, SHARDS, CROP = 16, 12, (0.4, 0.65)
+BATCH, SHARDS, CROP, COLOUR = 16, 12, (0.4, 0.65), 0.2
+LIMIT = "decoding alone"
 
 
 def generated(kind: str) -> list[tuple[bytes, bytes]]:
@@ -65,40 +68,62 @@ def write(pairs: list[tuple[bytes, bytes]], count: int, folder: Path) -> None:
     cache.merge()
 
 
-class Prepare:
+def albumentations_list(size: int) -> list:
+    return [
+        albumentations.RandomResizedCrop((size, size), CROP, ratio=(1, 1)),
+        albumentations.HorizontalFlip(),
+        albumentations.RandomBrightnessContrast(COLOUR, COLOUR, p=1),
+    ]
+
+
+def v2_list(size: int) -> list:
+    return [v2.RandomResizedCrop(size, CROP, ratio=(1, 1)), v2.RandomHorizontalFlip(), v2.ColorJitter(COLOUR, COLOUR)]
+
+
+def decoded(sample: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    image, mask = (
+        np.frombuffer(next(sample[key] for key in keys if key in sample), np.uint8)
+        for keys in (("image", "jpg", "png"), ("mask", "mask.png"))
+    )
+    return cv2.imdecode(image, cv2.IMREAD_COLOR_RGB), cv2.imdecode(mask, cv2.IMREAD_UNCHANGED)
+
+
+class WithAlbumentations:
     """A peer's work on one sample."""
 
     def __init__(self, size: int) -> None:
-        self.augment = albumentations.Compose(
-            [
-                albumentations.RandomResizedCrop((size, size), CROP, ratio=(1, 1)),
-                albumentations.HorizontalFlip(),
-                albumentations.RandomBrightnessContrast(0.2, 0.2, p=1),
-            ]
-        )
+        self.augment = albumentations.Compose(albumentations_list(size))
 
     def __call__(self, sample: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        image, mask = (
-            np.frombuffer(next(sample[key] for key in keys if key in sample), np.uint8)
-            for keys in (("image", "jpg", "png"), ("mask", "mask.png"))
-        )
-        done = self.augment(
-            image=cv2.imdecode(image, cv2.IMREAD_COLOR_RGB), mask=cv2.imdecode(mask, cv2.IMREAD_UNCHANGED)
-        )
+        image, mask = decoded(sample)
+        done = self.augment(image=image, mask=mask)
         return torch.from_numpy(done["image"]).permute(2, 0, 1), torch.from_numpy(done["mask"])
 
 
-def epoch(loader: Iterable[Any], size: int, before: Callable[[], None] | None = None) -> int:
-    """Take one epoch to model-ready batches, and return its number of samples."""
+class WithV2:
+    def __init__(self, size: int) -> None:
+        self.augment = v2.Compose([*v2_list(size), v2.ToPureTensor()])
+
+    def __call__(self, sample: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        image, mask = decoded(sample)
+        return self.augment(tv_tensors.Image(torch.from_numpy(image).permute(2, 0, 1)), tv_tensors.Mask(mask))
+
+
+def epoch(loader: Iterable[Any], before: Callable[[], None] | None = None) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Yield one epoch's model-ready batches."""
     if before:
         before()
-    count = 0
     for images, masks in loader:
-        if images.dtype == torch.uint8:
-            images, masks = images.float().div_(255), masks.long()
+        yield (images.float().div_(255), masks.long()) if images.dtype == torch.uint8 else (images, masks)
+
+
+def statistics(batches: Iterable[Any], size: int) -> np.ndarray:
+    """Check an epoch's batches, and return its number of samples, mean pixel and mean class."""
+    rows = []
+    for images, masks in batches:
         assert images.shape[1:] == (3, size, size) and (images.dtype, masks.dtype) == (torch.float32, torch.int64)
-        count += len(images)
-    return count
+        rows.append([len(images), float(images[..., ::8, ::8].mean()), float(masks[:, ::8, ::8].float().mean())])
+    return np.array([np.sum(rows, axis=0)[0], *np.mean(rows, axis=0)[1:]])
 
 
 @functools.cache
@@ -128,35 +153,40 @@ def decoding_alone(pairs: list[tuple[bytes, bytes]], count: int) -> Callable[[],
     return functools.partial(sum, torch.utils.data.DataLoader((pairs * count)[:count], BATCH, **options))
 
 
-def contenders(root: str, scratch: Path, size: int, peer_workers: list[int]) -> dict[str, Callable[[], int]]:
-    """Return a function that runs one epoch for each contender."""
+def contenders(root: str, scratch: Path, size: int, peer_workers: list[int]) -> dict[str, Callable[[], Iterator]]:
+    """Return, for each contender, a function that gives one epoch's batches."""
     remote, found = "://" in root, {}
-    augment = Augment(hflip=0.5, crop=CROP, brightness=0.2, contrast=0.2)
-    for cache in (False, "auto"):
+    augment = Augment(hflip=0.5, crop=CROP, brightness=COLOUR, contrast=COLOUR)
+    for name, transforms, cache in (
+        ("Augment, no cache", augment, False),
+        ("Augment, later epochs", augment, "auto"),
+        ("albumentations, later epochs", albumentations_list(size), "auto"),
+        ("torchvision v2, later epochs", v2_list(size), "auto"),
+    ):
         module = SegmentationDataModule(
-            f"{root}/tars", val=None, image_size=size, batch_size=BATCH, train_transforms=augment, cache=cache
+            f"{root}/tars", val=None, image_size=size, batch_size=BATCH, train_transforms=transforms, cache=cache
         )
-        found[f"kit, cache={cache!r}"] = functools.partial(epoch, module.train_dataloader(), size)
+        found[f"kit, {name}"] = functools.partial(epoch, module.train_dataloader())
     webdataset.gopen_schemes["s3"] = open_s3
     downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # litData's fast client, for a server without TLS
     urls = [f"{root}/tars/shard-{number:06d}.tar" for number in range(SHARDS)]
     for workers in peer_workers:
         options: dict[str, Any] = {"batch_size": BATCH, "num_workers": workers, "persistent_workers": True}
-        tars = webdataset.WebDataset(urls, shardshuffle=SHARDS).shuffle(100).map(Prepare(size))
-        found[f"webdataset, {workers} workers"] = functools.partial(
-            epoch, torch.utils.data.DataLoader(tars, **options), size
-        )
+        for library, work in (("albumentations", WithAlbumentations(size)), ("torchvision v2", WithV2(size))):
+            tars = webdataset.WebDataset(urls, shardshuffle=SHARDS).shuffle(100).map(work)
+            loader = torch.utils.data.DataLoader(tars, **options)
+            found[f"webdataset + {library}, {workers} workers"] = functools.partial(epoch, loader)
         kept = scratch / f"litdata-{workers}"
         chunks = litdata.StreamingDataset(
             f"{root}/chunks",
             str(kept) if remote else None,
             shuffle=True,
-            transform=Prepare(size),
+            transform=WithAlbumentations(size),
             storage_options={"endpoint_url": os.environ["AWS_ENDPOINT_URL"]} if remote else None,
         )
         loader = litdata.StreamingDataLoader(chunks, **options)
-        found[f"litData, {workers} workers"] = functools.partial(
-            epoch, loader, size, functools.partial(forget_chunks, kept)
+        found[f"litData + albumentations, {workers} workers"] = functools.partial(
+            epoch, loader, functools.partial(forget_chunks, kept)
         )
     return found
 
@@ -185,13 +215,14 @@ def main() -> None:
         if args.rclone:
             stack.enter_context(delayed_s3(folder.parent, args.rclone, 0.03))
         root = "s3://data" if args.rclone else str(folder)
-        limit = {"decoding alone": decoding_alone(pairs, args.samples)}
-        rates = race(contenders(root, Path(name), args.size, args.peer_workers) | limit, args.rounds)
-        report(
-            f"{args.images or args.kind} to {args.size} px, from {'S3' if args.rclone else 'a disk'}",
-            rates,
-            limits=tuple(limit),
-        )
+        epochs = contenders(root, Path(name), args.size, args.peer_workers)
+        check_comparable({name: statistics(run(), args.size) for name, run in epochs.items()})  # the warm-up too
+        runs = {name: lambda run=run: sum(len(images) for images, _ in run()) for name, run in epochs.items()}
+        rates = race(runs | {LIMIT: decoding_alone(pairs, args.samples)}, args.rounds, warm_up=False)
+    title = f"Segmentation, {args.images or args.kind} to {args.size} px, from {'S3' if args.rclone else 'a disk'}"
+    peer = f"webdataset + {{}}, {args.peer_workers[0]} workers"
+    report_own_transforms(title, rates, ("albumentations", "torchvision v2"), peer)
+    report(title, rates, limits=(LIMIT,))
 
 
 if __name__ == "__main__":

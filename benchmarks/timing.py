@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Callable, Mapping
 
+import numpy as np
+
 RATIOS: dict[tuple[str, str], float] = {}
 """For each reported title and contender of ours, its rate over the fastest peer's."""
 
@@ -32,6 +34,21 @@ def report(title: str, rates: Mapping[str, float], unit: str = "samples/s", limi
     print(f"\n{title}")
     for name, rate in rates.items():
         print(f"  {name:<56}{rate:>14,.0f} {unit}" + (f"{rate / max(peers):>8.2f}x" if peers else ""), flush=True)
+
+
+def report_own_transforms(title: str, rates: dict[str, float], libraries: tuple[str, ...], peer: str) -> None:
+    """Take the rates with each library's transforms out of ``rates``, and print them beside a peer's with the same."""
+    for library in libraries:
+        ours, theirs = f"kit, {library}, later epochs", peer.format(library)
+        if (rate := rates.pop(ours, None)) and theirs in rates:
+            report(f"{title}, the same {library} transforms", {ours: rate, theirs: rates[theirs]})
+
+
+def check_comparable(found: Mapping[str, np.ndarray]) -> None:
+    """Stop unless the statistics of every contender's output are within 12% of the first one's."""
+    for name, values in found.items():
+        if not np.allclose(values, next(iter(found.values())), rtol=0.12):
+            raise SystemExit(f"The output of {name} is not comparable: {found}")
 
 
 def run(name: str, arguments: list[str]) -> dict[tuple[str, str], float]:

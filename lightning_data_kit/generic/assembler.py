@@ -1,12 +1,12 @@
 """The work of a worker on the user's own samples, with as little as possible around their code."""
 
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Sequence
-from itertools import pairwise, zip_longest
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
-import numpy as np
 import torch
 
 from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, Recipe, told
@@ -20,82 +20,92 @@ from lightning_data_kit.generic.collation import Stacker
 from lightning_data_kit.generic.copying import Guard, copied
 from lightning_data_kit.generic.draws import Draws
 from lightning_data_kit.order.hashing import derive, keyed
-from lightning_data_kit.order.plan import Share
+
+_SKIPPED = object()
 
 
 @dataclasses.dataclass
-class Steps(Packed):
-    """Batches that need no finishing."""
+class Steps(Packed, Sequence[Any]):
+    """A job's batches. With ``stack``, each is made only when it is asked for, so that few are in memory at once."""
 
-    batches: list[Any]
+    items: list[Any]
+    stack: Callable[[Any], Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __getitem__(self, step: Any) -> Any:
+        return self.stack(self.items[step]) if self.stack else self.items[step]
 
     def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[Any]:
-        return self.batches
+        return self
 
 
 class SampleAssembler(Assembler):
     """Makes batches of any samples. It seeds the generators itself, and only those that are in use.
 
     Args:
-        reads: The datasets that read the samples, or ``None`` if the samples come with the job.
+        own_collate: Whether the recipe's ``collate`` is the user's.
+        datasets: Those that read the samples, or ``None`` if the samples come with the job.
     """
 
     runs_user_code = False
 
-    def __init__(self, recipe: Recipe, own_collate: bool, reads: list[Any] | None) -> None:
+    def __init__(self, recipe: Recipe, own_collate: bool, datasets: list[Any] | None) -> None:
         super().__init__(recipe)
         plain = [step for step in recipe.steps if not getattr(step, "takes_rng", True)]
-        self.own_collate, self.draws = own_collate, Draws([*(reads or ()), *plain], thrifty=reads is not None)
+        self.own_collate = own_collate
+        self.draws = Draws([*(datasets or ()), *plain], thrifty=datasets is not None)
         self._takes_rng = len(plain) < len(recipe.steps)
         self._guard = Guard()
         self._loader_process = os.getpid()
 
     def load(self, job: Job, arena: Arena) -> Loaded:
         with self.draws.borrowed():
-            steps = self.together(job)
-            if steps is None or self.recipe.steps:
-                steps = [self._finished(step, ahead) for step, ahead in zip_longest(_each_step(job), steps or ())]
+            samples = self.read_at_once(job)
+            if samples is None or self.recipe.steps:
+                samples = self._finished(job, samples)
+            steps = _each_step(job, samples)
             sizes = list(map(len, steps))
             if self.own_collate:
-                return Loaded(Steps(list(map(self._collated, _each_step(job), steps))), sizes, job.skipped)
-        return Loaded(Steps(list(map(self.stacker(arena), steps))), sizes, job.skipped)  # copying may use all threads
+                keys = _collation_keys(job, self.recipe.training)
+                return Loaded(Steps(list(map(self._collated, steps, keys))), sizes, job.skipped)
+        return Loaded(self.stacked(steps, Stacker.samples, arena), sizes, job.skipped)  # copying may use all threads
 
-    def stacker(self, arena: Arena) -> Stacker:
-        """Return the default collation for this process."""
-        return Stacker(None if os.getpid() == self._loader_process else arena)
+    def stacked(self, steps: list[Any], stack: Callable[[Stacker, Any], Any], arena: Arena) -> Steps:
+        """Return a batch of each step: in a worker now, into its arena, and else when it is asked for."""
+        if os.getpid() == self._loader_process:
+            return Steps(steps, functools.partial(stack, Stacker()))
+        return Steps([stack(Stacker(arena), step) for step in steps])
 
-    def together(self, job: Job) -> list[list[Any]] | None:
-        """Return the samples of each step, if there is a quick way to read them that draws nothing."""
+    def read_at_once(self, job: Job) -> list[Any] | None:
+        """Return the job's samples, if there is a quick way to read them that draws nothing."""
         raise NotImplementedError
 
-    def _finished(self, job: Job, ahead: list[Any] | None) -> list[Any]:
-        """Return one step's samples, transformed."""
-        while True:
-            with self.draws.watching() as missed:
-                samples = self._transformed(job, ahead)
-            if not samples:
-                raise DataError(f"No sample of this batch could be read. {next(iter(job.skipped.values()))}")
-            if not missed:
-                return samples
-            ahead = None  # a transform may have changed them
+    def _finished(self, job: Job, read: list[Any] | None) -> list[Any]:
+        """Return the job's samples, transformed. They are made again if they drew from an unseeded generator."""
+        self.draws.watch()
+        samples = self._transformed(job, read)
+        return self._finished(job, None) if self.draws.missed_any() else samples
 
-    def _transformed(self, job: Job, ahead: list[Any] | None) -> list[Any]:
-        """Do the work of `Assembler._samples` in one tight loop, since a small sample takes only microseconds."""
+    def _transformed(self, job: Job, read: list[Any] | None) -> list[Any]:
+        """Read and transform in one tight loop, since a small sample takes only microseconds."""
         ids, positions, _ = job.share
         keys = keyed(job.key, positions) if self.recipe.training else keyed(0, ids)
         seed, steps, guard, samples = self.draws.seed, self.recipe.steps, self._guard, []
         rng: Any = None
         for place, (index, key) in enumerate(zip(ids.tolist(), keys.tolist(), strict=True)):
             seed(key)
-            if ahead:
-                read = ahead[place]
+            if read:
+                original = read[place]
             elif found := self._fetch_or_substitute(index, key, job):
-                index, read = found
+                index, original = found
             else:
+                samples.append(_SKIPPED)
                 continue
             if self._takes_rng:
                 rng = generator(key)
-            given = copied(read) if (is_copy := guard.copies and steps) else read
+            given = copied(original) if (is_copy := guard.copies and steps) else original
             sample = given.copy() if type(given) is dict else given
             try:
                 for step in steps:
@@ -103,17 +113,24 @@ class SampleAssembler(Assembler):
             except Exception as error:
                 raise DataError(f"Could not transform {describe(self.source, index)}: {told(error)}") from error
             if is_copy:
-                guard.compare(read, given)
+                guard.compare(original, given)
             samples.append(sample)
         return samples
 
-    def _collated(self, job: Job, samples: list[Any]) -> Any:
-        self.draws.seed_all(derive(job.key if self.recipe.training else 0, "collate", int(job.share.positions[0])))
+    def _collated(self, samples: list[Any], key: int) -> Any:
+        self.draws.seed_all(key)
         return self.recipe.collate(samples)
 
 
-def _each_step(job: Job) -> Iterator[Job]:
-    ids, positions, offsets = job.share
-    for start, stop in pairwise(offsets.tolist()):
-        share = Share(ids[start:stop], positions[start:stop], np.array([0, stop - start]))
-        yield Job(share, job.epoch, job.key, job.extra, job.skipped)
+def _each_step(job: Job, samples: list[Any]) -> list[list[Any]]:
+    steps = [samples[start:stop] for start, stop in pairwise(job.share.offsets.tolist())]
+    if job.skipped:
+        steps = [[sample for sample in step if sample is not _SKIPPED] for step in steps]
+    if not all(steps):
+        raise DataError(f"No sample of a batch could be read. {next(iter(job.skipped.values()))}")
+    return steps
+
+
+def _collation_keys(job: Job, training: bool) -> list[int]:
+    _, positions, offsets = job.share
+    return [derive(job.key if training else 0, "collate", first) for first in positions[offsets[:-1]].tolist()]

@@ -26,7 +26,7 @@ class AnySamplesDataModule(DataModule):
 
     def collate(self, samples: list[Any]) -> Any:
         """Return the samples as one batch, made by ``collate_fn`` if there is one."""
-        return (self.collate_fn or Stacker())(samples)
+        return (self.collate_fn or Stacker().samples)(samples)
 
     @property
     def _has_own_collate(self) -> bool:

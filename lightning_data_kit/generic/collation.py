@@ -1,7 +1,7 @@
 """torch's default collation, with large tensors stacked into memory that is used again."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -30,7 +30,8 @@ class Stacker:
         own: Any = {torch.Tensor: self._tensors, np.ndarray: self._arrays, int: _integers, Image: _refuse_images}
         self._ways = {**default_collate_fn_map, **own}
 
-    def __call__(self, samples: list[Any]) -> Any:
+    def samples(self, samples: list[Any]) -> Any:
+        """Return these samples as a batch."""
         try:
             if set(map(type, samples)) == {tuple}:  # the usual case, without torch's loop over the samples
                 return [collate(column, collate_fn_map=self._ways) for column in zip(*samples, strict=True)]
@@ -41,8 +42,11 @@ class Stacker:
                 "train_transforms and eval_transforms, or pass collate_fn."
             ) from error
 
-    def rows(self, tensor: torch.Tensor, ids: torch.Tensor) -> Any:
-        """Return these rows of a tensor, as stacking them one by one would."""
+    def rows(self, ids: NDArray[np.int64], tensors: Iterable[torch.Tensor]) -> list[Any]:
+        """Return these rows of each tensor, as stacking them one by one would."""
+        return [self._rows(torch.from_numpy(ids).to(tensor.device), tensor) for tensor in tensors]
+
+    def _rows(self, ids: torch.Tensor, tensor: torch.Tensor) -> Any:
         return self._made(lambda out: torch.index_select(tensor, 0, ids, out=out), tensor, len(ids), tensor.shape[1:])
 
     def _tensors(self, batch: list[torch.Tensor], **_: Any) -> Any:

@@ -27,15 +27,15 @@ class _Global(NamedTuple):
 _GLOBALS = (
     _Global(lambda key: random.seed(key + (1 << 64)), random.random),
     _Global(lambda key: np.random.seed(key >> 32), lambda: np.random.random()),  # noqa: NPY002
-    _Global(lambda key: torch.default_generator.manual_seed(key), lambda: torch.rand((), dtype=torch.float64).item()),
+    _Global(torch.default_generator.manual_seed, lambda: torch.rand((), dtype=torch.float64).item()),
 )
 
 
 class Draws:
     """Gives the draws that seeding ``random``, NumPy and torch before every sample would, at a fraction of the cost.
 
-    Seeding all three takes longer than reading a small sample. So the first batch seeds all and notes which are used.
-    Later batches seed those and watch the others, and a batch that draws from another after all is made again.
+    Seeding all three takes longer than reading a small sample. So the first job seeds all and notes which are used.
+    Later jobs seed those and watch the others, and a job that draws from another after all is made again.
 
     Args:
         owners: Datasets and functions, which may use generators of their own or albumentations transforms.
@@ -45,7 +45,7 @@ class Draws:
     def __init__(self, owners: Iterable[Any] = (), thrifty: bool = True) -> None:
         self.owners, self._thrifty = list(owners), thrifty
         self._own = list(filter(is_seedable, reachable(self.owners)))
-        self._used: set[int] = set() if thrifty else set(range(len(_GLOBALS)))
+        self._used = [] if thrifty else list(_GLOBALS)
         self._learning = thrifty
         self._key = 0
 
@@ -81,35 +81,34 @@ class Draws:
         self._seed_own(key)
         self._key = key
 
-    def any_since_seed_all(self) -> bool:
-        """Tell whether a global generator has been drawn from."""
-        return any(generator.has_moved(self._key) for generator in _GLOBALS)
+    def watch(self) -> None:
+        """Start to watch the global generators."""
+        self.seed_all(0)
 
     def seed(self, key: int) -> None:
-        """Seed for one sample, inside `watching`."""
+        """Seed for one sample, after `watch`."""
         if self._learning:
             self._note_used()
             self.seed_all(key)
             return
-        for number in self._used:
-            _GLOBALS[number].seed(key)
+        for generator in self._used:
+            generator.seed(key)
         if self._own:
             self._seed_own(key)
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[set[int]]:
-        """Watch one batch. If the yielded set is not empty afterwards, the batch drew unseeded values."""
-        missed: set[int] = set()
-        self.seed_all(0)
-        yield missed
-        found = self._note_used()
-        missed |= set() if self._learning else found
-        self._learning = False
+    def drew_any(self) -> bool:
+        """Tell whether a global generator has been drawn from since `watch`."""
+        return any(generator.has_moved(self._key) for generator in _GLOBALS)
 
-    def _note_used(self) -> set[int]:
-        found = {n for n, generator in enumerate(_GLOBALS) if n not in self._used and generator.has_moved(self._key)}
-        self._used |= found
-        return found
+    def missed_any(self) -> bool:
+        """Tell whether one that `seed` left out has been drawn from since `watch`. From now on it is seeded."""
+        missed, self._learning = self._note_used() and not self._learning, False
+        return missed
+
+    def _note_used(self) -> bool:
+        found = [generator for generator in _GLOBALS if generator not in self._used and generator.has_moved(self._key)]
+        self._used += found
+        return bool(found)
 
     def _seed_own(self, key: int) -> None:
         for number, own in enumerate(self._own):

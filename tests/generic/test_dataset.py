@@ -137,6 +137,11 @@ def test_large_samples_are_transformed_as_they_are_read():
     assert events[-16:] == ["read", "shrunk"] * 8
 
 
+def test_large_batches_are_made_one_at_a_time():
+    loader = Module([torch.zeros(1 << 14)] * 2000, val=None, batch_size=16).train_dataloader()
+    assert len({batch.data_ptr() for batch in loader}) <= 4
+
+
 def test_a_random_dataset_may_not_augment_its_held_out_samples():
     with pytest.raises(DataError, match=r"val split would be augmented.*train_transforms"):
         Module(Noisy(30)).setup("fit")
@@ -187,6 +192,8 @@ def test_an_unreadable_sample_is_named_or_skipped():
         list(Module(Broken(40), val=None, shuffle=False, batch_size=4).train_dataloader())
     loader = Module(Rows(5), val=Broken(40), batch_size=4, on_error="skip").val_dataloader()
     assert flat(ids_of(loader)) == [index for index in range(40) if index != 37]
+    with pytest.raises(DataError, match=r"No sample of a batch.*sample 37"):
+        list(Module(Rows(5), val=Broken(40), batch_size=1, on_error="skip").val_dataloader())
 
 
 @pytest.mark.parametrize("num_workers", [0, 1])

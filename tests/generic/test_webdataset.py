@@ -1,5 +1,10 @@
 import functools
+import gzip
+import io
 import os
+import random
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,9 +12,9 @@ import torch.distributed as dist
 import webdataset as wds
 from torchvision.transforms import v2
 
-from lightning_data_kit import StreamDataModule
+from lightning_data_kit import DataError, StreamDataModule
 from lightning_data_kit.testing import check_datamodule, run_ranks
-from tests.helpers import flat
+from tests.helpers import Model, flat, quiet_trainer
 
 
 @pytest.fixture(scope="module")
@@ -78,3 +83,98 @@ def test_its_own_split_by_node_is_off_unless_the_stream_is_sharded(shards):
     whole, sharded = zip(*run_ranks(run, 2, timeout=100), strict=True)
     assert sorted(flat(whole)) == sorted(flat(sharded)) == list(range(37))
     assert {label // 15 for label in sharded[1][:10]} == {1}
+
+
+def labelled(urls, **options):
+    return wds.WebDataset(urls, shardshuffle=False, **options).decode().to_tuple("cls")
+
+
+def each_label(pipeline, split="train", **options):
+    module = StreamDataModule(pipeline, **{"val": None, "num_workers": 0, **options})
+    return sorted(flat(labels_of(module.loader(split))))
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_one_shard_is_enough_for_more_ranks_and_workers(shards, sharded):
+    def run():
+        pipeline = labelled(shards.replace("{0..2}", "0"), nodesplitter=wds.split_by_node)
+        pipeline = pipeline.map(lambda sample: {"id": sample[0], "x": np.ones(2, np.float32)})
+        model, module = Model(), StreamDataModule(pipeline, val=0.3, sharded=sharded, batch_size=2, num_workers=2)
+        quiet_trainer(max_epochs=1, devices=2, strategy="ddp").fit(model, datamodule=module)
+        return [ids for _, ids in model.trained], model.evaluated
+
+    trained, evaluated = zip(*run_ranks(run, 2, timeout=100), strict=True)
+    assert len(trained[0]) == len(trained[1])
+    assert all(evaluated)
+    assert sorted(flat(flat(trained)) + flat(evaluated)) == list(range(15))
+
+
+def test_with_epoch_counts_over_all_workers_and_ranks(shards):
+    make = functools.partial(StreamDataModule, labelled(shards).with_epoch(37), val=None, batch_size=4, num_workers=2)
+    shares = [flat(labels_of(make().loader("train", rank=rank, world_size=2))) for rank in range(2)]
+    assert sorted(flat(shares)) == list(range(37))
+
+
+def test_an_epoch_that_would_never_end_is_refused(shards):
+    for pipeline in (labelled(shards, resampled=True), labelled(shards).repeat()):
+        with pytest.raises(DataError, match=r"never end.*steps_per_epoch"):
+            each_label(pipeline)
+    assert len(each_label(labelled(shards, resampled=True).slice(50))) == 50
+    assert each_label(labelled(shards).repeat(2)) == sorted([*range(37)] * 2)
+
+
+@pytest.mark.parametrize("resampled", [False, True])
+def test_evaluation_reads_each_shard_once_however_the_pipeline_repeats(shards, resampled):
+    held_out = each_label(labelled(shards), "val", val=0.5)
+    assert each_label(labelled(shards, resampled=resampled).with_epoch(100), "val", val=0.5) == held_out
+    assert each_label(labelled(shards, resampled=resampled).repeat(), "val", val=0.5, steps_per_epoch=9) == held_out
+    assert each_label([0], "val", val=labelled(shards, resampled=resampled).with_epoch(20)) == list(range(20))
+
+
+def test_shards_come_in_a_new_order_each_epoch_though_webdataset_fixes_its_seed(shards):
+    pipeline = wds.WebDataset(shards, shardshuffle=3, seed=1).decode().to_tuple("cls")
+    loader = StreamDataModule(pipeline, val=None, buffer_size=1, num_workers=0).train_dataloader()
+    assert {labels_of(loader)[0][0] for _ in range(12)} == {0, 15, 30}
+
+
+PIPELINES = {
+    "file": labelled,
+    "pipe": lambda path: labelled(f"pipe:cat {path}"),
+    "stages": lambda path: wds.DataPipeline(
+        wds.SimpleShardList([path]), wds.tarfile_to_samples(), wds.decode(), wds.to_tuple("cls")
+    ),
+}
+
+
+@pytest.fixture
+def tar(shards):
+    """The bytes of the first shard, and where each of its members starts."""
+    whole = Path(shards.replace("{0..2}", "0")).read_bytes()
+    with tarfile.open(fileobj=io.BytesIO(whole)) as members:
+        return whole, [member.offset for member in members]
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("form", PIPELINES)
+def test_a_tar_that_is_cut_anywhere_is_an_error(tar, tmp_path, form, pack):
+    (whole, starts), path = tar, tmp_path / "shard.tar"
+    for size in (0, starts[2], starts[21], starts[-1], *random.Random(0).sample(range(starts[-1]), 6)):
+        path.write_bytes(pack(whole[:size]))
+        with pytest.raises(DataError, match=r"shard\.tar is cut short"):
+            each_label(PIPELINES[form](str(path)))
+    path.write_bytes(pack(whole))
+    assert each_label(PIPELINES[form](str(path))) == list(range(15))
+
+
+def test_data_after_a_bad_header_or_the_end_marker_is_an_error(tar, tmp_path):
+    (whole, starts), path = tar, tmp_path / "shard.tar"
+    for content in (whole[: starts[4]] + b"Completed 1 of 2 parts\n" + whole[starts[4] :], whole + whole):
+        path.write_bytes(content)
+        with pytest.raises(DataError, match=r"shard\.tar is damaged"):
+            each_label(labelled(str(path)))
+
+
+def test_a_handler_of_the_users_own_still_decides_about_a_cut_tar(tar, tmp_path):
+    (whole, starts), path = tar, tmp_path / "shard.tar"
+    path.write_bytes(whole[: starts[8]])
+    assert each_label(labelled(str(path), handler=wds.ignore_and_continue)) == list(range(4))

@@ -12,7 +12,9 @@ import torch.distributed as dist
 
 from lightning_data_kit.engine.transport import TensorPickler
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.generic.graphs import Shard
+
+Shard = tuple[int, int]  # a rank and the number of ranks
+WHOLE: Shard = (0, 1)
 
 BATCHES_IN_A_TAIL = 3
 """The end of an epoch can change the sizes of this many batches."""

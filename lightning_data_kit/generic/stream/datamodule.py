@@ -17,22 +17,24 @@ from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.parts import Parts
 from lightning_data_kit.engine.placement import Placement
 from lightning_data_kit.engine.schedule import Position
-from lightning_data_kit.engine.splitting import is_id_list
+from lightning_data_kit.engine.splitting import SplitSettings, is_id_list
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.engine.transforms import Call
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.generic.base import AnySamplesDataModule
-from lightning_data_kit.generic.checks import StreamInspector
-from lightning_data_kit.generic.cursor import Cursor
-from lightning_data_kit.generic.graphs import WHOLE, Shard
-from lightning_data_kit.generic.levelling import gathered, levelled, spread
-from lightning_data_kit.generic.shuffle import DEFAULT_BUFFER_SIZE, buffered_shuffle
-from lightning_data_kit.generic.stream_loader import StreamAssembler, StreamLoader, StreamSchedule
-from lightning_data_kit.generic.stream_parts import StreamParts
-from lightning_data_kit.generic.stream_source import Feed, Numbered, Stream
+from lightning_data_kit.generic.stream.assembler import StreamAssembler
+from lightning_data_kit.generic.stream.checks import StreamInspector
+from lightning_data_kit.generic.stream.endless import Cursor, stretch_of
+from lightning_data_kit.generic.stream.levelling import WHOLE, Shard, levelled, spread
+from lightning_data_kit.generic.stream.loader import StreamLoader
+from lightning_data_kit.generic.stream.schedule import StreamSchedule
+from lightning_data_kit.generic.stream.shuffle import DEFAULT_BUFFER_SIZE, buffered_shuffle
+from lightning_data_kit.generic.stream.source import Numbered, Stream
+from lightning_data_kit.generic.stream.splits import StreamParts, StreamSplit
 from lightning_data_kit.order.orders import Ids
 
 _NEED_RANDOM_ACCESS = ("stratify", "group_by", "order_by", "split_column", "folds", "sampler", "batch_sampler")
+_SPLITS_OF_STAGE = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"], "predict": ["predict"]}
 
 
 class StreamDataModule(AnySamplesDataModule):
@@ -64,10 +66,8 @@ class StreamDataModule(AnySamplesDataModule):
         sharded: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(data, **kwargs)
-        check_count("buffer_size", buffer_size)
-        check_count("steps_per_epoch", steps_per_epoch)
         self.buffer_size, self.key, self.steps_per_epoch, self.sharded = buffer_size, key, steps_per_epoch, sharded
+        super().__init__(data, **kwargs)
         self._cursor = Cursor()
 
     def indices(self, split: str = "train") -> Ids:
@@ -77,34 +77,18 @@ class StreamDataModule(AnySamplesDataModule):
     def datapipe(self, split: str = "train") -> IterDataPipe:
         """Return a split's samples as they are read, with no shuffle, transforms or sharing among ranks."""
         self._part(split)
-        return _SplitPipe(self, split)
+        return _Pipe(functools.partial(self._decoded, split))
 
     def setup(self, stage: str | None = None) -> None:
         """See that the ranks read the same streams, or different ones under ``sharded=True``."""
-        if (
-            self._running_link is None
-            or (placement := self._placement({})).world_size == 1
-            or not dist.is_initialized()
-        ):
-            return
-        shard = placement.rank, placement.world_size
-        splits = {"fit": ("train", "val"), "validate": ("val",)}.get(
-            stage or "fit", (str(getattr(stage, "value", stage)),)
-        )
-        for stream in dict.fromkeys(self._feed(split).stream for split in splits if self.has_split(split)):
-            heads = gathered(content_digest(stream.head(shard if self.sharded else WHOLE)), shard)
-            if self.sharded and len(set(heads)) == 1:
-                raise DataError(
-                    f"With sharded=True, every rank's {stream.argument} stream starts with the same samples, so each "
-                    "would be read once for each rank. Make it shard itself, or leave sharded out."
-                )
-            if not self.sharded and len(set(heads)) > 1:
-                raise DataError(
-                    f"The ranks' {stream.argument} streams start with different samples. If the stream shards itself, "
-                    "pass sharded=True. If it has a random generator of its own, give that one seed on all ranks."
-                )
+        if self._running_link and dist.is_initialized() and (placement := self._placement({})).world_size > 1:
+            splits = filter(self.has_split, _SPLITS_OF_STAGE[stage or "fit"])
+            for stream in dict.fromkeys(self._split(split).stream for split in splits):
+                stream.compare_among_ranks((placement.rank, placement.world_size), self.sharded)
 
     def _check_arguments(self) -> None:
+        check_count("buffer_size", self.buffer_size)
+        check_count("steps_per_epoch", self.steps_per_epoch)
         refused = [name for name in _NEED_RANDOM_ACCESS if getattr(self, name) is not None]
         refused += [f"{name} as a list of ids" for name in ("val", "test") if is_id_list(getattr(self, name))]
         refused += [f"{n}={v!r}" for n, v in (("shuffle", "global"), ("on_error", "skip")) if getattr(self, n) == v]
@@ -115,9 +99,10 @@ class StreamDataModule(AnySamplesDataModule):
             )
         super()._check_arguments()
 
-    @functools.cached_property
+    @property
     def _parts(self) -> Parts:
-        return StreamParts(self)
+        settings = SplitSettings(self.val, self.test, None, None, None, None, None, self.fold, self.split_seed)
+        return StreamParts(self._source, settings, self.predict, self.key, self.sharded)
 
     def _source(self, split: str) -> Any:
         if split not in self._sources:
@@ -127,18 +112,16 @@ class StreamDataModule(AnySamplesDataModule):
             self._sources[split] = stream
         return self._sources[split]
 
-    def _feed(self, split: str) -> Feed:
-        feed: Any = self._part(split).source
-        return feed
+    def _split(self, split: str) -> StreamSplit:
+        found: Any = self._part(split).source
+        return found
 
     def _new_loader(self, split: str, placement: Placement) -> StreamLoader:
         return StreamLoader(self, split, placement)
 
     def _assembler(self, recipe: Recipe) -> Assembler:
-        steps = [*map(Call, self._feed(recipe.split).stream.decoding), *recipe.steps]
-        assembler = StreamAssembler(recipe._replace(steps=steps), self._has_own_collate, reads=None)
-        assembler.wants_workers = bool(steps) or self._has_own_collate
-        return assembler
+        steps = [*map(Call, self._split(recipe.split).stream.decoding), *recipe.steps]
+        return StreamAssembler(recipe._replace(steps=steps), self._has_own_collate)
 
     def _global_size(self, split: str, world_size: int) -> int:
         size = super()._global_size(split, world_size)
@@ -147,30 +130,18 @@ class StreamDataModule(AnySamplesDataModule):
     def _schedule(self, split: str, world_size: int) -> StreamSchedule:
         self._part(split)
         size = self._global_size(split, world_size)
-        declared, probe = (
-            functools.partial(self._declared, split, size),
-            functools.partial(self._probe, size, world_size),
-        )
+        declared = functools.partial(self._declared, split, size)
+        probe = functools.partial(self._probe, size, world_size)
         return StreamSchedule(split, declared, probe, size, world_size, self.drop_last and split == "train")
 
     def _declared(self, split: str, size: int, epoch: int | None) -> int | None:
         if split == "train" and self.steps_per_epoch:
             return self.steps_per_epoch * size if epoch is None else len(self._stretch(epoch, size))
-        feed = self._feed(split)
-        return feed.stream.length if feed.is_whole and not self.sharded else None
+        found = self._split(split)
+        return found.stream.length if found.is_whole and not self.sharded else None
 
     def _stretch(self, epoch: int, size: int) -> range:
-        """Return where an epoch lies in the endless order, after whatever a restored run had read at its own size."""
-        length = (self.steps_per_epoch or 0) * size
-        known, start = 0, 0
-        if self._saved and (saved := self._saved.get("stretch")) and epoch >= self._saved["position"]["epoch"]:
-            known, start = self._saved["position"]["epoch"], saved[0]
-            if self._saved["position"]["offset"]:
-                if epoch == known:
-                    return range(*saved)
-                known, start = known + 1, saved[1]
-        start += (-start % size if self.sharded else 0) + (epoch - known) * length
-        return range(start, start + length)
+        return stretch_of(epoch, (self.steps_per_epoch or 0) * size, self._saved, size if self.sharded else 1)
 
     def _probe(self, size: int, world_size: int) -> str:
         return content_digest([self._identity()["order_settings"], self.sharded and (size, world_size)])
@@ -189,19 +160,18 @@ class StreamDataModule(AnySamplesDataModule):
             return {**state, "stretch": [stretch.start, stretch.stop]}
         return {**state, "stretch": self._saved and state["position"] and self._saved.get("stretch")}
 
-    def _order(self, loader: StreamLoader, start: Position) -> Iterator[Any]:
+    def _order(self, split: str, start: Position, size: int, shard: Shard) -> Iterator[Any]:
         """Return a split's order from a position on. Under ``sharded`` the other ranks' samples may be ``None``."""
-        size, placement = loader.schedule.size, loader.placement
-        shard = (placement.rank, placement.world_size) if self.sharded else WHOLE
-        if loader.split == "train" and self.steps_per_epoch:
-            stretch, name = (
-                self._stretch(start.epoch, size),
-                (self._feed("train").stream, self._identity(), shard, size),
+        stream = self._split(split).stream
+        if split == "train" and self.steps_per_epoch:
+            stretch, name = self._stretch(start.epoch, size)[start.offset :], (stream, self._identity(), shard, size)
+            return self._cursor.read(stretch, name, lambda: spread(self._endless(shard), size, shard))
+        if split == "train" and stream.is_endless:
+            raise DataError(
+                "The pipeline resamples or repeats its shards, so an epoch would never end. Leave out resampled=True "
+                "and repeat(), and each epoch holds every sample once on any number of ranks. Or pass steps_per_epoch."
             )
-            return self._cursor.between(
-                stretch.start + start.offset, stretch.stop, name, lambda: spread(self._endless(shard), size, shard)
-            )
-        order = self._shuffled(start.epoch, shard) if loader.split == "train" else self._in_order(loader.split, shard)
+        order = self._shuffled(start.epoch, shard) if split == "train" else self._in_order(split, shard)
         order = order if shard == WHOLE else levelled(order, size, shard)
         if sum(1 for _ in islice(order, start.offset)) < start.offset:
             raise ResumeError(f"The stream ends before the checkpoint's place, {start.offset:,} samples into it.")
@@ -211,13 +181,20 @@ class StreamDataModule(AnySamplesDataModule):
         """Return a split unshuffled. Of a stream that may be endless, that is what lies in its first epoch."""
         among = None
         if self.steps_per_epoch and not self._parts.is_separate(split):
-            link, train = self._running_link, self._feed("train")
+            link, train = self._running_link, self._split("train")
             size = self._global_size("train", self._placement({}).world_size if link else shard[1])
             among = math.ceil(self.steps_per_epoch * size / (train.high - train.low) / shard[1])
-        return self._feed(split).read(0, 0, shard, among)
+        found = self._split(split)
+        return found.picked(islice(found.stream.read(0, 0, shard, once=True), among), shard)
+
+    def _decoded(self, split: str) -> Iterator[Any]:
+        decoding = self._split(split).stream.decoding
+        for _, sample in self._in_order(split):
+            yield functools.reduce(lambda value, decode: decode(value), decoding, sample)
 
     def _shuffled(self, epoch: int, shard: Shard) -> Iterator[Numbered]:
-        samples = self._feed("train").read(epoch, key := self._epoch_key(epoch), shard)
+        train, key = self._split("train"), self._epoch_key(epoch)
+        samples = train.picked(train.stream.read(epoch, key, shard, once=False), shard)
         return buffered_shuffle(samples, self.buffer_size, key) if self.shuffle else samples
 
     def _endless(self, shard: Shard) -> Iterator[Numbered]:
@@ -233,11 +210,9 @@ class StreamDataModule(AnySamplesDataModule):
         self._cursor = Cursor()
 
 
-class _SplitPipe(IterDataPipe):
-    def __init__(self, module: StreamDataModule, split: str) -> None:
-        self._module, self._split = module, split
+class _Pipe(IterDataPipe):
+    def __init__(self, begin: Callable[[], Iterator[Any]]) -> None:
+        self._begin = begin
 
     def __iter__(self) -> Iterator[Any]:
-        decoding = self._module._feed(self._split).stream.decoding
-        for _, sample in self._module._in_order(self._split):
-            yield functools.reduce(lambda value, decode: decode(value), decoding, sample)
+        yield from self._begin()

@@ -1,14 +1,13 @@
-"""The user's stream, read the same way on every rank, and the splits that are picked out of it."""
+"""The user's stream, read the same way on every rank."""
 
 import contextlib
 import functools
 import io
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 from torch.utils.data import IterableDataset
@@ -20,11 +19,12 @@ from lightning_data_kit.engine.randomness import random_state, seed_globals, set
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.copying import unshared
 from lightning_data_kit.generic.generators import is_generator, reachable, reseed, state_of, swap_state
-from lightning_data_kit.generic.graphs import WHOLE, Shard, prepared, without_decoding
+from lightning_data_kit.generic.stream.graphs import prepared
+from lightning_data_kit.generic.stream.levelling import WHOLE, Shard, gathered
+from lightning_data_kit.generic.stream.pipelines import is_endless, without_decoding
 from lightning_data_kit.order.hashing import derive
 
 Numbered = tuple[int, Any]  # a sample's place in the raw stream, and the sample
-Key = Callable[[Any], Any] | str | int | None
 
 _NOT_STREAMS = str | bytes | os.PathLike | Mapping | pd.DataFrame
 _HEAD = 8
@@ -33,11 +33,19 @@ _MOST_AT_ONCE = 512
 _QUICK_READ = 0.002  # seconds
 
 
+class Glimpse(NamedTuple):
+    """What is kept of a sample, to tell whether it comes again."""
+
+    digest: str
+    has_key: bool
+
+
 class Stream:
     """An iterable, or a function that returns one, that can be started again.
 
     Attributes:
         decoding: What the workers are to do to each sample on the stream's behalf.
+        is_endless: Whether it is known to have no end.
     """
 
     def __init__(self, data: Any, argument: str, decode_in_workers: bool) -> None:
@@ -50,9 +58,9 @@ class Stream:
                 f"{argument}={shown(data)} is not a stream. Pass a datapipe, an IterableDataset, a generator function "
                 "or a webdataset.WebDataset. For a dataset with __getitem__ use DatasetDataModule."
             )
-        self.argument = argument
+        self.argument, self.is_endless = argument, is_endless(data)
         self._data, self.decoding = without_decoding(data) if decode_in_workers else (data, [])
-        self._heads: dict[Shard, list[_Glimpse]] = {}
+        self._heads: dict[Shard, list[Glimpse]] = {}
         self._repeats: dict[Shard, bool] = {}
         self._passes = 0
 
@@ -63,13 +71,13 @@ class Stream:
             return len(prepared(self._data, 0, 0))
         return None
 
-    def read(self, epoch: int, key: int, shard: Shard = WHOLE) -> Iterator[Numbered]:
-        """Yield one pass. Its draws follow from the key, and come from generators that nothing else touches."""
+    def read(self, epoch: int, key: int, shard: Shard, once: bool) -> Iterator[Numbered]:
+        """Yield one pass, as `prepared`. Its draws follow from the key, in generators that nothing else touches."""
         if self._keeps_an_iterator:
             self.head(shard)
-        return enumerate(self._read(self._samples(epoch, key, shard), key, epoch))
+        return enumerate(self._read(self._samples(epoch, key, shard, once), key, epoch))
 
-    def head(self, shard: Shard = WHOLE) -> list["_Glimpse"]:
+    def head(self, shard: Shard = WHOLE) -> list[Glimpse]:
         """Return the first few samples, under one seed."""
         if shard not in self._heads:
             head = list(islice(self._glimpses(shard, 0), _HEAD))
@@ -91,16 +99,30 @@ class Stream:
             self._repeats[shard] = not missing
         return self._repeats[shard]
 
+    def compare_among_ranks(self, shard: Shard, sharded: bool) -> None:
+        """Refuse ranks whose first samples are the same under ``sharded``, or differ without it."""
+        are_same = len(set(gathered(content_digest(self.head(shard if sharded else WHOLE)), shard))) == 1
+        if sharded and are_same:
+            raise DataError(
+                f"With sharded=True, every rank's {self.argument} stream starts with the same samples, so each "
+                "would be read once for each rank. Make it shard itself, or leave sharded out."
+            )
+        if not (sharded or are_same):
+            raise DataError(
+                f"The ranks' {self.argument} streams start with different samples. If the stream shards itself, "
+                "pass sharded=True. If it has a random generator of its own, give that one seed on all ranks."
+            )
+
     @functools.cached_property
     def _keeps_an_iterator(self) -> bool:
         return any(isinstance(value, Iterator) for value in reachable([self._data]))
 
-    def _glimpses(self, shard: Shard, draws: int) -> Iterator["_Glimpse"]:
+    def _glimpses(self, shard: Shard, draws: int) -> Iterator[Glimpse]:
         samples = self._read(self._samples(0, 0, shard), draws, draws)
-        return (_Glimpse(content_digest(sample), _own_key(sample) is not None) for sample in samples)
+        return (Glimpse(content_digest(sample), own_key(sample) is not None) for sample in samples)
 
-    def _samples(self, epoch: int, key: int, shard: Shard) -> Iterator[Any]:
-        stream = prepared(self._data if isinstance(self._data, Iterable) else self._data(), epoch, key, shard)
+    def _samples(self, epoch: int, key: int, shard: Shard, once: bool = False) -> Iterator[Any]:
+        stream = prepared(self._data if isinstance(self._data, Iterable) else self._data(), epoch, key, shard, once)
         yield from unshared(sample for sample in stream)  # asking an iterator for itself may start it again
 
     def _read(self, samples: Iterator[Any], key: int, epoch: int) -> Iterator[Any]:
@@ -140,60 +162,6 @@ class Stream:
                 )
 
 
-@dataclass(frozen=True)
-class _Glimpse:
-    digest: str
-    has_key: bool
-
-
-@dataclass(frozen=True, eq=False)
-class Feed:
-    """One split: the samples of a stream whose keys hash to a stretch of 0 to 1."""
-
-    stream: Stream
-    low: float = 0.0
-    high: float = 1.0
-    key: Key = None
-    split_seed: int = 0
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether the split is all of its stream."""
-        return (self.low, self.high) == (0, 1)
-
-    def read(self, epoch: int, key: int, shard: Shard = WHOLE, among: int | None = None) -> Iterator[Numbered]:
-        """Yield the split's samples in one pass, or among the first so many of it."""
-        samples = islice(self.stream.read(epoch, key, shard), among)
-        if self.is_whole:
-            return samples
-        self._refuse_changing_keys(shard)
-        return (numbered for numbered in samples if self.low <= self._place(*numbered) < self.high)
-
-    def _place(self, number: int, sample: Any) -> float:
-        try:
-            key = _own_key(sample) if self.key is None else self.key(sample) if callable(self.key) else sample[self.key]
-            if key is None and self.key is not None:
-                raise ValueError("it gives None")
-            digest = content_digest(sample if key is None else key, strict=True)
-        except Exception as error:
-            raise DataError(
-                f"key={shown(self.key)} fails on sample {number:,}: {told(error)}. To hold out a fraction, key must "
-                "be a field or a function that gives a string or a number."
-            ) from error
-        return (derive("split", self.split_seed, digest) >> 11) / (1 << 53)
-
-    def _refuse_changing_keys(self, shard: Shard) -> None:
-        """A sample that is its own key must not be random, or it would fall into another split each epoch."""
-        if self.key is not None or all(sample.has_key for sample in self.stream.head(shard)):
-            return
-        if not self.stream.repeats(shard):
-            raise DataError(
-                "The stream's first samples change with the seed, so their content cannot tell which are held out. "
-                "Pass key=, a field or a function that names a sample, and move any random transform to "
-                "train_transforms. Or pass val as a stream of its own, or val=None."
-            )
-
-
 def _state_for(generator: Any, epoch: int) -> Any:
     """Return a stream's own generator's state for the first pass, or for another a new one that follows from it."""
     state = state_of(generator)
@@ -202,5 +170,6 @@ def _state_for(generator: Any, epoch: int) -> Any:
     return swap_state(generator, state)
 
 
-def _own_key(sample: Any) -> Any:
+def own_key(sample: Any) -> Any:
+    """Return webdataset's key of a sample, or ``None``."""
     return sample.get("__key__") if isinstance(sample, Mapping) else None

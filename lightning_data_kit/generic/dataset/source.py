@@ -67,7 +67,7 @@ class DatasetSource:
     def _digests(self, ids: list[int], key: int) -> dict[int, str | None]:
         """Fingerprint samples as they are under one seed. One that cannot be read is left to the loader to report."""
         found: dict[int, str | None] = dict.fromkeys(ids)
-        with self._looking(key):
+        with self.looking(key):
             for index in found:
                 with contextlib.suppress(Exception):
                     found[index] = content_digest(self.dataset[index])
@@ -99,7 +99,8 @@ class DatasetSource:
         for dataset in _nested(self.dataset):
             features = getattr(dataset, "features", None)
             labels = [features[name] for name in _LABEL_FIELDS if isinstance(features, Mapping) and name in features]
-            if (found := getattr(*((labels[0], "names") if labels else (dataset, "classes")), None)) is not None:
+            found = getattr(labels[0], "names", None) if labels else getattr(dataset, "classes", None)
+            if found is not None:
                 return list(found)
         return None
 
@@ -113,16 +114,16 @@ class DatasetSource:
         """Return one field of every sample, without reading them all where the dataset is a table."""
         if (stored := _gathered(self.dataset, functools.partial(_column, field))) is not None:
             return stored
-        with self._looking():
+        with self.looking():
             return _plain([self.dataset[index][field] for index in range(len(self))])
 
     @functools.cached_property
     def _first(self) -> Any:
-        with self._looking():
+        with self.looking():
             return self.dataset[0]
 
     @contextlib.contextmanager
-    def _looking(self, key: int = 0) -> Iterator[None]:
+    def looking(self, key: int = 0) -> Iterator[None]:
         """Read in this process, and then forget any file that the dataset opened, lest forked workers share it."""
         before = [(vars(dataset), dict(vars(dataset))) for dataset in _nested(self.dataset)]
         try:

@@ -1,0 +1,41 @@
+"""Check a map-style dataset, as images where its samples hold one."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from lightning_data_kit.engine.inspection import Report
+from lightning_data_kit.generic.checks import SampleInspector, image_in
+from lightning_data_kit.vision.checks import ImageInspector
+from lightning_data_kit.vision.resampling import Image
+
+_TRIED = 3
+
+
+class _AnyDataset(SampleInspector):
+    def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
+        listed = dict(enumerate(self.module._source("train").classes or ())) if "train" in self.report.samples else {}
+        return listed if found and found.keys() <= listed.keys() else super().class_names(found)
+
+
+class _ImageDataset(_AnyDataset, ImageInspector):
+    def rgb(self, sample: Any) -> Image:
+        return super().rgb({"image": image_in(sample)})
+
+    def picture(self, split: str, index: int) -> Image:
+        with self.module._part(split).source.looking(index):
+            return super().picture(split, index)
+
+
+class DatasetInspector(_AnyDataset):
+    """Checks a map-style dataset, as images if its first sample that can be read holds one."""
+
+    def check(self) -> Report:
+        return _ImageDataset(self.module).check() if self._holds_images() else super().check()
+
+    def _holds_images(self) -> bool:
+        for index in range(_TRIED):
+            with contextlib.suppress(Exception), (source := self.module._source("train")).looking():
+                return image_in(source[index]) is not None
+        return False

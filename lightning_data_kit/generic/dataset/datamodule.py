@@ -1,0 +1,78 @@
+"""`DatasetDataModule`: any map-style dataset."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from lightning_data_kit.engine.assembler import Assembler, Recipe
+from lightning_data_kit.engine.sources import describe
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.generic.base import AnySamplesDataModule
+from lightning_data_kit.generic.dataset.assembler import DatasetAssembler
+from lightning_data_kit.generic.dataset.checks import DatasetInspector
+from lightning_data_kit.generic.dataset.source import DatasetSource
+
+_HELD_OUT_LOOKED_AT = 8
+
+
+class DatasetDataModule(AnySamplesDataModule):
+    """Gives a map-style dataset splits, a transform for each split, and exact, repeatable and resumable epochs.
+
+    A batch is what ``collate_fn`` returns. Draws from ``torch``, ``numpy`` and ``random`` inside the dataset repeat.
+
+    Args:
+        data: Anything with ``__len__`` and ``__getitem__``: a torchvision or Hugging Face dataset, a map datapipe, a
+            list, or your own. Leave its random transforms out of it, and pass them as ``train_transforms``.
+    """
+
+    _inspector = DatasetInspector
+
+    def __init__(self, data: Any, **kwargs: Any) -> None:
+        super().__init__(data, **kwargs)
+
+    @property
+    def classes(self) -> list[Any]:
+        """The class names that the dataset lists, or else the labels in it: all from 0 up, if they are numbers."""
+        source: Any = self._source("train")
+        if source.classes is not None:
+            return list(source.classes)
+        if source.labels is None or source.labels.dtype.kind == "f":
+            raise DataError("The dataset lists no classes, and its samples have no class labels.")
+        labels = pd.Series(list(source.labels)).explode().dropna().infer_objects()
+        return list(range(labels.max() + 1)) if pd.api.types.is_integer_dtype(labels) else sorted(labels.unique())
+
+    @property
+    def num_classes(self) -> int:
+        """The number of `classes`."""
+        return len(self.classes)
+
+    def setup(self, stage: str | None = None) -> None:
+        """Split the dataset, and see that it does not augment the samples that are held out."""
+        super().setup(stage)
+        if stage in (None, "fit") and self.has_split("val"):
+            self._refuse_augmented("val")
+
+    def _read(self, split: str, data: Any) -> DatasetSource:
+        return DatasetSource(self.read(data))
+
+    def _recipe(self, split: str) -> Recipe:
+        if split != "train":
+            self._refuse_augmented(split)
+        return super()._recipe(split)
+
+    def _assembler(self, recipe: Recipe) -> Assembler:
+        return DatasetAssembler(recipe, self._has_own_collate)
+
+    def _refuse_augmented(self, split: str) -> None:
+        if self._parts.is_separate(split):
+            return
+        source: Any
+        source, held_out = self._part(split)
+        ids = held_out.take(np.arange(min(len(held_out), _HELD_OUT_LOOKED_AT))).tolist()
+        if (index := source.first_random(ids)) is not None:
+            raise DataError(
+                f"The dataset is random: {describe(source, index)} differs from one seed to the next, so the {split} "
+                "split would be augmented. Move the dataset's random transform to train_transforms. If it has to "
+                f"stay, pass {split} as a dataset of its own, or {split}=None."
+            )

@@ -1,0 +1,17 @@
+"""Check a stream."""
+
+from tqdm.auto import tqdm
+
+from lightning_data_kit.engine.inspection import Place, Survey
+from lightning_data_kit.generic.checks import SampleInspector
+
+
+class StreamInspector(SampleInspector):
+    """Reads each split of a stream once, and finds exact copies."""
+
+    def survey(self, split: str) -> Survey:
+        samples = tqdm(self.module.datapipe(split), f"Reading {split}", float("inf"), leave=False, disable=None)
+        return self.gathered(split, enumerate(map(self.look, samples)))
+
+    def place(self, split: str, index: int) -> Place:
+        return Place(f"sample {index} of {split}")

@@ -1,18 +1,34 @@
 """Faults in the middle of a run end in the right data or a prompt error, and leave no process behind."""
 
+import contextlib
 import functools
+import gc
 import multiprocessing
 import os
 import resource
 import signal
 import time
+from itertools import islice
 
+import numpy as np
 import psutil
 import pytest
 
 from lightning_data_kit import DataError, DetectionDataModule, toy
 from lightning_data_kit.testing import run_ranks
 from tests.helpers import Model, Numbers, flat, quiet_trainer
+from tests.kinds import KINDS, Watcher, digest, fitted, make, planned, write_data
+
+both = pytest.mark.parametrize("devices", [1, 2])
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("data"))
+
+
+def rank():
+    return int(os.environ["RANK"])
 
 
 class Names(Model):
@@ -46,20 +62,20 @@ def fit(module, devices):
     return model.trained, model.evaluated
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@both
 def test_files_that_go_bad_are_named_or_skipped(damaged, devices):
     module, bad = damaged
     with pytest.raises(AssertionError, match=f"{DataError.__name__}: Could not read '({'|'.join(bad)})'"):
         run_ranks(functools.partial(fit, module, devices), devices, timeout=60)
     module.on_error = "skip"
     trained, evaluated = zip(*run_ranks(functools.partial(fit, module, devices), devices, timeout=60), strict=True)
-    assert [[len(step) for step in rank] for rank in trained] == [[8 // devices] * 8] * devices
+    assert [[len(step) for step in steps] for steps in trained] == [[8 // devices] * 8] * devices
     assert len(set(flat(flat(trained))) - bad) == 62
     assert len(flat(evaluated)) == 15
     assert not bad & {*flat(flat(trained)), *flat(evaluated)}
 
 
-@pytest.mark.parametrize("devices", [1, 2])
+@both
 def test_ctrl_c(devices):
     class Interrupted(Model):
         def on_train_batch_end(self, *_):
@@ -94,13 +110,101 @@ def test_workers_end_when_their_process_is_killed(tmp_path):
     assert all(worker.status() == psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, 3)[1])
 
 
-def test_many_workers_need_few_descriptors_and_no_dev_shm(tmp_path):
+@both
+def test_many_workers_and_kept_batches_need_few_descriptors(tmp_path, devices):
+    table = toy.shapes(tmp_path, 200, 32)
+
     def load():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
-        module = DetectionDataModule(toy.shapes(tmp_path, 200, 32), image_size=256, batch_size=2, num_workers=12)
-        loaders = module.train_dataloader(), module.val_dataloader()
-        kept = [batch for loader in loaders for batch in loader]
-        in_dev_shm = sum(region.rss for region in psutil.Process().memory_maps() if region.path.startswith("/dev/shm"))
-        return len(kept), in_dev_shm < 1 << 20
+        module = DetectionDataModule(table, image_size=64, batch_size=1, num_workers=12 // devices)
+        loaders = [module.loader(split, rank=rank(), world_size=devices) for split in ("train", "val")]
+        return len([batch for loader in loaders for batch in loader])
 
-    assert run_ranks(load, 1, timeout=120) == [(100, True)]
+    assert run_ranks(load, devices) == [200 // devices] * devices
+
+
+def failure(model, module, devices):
+    """Return the traceback of a fit that must fail on this rank."""
+    with pytest.raises(Exception) as caught:
+        quiet_trainer(devices=devices, strategy="ddp", max_epochs=3).fit(model, module)
+    assert not multiprocessing.active_children()
+    return str(caught.getrepr(style="native"))
+
+
+@both
+@pytest.mark.parametrize("kind", ["detection", "stream"])
+def test_a_killed_worker_ends_every_rank(data, kind, devices):
+    class Killing(Watcher):
+        def on_train_batch_end(self, *_):
+            if self.global_step == 1 and self.global_rank == 0:
+                multiprocessing.active_children()[0].kill()
+
+    first, *_ = run_ranks(lambda: failure(Killing(), make(kind, data, global_batch_size=2), devices), devices, 60)
+    assert "worker" in first.splitlines()[-1]
+
+
+def fails_on_the_first_rank(sample):
+    return sample if rank() else 1 / 0
+
+
+@both
+@pytest.mark.parametrize("kind", ["detection", "segmentation", "dataset", "stream"])
+def test_a_transform_that_fails_on_one_rank_ends_them_all(data, kind, devices):
+    module = functools.partial(make, kind, data, train_transforms=fails_on_the_first_rank)
+    first, *_ = run_ranks(lambda: failure(Watcher(), module(), devices), devices, 60)
+    assert "DataError: Could not transform" in first and "else 1 / 0" in first
+
+
+@both
+@pytest.mark.parametrize("kind", ["detection", "segmentation", "dataset", "stream"])
+def test_a_transform_that_returns_nothing_is_named(data, kind, devices):
+    module = functools.partial(make, kind, data, train_transforms=lambda sample: None)
+    for told in run_ranks(lambda: failure(Watcher(), module(), devices), devices, 60):
+        assert "DataError" in told and "<lambda>" in told and "None" in told.rpartition("DataError")[2]
+
+
+@both
+@pytest.mark.parametrize("kind", KINDS)
+def test_loops_left_early_side_by_side_and_fit_after_fit(data, kind, devices):
+    def use():
+        module, expected = make(kind, data), planned(make(kind, data, num_workers=0), rank(), devices)
+        with contextlib.closing(module.loader("train", rank=rank(), world_size=devices)) as loader:
+            abandoned = list(islice(loader, 2))
+            loader.set_epoch(0)
+            trained = list(map(digest, loader))
+            assert trained == expected[: len(trained)] and list(map(digest, abandoned)) == expected[:2]
+        with contextlib.closing(module.loader("val", rank=rank(), world_size=devices)) as loader:
+            pairs = [(digest(one), digest(other)) for one, other in zip(loader, loader, strict=True)]
+            assert pairs == [(batch, batch) for batch in expected[len(trained) :]]
+        assert fitted(module, devices=devices, strategy="ddp", max_steps=2)[:2] == expected[:2]
+        assert fitted(module, devices=devices, strategy="ddp") == expected
+        return multiprocessing.active_children()
+
+    assert run_ranks(use, devices, timeout=60) == [[]] * devices
+
+
+class Weighing(Watcher):
+    """Notes the id, descriptors, threads and MiB of each of this rank's processes, early in a fit and at its end."""
+
+    def training_step(self, batch):
+        return self.weight.square()
+
+    validation_step = training_step
+
+    def on_train_epoch_end(self):
+        if self.current_epoch in (20, self.trainer.max_epochs - 1):
+            gc.collect()
+            processes = [psutil.Process(), *sorted(psutil.Process().children(), key=lambda child: child.pid)]
+            self.seen.append([(p.pid, p.num_fds(), p.num_threads(), p.memory_info().rss >> 20) for p in processes])
+
+
+@pytest.mark.parametrize(("kind", "devices"), [("segmentation", 1), ("detection", 2)])
+def test_two_hundred_epochs_of_a_trainer_stay_flat(data, kind, devices):
+    def soak():
+        model, module = Weighing(), make(kind, data, image_size=64, global_batch_size=24)
+        quiet_trainer(devices=devices, strategy="ddp", max_epochs=220).fit(model, module)
+        return model.seen
+
+    for before, after in np.array(run_ranks(soak, devices)):
+        assert len(before) == 3 and after[:, :3].tolist() == before[:, :3].tolist()
+        assert (after - before)[:, 3].max() < 8

@@ -2,33 +2,26 @@
 
 import argparse
 import contextlib
-import copy
-import itertools
-import time
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from lightning_data_kit.cli import config
-from lightning_data_kit.cli.stages import Stages, timed_stages
+from lightning_data_kit.cli.timing import Run, Stages, timed_loader, timed_stages
 from lightning_data_kit.engine.datamodule import DataModule
-from lightning_data_kit.engine.inspection.inspector import prepared
 from lightning_data_kit.engine.inspection import aligned
+from lightning_data_kit.engine.inspection.inspector import prepared
 from lightning_data_kit.engine.parts import SPLITS
 from lightning_data_kit.engine.placement import auto_workers
-from lightning_data_kit.engine.schedule import Position
+from lightning_data_kit.generic import StreamDataModule
 from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.records import MEMORY_SHARE
 from lightning_data_kit.vision.assembler import ImageAssembler
 
+Runs = dict[int, Run]  # by the number of workers
+
 _WORTH_IT = 1.2
+_WORTH_FEWER_WORKERS = 2  # since workers also run while the model does, which is not measured
 _MOSTLY = 0.5
-
-
-class Run(NamedTuple):
-    """How fast a loader was."""
-
-    rate: float  # samples a second
-    cached_bytes: int  # for each sample
+_LARGE = 2e6  # pixels
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,37 +34,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     """Measure, and print each table as it is ready."""
     module, split = prepared(config.datamodule(args)), args.split
+    with contextlib.closing(module.loader(split)) as loader:
+        own, most = loader.worker_count(), auto_workers(1)
     module._recipe(split)  # read and fit once, for all the copies
+
     stages = timed_stages(module, split, args.seconds)
     total = sum(stages.seconds.values())
     rows = [
         [name, f"{stages.samples / spent:,.0f}", f"{spent / total:.0%}"]
         for name, spent in {**stages.seconds, "all": total}.items()
     ]
-    print(f"{type(module).__name__}, {split}: {stages.samples:,} samples in one process\n")
+    print(f"{type(module).__name__}, {split}, in one process: the first batch took {stages.first_batch:.3f} s\n")
     print(*aligned([["stage", "samples/s", "share"], *rows]), "", sep="\n", flush=True)
 
-    with contextlib.closing(module.loader(split)) as loader:
-        own, most = loader._worker_count(), auto_workers(1)
     counts = sorted({0, own, most // 2, most})
-    runs = {count: _timed(module, split, count, None, args.seconds) for count in counts}
-    columns = {"samples/s": runs}
-    if isinstance(stages.assembler, ImageAssembler):
-        cached = {count: _timed(module, split, count, stages, args.seconds) for count in counts}
-        columns |= {"once cached": cached} if cached[own].cached_bytes else {}
-    rows = [[f"{n}{' (yours)' * (n == own)}", *(f"{it[n].rate:,.0f}" for it in columns.values())] for n in counts]
+
+    def timed(cached: bool) -> Runs:
+        return {count: timed_loader(module, split, count, args.seconds, stages, cached) for count in counts}
+
+    runs, cached = timed(False), timed(True) if isinstance(stages.assembler, ImageAssembler) else None
+    cached = cached if cached and cached[own].cached_bytes else None
+    columns = {"samples/s": runs, "once cached": cached} if cached else {"samples/s": runs}
+    rows = [[f"{n} (yours)" if n == own else n, *(f"{it[n].rate:,.0f}" for it in columns.values())] for n in counts]
     print(*aligned([["num_workers", *columns], *rows]), "", sep="\n")
-    advice = list(recommendations(module, split, stages, own, runs, columns.get("once cached")))
+
+    advice = [*_on_settings(module, split, own, runs, cached), *_on_stages(module, stages)]
     print(*advice or ["Keep the settings: no other that was tried is clearly faster."], sep="\n")
 
 
-def recommendations(
-    module: DataModule, split: str, stages: Stages, own: int, runs: dict[int, Run], cached: dict[int, Run] | None
-) -> Iterator[str]:
-    """Yield the changes that the measurements speak for."""
+def _on_settings(module: DataModule, split: str, own: int, runs: Runs, cached: Runs | None) -> Iterator[str]:
     lasting = cached if cached and module.cache else runs
     best = max(lasting, key=lambda count: lasting[count].rate)
-    if (gain := lasting[best].rate / lasting[own].rate) > _WORTH_IT:
+    if (gain := lasting[best].rate / lasting[own].rate) > (_WORTH_IT if best > own else _WORTH_FEWER_WORKERS):
         yield f"Set num_workers={best}: it was {gain:.1f} times as fast, for one rank with no model beside it."
     if cached and (gain := cached[own].rate / runs[own].rate) > _WORTH_IT:
         needed = cached[own].cached_bytes * len(module.indices(split))
@@ -79,42 +73,20 @@ def recommendations(
             yield f"Set cache to a folder on a fast disk: the {needed / 2**30:,.1f} GiB of images exceed its memory."
         elif not module.cache:
             yield f"Set cache='auto': later epochs were {gain:.1f} times as fast."
-    share = {name: spent / sum(stages.seconds.values()) for name, spent in stages.seconds.items()}
-    if isinstance(images := stages.assembler, ImageAssembler):
-        if not images.fitting.is_built_in and share["augment"] > _MOSTLY:
-            yield "Transforms take most of the time. Use Augment for those that it has, or shrink first with max_side."
-        if "decode" in share and share["read"] > _MOSTLY:
-            yield "Reading takes most of the time. Copy the data to a local disk, or pack small files with `ldk shard`."
-        if images.packer.canvas is None and getattr(module, "max_side", None) is None and _are_large(images):
-            yield "Images are decoded at their full size of over two megapixels. Set image_size or max_side."
 
 
-def _are_large(assembler: ImageAssembler) -> bool:
-    sizes = getattr(assembler.source, "sizes", None)
-    return sizes is not None and bool(sizes.prod(axis=1).mean() > 2e6)
-
-
-def _timed(module: DataModule, split: str, workers: int, cached: Stages | None, seconds: float) -> Run:
-    """Time a loader without the decode cache, or over the same first steps again and again once they are cached."""
-    module = copy.copy(module)
-    module.num_workers, module.cache = workers, "auto" if cached else module.cache
-    with contextlib.closing(module.loader(split)) as loader:
-        if not cached and isinstance(loader._assembler, ImageAssembler):
-            loader._assembler.cache = None
-
-        def one_pass() -> Iterator[int]:
-            with contextlib.closing(loader._epoch(Position())) as batches:
-                for batch, size in itertools.islice(batches, cached.steps if cached else None):
-                    if loader._transforms_batches:
-                        loader._transformed(batch, Position())
-                    yield size
-
-        sizes = itertools.chain.from_iterable(one_pass() for _ in itertools.count())
-        # Past the workers' start, and the batches that they made meanwhile.
-        warm = sum(itertools.islice(sizes, cached.steps if cached else 2 * workers + 1))
-        cache = getattr(loader._assembler, "cache", None)
-        kept = cache.records.size // warm if cache else 0
-        start, samples = time.perf_counter(), next(sizes)
-        while time.perf_counter() - start < seconds:
-            samples += next(sizes)
-        return Run(samples / (time.perf_counter() - start), kept)
+def _on_stages(module: DataModule, stages: Stages) -> Iterator[str]:
+    total, images = sum(stages.seconds.values()), stages.assembler
+    slowest = next((stage for stage, spent in stages.seconds.items() if spent > _MOSTLY * total), None)
+    if isinstance(module, StreamDataModule) and slowest == "read":
+        yield "Reading takes most of the time, and workers do not read a stream. Move its decoding to the transforms."
+    if not isinstance(images, ImageAssembler):
+        return
+    if slowest == "augment" and not images.fitting.is_built_in:
+        yield "Transforms take most of the time. Use Augment for those that it has, or shrink first with max_side."
+    if slowest == "read" and "decode" in stages.seconds:
+        yield "Reading takes most of the time. Copy the data to a local disk, or pack small files with `ldk shard`."
+    keeps_size = getattr(module, "image_size", None) is None and getattr(module, "max_side", None) is None
+    sizes = getattr(images.source, "sizes", None)
+    if keeps_size and sizes is not None and sizes.prod(axis=1).mean() > _LARGE:
+        yield "Images are decoded at their full size of over two megapixels. Set image_size or max_side."

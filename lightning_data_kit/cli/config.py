@@ -13,6 +13,7 @@ from typing import Any
 import jsonargparse
 import yaml
 from lightning.pytorch import seed_everything
+from torch.utils.data import IterableDataset
 
 from lightning_data_kit.detection import DetectionDataModule
 from lightning_data_kit.engine.datamodule import DataModule
@@ -26,7 +27,6 @@ YAML_SUFFIXES = (".yaml", ".yml")
 
 _FLAG = "--data.NAME"
 _OF_FILES = (TabularDataModule, TextDataModule, LanguageModelDataModule, DetectionDataModule, SegmentationDataModule)
-_OF_OBJECTS = (DatasetDataModule, StreamDataModule)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,27 +48,35 @@ def with_data_flags_gathered(argv: Iterable[str]) -> Iterator[str]:
 
 def datamodule(args: argparse.Namespace) -> DataModule:
     """Return the DataModule that the arguments describe."""
-    name, given = None, dict[str, Any]()
-    own_file = [args.data] if args.data and args.data.lower().endswith(YAML_SUFFIXES) else []
-    for config in [*map(_read, [*args.configs, *args.config]), *({"data": _loaded(path)} for path in own_file)]:
+    configs, name = list(map(_read, [*args.configs, *args.config])), args.data
+    if name and name.lower().endswith(YAML_SUFFIXES):
+        configs, name = [*configs, {"data": _loaded(name)}], None
+    class_path, given = None, dict[str, Any]()
+    for config in configs:
         if type(seed := config.get("seed_everything")) is int:
             seed_everything(seed, verbose=False)
         section = config["data"]
-        name = section.get("class_path", name)
+        class_path = section.get("class_path", class_path)
         given |= section.get("init_args") or {} if section.keys() & {"class_path", "init_args"} else section
-    if not (given or args.flags or name or args.data):
-        raise DataError("Give a YAML file with a data: section, or flags such as --data.annotations boxes.csv.")
     if os.getcwd() not in sys.path:  # where a training script would find the user's own classes
         sys.path.append(os.getcwd())
-    name = name if own_file else args.data or name
-    kind = _named(name) if name else _fitting({**given, **dict(flag.split("=", 1) for flag in args.flags)})
+    if name := name or class_path:
+        kind = _imported(name if "." in name else f"lightning_data_kit.{name}")
+        if not (isinstance(kind, type) and issubclass(kind, DataModule)):
+            raise DataError(f"{name!r} is not a lightning_data_kit DataModule.")
+    elif given or args.flags:
+        kind = _fitting({**given, **dict(flag.split("=", 1) for flag in args.flags)})
+    else:
+        raise DataError("Give a YAML file with a data: section, or flags such as --data.annotations boxes.csv.")
+    return _built(kind, given, args.flags)
+
+
+def _built(kind: type, given: dict[str, Any], flags: list[str]) -> DataModule:
     parser = jsonargparse.ArgumentParser(exit_on_error=False)
     parser.add_argument("--config", action="config")
     parser.add_class_arguments(kind, "data", fail_untyped=False)
     try:
-        parsed = parser.parse_args(
-            [f"--config={yaml.safe_dump({'data': given})}", *(f"--data.{f}" for f in args.flags)]
-        )
+        parsed = parser.parse_args([f"--config={yaml.safe_dump({'data': given})}", *(f"--data.{f}" for f in flags)])
     except argparse.ArgumentError as error:
         raise DataError(f"The arguments do not fit {kind.__name__}: {error}") from None
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of what LightningCLI calls too
@@ -109,21 +117,23 @@ def _loaded(path: str | Path) -> dict[str, Any]:
     return config
 
 
-def _named(name: str) -> type[DataModule]:
+def _imported(name: str) -> Any:
     try:
-        kind = pkgutil.resolve_name(name if "." in name else f"lightning_data_kit.{name}")
+        return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise DataError(f"Could not import {name!r}: {error}") from None
-    if not (isinstance(kind, type) and issubclass(kind, DataModule)):
-        raise DataError(f"{name!r} is not a lightning_data_kit DataModule.")
-    return kind
 
 
 def _fitting(given: dict[str, Any]) -> type[DataModule]:
     """Return the first ready DataModule that takes all these arguments. A script's config does not name its class."""
-    is_object = "data.class_path" in given or "class_path" in str(given.get("data"))
+    kinds: tuple[type[DataModule], ...] = _OF_FILES
+    if "data.class_path" in given or "class_path" in str(data := given.get("data")):
+        class_path = given.get("data.class_path") or (isinstance(data, dict) and data.get("class_path"))
+        own = class_path and _imported(class_path)
+        is_stream = isinstance(own, type) and (issubclass(own, IterableDataset) or not hasattr(own, "__getitem__"))
+        kinds = (StreamDataModule,) if is_stream else (DatasetDataModule, StreamDataModule)
     names = {name.partition(".")[0].rstrip("+") for name in given}
-    kind = min(_OF_OBJECTS if is_object else _OF_FILES, key=lambda kind: len(names - _arguments(kind)))
+    kind = min(kinds, key=lambda kind: len(names - _arguments(kind)))
     if unknown := sorted(names - _arguments(kind)):
         raise DataError(
             f"{kind.__name__} fits best, but has no argument {unknown[0]!r}. If the DataModule is your own, name it as "

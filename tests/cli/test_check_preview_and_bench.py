@@ -6,10 +6,10 @@ from pathlib import Path
 import PIL.Image
 import pytest
 import yaml
+from torch.utils.data import IterableDataset
 
 from lightning_data_kit import Augment, DetectionDataModule, toy
 from lightning_data_kit.cli import bench, main
-from lightning_data_kit.cli.stages import timed_stages
 from tests.tars import pair_shards
 
 AUGMENT = {"class_path": "lightning_data_kit.Augment", "init_args": {"hflip": 0.5}}
@@ -46,6 +46,7 @@ TO_TENSOR = {"class_path": "torchvision.transforms.ToTensor"}
         ({"data": "t.csv", "text": "words", "target": "y"}, "TextDataModule"),
         ({"data": "t.csv", "sequence_length": 8}, "LanguageModelDataModule"),
         ({"data": FAKE, "val": None, "train_transforms": TO_TENSOR}, "DatasetDataModule"),
+        ({"data": {"class_path": f"{__name__}.Flow", "init_args": {"pause": 0}}, "val": None}, "StreamDataModule"),
         ({"class_path": "tests.helpers.Numbers", "init_args": {"length": 20}}, "Numbers"),
     ],
 )
@@ -125,17 +126,54 @@ def test_mistakes_get_a_message(command, message, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_bench_blames_the_slow_stage_and_recommends_from_what_it_measured():
-    def slow(sample):
+class Flow(IterableDataset):
+    def __init__(self, pause: float):
+        self.pause = pause
+
+    def __iter__(self):
+        for number in range(64):
+            time.sleep(self.pause)
+            yield number
+
+
+class Slow:
+    def __call__(self, sample):
         time.sleep(0.02)
         return sample
 
-    module = DetectionDataModule("boxes.csv", batch_size=4, train_transforms=slow, cache=False)
-    stages = timed_stages(module, "train", 0)
-    assert list(stages.seconds) == ["read", "decode", "augment", "hand-over"]
-    assert stages.samples == 4 and stages.seconds["augment"] >= 0.08
-    stages = stages._replace(seconds={"read": 1, "decode": 1, "augment": 5})
-    runs, cached = {0: bench.Run(100, 0), 2: bench.Run(190, 0)}, {0: bench.Run(300, 99), 2: bench.Run(500, 99)}
-    advice = " ".join(bench.recommendations(module, "train", stages, 0, runs, cached))
-    assert all(words in advice for words in ("num_workers=2: it was 1.9", "cache='auto'", "Use Augment"))
-    assert "num_workers" not in " ".join(bench.recommendations(module, "train", stages, 2, runs, cached))
+
+def benched(section, capsys):
+    """Return each stage's samples a second, and all that was printed."""
+    assert main(["bench", config(section | {"num_workers": 0}), "--seconds", "0.1"]) == 0
+    said = capsys.readouterr().out
+    return {name: int(rate.replace(",", "")) for name, rate in re.findall(r"(?m)^(\S+) +([\d,]+) +\d+%", said)}, said
+
+
+def test_bench_blames_the_slow_stage(capsys):
+    rates, said = benched(BOXES | {"train_transforms": {"class_path": f"{__name__}.Slow"}}, capsys)
+    assert list(rates) == ["read", "decode", "augment", "hand-over", "all"]
+    assert rates["augment"] <= 50 and "Use Augment" in said
+
+
+def test_bench_spreads_the_filling_of_a_shuffle_buffer_over_its_samples(capsys):
+    flow = {"class_path": f"{__name__}.Flow", "init_args": {"pause": 0.002}}
+    rates, said = benched({"data": flow, "val": None, "batch_size": 2}, capsys)
+    assert 40 < rates["read"] < 1000 and "workers do not read a stream" in said
+
+
+@pytest.mark.parametrize(
+    ("rates", "arguments", "advice"),
+    [
+        ({0: 100, 2: 190}, {"num_workers": 0}, "Set num_workers=2: it was 1.9"),
+        ({0: 150, 2: 100}, {"num_workers": 2}, "Keep the settings"),
+        ({0: 500, 2: 100}, {"num_workers": 2}, "Set num_workers=0"),
+        ({0: 100, 2: 100}, {"num_workers": 2, "cache": False}, "Set cache='auto': later epochs were 3.0"),
+    ],
+)
+def test_bench_recommends_from_what_it_measured(rates, arguments, advice, monkeypatch, capsys):
+    def measured(module, split, workers, seconds, stages, cached):
+        return bench.Run(rates.get(workers, 1) * (3 if cached else 1), 99)
+
+    monkeypatch.setattr(bench, "timed_loader", measured)
+    assert main(["bench", config(BOXES | arguments), "--seconds", "0.01"]) == 0
+    assert advice in capsys.readouterr().out

@@ -18,8 +18,9 @@ from lightning_data_kit.storage.files import Location, PathLike
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".json", ".jsonl")
 
 LISTING = "predictions.csv"
-"""Lists the files in a folder of predictions, and marks it as one that may be written over."""
+"""Lists the masks in a folder of predictions, which are all that a later run may remove or replace."""
 
+_LISTING_HEADER = b"id,name,mask"
 _STEPS_AT_ONCE = 32
 
 
@@ -38,7 +39,7 @@ class PredictionWriter(pl.Callback):
 
     Args:
         path: A ``.csv``, ``.tsv``, ``.parquet``, ``.json`` or ``.jsonl`` file, or for masks a folder. It may be a URL.
-            Detections in a ``.json`` are COCO results.
+            What an earlier run wrote there is replaced. Detections in a ``.json`` are COCO results.
         storage_options: For fsspec.
     """
 
@@ -48,11 +49,11 @@ class PredictionWriter(pl.Callback):
         self._suffix = suffix if suffix in TABLE_SUFFIXES else ""
         self._waiting: list[Predicted] = []
         self._rows: list[pd.DataFrame] = []
-        self._written: set[str] = set()
+        self._folder = _Folder(self.location)
 
     def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._waiting, self._rows, self._written = [], [], set()
-        taken = trainer.is_global_zero and not self._suffix and self._holds_other_files()
+        self._waiting, self._rows, self._folder = [], [], _Folder(self.location)
+        taken = trainer.is_global_zero and not self._suffix and not self._folder.is_usable()
         if trainer.strategy.broadcast(taken):
             raise DataError(
                 f"{self.location} holds files that masks could replace. Give PredictionWriter a new folder."
@@ -63,7 +64,7 @@ class PredictionWriter(pl.Callback):
     ) -> None:
         if not isinstance(batch, Batch):
             raise DataError("PredictionWriter needs batches that know their samples' ids, as the ready kinds' do.")
-        module = _loader(trainer)._module
+        module = _loader(trainer).module
         own = getattr(module, "_predicted", None)
         predicted = own(batch, outputs, self._suffix) if own else as_columns(batch, outputs)
         if not (self._suffix or predicted.files):
@@ -79,7 +80,7 @@ class PredictionWriter(pl.Callback):
         if trainer.is_global_zero and self._rows:
             filled = [rows for rows in self._rows if len(rows)] or self._rows
             rows = pd.concat(filled).sort_index(kind="stable")
-            self._write("" if self._suffix else LISTING, _encoded(rows, self._suffix or ".csv"))
+            _write(self.location, "" if self._suffix else LISTING, _encoded(rows, self._suffix or ".csv"))
         self._rows = []
         trainer.strategy.barrier()  # so that every rank can go on to read the file
 
@@ -89,26 +90,57 @@ class PredictionWriter(pl.Callback):
         if trainer.world_size > 1:
             torch.distributed.gather_object(shares[0], shares if trainer.is_global_zero else None)
         self._waiting = []
-        for share in dict(shares).values() if trainer.is_global_zero else ():
-            for rows, files in share:
-                self._rows.append(rows)
-                for name, content in files:
-                    if not self._written:
-                        self._write(LISTING, b"")
-                    if name in self._written:
-                        raise DataError(f"Two samples would both be {name!r} in {self.location}. Rename one of them.")
-                    self._written.add(name)
-                    self._write(name, content)
+        if trainer.is_global_zero and (batches := [batch for share in dict(shares).values() for batch in share]):
+            self._rows += [batch.rows for batch in batches]
+            if not self._suffix:
+                self._folder.add(batches)
 
-    def _holds_other_files(self) -> bool:
-        fs = self.location.connect()[0]
-        return self.location.is_folder() and not fs.exists(self.location.path(LISTING)) and bool(self.location.walk())
 
-    def _write(self, name: str, content: bytes) -> None:
-        fs, path = self.location.connect()[0], self.location.path(name)
-        if self.location.is_local:
-            fs.makedirs(posixpath.dirname(path), exist_ok=True)
-        fs.pipe_file(path, content)
+class _Folder:
+    """A run's masks. Each is listed before it is written, so that the next run knows them even after a crash."""
+
+    def __init__(self, location: Location) -> None:
+        self._location = location
+        self._written: set[str] = set()
+        self._foreign: set[str] = set()
+
+    def is_usable(self) -> bool:
+        """Tell whether the folder is new, empty or an earlier run's."""
+        return self._listed() is not None or not self._files()
+
+    def add(self, batches: list[Predicted]) -> None:
+        """Write some batches' files. The first ones take the place of all of an earlier run's."""
+        fs, files = self._location.connect()[0], [file for batch in batches for file in batch.files]
+        if not self._written:
+            self._clear()
+        for name, _ in files:
+            if name in self._foreign:
+                raise DataError(f"No earlier run lists {name!r} in {self._location}. Remove it, or give a new folder.")
+            if name in self._written:
+                raise DataError(f"Two samples would both be {name!r} in {self._location}. Rename one of them.")
+            self._written.add(name)
+        with fs.open(self._location.path(LISTING), "ab") as listing:
+            listing.write(pd.concat([batch.rows for batch in batches]).to_csv(index=False, header=False).encode())
+        for name, content in files:
+            _write(self._location, name, content)
+
+    def _clear(self) -> None:
+        files, earlier = self._files(), self._listed() or set()
+        self._foreign = files - earlier
+        for name in files & earlier:
+            self._location.connect()[0].rm_file(self._location.path(name))
+        _write(self._location, LISTING, _LISTING_HEADER + b"\n")
+
+    def _files(self) -> set[str]:
+        return {file.name for file in self._location.walk()} if self._location.is_folder() else set()
+
+    def _listed(self) -> set[str] | None:
+        """Return the masks of an earlier run, or ``None`` if none has written here."""
+        if not self._location.connect()[0].isfile(self._location.path(LISTING)):
+            return None
+        if not (listing := self._location.read(LISTING)).startswith(_LISTING_HEADER):
+            return None
+        return set(pd.read_csv(io.BytesIO(listing), dtype=str)["mask"])
 
 
 def as_columns(batch: Batch, output: Any) -> Predicted:
@@ -129,6 +161,13 @@ def _loader(trainer: pl.Trainer) -> Loader:
     if not isinstance(loader := trainer.predict_dataloaders, Loader):
         raise DataError("PredictionWriter needs one loader of a lightning_data_kit DataModule to predict on.")
     return loader
+
+
+def _write(location: Location, name: str, content: bytes) -> None:
+    fs, path = location.connect()[0], location.path(name)
+    if location.is_local:
+        fs.makedirs(posixpath.dirname(path), exist_ok=True)
+    fs.pipe_file(path, content)
 
 
 def _encoded(rows: pd.DataFrame, suffix: str) -> bytes:

@@ -1,5 +1,7 @@
 """Tables and masks from all ranks. Detections are in tests/detection."""
 
+import shutil
+
 import numpy as np
 import pandas as pd
 import PIL.Image
@@ -25,6 +27,10 @@ def test_a_table_is_decoded_and_in_order(tmp_path):
     assert own.to_dict("list") == {name: [*range(141)] for name in ("id", "twice_0", "twice_1")}
 
 
+def bright(batch):
+    return batch.images[:, 0] > 0.5
+
+
 @pytest.fixture
 def make(tmp_path):
     for number in range(5):
@@ -40,9 +46,9 @@ def make(tmp_path):
 @pytest.mark.parametrize(
     ("devices", "answer"),
     [
-        (2, lambda batch: batch.images[:, 0] > 0.5),
+        (2, bright),
         (1, lambda batch: torch.stack([1 - batch.images[:, 0], batch.images[:, 0]], dim=1)),
-        (1, lambda batch: batch.to_original((batch.images[:, 0] > 0.5).long())),
+        (1, lambda batch: batch.to_original(bright(batch).long())),
     ],
 )
 def test_masks_are_written_at_their_files_size(make, tmp_path, devices, answer):
@@ -57,3 +63,39 @@ def test_masks_are_written_at_their_files_size(make, tmp_path, devices, answer):
 def test_masks_that_cannot_be_written(make, tmp_path, path, message):
     with pytest.raises(DataError, match=message):
         predict(make(), tmp_path / path, model=Oracle(lambda batch: batch.images[:, 0]))
+
+
+def test_masks_replace_an_earlier_runs_and_nothing_else(make, tmp_path):
+    def run():
+        return predict(make(), tmp_path / "out", model=Oracle(bright))
+
+    out = run()
+    for name in ("notes.txt", "5.png"):
+        (out / name).write_text("mine")
+    for folder in ("images", "masks"):
+        (tmp_path / folder / "0.png").unlink()
+    run()
+    assert sorted(path.stem for path in out.iterdir()) == [*"12345", "notes", "predictions"]
+    for folder in ("images", "masks"):
+        (tmp_path / folder / "4.png").rename(tmp_path / folder / "5.png")
+    with pytest.raises(DataError, match=r"No earlier run lists '5\.png'"):
+        run()
+    assert (out / "5.png").read_text() == "mine"
+
+
+def test_the_masks_of_a_run_that_crashed_are_replaced(make, tmp_path):
+    for number in range(5, 80):
+        shutil.copy(tmp_path / "images/0.png", tmp_path / f"images/{number}.png")
+        shutil.copy(tmp_path / "masks/0.png", tmp_path / f"masks/{number}.png")
+    with pytest.raises(ZeroDivisionError):
+        predict(make(), tmp_path / "out", model=Oracle(lambda batch: 1 / 0 if 79 in batch.ids else bright(batch)))
+    assert len(list(tmp_path.glob("out/*.png"))) == 64
+    data = make()
+    data.predict = tmp_path / "images/7.png"
+    assert [path.name for path in predict(data, tmp_path / "out", model=Oracle(bright)).glob("*.png")] == ["7.png"]
+
+
+def test_another_programs_list_does_not_mark_a_folder_as_ours(make, tmp_path):
+    (tmp_path / "masks/predictions.csv").write_text("image,mask\n0.jpg,0.png\n")
+    with pytest.raises(DataError, match="new folder"):
+        predict(make(), tmp_path / "masks", model=Oracle(bright))

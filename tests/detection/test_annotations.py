@@ -169,6 +169,21 @@ def test_faults_are_named_at_set_up(folder, lines, message):
         module(folder, *lines).setup("fit")
 
 
+@pytest.mark.parametrize(("header", "box"), [("x,y,width,height", "{},{},20,20"), ("bbox", "{} {} 20 20")])
+def test_pixel_centres_are_not_taken_for_corners(folder, header, box):
+    points = [(x, y) for x in range(10, 191, 9) for y in range(10, 91, 8)]
+    centres = [f"image,{header}", *(f"a,{box.format(x, y)}" for x, y in points)]
+    corners = [f"image,{header}", *(f"a,{box.format(x - 10, y - 10)}" for x, y in points)]
+    with pytest.raises(DataError, match=r"(?s)look like the boxes' centres.*line \d+.*box_format='cxcywh'"):
+        module(folder, *centres).setup()
+    assert contents(module(folder, *centres, box_format="cxcywh")) == contents(module(folder, *corners))
+
+
+def test_corners_that_would_fit_as_centres_are_pointed_out(folder, summary):
+    assert contents(module(folder, "image,x,y,w,h", "a,50,50,10,10")) == {"a.jpg": [("object", 50, 50, 60, 60)]}
+    assert "would fit as centres" in summary()
+
+
 def test_boxes_on_a_turned_photo(folder):
     exif = PIL.Image.Exif()
     exif[0x0112] = 6

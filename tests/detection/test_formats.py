@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 import PIL.Image
 import pytest
+import torch
+from torchmetrics.detection import MeanAveragePrecision
 
 from lightning_data_kit import DataError, DetectionDataModule
 from tests.detection.test_annotations import BOXES, CLEAN, contents
@@ -137,6 +139,43 @@ def test_every_format_gives_the_same_boxes_on_disk_and_at_a_url(folder, make):
     assert contents(module(f"zip://{path.relative_to(folder)}::{archive}")) == WITH_EMPTY
 
 
+@pytest.mark.parametrize(
+    ("make", "file", "good", "bad", "place"),
+    [
+        (coco, "annotations/*.json", '"image_id": 5', '"image_id": 6', "annotation 2"),
+        (voc, "Annotations/renamed.xml", "</annotation>", "", "renamed.xml"),
+        (voc, "Annotations/renamed.xml", "<ymin>40", "<ymin>forty", "renamed.xml object 1"),
+        (yolo, "labels/b.txt", ".75", "x", "b.txt line 1"),
+        (via, "via.csv", "all_points_y", "points", "via.csv line 4"),
+        (label_studio, "studio.csv", '%62.jpg,"[{""x', '%62.jpg,"[{""z', "studio.csv line 4"),
+        (vertex, "vertex.csv", "0.75,0.4,,,1,1", "", "vertex.csv line 3"),
+    ],
+)
+def test_a_bad_annotation_stops_a_run_but_not_a_check(folder, make, file, good, bad, place):
+    path, (file,) = make(folder), folder.glob(file)
+    file.write_text(file.read_text().replace(good, bad))
+    report = module(path).check()
+    assert [place in it.advice for it in report.findings if it.severity == "error"] == [True]
+    assert sum(report.classes.counts["train"]) == 2
+    with pytest.raises(DataError, match=place):
+        module(path).setup()
+
+
+def test_difficult_objects_are_trained_on_and_ignored_by_map(folder):
+    file = voc(folder) / "a.xml"
+    file.write_text(file.read_text().replace("<name> cat", "<difficult>1</difficult><name> cat"))
+    data = module(file.parent, shuffle=False)
+    assert contents(data) == WITH_EMPTY
+    targets = next(iter(data.train_dataloader())).targets
+    assert [target["iscrowd"].tolist() for target in targets] == [[1, 0], [0], []]
+    for first in (0, 1):  # found or missed
+        found = [
+            {name: target[name][first * (n == 0) :] for name in ("boxes", "labels")} for n, target in enumerate(targets)
+        ]
+        found = [own | {"scores": torch.ones(len(own["labels"]))} for own in found]
+        assert MeanAveragePrecision()(found, targets)["map"] == 1
+
+
 def test_images_in_a_zip(folder):
     archive = shutil.make_archive(folder / "photos", "zip", folder / "images")
     shutil.rmtree(folder / "images")
@@ -241,7 +280,12 @@ def test_yolo_has_its_own_classes_and_splits(folder, paths):
     data = DetectionDataModule(path, num_workers=0)
     assert data.classes[1:] == ["dog", "cat", "no"]
     assert (contents(data).keys(), contents(data, "val")) == ({"a.jpg", "c.jpg"}, {"b.jpg": CLEAN["b.jpg"]})
-    assert contents(module(folder, val=0.5), "val").keys() < {"a.jpg", "c.jpg"}
+    cut = module(folder, val=0.2)
+    assert contents(cut, "val").keys() < {"a.jpg", "c.jpg"}
+    for trained in (data, cut):  # a checkpoint may spell the default as 0.2
+        resumed = module(path, val=0.2)
+        resumed.load_state_dict(trained.state_dict())
+        assert contents(resumed, "val") == contents(trained, "val")
     with pytest.raises(DataError, match="no images for test"):
         module(path, test=path).setup("test")
 

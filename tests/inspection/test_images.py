@@ -87,14 +87,18 @@ def test_what_set_up_refuses_is_one_finding(shapes, row, on_error):
 
 
 def test_the_check_goes_on_past_what_set_up_refuses(shapes):
-    rows = pd.read_csv(shapes / "boxes.csv")
+    rows = pd.read_csv(shapes / "boxes.csv").assign(image_width=0, image_height=0).astype(object)
     rows.loc[0, "filename"], rows.loc[5, "xmax"], rows.loc[9, "xmax"] = "gone.jpg", -900, rows.xmin[9]
-    rows.loc[20, "image_height"], rows["image_width"] = 999, 64
+    rows.loc[20, ["image_width", "image_height"]], rows.loc[25, "image_width"] = 999, "wide"
+    rows.loc[30, "ymin"], rows.loc[35, "ymax"], rows.loc[40, "class"], rows.loc[45, "filename"] = "1O", None, None, None
     rows.to_csv(shapes / "boxes.csv", index=False)
     report = (module := detection(shapes, val=None)).check()
-    assert [(it.kind, it.count) for it in report.findings] == [("refused", 1)] * 3 + [("empty_box", 1)]
-    assert all(f"line {row + 2}" in str(report) for row in (0, 5, 9, 20))
-    with pytest.raises(DataError, match="missing"):
+    assert [(it.kind, it.count) for it in report.findings] == [("refused", 1)] * 8 + [("empty_box", 1)]
+    assert all(
+        str(report).count(f"line {row + 2}{end}") == 1 for row, end in ((0, ":"), (5, " "), (30, ":"), (40, ":"))
+    )
+    assert sum(report.classes.counts["train"]) == len(rows) - 7
+    with pytest.raises(DataError, match="an image's name"):
         module.setup()
 
 

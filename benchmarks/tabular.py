@@ -1,33 +1,42 @@
 """Tables: shuffled rows a second, the time from a CSV file to the first batch, and training beyond memory.
 
-python -m benchmarks.tabular epochs [FILE --target COLUMN]
-python -m benchmarks.tabular write big.csv --rows 5000000
-python -m benchmarks.tabular first-batch big.csv
-python -m benchmarks.tabular train huge.parquet
+python -m benchmarks.tabular epochs|trainer|first-batch|large [--rows N ...] [FILE --target COLUMN]
 """
 
 import argparse
+import functools
 import itertools
+import logging
 import multiprocessing
+import os
 import resource
-import statistics
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
+import lightning.pytorch as pl
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet
 import torch
+from sklearn import compose, impute, pipeline, preprocessing
 from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.timing import race, report
 from lightning_data_kit import TabularDataModule
 
 LEAST_ROWS_TIMED = 2_000_000
+MEMORY_CAP = 2 << 30
+DEFAULT_ROWS = {
+    "epochs": [10**4, 10**5, 10**6],
+    "trainer": [10**5],
+    "first-batch": [5 * 10**6],
+    "large": [5 * 10**7],
+}
 
 
 def generated(rows: int, numeric: int, categorical: int, seed: int = 0) -> pd.DataFrame:
@@ -113,14 +122,51 @@ def epochs(data: Any, target: str, rounds: int) -> None:
         report(f"{len(labels):,} rows, batches of {size:,}", rates, "rows/s")
 
 
+class Linear(pl.LightningModule):
+    """A model so small that the loader shows."""
+
+    def __init__(self, inputs: int, classes: int) -> None:
+        super().__init__()
+        self.layer = torch.nn.Linear(inputs, classes)
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        numeric, _, target = batch
+        return torch.nn.functional.cross_entropy(self.layer(numeric), target)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def trainer(data: Any, target: str, rounds: int) -> None:
+    """Time whole fits, beside a list of finished batches, which costs nothing to load."""
+    module = TabularDataModule(data, target, val=None)
+    tensors = [torch.cat(field) for field in zip(*module.train_dataloader(), strict=True)]
+
+    def fit(loader: Any) -> int:
+        quiet: dict[str, Any] = dict.fromkeys(["logger", "enable_checkpointing", "enable_model_summary"], False)
+        pl.Trainer(max_epochs=3, accelerator="cpu", enable_progress_bar=False, **quiet).fit(model, loader)
+        return 3 * len(tensors[0])
+
+    model = Linear(module.num_numeric, module.num_classes)
+    for size in (256, 4096):
+        module.batch_size = size
+        loaders = {
+            "kit": module,
+            "TensorDataset in a DataLoader": DataLoader(TensorDataset(*tensors), size, shuffle=True),
+            "batches made beforehand": DataLoader(list(map(tuple, module.train_dataloader())), None),
+        }
+        rates = race({name: functools.partial(fit, loader) for name, loader in loaders.items()}, rounds)
+        report(
+            f"Trainer.fit, {len(tensors[0]):,} rows, batches of {size:,}", rates, "rows/s", ("batches made beforehand",)
+        )
+
+
 def with_kit(path: str, target: str) -> None:
     with tempfile.TemporaryDirectory() as cache:
         next(iter(TabularDataModule(path, target, batch_size=256, cache=cache).train_dataloader()))
 
 
 def with_scikit_learn(path: str, target: str, fill: bool) -> None:
-    from sklearn import compose, impute, pipeline, preprocessing
-
     words = pd.read_csv(path, nrows=1000).select_dtypes(exclude="number").columns
     table = pd.read_csv(path, dtype=dict.fromkeys(words, "category"))
     table = table[np.random.default_rng(0).random(len(table)) >= 0.2]
@@ -136,37 +182,41 @@ def with_scikit_learn(path: str, target: str, fill: bool) -> None:
 
 
 def peak_memory() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    """Return this process's most resident GiB. The figure of ``getrusage`` is inherited from the parent."""
+    with open("/proc/self/status") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 2**20
 
 
-def measured(work: Callable[..., None], *arguments: Any) -> tuple[float, float]:
-    """Return the seconds that some work takes after all imports, and the process's peak memory in GiB."""
-    if work is with_scikit_learn:
-        import sklearn.compose  # noqa: F401
-    start = time.perf_counter()
+def in_new_process(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(work, *arguments).result()
+
+
+def measured(name: str, work: Callable[..., None], *arguments: Any) -> None:
+    logging.disable(logging.INFO)
+    start, before = time.perf_counter(), peak_memory()
     work(*arguments)
-    return time.perf_counter() - start, peak_memory()
+    seconds, peak = time.perf_counter() - start, peak_memory()
+    print(f"  {name:<32}{seconds:>6.1f} s{peak:>6.2f} GiB at peak, {before:.2f} of it for imports", flush=True)
 
 
-def first_batch(path: str, target: str, rounds: int) -> None:
-    contenders = {
-        "kit, with an empty cache": (with_kit, path, target),
-        "pandas + ColumnTransformer": (with_scikit_learn, path, target, True),
-        "the same without filling gaps": (with_scikit_learn, path, target, False),
-    }
-    results: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
-    with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
-        for _, (name, arguments) in itertools.product(range(rounds), contenders.items()):
-            results[name].append(pool.apply(measured, arguments))
-    for name, runs in results.items():
-        seconds, memory = map(statistics.median, zip(*runs, strict=True))
-        print(f"  {name:<40}{seconds:>8.1f} s{memory:>8.2f} GiB at peak")
+def first_batch(path: str, target: str) -> None:
+    in_new_process(measured, "kit, with an empty cache", with_kit, path, target)
+    in_new_process(measured, "pandas + ColumnTransformer", with_scikit_learn, path, target, True)
+    in_new_process(measured, "the same without filling gaps", with_scikit_learn, path, target, False)
 
 
-def train(path: str, target: str) -> None:
-    """Train a linear model for one epoch and check that it was exact. Run this under a memory cap."""
+def large(path: str, target: str) -> None:
+    os.environ["MIMALLOC_ARENA_RESERVE"] = "64MiB"  # Arrow's allocator would reserve half of the cap at once
+    with tempfile.TemporaryDirectory() as cache:
+        in_new_process(train_under_cap, path, target, cache)
+
+
+def train_under_cap(path: str, target: str, cache: str) -> None:
+    """Train a linear model for one epoch with little private memory, and count the rows that it saw."""
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     start = time.perf_counter()
-    module = TabularDataModule(path, target, batch_size=4096)
+    module = TabularDataModule(path, target, batch_size=4096, cache=cache)
     loader = module.train_dataloader()
     next(iter(loader))
     print(f"first batch after {time.perf_counter() - start:.1f} s", flush=True)
@@ -189,23 +239,23 @@ def train(path: str, target: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["epochs", "write", "first-batch", "train"])
-    parser.add_argument("path", nargs="?", help="a table; for epochs, generated ones by default")
+    parser.add_argument("what", choices=DEFAULT_ROWS)
+    parser.add_argument("path", nargs="?", help="a table with classes to predict; generated ones by default")
     parser.add_argument("--target", default="y")
-    parser.add_argument("--rows", type=int, nargs="+", default=[10**4, 10**5, 10**6, 10**7])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rows", type=int, nargs="+")
+    parser.add_argument("--rounds", type=int, default=3, help="for epochs and trainer")
     options = parser.parse_args()
-    if options.what == "epochs":
-        for data in [options.path] if options.path else (generated(rows, 32, 8) for rows in options.rows):
-            epochs(data, options.target, options.rounds)
-    elif options.path is None:
-        parser.error(f"{options.what} needs a path")
-    elif options.what == "write":
-        write(options.path, options.rows[0])
-    elif options.what == "first-batch":
-        first_batch(options.path, options.target, options.rounds)
-    else:
-        train(options.path, options.target)
+    logging.disable(logging.INFO)
+    for rows in [0] if options.path else options.rows or DEFAULT_ROWS[options.what]:
+        if in_memory := {"epochs": epochs, "trainer": trainer}.get(options.what):
+            in_memory(options.path or generated(rows, 32, 8), options.target, options.rounds)
+            continue
+        from_file, suffix = (large, "parquet") if options.what == "large" else (first_batch, "csv")
+        with tempfile.TemporaryDirectory() as folder:
+            if not (path := options.path):
+                write(path := f"{folder}/{rows}-rows.{suffix}", rows)
+            print(f"\n{os.path.basename(path)}, {os.path.getsize(path) / 1e6:,.0f} MB", flush=True)
+            from_file(path, options.target)
 
 
 if __name__ == "__main__":

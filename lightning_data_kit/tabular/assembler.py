@@ -10,7 +10,6 @@ from torch.utils.data import default_collate
 
 from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, Recipe
 from lightning_data_kit.engine.batch import Batch
-from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Plan
@@ -33,19 +32,16 @@ class TableAssembler(Assembler):
 
     def __init__(self, recipe: Recipe, rows: Rows) -> None:
         super().__init__(recipe)
-        self._rows, self._buffers = rows, BufferPool()
+        self._rows = rows
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
-        if not len(plan):
-            return iter(())
-        start, stop = plan.edges(0, 1).tolist()
-        wanted = BYTES_IN_A_JOB // self._rows.row_size * plan.world_size
-        self.steps_per_job = min(max(wanted // (stop - start), 1), _STEPS_IN_A_JOB)
+        rows = BYTES_IN_A_JOB // self._rows.row_size * plan.world_size
+        self.steps_per_job = min(max(rows * len(plan) // len(plan.order), 1), _STEPS_IN_A_JOB)
         return super().jobs(plan, rank, epoch, key)
 
     def load(self, job: Job, arena: Arena) -> Loaded:
         sizes = [stop - start for start, stop in itertools.pairwise(job.share.offsets.tolist())]
-        return Loaded(self._rows.gather(job.share.ids, sizes, self._buffers), sizes, {})
+        return Loaded(self._rows.gather(job.share.ids, sizes), sizes, {})
 
 
 class DiskAssembler(TableAssembler):

@@ -160,7 +160,7 @@ class TabularDataModule(DataModule):
     def setup(self, stage: str | None = None) -> None:
         """Read and split the data that a stage needs and, unless a checkpoint may bring an encoder, fit one."""
         super().setup(stage)
-        if not self._running_link and stage in (None, "fit"):
+        if not self._run.running_link and stage in (None, "fit"):
             self._learned  # noqa: B018
 
     def __getstate__(self) -> dict[str, Any]:

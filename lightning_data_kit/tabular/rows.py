@@ -40,34 +40,28 @@ class Rows:
         """About how many bytes a row takes in a batch."""
         return 8 + 4 * (sum(self.one_hot or ()) + sum(math.prod(array.shape[1:]) for array in self.arrays.values()))
 
-    def gather(self, ids: Ids, sizes: list[int], buffers: BufferPool) -> "Gathered":
+    def gather(self, ids: Ids, sizes: list[int]) -> "Gathered":
         """Copy these rows out, as steps of these sizes."""
         taken = {"ids": torch.from_numpy(ids)}
-        for name, array, tensor in self._opened:
-            shape = (len(ids), *array.shape[1:])
-            if name == "numeric":  # NumPy is faster for narrow rows, and torch, with its threads, for wide ones
-                out = torch.from_numpy(buffers.empty(shape, np.float32))
-                taken[name] = torch.index_select(tensor, 0, taken["ids"], out=out)
-            elif array.dtype == np.float32:
-                taken[name] = torch.from_numpy(array.take(ids, axis=0, mode="clip"))
+        for name, array in self.arrays.items():
+            if name == "numeric":  # torch, with its threads, is faster for wide rows, and NumPy for narrow ones
+                taken[name] = self._numeric.index_select(0, taken["ids"])
             else:
-                out = torch.from_numpy(buffers.empty(shape, np.int64))
-                taken[name] = out.copy_(torch.from_numpy(array.take(ids, axis=0, mode="clip")))
+                rows = torch.from_numpy(np.asarray(array).take(ids, axis=0, mode="clip"))
+                taken[name] = rows if rows.is_floating_point() else rows.long()
         return Gathered(taken, sizes, self.one_hot)
-
-    @functools.cached_property
-    def _opened(self) -> list[tuple[str, NDArray, torch.Tensor]]:
-        arrays = {name: np.asarray(held) for name, held in self.arrays.items()}
-        with warnings.catch_warnings(action="ignore"):  # that a mapped array is read-only
-            return [(name, array, torch.from_numpy(array)) for name, array in arrays.items()]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.arrays, self.one_hot)
 
     def batch(self, ids: Ids) -> TabularBatch:
         """Return these rows as one batch."""
-        buffers = BufferPool()
-        return self.gather(ids, [len(ids)], buffers).unpack(_CPU, buffers)[0]
+        return self.gather(ids, [len(ids)]).unpack(_CPU, BufferPool())[0]
+
+    @functools.cached_property
+    def _numeric(self) -> torch.Tensor:
+        with warnings.catch_warnings(action="ignore"):  # that a mapped array is read-only
+            return torch.from_numpy(np.asarray(self.arrays["numeric"]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.arrays, self.one_hot)
 
 
 @dataclass

@@ -38,6 +38,9 @@ class TableSource:
         # A file that cannot tell when it has changed is not taken from an earlier run.
         versioned = all(file.entry.version for file in data.files)
         self.store = Store(data, TableCache(cache if versioned else False), self.missing)
+        self._spellings: dict[str, list[str]] = {}  # so that a wide table is not searched for each column
+        for name in self.store.names:
+            self._spellings.setdefault(name.casefold(), []).append(name)
 
     def __len__(self) -> int:
         return self.store.edges[-1]
@@ -65,8 +68,8 @@ class TableSource:
 
     def column(self, name: str, missing: Sequence[str] = ()) -> Column:
         """Return a column by its name in any letter case, perhaps with more cells that count as empty."""
-        markers = list(dict.fromkeys([*self.missing, *missing]))
-        return Column(self.store, find_column(name, self.store.names, self.origin), markers)
+        name = find_column(name, self._spellings.get(name.casefold()) or self.store.names, self.origin)
+        return Column(self.store, name, list(dict.fromkeys([*self.missing, *missing])))
 
     def where(self, index: int) -> str:
         """Name a row by its file and line."""

@@ -1,8 +1,9 @@
 """Turn a plan's steps into batches of a table."""
 
+import dataclasses
 import itertools
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -48,9 +49,8 @@ class DiskAssembler(TableAssembler):
     """For mapped rows that memory may not hold: has the disk read ahead in whole blocks, and lets go of old ones."""
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
-        order = plan.order
-        in_blocks = isinstance(order, DiskOrder)
-        arrays = {name: it.opened(in_blocks) for name, it in self._rows.arrays.items() if isinstance(it, MappedArray)}
+        order, arrays = plan.order, cast(dict[str, MappedArray], self._rows.arrays)
+        arrays = {name: dataclasses.replace(it, scattered=isinstance(order, DiskOrder)) for name, it in arrays.items()}
         self._rows = Rows(arrays, self._rows.one_hot)
         ids = order.ids if isinstance(order, DiskOrder) else order
         mapped = [it for it in (*arrays.values(), ids) if isinstance(it, MappedArray)]

@@ -1,5 +1,6 @@
 """One column of a table, read part by part as numbers, dates or categories."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ class Column:
         """Tell whether dates like 03/04/2024 have the day first. ``None`` means that there are no such."""
         if (given := self.store.data.options.dayfirst) is not None:
             return given
-        shown = {order for part in self if part.is_text for order in dates.day_orders(part.array.dictionary)}
+        shown = self._day_orders
         if len(orders := shown - {None}) == 1:
             return orders.pop()
         if shown and (orders or default is None):
@@ -53,11 +54,16 @@ class Column:
             )
         return default
 
+    @functools.cached_property
+    def _day_orders(self) -> set[bool | None]:
+        return {order for part in self if part.is_text for order in dates.day_orders(part.array.dictionary)}
+
 
 class ColumnPart:
     """Consecutive cells of a column.
 
     Attributes:
+        column: The whole of which they are part.
         number: Which part this is, from 0.
         rows: Its rows in the whole table.
         table: The cells with the places that they came from.
@@ -65,7 +71,7 @@ class ColumnPart:
     """
 
     def __init__(self, column: Column, number: int) -> None:
-        self._column, self.number = column, number
+        self.column, self.number = column, number
         self.rows = slice(*column.store.edges[number : number + 2])
         self.table = column.store.table(number, column.name)
         self.array: pa.Array = self.table.arrow.column(0).chunk(0)
@@ -75,28 +81,26 @@ class ColumnPart:
         """Return the cells as finite numbers and NaN."""
         values, unread = self.try_numbers()
         if len(unread):
-            advice = (
-                f"{self.table.number_advice(self._column.name, unread)} {_GAP_ADVICE}categorical=, dates= or drop=."
-            )
-            raise self.table.error(self._column.name, unread, "numbers", advice.strip())
+            advice = f"{self.table.number_advice(self.column.name, unread)} {_GAP_ADVICE}categorical=, dates= or drop=."
+            raise self.table.error(self.column.name, unread, "numbers", advice.strip())
         infinite = np.isinf(values)
         return np.where(infinite, np.nan, values) if infinite.any() else values
 
     def try_numbers(self) -> tuple[Floats, NDArray[np.int64]]:
         """Return the cells as numbers, and the rows that are not. Without other numbers, true and false are 1 and 0."""
-        values, unread = self.table.try_numbers(self._column.name, self._column.missing)
+        values, unread = self.table.try_numbers(self.column.name, self.column.missing)
         if len(unread) and np.isnan(values).all():
             words, codes = self.words()
             values = np.asarray(pc.index_in(words, pa.array(["False", "True"])), float)[codes]
             unread = unread[np.isnan(values[unread])]
         return values, unread
 
-    def seconds(self, dayfirst: bool | None) -> Floats:
-        """Return dates as seconds since 1970, and NaN."""
+    def seconds(self, dayfirst: bool | None = None) -> Floats:
+        """Return dates as seconds since 1970, and NaN. ``dayfirst`` holds where the column does not show its order."""
         if dates.is_date(self.array.type):
             return dates.as_seconds(self.array, None)[0]
         words, codes = self.words()
-        seconds, unread = dates.as_seconds(words, dayfirst)
+        seconds, unread = dates.as_seconds(words, self.column.dayfirst(dayfirst))
         if len(unread):
             self.refuse(np.isin(codes, unread), "dates", f"{_GAP_ADVICE}categorical= or drop=.")
         return seconds[codes]
@@ -107,20 +111,20 @@ class ColumnPart:
         Args:
             as_written: Tell 1.1 from 1.10, even if that takes reading the file again.
         """
-        array, name = self.array, self._column.name
+        array, name = self.array, self.column.name
         if as_written and pa.types.is_floating(array.type):
-            array = self._column.store.as_written(name).table(self.number, name).arrow.column(0).chunk(0)
+            array = self.column.store.as_written(name).table(self.number, name).arrow.column(0).chunk(0)
         if not pa.types.is_dictionary(array.type):
             hashable = pa.types.is_integer(array.type) or array.type in (pa.float32(), pa.float64())
             array = (array if hashable else cells.as_text(array)).dictionary_encode()
-        words = canonical(cells.without(cells.as_text(array.dictionary), self._column.missing))
+        words = canonical(cells.without(cells.as_text(array.dictionary), self.column.missing))
         codes = np.asarray(array.indices.cast(pa.int32()).fill_null(len(words)))
         return pa.concat_arrays([words.fill_null(""), pa.array([""])]), codes
 
     def refuse(self, wrong: Mask, wanted: str, advice: str = "") -> None:
         """If any cell is wrong, raise an error that shows the first few with their lines."""
         if wrong.any():
-            raise self.table.error(self._column.name, np.flatnonzero(wrong), wanted, advice)
+            raise self.table.error(self.column.name, np.flatnonzero(wrong), wanted, advice)
 
 
 def canonical(words: pa.Array) -> pa.Array:

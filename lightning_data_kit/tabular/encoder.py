@@ -5,9 +5,9 @@ import itertools
 import json
 import os
 import textwrap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import fsspec
 import numpy as np
@@ -18,7 +18,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.batch import TabularBatch
-from lightning_data_kit.tabular.columns import Column, ColumnPart
+from lightning_data_kit.tabular.columns import ColumnPart
 from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Scaling
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.settings import Task
@@ -29,8 +29,14 @@ from lightning_data_kit.tabular.targets import ClassTarget, ValueTarget, some_of
 FORMAT = "lightning_data_kit.TabularEncoder"
 VERSION = 1
 
-_Job = tuple[str, list[int], Iterator[Iterable[NDArray]]]
-"""An array of the batch, some places in its rows, and for each part of the table the values for each place."""
+
+class _Job(NamedTuple):
+    """Encode a column into some places in the rows of one of a batch's arrays."""
+
+    parts: Iterator[ColumnPart]
+    encode: Callable[[ColumnPart], Any]
+    array: str
+    places: int | list[int]
 
 
 @dataclass(repr=False)
@@ -139,7 +145,7 @@ class TabularEncoder:
 
     def state(self) -> dict[str, Any]:
         """Return the encoder as plain values."""
-        return {"format": FORMAT, "version": VERSION, **_plain(self)}
+        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
 
     @classmethod
     def from_state(cls, state: Any) -> Self:
@@ -204,42 +210,27 @@ class TabularEncoder:
 
     def _encoded_parts(self, source: TableSource, shapes: Shapes) -> Iterator[dict[str, NDArray]]:
         def fill(job: _Job) -> None:
-            name, places, parts = job
-            for place, values in zip(places, next(parts), strict=True):
-                np.atleast_2d(arrays[name].T)[place] = values
+            np.atleast_2d(arrays[job.array].T)[job.places] = job.encode(next(job.parts))
 
-        jobs = list(self._jobs(source, labelled="target" in shapes or "weight" in shapes))
+        jobs = list(self._jobs(source, shapes))
         for start, stop in itertools.pairwise(source.store.edges):
             arrays = {name: np.empty((stop - start, *shape[1:]), kind, "F") for name, (shape, kind) in shapes.items()}
             for_columns(fill, jobs, stop - start)
             yield arrays
 
-    def _jobs(self, source: TableSource, labelled: bool) -> Iterator[_Job]:
-        def column(name: str, advice: str = "") -> Column:
-            try:
-                return source.column(name, self.missing)
-            except DataError as error:
-                raise DataError(f"{error}{advice}") from None
+    def _jobs(self, source: TableSource, shapes: Shapes) -> Iterator[_Job]:
+        def parts(name: str) -> Iterator[ColumnPart]:
+            return iter(source.column(name, self.missing))
 
         places = {feature: place for place, feature in enumerate(self._number_features)}
-        for number in self.numbers:
-            yield "numeric", [places[number.name, it] for it in number.suffixes], number.encode(column(number.name))
+        for it in self.numbers:
+            yield _Job(parts(it.name), it.encode, "numeric", [places[it.name, suffix] for suffix in it.suffixes])
         for place, category in enumerate(self.categories):
-            yield "categorical", [place], category.encode(column(category.name))
-        for place, target in enumerate(self.targets if labelled else []):
-            parts = column(target.name, " Data without a target goes in predict=.")
-            yield "target", [place], _one_feature(target.encode, parts)
-        if labelled and self.weight:
-            yield "weight", [0], _one_feature(weights, column(self.weight))
-
-
-def _one_feature(encode: Callable[[ColumnPart], NDArray], column: Column) -> Iterator[list[NDArray]]:
-    return ([encode(part)] for part in column)
-
-
-def _plain(value: Any) -> Any:
-    """Do as ``dataclasses.asdict`` does, without going through long lists of categories."""
-    if dataclasses.is_dataclass(value):
-        return {field.name: _plain(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    nested = isinstance(value, list) and value and dataclasses.is_dataclass(value[0])
-    return list(map(_plain, value)) if nested else value
+            yield _Job(parts(category.name), category.encode, "categorical", place)
+        for place, target in enumerate(self.targets if "target" in shapes else []):
+            try:
+                yield _Job(parts(target.name), target.encode, "target", place)
+            except DataError as error:
+                raise DataError(f"{error} Data without a target goes in predict=.") from None
+        if self.weight and "weight" in shapes:
+            yield _Job(parts(self.weight), weights, "weight", 0)

@@ -2,7 +2,6 @@
 
 import functools
 import statistics
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lightning_data_kit.tabular.columns import Column, Floats
+from lightning_data_kit.tabular.columns import ColumnPart, Floats
 from lightning_data_kit.tabular.settings import Scale
 
 DAY = 86_400
@@ -111,25 +110,19 @@ class NumberColumn:
     @property
     def suffixes(self) -> list[str]:
         """What each feature's name adds to the column's. The first is the value itself."""
-        return [
-            "",
-            *[":missing"] * self.gaps,
-            *(f":{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")),
-        ]
+        waves = [f":{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")]
+        return ["", *[":missing"] * self.gaps, *waves]
 
-    def encode(self, column: Column) -> Iterator[Iterable[NDArray]]:
-        """Yield each part's features, an array for each suffix."""
-        dayfirst = column.dayfirst(self.dayfirst) if self.kind == "date" else None
-        for part in column:
-            yield self._features(part.seconds(dayfirst) if self.kind == "date" else part.numbers())
-
-    def _features(self, raw: Floats) -> Iterator[NDArray]:
-        yield self.scaling.apply(years(raw) if self.kind == "date" else raw)
+    def encode(self, part: ColumnPart) -> list[NDArray]:
+        """Return the features, an array for each suffix."""
+        raw = part.seconds(self.dayfirst) if self.kind == "date" else part.numbers()
+        features: list[NDArray] = [self.scaling.apply(years(raw) if self.kind == "date" else raw)]
         if self.gaps:
-            yield np.isnan(raw)
+            features.append(np.isnan(raw))
         for cycle in self.cycles:
             angle = (2 * np.pi * _phase(np.nan_to_num(raw), cycle)).astype(np.float32)
-            yield from (np.where(np.isnan(raw), np.float32(0), wave(angle)) for wave in (np.sin, np.cos))
+            features += [np.where(np.isnan(raw), np.float32(0), wave(angle)) for wave in (np.sin, np.cos)]
+        return features
 
 
 @dataclass
@@ -143,16 +136,15 @@ class CategoryColumn:
     name: str
     values: list[str]
 
-    def encode(self, column: Column) -> Iterator[Iterable[NDArray]]:
-        """Yield each part's codes, as its one feature."""
-        for part in column:
-            words, rows = part.words(as_written=True)
-            places = pc.index_in(words, self._values)
-            if places[:-1].null_count and self.ignores_case:
-                places = pc.coalesce(places, pc.index_in(pc.utf8_lower(words), self._lower))
-            if places[:-1].null_count and column.name in column.store.typed and _distinct(self._unpadded):
-                places = pc.coalesce(places, pc.index_in(words, self._unpadded))
-            yield [(np.asarray(places.fill_null(-1)) + 1).take(rows)]
+    def encode(self, part: ColumnPart) -> NDArray:
+        """Return each row's code."""
+        words, rows = part.words(as_written=True)
+        places = pc.index_in(words, self._values)
+        if places[:-1].null_count and self.ignores_case:
+            places = pc.coalesce(places, pc.index_in(pc.utf8_lower(words), self._lower))
+        if places[:-1].null_count and part.column.name in part.column.store.typed and _distinct(self._unpadded):
+            places = pc.coalesce(places, pc.index_in(words, self._unpadded))
+        return (np.asarray(places.fill_null(-1)) + 1).take(rows)
 
     @functools.cached_property
     def ignores_case(self) -> bool:

@@ -95,9 +95,8 @@ class Fitting:
 
     def _numbers(self, column: Column, kind: str, asked_for: bool) -> NumberColumn | str:
         moments, timed = Moments(), False
-        dayfirst = column.dayfirst() if kind == "date" else None
         for part in column:
-            values = self._trained(part, part.seconds(dayfirst) if kind == "date" else part.numbers())
+            values = self._trained(part, part.seconds() if kind == "date" else part.numbers())
             if kind == "date":
                 timed, values = timed or bool((values % DAY > 0).any()), years(values)
             moments.add(values, self._sampled[part.number])
@@ -108,8 +107,10 @@ class Fitting:
             if not (sample % 1).any() and len(np.unique(sample)) >= max(0.95 * len(sample), 2):
                 return "an id"
         scaling = Scaling.fitted(moments, None if kind == "boolean" else self._settings.scale)
-        cycles = ["year", "month", "week", *["day"] * timed] if kind == "date" else []
-        return NumberColumn(column.name, kind, scaling, bool(moments.gaps), cycles, dayfirst)
+        if kind != "date":
+            return NumberColumn(column.name, kind, scaling, bool(moments.gaps))
+        cycles = ["year", "month", "week", *["day"] * timed]
+        return NumberColumn(column.name, kind, scaling, bool(moments.gaps), cycles, column.dayfirst())
 
     def _categories(self, column: Column, asked_for: bool) -> CategoryColumn | str:
         for counted in self._running_counts(column):

@@ -39,10 +39,6 @@ class MappedArray:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.path, self.shape, self.dtype, self.scattered)
 
-    def opened(self, scattered: bool) -> "MappedArray":
-        """Return a map of its own of the same file."""
-        return MappedArray(self.path, self.shape, self.dtype, scattered)
-
     def take(self, positions: Ids, /) -> NDArray:
         """Return the rows at these positions."""
         return self._array.take(positions, axis=0)

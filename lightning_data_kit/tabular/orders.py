@@ -1,5 +1,6 @@
 """The orders of an epoch that suit a small table, and one with more rows than memory may hold."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator
 
@@ -49,7 +50,7 @@ def in_file_order(source: TableSource, ids: Order) -> Order:
 def disk_order(source: TableSource, ids: Order, key: int) -> "DiskOrder":
     """Return an epoch's order for a large table."""
     if isinstance(ids := in_file_order(source, ids), MappedArray):
-        ids = ids.opened(scattered=True)
+        ids = dataclasses.replace(ids, scattered=True)
     return DiskOrder(ids, max(CELLS_IN_A_BLOCK // len(source.store.names), 1), key)
 
 

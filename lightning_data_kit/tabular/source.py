@@ -128,8 +128,7 @@ def _parsed_text(column: Column, parts: list[ColumnPart]) -> pd.Series:
     if has_commas and not any(len(part.try_numbers()[1]) for part in parts):
         return pd.Series(column.numbers())
     if dates.looks_like_date(sample).all() and not cells.matching(sample, r"^\d{4}-\d\d-\d\d").all():
-        dayfirst = column.dayfirst()
-        return pd.Series(np.concatenate([part.seconds(dayfirst) for part in parts]))
+        return pd.Series(np.concatenate([part.seconds() for part in parts]))
     return _series([cells.as_text(words).take(codes) for words, codes in found])
 
 

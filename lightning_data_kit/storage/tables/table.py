@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, SupportsInt
 
 import numpy as np
 import pyarrow as pa
@@ -79,7 +79,7 @@ class Table:
             start += run.length
         return (values[0], unread[0]) if len(values) == 1 else (np.concatenate(values), np.concatenate(unread))
 
-    def where(self, row: int) -> str:
+    def where(self, row: SupportsInt) -> str:
         """Name a row for a message, by its true line in its file. This reads the file again."""
         run = self.slice(int(row), 1).runs[0]
         return run.origin.where(run.first)

@@ -11,7 +11,8 @@ from lightning_data_kit.engine import state as states
 from lightning_data_kit.engine.arguments import savable, shown
 from lightning_data_kit.engine.randomness import default_seed
 from lightning_data_kit.engine.reading import Reading
-from lightning_data_kit.engine.schedule import Clock, OwnClock, Position, Schedule
+from lightning_data_kit.engine.run import Run
+from lightning_data_kit.engine.schedule import OwnClock, Position, Schedule
 from lightning_data_kit.engine.sources import Source
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.engine.trainer_link import TrainerLink, instantiate, read_checkpoint
@@ -32,11 +33,9 @@ class Checkpointing(Reading):
     on_resume_conflict: str
 
     def __init__(self) -> None:
-        self._link: TrainerLink | None = None
+        self._run = Run()
         super().__init__()
-        self._own_clock = OwnClock()
         self._saved: State | None = None
-        self._run_seed: int | None = None
         self._learned_cache: State | None = None
         self._unsaved: set[str] = set()
         self._not_given_again: set[str] = set()
@@ -50,11 +49,11 @@ class Checkpointing(Reading):
     @property
     def trainer(self) -> pl.Trainer | None:
         """The Trainer that last ran this DataModule."""
-        return self._link.trainer if self._link else None
+        return self._run.link.trainer if self._run.link else None
 
     @trainer.setter
     def trainer(self, trainer: pl.Trainer | None) -> None:
-        self._link = None if trainer is None else TrainerLink.attach(self, trainer)  # type: ignore[arg-type]
+        self._run.link = None if trainer is None else TrainerLink.attach(self, trainer)  # type: ignore[arg-type]
 
     def state_dict(self) -> State:
         """Return the position in the run, the splits' fingerprints and what was fitted, as a few plain values."""
@@ -122,22 +121,14 @@ class Checkpointing(Reading):
         return {**self._parts.identity, "order_settings": {"seed": self._seed(), **settings}}
 
     def _seed(self) -> int:
-        if self._run_seed is not None:
-            return self._run_seed
+        if self._run.seed is not None:
+            return self._run.seed
         return default_seed() if self.seed is None else int(self.seed)
 
     def _source(self, split: str) -> Source:
         if split != "predict":
             require_given(self._not_given_again)
         return super()._source(split)
-
-    @property
-    def _running_link(self) -> TrainerLink | None:
-        return self._link if self._link and self._link.is_running else None
-
-    @property
-    def _clock(self) -> Clock:
-        return self._running_link or self._own_clock
 
     def _state(self) -> State:
         if self._saved is not None and "train" not in self._sources:
@@ -149,24 +140,16 @@ class Checkpointing(Reading):
             "seed": self._seed(),
             "unsaved": sorted(self._unsaved),
             "learned": self._learned,
-            "position": self._position(),
+            "position": self._run.position(self._saved and self._saved["position"]),
             **self._identity(),
         }
-
-    def _position(self) -> State | None:
-        latest = self._own_clock.latest
-        if self._link and (self._link.is_running or self._link.schedule is not None or latest is None):
-            return self._link.position()
-        if latest is None:
-            return self._saved and self._saved["position"]
-        return states.saved_position(latest.schedule, latest.schedule.after(latest.start, latest.taken))
 
     def _restore(self, state: State) -> None:
         self._saved = states.checked_format(state)
         self._adopt(state["learned"])
         if self.seed is None:
-            self._run_seed = state["seed"]
-        self._own_clock = OwnClock(None if self._running_link else self._resume_point)
+            self._run.seed = state["seed"]
+        self._run.own_clock = OwnClock(None if self._run.running_link else self._resume_point)
 
     def _resume_point(self, schedule: Schedule) -> Position:
         assert self._saved is not None

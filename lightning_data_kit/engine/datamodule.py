@@ -1,9 +1,7 @@
 """The base DataModule: the shared arguments, the hooks for subclasses, and Lightning's entry points."""
 
 import copy
-import dataclasses
 import functools
-import weakref
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
@@ -16,21 +14,19 @@ from torch.utils.data import default_collate
 from lightning_data_kit.engine import sampling
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
+from lightning_data_kit.engine.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.checkpointing import Checkpointing
-from lightning_data_kit.engine.inspector import Inspector
-from lightning_data_kit.engine.loader import Loader
-from lightning_data_kit.engine.placement import Placement, process_group_placement
+from lightning_data_kit.engine.inspection import Inspector, Report
+from lightning_data_kit.engine.loader import Feed, Loader
 from lightning_data_kit.engine.randomness import epoch_key
 from lightning_data_kit.engine.reading import SPLIT_SETTINGS
 from lightning_data_kit.engine.sampling import BatchSamplerArgument, SamplerArgument
-from lightning_data_kit.engine.schedule import OwnClock, Schedule
+from lightning_data_kit.engine.schedule import Schedule
 from lightning_data_kit.engine.sources import Lookup, Part
 from lightning_data_kit.engine.splitting import DEFAULT_VAL, is_separate
 from lightning_data_kit.engine.state import check_split
-from lightning_data_kit.engine.trainer_link import calling_trainer, placement_in
-from lightning_data_kit.engine.transforms import Call, Transforms, as_steps
+from lightning_data_kit.engine.transforms import Call, Transforms, as_steps, flattened
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.inspection.report import Report
 from lightning_data_kit.order.orders import Order, shuffled
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.files import PathLike
@@ -80,6 +76,7 @@ class DataModule(Checkpointing):
     """
 
     _inspector = Inspector
+    _loader_type = Loader
 
     def __init__(
         self,
@@ -113,8 +110,6 @@ class DataModule(Checkpointing):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
-        self._held: dict[str, Any] = {}  # what loaders share until teardown, such as a decode cache
-        self._loaders: weakref.WeakSet[Loader] = weakref.WeakSet()
         self.data, self.val, self.test, self.predict = data, val, test, predict
         self.stratify, self.group_by, self.order_by, self.split_column = stratify, group_by, order_by, split_column
         self.folds, self.fold, self.split_seed = folds, fold, split_seed
@@ -177,14 +172,18 @@ class DataModule(Checkpointing):
         """Return a split's loader. What is not given comes from the running Trainer, else from the process group."""
         given: dict[str, Any] = {"rank": rank, "world_size": world_size, "device": device and torch.device(device)}
         given = {name: value for name, value in given.items() if value is not None}
-        loader = self._new_loader(split, self._placement(given))
-        loader.given_placement = None if self._running_link else given
-        self._loaders.add(loader)
-        return loader
+        feed = Feed(
+            functools.partial(self._part, split),
+            functools.partial(self._schedule, split),
+            functools.partial(self._assembler_of_rank, split),
+            self._epoch_key,
+            functools.partial(self._batch_transforms, split),
+        )
+        return self._loader_type(self, split, feed, given)
 
     def prepare_data(self) -> None:
         """Scan the running stage's data once on each machine, where the other ranks wait without a time limit."""
-        link = self._running_link
+        link = self._run.running_link
         self._read_stage(link.trainer.state.fn if link else "fit")
 
     def setup(self, stage: str | None = None) -> None:
@@ -193,18 +192,18 @@ class DataModule(Checkpointing):
 
     def teardown(self, stage: str | None = None) -> None:
         """Stop all workers."""
-        self._close_loaders()
+        self._run.close()
 
     def train_dataloader(self) -> Loader:
         """Return the training loader."""
         loader = self.loader("train")
-        if link := self._running_link:
+        if link := self._run.running_link:
             link.schedule = loader.schedule
         return loader
 
     def val_dataloader(self) -> Any:
         """Return the validation loader, or an empty list of loaders when there is no validation split to fit with."""
-        link = self._running_link
+        link = self._run.running_link
         optional = link is None or link.trainer.state.fn == "fit"
         return [] if optional and not self.has_split("val") else self.loader("val")
 
@@ -221,28 +220,22 @@ class DataModule(Checkpointing):
         changed = name in vars(self)
         super().__setattr__(name, value)
         if changed and name == "seed":
-            self._run_seed = None
+            self._run.seed = None
         if changed and (name in SPLIT_SETTINGS or name in _SPLIT_OF_ARGUMENT):
             vars(self).pop("_parts", None)
             self._sources = {split: s for split, s in self._sources.items() if split != _SPLIT_OF_ARGUMENT.get(name)}
             # New data to score is numbered as the model was trained. Anything else starts a new experiment, unless the
             # user has loaded a state for it.
-            to_score = name == "predict" or (name in ("val", "test") and is_separate(value) and self._link)
-            if not to_score and (self._saved is None or self._link):
+            to_score = name == "predict" or (name in ("val", "test") and is_separate(value) and self._run.link)
+            if not to_score and (self._saved is None or self._run.link):
                 self._saved = self._learned_cache = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the Trainer, the loaders and their position out of copies and pickles."""
-        kept = {name: value for name, value in vars(self).items() if name not in ("_parts", "_loaders")}
-        return {**kept, "_link": None, "_held": {}, "_own_clock": OwnClock(), "_sources": dict(self._sources)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _loaders=weakref.WeakSet())
+        kept = {name: value for name, value in vars(self).items() if name != "_parts"}
+        return {**kept, "_run": copy.copy(self._run), "_sources": dict(self._sources)}
 
     # What a kind of data may override.
-
-    def _new_loader(self, split: str, placement: Placement) -> Loader:
-        return Loader(self, split, placement)
 
     def _assembler(self, recipe: Recipe) -> Assembler:
         return Assembler(recipe)
@@ -283,13 +276,6 @@ class DataModule(Checkpointing):
             raise DataError("batch_sampler makes the batches, so drop_last has nothing to drop. Leave it out.")
         self._parts  # noqa: B018  (checks the split settings)
 
-    def _placement(self, given: dict[str, Any]) -> Placement:
-        link = self._running_link
-        if trainer := link.trainer if link else calling_trainer():
-            return dataclasses.replace(placement_in(trainer), **given)
-        # After a Trainer has finished, its process group lives on, but a loop on one rank wants all the data.
-        return dataclasses.replace(Placement() if self._link else process_group_placement(), **given)
-
     def _schedule(self, split: str, world_size: int) -> Schedule:
         self._part(split)
         arrange = functools.partial(self._arrange, split, world_size)
@@ -320,14 +306,17 @@ class DataModule(Checkpointing):
             return recipe._replace(sampled=sampling.sampled(self.sampler, recipe.part, 0, 0))
         return recipe
 
+    def _assembler_of_rank(self, split: str, rank: int) -> Assembler:
+        return self._assembler(self._recipe(split)._replace(rank=rank))
+
+    def _batch_transforms(self, split: str) -> BatchTransforms | None:
+        steps = flattened(self.batch_transforms)
+        has_any = split == "train" and (steps or self._overrides("augment_batch"))
+        return BatchTransforms(steps, self.augment_batch) if has_any else None
+
     def _overrides(self, hook: str, base: type | None = None) -> bool:
         return getattr(getattr(self, hook), "__func__", None) is not getattr(base or DataModule, hook)
 
     def _epoch_key(self, epoch: int) -> int:
-        link = self._running_link
+        link = self._run.running_link
         return epoch_key(self._seed(), 0 if link and link.overfits else epoch)
-
-    def _close_loaders(self) -> None:
-        for loader in list(self._loaders):
-            loader.close()
-        self._held.clear()

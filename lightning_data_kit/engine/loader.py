@@ -4,31 +4,37 @@ import contextlib
 import functools
 import logging
 import operator
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 
 from lightning_data_kit.engine.assembler import Assembler, Job, Loaded
 from lightning_data_kit.engine.batch import Batch, Packed
-from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.devices import one_ahead, pinned
-from lightning_data_kit.engine.placement import Placement, auto_workers
-from lightning_data_kit.engine.randomness import seeded_on
-from lightning_data_kit.engine.schedule import Pass, Position
+from lightning_data_kit.engine.placement import auto_workers
+from lightning_data_kit.engine.run import Run
+from lightning_data_kit.engine.schedule import Pass, Position, Schedule
+from lightning_data_kit.engine.sources import Part
 from lightning_data_kit.engine.trainer_link import calling_trainer
-from lightning_data_kit.engine.transforms import flattened, returned
-from lightning_data_kit.engine.workers import InProcess, Workers
+from lightning_data_kit.engine.workers import InProcess, Runners
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.hashing import derive
-
-if TYPE_CHECKING:
-    from lightning_data_kit.engine.datamodule import DataModule
 
 MOST_SKIPPED = 0.05
 
 _log = logging.getLogger("lightning_data_kit")
+
+
+class Feed(NamedTuple):
+    """What a DataModule tells the loader of one split. Each is asked late, because a checkpoint may change it."""
+
+    part: Callable[[], Part]
+    schedule: Callable[[int], Schedule]  # for a number of ranks
+    assembler: Callable[[int], Assembler]  # for a rank
+    epoch_key: Callable[[int], int]
+    batch_transforms: Callable[[], BatchTransforms | None]
 
 
 class Loader:
@@ -38,18 +44,19 @@ class Loader:
     Trainer's. In a loop of your own each pass over the training data is the next epoch; see `set_epoch`.
 
     Attributes:
+        module: The DataModule that made it.
         skipped: What ``on_error="skip"`` has left out on this rank: the reason, by id.
     """
 
-    def __init__(self, module: "DataModule", split: str, placement: Placement) -> None:
-        self.split, self.placement = split, placement
-        self.schedule = module._schedule(split, placement.world_size)
+    def __init__(self, module: Any, split: str, feed: Feed, given: dict[str, Any]) -> None:
+        """Take the parts of the placement that are ``given``. The rest follow whoever runs the loader."""
+        self.module, self.split, self._feed, self._given = module, split, feed, given
+        self._made_by_a_trainer = self._run.running_link is not None
+        self.placement = self._run.placement(**given)
+        self.schedule = feed.schedule(self.placement.world_size)
         self.skipped: dict[int, str] = {}
-        self.given_placement: dict[str, Any] | None = None  # what the user fixed, for a loader made outside a Trainer
-        self._module = module
-        self._buffers = BufferPool()
-        self._runners: list[InProcess | Workers] = []
-        self._idle: list[InProcess | Workers] = []
+        self._runners = Runners()
+        self._run.loaders.add(self)
 
     def __len__(self) -> int:
         self._follow_placement()
@@ -58,18 +65,9 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         """Yield one epoch. Nothing happens before the first batch is asked for, as Lightning requires."""
         self._follow_placement()
-        training = self.split == "train"
-        if training and self.given_placement is not None and (trainer := calling_trainer()) and trainer.training:
-            self.set_epoch(trainer.current_epoch)
-        current = self._module._clock.begin(self.schedule) if training else Pass(self.schedule, Position())
-        link = self._module._running_link
-        transforms = self._transforms_batches
-        with contextlib.closing(self._epoch(current.start)) as batches:
+        current, link = self._begin(), self._run.running_link
+        with contextlib.closing(self.batches_from(current.start)) as batches:
             for batch, size in batches:
-                if transforms:
-                    batch = self._transformed(batch, self.schedule.after(current.start, current.taken))
-                if self.placement.dtype is not torch.float32 and isinstance(batch, Batch):
-                    batch = batch.cast(self.placement.dtype)
                 current.taken += 1
                 if link:
                     link.batch_size = size
@@ -78,82 +76,98 @@ class Loader:
     @property
     def dataset(self) -> Any:
         """The split's ids. Lightning's batch size finder reads their number."""
-        return self._module._part(self.split).ids
+        return self._feed.part().ids
 
     @property
     def epoch(self) -> int:
         """The epoch of the next pass in a loop of your own, which is where a restored run goes on."""
-        return self._module._own_clock.upcoming(self.schedule).epoch
+        return self._run.own_clock.upcoming(self.schedule).epoch
+
+    @functools.cached_property
+    def assembler(self) -> Assembler:
+        """What makes the batches. It is made late, as a checkpoint may bring its own classes until the first batch."""
+        return self._feed.assembler(self.placement.rank)
+
+    def worker_count(self) -> int:
+        """Return the number of workers that a pass uses."""
+        if (wanted := self.module.num_workers) != "auto":
+            return int(wanted)
+        most = auto_workers(self.placement.local_processes) if self.assembler.wants_workers else 0
+        return min(most, operator.length_hint(self, most))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass in a loop of your own this epoch."""
         if self.split == "train":
-            self._module._own_clock.set_epoch(self.schedule, epoch)
+            self._run.own_clock.set_epoch(self.schedule, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the DataModule's state. Inside a Trainer the DataModule saves it, so this is empty."""
-        return {} if self._module._running_link else self._module.state_dict()
+        return {} if self._run.running_link else self.module.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on from a state of `state_dict`."""
         if state:
-            self._module.load_state_dict(state)
+            self.module.load_state_dict(state)
+
+    def batches_from(self, start: Position) -> Generator[tuple[Any, int], None, None]:
+        """Yield each batch from a position to the end of its epoch, with its number of samples. No clock moves."""
+        transforms, dtype = self._feed.batch_transforms(), self.placement.dtype
+        with contextlib.closing(self._epoch(start)) as batches:
+            for step, (batch, size) in enumerate(batches):
+                if transforms:
+                    batch = self._transformed(batch, transforms, self.schedule.after(start, step))
+                yield batch.cast(dtype) if dtype is not torch.float32 and isinstance(batch, Batch) else batch, size
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """Build the batch of one step, in this process."""
-        batch = self._unpacked(next(InProcess(self._assembler).run([self._job_at(epoch, step)])))[0]
-        if self._transforms_batches:
-            return self._transformed(batch, self.schedule.after(Position(epoch), step))
+        (loaded,) = InProcess(self.assembler).run([self._job_at(epoch, step)])
+        (batch,) = self._unpacked(loaded)
+        if transforms := self._feed.batch_transforms():
+            return self._transformed(batch, transforms, self.schedule.after(Position(epoch), step))
         return batch
 
     def close(self) -> None:
         """Stop the workers and free their memory. Another pass starts new ones."""
-        for runner in self._runners:
-            runner.close()
-        self._runners, self._idle, self._buffers = [], [], BufferPool()
-        if assembler := vars(self).pop("_assembler", None):
+        self._runners.close()
+        if assembler := vars(self).pop("assembler", None):
             assembler.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: value for name, value in vars(self).items() if name != "_assembler"}
-        return {**kept, "_runners": [], "_idle": [], "_buffers": BufferPool()}
-
-    @functools.cached_property
-    def _assembler(self) -> Assembler:
-        """Made at the first batch, because a checkpoint may bring its own classes or encoders until then."""
-        return self._module._assembler(self._module._recipe(self.split)._replace(rank=self.placement.rank))
+        return {**{name: value for name, value in vars(self).items() if name != "assembler"}, "_runners": Runners()}
 
     @property
-    def _transforms_batches(self) -> bool:
-        module = self._module
-        return self.split == "train" and bool(flattened(module.batch_transforms) or module._overrides("augment_batch"))
+    def _run(self) -> Run:
+        run: Run = self.module._run
+        return run
 
     def _follow_placement(self) -> None:
         """Take up the ranks of a Trainer or a process group that has started since this loader was made."""
-        if (
-            self.given_placement is not None
-            and (now := self._module._placement(self.given_placement)) != self.placement
-        ):
+        if not self._made_by_a_trainer and (now := self._run.placement(**self._given)) != self.placement:
             self.close()
-            self.placement, self.schedule = now, self._module._schedule(self.split, now.world_size)
+            self.placement, self.schedule = now, self._feed.schedule(now.world_size)
+
+    def _begin(self) -> Pass:
+        if self.split != "train":
+            return Pass(self.schedule, Position())
+        if not self._made_by_a_trainer and (trainer := calling_trainer()) and trainer.training:
+            self.set_epoch(trainer.current_epoch)
+        return self._run.clock.begin(self.schedule)
 
     def _job_at(self, epoch: int, step: int) -> Job:
         plan = self.schedule.plan(Position(epoch))
         if not 0 <= step < len(plan):
             raise IndexError(f"step={step} is outside the epoch, whose steps go from 0 to {len(plan) - 1}.")
-        return Job(plan.share(step, step + 1, self.placement.rank), epoch, self._module._epoch_key(epoch))
+        return Job(plan.share(step, step + 1, self.placement.rank), epoch, self._feed.epoch_key(epoch))
 
     def _epoch(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         """Yield each untransformed batch from a position on, with its number of samples."""
         plan = self.schedule.plan(start)
-        jobs = self._assembler.jobs(plan, self.placement.rank, start.epoch, self._module._epoch_key(start.epoch))
-        return self._run(jobs, len(plan))
+        jobs = self.assembler.jobs(plan, self.placement.rank, start.epoch, self._feed.epoch_key(start.epoch))
+        return self._batches(jobs, len(plan))
 
-    def _run(self, jobs: Iterator[Job], steps: int) -> Generator[tuple[Any, int], None, None]:
-        """Run jobs on idle workers, or on new ones while another pass is under way."""
-        runner = self._idle.pop() if self._idle else self._new_runner()
+    def _batches(self, jobs: Iterator[Job], steps: int) -> Generator[tuple[Any, int], None, None]:
         last: Iterable[tuple[Any, int]] = ()
-        try:
+        with self._runners.borrowed(self.assembler, self.worker_count) as runner:
             results = ((self._unpacked(loaded), loaded.sizes) for loaded in runner.run(jobs))
             device = self.placement.device
             for unpacked, sizes in one_ahead(results, device) if device.type == "cuda" else results:
@@ -163,45 +177,18 @@ class Loader:
                     last = batches
                     break
                 yield from batches
-        except Exception:
-            runner.close()
-            raise
-        finally:
-            if runner in self._runners:
-                self._idle.append(runner)
         yield from last
 
-    def _worker_count(self) -> int:
-        if self._module.num_workers != "auto":
-            return self._module.num_workers
-        most = auto_workers(self.placement.local_processes) if self._assembler.wants_workers else 0
-        return min(most, operator.length_hint(self, most))
-
-    def _new_runner(self) -> InProcess | Workers:
-        assembler, count = self._assembler, self._worker_count()
-        self._runners.append(Workers(assembler, count, self._buffers) if count else InProcess(assembler))
-        return self._runners[-1]
-
-    def _unpacked(self, loaded: Loaded) -> Sequence[Any]:
+    def _unpacked(self, loaded: Loaded) -> Iterable[Any]:
         if loaded.skipped:
             self._report(loaded.skipped)
         payload, device = loaded.payload, self.placement.device
-        batches = payload.unpack(device, self._buffers) if isinstance(payload, Packed) else [payload]
-        return pinned(batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
+        batches = payload.unpack(device, self._runners.buffers) if isinstance(payload, Packed) else [payload]
+        return map(pinned, batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
 
-    def _transformed(self, batch: Any, at: Position) -> Any:
-        """Apply the batch transforms, and then the subclass's hook, on the device."""
-        device = self.placement.device
-        batch = move_data_to_device(batch, device)
-        key = derive(self._module._epoch_key(at.epoch), "batch", at.offset, self.placement.rank)
-        with seeded_on(device, key) as generator:
-
-            def augment_batch(batch: Any) -> Any:
-                return self._module.augment_batch(batch, generator)
-
-            for step in (*flattened(self._module.batch_transforms), augment_batch):
-                batch = returned(batch.transformed(step) if isinstance(batch, Batch) else step(batch), step)
-        return batch
+    def _transformed(self, batch: Any, transforms: BatchTransforms, at: Position) -> Any:
+        key = derive(self._feed.epoch_key(at.epoch), "batch", at.offset, self.placement.rank)
+        return transforms.apply(batch, self.placement.device, key)
 
     def _report(self, skipped: dict[int, str]) -> None:
         for index in skipped.keys() - self.skipped.keys():

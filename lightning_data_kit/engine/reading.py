@@ -18,7 +18,7 @@ from lightning_data_kit.order.orders import Ids, listed
 
 SPLIT_SETTINGS = [field.name for field in dataclasses.fields(SplitSettings)]
 
-_SPLITS_OF_STAGE = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"], "predict": ["predict"]}
+SPLITS_OF_STAGE = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"], "predict": ["predict"]}
 
 
 class Reading(pl.LightningDataModule):
@@ -61,17 +61,19 @@ class Reading(pl.LightningDataModule):
 
     def _source(self, split: str) -> Source:
         if split not in self._sources:
-            argument = "data" if split == "train" else split
-            source = self._read(split, self._argument(split))
-            if isinstance(source, str | bytes) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
-                raise DataError(
-                    f"{type(self).__name__}.read gave {shown(source)} for {argument}. It must return the samples: "
-                    "anything with __len__ and __getitem__."
-                )
-            if not len(source):
-                raise DataError(f"{argument}={shown(self._argument(split))} holds no samples.")
-            self._sources[split] = source
+            self._sources[split] = self._as_source(self._read(split, self._argument(split)), split)
         return self._sources[split]
+
+    def _as_source(self, source: Any, split: str) -> Source:
+        argument = "data" if split == "train" else split
+        if isinstance(source, str | bytes) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+            raise DataError(
+                f"{type(self).__name__}.read gave {shown(source)} for {argument}. It must return the samples: "
+                "anything with __len__ and __getitem__."
+            )
+        if not len(source):
+            raise DataError(f"{argument}={shown(self._argument(split))} holds no samples.")
+        return source
 
     def _part(self, split: str) -> Part:
         if (part := self._parts.find(split)) is None:
@@ -79,5 +81,5 @@ class Reading(pl.LightningDataModule):
         return part
 
     def _read_stage(self, stage: Any) -> None:
-        for split in _SPLITS_OF_STAGE[getattr(stage, "value", stage)]:
+        for split in SPLITS_OF_STAGE[getattr(stage, "value", stage)]:
             self._parts.find(split)

@@ -136,8 +136,8 @@ class TrainerLink(pl.Callback):
     def _agree_across_ranks(self) -> None:
         """Give all ranks one seed, also under ``seed_everything(seed + rank)``, and see that they have one dataset."""
         strategy, identity = self.trainer.strategy, self.module._identity()
-        self.module._run_seed = None
-        self.module._run_seed, first = strategy.broadcast((self.module._seed(), identity))
+        self.module._run.seed = None
+        self.module._run.seed, first = strategy.broadcast((self.module._seed(), identity))
         same = (first["data"], first["splits"]) == (identity["data"], identity["splits"])
         if not strategy.reduce_boolean_decision(same):
             raise DataError(
@@ -216,7 +216,7 @@ class TrainerLink(pl.Callback):
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = _count_in_floats
 
     def teardown(self, *_: Any, **__: Any) -> None:
-        self.module._close_loaders()
+        self.module._run.close()
 
     on_exception = teardown
 

@@ -1,5 +1,6 @@
 """Run jobs in order, in this process or in worker processes that last from epoch to epoch."""
 
+import contextlib
 import gc
 import multiprocessing
 import os
@@ -7,7 +8,7 @@ import pickle
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -80,6 +81,38 @@ class Workers:
         self._segments[:] = [None] * len(self._segments)
         if iterator is not None:
             iterator._shutdown_workers()
+
+
+class Runners:
+    """A loader's workers. Passes take turns with the same ones, and a pass during another gets its own."""
+
+    def __init__(self) -> None:
+        self.buffers = BufferPool()
+        self._all: list[InProcess | Workers] = []
+        self._idle: list[InProcess | Workers] = []
+
+    @contextlib.contextmanager
+    def borrowed(self, assembler: Assembler, count: Callable[[], int]) -> Iterator[InProcess | Workers]:
+        """Lend an idle runner, or a new one with ``count()`` workers. An error stops its workers."""
+        if self._idle:
+            runner = self._idle.pop()
+        else:
+            runner = Workers(assembler, workers, self.buffers) if (workers := count()) else InProcess(assembler)
+            self._all.append(runner)
+        try:
+            yield runner
+        except Exception:
+            runner.close()
+            raise
+        finally:
+            if runner in self._all:
+                self._idle.append(runner)
+
+    def close(self) -> None:
+        """Stop all workers and free their memory."""
+        for runner in self._all:
+            runner.close()
+        self._all, self._idle, self.buffers = [], [], BufferPool()
 
 
 class _Tasks:

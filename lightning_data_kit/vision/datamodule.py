@@ -124,9 +124,9 @@ class ImageDataModule(DataModule):
         if read_once or not (isinstance(source, ImageSource) and getattr(source, "cache_key", None)):
             return None
         key = DecodeCache.key(source, fitting.working_settings)
-        if (held := f"{self.cache}/{key}") not in self._held:
-            self._held[held] = DecodeCache.open(self.cache, key, len(source))
-        cache: DecodeCache | None = self._held[held]
+        if (held := f"{self.cache}/{key}") not in self._run.held:
+            self._run.held[held] = DecodeCache.open(self.cache, key, len(source))
+        cache: DecodeCache | None = self._run.held[held]
         return cache
 
     def _fitting(self, steps: list[Step], traced: bool) -> Fitting:

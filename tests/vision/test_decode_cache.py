@@ -62,8 +62,8 @@ def test_ranks_and_workers_share_one_copy_that_leaves_no_file(make, tmp_path):
         loader = make(batch_size=2, num_workers=1).train_dataloader()
         list(loader)
         torch.distributed.barrier()
-        assert loader._assembler.is_cached(np.arange(12)).all()
-        (tmp_path / f"inode-{os.fstat(loader._assembler.cache.records._descriptor).st_ino}").touch()
+        assert loader.assembler.is_cached(np.arange(12)).all()
+        (tmp_path / f"inode-{os.fstat(loader.assembler.cache.records._descriptor).st_ino}").touch()
         loader.close()
         torch.distributed.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
@@ -80,7 +80,7 @@ def test_what_fits_is_cached(make, decoded, monkeypatch):
     module = make()
     assert torch.equal(images(module), images(make(cache=False)))
     assert 12 + 24 < len(decoded) < 24 + 24
-    (cache,) = module._held.values()
+    (cache,) = module._run.held.values()
     assert cache.records.size <= (100_000 + cache.records.size) / 3
 
 

@@ -12,10 +12,9 @@ from torch.utils.data import IterDataPipe
 
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.assembler import Assembler, Recipe
-from lightning_data_kit.engine.checkpointing import require_given
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.parts import Parts
-from lightning_data_kit.engine.placement import Placement
+from lightning_data_kit.engine.reading import SPLITS_OF_STAGE
 from lightning_data_kit.engine.schedule import Position
 from lightning_data_kit.engine.splitting import SplitSettings, is_id_list
 from lightning_data_kit.engine.state import State
@@ -34,7 +33,6 @@ from lightning_data_kit.generic.stream.splits import StreamParts, StreamSplit
 from lightning_data_kit.order.orders import Ids
 
 _NEED_RANDOM_ACCESS = ("stratify", "group_by", "order_by", "split_column", "folds", "sampler", "batch_sampler")
-_SPLITS_OF_STAGE = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"], "predict": ["predict"]}
 
 
 class StreamDataModule(AnySamplesDataModule):
@@ -55,6 +53,7 @@ class StreamDataModule(AnySamplesDataModule):
     """
 
     _inspector = StreamInspector
+    _loader_type = StreamLoader
 
     def __init__(
         self,
@@ -68,7 +67,6 @@ class StreamDataModule(AnySamplesDataModule):
     ) -> None:
         self.buffer_size, self.key, self.steps_per_epoch, self.sharded = buffer_size, key, steps_per_epoch, sharded
         super().__init__(data, **kwargs)
-        self._cursor = Cursor()
 
     def indices(self, split: str = "train") -> Ids:
         """Read the stream, and return the places in it of a split's samples."""
@@ -81,8 +79,8 @@ class StreamDataModule(AnySamplesDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         """See that the ranks read the same streams, or different ones under ``sharded=True``."""
-        if self._running_link and dist.is_initialized() and (placement := self._placement({})).world_size > 1:
-            splits = filter(self.has_split, _SPLITS_OF_STAGE[stage or "fit"])
+        if self._run.running_link and dist.is_initialized() and (placement := self._run.placement()).world_size > 1:
+            splits = filter(self.has_split, SPLITS_OF_STAGE[stage or "fit"])
             for stream in dict.fromkeys(self._split(split).stream for split in splits):
                 stream.compare_among_ranks((placement.rank, placement.world_size), self.sharded)
 
@@ -104,20 +102,12 @@ class StreamDataModule(AnySamplesDataModule):
         settings = SplitSettings(self.val, self.test, None, None, None, None, None, self.fold, self.split_seed)
         return StreamParts(self._source, settings, self.predict, self.key, self.sharded)
 
-    def _source(self, split: str) -> Any:
-        if split not in self._sources:
-            require_given(set() if split == "predict" else self._not_given_again)
-            data = self.read(self._argument(split))
-            stream: Any = Stream(data, "data" if split == "train" else split, decode_in_workers=self.key is None)
-            self._sources[split] = stream
-        return self._sources[split]
+    def _as_source(self, source: Any, split: str) -> Any:
+        return Stream(source, "data" if split == "train" else split, decode_in_workers=self.key is None)
 
     def _split(self, split: str) -> StreamSplit:
         found: Any = self._part(split).source
         return found
-
-    def _new_loader(self, split: str, placement: Placement) -> StreamLoader:
-        return StreamLoader(self, split, placement)
 
     def _assembler(self, recipe: Recipe) -> Assembler:
         steps = [*map(Call, self._split(recipe.split).stream.decoding), *recipe.steps]
@@ -154,7 +144,7 @@ class StreamDataModule(AnySamplesDataModule):
 
     def _state(self) -> State:
         state = super()._state()
-        schedule = getattr(self._link, "schedule", None) or getattr(self._own_clock.latest, "schedule", None)
+        schedule = self._run.schedule
         if self.steps_per_epoch and state["position"] and schedule is not None:
             stretch = self._stretch(state["position"]["epoch"], schedule.size)
             return {**state, "stretch": [stretch.start, stretch.stop]}
@@ -165,7 +155,8 @@ class StreamDataModule(AnySamplesDataModule):
         stream = self._split(split).stream
         if split == "train" and self.steps_per_epoch:
             stretch, name = self._stretch(start.epoch, size)[start.offset :], (stream, self._identity(), shard, size)
-            return self._cursor.read(stretch, name, lambda: spread(self._endless(shard), size, shard))
+            cursor: Cursor = self._run.held.setdefault("cursor", Cursor())
+            return cursor.read(stretch, name, lambda: spread(self._endless(shard), size, shard))
         if split == "train" and stream.is_endless:
             raise DataError(
                 "The pipeline resamples or repeats its shards, so an epoch would never end. Leave out resampled=True "
@@ -181,8 +172,8 @@ class StreamDataModule(AnySamplesDataModule):
         """Return a split unshuffled. Of a stream that may be endless, that is what lies in its first epoch."""
         among = None
         if self.steps_per_epoch and not self._parts.is_separate(split):
-            link, train = self._running_link, self._split("train")
-            size = self._global_size("train", self._placement({}).world_size if link else shard[1])
+            link, train = self._run.running_link, self._split("train")
+            size = self._global_size("train", self._run.placement().world_size if link else shard[1])
             among = math.ceil(self.steps_per_epoch * size / (train.high - train.low) / shard[1])
         found = self._split(split)
         return found.picked(islice(found.stream.read(0, 0, shard, once=True), among), shard)
@@ -204,10 +195,6 @@ class StreamDataModule(AnySamplesDataModule):
                 yield sample
             if sample is None:
                 raise DataError(f"The stream gives rank {shard[0]} no training samples.")
-
-    def _close_loaders(self) -> None:
-        super()._close_loaders()
-        self._cursor = Cursor()
 
 
 class _Pipe(IterDataPipe):

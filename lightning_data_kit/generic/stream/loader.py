@@ -24,14 +24,14 @@ class StreamLoader(Loader):
     """
 
     schedule: StreamSchedule
-    _module: "StreamDataModule"
+    module: "StreamDataModule"
     _sends_jobs = False
 
     def __bool__(self) -> bool:
         return True
 
     def __iter__(self) -> Iterator[Any]:
-        link = self._module._running_link
+        link = self._run.running_link
         if link is None or self.schedule.declared(None) is not None:
             yield from super().__iter__()
             return
@@ -49,29 +49,29 @@ class StreamLoader(Loader):
 
     @property
     def _shard(self) -> Shard:
-        return (self.placement.rank, self.placement.world_size) if self._module.sharded else WHOLE
+        return (self.placement.rank, self.placement.world_size) if self.module.sharded else WHOLE
 
     def _epoch(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         jobs = self._jobs(start)
         sent = (Job(job.share, job.epoch, job.key, pickled(job.extra)) if self._sends_jobs else job for job in jobs)
-        return self._run(sent, self.schedule.steps_left(start) or -1)
+        return self._batches(sent, self.schedule.steps_left(start) or -1)
 
     def _job_at(self, epoch: int, step: int) -> Job:
         if step < 0 or (job := next(islice(self._jobs(Position(epoch)), step, None), None)) is None:
             raise IndexError(f"step={step} is outside the epoch.")
         return job
 
-    def _worker_count(self) -> int:
+    def worker_count(self) -> int:
         # Ranks of a sharded stream that read ahead by different amounts would wait for each other for ever.
-        count = min(gathered(super()._worker_count(), self._shard))
+        count = min(gathered(super().worker_count(), self._shard))
         self._sends_jobs = bool(count)
         return count
 
     def _jobs(self, start: Position) -> Iterator[Job]:
         """Cut the order into steps, reading far enough ahead to even out the last of them."""
         schedule, offset = self.schedule, start.offset
-        order = self._module._order(self.split, start, schedule.size, self._shard)
-        key = self._module._epoch_key(start.epoch)
+        order = self.module._order(self.split, start, schedule.size, self._shard)
+        key = self._feed.epoch_key(start.epoch)
         ahead = BATCHES_IN_A_TAIL * schedule.size
         pending: list[Any] = []
         while True:

@@ -1,0 +1,30 @@
+"""What is done to a whole training batch, on its device."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from lightning.fabric.utilities import move_data_to_device
+
+from lightning_data_kit.engine.batch import Batch
+from lightning_data_kit.engine.randomness import seeded_on
+from lightning_data_kit.engine.transforms import returned
+
+
+class BatchTransforms(NamedTuple):
+    """The ``batch_transforms`` argument, and the subclass's hook that follows them."""
+
+    steps: list[Callable[[Any], Any]]
+    hook: Callable[[Any, torch.Generator], Any]
+
+    def apply(self, batch: Any, device: torch.device, key: int) -> Any:
+        """Return a batch transformed, with the draws that follow from the key."""
+        batch = move_data_to_device(batch, device)
+        with seeded_on(device, key) as generator:
+
+            def augment_batch(batch: Any) -> Any:
+                return self.hook(batch, generator)
+
+            for step in (*self.steps, augment_batch):
+                batch = returned(batch.transformed(step) if isinstance(batch, Batch) else step(batch), step)
+        return batch

@@ -14,11 +14,12 @@ from lightning_data_kit.engine.sources import names_of
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
-from lightning_data_kit.vision import normalization
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fitting import Fitting
 from lightning_data_kit.vision.mixing import Mixing, Piece
+from lightning_data_kit.vision.normalization import Normalization
+from lightning_data_kit.vision.normalization_checks import by_halves, looks_normalized, twice
 from lightning_data_kit.vision.resampling import Size, size_of
 from lightning_data_kit.vision.samples import Sample, tidied
 from lightning_data_kit.vision.sources import ImageSource, sample_of
@@ -51,7 +52,8 @@ class ImageAssembler(Assembler):
 
     def __init__(self, recipe: Recipe, images: ImageRecipe) -> None:
         super().__init__(recipe)
-        self.fitting, self._evaluation, self.packer, self._own_collate, self.cache, *_ = images
+        self.fitting, self.packer, self.cache = images.fitting, images.packer, images.cache
+        self._evaluation, self._own_collate = images.evaluation, images.own_collate
         self._mixing, self._step_canvas = images.mixing, images.step_canvas
         self.runs_user_code = self._own_collate or not (
             isinstance(self.source, ImageSource) and self.fitting.is_built_in
@@ -120,12 +122,12 @@ class ImageAssembler(Assembler):
 
     def _check_range(self, finished: Sample, tidy: Sample, size: Size) -> None:
         """Catch the user's own function normalising, which no look at the arguments can."""
-        if not normalization.looks_normalized(finished["image"]):
+        if not looks_normalized(finished["image"]):
             return
-        if self.packer.normalization != normalization.Normalization():
-            raise normalization.twice("normalize, and by a transform that takes them outside 0 to 1")
-        if self._evaluation and not normalization.looks_normalized(tidy["image"]):
+        if self.packer.normalization != Normalization():
+            raise twice("normalize, and by a transform that takes them outside 0 to 1")
+        if self._evaluation and not looks_normalized(tidy["image"]):
             with own_random_state():
                 image = self._evaluation.apply(tidy, size, np.random.default_rng(0))[0]["image"]
             if image.dtype == np.uint8 or 0 <= image.min() <= image.max() <= 1:
-                raise normalization.by_halves("train_transforms", "eval_transforms")
+                raise by_halves("train_transforms", "eval_transforms")

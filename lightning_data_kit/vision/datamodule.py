@@ -6,7 +6,6 @@ import math
 import numbers
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
@@ -15,11 +14,9 @@ from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.state import State
-from lightning_data_kit.engine.transforms import Call, Step, as_steps
+from lightning_data_kit.engine.transforms import Step, as_steps
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision import normalization
-from lightning_data_kit.vision.adapters import members
 from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
 from lightning_data_kit.vision.augment import DEFAULT_IGNORE_INDEX, Augment
 from lightning_data_kit.vision.batch import Packer
@@ -27,7 +24,8 @@ from lightning_data_kit.vision.checks import ImageInspector
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fitting import Fitting
 from lightning_data_kit.vision.mixing import Mixing
-from lightning_data_kit.vision.normalization import Normalization, NormalizeArgument, count_normalizers
+from lightning_data_kit.vision.normalization import Normalization, NormalizeArgument
+from lightning_data_kit.vision.normalization_checks import Pipeline, by_halves, check_same
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource
@@ -62,7 +60,8 @@ class ImageDataModule(DataModule):
         super().__init__(data, **kwargs)
         self.image_size, self.normalize, self.max_side = image_size, normalize, max_side
         check_count("max_side", max_side)
-        self._canvas(), Normalization.of(normalize)
+        self._canvas()  # these two refuse what they cannot read
+        Normalization.of(normalize)
 
     def collate(self, samples: list[Sample]) -> Any:
         """Return samples, which are fitted to ``image_size`` already, as a finished batch."""
@@ -145,45 +144,29 @@ class ImageDataModule(DataModule):
         return any(map(self.has_split, ("predict", "val", "test")))
 
     def _state(self) -> State:
-        return {"normalization": self._training_normalization(), **super()._state()}
+        return {"normalization": self._pipelines()[0].statistics(), **super()._state()}
 
-    def _training_normalization(self) -> list[float] | None:
-        hidden = self._overrides("augment") or self._overrides("augment_batch")
-        return self._normalization_by([self.train_transforms, self.batch_transforms], hidden)
-
-    def _normalization_by(self, transforms: Any, hidden: bool = False) -> list[float] | None:
-        """Return the three means and deviations that a split's images get, or ``None`` if code hides them."""
-        own: Any = next((t for t in members(transforms) if type(t).__name__ == "Normalize"), None)
-        if own is None:
-            hidden = hidden or any(isinstance(step, Call) for step in as_steps(transforms, "transforms"))
-            own = None if hidden and self.normalize is None else Normalization.of(self.normalize)
-        if getattr(own, "normalization", "standard") != "standard" or np.size(getattr(own, "std", ())) not in (1, 3):
-            return None
-        values = np.concatenate([np.broadcast_to(np.asarray(part, float), 3) for part in (own.mean, own.std)])
-        return list(map(float, values / 255 if values.max() > 2 else values))
-
-    def _check_against_training(self) -> None:
-        """Refuse to evaluate on other values than were trained on, here or by a checkpoint's run."""
-        if self._saved is not None:
-            trained = self._saved.get("normalization")
-        else:
-            trained = self._training_normalization() if self.train_transforms or self.batch_transforms else None
-        evaluated = self._normalization_by(self.eval_transforms)
-        if trained and evaluated and not np.allclose(trained, evaluated, atol=0.005):
-            raise DataError(
-                f"Training normalises images with mean {trained[:3]} and std {trained[3:]}, but evaluation with "
-                f"{evaluated[:3]} and {evaluated[3:]}. Give eval_transforms the same, or use normalize= alone."
-            )
+    def _pipelines(self) -> tuple[Pipeline, Pipeline]:
+        """Return how training's images are normalised, and how evaluation's are."""
+        training = {"train_transforms": self.train_transforms, "batch_transforms": self.batch_transforms}
+        has_hooks = self._overrides("augment") or self._overrides("augment_batch")
+        evaluation = {"eval_transforms": self.eval_transforms}
+        return Pipeline(training, self.normalize, has_hooks), Pipeline(evaluation, self.normalize)
 
     def _check_normalization(self, training: bool) -> None:
-        train = count_normalizers(self.train_transforms) + count_normalizers(self.batch_transforms)
-        evaluation = count_normalizers(self.eval_transforms)
-        name = "batch_transforms" if count_normalizers(self.batch_transforms) else "train_transforms"
-        for where, count in ((name, train), ("eval_transforms", evaluation)):
-            if count + (self.normalize is not None) > 1:
-                raise normalization.twice(f"{where} and normalize" if self.normalize is not None else where)
-        if train and not evaluation and self._evaluates():
-            raise normalization.by_halves(name, "eval_transforms")
-        known = all(not isinstance(step, Call) for step in as_steps(self.train_transforms, "train_transforms"))
-        if training and evaluation and not train and known and not self._overrides("augment"):
-            raise normalization.by_halves("eval_transforms", "train_transforms")
+        train, evaluation = self._pipelines()
+        train.check_once()
+        evaluation.check_once()
+        if train.normalizers and not evaluation.normalizers and self._evaluates():
+            raise by_halves(train.normalizers[0][0], "eval_transforms")
+        per_sample = Pipeline({"train_transforms": self.train_transforms}, None, self._overrides("augment"))
+        if training and evaluation.normalizers and not train.normalizers and not per_sample.is_opaque:
+            raise by_halves("eval_transforms", "train_transforms")
+
+    def _check_against_training(self) -> None:
+        """Compare evaluation with a checkpoint's training, or else with that of these arguments."""
+        train, evaluation = self._pipelines()
+        if self._saved is not None:
+            check_same(self._saved.get("normalization"), evaluation.statistics())
+        elif self.train_transforms or self.batch_transforms:
+            check_same(train.statistics(), evaluation.statistics())

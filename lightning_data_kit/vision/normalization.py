@@ -1,4 +1,4 @@
-"""The ``normalize`` argument: turn carried pixels into model inputs, and refuse to do that twice or by halves."""
+"""The ``normalize`` argument: turn carried pixels into model inputs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,6 @@ import torch
 from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.devices import to_device
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.adapters import members
 from lightning_data_kit.vision.resampling import Image
 
 NormalizeArgument = Literal["imagenet"] | Sequence[Sequence[float] | float] | None
@@ -60,26 +59,3 @@ class Normalization:
     def undo(self, images: torch.Tensor) -> torch.Tensor:
         """Return images as values from 0 to 1 again."""
         return images * images.new_tensor(self.std)[:, None, None] + images.new_tensor(self.mean)[:, None, None]
-
-
-def count_normalizers(transforms: Any) -> int:
-    """Count the transforms of any library that are called Normalize."""
-    return sum(any(base.__name__ == "Normalize" for base in type(t).__mro__) for t in members(transforms))
-
-
-def looks_normalized(image: Image) -> bool:
-    """Tell whether an image is floating-point and too far outside 0 to 1 for noise to explain."""
-    return bool(image.dtype != np.uint8 and (image.min() < -0.5 or image.max() > 2))
-
-
-def twice(where: str) -> DataError:
-    """Return the error for images that would be normalised twice."""
-    return DataError(f"Images would be normalised twice: by {where}. Keep one of them.")
-
-
-def by_halves(normalised: str, other: str) -> DataError:
-    """Return the error for images that are normalised in only one of training and evaluation."""
-    return DataError(
-        f"{normalised} normalises the images but {other} does not, so the model would be evaluated on other values "
-        "than it is trained on. Use normalize= in its place, which applies to every split."
-    )

@@ -54,9 +54,8 @@ def trace_apart(run: Callable[[Sample], Sample], sample: Sample) -> tuple[Sample
         if probe:
             probe = run(probe)
             rows = probe.get("rows", rows)
-            return sample, _fitted(_markers(size), rows, probe["boxes"]) if len(rows) == len(
-                probe["boxes"]
-            ) else UNKNOWN
+            kept_in_step = len(rows) == len(probe["boxes"])
+            return sample, _fitted(_markers(size), rows, probe["boxes"]) if kept_in_step else UNKNOWN
     return sample, np.eye(3) if size_of(sample["image"]) == size else UNKNOWN
 
 

@@ -55,7 +55,9 @@ def run(args: argparse.Namespace) -> None:
     runs, cached = timed(False), timed(True) if isinstance(stages.assembler, ImageAssembler) else None
     cached = cached if cached and cached[own].cached_bytes else None
     columns = {"samples/s": runs, "once cached": cached} if cached else {"samples/s": runs}
-    rows = [[f"{n} (yours)" if n == own else n, *(f"{it[n].rate:,.0f}" for it in columns.values())] for n in counts]
+    rows = [
+        [f"{n} (yours)" if n == own else str(n), *(f"{it[n].rate:,.0f}" for it in columns.values())] for n in counts
+    ]
     print(*aligned([["num_workers", *columns], *rows]), "", sep="\n")
 
     advice = [*_on_settings(module, split, own, runs, cached), *_on_stages(module, stages)]

@@ -75,13 +75,9 @@ def _loader(module: DataModule, split: str, workers: int, cached: bool = False) 
 
 def _sizes(loader: Loader, steps: int | None = None) -> Generator[int, None, None]:
     """Make the first epoch's batches, or its first so many, for ever, and yield the size of each."""
-    transforms = loader._transforms_batches
     while True:
-        with contextlib.closing(loader._epoch(Position())) as batches:
-            for batch, size in itertools.islice(batches, steps):
-                if transforms:
-                    loader._transformed(batch, Position())
-                yield size
+        with contextlib.closing(loader.batches_from(Position())) as batches:
+            yield from (size for _, size in itertools.islice(batches, steps))
 
 
 def _for_a_while(take: Callable[[], int], seconds: float, first_batch: float) -> list[int]:

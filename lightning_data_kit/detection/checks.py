@@ -1,7 +1,7 @@
 """Check and draw boxes."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ class BoxInspector(ImageInspector):
 
     def examine(self, surveys: list[Survey]) -> None:
         sources = [(survey, self.source(survey.split)) for survey in surveys]
-        sizes = {it.split: self._boxes(it, source) for it, source in sources if isinstance(source, BoxSource)}
+        sizes = {it.split: self._examine_boxes(it, source) for it, source in sources if isinstance(source, BoxSource)}
         if any(map(len, sizes.values())):
             self.report.histograms.append(Chart.histogram("Boxes by the root of their area, in file pixels", sizes))
 
@@ -43,34 +43,32 @@ class BoxInspector(ImageInspector):
         names = [classes[label] if classes else str(label) for label in labels]
         drawing.draw_boxes(picture, batch.corners(target["boxes"]) * zoom, labels, names)
 
-    def _boxes(self, survey: Survey, source: BoxSource) -> NDArray:
+    def _examine_boxes(self, survey: Survey, source: BoxSource) -> NDArray:
         """Report a split's bad boxes, and return the sizes of all its boxes."""
         split, written = survey.split, source.provenance
         images = np.repeat(np.arange(len(source)), np.diff(source.offsets))
         own, sides = np.isin(images, survey.ids), source.boxes[:, 2:] - source.boxes[:, :2]
 
         def place(image: int, row: int | None, box: NDArray | None = None) -> Place:
-            text = f"{written.where(row)} ({source.names[image]})" if written and row is not None else None
-            return Place(text or source.names[image], [drawing.thumbnail(self.picture(split, image), box)])
+            name = source.names[image]
+            text = f"{written.where(row)} ({name})" if written and row is not None else name
+            return Place(text, [drawing.thumbnail(self.picture(split, image), box)])
 
-        def places(boxes: NDArray) -> Iterator[Place]:
-            return (place(images[box], written and written.rows[box], source.boxes[box]) for box in boxes.tolist())
+        def warn(kind: str, picked: NDArray[np.bool_], fault: str, advice: str) -> None:
+            boxes = np.flatnonzero(own & picked)
+            places = (place(images[box], written and written.rows[box], source.boxes[box]) for box in boxes.tolist())
+            self.add(kind, "warning", split, f"{counted(len(boxes), 'box')} {fault}", advice, images[boxes], places)
 
         if written:
             rows, holders = written.empty[np.isin(written.empty[:, 1], survey.ids)].T
-            summary, advice = (
-                f"{counted(len(rows), 'box')} with no area",
-                "The loader drops these. Mend or remove them.",
-            )
+            summary = f"{counted(len(rows), 'box')} with no area"
+            advice = "The loader drops these. Mend or remove them."
             self.add("empty_box", "error", split, summary, advice, holders, map(place, holders, rows))
         again = pd.DataFrame(np.column_stack([images, source.codes, source.boxes.round()])).duplicated().to_numpy()
-        boxes = np.flatnonzero(own & again)
-        summary = f"{counted(len(boxes), 'box')} given again, with the same class and place"
-        self.add("duplicate_box", "warning", split, summary, "Remove the repeats.", images[boxes], places(boxes))
+        warn("duplicate_box", again, "given again, with the same class and place", "Remove the repeats.")
         canvas = self.module._canvas()
         zoom = 1 if canvas is None else (canvas / source.sizes).min(axis=1).clip(max=1)[images]
-        boxes = np.flatnonzero(own & (sides.min(axis=1) * zoom < TINY))
-        summary = f"{counted(len(boxes), 'box')} under {TINY} pixels wide or high{' at image_size' * bool(canvas)}"
+        fault = f"under {TINY} pixels wide or high{' at image_size' if canvas else ''}"
         advice = "Remove those that are slips of the mouse. For real objects, raise image_size."
-        self.add("tiny_box", "warning", split, summary, advice, images[boxes], places(boxes))
+        warn("tiny_box", sides.min(axis=1) * zoom < TINY, fault, advice)
         return np.sqrt(sides[own].prod(axis=1))

@@ -47,7 +47,7 @@ _BOXES: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
 _LABEL_WORDS = re.compile(r".*(class(es)?|labels?|category|categories|types?)|cls|cat|species|kind|tags?")
 _NOT_LABELS = re.compile(
     r"source|domain|split|set|subset|fold(er)?|id|index|unnamed|is|annotator|labell?er|user|worker|video|frame|camera|"
-    r"date|time|url|path|area|score|confidence|pose|occluded|truncated|width|height|depth|size|count|"
+    r"date|time|url|path|area|score|confidence|pose|occluded|truncated|difficult|width|height|depth|size|count|"
     r"(rad|box|object|annotation|track|image)id|is(occluded|truncated|depiction|inside)"
 )
 _FEW_VALUES = 20

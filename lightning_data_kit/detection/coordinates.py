@@ -1,7 +1,7 @@
 """Read a table's boxes as pixel corners: find their format from the data, and refuse those that cannot be right."""
 
 from collections.abc import Callable, Sequence
-from typing import get_args
+from typing import Any, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -34,7 +34,7 @@ class Written:
         where: Names a box's line and image.
     """
 
-    def __init__(self, numbers: NDArray, sizes: NDArray, where: Callable[[int], str]) -> None:
+    def __init__(self, numbers: NDArray, sizes: NDArray, where: Callable[[Any], str]) -> None:
         self._numbers, self._sizes, self._where = numbers, sizes, where
         self._extents = np.tile(sizes[:, ::-1], 2)
         self.notes: list[str] = []

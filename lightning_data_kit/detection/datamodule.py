@@ -12,6 +12,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection import classes as class_lists
+from lightning_data_kit.detection import overlap
 from lightning_data_kit.detection.assembler import DetectionAssembler
 from lightning_data_kit.detection.batch import DetectionPacker, TargetFormat
 from lightning_data_kit.detection.checks import BoxInspector
@@ -29,7 +30,7 @@ from lightning_data_kit.engine.prediction_writer import Predicted
 from lightning_data_kit.engine.sources import Part, Source
 from lightning_data_kit.engine.splitting import DEFAULT_VAL, is_fraction
 from lightning_data_kit.engine.state import State
-from lightning_data_kit.errors import DataError, ResumeError, first_few
+from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches
@@ -184,24 +185,13 @@ class DetectionDataModule(ImageDataModule):
         return {split: source for split, source in found.items() if isinstance(source, BoxSource)}
 
     def _not_held_out(self, root: Location, names: list[str]) -> list[str]:
-        held_out = {path for source in self._held_out().values() for path in source.paths()}
-        return [name for name, path in zip(names, root.resolved(names), strict=True) if path not in held_out]
+        return overlap.not_held_out(root, names, self._held_out().values())
 
     def _check_overlap(self, splits: Sequence[str] = ("val", "test")) -> None:
-        """Refuse held-out annotations that name training images, unless they are, on purpose, the very same data."""
-        train = self._part("train")
-        if not isinstance(train.source, BoxSource) or not (held_out := self._held_out(splits)):
-            return
-        paths = train.source.paths()
-        trained = {paths[index] for index in listed(train.ids).tolist()}
-        for split, source in held_out.items():
-            shared = [name for name, path in zip(source.names, source.paths(), strict=True) if path in trained]
-            if shared and source.fingerprint != train.source.fingerprint:
-                raise DataError(
-                    f"{len(shared):,} images of {split}={shown(self._argument(split))} are also trained on:"
-                    f"{first_few(shared, len(shared))}\nRemove them from one of the tables. If they are other images "
-                    f"of the same names, pass {split}_images=."
-                )
+        if isinstance(train := self._source("train"), BoxSource):
+            ids = self.indices("train")
+            for split, source in self._held_out(splits).items():
+                overlap.check_apart(train, ids, source, split, shown(self._argument(split)))
 
     def _learn(self) -> State:
         self._check_overlap()

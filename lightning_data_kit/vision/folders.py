@@ -55,23 +55,35 @@ class Listing:
         if written in self.entries:
             return [written]
         name = posixpath.normpath(written.replace("\\", "/"))
-        folder, _, base = name.rpartition("/")
-        folded = f"/{_folded(folder)}" if folder else ""
-        found = defaultdict(list)
-        for candidate, own_folder in self._by_base.get(_folded(base), ()):
-            if own_folder.endswith(folded) or folded.endswith(own_folder):
-                own_base = candidate.rpartition("/")[2]
-                shared = min(len(own_folder), len(folded))
-                found[own_folder != folded, -shared, not own_base.startswith(base), own_base != base].append(candidate)
-        return found[min(found)] if found else []
+        path = _folded(name)
+        found = (
+            self._by_path.get(path)
+            or self._by_ending.get(path)
+            or next(filter(None, map(self._by_path.get, _endings(path))), [])
+        )
+        if len(found) < 2:
+            return found
+        base, bases = posixpath.basename(name), list(map(posixpath.basename, found))
+        distances = [(not own.startswith(base), own != base) for own in bases]
+        least = min(distances)
+        return [own for own, distance in zip(found, distances, strict=True) if distance == least]
 
     @functools.cached_property
-    def _by_base(self) -> dict[str, list[tuple[str, str]]]:
+    def _by_path(self) -> dict[str, list[str]]:
+        """The files by their paths in one letter case, and images also without their extensions."""
         index = defaultdict(list)
         for name in self.entries:
-            folder, _, base = _folded(name).rpartition("/")
-            for key in (base, base.rpartition(".")[0]) if is_image_name(base) else (base,):
-                index[key].append((name, f"/{folder}" if folder else ""))
+            index[path := _folded(name)].append(name)
+            if is_image_name(path):
+                index[path.rpartition(".")[0]].append(name)
+        return index
+
+    @functools.cached_property
+    def _by_ending(self) -> dict[str, list[str]]:
+        index = defaultdict(list)
+        for path, names in self._by_path.items():
+            for ending in _endings(path):
+                index[ending].extend(names)
         return index
 
 
@@ -146,3 +158,8 @@ def why_unreadable(root: Location, name: str) -> str:
 
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold().strip("/")
+
+
+def _endings(path: str) -> list[str]:
+    """Return a path without its first folder, without its first two, and so on."""
+    return [path[place + 1 :] for place, character in enumerate(path) if character == "/"]

@@ -128,6 +128,15 @@ def test_names_with_subfolders(folder):
         module(folder, HEADER, "middle/x.1.jpg,cat,1,2,3,4").setup()
 
 
+@pytest.mark.parametrize("template", ["{}\\img1\\{}.jpg", "/old/train/{}/img1/{}.jpg", "{}/IMG1/{}"])
+def test_frames_of_one_name_in_many_folders(folder, template):
+    for video in "ab":
+        (folder / "train" / video / "img1").mkdir(parents=True)
+        shutil.copy(folder / "a.jpg", folder / "train" / video / "img1/1.jpg")
+    found = contents(module(folder, HEADER, *(f"{template.format(video, 1)},{video},1,2,3,4" for video in "ab")))
+    assert [(name.split("/")[-3], boxes[0][0]) for name, boxes in sorted(found.items())] == [("a", "a"), ("b", "b")]
+
+
 def test_classes_that_look_alike_are_pointed_out(folder, summary):
     module(folder, HEADER, "a.jpg,cat,1,2,3,4", "a.jpg,Cat.,1,2,3,4").setup()
     assert "'Cat.' and 'cat' count as different classes" in summary()

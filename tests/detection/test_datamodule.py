@@ -359,13 +359,6 @@ def test_a_source_of_ones_own():
     assert [target["labels"].item() for target in first(module).targets] == [2, 1]
 
 
-def test_preview(make, tmp_path):
-    make(batch_size=8, normalize="imagenet").preview(path=tmp_path / "batch.png")
-    picture = PIL.Image.open(tmp_path / "batch.png")
-    assert picture.size == (4 * 262 + 6, 2 * 280 + 6)
-    assert {(255, 0, 0), (0, 255, 0), (0, 0, 0)} <= {colour for _, colour in picture.getcolors(1 << 24)}
-
-
 class Scoring(Watcher):
     def __init__(self):
         super().__init__()

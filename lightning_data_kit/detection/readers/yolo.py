@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -106,17 +107,11 @@ def read(document: Document, request: Request) -> Annotations:
     if not files and request.split != "predict":
         raise DataError(f"No image of {document} has labels. Those of {paths[0]} would be {_label_paths(paths[0])[0]}.")
     texts = {file.entry.name: text for file, text in read_each(Document.text, list(files.values()))}
-    rows, faults = [], []
+    rows, faults = list[tuple](), list[str]()
     for path in paths:
-        name, file, before = path[len(top) :].lstrip("/"), files.get(path), len(rows)
-        origin, lines = str(file), texts.get(file.entry.name, "").splitlines() if file else ()
-        for number, line in enumerate(lines, 1):
-            try:
-                rows += [(f"{origin} line {number}", name, *_box(line, classes, dataset))] if line.strip() else []
-            except DataError as error:
-                faults.append(f"{origin} line {number} {error}")
-        if len(rows) == before:
-            rows.append((name, name))
+        name, file = path[len(top) :].lstrip("/"), files.get(path)
+        boxes = _boxes(str(file), texts.get(file.entry.name, ""), classes, dataset, faults) if file else ()
+        rows += [(place, name, *cells) for place, *cells in boxes] or [(name, name)]
     refuse_all(faults)
     if files and len(files) < len(paths):
         notes.append(f"{len(paths) - len(files):,} images have no file of labels, and count as having no objects")
@@ -162,17 +157,23 @@ def _label_files(dataset: Dataset, images: list[str]) -> dict[str, Document]:
     return {image: Document(dataset.folder, file, dataset.document.encoding) for image, file in found}
 
 
-def _box(line: str, classes: dict[int, str], dataset: Dataset) -> tuple[str, float, float, float, float]:
-    """Return a line's class and box. A polygon gives the box around it, and keypoints or a score are left."""
-    try:
-        label, *values = map(float, line.split())
-        if len(values) > 5 and "kpt_shape" not in dataset.settings:
-            xs, ys = zip(*zip(values[::2], values[1::2], strict=True), strict=True)
-            left, top, right, bottom = around(xs, ys)
-            values = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
-        x, y, width, height = values[:4]
-    except ValueError:
-        raise DataError(f"must be a class's number and a box or a polygon, not {line[:80]!r}.") from None
-    if label not in classes:
-        raise DataError(f"has class {label:g}, which `names` in {dataset.document} lacks.")
-    return classes[int(label)], x, y, width, height
+def _boxes(file: str, text: str, classes: dict[int, str], dataset: Dataset, faults: list[str]) -> Iterator[tuple]:
+    """Yield each line's place, class and box. A polygon gives the box around it, and keypoints or a score are left."""
+    for number, line in enumerate(text.splitlines(), 1):
+        if not (cells := line.split()):
+            continue
+        place = f"{file} line {number}"
+        try:
+            label, *values = map(float, cells)
+            if len(values) > 5 and "kpt_shape" not in dataset.settings:
+                xs, ys = zip(*zip(values[::2], values[1::2], strict=True), strict=True)
+                left, top, right, bottom = around(xs, ys)
+                values = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
+            x, y, width, height = values[:4]
+        except ValueError:
+            faults.append(f"{place} must be a class's number and a box or a polygon, not {line[:80]!r}.")
+            continue
+        if label in classes:
+            yield place, classes[int(label)], x, y, width, height
+        else:
+            faults.append(f"{place} has class {cells[0]}, which `names` in {dataset.document} lacks.")

@@ -3,8 +3,8 @@
 from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place
 from lightning_data_kit.engine.inspection.inspector import Copies, Inspector, Look, Survey
 from lightning_data_kit.engine.inspection.pictures import MOST_SAMPLES, table_picture
-from lightning_data_kit.engine.inspection.report import Report
 from lightning_data_kit.engine.inspection.refusals import refuse
+from lightning_data_kit.engine.inspection.report import Report
 from lightning_data_kit.engine.inspection.wording import aligned, counted, printable, printable_lines
 
 __all__ = [

@@ -18,12 +18,12 @@ from tqdm.auto import tqdm
 from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, as_in_a_worker, told
 from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.inspection import copies
-from lightning_data_kit.engine.inspection.pictures import batch_picture
 from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place, Severity
+from lightning_data_kit.engine.inspection.pictures import batch_picture
 from lightning_data_kit.engine.inspection.plain_samples import class_of, content_hash, inputs_of
 from lightning_data_kit.engine.inspection.refusals import noting
-from lightning_data_kit.engine.inspection.wording import counted
 from lightning_data_kit.engine.inspection.report import Report
+from lightning_data_kit.engine.inspection.wording import counted
 from lightning_data_kit.engine.parts import SPLITS
 from lightning_data_kit.engine.placement import auto_workers
 from lightning_data_kit.engine.randomness import seed_globals
@@ -95,7 +95,7 @@ class Inspector:
             self.examine(labelled)
         for known, held_out in itertools.combinations([survey for survey in labelled if len(survey.ids)], 2):
             self._report_copies(known.split, held_out, self.copies(known, held_out))
-        self.module._close_loaders()
+        self.module._run.close()
         self.report.findings.sort(key=lambda finding: finding.severity)
         return self.report
 

@@ -150,9 +150,8 @@ def test_an_equal_page_is_found_among_many_that_look_alike(tmp_path, found):
 
 def test_a_damaged_partner_is_not_blamed_on_its_mosaic(shapes, found):
     (cut := shapes / "images/00002.jpg").write_bytes(cut.read_bytes()[:-300])
-    assert found(detection(shapes, val=None, image_size=32, train_transforms=Augment(mosaic=1)))["unreadable"].ids == [
-        2
-    ]
+    module = detection(shapes, val=None, image_size=32, train_transforms=Augment(mosaic=1))
+    assert found(module)["unreadable"].ids == [2]
 
 
 @pytest.mark.parametrize(("on_error", "severity"), [("raise", "error"), ("skip", "warning")])

@@ -10,6 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.assembler import Assembler, Recipe
+from lightning_data_kit.engine.batch import Batch
 from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.datapipe import SamplesPipe
 from lightning_data_kit.engine.schedule import Schedule
@@ -20,7 +21,7 @@ from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.text import hugging_face
-from lightning_data_kit.text.assemblers import EachSample, WholeSteps
+from lightning_data_kit.text.assembler import EachSample, Sample, WholeSteps
 from lightning_data_kit.text.regrouping import Regrouping, Size, regrouped
 from lightning_data_kit.text.tokenizing import NAMED, Function, Tokenizer
 from lightning_data_kit.text.tokens import Types
@@ -65,8 +66,8 @@ class TokenDataModule(DataModule):
         self._unsaved.discard("vocab")  # the state holds it
         check_count("min_freq", min_freq)
         check_count("max_size", max_size, least=0)
-        shaped, own = bool(min_freq > 1 or max_size is not None or specials), self._tokenizer.vocab is not None
-        if (shaped or vocab is not None) if own else (shaped and vocab is not None):
+        is_shaped = bool(min_freq > 1 or max_size is not None or specials)
+        if is_shaped + (vocab is not None) + (self._tokenizer.vocab is not None) > 1:
             raise DataError(
                 "Only one can decide the ids: a Hugging Face tokenizer, vocab, or min_freq, max_size and specials."
             )
@@ -94,6 +95,13 @@ class TokenDataModule(DataModule):
     def datapipe(self, split: str = "train") -> SamplesPipe:
         """Return a split's samples, as transforms get them, as an ``IterDataPipe``."""
         return SamplesPipe(self._recipe(split).part)
+
+    def collate(self, samples: list[Sample]) -> Any:
+        """Return the samples, which are dicts, as a `TextBatch` or a `LanguageModelBatch`."""
+        return self._collated(samples)
+
+    def _collated(self, samples: list[Sample]) -> Batch:
+        raise NotImplementedError
 
     def _count(self, part: Part) -> tuple[Types, np.ndarray]:
         """Return the distinct tokens of the training source, and how often the training split holds each."""
@@ -183,7 +191,11 @@ class TokenDataModule(DataModule):
         return self.vocab
 
     def _schedule(self, split: str, world_size: int) -> Schedule:
-        return Regrouping(super()._schedule(split, world_size), self._size(split, world_size))
+        self._part(split)
+        arrange, size = functools.partial(self._arrange, split, world_size), int(self._global_size(split, world_size))
+        schedule = Regrouping(split, arrange, self._seed, size, world_size, self.drop_last and split == "train")
+        schedule.layout = ((0, self._size(split, world_size)),)
+        return schedule
 
     def _arrange(self, split: str, world_size: int, epoch: int, layout: Any) -> Order | Batches:
         if isinstance(order := super()._arrange(split, world_size, epoch, layout), Batches):
@@ -195,6 +207,6 @@ class TokenDataModule(DataModule):
         recipe = super()._recipe(split)
         return recipe._replace(part=recipe.part._replace(source=self._encoded(recipe.part)))
 
-    def _assembler_for(self, recipe: Recipe, kind: type) -> Assembler:
-        """Return the fast assembler, unless there are transforms or ``collate`` is not that of ``kind``."""
-        return EachSample(recipe) if recipe.steps or self._overrides("collate", kind) else WholeSteps(recipe)
+    def _assembler(self, recipe: Recipe) -> Assembler:
+        runs_user_code = recipe.steps or self._overrides("collate", TokenDataModule)
+        return EachSample(recipe) if runs_user_code else WholeSteps(recipe)

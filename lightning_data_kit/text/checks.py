@@ -1,4 +1,4 @@
-"""Find texts and passages that are in two splits, and draw tokens as words."""
+"""Find texts that are in two splits, and draw tokens as words."""
 
 import functools
 from collections import Counter
@@ -11,20 +11,25 @@ import PIL.Image
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.inspector import Copies, Inspector, Survey
-from lightning_data_kit.inspection import copies
-from lightning_data_kit.inspection.findings import Chart, Place, counted
-from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
+from lightning_data_kit.engine.inspection import (
+    MOST_SAMPLES,
+    Chart,
+    Copies,
+    Inspector,
+    Place,
+    Survey,
+    copies,
+    counted,
+    table_picture,
+)
 from lightning_data_kit.order.hashing import Hashes, keyed
-from lightning_data_kit.order.orders import Ids, listed
-from lightning_data_kit.text.batches import LanguageModelBatch, TextBatch
+from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.text.batch import TextBatch
 from lightning_data_kit.text.source import Texts
-from lightning_data_kit.text.tokens import Types, spans, starts_of
+from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, hashes_of, spans, starts_of
 
-_TOKENS_AT_ONCE = 1 << 21
 _MINIMA, _MOST_BITS = 16, 300  # of 1,024 bits, of which unrelated texts differ in half
 _LEAST_TOKENS, _LEAST_SHARED = 10, 0.7
-_PASSAGE, _SMALL_VOCABULARY, _ONE_PASSAGE_IN = 32, 1000, 16
 
 
 class TextInspector(Inspector):
@@ -34,26 +39,22 @@ class TextInspector(Inspector):
 
     def survey(self, split: str) -> Survey:
         self.module._recipe(split)  # which refuses unknown labels and tokens
-        texts, ids = self._texts(split), np.sort(listed(self.module._part(split).ids))
+        texts, ids = self.source(split), self.ids(split)
         survey, classes = Survey(split, ids), self.module._learned["classes"]
-        if classes and (targets := texts.targets(ids, classes)) is not None:
+        if classes and (targets := texts.targets.encoded(ids, classes)) is not None:
             survey.classes.update(dict(enumerate(np.bincount(targets[ids]).tolist())))
-        marks = np.zeros(len(ids), np.uint64)
-        for column in texts.text:
-            plain = pc.utf8_lower(pc.replace_substring_regex(column.take(ids), r"\s+", " "))
-            marks = keyed(0, marks + pd.util.hash_array(plain.to_numpy(), categorize=False))
-        blocks = np.array_split(ids, min(texts.tokens.lengths[ids].sum() // _TOKENS_AT_ONCE + 1, len(ids)))
-        survey.marks = marks, np.concatenate(list(map(_Words(texts).sketches, blocks)))
+        blocks = np.array_split(ids, min(texts.tokens.lengths[ids].sum() // TOKENS_AT_ONCE + 1, len(ids)))
+        survey.marks = _text_hashes(texts, ids), np.concatenate(list(map(_Words(texts).sketches, blocks)))
         return survey
 
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
         return dict(enumerate(self.module._learned["classes"] or ()))
 
     def examine(self, surveys: list[Survey]) -> None:
-        lengths = {survey.split: self._texts(survey.split).tokens.lengths[survey.ids] for survey in surveys}
+        lengths = {survey.split: self.source(survey.split).tokens.lengths[survey.ids] for survey in surveys}
         self.report.histograms.append(Chart.histogram("Texts by their number of tokens", lengths))
         for survey in surveys:
-            sizes = np.sum([pc.binary_length(column).to_numpy() for column in self._texts(survey.split).text], axis=0)
+            sizes = np.sum([pc.binary_length(column).to_numpy() for column in self.source(survey.split).text], axis=0)
             ids = survey.ids[sizes[survey.ids] == 0]
             places = map(functools.partial(self.place, survey.split), ids.tolist())
             summary = f"{counted(len(ids), 'row')} with no text"
@@ -61,7 +62,7 @@ class TextInspector(Inspector):
 
     def copies(self, known: Survey, held_out: Survey) -> Copies:
         """Match texts that are equal and too unusual to be so by chance, or that share most pairs of tokens."""
-        theirs, own = _Words(self._texts(known.split)), _Words(self._texts(held_out.split))
+        theirs, own = _Words(self.source(known.split)), _Words(self.source(held_out.split))
         found = copies.equal(known.marks[0], held_out.marks[0])
         is_exact = found >= 0
         is_exact[is_exact] = copies.beyond_chance(own.log_probabilities(held_out.ids[is_exact]), len(known.ids))
@@ -74,7 +75,7 @@ class TextInspector(Inspector):
         return Copies(held_out.ids[kept], known.ids[np.where(is_exact, found, near)[kept]], is_exact[kept])
 
     def place(self, split: str, index: int) -> Place:
-        texts = self._texts(split)
+        texts = self.source(split)
         return Place(f"{texts.where(index)} ({texts[index]!r:.60})")
 
     def draw(self, batch: Any) -> PIL.Image.Image:
@@ -86,14 +87,18 @@ class TextInspector(Inspector):
             label = classes[target] if classes and isinstance(target, int) else target
             padding = f" + {batch.tokens.shape[1] - length} padding" * (length < batch.tokens.shape[1])
             words = " ".join(self.module.vocab.decode(batch.tokens[number, :length].tolist()))
-            rows.append(
-                [int(index), f"{label:.6g}" if isinstance(label, float) else label, f"{length}{padding}", words]
-            )
+            label = f"{label:.6g}" if isinstance(label, float) else label
+            rows.append([int(index), label, f"{length}{padding}", words])
         return table_picture(["id", "target", "length", "tokens"], rows)
 
-    def _texts(self, split: str) -> Texts:
-        texts: Texts = self.module._part(split).source
-        return texts
+
+def _text_hashes(texts: Texts, ids: Ids) -> Hashes:
+    """Hash texts or pairs, whatever their case and spacing."""
+    hashes = np.zeros(len(ids), np.uint64)
+    for column in texts.text:
+        plain = pc.utf8_lower(pc.replace_substring_regex(column.take(ids), r"\s+", " "))
+        hashes = keyed(0, hashes + pd.util.hash_array(plain.to_numpy(), categorize=False))
+    return hashes
 
 
 class _Words:
@@ -101,7 +106,7 @@ class _Words:
 
     def __init__(self, texts: Texts) -> None:
         self._codes, self.lengths, _, types = texts.tokens
-        self._starts, self._hashes = starts_of(self.lengths), _hashes_of(types, int(self._codes.max()) + 1)
+        self._starts, self._hashes = starts_of(self.lengths), hashes_of(types, int(self._codes.max()) + 1)
 
     def pairs(self, ids: Ids) -> Hashes:
         """Hash each token of these texts with the one before it."""
@@ -121,48 +126,3 @@ class _Words:
         """Return how likely these texts are as draws from all the tokens."""
         shares = np.bincount(self._codes)[self._codes[spans(self._starts[ids], self.lengths[ids])]] / len(self._codes)
         return np.add.reduceat(np.log(shares), starts_of(self.lengths[ids]))
-
-
-class WindowInspector(Inspector):
-    """Checks and draws running text. A copy need not start where a window does."""
-
-    noun, stray_copies = "window", 0.01
-
-    def survey(self, split: str) -> Survey:
-        """Keep the hashes of some passages. The hash picks them, so they are the same ones in every copy."""
-        self.module._recipe(split)
-        corpus, ids = self.module._part(split)
-        ids, hashes = np.sort(listed(ids)), _hashes_of(corpus.types, self.module.vocab_size)
-        length = _PASSAGE * (2 if self.module.vocab_size < _SMALL_VOCABULARY else 1)  # characters say less than words
-        is_own, kept = np.isin(np.arange(len(corpus) + 1), ids), []
-        for start in range(0, corpus.size, _TOKENS_AT_ONCE):
-            passages, reach = hashes[corpus._codes[start : start + _TOKENS_AT_ONCE + length - 1]], 1
-            while reach < length:
-                passages, reach = keyed(reach, passages[:-reach]) + passages[reach:], 2 * reach
-            windows = (start + (picked := np.flatnonzero(passages % _ONE_PASSAGE_IN == 0))) // corpus.length
-            kept.append((passages[picked[is_own[windows]]], windows[is_own[windows]]))
-        return Survey(split, ids, tuple(map(np.concatenate, zip(*kept, strict=True))))
-
-    def copies(self, known: Survey, held_out: Survey) -> Copies:
-        """Match the windows of which most passages are in the other split."""
-        found, windows = copies.equal(known.marks[0], held_out.marks[0]), held_out.marks[1]
-        ids, first, counts = np.unique(windows[found >= 0], return_index=True, return_counts=True)
-        kept = 2 * counts > np.bincount(windows)[ids]
-        return Copies(ids[kept], known.marks[1][found[found >= 0][first[kept]]], np.ones(kept.sum(), bool))
-
-    def place(self, split: str, index: int) -> Place:
-        tokens = self.module._encoded(self.module._part(split))[index]["inputs"][:_PASSAGE]
-        return Place(f"window {index} ({' '.join(self.module.vocab.decode(tokens))!r:.80})")
-
-    def draw(self, batch: Any) -> PIL.Image.Image:
-        if not isinstance(batch, LanguageModelBatch):
-            return super().draw(batch)
-        fields = (field[:MOST_SAMPLES].tolist() for field in (batch.ids, batch.targets[:, -1:], batch.inputs))
-        decode = self.module.vocab.decode
-        rows = [[index, *(" ".join(decode(ids)) for ids in both)] for index, *both in zip(*fields, strict=True)]
-        return table_picture(["window", "last target", "inputs"], rows)
-
-
-def _hashes_of(types: Types | None, count: int) -> Hashes:
-    """Hash each code's token, or the code itself where it is a tokenizer's own id."""
-    return keyed(0, np.arange(count)) if types is None else pd.util.hash_array(np.array(list(map(str, types)), object))

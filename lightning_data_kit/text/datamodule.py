@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
-from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.state import State
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.order.orders import Order, listed, shuffled
@@ -16,16 +15,16 @@ from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.samplers import bucketed
 from lightning_data_kit.storage.tables import Table, first_row, read_table
 from lightning_data_kit.text import files
-from lightning_data_kit.text.assemblers import EncodedTexts, Sample, collated, rows_of
+from lightning_data_kit.text.assembler import EncodedTexts, Sample, collated, samples_of
 from lightning_data_kit.text.base import TokenDataModule
-from lightning_data_kit.text.batches import TextBatch
+from lightning_data_kit.text.batch import TextBatch
 from lightning_data_kit.text.bucketing import Budget, by_length, in_turn
 from lightning_data_kit.text.checks import TextInspector
 from lightning_data_kit.text.regrouping import Size
-from lightning_data_kit.text.source import Texts, label_of, shown_classes
-from lightning_data_kit.text.tokenizing import SEP, Framing, Tokenizer
-from lightning_data_kit.text.tokens import Lexicon, Types
-from lightning_data_kit.text.vocab import Vocab
+from lightning_data_kit.text.source import Texts
+from lightning_data_kit.text.targets import label_of, shown_classes
+from lightning_data_kit.text.tokenizing import SEP, Framing
+from lightning_data_kit.text.tokens import Types, counts_of
 
 
 class TextDataModule(TokenDataModule):
@@ -113,10 +112,6 @@ class TextDataModule(TokenDataModule):
                 names = [name for name in names if name not in self.target]
         return read_table(folder or data, column_names=names, **options)
 
-    def collate(self, samples: list[Sample]) -> Any:
-        """Return the samples as a `TextBatch`."""
-        return collated(samples, self.vocab)
-
     def encode(self, texts: Sequence[str] | Sequence[tuple[str, str]]) -> TextBatch:
         """Return new texts, or pairs, as one batch without targets. This needs no data once a checkpoint is loaded."""
         if isinstance(texts, str) or not len(texts):
@@ -161,8 +156,11 @@ class TextDataModule(TokenDataModule):
         elif not text and len(text := [name for name in table.names if name not in target]) != 1:
             raise DataError(f"Pass text=, the column of text: one of {', '.join(map(repr, text))}.")
         skip = skip if self.skip_labels is None else _names(self.skip_labels)
-        how = self._tokenizer, self._framing, self.cache is not False
-        return Texts(table, text, [] if split == "predict" else target, skip, names, how)
+        target = [] if split == "predict" else target
+        return Texts(table, text, target, skip, names, self._tokenizer, self._framing, self.cache is not False)
+
+    def _collated(self, samples: list[Sample]) -> TextBatch:
+        return collated(samples, self.vocab)
 
     def _marks(self) -> list[str]:
         return [mark for mark in (self.bos_token, self.eos_token, SEP if len(self.text) == 2 else None) if mark]
@@ -171,10 +169,10 @@ class TextDataModule(TokenDataModule):
         codes, lengths, _, types = part.source.tokens
         trained = np.zeros(len(lengths), bool)
         trained[listed(part.ids)] = True
-        return types, np.bincount(codes[np.repeat(trained, lengths)], minlength=len(types))
+        return types, counts_of(codes[np.repeat(trained, lengths)], len(types))
 
     def _learn_more(self, part: Any) -> State:
-        return {"classes": self._given_classes or part.source.find_classes(listed(part.ids), self.task)}
+        return {"classes": self._given_classes or part.source.targets.classes(listed(part.ids), self.task)}
 
     def _describe(self, part: Any, learned: State) -> str:
         texts, classes = part.source, learned["classes"]
@@ -184,7 +182,7 @@ class TextDataModule(TokenDataModule):
         ]
         if texts.skipped:
             facts.append(f"{texts.skipped:,} left out by skip_labels")
-        if texts.target:
+        if texts.targets.names:
             facts.append(f"{len(classes):,} classes ({', '.join(classes):.80})" if classes else "numbers as targets")
         return "; ".join(facts)
 
@@ -196,14 +194,11 @@ class TextDataModule(TokenDataModule):
             )
 
     def _tokenize(self) -> Any:
-        return functools.partial(_samples, self._tokenizer, self._framing, self._checked_vocab(), len(self.text) or 1)
+        return functools.partial(samples_of, self._tokenizer, self._framing, self._checked_vocab(), len(self.text) or 1)
 
     def _encoded(self, part: Any) -> EncodedTexts:
-        targets = part.source.targets(listed(part.ids), self._learned["classes"])
+        targets = part.source.targets.encoded(listed(part.ids), self._learned["classes"])
         return EncodedTexts(part.source, self._checked_vocab(), targets, self._tokenize())
-
-    def _assembler(self, recipe: Recipe) -> Assembler:
-        return self._assembler_for(recipe, TextDataModule)
 
     @property
     def _sorts(self) -> bool:
@@ -243,16 +238,3 @@ def _in_memory(data: Any) -> Any:
 
 def _names(given: Any) -> list[Any]:
     return [] if given is None else [given] if isinstance(given, str | int) else list(given)
-
-
-def _samples(tokenizer: Tokenizer, framing: Framing, vocab: Vocab, width: int, texts: Sequence[Any]) -> list[Sample]:
-    """Tokenise texts that are in no source."""
-    rows = [[text] if isinstance(text, str) else list(text) for text in texts]
-    if any(len(row) != width for row in rows):
-        raise DataError(f"Each text must be {'a pair of strings' if width == 2 else 'one string'}.")
-    lexicon = Lexicon()
-    tokens = tokenizer.texts(
-        [[text.strip() for text in column] for column in zip(*rows, strict=True)], framing, lexicon
-    )
-    values = rows_of(tokens._replace(types=tokenizer.types(lexicon)), vocab)
-    return [{"id": index, **{name: column[index] for name, column in values.items()}} for index in range(len(rows))]

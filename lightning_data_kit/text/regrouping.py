@@ -21,10 +21,7 @@ Stages = tuple[tuple[int, Size], ...]
 
 
 class Regrouping(Schedule):
-    """Adds a stage when it goes on from a position that was reached at another size."""
-
-    def __init__(self, plain: Schedule, size: Size) -> None:
-        vars(self).update(vars(plain), layout=((0, size),))
+    """Adds a stage when it goes on from a position that was reached at another size. Its ``layout`` is `Stages`."""
 
     def plan(self, start: Position) -> Plan:
         return super().plan(self._onward(start))

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.text.tokens import Lexicon, Tokens, Types, spans, starts_of
+from lightning_data_kit.text.tokens import Lexicon, Tokens, Types
 from lightning_data_kit.text.vocab import UNK, Vocab
 
 SEP = "<sep>"
@@ -67,55 +67,53 @@ class Function(Tokenizer):
         self._function, self.name, self.key = function, name or "a function", name
 
     def texts(self, columns: Sequence[Sequence[str]], framing: Framing, lexicon: Lexicon) -> Tokens:
-        parts = [self._split(column, lexicon) for column in columns]
-        paired = len(parts) == 2
-        marks = [framing.bos, SEP if paired else None, framing.eos]
-        kept = [part.lengths for part in parts]
-        if framing.max_length:
-            if (room := framing.max_length - sum(map(bool, marks))) < len(parts):
-                raise DataError(f"max_length={framing.max_length} leaves no room beside the special tokens.")
-            first = np.minimum(kept[0], np.maximum(room - kept[1], (room + 1) // 2) if paired else room)
-            kept = [first, np.minimum(kept[-1], room - first)][: len(parts)]  # the longer text of a pair gives way
-        blank = sum(kept) + any(marks) == 0
-        # Each sequence is these pieces in turn: some codes, where they start, how many to take, and their segment.
-        pieces = [
-            *self._mark(marks[0], 1, 0, lexicon),
-            (parts[0].codes, starts_of(parts[0].lengths), kept[0], 0),
-            *self._mark(marks[1], 1, 0, lexicon),
-            *[(part.codes, starts_of(part.lengths), kept[1], 1) for part in parts[1:]],
-            *self._mark(marks[2], 1, 1, lexicon),
-            *self._mark(UNK, blank, 0, lexicon),
-        ]
-        pools, starts, counts, segments = zip(*pieces, strict=True)
-        table = np.stack(np.broadcast_arrays(*starts, *counts), axis=1)
-        lengths = table[:, len(pieces) :]
-        places = spans((table[:, : len(pieces)] + starts_of(np.array([*map(len, pools)]))).ravel(), lengths.ravel())
-        belongs = np.repeat(np.tile(np.array(segments, np.uint8), len(table)), lengths.ravel()) if paired else None
-        return Tokens(np.concatenate(pools)[places], lengths.sum(axis=1), belongs)
+        bos, eos = ([mark] if mark else [] for mark in (framing.bos, framing.eos))
+        paired = len(columns) == 2
+        room = framing.max_length and framing.max_length - len(bos) - len(eos) - paired
+        if room is not None and room < len(columns):
+            raise DataError(f"max_length={framing.max_length} leaves no room beside the special tokens.")
+        if not paired:
+            return _coded(((bos + self._split(text)[:room] + eos) or [UNK] for text in columns[0]), lexicon)
+        pairs = (_cut(self._split(first), self._split(second), room) for first, second in zip(*columns, strict=True))
+        codes, halves, *_ = _coded((half for one, two in pairs for half in ([*bos, *one, SEP], two + eos)), lexicon)
+        segments = np.repeat(np.tile(np.array([0, 1], np.uint8), len(columns[0])), halves)
+        return Tokens(codes, halves[::2] + halves[1::2], segments)
 
     def lines(self, lines: Sequence[str], eos: str | None, last: bool, lexicon: Lexicon) -> np.ndarray:
         if eos is None:
-            return self._split(lines, lexicon).codes
-        codes, lengths, *_ = self._split([line.removesuffix("\n") for line in lines], lexicon)
+            return _coded(map(self._split, lines), lexicon).codes
+        codes, lengths, *_ = _coded((self._split(line.removesuffix("\n")) for line in lines), lexicon)
         unfinished = not (last or lines[-1].endswith("\n"))
         return np.insert(codes, np.cumsum(lengths)[: len(lines) - unfinished], lexicon[eos])
 
-    @staticmethod
-    def _mark(token: str | None, count: Any, segment: int, lexicon: Lexicon) -> list[tuple[Any, ...]]:
-        return [(np.array([lexicon[token]], np.uint32), 0, count, segment)] if token else []
+    def _split(self, text: str) -> list[Any]:
+        try:
+            if type(tokens := self._function(text)) is list:
+                return tokens
+            if isinstance(tokens, str) or hasattr(tokens, "keys"):
+                raise TypeError(f"it must return a list of tokens, not a {type(tokens).__name__}")
+            return list(tokens.tolist() if hasattr(tokens, "tolist") else tokens)
+        except Exception as error:
+            raise DataError(f"The tokenizer failed on {text[:80]!r}: {error}") from error
 
-    def _split(self, texts: Iterable[str], lexicon: Lexicon) -> Tokens:
-        codes, ends, code = array("I"), [0], lexicon.__getitem__
-        for text in texts:
-            try:
-                tokens = self._function(text)
-                if isinstance(tokens, str) or hasattr(tokens, "keys"):
-                    raise TypeError(f"it must return a list of tokens, not a {type(tokens).__name__}")
-                codes.extend(map(code, tokens.tolist() if hasattr(tokens, "tolist") else tokens))
-            except Exception as error:
-                raise DataError(f"The tokenizer failed on {text[:80]!r}: {error}") from error
-            ends.append(len(codes))
-        return Tokens(np.frombuffer(codes, np.uint32), np.diff(ends))
+
+def _cut(first: list[Any], second: list[Any], room: int | None) -> tuple[list[Any], list[Any]]:
+    """Fit a pair into so many tokens. The longer text gives way."""
+    if room is None:
+        return first, second
+    first = first[: max(room - len(second), (room + 1) // 2)]
+    return first, second[: room - len(first)]
+
+
+def _coded(sequences: Iterable[list[Any]], lexicon: Lexicon) -> Tokens:
+    codes, ends, code = array("I"), [0], lexicon.__getitem__
+    for tokens in sequences:
+        try:
+            codes.extend(map(code, tokens))
+        except TypeError as error:
+            raise DataError(f"The tokenizer must return strings or ids, but gave {tokens!r:.80}.") from error
+        ends.append(len(codes))
+    return Tokens(np.frombuffer(codes, np.uint32), np.diff(ends))
 
 
 def simple_tokenize(text: str) -> list[str]:

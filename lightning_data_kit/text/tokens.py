@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
+import pandas as pd
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from lightning_data_kit.order.hashing import Hashes, keyed
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.cache import Arrays
 from lightning_data_kit.text.vocab import Vocab
 
 Types = list[str | int]
+
+TOKENS_AT_ONCE = 1 << 21
 
 
 class Lexicon(dict[str | int, int]):
@@ -50,6 +54,19 @@ class Tokens(NamedTuple):
     def ids(self, vocab: Vocab) -> NDArray:
         """Return the id of every token."""
         return self.codes if self.types is None else vocab.ids_of(self.types)[self.codes]
+
+
+def counts_of(codes: NDArray, count: int) -> Ids:
+    """Count each of so many codes, a block at a time, since NumPy counts a copy of them as int64."""
+    counts = np.zeros(count, np.int64)
+    for start in range(0, len(codes), TOKENS_AT_ONCE):
+        counts += np.bincount(codes[start : start + TOKENS_AT_ONCE], minlength=count)
+    return counts
+
+
+def hashes_of(types: Types | None, count: int) -> Hashes:
+    """Hash each code's token, or the code itself where it is a tokenizer's own id."""
+    return keyed(0, np.arange(count)) if types is None else pd.util.hash_array(np.array(list(map(str, types)), object))
 
 
 def starts_of(lengths: Ids) -> Ids:

@@ -178,7 +178,7 @@ def test_stratify_and_balanced_go_by_the_target():
         (["a"], {"tokenizer": "simpel"}, "must be one of 'simple'"),
         (["a"], {"tokenizer": str.lower}, "failed on 'x y'.*list of tokens"),
         (["a"], {"tokenizer": str.encode}, "returns ids, so pass vocab="),
-        (["a"], {"tokenizer": str.encode, "vocab": 100}, "gave ids from 0 to 121"),
+        (["a"], {"tokenizer": str.encode, "vocab": 100}, "gave ids from 32 to 121"),
         (["a"], {"vocab": ["x", "y"], "eos_token": "</s>"}, "lacks '</s>'"),
         (["a"], {"vocab": ["x", "y"], "min_freq": 2}, "Only one can decide"),
         (["a"], {"max_length": 1, "eos_token": "</s>"}, "leaves no room"),

@@ -44,6 +44,12 @@ def test_a_language_model_gets_the_end_token_after_each_file(tmp_path):
     assert module.encode("we play").tolist() == [7, 5]
 
 
+def test_the_end_token_pads_where_there_is_no_padding_token():
+    tokens = ["[UNK]", "[CLS]", "[SEP]", "we", *map(str, range(300)), "<|endoftext|>"]
+    module = TextDataModule({"text": ["we we", "we"]}, tokenizer=word_pieces(tokens), val=None, shuffle=False)
+    assert module.batch_at(0, 0).tokens.tolist() == [[1, 3, 3, 2], [1, 3, 2, 304]]
+
+
 def test_other_ids_are_refused():
     state = TextDataModule({"text": ["we"]}, tokenizer=word_pieces(), val=None).state_dict()
     assert state["learned"]["vocab"] is None

@@ -9,7 +9,7 @@ import torch
 
 from lightning_data_kit import CarriedState, DataError, LanguageModelDataModule
 from lightning_data_kit.testing import check_datamodule
-from lightning_data_kit.text import corpus
+from lightning_data_kit.text.language_model import source
 from tests.helpers import flat
 
 
@@ -63,7 +63,7 @@ def test_the_end_is_held_out_and_the_vocabulary_has_none_of_it(counting):
     ],
 )
 def test_a_file_gives_the_same_tokens_however_it_is_saved_or_cut(tmp_path, monkeypatch, tokenizer, expected, at_once):
-    monkeypatch.setattr(corpus, "_CHARACTERS_AT_ONCE", at_once)
+    monkeypatch.setattr(source, "_CHARACTERS_AT_ONCE", at_once)
     text = "Ab cd ef gh ij\n\né"
     for name, content, encoding in [
         ("plain.txt", text.encode() + b"\n", None),
@@ -84,7 +84,7 @@ def test_a_corpus_is_tokenised_once_mapped_and_never_stale(counting, tmp_path, m
     (stored,) = (tmp_path / "c").glob("*.tokens")
     assert stored.stat().st_size == 55_000 * 4
     with monkeypatch.context() as patch:
-        patch.setattr(corpus, "Lexicon", None)
+        patch.setattr(source, "Lexicon", None)
         assert torch.equal(make().batch_at(0, 0).inputs, expected)
     stored.unlink()
     assert torch.equal(make().batch_at(0, 0).inputs, expected)

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 
 from lightning_data_kit.engine.arguments import check_count
-from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.sources import Source
 from lightning_data_kit.engine.splitting import SplitSettings, is_fraction, is_id_list
 from lightning_data_kit.engine.state import State
@@ -16,12 +15,12 @@ from lightning_data_kit.order.orders import Ids, Order, Pick, Span, listed
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.splits import part_ends
 from lightning_data_kit.storage.tables.files import suffixes
-from lightning_data_kit.text.assemblers import Sample, stacked
+from lightning_data_kit.text.assembler import Sample, stacked
 from lightning_data_kit.text.base import TokenDataModule
-from lightning_data_kit.text.batches import LanguageModelBatch
-from lightning_data_kit.text.checks import WindowInspector
-from lightning_data_kit.text.corpus import Corpus, EncodedWindows, lines_of
 from lightning_data_kit.text.files import text_files
+from lightning_data_kit.text.language_model.batch import LanguageModelBatch
+from lightning_data_kit.text.language_model.checks import WindowInspector
+from lightning_data_kit.text.language_model.source import Corpus, EncodedWindows, lines_of
 from lightning_data_kit.text.regrouping import Size
 from lightning_data_kit.text.tokens import Lexicon, Tokens, Types
 
@@ -63,7 +62,8 @@ class LanguageModelDataModule(TokenDataModule):
 
     A batch is a `LanguageModelBatch`. Windows are shuffled. With ``shuffle=False`` they come in continuous order, for
     truncated backpropagation through time: each row goes on where that row of the batch before it ended. A fraction
-    for ``val`` or ``test`` is taken from the end of the text.
+    for ``val`` or ``test`` is taken from the end of the text. Transforms and `collate` get dicts of ``id``,
+    ``inputs`` and ``targets``.
 
     Args:
         data: Text files: a path, glob, folder or URL, or a list of them.
@@ -86,11 +86,6 @@ class LanguageModelDataModule(TokenDataModule):
         if tables := [file for file in files if suffixes(str(file))[0] in (".jsonl", ".ndjson", ".parquet")]:
             raise DataError(f"{tables[0]} holds records, not plain text. Override read to yield the text of each.")
         return files
-
-    def collate(self, samples: list[Sample]) -> Any:
-        """Return the samples, dicts of ``id``, ``inputs`` and ``targets``, as a `LanguageModelBatch`."""
-        values = stacked(samples)
-        return LanguageModelBatch(*map(values.pop, ("id", "inputs", "targets"))).replace(**values)
 
     def encode(self, text: str) -> torch.Tensor:
         """Return the ids of a prompt, as int64 ``[T]``."""
@@ -118,8 +113,9 @@ class LanguageModelDataModule(TokenDataModule):
     def _encoded(self, part: Any) -> EncodedWindows:
         return EncodedWindows(part.source, self._checked_vocab())
 
-    def _assembler(self, recipe: Recipe) -> Assembler:
-        return self._assembler_for(recipe, LanguageModelDataModule)
+    def _collated(self, samples: list[Sample]) -> LanguageModelBatch:
+        values = stacked(samples)
+        return LanguageModelBatch(*map(values.pop, ("id", "inputs", "targets"))).replace(**values)
 
     def _size(self, split: str, world_size: int) -> Size:
         if (size := self._global_size(split, world_size)) < world_size and self._is_continuous(split):

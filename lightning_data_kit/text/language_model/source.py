@@ -1,5 +1,7 @@
 """Running text, tokenised once into a memory-mapped file, and read in windows."""
 
+import contextlib
+import errno
 import functools
 import hashlib
 import json
@@ -18,13 +20,13 @@ from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.cache import Arrays, cache_folder, cached_arrays, held
 from lightning_data_kit.storage.tables.files import TableFile
-from lightning_data_kit.text.batches import LanguageModelBatch, Steps
+from lightning_data_kit.text.batch import Steps
+from lightning_data_kit.text.language_model.batch import LanguageModelBatch
 from lightning_data_kit.text.tokenizing import Tokenizer
-from lightning_data_kit.text.tokens import Lexicon, Types
+from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, Lexicon, Types, counts_of
 from lightning_data_kit.text.vocab import Vocab
 
 _CHARACTERS_AT_ONCE = 1 << 21
-_TOKENS_AT_ONCE = 1 << 22
 
 
 class Corpus:
@@ -41,11 +43,8 @@ class Corpus:
     def __init__(
         self, documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, length: int, cache: Any
     ) -> None:
-        folder = (
-            cache_folder("text") if cache in ("auto", "folder", True) else Path(cache or _scratch().name).expanduser()
-        )
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        build = functools.partial(_written, documents, tokenizer, eos, held(folder))
+        folder = _folder(cache)
+        build = functools.partial(_written, documents, tokenizer, eos, folder)
         if cache is not False and tokenizer.key and (files := _versions(documents)):
             found = cached_arrays("text", f"corpus-1-{derive(files, tokenizer.key, repr(eos)):016x}", build)
             path = folder / f"{found['digest']}.tokens"
@@ -68,25 +67,25 @@ class Corpus:
         return self._windows[index]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_codes", "_windows")}
+        return {name: value for name, value in vars(self).items() if name not in ("codes", "_windows")}
 
     def counts(self, without: Ids) -> Ids:
         """Count each code, but not among the targets of these windows, given in rising order, or what is left after."""
-        counts, step = self._counts.copy(), _TOKENS_AT_ONCE // self.length + 1
-        held_out = (self[without[start : start + step]][:, 1:] for start in range(0, len(without), step))
-        for codes in held_out:
-            counts -= np.bincount(codes.ravel(), minlength=len(counts))
+        counts, step = self._counts.copy(), TOKENS_AT_ONCE // self.length + 1
+        for start in range(0, len(without), step):
+            counts -= counts_of(self[without[start : start + step]][:, 1:].ravel(), len(counts))
         if len(without) and without[-1] == len(self) - 1:
-            counts -= np.bincount(self._codes[len(self) * self.length + 1 :], minlength=len(counts))
+            counts -= counts_of(self.codes[len(self) * self.length + 1 :], len(counts))
         return counts
 
     @functools.cached_property
-    def _codes(self) -> NDArray:
+    def codes(self) -> NDArray:
+        """The whole text."""
         return np.asarray(np.memmap(self._path, self._dtype, "r"))
 
     @functools.cached_property
     def _windows(self) -> NDArray:
-        return sliding_window_view(self._codes, self.length + 1)[:: self.length]
+        return sliding_window_view(self.codes, self.length + 1)[:: self.length]
 
 
 class EncodedWindows:
@@ -108,10 +107,28 @@ class EncodedWindows:
         return Steps(LanguageModelBatch, sizes.tolist(), self[ids])
 
 
+def _folder(cache: Any) -> Path:
+    if cache in ("auto", "folder", True):
+        return cache_folder("text")
+    with _writing_to(folder := Path(cache or _scratch().name).expanduser()):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    return held(folder)
+
+
+@contextlib.contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
+            raise
+        raise DataError(f"Could not write the tokens to {folder}: {error}. Pass cache= a folder with room.") from error
+
+
 def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, folder: Path) -> Arrays:
     """Write the codes to a file named by its content, which ranks and runs can share, and which is never stale."""
     lexicon, state, dtype = Lexicon(), hashlib.sha256(), np.dtype(np.uint32)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
+    with _writing_to(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
         with (path := Path(partial, "tokens")).open("wb") as out:
             for lines, last in (block for document in documents for block in _blocks(document)):
                 codes = tokenizer.lines(lines, eos, last, lexicon)
@@ -121,9 +138,7 @@ def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: st
         types = json.dumps(tokenizer.types(lexicon)).encode()
         state.update(types)
         name, size = state.hexdigest()[:32], path.stat().st_size
-        counts = np.zeros(len(tokenizer.vocab or lexicon), np.int64)
-        for start in range(0, size, _TOKENS_AT_ONCE * dtype.itemsize):
-            counts += np.bincount(np.fromfile(path, dtype, _TOKENS_AT_ONCE, offset=start), minlength=len(counts))
+        counts = counts_of(np.memmap(path, dtype, "r") if size else np.zeros(0, dtype), len(tokenizer.vocab or lexicon))
         os.replace(path, folder / f"{name}.tokens")
     facts = {"digest": name, "size": size, "dtype": dtype.str, "counts": counts}
     return {"types": np.frombuffer(types, np.uint8), **{key: np.asarray(value) for key, value in facts.items()}}

@@ -14,14 +14,15 @@ from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
-from lightning_data_kit.text.batches import Steps, TextBatch
+from lightning_data_kit.text.batch import Steps, TextBatch
 from lightning_data_kit.text.source import Texts
-from lightning_data_kit.text.tokens import Rows, Tokens, starts_of
+from lightning_data_kit.text.tokenizing import Framing, Tokenizer
+from lightning_data_kit.text.tokens import Lexicon, Rows, Tokens, starts_of
 from lightning_data_kit.text.vocab import Vocab
 
 Sample = dict[str, Any]
 
-_TOKENS_AT_ONCE = 1 << 18
+_TOKENS_IN_A_JOB = 1 << 18
 _MOST_STEPS = 128
 
 
@@ -36,7 +37,7 @@ class WholeSteps(Assembler):
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
         samples = np.diff(plan.edges(0, _MOST_STEPS)).mean() / plan.world_size
-        self.steps_per_job = int(np.clip(_TOKENS_AT_ONCE / (samples * self.source.mean_length + 1), 1, _MOST_STEPS))
+        self.steps_per_job = int(np.clip(_TOKENS_IN_A_JOB / (samples * self.source.mean_length + 1), 1, _MOST_STEPS))
         return super().jobs(plan, rank, epoch, key)
 
     def load(self, job: Job, arena: Arena) -> Loaded:
@@ -68,7 +69,7 @@ class EncodedTexts:
     ) -> None:
         tokens = texts.tokens
         self._texts, self._targets, self._tokenize, self._lengths = texts, targets, tokenize, tokens.lengths
-        self._rows = rows_of(tokens, vocab)
+        self._rows = _rows_of(tokens, vocab)
         self.names, self.mean_length = texts.names, float(tokens.lengths.mean())
 
     def __len__(self) -> int:
@@ -91,7 +92,17 @@ class EncodedTexts:
         return Steps(TextBatch, sizes.tolist(), rows, widths.tolist(), padded)
 
 
-def rows_of(tokens: Tokens, vocab: Vocab) -> dict[str, Rows]:
+def samples_of(tokenizer: Tokenizer, framing: Framing, vocab: Vocab, width: int, texts: Sequence[Any]) -> list[Sample]:
+    """Tokenise texts that are in no source. Each is ``width`` strings."""
+    rows = [[text] if isinstance(text, str) else list(text) for text in texts]
+    if any(len(row) != width for row in rows):
+        raise DataError(f"Each text must be {'a pair of strings' if width == 2 else 'one string'}.")
+    columns, lexicon = [[text.strip() for text in column] for column in zip(*rows, strict=True)], Lexicon()
+    values = _rows_of(tokenizer.texts(columns, framing, lexicon)._replace(types=tokenizer.types(lexicon)), vocab)
+    return [{"id": index, **{name: column[index] for name, column in values.items()}} for index in range(len(rows))]
+
+
+def _rows_of(tokens: Tokens, vocab: Vocab) -> dict[str, Rows]:
     """Return the ``tokens``, and for pairs the ``segments``, of tokenised texts."""
     rows = {"tokens": Rows(tokens.ids(vocab), tokens.lengths, vocab.pad_id)}
     return rows if tokens.segments is None else {**rows, "segments": Rows(tokens.segments, tokens.lengths, 0)}

@@ -1,0 +1,55 @@
+"""The batch of a language model, and a recurrent state that goes from one to the next."""
+
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from lightning_data_kit.engine.batch import Batch
+
+
+class LanguageModelBatch(Batch):
+    """Windows of running text. It unpacks as ``inputs, targets``.
+
+    Attributes:
+        inputs: Ids, as int64 ``[B, sequence_length]``.
+        targets: The token after each of them.
+        ids: Each window's number. The text goes on in the window with the next number.
+    """
+
+    fields = ("inputs", "targets")
+
+    def __init__(self, ids: torch.Tensor, inputs: torch.Tensor, targets: torch.Tensor) -> None:
+        self.inputs, self.targets, self.ids = inputs, targets, ids
+
+
+class CarriedState:
+    """Carries a recurrent model's state from one `LanguageModelBatch` to the next, for the rows whose text goes on.
+
+    The other rows start from zeros, so nothing need be done at a new epoch, a smaller last batch or a resume.
+
+    Args:
+        dim: The dimension of the state's tensors that has an entry for each row. It is 1 for torch's RNNs.
+    """
+
+    def __init__(self, dim: int = 1) -> None:
+        self._dim = dim
+        self._kept: tuple[torch.Tensor, Any] | None = None
+
+    def keep(self, batch: LanguageModelBatch, state: Any) -> None:
+        """Remember the state after a batch, without its graph: a tensor, or a tuple or list of them."""
+        self._kept = batch.ids, apply_to_collection(state, torch.Tensor, torch.Tensor.detach)
+
+    def before(self, batch: LanguageModelBatch) -> Any:
+        """Return the state to start a batch with, or ``None`` if none has been kept."""
+        if self._kept is None:
+            return None
+        ids, state = apply_to_collection(self._kept, torch.Tensor, torch.Tensor.to, batch.ids.device)
+        rows = torch.arange(len(batch.ids), device=ids.device).clamp(max=len(ids) - 1)
+        goes_on = ids[rows] + 1 == batch.ids
+
+        def carried(part: torch.Tensor) -> torch.Tensor:
+            moved = part.index_select(self._dim, rows).movedim(self._dim, -1)
+            return moved.where(goes_on, 0).movedim(-1, self._dim).contiguous()
+
+        return apply_to_collection(state, torch.Tensor, carried)

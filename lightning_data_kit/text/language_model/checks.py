@@ -1,0 +1,53 @@
+"""Find passages that are in two splits, and draw windows as words."""
+
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from lightning_data_kit.engine.inspection import MOST_SAMPLES, Copies, Inspector, Place, Survey, copies, table_picture
+from lightning_data_kit.order.hashing import keyed
+from lightning_data_kit.text.language_model.batch import LanguageModelBatch
+from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, hashes_of
+
+_PASSAGE, _SMALL_VOCABULARY, _ONE_PASSAGE_IN = 32, 1000, 16
+
+
+class WindowInspector(Inspector):
+    """Checks and draws running text. A copy need not start where a window does."""
+
+    noun, stray_copies = "window", 0.01
+
+    def survey(self, split: str) -> Survey:
+        """Keep the hashes of some passages. The hash picks them, so they are the same ones in every copy."""
+        self.module._recipe(split)
+        corpus, ids = self.source(split), self.ids(split)
+        hashes = hashes_of(corpus.types, self.module.vocab_size)
+        length = _PASSAGE * (2 if self.module.vocab_size < _SMALL_VOCABULARY else 1)  # characters say less than words
+        is_own, kept = np.isin(np.arange(len(corpus) + 1), ids), []
+        for start in range(0, corpus.size, TOKENS_AT_ONCE):
+            passages, reach = hashes[corpus.codes[start : start + TOKENS_AT_ONCE + length - 1]], 1
+            while reach < length:
+                passages, reach = keyed(reach, passages[:-reach]) + passages[reach:], 2 * reach
+            windows = (start + (picked := np.flatnonzero(passages % _ONE_PASSAGE_IN == 0))) // corpus.length
+            kept.append((passages[picked[is_own[windows]]], windows[is_own[windows]]))
+        return Survey(split, ids, tuple(map(np.concatenate, zip(*kept, strict=True))))
+
+    def copies(self, known: Survey, held_out: Survey) -> Copies:
+        """Match the windows of which most passages are in the other split."""
+        found, windows = copies.equal(known.marks[0], held_out.marks[0]), held_out.marks[1]
+        ids, first, counts = np.unique(windows[found >= 0], return_index=True, return_counts=True)
+        kept = 2 * counts > np.bincount(windows)[ids]
+        return Copies(ids[kept], known.marks[1][found[found >= 0][first[kept]]], np.ones(kept.sum(), bool))
+
+    def place(self, split: str, index: int) -> Place:
+        tokens = self.module._encoded(self.module._part(split))[index]["inputs"][:_PASSAGE]
+        return Place(f"window {index} ({' '.join(self.module.vocab.decode(tokens))!r:.80})")
+
+    def draw(self, batch: Any) -> PIL.Image.Image:
+        if not isinstance(batch, LanguageModelBatch):
+            return super().draw(batch)
+        fields = (field[:MOST_SAMPLES].tolist() for field in (batch.ids, batch.targets[:, -1:], batch.inputs))
+        decode = self.module.vocab.decode
+        rows = [[index, *(" ".join(decode(ids)) for ids in both)] for index, *both in zip(*fields, strict=True)]
+        return table_picture(["window", "last target", "inputs"], rows)

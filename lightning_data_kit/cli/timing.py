@@ -9,12 +9,14 @@ from collections.abc import Callable, Generator, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from lightning_data_kit.detection.source import BoxSource
 from lightning_data_kit.engine.assembler import Assembler
 from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.loader import Loader
 from lightning_data_kit.engine.schedule import Position
 from lightning_data_kit.generic.assembler import SampleAssembler
 from lightning_data_kit.vision.assembler import ImageAssembler
+from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.sources import ImageSource
 
 STAGES = ("read", "decode", "augment", "hand-over")
@@ -100,12 +102,12 @@ class _Stopwatch(contextlib.ExitStack):
     def attach(self, loader: Loader) -> None:
         """Time the stages of a loader, until the stopwatch is closed."""
         assembler = loader.assembler
-        if isinstance(source := assembler.source, ImageSource):
-            self._watch("decode", assembler, "fetch")
+        source: Any = assembler.source
+        self._watch("decode" if isinstance(source, ImageSource) else "read", assembler, "fetch")
+        if isinstance(source, ShardSource):
             self._watch("read", source, "member")
-            self._watch("read", getattr(source, "root", None), "read")
-        else:
-            self._watch("read", assembler, "fetch")
+        elif isinstance(source, BoxSource):
+            self._watch("read", source.root, "read")
         self._watch("augment", assembler, "process")
         self._watch("augment", loader, "_transformed")
         self._watch("hand-over", assembler, "gather")
@@ -131,9 +133,8 @@ class _Stopwatch(contextlib.ExitStack):
         return call
 
     def _watch(self, stage: str, owner: Any, name: str) -> None:
-        if hasattr(owner, name):
-            setattr(owner, name, self.timed(stage, getattr(owner, name)))
-            self.callback(delattr, owner, name)
+        setattr(owner, name, self.timed(stage, getattr(owner, name)))
+        self.callback(delattr, owner, name)
 
     def _lap(self) -> None:
         now = time.perf_counter()

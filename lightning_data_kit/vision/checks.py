@@ -9,12 +9,11 @@ import PIL.Image
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.assembler import Assembler, Job
+from lightning_data_kit.engine.assembler import Assembler
 from lightning_data_kit.engine.inspection import MOST_SAMPLES, Copies, Inspector, Look, Place, Survey, copies
-from lightning_data_kit.engine.inspection.inspector import SAMPLES_IN_A_JOB
+from lightning_data_kit.engine.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
 from lightning_data_kit.engine.inspection.plain_samples import class_of, content_hash
 from lightning_data_kit.order.orders import Ids
-from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.vision import drawing, likeness
 from lightning_data_kit.vision.assembler import Fetched, ImageAssembler
 from lightning_data_kit.vision.batch import ImageBatch
@@ -93,13 +92,12 @@ class ImageInspector(Inspector):
     def _each(self, function: Callable[..., Any], title: str, ids: dict[str, Ids]) -> list[Any]:
         """Call a function, in workers, with one picture of each of these splits at a time."""
         rows = np.column_stack(list(ids.values()))
-        plan = Plan(np.arange(len(rows)), SAMPLES_IN_A_JOB)
-        jobs = (Job(share := plan.share(step, step + 1, 0), 0, 0, rows[share.ids]) for step in range(len(plan)))
-        work = functools.partial(self._on_pictures, function, list(ids))
-        return list(self.in_workers(work, jobs, len(rows), title)) if len(rows) else []
+        jobs = (rows[first : first + SAMPLES_IN_A_JOB].tolist() for first in range(0, len(rows), SAMPLES_IN_A_JOB))
 
-    def _on_pictures(self, function: Callable[..., Any], splits: list[str], job: Job) -> list[Any]:
-        return [function(*map(self.picture, splits, row)) for row in job.extra.tolist()]
+        def work(job: list[list[int]]) -> list[Any]:
+            return [function(*map(self.picture, ids, row)) for row in job]
+
+        return list(in_workers(work, jobs, len(rows), title, self.module.num_workers)) if len(rows) else []
 
 
 def captions(names: Sequence[str], fields: Iterable[Any]) -> list[str]:

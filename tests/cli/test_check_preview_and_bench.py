@@ -144,15 +144,16 @@ class Slow:
 
 def benched(section, capsys):
     """Return each stage's samples a second, and all that was printed."""
-    assert main(["bench", config(section | {"num_workers": 0}), "--seconds", "0.1"]) == 0
+    assert main(["bench", config(section | {"num_workers": 0}), "--seconds", "0.05"]) == 0
     said = capsys.readouterr().out
     return {name: int(rate.replace(",", "")) for name, rate in re.findall(r"(?m)^(\S+) +([\d,]+) +\d+%", said)}, said
 
 
-def test_bench_blames_the_slow_stage(capsys):
-    rates, said = benched(BOXES | {"train_transforms": {"class_path": f"{__name__}.Slow"}}, capsys)
+@pytest.mark.parametrize(("argument", "most"), [("train_transforms", 50), ("batch_transforms", 200)])
+def test_bench_blames_the_slow_stage(argument, most, capsys):
+    rates, said = benched(BOXES | {argument: {"class_path": f"{__name__}.Slow"}}, capsys)
     assert list(rates) == ["read", "decode", "augment", "hand-over", "all"]
-    assert rates["augment"] <= 50 and "Use Augment" in said
+    assert rates["augment"] <= most and ("Use Augment" in said) == (argument == "train_transforms")
 
 
 def test_bench_spreads_the_filling_of_a_shuffle_buffer_over_its_samples(capsys):

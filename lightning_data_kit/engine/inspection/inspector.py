@@ -13,32 +13,26 @@ from typing import Any, NamedTuple
 import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
-from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, as_in_a_worker, told
-from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.assembler import Assembler, Job, told
 from lightning_data_kit.engine.inspection import copies
 from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place, Severity
+from lightning_data_kit.engine.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
 from lightning_data_kit.engine.inspection.pictures import batch_picture
 from lightning_data_kit.engine.inspection.plain_samples import class_of, content_hash, inputs_of
 from lightning_data_kit.engine.inspection.refusals import noting
 from lightning_data_kit.engine.inspection.report import Report
 from lightning_data_kit.engine.inspection.wording import counted
 from lightning_data_kit.engine.parts import SPLITS
-from lightning_data_kit.engine.placement import auto_workers
 from lightning_data_kit.engine.randomness import seed_globals
 from lightning_data_kit.engine.sources import describe
-from lightning_data_kit.engine.transport import Arena
-from lightning_data_kit.engine.workers import InProcess, Workers
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.storage.files import PathLike
 
 MOST_PLACES = 12
-SAMPLES_IN_A_JOB = 32
 
-_WORKERS_FROM = 4 * SAMPLES_IN_A_JOB
 _FEW_CLASSES, _REPEATS = 20, 5
 _STAGES = {"train": "fit", "val": "validate"}
 
@@ -115,8 +109,8 @@ class Inspector:
         ids, assembler = self.ids(split), self.assembler(split)
         with contextlib.closing(assembler):
             jobs = assembler.jobs(Plan(ids, SAMPLES_IN_A_JOB), 0, 0, 0)
-            looks = self.in_workers(functools.partial(self._read, assembler), jobs, len(ids), f"Reading {split}")
-            return self.gathered(split, looks)
+            read = functools.partial(self._read, assembler)
+            return self.gathered(split, in_workers(read, jobs, len(ids), f"Reading {split}", self.module.num_workers))
 
     def assembler(self, split: str) -> Assembler:
         """Return what reads a split."""
@@ -166,17 +160,6 @@ class Inspector:
         if len(ids):
             first, distinct = list(itertools.islice(places, MOST_PLACES)), np.unique(ids).tolist()
             self.report.findings.append(Finding(kind, severity, split, summary, advice, len(ids), first, distinct))
-
-    def in_workers(
-        self, work: Callable[[Job], list[Any]], jobs: Iterable[Job], total: int, title: str
-    ) -> Iterator[Any]:
-        """Yield the results of jobs, one for each sample, with a progress bar."""
-        count = self.module.num_workers
-        count = (auto_workers(1) if total >= _WORKERS_FROM else 0) if count == "auto" else count
-        runner = Workers(_Doing(work), count, BufferPool()) if count else InProcess(_Doing(work))
-        with contextlib.closing(runner):
-            results = (result for loaded in runner.run(jobs) for result in loaded.payload)
-            yield from tqdm(results, title, total, leave=False, disable=None)
 
     def gathered(self, split: str, looks: Iterable[tuple[int, Look | str]]) -> Survey:
         """Make a survey of each sample's id with its look, and report those that came with a fault in its place."""
@@ -298,17 +281,6 @@ class Inspector:
                 ids,
                 map(both, ids, originals),
             )
-
-
-class _Doing(Assembler):
-    """Has workers do any work."""
-
-    def __init__(self, work: Callable[[Job], list[Any]]) -> None:
-        self._work = work
-
-    def load(self, job: Job, arena: Arena) -> Loaded:
-        with as_in_a_worker():
-            return Loaded(self._work(job), [], {})
 
 
 def prepared(module: Any) -> Any:

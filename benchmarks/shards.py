@@ -18,9 +18,9 @@ import psutil
 from lightning_data_kit import SegmentationDataModule
 from lightning_data_kit.engine.schedule import Position
 from lightning_data_kit.storage.shards import find_shards
-from lightning_data_kit.storage.shards.file import ShardFile
 from lightning_data_kit.storage.shards.index import write_index
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
+from lightning_data_kit.storage.tars.file import Tar
 
 PIXEL = cv2.imencode(".png", np.ones((8, 8), np.uint8))[1].tobytes()
 
@@ -52,8 +52,8 @@ def requests(folder: Path) -> None:
             ratios, every = [], []
             for rank in range(ranks):
                 loader = module.loader(split, rank=rank, world_size=ranks)
-                with mock.patch.object(ShardFile, "read", lambda _, start, stop: sizes.append(stop - start)):
-                    jobs = loader._assembler.jobs(loader.schedule.plan(Position()), rank, 0, 0)
+                with mock.patch.object(Tar, "read", lambda _, start, stop: sizes.append(stop - start)):
+                    jobs = loader.assembler.jobs(loader.schedule.plan(Position()), rank, 0, 0)
                     share = sum(len(job.share.ids) for job in jobs) * sample_bytes
                 ratios.append(sum(sizes) / share)
                 every += sizes

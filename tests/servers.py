@@ -8,7 +8,8 @@ import threading
 import time
 
 import s3fs
-from moto.server import ThreadedMotoServer
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug.serving import make_server
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
@@ -70,15 +71,24 @@ def http_server(folder, ranges=True):
 
 
 @contextlib.contextmanager
-def s3_server(folder):
-    """Yield the ``storage_options`` of an S3 server that holds a folder's files in ``s3://bucket``."""
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    options = {
-        "key": "dummy",
-        "secret": "dummy-secret",
-        "endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}",
-    }
+def s3_server(folder, faults=()):
+    """Yield the ``storage_options`` of moto's S3, with a folder's files in ``s3://bucket``.
+
+    Each ranged request takes the next of ``faults``, a list that may be filled later: 503, "drop" or None.
+    """
+    moto = DomainDispatcherApplication(create_backend_app)
+
+    def application(request, start_response):
+        fault = faults.pop(0) if faults and "HTTP_RANGE" in request else None
+        if fault == 503:
+            start_response("503 Slow Down", [])
+            return [b"<Error><Code>SlowDown</Code></Error>"]
+        body = b"".join(moto(request, start_response))
+        return [body[: len(body) // 2] if fault == "drop" else body]
+
+    server = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    options = {"key": "dummy", "secret": "dummy-secret", "endpoint_url": f"http://127.0.0.1:{server.port}"}
     fs = s3fs.S3FileSystem(**options)
     try:
         fs.mkdir("bucket")
@@ -88,4 +98,4 @@ def s3_server(folder):
         yield options
     finally:
         fs.rm("bucket", recursive=True)  # moto keeps its buckets for the whole process
-        server.stop()
+        server.shutdown()

@@ -34,7 +34,7 @@ def pair_members(numbers, image="png", mask="mask.png", key="{:04d}"):
     ]
 
 
-def write_tar(path, members, mode="w", **options):
+def write_tar(path, members, mode="w", date=0, **options):
     """Write (name, bytes) members, or (name, text) for a hard link."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tarfile.open(path, mode, **options) as tar:
@@ -42,7 +42,7 @@ def write_tar(path, members, mode="w", **options):
             info = tarfile.TarInfo(name)
             if isinstance(data, str):
                 info.type, info.linkname, data = tarfile.LNKTYPE, data, b""
-            info.size = len(data)
+            info.size, info.mtime = len(data), date
             tar.addfile(info, io.BytesIO(data))
     return path
 
@@ -51,5 +51,5 @@ def pair_shards(folder, counts=(13, 2, 15)):
     """Write uneven shards of pairs, numbered from 0."""
     edges = np.cumsum([0, *counts])
     for number in range(len(counts)):
-        write_tar(folder / f"part-{number}.tar", pair_members(range(*edges[number : number + 2])))
+        write_tar(folder / f"part-{number}.tar", pair_members(range(*edges[number : number + 2])), date=10**9)
     return folder

@@ -3,41 +3,25 @@
 import functools
 import os
 import re
-import tarfile
-import zipfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import fsspec
-from fsspec.implementations.local import LocalFileSystem
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.addresses import Address, Connection, Entry, entry, redact
+from lightning_data_kit.storage.remote import with_retries
+from lightning_data_kit.storage.tars.folder import TarFolder
+
+__all__ = ["Entry", "Location", "PathLike", "entry", "is_hidden", "redact"]
 
 PathLike = str | os.PathLike[str]
 
-_USER_AND_PASSWORD = re.compile(r"(?<=://)([^/\s]*|[^/\s:]+:(?!\d+/|[:/])[^\s@]*)@")  # a secret key may hold a slash
-_QUERY = re.compile(r"(https?://[^\s?]*(?=\?)|://[^\s?]*(?=\?[^\s'\"]*=))\?[^\s'\"]+")
 _ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))(\?.*)?$", re.IGNORECASE)
-_EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
-_VERSION_KEYS = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "updated", "last_modified")
 
 
-class Entry(NamedTuple):
-    """A file in a listing."""
-
-    name: str  # below the listed folder, with forward slashes
-    size: int
-    version: str  # changes when the file does, where the file system can tell
-
-
-@dataclass
-class Location:
-    """A file or folder. It prints without credentials, and connects anew in each process."""
-
-    url: str
-    options: dict[str, Any] = field(default_factory=dict, repr=False)
-    _connection: tuple[int, fsspec.AbstractFileSystem, str] | None = field(default=None, repr=False, compare=False)
+class Location(Address):
+    """A file or folder, which may lie inside a zip or tar."""
 
     @classmethod
     def of(cls, path: PathLike, storage_options: dict[str, Any] | None = None) -> "Location":
@@ -55,38 +39,6 @@ class Location:
             return location
         return cls(f"{'zip' if archive[1].lower() == 'zip' else 'tar'}://::{location.url}", location.options)
 
-    def __repr__(self) -> str:
-        return redact(self.url)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_connection": None}
-
-    def connect(self) -> tuple[fsspec.AbstractFileSystem, str]:
-        """Return the file system and the path inside it."""
-        if self._connection is None or self._connection[0] != os.getpid():
-            try:
-                self._connection = (os.getpid(), *self._file_system())
-            except (tarfile.TarError, zipfile.BadZipFile) as error:
-                raise DataError(f"The archive of {self} is damaged, or not of that kind: {error}") from None
-            except ImportError as error:
-                extra = _EXTRAS.get(next((p for p in _EXTRAS if f"{p}://" in self.url), ""))
-                advice = f'pip install "lightning_data_kit[{extra}]"' if extra else error
-                raise DataError(f"Reading {self} needs another package: {advice}") from None
-        return self._connection[1:]
-
-    def _file_system(self) -> tuple[fsspec.AbstractFileSystem, str]:
-        inner, _, outer = self.url.partition("::")
-        protocol, _, path = inner.partition("://")
-        outer_protocol = outer.partition("://")[0]
-        outer_options = self.options.get(outer_protocol, self.options)
-        if outer and protocol == "tar":
-            from lightning_data_kit.storage.archives import TarFolder  # which reads through this class
-
-            return TarFolder(Location.of(outer, outer_options)), path.strip("/")
-        options = {outer_protocol: outer_options} if outer and protocol == "zip" else self.options
-        connection: tuple[fsspec.AbstractFileSystem, str] = fsspec.url_to_fs(self.url, **options)
-        return connection
-
     @property
     def parent(self) -> "Location":
         """The folder that holds this file."""
@@ -95,11 +47,6 @@ class Location:
         inner, chained, outer = self.url.partition("::")
         protocol, _, path = inner.partition("://")
         return Location(f"{protocol}://{path.rstrip('/').rpartition('/')[0]}{chained}{outer}", self.options)
-
-    @property
-    def is_local(self) -> bool:
-        """Whether this is on a file system of this machine."""
-        return isinstance(self.connect()[0], LocalFileSystem)
 
     def is_folder(self) -> bool:
         """Tell whether this is a folder."""
@@ -118,20 +65,20 @@ class Location:
         real = functools.cache(os.path.realpath if self.is_local else lambda path: self.at(path).url)
         return [f"{real(folder)}/{base}" for folder, _, base in (self.path(name).rpartition("/") for name in names)]
 
-    def path(self, name: str = "") -> str:
-        """Return the path, inside the file system, of this file or of a file below this folder."""
-        root = self.connect()[1]
-        if not name or not root or os.path.isabs(name):
-            return name or root
-        return f"{root.rstrip('/')}/{name}"
-
     def read(self, name: str = "", most: int | None = None) -> bytes:
-        """Return the bytes, or the first ``most``, of this file or of a file below this folder."""
+        """Return the bytes, or the first ``most``, of this file or of a file below this folder.
+
+        Raises:
+            OSError: If they cannot be read. A server is asked several times first.
+        """
+        fs, path = self.connect()[0], self.path(name)
         if self.is_local:  # a fifth of the time that fsspec takes
-            with open(self.path(name), "rb") as file:
+            with open(path, "rb") as file:
                 return file.read(most)
-        content: bytes = self.connect()[0].cat_file(self.path(name), end=most)
-        return content
+        try:
+            return with_retries(self, lambda: bytes(fs.cat_file(path, end=most)))
+        except DataError as error:
+            raise OSError(f"{name}: {error}" if name else str(error)) from None
 
     def walk(self) -> list[Entry]:
         """List the files below this folder by name, without hidden files and folders."""
@@ -148,6 +95,18 @@ class Location:
             entries += [entry(prefix + name, info) for name, info in files.items() if name and not is_hidden(name)]
         return sorted(entries)
 
+    def _new_connection(self) -> Connection:
+        inner, _, outer = self.url.partition("::")
+        protocol, _, path = inner.partition("://")
+        if not outer or protocol not in ("tar", "zip"):
+            return super()._new_connection()
+        outer_protocol = outer.partition("://")[0]
+        options = self.options.get(outer_protocol, self.options)
+        if protocol == "tar":
+            return TarFolder(Location.of(outer, options)), path.strip("/")
+        connection: Connection = fsspec.url_to_fs(self.url, **{outer_protocol: options})
+        return connection
+
 
 def _walk_local(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Entry]:
     """Yield the files below a folder, through links too, which fsspec does not follow."""
@@ -160,16 +119,6 @@ def _walk_local(folder: str, prefix: str, above: frozenset[str]) -> Iterator[Ent
             yield Entry(prefix + item.name, item.stat().st_size, str(item.stat().st_mtime))
 
 
-def entry(name: str, info: dict[str, Any]) -> Entry:
-    """Make an entry from fsspec's details of a file."""
-    return Entry(name, info.get("size") or 0, next((str(info[key]) for key in _VERSION_KEYS if key in info), ""))
-
-
 def is_hidden(name: str) -> bool:
     """Tell whether a file or folder name is one that systems and tools leave beside the data."""
     return name.startswith(".") or name == "__MACOSX"
-
-
-def redact(text: str) -> str:
-    """Hide the user, password and signed query of every URL in a text."""
-    return _QUERY.sub(r"\1?***", _USER_AND_PASSWORD.sub("***@", text))

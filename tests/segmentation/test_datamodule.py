@@ -43,12 +43,34 @@ def test_contract(tmp_path):
     check_datamodule(functools.partial(make, train_transforms=AUGMENT))
 
 
-def test_one_shard_for_eight_ranks(tmp_path):
+def test_one_shard_for_eight_ranks_and_for_two_workers(tmp_path):
     module = SegmentationDataModule(pair_shards(tmp_path, [43]), batch_size=2, num_workers=0)
     for split in ("train", "val"):
+        with_workers = SegmentationDataModule(tmp_path, batch_size=2, num_workers=2).loader(split)
+        assert seen(with_workers) == seen(copy.copy(module).loader(split))
         ranks = [seen(copy.copy(module).loader(split, rank=rank, world_size=8)) for rank in range(8)]
         assert len({len(steps) for steps in ranks}) == 1
         assert sorted(n for steps in ranks for ids, *_ in steps for n in ids) == module.indices(split).tolist()
+
+
+@pytest.mark.parametrize("world_size", [1, 2])
+def test_shards_of_one_class_each_give_whole_epochs_of_mixed_batches(tmp_path, world_size):
+    shards = padded_shards(tmp_path, 20, 20, 0)
+
+    def epochs():
+        torch.distributed.init_process_group("gloo")
+        module = SegmentationDataModule(shards, val=None, global_batch_size=32, num_workers=1)
+        loader = module.train_dataloader()
+        return [[batch.ids.tolist() for batch in loader] for _ in range(2)]
+
+    first, second = (
+        [np.concatenate(step) for step in zip(*ranks, strict=True)]
+        for ranks in zip(*run_ranks(epochs, world_size), strict=True)
+    )
+    for steps in (first, second):
+        assert sorted(n for step in steps for n in step) == list(range(400))
+        assert min(len({n // 20 for n in step}) for step in steps[:-1]) >= 14  # a full permutation has 16 on average
+    assert max(len(set(one) & set(other)) for one in first for other in second) < 12
 
 
 def test_the_same_batches_from_anywhere_and_by_any_start_method(tmp_path):

@@ -3,14 +3,18 @@ import os
 import resource
 import time
 
+import lightning.pytorch as pl
 import pytest
+import s3fs
+import torch
 
 from lightning_data_kit import DataError, SegmentationDataModule, write_shards
 from lightning_data_kit.storage import remote
 from lightning_data_kit.storage.shards import index, read_ahead
 from lightning_data_kit.testing import run_ranks
-from tests.servers import http_server
-from tests.tars import pair, pair_members, pair_shards, write_tar
+from tests.helpers import quiet_trainer
+from tests.servers import http_server, s3_server
+from tests.tars import encoded, pair, pair_members, pair_shards, write_tar
 
 pytestmark = pytest.mark.timeout(120)
 
@@ -55,6 +59,105 @@ def test_a_shard_is_harmed_in_mid_epoch(tmp_path, monkeypatch, harm, on_error, s
             ids = ids_of([first, *batches])
             assert len(ids) == 48 and set(ids) == set(range(46)) and set(loader.skipped) == {46, 47}
         loader.close()
+
+
+def array_shard(path, numbers, shift=0):
+    """Write members without dates, whose sizes do not follow their content: any two such tars have the same headers."""
+    fields = ("image.npy", "mask.npy")
+    members = [(f"{n}.{f}", encoded(a, "npy")) for n in numbers for f, a in zip(fields, pair(n + shift), strict=True)]
+    return write_tar(path, members)
+
+
+@pytest.mark.parametrize("served", [False, True])
+def test_a_shard_is_replaced_by_one_with_the_same_headers(tmp_path, served):
+    os.utime(array_shard(tmp_path / "s.tar", range(4)), (0, 0))
+    with http_server(tmp_path) as server:
+        loader = made(server.url if served else tmp_path).loader("train")
+        assert sorted(ids_of(loader)) == [0, 1, 2, 3]
+        array_shard(tmp_path / "s.tar", range(4), shift=100)
+        with pytest.raises(DataError, match=r"s\.tar has been replaced"):
+            ids_of(loader)
+
+
+def test_our_own_shards_may_be_touched_but_not_replaced(tmp_path):
+    def written(name, number):
+        return write_shards([dict(zip(("image.npy", "mask.npy"), pair(number), strict=True))], tmp_path / name)[0]
+
+    loader = made(path := written("first", 0)).loader("train")
+    os.utime(path, (0, 0))
+    assert ids_of(loader) == [0]
+    os.replace(written("second", 100), path)
+    with pytest.raises(DataError, match="has changed since it was indexed"):
+        ids_of(loader)
+
+
+class Recorder(pl.LightningModule):
+    """Keeps each epoch's ids, and has the first rank call ``harm`` between the epochs."""
+
+    def __init__(self, harm):
+        super().__init__()
+        self.harm, self.epochs, self.weight = harm, [], torch.nn.Parameter(torch.ones(()))
+
+    def on_train_epoch_start(self):
+        self.epochs.append([])
+
+    def training_step(self, batch):
+        self.epochs[-1] += ids_of([batch])
+        return self.weight**2
+
+    def on_train_epoch_end(self):
+        self.trainer.strategy.barrier()
+        if self.global_rank == self.current_epoch == 0:
+            self.harm()
+        self.trainer.strategy.barrier()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def epochs_from_s3(options, ranks, harm=lambda: None, **arguments):
+    """Return the ids of each of two epochs, over all ranks, which must each have had as many."""
+
+    def fit():
+        model, module = Recorder(harm), made("s3://bucket", storage_options=options, **arguments)
+        quiet_trainer(max_epochs=2, devices=ranks, limit_val_batches=0).fit(model, datamodule=module)
+        return model.epochs
+
+    epochs = list(zip(*run_ranks(fit, ranks), strict=True))
+    assert {len(own) for epoch in epochs for own in epoch} == {48 // ranks}
+    return [sorted(n for own in epoch for n in own) for epoch in epochs]
+
+
+@pytest.fixture
+def bucket(tmp_path):
+    """The options and the upcoming faults of an S3 server with 48 samples, of which 46 and 47 are in ``1.tar``."""
+    array_shard(tmp_path / "data/0.tar", range(46)), array_shard(tmp_path / "data/1.tar", [46, 47])
+    with s3_server(tmp_path / "data", faults := []) as options:
+        yield options, faults
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_s3_that_is_busy_or_hangs_up_costs_no_sample(bucket, ranks):
+    options, faults = bucket
+    faults += [503, None, "drop", None, None, "drop", None, None, None, 503, "drop"]
+    assert epochs_from_s3(options, ranks) == [list(range(48))] * 2
+    assert not faults
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(("kept", "message"), [(3000, "gone from 10,240 to 3,000 bytes"), (None, "been replaced")])
+def test_an_s3_object_is_cut_or_replaced_in_mid_run(tmp_path, bucket, ranks, kept, message):
+    options, other = bucket[0], array_shard(tmp_path / "other.tar", [46, 47], shift=100).read_bytes()[:kept]
+
+    def harm():
+        s3fs.S3FileSystem(**options).pipe("bucket/1.tar", other)
+
+    if ranks == 1:
+        with pytest.raises(AssertionError, match=rf"DataError: .*'4[67]'.*s3://bucket/1\.tar has {message}"):
+            epochs_from_s3(options, ranks, harm)
+    else:
+        first, second = epochs_from_s3(options, ranks, harm, on_error="skip")
+        assert first == list(range(48)) and set(second) == set(range(46))
 
 
 def test_two_ranks_stay_level_past_a_vanished_shard(tmp_path):

@@ -1,8 +1,6 @@
-import functools
-import http.server
+import os
 import pickle
 import shutil
-import threading
 
 import psutil
 import pytest
@@ -11,6 +9,8 @@ from lightning_data_kit import DataError
 from lightning_data_kit.storage.cache import cache_folder, cached_arrays
 from lightning_data_kit.storage.files import Location, redact
 from lightning_data_kit.testing import run_ranks
+from tests.servers import http_server
+from tests.tars import write_tar
 
 FILES = {"a.txt": b"first", "deep/b.txt": b"second" * 999}
 
@@ -48,21 +48,31 @@ def test_links_in_a_tar_are_followed_and_it_is_not_held_open(folder):
     assert archive not in [file.path for file in psutil.Process().open_files()]
 
 
-def test_a_tar_at_a_url(folder):
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_tar_at_a_url(folder, ranges):
     shutil.make_archive(folder, "tar", folder)
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=folder.parent)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        try:
-            assert Location.of_folder(f"http://127.0.0.1:{server.server_port}/data.tar").read("a.txt") == b"first"
-        finally:
-            server.shutdown()
+    with http_server(folder.parent, ranges) as server:
+        assert Location.of_folder(f"{server.url}/data.tar").read("a.txt") == b"first"
+
+
+def test_a_file_on_a_server_is_asked_for_again(folder):
+    with http_server(folder) as server:
+        server.faults.extend([503, "drop"])
+        assert Location.of(server.url).read("a.txt") == b"first"
+        with pytest.raises(OSError, match=r"gone\.txt.*does not exist"):
+            Location.of(server.url).read("gone.txt")
+
+
+def test_a_tar_that_is_cut_between_files_is_no_smaller_folder(tmp_path):
+    os.truncate(write_tar(tmp_path / "cut.tar", FILES.items()), 1024)
+    with pytest.raises(DataError, match=r"cut\.tar is truncated"):
+        Location.of_folder(tmp_path / "cut.tar").walk()
 
 
 @pytest.mark.parametrize("name", ["broken.zip", "broken.tar"])
 def test_a_damaged_archive_is_named(tmp_path, name):
     (tmp_path / name).write_bytes(b"not an archive" * 99)
-    with pytest.raises(DataError, match=f"{name} is damaged"):
+    with pytest.raises(DataError, match=f"{name} is (damaged|not a tar)"):
         Location.of_folder(tmp_path / name).walk()
 
 

@@ -2,16 +2,14 @@
 
 import contextlib
 import os
-import shutil
 import struct
 import time
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
-from lightning_data_kit.storage.shards.file import ShardFile
+from lightning_data_kit.storage.room import Room
+from lightning_data_kit.storage.tars.file import Tar
 
 _SEAL = struct.Struct("<II")
 _SUFFIX = ".shard1"
@@ -33,11 +31,10 @@ class DiskCache:
     """
 
     def __init__(self, folder: Path, limit: int) -> None:
-        self._folder, self._limit = folder, limit
-        self._in_use_since = time.time() - _IN_USE_FOR
+        self._room = Room(folder, f"*{_SUFFIX}", time.time() - _IN_USE_FOR, limit)
         self._is_full = False
 
-    def get(self, file: ShardFile, spans: Sequence[tuple[int, int]]) -> list[bytes] | None:
+    def get(self, file: Tar, spans: Sequence[tuple[int, int]]) -> list[bytes] | None:
         """Return the members at these (offset, size) spans, if they are all here."""
         found = []
         with contextlib.suppress(OSError), self._path(file).open("rb") as stored:
@@ -50,7 +47,7 @@ class DiskCache:
             os.utime(stored.name)
         return found if len(found) == len(spans) else None
 
-    def put(self, file: ShardFile, offsets: Sequence[int], members: Sequence[bytes]) -> None:
+    def put(self, file: Tar, offsets: Sequence[int], members: Sequence[bytes]) -> None:
         """Keep members, if there is room for their shard."""
         path = self._path(file)
         with contextlib.suppress(OSError):
@@ -61,28 +58,19 @@ class DiskCache:
                     stored.seek(offset - _SEAL.size)
                     stored.writelines([_seal(data), data])
 
-    def _path(self, file: ShardFile) -> Path:
-        return self._folder / f"{file.key}{_SUFFIX}"
+    def _path(self, file: Tar) -> Path:
+        return self._room.folder / f"{file.key}{_SUFFIX}"
 
     def _admit(self, path: Path, size: int) -> None:
-        self._folder.mkdir(0o700, parents=True, exist_ok=True)
-        with FileLock(self._folder / "admission.lock"):
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with self._room.lock():
             if path.exists():
                 return
-            kept = sorted((s.st_mtime, s.st_size, p) for p in self._folder.glob(f"*{_SUFFIX}") for s in [p.stat()])
-            used = sum(taken for _, taken, _ in kept)
-            written = sum(getattr(stored.stat(), "st_blocks", 0) for _, _, stored in kept) * 512
-            excess = used + size - min(self._limit, (shutil.disk_usage(self._folder).free + written) // 2)
-            idle = [(taken, stored) for when, taken, stored in kept if when < self._in_use_since]
-            if excess > sum(taken for taken, _ in idle):
+            if self._room.claim(size):
+                with path.open("xb") as new:
+                    new.truncate(size)
+            else:
                 self._is_full = True
-                return
-            for taken, stored in idle:
-                if excess > 0:
-                    stored.unlink()
-                    excess -= taken
-            with path.open("xb") as new:
-                new.truncate(size)
 
 
 def _seal(data: bytes) -> bytes:

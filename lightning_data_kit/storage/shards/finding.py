@@ -12,7 +12,8 @@ from braceexpand import braceexpand
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike, entry, is_hidden
 from lightning_data_kit.storage.remote import CONCURRENCY, ask, concurrently, with_retries
-from lightning_data_kit.storage.shards.file import INDEX_SUFFIX, ShardFile
+from lightning_data_kit.storage.shards.index import INDEX_SUFFIX
+from lightning_data_kit.storage.tars.file import Tar
 
 ShardsArgument = PathLike | Sequence[PathLike]
 
@@ -23,7 +24,7 @@ class NoShardsError(DataError):
     """A folder or pattern holds no tars."""
 
 
-def find_shards(shards: ShardsArgument, storage_options: dict[str, Any] | None = None) -> list[ShardFile]:
+def find_shards(shards: ShardsArgument, storage_options: dict[str, Any] | None = None) -> list[Tar]:
     """Return the shards in the order given. Those of one folder or glob come by name, with numbers in order."""
     given: Sequence[Any] = shards if isinstance(shards, list | tuple) else [shards]
     if not given or not all(isinstance(item, str | os.PathLike) for item in given):
@@ -53,7 +54,7 @@ def _with_connections(url: str, options: dict[str, Any]) -> dict[str, Any]:
     return {**options, "config_kwargs": {"max_pool_connections": CONCURRENCY, **options.get("config_kwargs", {})}}
 
 
-def _found(location: Location) -> list[ShardFile]:
+def _found(location: Location) -> list[Tar]:
     fs, path = location.connect()
     fs.invalidate_cache()
     is_http = location.url.startswith(("http://", "https://"))
@@ -75,7 +76,7 @@ def _found(location: Location) -> list[ShardFile]:
     return list(concurrently(lambda info: _listed(location, info), listed, is_http))
 
 
-def _listed(where: Location, info: dict[str, Any]) -> ShardFile:
+def _listed(where: Location, info: dict[str, Any]) -> Tar:
     """Make a shard of an entry in a listing, which may be a link or have no size."""
     location = where.at(info["name"])
     if info.get("size") is None or info.get("islink"):
@@ -83,7 +84,7 @@ def _listed(where: Location, info: dict[str, Any]) -> ShardFile:
     return _file(location, info)
 
 
-def _file(location: Location, info: dict[str, Any]) -> ShardFile:
+def _file(location: Location, info: dict[str, Any]) -> Tar:
     if info.get("size") is None:
         raise DataError(f"The server does not tell the size of {location}. Download the shard, or stream it.")
-    return ShardFile(location.at(location.path()) if location.is_local else location, *entry("", info)[1:])
+    return Tar(location.at(location.path()) if location.is_local else location, *entry("", info)[1:])

@@ -14,59 +14,40 @@ import gzip
 import os
 import posixpath
 import shutil
-import tarfile
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.cache import atomic, cache_folder
-from lightning_data_kit.storage.files import is_hidden
+from lightning_data_kit.storage.files import Location, is_hidden
 from lightning_data_kit.storage.remote import RefusedError, ask, with_retries
-from lightning_data_kit.storage.shards.file import ShardFile
+from lightning_data_kit.storage.tars.copies import local_copy, uncompressed
+from lightning_data_kit.storage.tars.file import Tar
+from lightning_data_kit.storage.tars.listing import HEADER, MOST_HEADER_BYTES, list_members
 
-HEADER = tarfile.BLOCKSIZE
 FORMAT = "lightning_data_kit tar index 1"
-MOST_MEMBERS = 10_000_000
-MOST_HEADER_BYTES = 1 << 20
-"""The most that a member's long name and attributes may take."""
+INDEX_SUFFIX = ".ldk"
 
 _TEXT = pa.dictionary(pa.int32(), pa.string())
 _SCHEMA = pa.schema({"key": _TEXT, "field": _TEXT, "offset": pa.int64(), "size": pa.int64(), "check": pa.uint32()})
-_MOST_PADDING = 4 << 20
-_LINK_ROUNDS = 4  # each doubles the length of the chains that are followed
 _GZIP = 16 + zlib.MAX_WBITS
-_EXTENDED = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE, b"X")
 
 
-class _Header(tarfile.TarInfo):
-    """Refuses sizes that would have ``tarfile`` go round in circles, or read a whole shard as one name."""
-
-    def _proc_member(self, tar: tarfile.TarFile) -> Any:  # the method that tarfile offers to subclasses
-        if self.size < 0 or (self.type in _EXTENDED and self.size > MOST_HEADER_BYTES):
-            raise tarfile.ReadError
-        member = super()._proc_member(tar)  # type: ignore[misc]
-        if member.size < 0:
-            raise tarfile.ReadError
-        return member
-
-
-def index_of(file: ShardFile, serves_ranges: bool = True) -> tuple[pa.RecordBatch, bool]:
-    """Return a shard's index, and whether the shard must be read from its `ShardFile.local_copy`.
+def index_of(file: Tar, serves_ranges: bool = True) -> tuple[pa.RecordBatch, bool]:
+    """Return a shard's index, and whether the shard must be read from its `local_copy`.
 
     The index is the one in the cache or beside the shard, if it fits, and else a new one.
     """
-    cached, beside, stored = _cached(file), file.index_location, b""
+    cached, beside, stored = _cached(file), _beside(file), b""
     with contextlib.suppress(RefusedError):
         stored = cached.read_bytes() if cached.exists() else with_retries(beside, lambda: ask(beside, "cat_file"))
     if serves_ranges and (index := _parsed(stored, file)):
         return index, False
-    copied = not serves_ranges or file.is_compressed()
-    plain = file.local_copy(serves_ranges) if copied else file
+    plain = uncompressed(file) if serves_ranges else local_copy(file, serves_ranges)
+    copied = plain is not file
     if copied and (index := _parsed(stored, plain)):
         return index, True
     index = scan(plain, str(file))
@@ -75,16 +56,15 @@ def index_of(file: ShardFile, serves_ranges: bool = True) -> tuple[pa.RecordBatc
     return index, copied
 
 
-def distrust_index(file: ShardFile) -> None:
+def distrust_index(file: Tar) -> None:
     """Make the next `index_of` index this shard anew."""
     with contextlib.suppress(OSError):
         _cached(file).write_bytes(b"")
 
 
-def write_index(file: ShardFile) -> int:
+def write_index(file: Tar) -> int:
     """Index a shard anew and put the index beside it. Return the number of members."""
-    plain = file.local_copy() if file.is_compressed() else file
-    index, beside = scan(plain, str(file)), file.index_location
+    index, beside = scan(uncompressed(file), str(file)), _beside(file)
     try:
         if beside.is_local:
             with atomic(Path(beside.url)) as temporary:
@@ -97,70 +77,24 @@ def write_index(file: ShardFile) -> int:
     return len(index)
 
 
-def scan(file: ShardFile, shown: str) -> pa.RecordBatch:
-    """Read the headers of an uncompressed tar, which messages call ``shown``."""
-    rows = []
-    places: dict[str, tuple[int, int, int]] = {}
-    links: dict[str, str] = {}
-    with file.open() as stream:
-        for count, member in enumerate(_members(stream, file.size, shown)):
-            if count == MOST_MEMBERS:
-                raise DataError(f"{shown} has more than the {MOST_MEMBERS:,} members that a shard may have. Split it.")
-            name = posixpath.normpath(member.name).lstrip("/")
-            if member.isreg() and not member.issparse():
-                stream.seek(member.offset_data - HEADER)
-                places[name] = member.offset_data, member.size, zlib.crc32(stream.read(HEADER))
-                rows.append((name, *places[name]))
-            elif member.islnk() or member.issym() or member.issparse():
-                folder = posixpath.dirname(name) if member.issym() else ""
-                links[name] = posixpath.normpath(posixpath.join(folder, member.linkname)).lstrip("/" * member.islnk())
-    for _ in range(_LINK_ROUNDS):
-        links = {name: links.get(target, target) for name, target in links.items()}
-    rows += [(name, *places[target]) for name, target in links.items() if target in places and target != name]
-    split = [(*_key_and_field(name), *place) for name, *place in rows if not _is_side_file(name)]
-    fields = {field for _, field, *_ in split}
-    for name, target in links.items():  # what looks like part of a sample must not be left out in silence
-        if (
-            target not in places
-            and not _is_side_file(name)
-            and (not fields or _key_and_field(name)[1] in fields - {""})
-        ):
-            raise DataError(
-                f"In {shown}, {name!r} is a link to a file outside the tar, or a sparse file. Pack the files "
-                "themselves: with tar --dereference, and without --sparse."
-            )
+def scan(file: Tar, shown: str) -> pa.RecordBatch:
+    """Index an uncompressed tar, which messages call ``shown``."""
+    members, lost = list_members(file, shown)
+    rows = [(*_key_and_field(name), *place) for name, *place in members if not _is_side_file(name)]
+    fields = {field for _, field, *_ in rows}
+    for name in lost:  # what looks like part of a sample must not be left out in silence
+        if not _is_side_file(name) and (not fields or _key_and_field(name)[1] in fields - {""}):
+            raise DataError(f"In {shown}, {name!r} is a link to a file outside the tar. Pack with tar --dereference.")
     metadata = {"format": FORMAT, "size": str(file.size), "version": file.version}
-    return pa.record_batch(list(zip(*split, strict=True)) or [()] * 5, schema=_SCHEMA.with_metadata(metadata))
+    return pa.record_batch(list(zip(*rows, strict=True)) or [()] * 5, schema=_SCHEMA.with_metadata(metadata))
 
 
-def _members(stream: IO[bytes], size: int, shown: str) -> Iterator[tarfile.TarInfo]:
-    """Yield the members, also of tars that were joined end to end. Unlike ``tarfile``, take no damage for the end."""
-    start, last = 0, None
-    while start < size or not size:
-        stream.seek(start)
-        try:
-            with tarfile.TarFile(fileobj=stream, tarinfo=_Header, encoding="utf-8", errors="backslashreplace") as tar:
-                for last in iter(tar.next, None):
-                    tar.members.clear()  # type: ignore[attr-defined]  # or they would all stay in memory
-                    yield last
-        except DataError:
-            raise
-        except (tarfile.TarError, ValueError, IndexError, OverflowError, RecursionError):
-            break
-        stream.seek(tar.offset)
-        rest = stream.read(_MOST_PADDING)
-        padding = (len(rest) - len(rest.lstrip(b"\0"))) // HEADER * HEADER
-        if not 0 < padding < _MOST_PADDING:
-            break
-        if not rest.strip(b"\0"):
-            return
-        start = tar.offset + padding
-    if last is None:
-        raise DataError(f"{shown} is not a tar file, or is truncated before its first member.")
-    raise DataError(f"{shown} is truncated or damaged, in or just after {last.name!r}. Copy or write it again.")
+def _beside(file: Tar) -> Location:
+    before, name, after = file.location.url.rpartition(file.name)
+    return Location(before + name + INDEX_SUFFIX + after, file.location.options)
 
 
-def _cached(file: ShardFile) -> Path:
+def _cached(file: Tar) -> Path:
     return cache_folder("tar-indexes") / f"{file.key}.arrow"
 
 
@@ -180,7 +114,7 @@ def _serialized(index: pa.RecordBatch) -> bytes:
     return gzip.compress(out.getvalue(), 6, mtime=0)
 
 
-def _parsed(data: bytes, file: ShardFile) -> pa.RecordBatch | None:
+def _parsed(data: bytes, file: Tar) -> pa.RecordBatch | None:
     """Return a stored index, unless it is damaged, of another format, or of other content than the tar's."""
     try:
         stream = zlib.decompressobj(_GZIP)

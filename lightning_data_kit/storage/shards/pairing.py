@@ -84,21 +84,27 @@ def pair(index: pa.RecordBatch, members: Members, shard: str) -> Paired:
         number, role = numbers[twice[0]], role_codes[used[twice[0]]]
         both = " and ".join(repr(fields[field_codes[row]]) for row in (used[twice[0]], rows[number, role]))
         raise fault(f"{names[number].as_py()!r} has two members that could be its {roles[role]}: {both}", role)
-    whole = rows[:, 0] >= 0
-    if len(index) and not whole.any():
-        raise fault(f"there is no {roles[0]}", 0)
+    if len(index) and (missing := _missing(rows >= 0, names, members)):
+        raise fault(*missing)
+    kept = np.flatnonzero(rows[:, 0] >= 0)
+    kept = kept[np.argsort(index["offset"].to_numpy()[rows[kept, 0]], kind="stable")]
+    return Paired(names.take(kept), rows[kept])
+
+
+def _missing(present: NDArray[np.bool_], names: pa.Array, members: Members) -> tuple[str, int] | None:
+    """Say what a sample lacks, and in which role, given whether each sample has a member in each role."""
+    roles, has_first = members.roles, present[:, 0]
+    if not has_first.any():
+        return f"there is no {roles[0]}", 0
     for role, name in enumerate(roles):
         if name in members.optional:
             continue
-        if len(lacking := np.flatnonzero(whole & (rows[:, role] < 0))):
-            raise fault(
-                f"{names[lacking[0]].as_py()!r} has no {name} ({len(lacking):,} of {whole.sum():,} lack one)", role
-            )
-        if not name.endswith(_NOTES) and len(alone := np.flatnonzero(~whole & (rows[:, role] >= 0))):
-            raise fault(f"{names[alone[0]].as_py()!r} has a {name} but no {roles[0]}", 0)
-    kept = np.flatnonzero(whole)
-    kept = kept[np.argsort(index["offset"].to_numpy()[rows[kept, 0]], kind="stable")]
-    return Paired(names.take(kept), rows[kept])
+        if len(lacking := np.flatnonzero(has_first & ~present[:, role])):
+            share = f"{len(lacking):,} of {has_first.sum():,}"
+            return f"{names[lacking[0]].as_py()!r} has no {name} ({share} lack one)", role
+        if not name.endswith(_NOTES) and len(alone := np.flatnonzero(~has_first & present[:, role])):
+            return f"{names[alone[0]].as_py()!r} has a {name} but no {roles[0]}", 0
+    return None
 
 
 def _claims(fields: list[str], members: Members, is_common: NDArray[np.bool_]) -> list[tuple[str | None, str]]:

@@ -3,15 +3,16 @@
 import contextlib
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.storage.remote import CONCURRENCY, RefusedError
-from lightning_data_kit.storage.shards.index import HEADER
-from lightning_data_kit.storage.shards.table import RUN_BYTES, Shards
+from lightning_data_kit.storage.remote import CONCURRENCY, RefusedError, request_pool
+from lightning_data_kit.storage.shards.reading import Shards
+from lightning_data_kit.storage.shards.table import RUN_BYTES
+from lightning_data_kit.storage.tars.listing import HEADER
 
 AHEAD = 128 << 20
 """The bytes that are requested before they are needed."""
@@ -58,7 +59,6 @@ def read_ahead(
         local_bytes: Whether to hand out what is on a local disk too. Otherwise it is only brought into the system's
             page cache, from which a worker takes it for less than sending it there would cost.
     """
-
     waiting: deque[tuple[int, list[tuple[_Request, Future[list[bytes]]]]]] = deque()
     held: dict[int, Fetched] = {}
     roles, ahead = shards.members.roles, 0
@@ -82,8 +82,7 @@ def read_ahead(
         return held.pop(step, {})
 
     local = all(file.location.is_local for file in shards.readable)
-    pool = ThreadPoolExecutor(_LOCAL_THREADS if local else CONCURRENCY, "read-ahead")
-    try:
+    with request_pool(_LOCAL_THREADS if local else CONCURRENCY) as pool:
         for step, requests in enumerate(_planned(shards, stretches)):
             waiting.append((step, [(request, pool.submit(fetch, request)) for request in requests]))
             ahead += sum(request.stop - request.start for request in requests)
@@ -91,8 +90,6 @@ def read_ahead(
                 yield finished()
         while waiting:
             yield finished()
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
 
 
 def _planned(shards: Shards, stretches: Iterable[Stretch]) -> Iterator[list[_Request]]:

@@ -6,6 +6,7 @@ import os
 import re
 import tarfile
 import tempfile
+import zlib
 from collections.abc import Iterable, Mapping, Sized
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -16,11 +17,12 @@ from tqdm.auto import tqdm
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.shards.encoding import members_of
-from lightning_data_kit.storage.shards.file import INDEX_SUFFIX
 from lightning_data_kit.storage.shards.finding import find_shards
-from lightning_data_kit.storage.shards.index import HEADER, write_index
+from lightning_data_kit.storage.shards.index import INDEX_SUFFIX, write_index
+from lightning_data_kit.storage.tars.listing import HEADER
 
 _PART = re.compile(r"[^/\0]+")
+_LATEST_DATE = 1 << 30  # in 2004, so that tar does not warn of dates in the future
 
 
 class _Member(NamedTuple):
@@ -125,7 +127,8 @@ def _write(path: Path, samples: dict[str, list[_Member]], spool: IO[bytes]) -> N
                         spool.seek(origin)
                     data = spool.read(size) if isinstance(origin, int) else Path(origin).read_bytes()
                     header = tarfile.TarInfo(f"{key}.{field}")
-                    header.size = len(data)
+                    # A date that follows from the content shows readers a change, and keeps the output repeatable.
+                    header.size, header.mtime = len(data), zlib.crc32(data) % _LATEST_DATE + 1
                     tar.addfile(header, io.BytesIO(data))
         file.flush()
         os.fsync(file.fileno())

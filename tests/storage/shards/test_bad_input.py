@@ -5,12 +5,14 @@ import random
 import shutil
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from lightning_data_kit import DataError, write_shards
 from lightning_data_kit.storage.cache import cache_folder
-from lightning_data_kit.storage.shards import encoding, file, find_shards, index
+from lightning_data_kit.storage.shards import encoding, find_shards, index
+from lightning_data_kit.storage.tars import copies, listing
 from tests.storage.shards.test_reading import contents, expected, members, opened
 from tests.tars import write_tar
 
@@ -66,10 +68,10 @@ def test_links_are_followed_or_refused_but_never_dropped(tmp_path):
 
 
 def test_limits(tmp_path, monkeypatch):
-    monkeypatch.setattr(index, "MOST_MEMBERS", 3)
+    monkeypatch.setattr(listing, "MOST_MEMBERS", 3)
     with pytest.raises(DataError, match="more than the 3 members"):
         opened(write_tar(tmp_path / "many.tar", members([1, 2])))
-    monkeypatch.setattr(file, "ALWAYS_UNPACKED", 1 << 20)
+    monkeypatch.setattr(copies, "ALWAYS_UNPACKED", 1 << 20)
     before = set(cache_folder("unpacked").glob("*.tar*"))
     with pytest.raises(DataError, match=r"bomb\.tgz unpacks to more than 1,048,576 bytes"):
         opened(write_tar(tmp_path / "bomb.tgz", members([1], pad=1 << 20), "w:gz"))
@@ -84,6 +86,27 @@ def test_only_the_latest_copy_of_a_compressed_shard_is_kept(tmp_path):
     old = opened(write_tar(tmp_path / "s.tgz", members([1]), "w:gz")).readable[0].location.url
     assert contents(opened(write_tar(tmp_path / "s.tgz", members([2, 3]), "w:gz"))) == expected([2, 3])
     assert not os.path.exists(old)
+
+
+def test_copies_take_half_of_the_disk_and_give_way_when_idle(tmp_path, monkeypatch):
+    def copies_kept():
+        return list(tmp_path.glob("cache/unpacked/*.tar*"))
+
+    def usage(folder):
+        return SimpleNamespace(free=500_000 - sum(path.stat().st_blocks * 512 for path in copies_kept()))
+
+    monkeypatch.setenv("LDK_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    paths = [write_tar(tmp_path / f"{number}.tgz", members([number], pad=50_000), "w:gz") for number in range(3)]
+    idle, busy = opened(paths[0]), opened(paths[1])
+    with pytest.raises(DataError, match=r"2\.tgz to the cache.*half of the disk"):
+        opened(paths[2])
+    assert len(copies_kept()) == 2 and contents(idle) == expected([0])
+    for path in copies_kept():
+        os.utime(path, (0, 0))
+    assert contents(busy) == expected([1])
+    assert contents(opened(paths[2])) == expected([2])
+    assert len(copies_kept()) == 2 and contents(busy) == expected([1])
 
 
 def test_a_shard_beside_its_compressed_copy(tmp_path):

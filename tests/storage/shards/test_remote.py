@@ -83,6 +83,17 @@ def test_retries_are_bounded_and_keep_secrets(server, status, attempts):
     assert "secret" not in str(caught.value)
 
 
+def test_abandoned_requests_do_not_keep_the_process_alive(server, monkeypatch):
+    monkeypatch.setattr(remote, "FIRST_PAUSE", 60)
+    shards = opened(server.url)
+    server.faults.append(503)
+    with remote.request_pool() as pool:
+        reading = pool.submit(shards.read, 0, "a")
+        while server.faults:
+            time.sleep(0.01)
+    assert "in 1 attempts" in str(reading.exception(timeout=20))
+
+
 def test_a_server_that_ignores_ranges_sends_each_shard_about_once(folder):
     with http_server(folder, ranges=False) as server:
         assert contents(opened(server.url)) == expected(range(12))

@@ -1,0 +1,105 @@
+"""Uncompressed copies, in the cache folder, of the tars that cannot be read by range."""
+
+import errno
+import os
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+import fsspec.compression
+from filelock import FileLock
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.addresses import Address
+from lightning_data_kit.storage.cache import atomic, cache_folder
+from lightning_data_kit.storage.remote import with_retries
+from lightning_data_kit.storage.room import Room
+from lightning_data_kit.storage.tars.file import STREAMED_AT_ONCE, Tar
+
+MOST_GROWTH = 100
+ALWAYS_UNPACKED = 1 << 30
+"""A compressed tar may unpack to `MOST_GROWTH` times its size, or to this many bytes if that is more."""
+
+_IN_USE_FOR = 24 * 3600  # seconds after a read
+_COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+
+
+class _Copy(Tar):
+    """Its content never changes, and its date says when it was last read."""
+
+    def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        os.utime(self.location.url)
+        return super().read_ranges(ranges)
+
+    def check_version(self) -> None:
+        pass
+
+
+def uncompressed(tar: Tar) -> Tar:
+    """Return a tar, or its `local_copy` if its first bytes show that it is compressed."""
+    return local_copy(tar) if tar.size and _compression_of(tar.read(0, 512)) else tar
+
+
+def local_copy(tar: Tar, serves_ranges: bool = True) -> Tar:
+    """Return an uncompressed copy, which is kept until the tar changes or, once idle, its room is needed."""
+    folder, origin = cache_folder("unpacked"), Tar(tar.location, 0, "").key[:16]
+    path = folder / f"{origin}{tar.key[:16]}.tar"
+    with FileLock(folder / f"{origin}.lock"):
+        if not path.exists():
+            for outdated in folder.glob(f"*{origin}?*.tar*"):  # also what a killed process has left
+                outdated.unlink(missing_ok=True)
+            packed = tar.open() if serves_ranges or tar.location.is_local else _downloaded(tar, folder)
+            with packed, atomic(path) as temporary:
+                _unpack(tar, packed, temporary)
+        path.touch()
+    return _Copy(Address(str(path)), path.stat().st_size, tar.key)
+
+
+def _downloaded(tar: Tar, folder: Path) -> IO[bytes]:
+    """Fetch the whole file in one request."""
+    out = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+
+    def download() -> None:
+        out.seek(0)
+        tar.location.connect()[0].get_file(tar.location.path(), out)
+        if out.tell() < tar.size:
+            raise OSError(f"got {out.tell():,} of {tar.size:,} bytes")
+
+    with_retries(tar.location, download)
+    out.seek(0)
+    return out
+
+
+def _unpack(tar: Tar, packed: IO[bytes], path: Path) -> None:
+    compression = _compression_of(packed.read(512))
+    packed.seek(0)
+    if compression not in fsspec.compression.compr:
+        raise DataError(f"{tar} is compressed with {compression}. Install fsspec's package for that.")
+    most, room = max(ALWAYS_UNPACKED, MOST_GROWTH * tar.size), Room(path.parent, "*.tar*", time.time() - _IN_USE_FOR)
+    try:
+        unpacked = fsspec.compression.compr[compression](packed, mode="rb")
+        with path.open("wb") as out:
+            while data := unpacked.read(STREAMED_AT_ONCE):
+                if out.tell() + len(data) > most:
+                    raise DataError(f"{tar} unpacks to more than {most:,} bytes, its size's limit. Unpack it yourself.")
+                with room.lock():
+                    if not room.claim(len(data)):
+                        raise OSError(errno.ENOSPC, "Copies of tars may take only half of the disk's free space")
+                out.write(data)
+    except DataError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own, and none of them has a number
+        if getattr(error, "errno", None):
+            raise DataError(
+                f"Could not copy {tar} to the cache: {error}. Move the cache with LDK_CACHE_DIR, empty it with "
+                "`ldk cache clear`, or give unpacked tars on a disk."
+            ) from None
+        raise DataError(f"{tar} is truncated or damaged: {error}") from None
+
+
+def _compression_of(head: bytes) -> str | None:
+    """Return fsspec's name for the compression of a file that starts with these bytes."""
+    is_tar = head[257:262] == b"ustar"
+    return next((name for magic, name in _COMPRESSIONS.items() if head.startswith(magic) and not is_tar), None)

@@ -17,9 +17,9 @@ class MaskInspector(ImageInspector):
     def classes_in(self, sample: Any) -> Mapping[Any, int]:
         if sample.get("mask") is None:
             return {}
-        mask = self.module._known_rules().checked(sample["mask"])
+        mask = self.module.mask_rules.checked(sample["mask"])
         counts = np.bincount(mask[mask != self.module.ignore_index])
         return {number: int(counts[number]) for number in np.flatnonzero(counts).tolist()}
 
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
-        return dict(enumerate(self.module._learned["classes"] or ())) or {number: number for number in sorted(found)}
+        return dict(enumerate(self.module.mask_rules.names or ())) or {number: number for number in sorted(found)}

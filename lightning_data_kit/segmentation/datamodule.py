@@ -6,11 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_data_kit.engine.arguments import check_count, shown
+from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.prediction_writer import Predicted
 from lightning_data_kit.engine.sources import Source
@@ -79,11 +78,7 @@ class SegmentationDataModule(ShardDataModule):
         self.image_suffix, self.mask_suffix = image_suffix, mask_suffix
         if (images is None) != (masks is None) or (shards and images is not None):
             raise DataError("Give either shards, or both images and masks. Images without masks go in predict.")
-        check_count("num_classes", num_classes)
-        self._classes = None if classes is None else [str(name) for name in classes]
-        if self._classes and num_classes not in (None, len(self._classes)):
-            raise DataError(f"num_classes={num_classes} contradicts the {len(self._classes)} names in classes.")
-        self._rules = MaskRules.of(palette, mask_map, ignore_index, num_classes or len(self._classes or ()))
+        self._rules = MaskRules.of(num_classes, classes, palette, mask_map, ignore_index)
 
     @property
     def num_classes(self) -> int:
@@ -91,9 +86,7 @@ class SegmentationDataModule(ShardDataModule):
         if self._learned["num_classes"] is None:
             splits = [split for split in ("train", "val", "test") if self._has_own_masks(split)] or ["train"]
             sources = [self._source(split) for split in splits]
-            met = np.unique(np.concatenate([np.flatnonzero(self._counts(s, np.arange(len(s)))) for s in sources]))
-            self._learned["num_classes"] = count = int(met.max(initial=0)) + 1
-            rank_zero_info(f"num_classes={count}: the masks hold {np.array2string(met, separator=', ', threshold=24)}")
+            self._learned["num_classes"] = scan.number_of_classes(sources, self.mask_rules, self.on_error == "skip")
         return int(self._learned["num_classes"])
 
     @property
@@ -101,13 +94,18 @@ class SegmentationDataModule(ShardDataModule):
         """The class names, or their numbers as text if none were given."""
         return list(self._learned["classes"] or map(str, range(self.num_classes)))
 
+    @property
+    def mask_rules(self) -> MaskRules:
+        """What the masks' values mean, by the arguments and by a scan or checkpoint so far. This starts no scan."""
+        learned = self._learned
+        return dataclasses.replace(self._rules, num_classes=learned["num_classes"], names=learned["classes"])
+
     def class_frequencies(self) -> torch.Tensor:
         """Return each class's share of the training split's labelled pixels, as float32. The scan is cached."""
-        counts = np.zeros(self.num_classes)
+        rules = dataclasses.replace(self._rules, num_classes=self.num_classes)
         source, ids = self._part("train")
-        found = self._counts(self._with_known_classes(source), listed(ids))
-        counts[: len(found)] = found
-        return torch.tensor(counts / max(counts.sum(), 1), dtype=torch.float32)
+        counts = scan.count_classes(self._with_known_classes(source), listed(ids), rules, self.on_error == "skip")
+        return torch.tensor(counts.pixels / max(counts.pixels.sum(), 1), dtype=torch.float32)
 
     def read(self, data: Any) -> Source:
         """Return the images and masks of some shards, or of a dict of the folders ``images`` and ``masks``."""
@@ -116,14 +114,7 @@ class SegmentationDataModule(ShardDataModule):
         if self._reading == "predict":
             return ShardSource(self._unlabelled(data))
         source = MaskSource(self._folders(data) if isinstance(data, Mapping) else self.open_shards(data), self._rules)
-        if self._rules.leaves_white_open and scan.holds_only_black_and_white(source):
-            if self._rules.num_classes != 2:
-                raise DataError(
-                    f"The masks in {source.store.place(0)} hold only 0 and 255. Is 255 the foreground? Then pass "
-                    "num_classes=2, also for a model with one logit. If it marks pixels to ignore, pass "
-                    f"mask_map={{255: {self.ignore_index}}}."
-                )
-            source.follow(is_binary=True)
+        source.change_rules(is_binary=scan.is_binary(source))
         return source
 
     def _argument(self, split: str) -> Any:
@@ -162,20 +153,14 @@ class SegmentationDataModule(ShardDataModule):
     def _has_own_masks(self, split: str) -> bool:
         return bool(self._argument(split)) if split == "train" else self._parts.is_separate(split)
 
-    def _counts(self, source: Source, ids: Any) -> Any:
-        return scan.pixel_counts(source, ids, self._known_rules(), self.on_error == "skip")
-
-    def _known_rules(self) -> MaskRules:
-        return dataclasses.replace(self._rules, num_classes=self._learned["num_classes"])
-
     def _with_known_classes(self, source: Source) -> Source:
         """Have a source check its masks against a number of classes that a scan or a checkpoint has brought."""
         if isinstance(source, MaskSource):
-            source.follow(num_classes=self._learned["num_classes"])
+            source.change_rules(num_classes=self._learned["num_classes"])
         return source
 
     def _learn(self) -> State:
-        return {"num_classes": self._rules.num_classes, "classes": self._classes}
+        return {"num_classes": self._rules.num_classes, "classes": self._rules.names}
 
     def _adopt(self, learned: State) -> None:
         given = self._learn()
@@ -189,7 +174,7 @@ class SegmentationDataModule(ShardDataModule):
         return predicted(batch, output, suffix)
 
     def _packer(self) -> Packer:
-        return MaskPacker(Normalization.of(self.normalize), self._canvas(), self._known_rules())
+        return MaskPacker(Normalization.of(self.normalize), self._canvas(), self.mask_rules)
 
     def _assembler(self, recipe: Recipe) -> Assembler:
         self._with_known_classes(recipe.part.source)

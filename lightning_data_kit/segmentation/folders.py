@@ -14,12 +14,14 @@ from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.segmentation.source import MASK_WORDS, PHOTOS
 from lightning_data_kit.storage.files import Entry, Location, PathLike
-from lightning_data_kit.storage.remote import ask, with_retries
 from lightning_data_kit.storage.shards.table import Names
+from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES
 from lightning_data_kit.vision.folders import files_key, is_image_name
 
 ByKey = dict[str, list[Entry]]
+Listed = tuple[Location, list[Entry]]
 
+_MASK_SUFFIXES = (*IMAGE_SUFFIXES, ".npy", ".gif")
 _SEPARATOR = re.compile(r"[-_. ]")
 
 
@@ -49,9 +51,7 @@ class Folders:
     def read(self, index: int, role: str) -> bytes | None:
         """Return the bytes of a sample's file, or ``None`` if it has none."""
         root, name = self.roots[role], self.name(index, role)
-        if name is None or root.is_local:
-            return None if name is None else root.read(name)
-        return bytes(with_retries(root, lambda: ask(root, "cat_file", name=name)))
+        return None if name is None else root.read(name)
 
     def origins(self) -> list[str]:
         """Return one spelling for each image's file."""
@@ -75,17 +75,7 @@ def paired_folders(
     A suffix is the end of a file's name, with or without its extension. Masks that no image has are left out.
     """
     image_root, mask_root = (Location.of_folder(folder, storage_options) for folder in (images, masks))
-    image_files = [e for e in _own_files(image_root, mask_root) if is_image_name(e.name)]
-    mask_files = [
-        e
-        for e in _own_files(mask_root, image_root)
-        if is_image_name(e.name) or e.name.lower().endswith((".npy", ".gif"))
-    ]
-    if image_root.url == mask_root.url:
-        image_files, mask_files = _told_apart(mask_files, image_suffix, mask_suffix, image_root)
-    if not _tops(image_files) & _tops(mask_files):
-        image_root, image_files = _unwrapped(image_root, image_files)
-        mask_root, mask_files = _unwrapped(mask_root, mask_files)
+    (image_root, image_files), (mask_root, mask_files) = _listed(image_root, mask_root, image_suffix, mask_suffix)
     by_key = [_by_key(image_files, image_suffix or ""), _by_key(mask_files, mask_suffix or "")]
     for root, found, kind in zip((image_root, mask_root), by_key, ("images", "masks"), strict=True):
         if not found:
@@ -105,17 +95,32 @@ def paired_folders(
     return Folders({"image": (image_root, [image for image, _ in pairs]), "mask": (mask_root, chosen)})
 
 
+def _listed(
+    images: Location, masks: Location, image_suffix: str | None, mask_suffix: str | None
+) -> tuple[Listed, Listed]:
+    """Return the files that may be images, and those that may be masks."""
+    image_files = [file for file in _own_files(images, masks) if is_image_name(file.name)]
+    mask_files = [file for file in _own_files(masks, images) if file.name.lower().endswith(_MASK_SUFFIXES)]
+    if images.url == masks.url:
+        image_files, mask_files = _told_apart(mask_files, image_suffix, mask_suffix, images)
+    if _tops(image_files) & _tops(mask_files):
+        return (images, image_files), (masks, mask_files)
+    return _unwrapped(images, image_files), _unwrapped(masks, mask_files)
+
+
 def _own_files(root: Location, other: Location) -> list[Entry]:
     """List a folder without the other one, which may lie inside it."""
-    inside = other.path() + "/" if other.path().startswith(root.path("x")[:-1]) and other.url != root.url else "\0"
-    return [file for file in root.walk() if not root.path(file.name).startswith(inside)]
+    top, inner = (f"{folder.path().rstrip('/')}/".lstrip("/") for folder in (root, other))
+    if inner == top or not inner.startswith(top):
+        return root.walk()
+    return [file for file in root.walk() if not file.name.startswith(inner[len(top) :])]
 
 
 def _tops(files: list[Entry]) -> set[str]:
     return {file.name.partition("/")[0] if "/" in file.name else "" for file in files}
 
 
-def _unwrapped(root: Location, files: list[Entry]) -> tuple[Location, list[Entry]]:
+def _unwrapped(root: Location, files: list[Entry]) -> Listed:
     """Go down into the one folder at the top of an archive."""
     if root.path() or len(tops := _tops(files)) != 1 or not (top := tops.pop()):
         return root, files

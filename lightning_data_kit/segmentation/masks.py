@@ -1,20 +1,24 @@
 """From a mask's stored values to class numbers, checked."""
 
+import functools
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import cv2
 import numpy as np
 
+from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.mask_files import Stored, stored_mask, whole_numbers
 from lightning_data_kit.vision.resampling import Image
 
 WHITE = 255
+MOST_CLASSES = 1 << 16
 
-_MOST_CLASSES = 1 << 16
+_DARKEST_COLOUR = 64  # no palette has a darker red, so one below this is a class number
+_TYPES = [(np.iinfo(kind).min, np.iinfo(kind).max, kind) for kind in (np.uint8, np.int16, np.uint16, np.int32)]
 _WIDER_THAN_AN_EDGE = np.ones((9, 9), np.uint8)
 
 
@@ -26,6 +30,7 @@ class MaskRules:
         palette: Each class's colour as 0xRRGGBB, or nothing for masks of numbers.
         mask_map: (stored value, class) pairs. Other values stay as they are.
         num_classes: ``None`` while it is unknown.
+        names: The classes' names, if they were given.
         is_binary: Whether the masks hold 0 and 255 for classes 0 and 1, perhaps with soft edges.
     """
 
@@ -33,13 +38,23 @@ class MaskRules:
     mask_map: tuple[tuple[int, int], ...]
     ignore_index: int
     num_classes: int | None
+    names: list[str] | None = field(default=None, repr=False)
     is_binary: bool = False
 
     @classmethod
     def of(
-        cls, palette: Sequence[Any] | None, mask_map: Mapping[Any, int] | None, ignore_index: int, count: int | None
+        cls,
+        num_classes: int | None,
+        classes: Sequence[str] | None,
+        palette: Sequence[Any] | None,
+        mask_map: Mapping[Any, int] | None,
+        ignore_index: int,
     ) -> "MaskRules":
-        """Check the arguments of these names. A palette gives the number of classes, if ``count`` does not."""
+        """Check the DataModule's arguments of these names. The first three may each give the number of classes."""
+        check_count("num_classes", num_classes)
+        names = None if classes is None else [str(name) for name in classes]
+        if names and num_classes not in (None, len(names)):
+            raise DataError(f"num_classes={num_classes} contradicts the {len(names)} names in classes.")
         if not isinstance(ignore_index, numbers.Integral):
             raise DataError(f"ignore_index={ignore_index!r} must be a whole number.")
         try:
@@ -48,14 +63,14 @@ class MaskRules:
             raise DataError(f"mask_map={mask_map!r} must be a dict from stored values to class numbers.") from None
         codes = () if palette is None else _palette_codes(palette)
         made = {pairs.get(number, number) for number in range(len(codes))}
-        count = count or max(made - {ignore_index}, default=-1) + 1 or None
+        count = num_classes or len(names or ()) or max(made - {ignore_index}, default=-1) + 1 or None
         for number in {*pairs.values(), *made} - {ignore_index}:
-            if not 0 <= number < (count or _MOST_CLASSES):
+            if not 0 <= number < (count or MOST_CLASSES):
                 raise DataError(
                     f"palette and mask_map give class {number}, which is neither ignore_index={ignore_index} nor "
-                    f"from 0 to {(count or _MOST_CLASSES) - 1}. Change them, or num_classes."
+                    f"from 0 to {(count or MOST_CLASSES) - 1}. Change them, or num_classes."
                 )
-        return cls(codes, tuple(sorted(pairs.items())), int(ignore_index), count)
+        return cls(codes, tuple(sorted(pairs.items())), int(ignore_index), count, names)
 
     @property
     def leaves_white_open(self) -> bool:
@@ -69,22 +84,15 @@ class MaskRules:
             return self._thresholded(stored.values)
         if self.palette:
             return self._by_colour(stored)
-        if stored.values.ndim == 2:
-            return stored.values
-        red, green, blue = cv2.split(stored.values)
-        if len(coloured := stored.values[(red != green) | (red != blue)]):
-            raise DataError(
-                f"it has colours, such as {tuple(coloured[0].tolist())}. Pass palette=, the RGB triple of each class."
-            )
-        return red
+        return stored.values if stored.values.ndim == 2 else _one_channel(stored.values)
 
     def classes(self, data: bytes) -> Image:
         """Return a mask file's class numbers, in the narrowest type that holds them."""
         mask = self.values(data)
         if self.is_binary:
-            if len(others := greys(mask)) and not has_soft_edges(mask):
+            if not is_black_and_white(mask):
                 raise DataError(
-                    f"it holds {others[0]}, but the masks before it held only 0 and 255 and were taken as binary. "
+                    f"it holds {_greys(mask)[0]}, but other masks held only 0 and 255 and were taken as binary. "
                     f"Pass mask_map={{255: 1}} if 255 is a class, or {{255: {self.ignore_index}}} to ignore it."
                 )
             mask = (mask > WHITE // 2).view(np.uint8)
@@ -99,49 +107,54 @@ class MaskRules:
         """Return a mask in its narrowest type, or refuse one whose values would break a loss."""
         if (mask := whole_numbers(np.asarray(mask))).ndim != 2:
             raise DataError(f"its shape is {list(mask.shape)}, not (height, width).")
-        low, high, count = int(mask.min()), int(mask.max()), self.num_classes or _MOST_CLASSES
-        if (low < 0 or high >= count) and (bad := ((mask < 0) | (mask >= count)) & (mask != self.ignore_index)).any():
-            raise DataError(
-                f"it holds {', '.join(map(str, np.unique(mask[bad])[:5]))}, but classes go from 0 to {count - 1} and "
-                f"ignore_index is {self.ignore_index}. Change num_classes or ignore_index, or renumber with mask_map."
-            )
+        low, high, count = int(mask.min()), int(mask.max()), self.num_classes or MOST_CLASSES
+        if low < 0 or high >= count:
+            outside = mask >= count if low >= 0 else (mask < 0) | (mask >= count)
+            if (bad := outside & (mask != self.ignore_index)).any():
+                raise DataError(
+                    f"it holds {', '.join(map(str, np.unique(mask[bad])[:5]))}, but classes go from 0 to {count - 1} "
+                    f"and ignore_index is {self.ignore_index}. Change num_classes or ignore_index, "
+                    "or renumber with mask_map."
+                )
         return mask.astype(_narrowest(low, high), copy=False)
 
     def _mapped(self, mask: Image) -> Image:
+        if mask.dtype == np.uint8:
+            return cv2.LUT(mask, self._mapped_bytes)
+        values, lengths = runs_of(mask)
+        return self._renumbered(values).repeat(lengths).reshape(mask.shape)
+
+    @functools.cached_property
+    def _mapped_bytes(self) -> Image:
+        return self._renumbered(np.arange(256))
+
+    def _renumbered(self, values: Image) -> Image:
         stored, classes = np.array(self.mask_map).T
-        low, high = min(int(mask.min()), 0), max(int(mask.max()), WHITE)
-        if high - low > _MOST_CLASSES:
-            places = np.searchsorted(stored, mask).clip(max=len(stored) - 1)
-            return np.where(stored[places] == mask, classes[places], mask)
-        table, inside = np.arange(low, high + 1), (low <= stored) & (stored <= high)
-        table[stored[inside] - low] = classes[inside]
-        table = table.astype(_narrowest(table.min(), table.max()))
-        return cv2.LUT(mask, table) if mask.dtype == np.uint8 else table[mask - low]
+        places = np.searchsorted(stored, values).clip(max=len(stored) - 1)
+        return _narrowed(np.where(stored[places] == values, classes[places], values))
 
     def _by_colour(self, stored: Stored) -> Image:
-        values = stored.values
+        values, shape = stored.values, stored.values.shape[:2]
         if values.dtype != np.uint8 and not 0 <= values.min() <= values.max() <= WHITE:
             raise DataError("it holds values that are not 8-bit colours. Leave palette out for masks of numbers.")
-        pixels = values.astype(np.uint8, copy=False) if stored.colours is None else stored.colours[values]
-        padded = cv2.cvtColor(pixels, cv2.COLOR_RGB2BGRA if pixels.ndim == 3 else cv2.COLOR_GRAY2BGRA)
-        codes = padded.view("<u4").ravel() & 0xFFFFFF
-        # A mask is mostly long stretches of one colour, so only the first pixel of each is looked up.
-        starts = np.flatnonzero(np.append(True, codes[1:] != codes[:-1]))
-        order, met = np.argsort(self.palette), codes[starts]
-        classes = order[np.searchsorted(self.palette, met, sorter=order).clip(max=len(order) - 1)]
-        unknown = np.array(self.palette)[classes] != met
-        if stored.colours is not None:  # a palette file's own void, such as the borders in Pascal VOC
-            void = unknown & (values.flat[starts] == WHITE)
-            classes[void], unknown[void] = self.ignore_index, False
-        if unknown.any():
-            first = starts[unknown][0]
-            y, x = divmod(int(first), values.shape[1])
+        if stored.colours is None:
+            codes, lengths = runs_of(_colour_codes(values.astype(np.uint8, copy=False)))
+            is_void = np.zeros(len(codes), bool)
+        else:
+            indexes, lengths = runs_of(values)
+            codes = _colour_codes(stored.colours[None])[indexes]
+            is_void = indexes == WHITE  # a palette file's own, such as the borders in Pascal VOC
+        palette, codes = np.array(self.palette, np.uint32), codes & 0xFFFFFF
+        order = np.argsort(palette)
+        classes = order[np.searchsorted(palette[order], codes).clip(max=len(order) - 1)]
+        is_known = palette[classes] == codes
+        if len(unknown := np.flatnonzero(~is_known & ~is_void)):
+            y, x = divmod(int(lengths[: unknown[0]].sum()), shape[1])
             raise DataError(
-                f"its colour {tuple(int(codes[first]).to_bytes(3))} at x={x}, y={y} is not in palette. Add it, and "
-                "send its number to ignore_index with mask_map if it is no class."
+                f"its colour {tuple(int(codes[unknown[0]]).to_bytes(3))} at x={x}, y={y} is not in palette. Add it, "
+                "and send its number to ignore_index with mask_map if it is no class."
             )
-        classes = classes.astype(_narrowest(classes.min(), classes.max()))
-        return classes.repeat(np.diff(starts, append=len(codes))).reshape(values.shape[:2])
+        return _narrowed(np.where(is_known, classes, self.ignore_index)).repeat(lengths).reshape(shape)
 
     def _thresholded(self, values: Image) -> Image:
         grey = values if values.ndim == 2 else values.max(axis=2)
@@ -153,17 +166,47 @@ class MaskRules:
         return (grey > WHITE // 2).view(np.uint8) * np.uint8(WHITE)
 
 
-def greys(mask: Image) -> Image:
-    """Return the values of a mask's pixels that are neither 0 nor 255."""
-    return mask[(mask != 0) & (mask != WHITE)]
+def runs_of(mask: Image) -> tuple[Image, Image]:
+    """Return the value and the length of each stretch of equal pixels, of which a mask has far fewer than pixels."""
+    flat = mask.ravel()
+    ends = np.append(np.flatnonzero(flat[1:] != flat[:-1]), len(flat) - 1)
+    return flat[ends], np.diff(ends, prepend=-1)
 
 
-def has_soft_edges(mask: Image) -> bool:
-    """Tell whether a mask is black and white but for thin lines of several greys, as smoothing or resizing leaves."""
+def is_black_and_white(mask: Image) -> bool:
+    """Tell whether a mask holds only 0 and 255, but for thin lines of several greys, as smoothing leaves."""
+    if np.count_nonzero(mask) == np.count_nonzero(mask == WHITE):
+        return True
     if mask.dtype != np.uint8 or (mask.min(), mask.max()) != (0, WHITE):
         return False
-    found = np.unique(greys(mask))
-    return len(found) > 2 and found[0] <= WHITE // 2 < found[-1] and not _has_area(mask, 1, WHITE - 1)
+    greys = _greys(mask)
+    return len(greys) > 2 and greys[0] <= WHITE // 2 < greys[-1] and not _has_area(mask, 1, WHITE - 1)
+
+
+def _greys(mask: Image) -> Image:
+    return np.unique(mask[(mask != 0) & (mask != WHITE)])
+
+
+def _one_channel(colours: Image) -> Image:
+    """Return the numbers of a mask that has them in all three channels, or in red alone as simulators write them."""
+    red, green, blue = cv2.split(colours)
+    if np.array_equal(green, blue):
+        if np.array_equal(red, green):
+            return red
+        if not green.any():
+            if red.max() < _DARKEST_COLOUR:
+                return red
+            raise DataError(
+                f"it has values up to {red.max()} in its red channel alone. If they are class numbers, pass "
+                "palette=[(n, 0, 0) for n in range(num_classes)]. If they are colours, give each class's in palette."
+            )
+    colour = tuple(colours[(red != green) | (red != blue)][0].tolist())
+    raise DataError(f"it has colours, such as {colour}. Pass palette=, the RGB triple of each class.")
+
+
+def _colour_codes(pixels: Image) -> Image:
+    """Return each pixel of an 8-bit grey or RGB image as 0xFFRRGGBB."""
+    return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGRA if pixels.ndim == 3 else cv2.COLOR_GRAY2BGRA).view("<u4").ravel()
 
 
 def _has_area(grey: Any, low: Any, high: Any) -> bool:
@@ -171,8 +214,11 @@ def _has_area(grey: Any, low: Any, high: Any) -> bool:
 
 
 def _narrowest(low: int, high: int) -> type[np.integer]:
-    kinds = (np.uint8, np.int16, np.uint16, np.int32)
-    return next(kind for kind in kinds if np.iinfo(kind).min <= low and high <= np.iinfo(kind).max)
+    return next(kind for least, most, kind in _TYPES if least <= low and high <= most)
+
+
+def _narrowed(values: Image) -> Image:
+    return values.astype(_narrowest(values.min(), values.max()))
 
 
 def _palette_codes(palette: Sequence[Any]) -> tuple[int, ...]:

@@ -1,10 +1,11 @@
 """Look through masks: at a few to tell what 255 means, or at all to count their classes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
@@ -12,28 +13,97 @@ from lightning_data_kit.engine.sources import Source, describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive, digest
 from lightning_data_kit.order.orders import Ids, permutation
-from lightning_data_kit.segmentation.masks import MaskRules, greys, has_soft_edges
+from lightning_data_kit.segmentation.masks import MOST_CLASSES, MaskRules, is_black_and_white, runs_of
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.shard_datamodule import shards_of
 
-_FORMAT = 2
+_FORMAT = 3
 _ENOUGH = 64
 _STEP = 64
 _STRETCH = 1 << 16
+_RARE = 0.01  # of the masks
+_SPECK = 8  # pixels
 
 
-def holds_only_black_and_white(source: MaskSource) -> bool:
-    """Tell whether masks hold just 0 and 255, but for soft edges. Nearly always the first shows that they do not."""
+class Counts(NamedTuple):
+    """What some masks hold, by class number."""
+
+    pixels: NDArray[np.int64]
+    masks: NDArray[np.int64]
+    example: NDArray[np.int64]  # the id of a sample that has the class
+
+
+def is_binary(source: MaskSource) -> bool:
+    """Tell whether 255 is the foreground, where the arguments have not. Masks of just 0 and 255 need two classes."""
+    rules = source.rules
+    if not rules.leaves_white_open or not _holds_only_black_and_white(source):
+        return False
+    if rules.num_classes != 2:
+        raise DataError(
+            f"The masks in {source.store.place(0)} hold only 0 and 255. Is 255 the foreground? Then pass "
+            "num_classes=2, also for a model with one logit. If it marks pixels to ignore, pass "
+            f"mask_map={{255: {rules.ignore_index}}}."
+        )
+    return True
+
+
+def number_of_classes(sources: Sequence[Source], rules: MaskRules, skip: bool) -> int:
+    """Return one more than the highest value in all the masks. Refuse to let one that looks stray decide it."""
+    counts = [count_classes(source, np.arange(len(source)), rules, skip) for source in sources]
+    pixels, masks, _ = np.sum(counts, axis=0)
+    met = np.flatnonzero(masks)
+    is_common = (masks > max(1, _RARE * sum(map(len, sources)))) & (pixels > _SPECK * masks)
+    count = int(np.flatnonzero(is_common if is_common.any() else masks).max(initial=0)) + 1
+    while count in met:
+        count += 1
+    if len(strays := met[met > count]):
+        value = int(strays[0])
+        source, found = next(both for both in zip(sources, counts, strict=True) if both[1].masks[value])
+        raise DataError(
+            f"The masks' classes seem to end at {count - 1}, but {describe(source, int(found.example[value]))} holds "
+            f"{value}, as only {pixels[value]:,} pixels in {masks[value]:,} masks do. If it is a class, pass "
+            f"num_classes={met[-1] + 1}. If not, mend those masks or pass mask_map={{{value}: {rules.ignore_index}}}."
+        )
+    rank_zero_info(f"num_classes={count}: the masks hold {np.array2string(met, separator=', ', threshold=24)}")
+    return count
+
+
+def count_classes(source: Source, ids: Ids, rules: MaskRules, skip: bool) -> Counts:
+    """Count the classes in some samples' masks. The result is cached where the masks are files."""
+
+    def read(index: int, extra: Any) -> Image:
+        return source.mask(index, extra) if isinstance(source, MaskSource) else rules.checked(source[index]["mask"])
+
+    def count() -> Arrays:
+        counts = Counts(*np.zeros((3, rules.num_classes or MOST_CLASSES), np.int64))
+        for index, mask in tqdm(_masks(source, ids, read, skip), "Counting classes", len(ids), unit="mask", delay=1):
+            values, lengths = runs_of(mask)
+            labelled = values != rules.ignore_index
+            pixels = np.bincount(values[labelled], lengths[labelled]).astype(np.int64)
+            met = np.flatnonzero(pixels)
+            counts.pixels[met] += pixels[met]
+            counts.masks[met] += 1
+            counts.example[met] = index
+        return counts._asdict()
+
+    if not isinstance(source, MaskSource):
+        return Counts(**count())
+    return Counts(**cached_arrays("masks", _key("counts", source.cache_key, digest(ids), skip), count))
+
+
+def _holds_only_black_and_white(source: MaskSource) -> bool:
+    """Look at more and more masks, in a random order. Nearly always the first shows that they hold other values."""
 
     def look() -> Arrays:
         order, done, readable, white = permutation(len(source), 0), 0, 0, 0
         while done < len(source) and white < _ENOUGH and (readable or done < _ENOUGH):
-            ids = order.take(np.arange(done, done := min(4 * done + 1, done + _STRETCH, len(source))))
-            for mask in _masks(source, ids, lambda index, extra: source.mask(index, extra, as_stored=True), True):
-                if len(greys(mask)) and not has_soft_edges(mask):
+            ids = order.take(np.arange(done, min(4 * done + 1, done + _STRETCH, len(source))))
+            done += len(ids)
+            for _, mask in _masks(source, ids, source.stored_values, skip=True):
+                if not is_black_and_white(mask):
                     return {"only": np.array(False)}
                 readable, white = readable + 1, white + int(mask.any())
         return {"only": np.array(white > 0)}
@@ -41,36 +111,12 @@ def holds_only_black_and_white(source: MaskSource) -> bool:
     return bool(cached_arrays("masks", _key("white", source.cache_key), look)["only"])
 
 
-def pixel_counts(source: Source, ids: Ids, rules: MaskRules, skip: bool) -> NDArray[np.int64]:
-    """Count the pixels of each class in some samples' masks, up to the highest class that they hold."""
-
-    def read(index: int, extra: Any) -> Image:
-        if isinstance(source, MaskSource):
-            return source.mask(index, extra)
-        return rules.checked(source[index]["mask"])
-
-    def count() -> Arrays:
-        counts = np.zeros(0, np.int64)
-        for mask in tqdm(_masks(source, ids, read, skip), "Counting classes", len(ids), unit="mask", delay=1):
-            flat = mask.ravel()
-            starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))  # far fewer than the pixels
-            kept = flat[starts] != rules.ignore_index
-            own = np.bincount(flat[starts][kept], np.diff(starts, append=len(flat))[kept], len(counts)).astype(np.int64)
-            own[: len(counts)] += counts
-            counts = own
-        return {"counts": counts}
-
-    if not isinstance(source, MaskSource):
-        return count()["counts"]
-    return cached_arrays("masks", _key("counts", source.cache_key, digest(ids), skip), count)["counts"]
-
-
 def _key(*parts: Any) -> str:
     return f"{derive(_FORMAT, *parts):016x}"
 
 
-def _masks(source: Source, ids: Ids, read: Callable[[int, Any], Image], skip: bool) -> Iterator[Image]:
-    """Yield masks without reading the images between them. ``skip`` leaves a bad one for the loader to report."""
+def _masks(source: Source, ids: Ids, read: Callable[[int, Any], Image], skip: bool) -> Iterator[tuple[int, Image]]:
+    """Yield ids and masks without reading the images between. ``skip`` leaves a bad one for the loader to report."""
     extras: Iterator[Any] = repeat(None)
     if (shards := shards_of(source)) is not None:
         is_mask = np.array(shards.members.roles) == "mask"
@@ -83,7 +129,7 @@ def _masks(source: Source, ids: Ids, read: Callable[[int, Any], Image], skip: bo
     for first, extra in zip(range(0, len(ids), _STEP), extras, strict=False):
         for index in ids[first : first + _STEP].tolist():
             try:
-                yield read(index, extra)
+                yield index, read(index, extra)
             except (DataError, OSError) as error:
                 if not skip:
                     raise DataError(f"Could not read {describe(source, index)}: {error}") from None

@@ -39,18 +39,20 @@ class MaskSource(ShardSource):
     def __init__(self, store: Store, rules: MaskRules) -> None:
         super().__init__(store)
         self.rules = rules
-        self.follow()
+        self.change_rules()
 
-    def follow(self, **changes: Any) -> None:
-        """Change some of the rules."""
+    def change_rules(self, **changes: Any) -> None:
+        """Take up what has been found out about the masks since they were opened."""
         self.rules = replace(self.rules, **changes)
         self.cache_key = f"{self.store.key} {self.rules}"
 
-    def mask(self, index: int, extra: Any = None, *, as_stored: bool = False) -> Image:
-        """Return a sample's class numbers, or the values that they are made from."""
-        data = self.member(index, "mask", extra)
-        with self.blaming(index, "mask"):
-            return self.rules.values(data) if as_stored else self.rules.classes(data)
+    def mask(self, index: int, extra: Any = None) -> Image:
+        """Return a sample's class numbers."""
+        return self.decode_member(index, "mask", extra, self.rules.classes)
+
+    def stored_values(self, index: int, extra: Any = None) -> Image:
+        """Return the values that a sample's class numbers are made from."""
+        return self.decode_member(index, "mask", extra, self.rules.values)
 
     def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
         image, size, _ = super().pixels(index, wanted, extra)

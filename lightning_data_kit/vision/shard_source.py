@@ -1,10 +1,9 @@
 """Image samples that are made of named members, as in WebDataset shards."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -14,12 +13,14 @@ from lightning_data_kit.storage.shards import Members, Shards
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, decode
-from lightning_data_kit.vision.resampling import Image, Size, resize, size_of
+from lightning_data_kit.vision.resampling import Size, resize, size_of
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, Pixels
 
 EXTENSIONS = tuple(suffix[1:] for suffix in IMAGE_SUFFIXES)
 IMAGE_WORDS = ("img", "image", "rgb", "input", "photo")
+
+T = TypeVar("T")
 
 
 def worded(words: Iterable[str]) -> list[str]:
@@ -103,36 +104,34 @@ class ShardSource(ImageSource):
             raise DataError(f"it has no {role} in {self.store.place(index)}")
         return data
 
+    def decode_member(self, index: int, role: str, extra: Any, decoder: Callable[[bytes], T]) -> T:
+        """Decode a sample's member, and add its place to what goes wrong."""
+        data = self.member(index, role, extra)
+        try:
+            return decoder(data)
+        except ValueError as error:
+            raise DataError(f"its {role} in {self.store.place(index)} cannot be used: {error}") from None
+
     def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
-        data = self.member(index, "image", extra)
-        with self.blaming(index, "image"):
-            return Pixels(*(_array_image if data.startswith(NPY_MAGIC) else decode)(data, wanted))
+        return self.decode_member(index, "image", extra, functools.partial(_pixels, wanted=wanted))
 
     def fields(self, index: int, extra: Any = None) -> Sample:
         """Return the members that are not pixels, decoded by their extensions. Those that it lacks are ``None``."""
         if not isinstance(shards := self.store, Shards):
             return {}
-        fields = dict.fromkeys(role for role in shards.members.roles if role not in self.pixel_roles)
+        fields = dict.fromkeys(role for role in shards.sizes if role not in self.pixel_roles)
         for role in fields:
             if shards.sizes[role][index] >= 0:
-                data = self.member(index, role, extra)
-                with self.blaming(index, role):
-                    fields[role] = decoded(role, data)
+                fields[role] = self.decode_member(index, role, extra, functools.partial(decoded, role))
         return fields
 
-    @contextmanager
-    def blaming(self, index: int, role: str) -> Iterator[None]:
-        """Add the member's place to what goes wrong while it is decoded."""
-        try:
-            yield
-        except ValueError as error:
-            raise DataError(f"its {role} in {self.store.place(index)} cannot be used: {error}") from None
 
-
-def _array_image(data: bytes, wanted: Callable[[Size], Size] | None) -> tuple[Image, Size]:
+def _pixels(data: bytes, wanted: Callable[[Size], Size] | None) -> Pixels:
+    if not data.startswith(NPY_MAGIC):
+        return Pixels(*decode(data, wanted))
     image = decoded("npy", data)
     if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,)) or not image.size:
         raise DataError(f"it is {image.dtype} {list(image.shape)}, not uint8 of (height, width) or (height, width, 3)")
     size = size_of(image)
     image = np.ascontiguousarray(np.broadcast_to(np.atleast_3d(image), (*size, 3)))
-    return resize(image, wanted(size) if wanted else size), size
+    return Pixels(resize(image, wanted(size) if wanted else size), size)

@@ -54,6 +54,7 @@ FORMS = {
     "npy with -1": (encoded(MASK.astype(int) - 1, "npy"), {"ignore_index": -1}, MASK.astype(int) - 1),
     "grey as RGB": (np.dstack([MASK] * 3), {}, MASK),
     "grey as RGBA": (np.dstack([*[MASK] * 3, np.full_like(MASK, 255)]), {}, MASK),
+    "in the red channel": (np.dstack([MASK, MASK * 0, MASK * 0]), {}, MASK),
     "colours": (COLOURS[MASK], {"palette": COLOURS.tolist()}, MASK),
     "colours in a palette file": (indexed(2 - MASK, COLOURS[::-1]), {"palette": COLOURS}, MASK),
     "a void colour": (COLOURS[MASK], {"palette": COLOURS, "mask_map": {2: 255}}, np.array([0, 1, 255])[MASK]),
@@ -82,6 +83,7 @@ FAULTS = {
     "negative": (encoded(-MASK.astype(int), "npy"), {}, "holds -2, -1"),
     "fraction": (encoded(MASK / 2, "npy"), {}, "0.5, which is not a class"),
     "no palette": (COLOURS[MASK], {}, "Pass palette="),
+    "bright red": (np.dstack([MASK * 64, MASK * 0, MASK * 0]), {}, r"up to 128 in its red channel.*\(n, 0, 0\)"),
     "unknown colour": (COLOURS[MASK], {"palette": [(0, 0, 0), *COLOURS[:2]]}, r"\(7, 200, 9\) at x="),
     "JPEG": (encoded(MASK, "JPEG"), {"num_classes": 3}, "is a JPEG"),
     "JPEG with a third class": (encoded(MASK * 0 + 128, "JPEG"), {"num_classes": 2}, "is a JPEG"),
@@ -109,6 +111,26 @@ def test_faults_name_shard_and_key(module, fault):
 def test_a_rare_white_foreground_gets_a_question(module, mask, arguments):
     with pytest.raises(DataError, match=r"only 0 and 255. Is 255 the foreground"):
         module(*[MASK * 0] * 200, mask, **arguments).setup()
+
+
+def marked(value, pixels):
+    mask = MASK.copy()
+    mask.flat[:pixels] = value
+    return mask
+
+
+@pytest.mark.parametrize("odd", [[marked(77, 200)], [marked(77, 1)] * 5], ids=["in one mask", "specks"])
+def test_a_stray_value_is_no_class(module, odd):
+    masks = [MASK] * 9 + odd
+    with pytest.raises(DataError, match=r"end at 2, but 'k\d+' .* holds 77.*num_classes=78.*mask_map=\{77: 255\}"):
+        module(*masks).num_classes  # noqa: B018
+    assert module(*masks, mask_map={77: 255}).num_classes == 3
+    assert module(*masks, num_classes=78).class_frequencies()[77] > 0
+
+
+def test_rare_or_sparse_classes_are_not_stray(module):
+    assert module(*[MASK] * 9, marked(3, 1), marked(4, 1)).num_classes == 5
+    assert module(*[MASK] * 9, *[marked(77, 30)] * 2, marked(40, 1)).num_classes == 78
 
 
 @pytest.mark.parametrize(

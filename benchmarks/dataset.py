@@ -60,7 +60,7 @@ def cases() -> dict[str, Callable[[], Case]]:
         "small-arrays": lambda: Case(stored(rng.random((1000, 20), np.float32), 12800), 64),
         "small-noise": lambda: Case(stored(torch.rand(1000, 20), 12800), 64, lambda x: x + 0.1 * torch.randn(20)),
         "small-images": lambda: Case(pictures(32, 1280), 64, small),
-        "large-tensors": lambda: Case(stored(torch.rand(64, 3, 224, 224), 640), 32),
+        "large-tensors": lambda: Case(stored(torch.rand(64, 3, 224, 224), 1920), 32),
         "large-images": lambda: Case(pictures(400, 256), 32, large),
     }
 

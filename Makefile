@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 export NO_ALBUMENTATIONS_UPDATE := 1
 
-.PHONY: demo test test-oldest bench
+.PHONY: demo test test-oldest test-wheel bench wheel release release-wheel release-git release-oldest
 
 demo: .venv/installed-base
 	$(BIN)/python -m examples.demo
@@ -12,13 +13,13 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest $(PARALLEL)
 
 # The tests that depend on Lightning's internals, on the oldest release that pyproject.toml admits.
 OLDEST := $(shell sed -n 's/.*"lightning>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 test-oldest: .venv/installed-dev
 	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/oldest lightning==$(OLDEST)
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n auto --maxprocesses 4 \
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(PARALLEL) \
 		tests/engine/test_resume.py tests/engine/test_checkpointing.py tests/engine/test_contract.py \
 		tests/generic/test_stream.py
 
@@ -29,3 +30,34 @@ bench: .venv/installed-bench
 	test -d .venv || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".$(if $(filter base,$*),,[$*])"
 	touch $@
+
+# Starts a command in a folder outside the checkout, which has the tests and is removed afterwards.
+OUTSIDE = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && cd "$$folder" && ln -s "$(CURDIR)/tests" .
+
+# setuptools would also pack the deleted modules that an old build/ still holds.
+wheel:
+	rm -rf build dist
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
+
+# The wheel trains, beside the dependencies that are installed already.
+test-wheel: wheel .venv/installed-dev
+	$(OUTSIDE) && "$(CURDIR)/$(BIN)/pip" install --quiet --no-deps --target . "$(CURDIR)"/dist/*.whl \
+		&& "$(CURDIR)/$(BIN)/python" -m tests.installed
+
+# Each of these makes a fresh environment with its own torch, which takes several GB and some minutes.
+release: release-wheel release-git release-oldest
+
+release-wheel: wheel
+release-wheel: PACKAGE = "$(CURDIR)"/dist/*.whl
+release-git: PACKAGE = "git+file://$(CURDIR)"
+release-wheel release-git:
+	$(OUTSIDE) && $(PYTHON) -m venv env && env/bin/pip install --quiet --no-compile $(PACKAGE) \
+		&& env/bin/python -m tests.installed && env/bin/ldk --help
+
+# All the tests, with every dependency at its lower bound.
+release-oldest:
+	$(OUTSIDE) && $(PYTHON) -m venv env && . env/bin/activate && pip install --quiet uv && cd "$(CURDIR)" \
+		&& uv pip compile --resolution lowest-direct --no-deps --no-annotate --extra s3 --extra gcs pyproject.toml \
+			--output-file "$$folder/bounds.txt" \
+		&& uv pip install --quiet --constraint "$$folder/bounds.txt" --editable ".[dev,gcs]" \
+		&& pytest $(PARALLEL)

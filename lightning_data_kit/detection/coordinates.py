@@ -118,6 +118,8 @@ class Written:
         return first_few(lines, picked.sum())
 
     def _fitting(self, formats: list[str]) -> str:
+        if len(formats) == 1:
+            return formats[0]
         misfits = {name: self._misfits(name, 0.01).mean() for name in formats}
         if len(fitting := [name for name in formats if misfits[name] <= _MOST_MISFITS]) > 1:
             raise DataError(

@@ -4,11 +4,13 @@ import gzip
 import io
 import os
 import re
+import time
 from pathlib import Path
 
 import lightning_data_kit
 from lightning_data_kit import DetectionDataModule, LanguageModelDataModule, SegmentationDataModule, toy
-from lightning_data_kit.cli import cache, main
+from lightning_data_kit.cli import main
+from lightning_data_kit.storage.housekeeping import KINDS
 from lightning_data_kit.tabular import TabularDataModule, store
 from lightning_data_kit.testing import run_ranks
 from tests.tars import pair_shards
@@ -38,7 +40,7 @@ def job(data, where):
 
 
 def files(folder):
-    return {path for path in folder.rglob("*") if path.is_file() and path.name != ".in-use"}
+    return {path for path in folder.rglob("*") if path.is_file() and not path.name.startswith((".in-use", ".room"))}
 
 
 def test_clear_spares_running_jobs_and_the_users_files(tmp_path):
@@ -70,6 +72,22 @@ def test_clear_spares_running_jobs_and_the_users_files(tmp_path):
     assert "nothing is kept" in ldk_cache()
 
 
+def test_what_can_no_longer_be_served_is_dropped(tmp_path, monkeypatch):
+    def run(**arguments):
+        run_ranks(lambda: DetectionDataModule(table, cache="folder", **arguments).batch_at(0, 0).names, 1, timeout=60)
+        return [len(list(root.glob(pattern))) for pattern in ("decoded/*.ldk-cache", "image-sizes/*.npz")]
+
+    monkeypatch.setenv("LDK_CACHE_DIR", str(root := tmp_path / "cache"))
+    table = toy.shapes(tmp_path, 10, 64)
+    assert (run(), run(image_size=16)) == ([1, 1], [2, 1])
+    toy.shapes(tmp_path, 10, 64, seed=1)
+    assert run() == [2, 2]
+    (mine := root / "decoded/notes.txt").touch()
+    for path in files(root):
+        os.utime(path, (time.time() - 31 * 24 * 3600,) * 2)
+    assert run() == [1, 1] and mine.exists()
+
+
 def test_every_kind_that_the_library_writes_is_listed():
     code = "".join(path.read_text() for path in Path(lightning_data_kit.__file__).parent.rglob("*.py"))
-    assert set(re.findall(r'(?:cache_folder|cached_arrays)\(\s*"([\w-]+)"', code)) == set(cache.KINDS)
+    assert set(re.findall(r'(?:cache_folder|cached_arrays)\(\s*"([\w-]+)"', code)) == set(KINDS)

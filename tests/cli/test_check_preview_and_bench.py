@@ -149,11 +149,11 @@ def benched(section, capsys):
     return {name: int(rate.replace(",", "")) for name, rate in re.findall(r"(?m)^(\S+) +([\d,]+) +\d+%", said)}, said
 
 
-@pytest.mark.parametrize(("argument", "most"), [("train_transforms", 50), ("batch_transforms", 200)])
-def test_bench_blames_the_slow_stage(argument, most, capsys):
-    rates, said = benched(BOXES | {argument: {"class_path": f"{__name__}.Slow"}}, capsys)
+@pytest.mark.parametrize("argument", ["train_transforms", "batch_transforms"])
+def test_bench_blames_the_slow_stage(argument, capsys):
+    rates, said = benched(BOXES | {"batch_size": 1, argument: {"class_path": f"{__name__}.Slow"}}, capsys)
     assert list(rates) == ["read", "decode", "augment", "hand-over", "all"]
-    assert rates["augment"] <= most and ("Use Augment" in said) == (argument == "train_transforms")
+    assert rates["augment"] <= 50 and ("Use Augment" in said) == (argument == "train_transforms")
 
 
 def test_bench_spreads_the_filling_of_a_shuffle_buffer_over_its_samples(capsys):

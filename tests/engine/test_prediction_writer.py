@@ -8,9 +8,11 @@ import PIL.Image
 import pytest
 import torch
 
-from lightning_data_kit import DataError, SegmentationDataModule, TabularDataModule
+from lightning_data_kit import DataError, PredictionWriter, SegmentationDataModule, TabularDataModule
 from lightning_data_kit.testing import run_ranks
 from tests.detection.test_predictions import Oracle, predict
+from tests.helpers import quiet_trainer
+from tests.servers import s3_server
 
 
 def test_a_table_is_decoded_and_in_order(tmp_path):
@@ -99,3 +101,12 @@ def test_another_programs_list_does_not_mark_a_folder_as_ours(make, tmp_path):
     (tmp_path / "masks/predictions.csv").write_text("image,mask\n0.jpg,0.png\n")
     with pytest.raises(DataError, match="new folder"):
         predict(make(), tmp_path / "masks", model=Oracle(bright))
+
+
+def test_masks_in_a_bucket(make, tmp_path):
+    with s3_server(tmp_path / "masks") as options:
+        for images in ("images", "images/3.png"):
+            data, writer = make(), PredictionWriter("s3://bucket/out", options)
+            data.predict = tmp_path / images
+            quiet_trainer(callbacks=[writer]).predict(Oracle(bright), datamodule=data)
+        assert [file.name for file in writer.location.walk()] == ["3.png", "predictions.csv"]

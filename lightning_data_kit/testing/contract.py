@@ -4,7 +4,7 @@ import functools
 import io
 import operator
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from itertools import islice
 from typing import Any
 
@@ -17,11 +17,9 @@ from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.parts import SPLITS
 from lightning_data_kit.engine.randomness import own_random_state, random_state, seed_globals
 from lightning_data_kit.testing.in_trainers import check_in_trainers
-from lightning_data_kit.testing.seen import Step, Unbatch, joined, pooled, require, see, split_rows
+from lightning_data_kit.testing.seen import Make, Step, Steps, Unbatch, joined, pooled, require, see, split_rows
 
-Make = Callable[..., DataModule]
-
-_READ_TWICE = 8
+_READ_TWICE = 8  # samples of each held-out split
 
 
 def check_datamodule(
@@ -47,9 +45,9 @@ def check_datamodule(
     make = functools.partial(make, global_batch_size=global_batch_size, seed=1, num_workers=0)
     module = make()
     require(not getattr(module, "sharded", False), "A sharded stream differs with the ranks. Check it unsharded.")
-    before = _random_state()
+    before = content_digest(random_state())
     expected = {split: _epochs(module, split, unbatch) for split in SPLITS if module.has_split(split)}
-    require(_random_state() == before, "Repeatable: loading changed the global random state.")
+    require(content_digest(random_state()) == before, "Repeatable: loading changed the global random state.")
     _check_exact(module, expected)
     _check_repeatable(make, unbatch, expected)
     _check_no_leaks(make, unbatch, expected)
@@ -78,17 +76,18 @@ def _one_pass(loader: Iterable[Any], unbatch: Unbatch) -> list[Step]:
     return [step for _, step in kept]
 
 
-def _check_exact(module: DataModule, expected: dict[str, list[Step]]) -> None:
+def _check_exact(module: DataModule, expected: Steps) -> None:
     for split, steps in expected.items():
         if split == "train" and getattr(module, "steps_per_epoch", None):
             continue  # such an epoch is not one pass over the samples
         wanted = sorted(module.indices(split).tolist() * (2 if split == "train" else 1))
         got = [sample.id for sample in pooled(steps)]
         require(len(got) == len(wanted), f"Exact: {split} gave {len(got)} samples, not {len(wanted)}.")
-        require(got[0] < 0 or got == wanted, f"Exact: {split} did not give each of its ids once.")
+        has_ids = got[0] >= 0
+        require(not has_ids or got == wanted, f"Exact: {split} did not give each of its ids once.")
 
 
-def _check_repeatable(make: Make, unbatch: Unbatch, expected: dict[str, list[Step]]) -> None:
+def _check_repeatable(make: Make, unbatch: Unbatch, expected: Steps) -> None:
     train = expected["train"]
     half = len(train) // 2
     require(half > 1, "The training split must make at least two batches.")
@@ -108,7 +107,7 @@ def _check_repeatable(make: Make, unbatch: Unbatch, expected: dict[str, list[Ste
     require(sorted(see(make().batch_at(1, 1), unbatch)) == train[half + 1], "Repeatable: batch_at differs.")
 
 
-def _check_no_leaks(make: Make, unbatch: Unbatch, expected: dict[str, list[Step]]) -> None:
+def _check_no_leaks(make: Make, unbatch: Unbatch, expected: Steps) -> None:
     module = make(seed=2)
     for split in expected.keys() - {"train"}:
         same = pooled(_epochs(module, split, unbatch)) == pooled(expected[split])
@@ -139,7 +138,3 @@ def _check_resumable(make: Make, unbatch: Unbatch, train: list[Step]) -> None:
             loader = resumed.loader("train", rank=rank, world_size=2)
             ranks.append([see(batch, unbatch) for _ in range(loader.epoch, 2) for batch in loader])
         require(joined(ranks) == train[taken:], f"Resumable: the steps after step {taken} differ.")
-
-
-def _random_state() -> str:
-    return content_digest(random_state())

@@ -3,18 +3,14 @@
 import functools
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import lightning.pytorch as pl
 import torch
 
-from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.testing.ranks import run_ranks
-from lightning_data_kit.testing.seen import Step, Unbatch, joined, pooled, require, see
-
-Record = dict[str, Any]
+from lightning_data_kit.testing.seen import Make, Step, Steps, Unbatch, joined, pooled, require, see
 
 
 class _Recorder(pl.LightningModule):
@@ -23,7 +19,7 @@ class _Recorder(pl.LightningModule):
     def __init__(self, unbatch: Unbatch, checkpoint: Path | None) -> None:
         super().__init__()
         self.weight = torch.nn.Parameter(torch.zeros(()))
-        self.steps: dict[str, list[Step]] = defaultdict(list)
+        self.steps: Steps = defaultdict(list)
         self._unbatch, self._checkpoint = unbatch, checkpoint
 
     def _note(self, split: str, batch: Any) -> Step:
@@ -52,59 +48,63 @@ class _Recorder(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def check_in_trainers(
-    make: Callable[..., DataModule], unbatch: Unbatch, expected: dict[str, list[Step]], world_sizes: tuple[int, ...]
-) -> None:
+def check_in_trainers(make: Make, unbatch: Unbatch, expected: Steps, world_sizes: tuple[int, ...]) -> None:
     """Compare every stage on each number of ranks with one process, each run resuming the checkpoint of the last."""
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = Path(folder, "first-step.ckpt")
         for number, world_size in enumerate(world_sizes):
-            run = functools.partial(_all_stages, make, unbatch, list(expected), world_size, checkpoint, number)
-            records = run_ranks(run, world_size)
-            where = f"in a Trainer with {world_size} ranks"
-            got = {key: joined([record["steps"][key] for record in records]) for key in records[0]["steps"]}
-            require(got["train"] == expected["train"], f"Repeatable: the training steps differ {where}.")
-            if number:
-                require(got["resumed"] == expected["train"][1:], f"Resumable: the steps differ {where}.")
-            if "val" in expected:
-                require(pooled(got["val in fit"]) == pooled(expected["val"] * 2), f"Exact: val differs in fit {where}.")
-            for split in expected.keys() - {"train"}:
-                require(pooled(got[split]) == pooled(expected[split]), f"Exact: the {split} samples differ {where}.")
-                if split != "predict":
-                    logged, mean = records[0]["means"][split], _mean(pooled(expected[split]))
-                    require(abs(logged - mean) < 1e-5, f"Exact: the {split} mean is {logged}, not {mean}, {where}.")
+            run = functools.partial(_all_stages, make, unbatch, list(expected), world_size, checkpoint, number == 0)
+            steps, means = zip(*run_ranks(run, world_size), strict=True)
+            got = {stage: joined([rank[stage] for rank in steps]) for stage in steps[0]}
+            _compare(got, means[0], expected, f"in a Trainer with {world_size} ranks")
+
+
+def _compare(got: Steps, means: dict[str, float], expected: Steps, where: str) -> None:
+    require(got["train"] == expected["train"], f"Repeatable: the training steps differ {where}.")
+    if "resumed" in got:
+        require(got["resumed"] == expected["train"][1:], f"Resumable: the steps differ {where}.")
+    if "val" in expected:
+        require(pooled(got["val in fit"]) == pooled(expected["val"] * 2), f"Exact: val differs in fit {where}.")
+    for split in expected.keys() - {"train"}:
+        require(pooled(got[split]) == pooled(expected[split]), f"Exact: the {split} samples differ {where}.")
+    for split, logged in means.items():
+        mean = _mean(pooled(expected[split]))
+        require(abs(logged - mean) < 1e-5, f"Exact: the {split} mean is {logged}, not {mean}, {where}.")
 
 
 def _all_stages(
-    make: Callable[..., DataModule], unbatch: Unbatch, splits: list[str], world_size: int, checkpoint: Path, number: int
-) -> Record:
-    def trainer() -> pl.Trainer:
-        return pl.Trainer(
-            accelerator="cpu",
-            devices=world_size,
-            strategy="ddp",
-            max_epochs=2,
-            num_sanity_val_steps=0,
-            use_distributed_sampler=number % 2 == 0,
-            logger=False,
-            enable_checkpointing=False,
-            enable_progress_bar=False,
-            enable_model_summary=False,
-        )
-
-    model, means = _Recorder(unbatch, checkpoint), {}
-    if number:
+    make: Make, unbatch: Unbatch, splits: list[str], world_size: int, checkpoint: Path, first: bool
+) -> tuple[Steps, dict[str, float]]:
+    """Return a rank's steps and logged means. The first run has a worker, and the later ones begin with a resume."""
+    model = _Recorder(unbatch, checkpoint)
+    if not first:
         resumed = _Recorder(unbatch, None)
-        trainer().fit(resumed, datamodule=make(num_workers=0), ckpt_path=checkpoint)
+        _trainer(world_size, use_distributed_sampler=False).fit(resumed, datamodule=make(), ckpt_path=checkpoint)
         model.steps["resumed"] = resumed.steps["train"]
-    module, runner = make(num_workers=1 - number % 2), trainer()
-    runner.fit(model, datamodule=module)
-    for split, stage in (("val", runner.validate), ("test", runner.test)):
+    module, means = make(num_workers=1 if first else 0), {}
+    trainer = _trainer(world_size, use_distributed_sampler=first)
+    trainer.fit(model, datamodule=module)
+    for split, stage in (("val", trainer.validate), ("test", trainer.test)):
         if split in splits:
             means[split] = stage(model, datamodule=module, verbose=False)[0][split]
     if "predict" in splits:
-        runner.predict(model, datamodule=module)
-    return {"steps": dict(model.steps), "means": means}
+        trainer.predict(model, datamodule=module)
+    return model.steps, means
+
+
+def _trainer(world_size: int, use_distributed_sampler: bool) -> pl.Trainer:
+    return pl.Trainer(
+        accelerator="cpu",
+        devices=world_size,
+        strategy="ddp",
+        max_epochs=2,
+        num_sanity_val_steps=0,
+        use_distributed_sampler=use_distributed_sampler,
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
 
 
 def _mean(step: Step) -> float:

@@ -8,7 +8,9 @@ import torch
 
 from lightning_data_kit.engine.batch import Batch
 from lightning_data_kit.engine.content import content_digest
+from lightning_data_kit.engine.datamodule import DataModule
 
+Make = Callable[..., DataModule]
 Unbatch = Callable[[Any], Sequence[Any]]
 
 _COLUMN = torch.Tensor | np.ndarray | Mapping | tuple | list
@@ -22,6 +24,7 @@ class Seen(NamedTuple):
 
 
 Step = list[Seen]
+Steps = dict[str, list[Step]]  # by split
 
 
 def split_rows(batch: Any) -> Sequence[Any]:

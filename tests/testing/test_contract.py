@@ -31,8 +31,7 @@ class MisstatesItsLength(Numbers):
         def __len__(self):
             return super().__len__() + 1
 
-    def _new_loader(self, split, placement):
-        return self.Longer(self, split, placement)
+    _loader_type = Longer
 
 
 class StopsARankEarly(Numbers):
@@ -42,8 +41,7 @@ class StopsARankEarly(Numbers):
         def __iter__(self):
             return itertools.islice(super().__iter__(), 2 if self.placement.rank else None)
 
-    def _new_loader(self, split, placement):
-        return self.Shorter(self, split, placement)
+    _loader_type = Shorter
 
 
 class HasItsOwnGenerator(Numbers):

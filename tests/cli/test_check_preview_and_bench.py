@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 
 from lightning_data_kit import Augment, DetectionDataModule, toy
 from lightning_data_kit.cli import bench, main
+from lightning_data_kit.cli.timing import STAGES, timed_stages
 from tests.tars import pair_shards
 
 AUGMENT = {"class_path": "lightning_data_kit.Augment", "init_args": {"hflip": 0.5}}
@@ -175,6 +176,10 @@ def test_bench_recommends_from_what_it_measured(rates, arguments, advice, monkey
     def measured(module, split, workers, seconds, stages, cached):
         return bench.Run(rates.get(workers, 1) * (3 if cached else 1), 99)
 
+    def even(*arguments):
+        return timed_stages(*arguments)._replace(seconds=dict.fromkeys(STAGES, 1.0))
+
     monkeypatch.setattr(bench, "timed_loader", measured)
+    monkeypatch.setattr(bench, "timed_stages", even)
     assert main(["bench", config(BOXES | arguments), "--seconds", "0.01"]) == 0
     assert advice in capsys.readouterr().out

@@ -1,8 +1,10 @@
 import functools
 import gzip
 import io
+import json
 import os
 import random
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -178,3 +180,48 @@ def test_a_handler_of_the_users_own_still_decides_about_a_cut_tar(tar, tmp_path)
     (whole, starts), path = tar, tmp_path / "shard.tar"
     path.write_bytes(whole[: starts[8]])
     assert each_label(labelled(str(path), handler=wds.ignore_and_continue)) == list(range(4))
+
+
+@pytest.mark.parametrize("form", ["WebDataset", "DataPipeline"])
+def test_shards_that_are_sorted_by_class_are_mixed(tmp_path, form):
+    with wds.ShardWriter(f"{tmp_path}/%d.tar", maxcount=40, verbose=0) as writer:
+        for number in range(800):
+            writer.write({"__key__": f"s{number % 40}", "cls": number})  # every shard has the same keys
+    urls = f"{tmp_path}/{{0..19}}.tar"
+    pipeline = wds.WebDataset(urls, shardshuffle=20).decode().to_tuple("cls")
+    if form == "DataPipeline":
+        pipeline = wds.DataPipeline(
+            wds.SimpleShardList(urls), wds.tarfile_to_samples(), wds.decode(), wds.to_tuple("cls")
+        )
+    batches = labels_of(StreamDataModule(pipeline, val=None, buffer_size=8, num_workers=0).train_dataloader())
+    assert sorted(flat(batches)) == list(range(800))
+    assert min(len({number // 40 for number in batch}) for batch in batches[:19]) >= 14
+
+
+def test_a_resampled_shard_is_not_read_beside_itself(shards):
+    pipeline = (
+        wds.WebDataset(shards.replace("{0..2}", "0"), resampled=True, shardshuffle=False).decode().to_tuple("cls")
+    )
+    module = StreamDataModule(pipeline, val=None, buffer_size=1, batch_size=15, steps_per_epoch=2, num_workers=0)
+    assert labels_of(module.train_dataloader()) == [list(range(15))] * 2
+
+
+def test_a_run_that_read_its_shards_one_after_another_goes_on_so(shards, monkeypatch):
+    monkeypatch.chdir(Path(shards).parent)
+    stored = json.loads(Path(__file__).with_name("stream-state-v1.json").read_text())
+    pipeline = wds.WebDataset("{0..2}.tar", shardshuffle=3).decode().to_tuple("cls")
+    module = StreamDataModule(pipeline, val=None, buffer_size=4, batch_size=4, num_workers=0)
+    module.load_state_dict(stored["state"])
+    assert labels_of(module.train_dataloader()) == stored["rest"]
+
+
+def test_shards_that_have_moved_resume(shards, tmp_path):
+    def make(urls):
+        pipeline = wds.WebDataset(urls, shardshuffle=3).decode().to_tuple("cls")
+        return StreamDataModule(pipeline, buffer_size=4, batch_size=4, num_workers=0)
+
+    stopped, moved = make(shards), make(f"{shutil.copytree(Path(shards).parent, tmp_path / 'moved')}/{{0..2}}.tar")
+    batches = iter(stopped.train_dataloader())
+    next(batches), next(batches)
+    moved.load_state_dict(stopped.state_dict())
+    assert labels_of(moved.train_dataloader()) == labels_of(batches)

@@ -32,6 +32,8 @@ from lightning_data_kit.generic.stream.source import Numbered, Stream
 from lightning_data_kit.generic.stream.splits import StreamParts, StreamSplit
 from lightning_data_kit.order.orders import Ids
 
+_VERSION = 2
+_OPEN_TARS = 16
 _NEED_RANDOM_ACCESS = ("stratify", "group_by", "order_by", "split_column", "folds", "sampler", "batch_sampler")
 
 
@@ -140,7 +142,19 @@ class StreamDataModule(AnySamplesDataModule):
         identity = super()._identity()
         endless = self.steps_per_epoch is not None
         identity["order_settings"] |= {"buffer_size": self.buffer_size, "sharded": self.sharded, "endless": endless}
+        if self._version > 1:
+            identity["order_settings"]["version"] = self._version
+        elif not self.sharded:
+            identity["data"]["first"] = self._split("train").stream.fingerprint_with_paths
         return identity
+
+    @property
+    def _version(self) -> int:
+        """The version of a stream's order. A restored run keeps its own, in which its position counts.
+
+        Version 1 reads shards one after another, and its fingerprint holds their local paths.
+        """
+        return int(self._saved["order_settings"].get("version", 1)) if self._saved else _VERSION
 
     def _state(self) -> State:
         state = super()._state()
@@ -185,7 +199,8 @@ class StreamDataModule(AnySamplesDataModule):
 
     def _shuffled(self, epoch: int, shard: Shard) -> Iterator[Numbered]:
         train, key = self._split("train"), self._epoch_key(epoch)
-        samples = train.picked(train.stream.read(epoch, key, shard, once=False), shard)
+        open_tars = _OPEN_TARS if self.shuffle and self._version > 1 else 1
+        samples = train.picked(train.stream.read(epoch, key, shard, once=False, open_tars=open_tars), shard)
         return buffered_shuffle(samples, self.buffer_size, key) if self.shuffle else samples
 
     def _endless(self, shard: Shard) -> Iterator[Numbered]:

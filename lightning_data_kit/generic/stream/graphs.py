@@ -14,11 +14,11 @@ from lightning_data_kit.generic.stream.levelling import WHOLE, Shard
 from lightning_data_kit.order.hashing import derive
 
 
-def prepared(stream: Any, epoch: int, key: int, shard: Shard = WHOLE, once: bool = False) -> Any:
+def prepared(stream: Any, epoch: int, key: int, shard: Shard = WHOLE, once: bool = False, open_tars: int = 1) -> Any:
     """Return a stream whose own shuffles follow from the key, and whose own sharding keeps this shard.
 
     Every pass has its own copy of the graph's nodes, so that passes can overlap and the user's objects do not change.
-    With ``once``, webdataset's resampling and repeating are off.
+    With ``once``, webdataset's resampling and repeating are off. ``open_tars`` of its shards are read in turn.
     """
     nodes: dict[int, Any] = {}
     stream = _copied(stream, nodes)
@@ -26,7 +26,7 @@ def prepared(stream: Any, epoch: int, key: int, shard: Shard = WHOLE, once: bool
         own_key = derive(key, number) >> 2
         if once:
             pipelines.stop_repeating(node, shard)
-        pipelines.prepare(node, own_key, shard)
+        pipelines.prepare(node, own_key, shard, open_tars)
         if isinstance(node, ShardingFilter):
             node.groups, node.sharding_group_filter = {}, None
             node.apply_sharding(shard[1], shard[0])

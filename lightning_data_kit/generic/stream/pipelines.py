@@ -13,14 +13,18 @@ from lightning_data_kit.order.hashing import derive
 
 _ONE_FOR_ONE = {"_decode", "_to_tuple", "_map_tuple", "_map_dict", "_rename"}
 _SPLITTERS = ("split_by_node", "single_node_only")
+_TAR_READERS = ("tar_file_expander", "group_by_keys", "tarfile_samples")
 _LONGEST_TRAILER = 1024  # bytes that a compressor may leave after a tar's end marker
 _ENDLESS = 1 << 60
 
 
-def prepare(node: Any, key: int, shard: Shard) -> None:
+def prepare(node: Any, key: int, shard: Shard, open_tars: int) -> None:
     """Make a copy of a pipeline or of a list of shards follow the key, keep this shard, and refuse a cut tar."""
     if _is_pipeline(node):
+        reading = _stages_to_interleave(node) if open_tars > 1 else None
         node.pipeline = [_stage(stage, derive(key, place), shard) for place, stage in enumerate(node.pipeline)]
+        if reading:
+            node.pipeline[reading] = [functools.partial(_interleaved, node.pipeline[reading], open_tars)]
     elif _name(node) == "ResampledShards":  # each rank draws shards of its own
         node.deterministic, node.epoch, node.seed, node.worker_seed = True, -1, derive(key, shard[0]), int
     elif _name(node) == "SimpleShardList" and node.seed is not None:
@@ -101,6 +105,35 @@ def _stage(stage: Any, key: int, shard: Shard) -> Any:
         case "tarfile_samples" if _raises_errors(stage) and not getattr(stage, "args", ()):
             return functools.partial(_tar_samples, getattr(stage, "kw", {}))
     return stage
+
+
+def _stages_to_interleave(node: Any) -> slice | None:
+    """Return the stages that turn tars into samples, if several tars may be read in turn.
+
+    They may not before a stage of the user's own, which could rely on neighbours, or under ``with_epoch``, which would
+    then never reach the ends of the tars.
+    """
+    names = list(map(_name, node.pipeline))
+    places = [place for place, name in enumerate(names) if name in _TAR_READERS]
+    if not places or names[places[-1]] == "tar_file_expander" or not all(names[places[0] :]) or node.nsamples > 0:
+        return None
+    return slice(places[0], places[-1] + 1)
+
+
+def _interleaved(stages: list[Any], most: int, tars: Iterator[dict[str, Any]]) -> Iterator[Any]:
+    """Yield a sample of each open tar in turn. A tar that comes again waits until it has been read to its end."""
+    reading: dict[str, Iterator[Any]] = {}
+    tars = iter(tars)
+    waiting = next(tars, None)
+    while waiting or reading:
+        while waiting and len(reading) < most and waiting["url"] not in reading:
+            reading[waiting["url"]] = functools.reduce(lambda items, stage: stage(items), stages, iter([waiting]))
+            waiting = next(tars, None)
+        for url, samples in list(reading.items()):
+            if (sample := next(samples, None)) is None:
+                del reading[url]
+            else:
+                yield sample
 
 
 def _tar_samples(options: dict[str, Any], urls: Iterator[Any]) -> Any:

@@ -71,11 +71,11 @@ class Stream:
             return len(prepared(self._data, 0, 0))
         return None
 
-    def read(self, epoch: int, key: int, shard: Shard, once: bool) -> Iterator[Numbered]:
+    def read(self, epoch: int, key: int, shard: Shard, once: bool, open_tars: int = 1) -> Iterator[Numbered]:
         """Yield one pass, as `prepared`. Its draws follow from the key, in generators that nothing else touches."""
         if self._keeps_an_iterator:
             self.head(shard)
-        return enumerate(self._read(self._samples(epoch, key, shard, once), key, epoch))
+        return enumerate(self._read(self._samples(epoch, key, shard, once, open_tars), key, epoch))
 
     def head(self, shard: Shard = WHOLE) -> list[Glimpse]:
         """Return the first few samples, under one seed."""
@@ -88,6 +88,11 @@ class Stream:
                 )
             self._heads[shard] = head
         return self._heads[shard]
+
+    @functools.cached_property
+    def fingerprint_with_paths(self) -> str:
+        """The fingerprint of the first samples as a state of version 1 holds it."""
+        return content_digest(list(map(_glimpse, islice(self._read(self._samples(0, 0, WHOLE), 0, 0), _HEAD))))
 
     def repeats(self, shard: Shard) -> bool:
         """Tell whether the first samples are there under another seed too, if perhaps in other places."""
@@ -118,11 +123,11 @@ class Stream:
         return any(isinstance(value, Iterator) for value in reachable([self._data]))
 
     def _glimpses(self, shard: Shard, draws: int) -> Iterator[Glimpse]:
-        samples = self._read(self._samples(0, 0, shard), draws, draws)
-        return (Glimpse(content_digest(sample), own_key(sample) is not None) for sample in samples)
+        return map(_glimpse, map(_without_path, self._read(self._samples(0, 0, shard), draws, draws)))
 
-    def _samples(self, epoch: int, key: int, shard: Shard, once: bool = False) -> Iterator[Any]:
-        stream = prepared(self._data if isinstance(self._data, Iterable) else self._data(), epoch, key, shard, once)
+    def _samples(self, epoch: int, key: int, shard: Shard, once: bool = False, open_tars: int = 1) -> Iterator[Any]:
+        data = self._data if isinstance(self._data, Iterable) else self._data()
+        stream = prepared(data, epoch, key, shard, once, open_tars)
         yield from unshared(sample for sample in stream)  # asking an iterator for itself may start it again
 
     def _read(self, samples: Iterator[Any], key: int, epoch: int) -> Iterator[Any]:
@@ -168,6 +173,17 @@ def _state_for(generator: Any, epoch: int) -> Any:
     if epoch:
         reseed(generator, derive(content_digest(state), epoch))
     return swap_state(generator, state)
+
+
+def _glimpse(sample: Any) -> Glimpse:
+    return Glimpse(content_digest(sample), own_key(sample) is not None)
+
+
+def _without_path(sample: Any) -> Any:
+    """Leave out where webdataset found a sample, since data that has moved is the same data."""
+    if own_key(sample) is None:
+        return sample
+    return {name: item for name, item in sample.items() if name != "__local_path__"}
 
 
 def own_key(sample: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.masks import MaskRules
-from lightning_data_kit.storage.shards import Members
+from lightning_data_kit.storage.shards import Members, Shards
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.vision.resampling import Image, Size, size_of
 from lightning_data_kit.vision.shard_source import IMAGE_TIERS, IMAGE_WORDS, ImageMembers, ShardSource, Store, worded
@@ -55,6 +55,8 @@ class MaskSource(ShardSource):
         return self.decode_member(index, "mask", extra, self.rules.values)
 
     def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
+        if not extra and isinstance(self.store, Shards):
+            extra = self.store.read_if_local(index, self.pixel_roles)
         image, size, _ = super().pixels(index, wanted, extra)
         mask = self.mask(index, extra)
         if size_of(mask) != size:

@@ -82,6 +82,13 @@ class Shards:
         """Return the bytes of one member, or ``None`` if the sample lacks it."""
         return None if self.sizes[role][index] < 0 else self.read_together([(index, role)])[0]
 
+    def read_if_local(self, index: int, roles: Sequence[str]) -> dict[tuple[int, str], bytes]:
+        """Return the members that a sample has in these roles, opening a local shard once. A server is not asked."""
+        if not self.readable[self.shard_of(index)].location.is_local:
+            return {}
+        wanted = [(index, role) for role in roles if self.sizes[role].item(index) >= 0]
+        return dict(zip(wanted, self.read_together(wanted), strict=True))
+
     def read_together(self, wanted: Sequence[tuple[int, str]]) -> list[bytes]:
         """Return the bytes of some (sample, role) members of one shard, which one request is to span."""
         file = self.readable[self.shard_of(wanted[0][0])]

@@ -1,11 +1,11 @@
 """What the order of shards costs and gives: each rank's requests, the mix of classes, and the start of a large set.
 
-python -m benchmarks.shards requests | buffers | mixing | start
+python -m benchmarks.shards [--only requests buffers mixing start]
 """
 
 import argparse
+import multiprocessing
 import os
-import tarfile
 import tempfile
 import time
 from pathlib import Path
@@ -15,10 +15,8 @@ import cv2
 import numpy as np
 import psutil
 
-from lightning_data_kit import SegmentationDataModule
+from lightning_data_kit import SegmentationDataModule, write_shards
 from lightning_data_kit.engine.schedule import Position
-from lightning_data_kit.storage.shards import find_shards
-from lightning_data_kit.storage.shards.index import write_index
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
 from lightning_data_kit.storage.tars.file import Tar
 
@@ -26,24 +24,19 @@ PIXEL = cv2.imencode(".png", np.ones((8, 8), np.uint8))[1].tobytes()
 
 
 def write(folder: Path, shards: int, count: int, image_bytes: int) -> Path:
-    """Write shards whose images are padded with holes, which take no room on the disk."""
-    folder.mkdir()
-    for shard in range(shards):
-        with (folder / f"{shard}.tar").open("wb") as file:
-            for number in range(shard * count, (shard + 1) * count):
-                for field, size in (("png", max(image_bytes, len(PIXEL))), ("mask.png", len(PIXEL))):
-                    header = tarfile.TarInfo(f"{number:09d}.{field}")
-                    header.size = size
-                    file.write(header.tobuf() + PIXEL)
-                    file.seek(size + -size % 512 - len(PIXEL), os.SEEK_CUR)
-            file.write(bytes(1024))
+    """Write indexed shards that take little room: all are links to one, so each sample is named shard/key."""
+    samples = ({"png": PIXEL.ljust(image_bytes, b"\0"), "mask.png": PIXEL} for _ in range(count))
+    (first,) = write_shards(samples, folder, samples_per_shard=count)
+    for shard in range(1, shards):
+        for suffix in ("", ".ldk"):
+            os.link(f"{first}{suffix}", folder / f"shard-{shard:06d}.tar{suffix}")
     return folder
 
 
 def requests(folder: Path) -> None:
     """Record the reads that the loader's process makes for one epoch of each rank, on 8 GB in samples of 200 KB."""
     train, val = write(folder / "train", 40, 1000, 200_000), write(folder / "val", 4, 1000, 200_000)
-    sample_bytes, sizes = (train / "0.tar").stat().st_size / 1000, []
+    sample_bytes, sizes = (train / "shard-000000.tar").stat().st_size / 1000, []
     print("val       split  ranks  most bytes / share  median MiB  mean MiB")
     for name, held_out in (("separate", val), ("0.2", 0.2)):
         module = SegmentationDataModule(train, val=held_out, global_batch_size=256, cache=False)
@@ -92,35 +85,34 @@ def private_memory() -> int:
     return memory.rss - memory.shared
 
 
-def start(folder: Path, shards: int = 10_000) -> None:
-    """Time the start of 10 million samples. The shards are links to one, so each name is the longer shard/key."""
-    first = write(folder / "data", 1, 1000, 0) / "0.tar"
-    write_index(*find_shards(first))
-    for shard in range(1, shards):
-        for suffix in ("", ".ldk"):
-            os.link(f"{first}{suffix}", first.with_name(f"{shard}.tar{suffix}"))
-    for when in ("first start, from the indexes beside the shards", "later start"):
-        if not os.fork():
-            before, began = private_memory(), time.perf_counter()
-            module = SegmentationDataModule(first.parent, num_classes=2, cache=False, num_workers=0)
-            module.setup()
-            next(batches := iter(module.train_dataloader()))
-            took, used = time.perf_counter() - began, private_memory() - before
-            table = sum(path.stat().st_size for path in folder.glob("cache/shard-tables/*")) / shards / 1000
-            print(
-                f"{when}: {took:.1f} s; bytes a sample: {used / shards / 1000:.0f} private, {table:.0f} in the table",
-                flush=True,
-            )
-            batches.close()
-            os._exit(0)
-        os.wait()
+def start(folder: Path) -> None:
+    """Time the start of 1 and of 10 million samples, each in a new process."""
+    for count in (1000, 10_000):
+        shards = write(folder / str(count), count, 1000, 0)
+        for when in ("first start, from the indexes beside the shards", "later start"):
+            process = multiprocessing.get_context("fork").Process(target=first_batch, args=(shards, when))
+            process.start()
+            process.join()
+
+
+def first_batch(shards: Path, when: str) -> None:
+    os.environ["LDK_CACHE_DIR"] = cache = f"{shards}-cache"
+    before, began = private_memory(), time.perf_counter()
+    module = SegmentationDataModule(shards, num_classes=2, cache=False, num_workers=0)
+    module.setup()
+    next(batches := iter(module.train_dataloader()))
+    took, used = time.perf_counter() - began, private_memory() - before
+    batches.close()
+    count = len(module.indices("train")) + len(module.indices("val"))
+    table = sum(path.stat().st_size for path in Path(cache).glob("shard-tables/*"))
+    print(f"{count:,} samples, {when}: {took:.1f} s; bytes each: {used / count:.0f} private, {table / count:.0f} table")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parts = {part.__name__: part for part in (requests, buffers, mixing, start)}
-    parser.add_argument("parts", nargs="+", choices=parts)
-    for part in parser.parse_args().parts:
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    for part in parser.parse_args().only:
         with tempfile.TemporaryDirectory() as folder:
             os.environ["LDK_CACHE_DIR"] = f"{folder}/cache"
             parts[part](Path(folder))

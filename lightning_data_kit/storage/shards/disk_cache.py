@@ -22,12 +22,12 @@ class DiskCache:
     A member's size and CRC-32 stand before it, in the place of its tar header. What a crash or another process has
     left half written therefore reads as absent, and neither reads nor writes take a lock.
 
-    A shard counts with its full size from its first byte on. To make room, the least recently used shards go, but
-    none that is in use: each epoch reads everything, so a full cache gains nothing by trading one part for another.
+    A shard counts with its full size from its first byte on. None that this run has used gives way to another: each
+    epoch reads everything, so a full cache gains nothing by trading one part for another.
 
     Args:
         folder: Where the files are kept.
-        limit: The most bytes to keep. Half of the disk's free space is always left.
+        limit: The most bytes to keep, within the `Room` that the disk has.
     """
 
     def __init__(self, folder: Path, limit: int) -> None:

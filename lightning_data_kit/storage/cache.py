@@ -15,12 +15,12 @@ import platformdirs
 from filelock import FileLock
 from numpy.typing import NDArray
 
+from lightning_data_kit.storage.housekeeping import IN_USE, drop_unused
+
 if sys.platform != "win32":
     import fcntl
 
 Arrays = dict[str, NDArray]
-
-IN_USE = ".in-use"
 
 
 def cache_root() -> Path:
@@ -43,6 +43,7 @@ def cache_root() -> Path:
 def cache_folder(kind: str) -> Path:
     """Return the folder for one kind of cached file. ``ldk cache`` lists the kinds."""
     (folder := cache_root() / kind).mkdir(0o700, exist_ok=True)
+    drop_unused(folder, kind)
     return folder if kind == "decoded" else held(folder)  # decoded files are kept open, so they outlive their names
 
 

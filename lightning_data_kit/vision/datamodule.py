@@ -74,7 +74,7 @@ class ImageDataModule(DataModule):
         super().setup(stage)
 
     def _packer(self) -> Packer:
-        return Packer(Normalization.of(self.normalize), self._canvas())
+        return Packer(Normalization.of(self.normalize), self._canvas(), ignore_index=self.ignore_index)
 
     def _assembler(self, recipe: Recipe) -> Assembler:
         return ImageAssembler(recipe, self._image_recipe(recipe))
@@ -124,7 +124,7 @@ class ImageDataModule(DataModule):
             return None
         key = DecodeCache.key(source, fitting.working_settings)
         if (held := f"{self.cache}/{key}") not in self._run.held:
-            self._run.held[held] = DecodeCache.open(self.cache, key, len(source))
+            self._run.held[held] = DecodeCache.open(self.cache, source, fitting.working_settings)
         cache: DecodeCache | None = self._run.held[held]
         return cache
 

@@ -12,7 +12,8 @@ from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.storage.cache import cache_folder
-from lightning_data_kit.storage.records import RecordFile
+from lightning_data_kit.storage.housekeeping import drop_unused
+from lightning_data_kit.storage.records import SUFFIX, RecordFile
 from lightning_data_kit.vision.sources import Pixels
 
 _FORMAT = 1  # raise it whenever decoding or the working size gives other values
@@ -32,15 +33,21 @@ class DecodeCache:
         )
 
     @classmethod
-    def open(cls, where: Any, key: str, length: int) -> "DecodeCache | None":
+    def open(cls, where: Any, source: Any, settings: str) -> "DecodeCache | None":
         """Open the cache that a ``cache`` argument asks for."""
         if not where or sys.platform == "win32":
             return None
+        key, length = cls.key(source, settings), len(source)
         try:
             if where in ("auto", True):
                 return cls(RecordFile.in_memory(key, length))
             folder = cache_folder("decoded") if where == "folder" else Path(os.path.expanduser(where))
-            return cls(RecordFile.in_folder(folder, f"{derive(key, os.getuid()):016x}", length))  # one for each user
+            drop_unused(folder, "decoded")
+            slot = f"{derive(getattr(source, 'cache_slot', key), settings, os.getuid()):016x}"  # one for each user
+            for path in folder.glob(f"{slot}-*{SUFFIX}"):
+                if path.stem != f"{slot}-{key}":  # of the same files before they changed
+                    path.unlink(missing_ok=True)
+            return cls(RecordFile.in_folder(folder, f"{slot}-{key}", length))
         except OSError as error:
             rank_zero_warn(f"Decoded images are not cached: {error}")
             return None

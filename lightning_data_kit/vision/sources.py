@@ -21,6 +21,7 @@ class ImageSource(ABC):
 
     Attributes:
         cache_key: Changes whenever a file, or a setting that affects `pixels`, does. Without one nothing is cached.
+        cache_slot: Optional. Names the files whatever their state, so that a cache of an earlier state is removed.
     """
 
     cache_key: str

@@ -77,6 +77,9 @@ class MaskPacker(Packer):
 
     rules: MaskRules
 
+    def __post_init__(self) -> None:
+        self.ignore_index = self.rules.ignore_index
+
     def pack(self, samples: Iterable[Sample], most: int, arena: Arena) -> PackedImages:
         return super().pack(map(self._checked, samples), most, arena)
 
@@ -92,13 +95,8 @@ class MaskPacker(Packer):
         if all(sample.get("mask") is None for sample in samples):
             return None, extras
         masks = [sample["mask"] for sample in samples]
-        fill = self.rules.ignore_index
-        packed = arena.empty((len(masks), *canvas), np.result_type(*{m.dtype for m in masks}, np.min_scalar_type(fill)))
-        for mask, out in zip(masks, packed, strict=True):
-            if mask.shape != canvas:
-                out[:] = fill
-            out[: mask.shape[0], : mask.shape[1]] = mask
-        return packed, extras
+        packed = arena.empty((len(masks), *canvas), np.result_type(*{mask.dtype for mask in masks}))
+        return np.stack(masks, out=packed), extras
 
     def finish_targets(self, packed: PackedImages, device: torch.device, buffers: BufferPool) -> dict[str, Any]:
         masks, extras = packed.targets
@@ -109,4 +107,4 @@ class MaskPacker(Packer):
             if all(type(value) is int for value in values):
                 extras[name] = to_device(np.array(values, np.int64), device)
         masks = None if masks is None else to_device(masks, device).long()
-        return {"masks": masks, "extras": extras, "_ignore_index": self.rules.ignore_index}
+        return {"masks": masks, "extras": extras, "_ignore_index": self.ignore_index}

@@ -1,5 +1,6 @@
 """Run albumentations and torchvision transforms on image samples, seeded, with every field kept in step."""
 
+import contextlib
 import copy
 import importlib
 import itertools
@@ -141,7 +142,8 @@ class TorchvisionV2(LibraryStep):
                 target[name] = tv_tensors.Mask(mask if mask.dtype == np.uint8 else mask.astype(np.int32))
         if "keypoints" in given:
             target["keypoints"] = tv_tensors.KeyPoints(given["keypoints"].copy(), canvas_size=size)
-        image, target = self.transform(tv_tensors.Image(torch.from_numpy(given["image"]).permute(2, 0, 1)), target)
+        with filling_images_only(self.transform):
+            image, target = self.transform(tv_tensors.Image(torch.from_numpy(given["image"]).permute(2, 0, 1)), target)
         return {**with_corners(target, self.transform), "image": image, "rows": target.get("labels")}
 
 
@@ -163,6 +165,20 @@ def members(transform: Any) -> Iterator[Any]:
     inner = transform if isinstance(transform, list | tuple | torch.nn.ModuleList | torch.nn.Sequential) else ()
     for member in getattr(transform, "transforms", inner) or ():
         yield from members(member)
+
+
+@contextlib.contextmanager
+def filling_images_only(transform: Any) -> Iterator[None]:
+    """Keep a v2 transform's plain ``fill``, which is a colour, out of masks, where it would be a class."""
+    filling = (member for member in members(transform) if isinstance(getattr(member, "_fill", None), dict))
+    fills = {member: member._fill for member in filling if not isinstance(getattr(member, "fill", {}), dict)}
+    for member, fill in fills.items():
+        member._fill = {**fill, tv_tensors.Mask: 0}
+    try:
+        yield
+    finally:
+        for member, fill in fills.items():
+            member._fill = fill
 
 
 def with_corners(targets: Any, transform: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import cv2
@@ -19,9 +19,10 @@ from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.devices import to_device
 from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.adapters import with_corners
+from lightning_data_kit.vision.adapters import filling_images_only, with_corners
+from lightning_data_kit.vision.augment import DEFAULT_IGNORE_INDEX
 from lightning_data_kit.vision.normalization import Normalization
-from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of
+from lightning_data_kit.vision.resampling import Image, Matrix, Size, able_to_hold, size_of
 from lightning_data_kit.vision.samples import Sample, as_image
 
 BOOKKEEPING = ("id", "name", "original_size", "matrix")
@@ -67,7 +68,8 @@ class ImageBatch(Batch):
         own, images = self._normalization, self.images
         if own != Normalization():  # colour transforms clamp to 0 and 1, and padding is black
             images = own.undo(images)
-        images, targets = transform(tv_tensors.Image(images), self._targets_for_torchvision())
+        with filling_images_only(transform):
+            images, targets = transform(tv_tensors.Image(images), self._targets_for_torchvision())
         images = images.as_subclass(torch.Tensor)
         if own != Normalization():
             images = v2.functional.normalize(images, list(own.mean), list(own.std))
@@ -93,6 +95,7 @@ class Packer:
 
     normalization: Normalization
     canvas: Size | None
+    ignore_index: int = field(default=DEFAULT_IGNORE_INDEX, kw_only=True)
 
     def pack(self, samples: Iterable[Sample], most: int, arena: Arena) -> "PackedImages":
         """Pack up to ``most`` samples. With a fixed canvas each image is written as it comes, while it is in cache."""
@@ -108,6 +111,8 @@ class Packer:
                 planes = arena.empty((most, image.shape[2], *canvas), image.dtype)
             _write(image, planes[number], sample.get("name"))
             rest.append({name: value for name, value in sample.items() if name != "image"})
+            if sample.get("mask") is not None:
+                rest[-1]["mask"] = _padded(sample["mask"], canvas, self.ignore_index)
         assert planes is not None
         ids, names, sizes, matrices = ([sample.pop(name) for sample in rest] for name in BOOKKEEPING)
         targets = self.pack_targets(rest, canvas, arena)
@@ -149,6 +154,14 @@ class PackedImages(Packed):
                 _normalization=normalization,
             )
         ]
+
+
+def _padded(mask: Image, canvas: Size, fill: int) -> Image:
+    """Return a mask in the top left of the canvas."""
+    if size_of(mask) == canvas:
+        return mask
+    widths = [(0, side - own) for side, own in zip(canvas, mask.shape, strict=False)] + [(0, 0)] * (mask.ndim - 2)
+    return np.pad(able_to_hold(mask, fill), widths, constant_values=fill)
 
 
 def _write(image: Image, planes: Image, name: Any) -> None:

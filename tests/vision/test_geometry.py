@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from torchvision import transforms as v1
+from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lightning_data_kit import Augment, DataError, ImageDataModule
@@ -90,6 +91,9 @@ class Shifts(v2.RandomHorizontalFlip):
         (v2.RandomApply([v2.RandomHorizontalFlip(), v2.CenterCrop(150)], p=1), {0, 1, 255}),
         (A.OneOf([A.PadIfNeeded(150, 150)], p=1), {0, 1, 255}),
         (Shifts(p=1), {0, 1, 255}),
+        (v2.Pad(9, fill=114), {0, 1, 255}),
+        ([v2.RandomZoomOut((124, 116, 104), (1.2, 1.5), p=1), v2.RandomRotation(30, fill=1)], {0, 1, 255}),
+        (v2.Pad(9, fill={tv_tensors.Image: 114, tv_tensors.Mask: 7}), {0, 1, 7}),
     ],
 )
 def test_what_a_transform_fills_into_a_mask_is_ignored(transforms, values):

@@ -24,13 +24,14 @@ class SegmentationBatch(ImageBatch):
     Attributes:
         masks: int64 of shape [B, H, W], with ``ignore_index`` wherever the image is padding. ``None`` in prediction.
         extras: The members that ``extra_keys`` names, by key: a tensor for whole numbers, and otherwise a list.
+        ignore_index: The value that marks pixels to leave out of a loss.
     """
 
     fields = ("images", "masks")
 
     masks: torch.Tensor
     extras: dict[str, Any]
-    _ignore_index: int
+    ignore_index: int
 
     def to_original(self, predictions: torch.Tensor) -> list[torch.Tensor]:
         """Return each prediction at the size of its image's file, without the padding.
@@ -56,7 +57,7 @@ class SegmentationBatch(ImageBatch):
         planes = prediction.reshape(1, -1, *prediction.shape[-2:]).float()
         mode = "bilinear" if is_score else "nearest"
         sampled = torch.nn.functional.grid_sample(planes, grid[None], mode, "border", align_corners=False)
-        fill = 0 if is_score or prediction.dtype == torch.bool else self._ignore_index
+        fill = 0 if is_score or prediction.dtype == torch.bool else self.ignore_index
         sampled = sampled.masked_fill_((grid.abs() > 1).any(dim=-1), fill)
         return sampled.reshape(*prediction.shape[:-2], height, width).to(prediction.dtype)
 
@@ -66,7 +67,7 @@ class SegmentationBatch(ImageBatch):
 
     def _with_targets_from_torchvision(self, targets: Any) -> "SegmentationBatch":
         masks, inside = (mask.as_subclass(torch.Tensor) for mask in targets)
-        return self.replace(masks=masks.masked_fill(inside == 0, self._ignore_index))
+        return self.replace(masks=masks.masked_fill(inside == 0, self.ignore_index))
 
 
 @dataclass
@@ -107,4 +108,4 @@ class MaskPacker(Packer):
             if all(type(value) is int for value in values):
                 extras[name] = to_device(np.array(values, np.int64), device)
         masks = None if masks is None else to_device(masks, device).long()
-        return {"masks": masks, "extras": extras, "_ignore_index": self.ignore_index}
+        return {"masks": masks, "extras": extras, "ignore_index": self.ignore_index}

@@ -21,7 +21,7 @@ def predicted(batch: SegmentationBatch, output: Any, suffix: str) -> Predicted:
     if not isinstance(masks, list) or [list(np.shape(mask)[-2:]) for mask in masks] != batch.original_sizes.tolist():
         raise DataError("predict_step must return a tensor of class numbers or scores, or `to_original` of one.")
     names = list(map(_file_name, batch.names))
-    files = zip(names, (_png(torch.as_tensor(mask), batch._ignore_index) for mask in masks), strict=True)
+    files = zip(names, (_png(torch.as_tensor(mask), batch.ignore_index) for mask in masks), strict=True)
     return Predicted(as_columns(batch, {"mask": names}).rows, tuple(files))
 
 

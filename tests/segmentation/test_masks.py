@@ -157,7 +157,7 @@ def test_bad_arguments(module, arguments, message):
         {"train_transforms": albumentations.Rotate((30, 60), p=1)},
         {"train_transforms": v2.RandomRotation((30, 60))},
         {"batch_transforms": v2.RandomRotation((30, 60))},
-        {"batch_transforms": v2.RandomRotation((30, 60), fill=1)},
+        {"batch_transforms": v2.RandomRotation((30, 60), fill=(1, 0, 0))},
     ],
 )
 def test_what_is_padded_or_turned_in_is_ignored(module, arguments, ignore_index):

@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 
 from lightning_data_kit import SegmentationDataModule, write_shards
-from lightning_data_kit.engine.schedule import Position
+from lightning_data_kit.engine.progress.schedule import Position
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
 from lightning_data_kit.storage.tars.file import Tar
 

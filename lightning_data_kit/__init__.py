@@ -2,12 +2,12 @@
 
 from lightning_data_kit import toy
 from lightning_data_kit.detection import DetectionBatch, DetectionDataModule
-from lightning_data_kit.engine.batch import Batch
 from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.inspection import Finding, Report
-from lightning_data_kit.engine.loader import Loader
+from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.prediction_writer import PredictionWriter
-from lightning_data_kit.engine.sources import Source
+from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.subset_sampler import SubsetSampler
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.generic import BufferedShuffleDataset, DatasetDataModule, StreamDataModule, buffered_shuffle

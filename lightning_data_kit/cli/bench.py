@@ -9,8 +9,8 @@ from lightning_data_kit.cli.timing import Run, Stages, timed_loader, timed_stage
 from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.inspection import aligned
 from lightning_data_kit.engine.inspection.inspector import prepared
-from lightning_data_kit.engine.parts import SPLITS
-from lightning_data_kit.engine.placement import auto_workers
+from lightning_data_kit.engine.loading.placement import auto_workers
+from lightning_data_kit.engine.selection.parts import SPLITS
 from lightning_data_kit.generic import StreamDataModule
 from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.records import MEMORY_SHARE

@@ -10,10 +10,10 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from lightning_data_kit.detection.source import BoxSource
-from lightning_data_kit.engine.assembler import Assembler
 from lightning_data_kit.engine.datamodule import DataModule
-from lightning_data_kit.engine.loader import Loader
-from lightning_data_kit.engine.schedule import Position
+from lightning_data_kit.engine.loading.assembler import Assembler
+from lightning_data_kit.engine.loading.loader import Loader
+from lightning_data_kit.engine.progress.schedule import Position
 from lightning_data_kit.generic.assembler import SampleAssembler
 from lightning_data_kit.vision.assembler import ImageAssembler
 from lightning_data_kit.vision.shard_source import ShardSource

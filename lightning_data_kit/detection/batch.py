@@ -12,9 +12,9 @@ from torch.utils.data import default_convert
 from torchvision import tv_tensors
 
 from lightning_data_kit.detection.formats import from_corners, to_corners
-from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.devices import to_device
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.batch import ImageBatch, PackedImages, Packer
 from lightning_data_kit.vision.resampling import Size

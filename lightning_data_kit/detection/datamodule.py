@@ -22,14 +22,14 @@ from lightning_data_kit.detection.predictions import predicted
 from lightning_data_kit.detection.readers import Annotations, Request, read_annotations, yolo
 from lightning_data_kit.detection.reading import Reader
 from lightning_data_kit.detection.source import BoxSource
-from lightning_data_kit.engine import sources
 from lightning_data_kit.engine.arguments import check_choice, shown
-from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.inspection import printable_lines
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.prediction_writer import Predicted
-from lightning_data_kit.engine.sources import Part, Source
-from lightning_data_kit.engine.splitting import DEFAULT_VAL, is_fraction
-from lightning_data_kit.engine.state import State
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection import sources
+from lightning_data_kit.engine.selection.sources import Part, Source
+from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, is_fraction
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed

@@ -16,7 +16,7 @@ from lightning_data_kit.detection.columns import Columns, recognise
 from lightning_data_kit.detection.readers import Annotations
 from lightning_data_kit.detection.source import BoxSource, ImageColumns, Provenance
 from lightning_data_kit.engine.inspection import refuse
-from lightning_data_kit.engine.loader import MOST_SKIPPED
+from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Entry, Location
 from lightning_data_kit.storage.tables import Table

@@ -11,21 +11,21 @@ import torch
 from lightning.pytorch import LightningModule
 from torch.utils.data import default_collate
 
-from lightning_data_kit.engine import sampling
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
-from lightning_data_kit.engine.assembler import Assembler, Recipe
-from lightning_data_kit.engine.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.checkpointing import Checkpointing
 from lightning_data_kit.engine.inspection import Inspector, Report
-from lightning_data_kit.engine.loader import Feed, Loader
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
+from lightning_data_kit.engine.loading.loader import Feed, Loader
+from lightning_data_kit.engine.loading.transforms import Call, Transforms, as_steps, flattened
+from lightning_data_kit.engine.progress.schedule import Schedule
+from lightning_data_kit.engine.progress.state import check_split
 from lightning_data_kit.engine.randomness import epoch_key
 from lightning_data_kit.engine.reading import SPLIT_SETTINGS
-from lightning_data_kit.engine.sampling import BatchSamplerArgument, SamplerArgument
-from lightning_data_kit.engine.schedule import Schedule
-from lightning_data_kit.engine.sources import Lookup, Part
-from lightning_data_kit.engine.splitting import DEFAULT_VAL, is_separate
-from lightning_data_kit.engine.state import check_split
-from lightning_data_kit.engine.transforms import Call, Transforms, as_steps, flattened
+from lightning_data_kit.engine.selection import sampling
+from lightning_data_kit.engine.selection.sampling import BatchSamplerArgument, SamplerArgument
+from lightning_data_kit.engine.selection.sources import Lookup, Part
+from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, is_separate
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Order, shuffled
 from lightning_data_kit.order.plan import Batches

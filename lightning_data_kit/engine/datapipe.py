@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterDataPipe
 
-from lightning_data_kit.engine.sources import Part
+from lightning_data_kit.engine.selection.sources import Part
 
 _IDS_AT_ONCE = 1 << 12
 

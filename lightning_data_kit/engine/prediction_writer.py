@@ -10,8 +10,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from lightning_data_kit.engine.batch import Batch
-from lightning_data_kit.engine.loader import Loader
+from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
 

@@ -10,9 +10,9 @@ from torch.utils.data import IterDataPipe
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.datapipe import SamplesPipe
-from lightning_data_kit.engine.parts import Parts
-from lightning_data_kit.engine.sources import Part, Source
-from lightning_data_kit.engine.splitting import SplitSettings
+from lightning_data_kit.engine.selection.parts import Parts
+from lightning_data_kit.engine.selection.sources import Part, Source
+from lightning_data_kit.engine.selection.splitting import SplitSettings
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids, listed
 

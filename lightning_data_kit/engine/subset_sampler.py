@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from lightning_data_kit.engine.placement import process_group_rank
+from lightning_data_kit.engine.loading.placement import process_group_rank
 from lightning_data_kit.engine.randomness import default_seed, epoch_key
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import shuffled

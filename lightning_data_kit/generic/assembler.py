@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, Recipe, told
-from lightning_data_kit.engine.batch import Packed
-from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded, Recipe, told
+from lightning_data_kit.engine.loading.batch import Packed
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.randomness import generator
-from lightning_data_kit.engine.sources import describe
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.collation import Stacker
 from lightning_data_kit.generic.copying import Guard, copied

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL.Image import Image
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
-from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 
 _LARGE = 1 << 16  # bytes

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_data_kit.engine.assembler import as_in_a_worker
+from lightning_data_kit.engine.loading.assembler import as_in_a_worker
 from lightning_data_kit.generic.generators import is_generator, is_seedable, reachable, reseed, state_of, swap_state
 from lightning_data_kit.order.hashing import derive
 

@@ -10,12 +10,12 @@ import PIL.Image
 import torch
 from torchvision import tv_tensors
 
+from lightning_data_kit.engine.loading.transforms import Call, Step, returned
 from lightning_data_kit.engine.randomness import own_random_state, seed_globals
-from lightning_data_kit.engine.transforms import Call, Step, returned
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.copying import copied
-from lightning_data_kit.vision.adapters import TorchvisionV1, TorchvisionV2
 from lightning_data_kit.vision.samples import is_image_sample
+from lightning_data_kit.vision.transforms.adapters import TorchvisionV1, TorchvisionV2
 
 _TRIALS = 20
 _GEOMETRY = {"boxes", "mask", "keypoints"}

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
-from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.devices import to_device
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.vision.batch import ImageBatch, PackedImages, Packer

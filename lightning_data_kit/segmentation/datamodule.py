@@ -10,10 +10,10 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.engine.arguments import shown
-from lightning_data_kit.engine.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.prediction_writer import Predicted
-from lightning_data_kit.engine.sources import Source
-from lightning_data_kit.engine.state import State
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.order.orders import listed
 from lightning_data_kit.segmentation import scan
@@ -26,12 +26,12 @@ from lightning_data_kit.segmentation.source import MaskSource, PairMembers
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.storage.shards import Members, ShardsArgument
 from lightning_data_kit.storage.shards.finding import NoShardsError
-from lightning_data_kit.vision.augment import DEFAULT_IGNORE_INDEX
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.folders import find_images, is_image_name
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.shard_datamodule import ShardDataModule
 from lightning_data_kit.vision.shard_source import ShardSource, Store
+from lightning_data_kit.vision.transforms.augment import DEFAULT_IGNORE_INDEX
 
 
 class SegmentationDataModule(ShardDataModule):

@@ -9,7 +9,7 @@ from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
-from lightning_data_kit.engine.sources import Source, describe
+from lightning_data_kit.engine.selection.sources import Source, describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive, digest
 from lightning_data_kit.order.orders import Ids, permutation

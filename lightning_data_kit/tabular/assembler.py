@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from lightning_data_kit.engine.assembler import Assembler, Job, Loaded, Recipe
-from lightning_data_kit.engine.batch import Batch
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded, Recipe
+from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.tabular.batch import TabularBatch

@@ -2,7 +2,7 @@
 
 import torch
 
-from lightning_data_kit.engine.batch import Batch
+from lightning_data_kit.engine.loading.batch import Batch
 
 
 class TabularBatch(Batch):

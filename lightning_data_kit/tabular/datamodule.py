@@ -10,11 +10,11 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.datamodule import DataModule
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.prediction_writer import Predicted, as_columns
-from lightning_data_kit.engine.sources import Part, Source
-from lightning_data_kit.engine.state import State
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.sources import Part, Source
 from lightning_data_kit.errors import ResumeError
 from lightning_data_kit.order.orders import Order, probe
 from lightning_data_kit.order.plan import Batches

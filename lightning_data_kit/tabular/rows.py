@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.batch import Packed
-from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.devices import to_device
+from lightning_data_kit.engine.loading.batch import Packed
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.mapped import MappedArray

@@ -14,8 +14,8 @@ import torch
 
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.datamodule import DataModule
-from lightning_data_kit.engine.parts import SPLITS
 from lightning_data_kit.engine.randomness import own_random_state, random_state, seed_globals
+from lightning_data_kit.engine.selection.parts import SPLITS
 from lightning_data_kit.testing.in_trainers import check_in_trainers
 from lightning_data_kit.testing.seen import Make, Step, Steps, Unbatch, joined, pooled, require, see, split_rows
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_data_kit.engine.batch import Batch
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.datamodule import DataModule
+from lightning_data_kit.engine.loading.batch import Batch
 
 Make = Callable[..., DataModule]
 Unbatch = Callable[[Any], Sequence[Any]]

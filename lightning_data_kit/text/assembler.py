@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from lightning_data_kit.engine.assembler import Assembler, Job, Loaded
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.randomness import generator
-from lightning_data_kit.engine.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan

@@ -9,13 +9,13 @@ import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.engine.arguments import check_count
-from lightning_data_kit.engine.assembler import Assembler, Recipe
-from lightning_data_kit.engine.batch import Batch
 from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.datapipe import SamplesPipe
-from lightning_data_kit.engine.schedule import Schedule
-from lightning_data_kit.engine.sources import Part
-from lightning_data_kit.engine.state import State
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.engine.progress.schedule import Schedule
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.sources import Part
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Order

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.batch import Batch, Packed
-from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.devices import to_device
+from lightning_data_kit.engine.loading.batch import Batch, Packed
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import to_device
 
 
 class TextBatch(Batch):

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
-from lightning_data_kit.engine.state import State
+from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.order.orders import Order, listed, shuffled
 from lightning_data_kit.order.plan import Batches

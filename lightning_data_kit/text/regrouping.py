@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_data_kit.engine.schedule import Position, Schedule
+from lightning_data_kit.engine.progress.schedule import Position, Schedule
 from lightning_data_kit.order.orders import Ids, Order, listed
 from lightning_data_kit.order.plan import Batches, Plan
 from lightning_data_kit.text.bucketing import Budget

@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.assembler import Assembler, Job, Recipe
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Recipe
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.randomness import generator, own_random_state
-from lightning_data_kit.engine.sources import names_of
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.selection.sources import names_of
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.decode_cache import DecodeCache
-from lightning_data_kit.vision.fitting import Fitting
-from lightning_data_kit.vision.mixing import Mixing, Piece
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.normalization_checks import by_halves, looks_normalized, twice
 from lightning_data_kit.vision.resampling import Size, size_of
 from lightning_data_kit.vision.samples import Sample, tidied
 from lightning_data_kit.vision.sources import ImageSource, sample_of
-from lightning_data_kit.vision.tracing import UNKNOWN
+from lightning_data_kit.vision.transforms.fitting import Fitting
+from lightning_data_kit.vision.transforms.mixing import Mixing, Piece
+from lightning_data_kit.vision.transforms.tracing import UNKNOWN
 
 
 class Fetched(NamedTuple):

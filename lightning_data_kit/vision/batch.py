@@ -14,16 +14,16 @@ from torch.utils.data import default_collate
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from lightning_data_kit.engine.batch import Batch, Packed
-from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.devices import to_device
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.loading.batch import Batch, Packed
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.adapters import filling_images_only, with_corners
-from lightning_data_kit.vision.augment import DEFAULT_IGNORE_INDEX
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Image, Matrix, Size, able_to_hold, size_of
 from lightning_data_kit.vision.samples import Sample, as_image
+from lightning_data_kit.vision.transforms.adapters import filling_images_only, with_corners
+from lightning_data_kit.vision.transforms.augment import DEFAULT_IGNORE_INDEX
 
 BOOKKEEPING = ("id", "name", "original_size", "matrix")
 """What the library adds to a finished sample, for its batch."""

@@ -9,10 +9,10 @@ import PIL.Image
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.assembler import Assembler
 from lightning_data_kit.engine.inspection import MOST_SAMPLES, Copies, Inspector, Look, Place, Survey, copies
 from lightning_data_kit.engine.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
 from lightning_data_kit.engine.inspection.plain_samples import class_of, content_hash
+from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.vision import drawing, likeness
 from lightning_data_kit.vision.assembler import Fetched, ImageAssembler

@@ -10,25 +10,25 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_data_kit.engine.arguments import check_count
-from lightning_data_kit.engine.assembler import Assembler, Recipe
-from lightning_data_kit.engine.buffers import BufferPool
 from lightning_data_kit.engine.datamodule import DataModule
-from lightning_data_kit.engine.state import State
-from lightning_data_kit.engine.transforms import Step, as_steps
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.transforms import Step, as_steps
+from lightning_data_kit.engine.loading.transport import Arena
+from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
-from lightning_data_kit.vision.augment import DEFAULT_IGNORE_INDEX, Augment
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.checks import ImageInspector
 from lightning_data_kit.vision.decode_cache import DecodeCache
-from lightning_data_kit.vision.fitting import Fitting
-from lightning_data_kit.vision.mixing import Mixing
 from lightning_data_kit.vision.normalization import Normalization, NormalizeArgument
 from lightning_data_kit.vision.normalization_checks import Pipeline, by_halves, check_same
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource
+from lightning_data_kit.vision.transforms.augment import DEFAULT_IGNORE_INDEX, Augment
+from lightning_data_kit.vision.transforms.fitting import Fitting
+from lightning_data_kit.vision.transforms.mixing import Mixing
 
 
 class ImageDataModule(DataModule):

@@ -8,8 +8,8 @@ import cv2
 import numpy as np
 import torch
 
-from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.devices import to_device
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.resampling import Image
 

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_data_kit.engine.transforms import Call, as_steps
+from lightning_data_kit.engine.loading.transforms import Call, as_steps
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.adapters import members
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Image
+from lightning_data_kit.vision.transforms.adapters import members
 
 
 class Pipeline(NamedTuple):

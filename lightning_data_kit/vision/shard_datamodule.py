@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_data_kit.engine.assembler import Assembler, Job, Recipe
-from lightning_data_kit.engine.sources import Part, Source
-from lightning_data_kit.engine.splitting import SplitSettings
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Recipe
+from lightning_data_kit.engine.selection.sources import Part, Source
+from lightning_data_kit.engine.selection.splitting import SplitSettings
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.hashing import Hashes, hash_names
 from lightning_data_kit.order.orders import Order

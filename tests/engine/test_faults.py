@@ -206,5 +206,6 @@ def test_two_hundred_epochs_of_a_trainer_stay_flat(data, kind, devices):
         return model.seen
 
     for before, after in np.array(run_ranks(soak, devices)):
-        assert len(before) == 3 and after[:, :3].tolist() == before[:, :3].tolist()
-        assert (after - before)[:, 3].max() < 8
+        assert len(before) == 3 and after[:, 0].tolist() == before[:, 0].tolist()
+        descriptors, threads, mebibytes = (after - before)[:, 1:].max(axis=0)  # a library's idle thread may have ended
+        assert descriptors <= 0 and threads <= 0 and mebibytes < 8

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from lightning_data_kit import DataError, DataModule
-from lightning_data_kit.engine import placement, transport
-from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.devices import one_ahead
+from lightning_data_kit.engine.loading import placement, transport
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import one_ahead
 from lightning_data_kit.testing import run_ranks
 from tests.helpers import Model, Numbers, Rows, flat, ids_of, quiet_trainer
 

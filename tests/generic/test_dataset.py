@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 
 from lightning_data_kit import DataError, DatasetDataModule, ResumeError
 from lightning_data_kit.engine.content import content_digest
-from lightning_data_kit.engine.schedule import Position
+from lightning_data_kit.engine.progress.schedule import Position
 from lightning_data_kit.testing import check_datamodule
 from tests.helpers import Model, Rows, flat, ids_of, quiet_trainer
 

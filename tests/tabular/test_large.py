@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_data_kit import DataError, TabularDataModule
-from lightning_data_kit.engine import splitting
+from lightning_data_kit.engine.selection import splitting
 from lightning_data_kit.order.orders import Span, listed
 from lightning_data_kit.tabular import assembler, cache, fitting, orders, store
 from lightning_data_kit.testing import check_datamodule, run_ranks

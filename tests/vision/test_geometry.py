@@ -9,8 +9,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lightning_data_kit import Augment, DataError, ImageDataModule
-from lightning_data_kit.vision.fitting import Fitting
 from lightning_data_kit.vision.resampling import letterbox, warp
+from lightning_data_kit.vision.transforms.fitting import Fitting
 
 
 def painted(size=(90, 120)):

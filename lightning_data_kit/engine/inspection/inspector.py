@@ -14,7 +14,6 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.assembler import Assembler, Job, told
 from lightning_data_kit.engine.inspection import copies
 from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place, Severity
 from lightning_data_kit.engine.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
@@ -23,9 +22,10 @@ from lightning_data_kit.engine.inspection.plain_samples import class_of, content
 from lightning_data_kit.engine.inspection.refusals import noting
 from lightning_data_kit.engine.inspection.report import Report
 from lightning_data_kit.engine.inspection.wording import counted
-from lightning_data_kit.engine.parts import SPLITS
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, told
 from lightning_data_kit.engine.randomness import seed_globals
-from lightning_data_kit.engine.sources import describe
+from lightning_data_kit.engine.selection.parts import SPLITS
+from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan

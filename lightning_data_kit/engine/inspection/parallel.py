@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 from tqdm.auto import tqdm
 
-from lightning_data_kit.engine.assembler import Assembler, Loaded, as_in_a_worker
-from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.placement import auto_workers
-from lightning_data_kit.engine.transport import Arena
-from lightning_data_kit.engine.workers import InProcess, Workers
+from lightning_data_kit.engine.loading.assembler import Assembler, Loaded, as_in_a_worker
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.placement import auto_workers
+from lightning_data_kit.engine.loading.transport import Arena
+from lightning_data_kit.engine.loading.workers import InProcess, Workers
 
 SAMPLES_IN_A_JOB = 32
 

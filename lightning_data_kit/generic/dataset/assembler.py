@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import TensorDataset
 
-from lightning_data_kit.engine.assembler import Job, Loaded, Recipe
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.loading.assembler import Job, Loaded, Recipe
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.generic.assembler import SampleAssembler
 from lightning_data_kit.generic.collation import Stacker
 from lightning_data_kit.generic.dataset.source import DatasetSource, unwrapped

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from lightning_data_kit.engine.assembler import Assembler, Recipe
-from lightning_data_kit.engine.sources import describe
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.base import AnySamplesDataModule
 from lightning_data_kit.generic.dataset.assembler import DatasetAssembler

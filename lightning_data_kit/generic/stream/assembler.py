@@ -3,8 +3,8 @@
 import pickle
 from typing import Any
 
-from lightning_data_kit.engine.assembler import Job, Loaded, Recipe
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.loading.assembler import Job, Loaded, Recipe
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.generic.assembler import SampleAssembler
 from lightning_data_kit.generic.collation import Stacker
 

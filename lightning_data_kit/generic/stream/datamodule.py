@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch.utils.data import IterDataPipe
 
 from lightning_data_kit.engine.arguments import check_count
-from lightning_data_kit.engine.assembler import Assembler, Recipe
 from lightning_data_kit.engine.content import content_digest
-from lightning_data_kit.engine.parts import Parts
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.transforms import Call
+from lightning_data_kit.engine.progress.schedule import Position
+from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.reading import SPLITS_OF_STAGE
-from lightning_data_kit.engine.schedule import Position
-from lightning_data_kit.engine.splitting import SplitSettings, is_id_list
-from lightning_data_kit.engine.state import State
-from lightning_data_kit.engine.transforms import Call
+from lightning_data_kit.engine.selection.parts import Parts
+from lightning_data_kit.engine.selection.splitting import SplitSettings, is_id_list
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.generic.base import AnySamplesDataModule
 from lightning_data_kit.generic.stream.assembler import StreamAssembler

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from lightning_data_kit.engine.state import State
+from lightning_data_kit.engine.progress.state import State
 
 
 def stretch_of(epoch: int, length: int, saved: State | None, multiple: int) -> range:

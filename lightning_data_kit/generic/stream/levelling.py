@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_data_kit.engine.transport import TensorPickler
+from lightning_data_kit.engine.loading.transport import TensorPickler
 from lightning_data_kit.errors import DataError
 
 Shard = tuple[int, int]  # a rank and the number of ranks

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from lightning_data_kit.engine.assembler import Job
-from lightning_data_kit.engine.loader import Loader
-from lightning_data_kit.engine.schedule import Position
+from lightning_data_kit.engine.loading.assembler import Job
+from lightning_data_kit.engine.loading.loader import Loader
+from lightning_data_kit.engine.progress.schedule import Position
 from lightning_data_kit.generic.stream.levelling import BATCHES_IN_A_TAIL, WHOLE, Shard, gathered, pickled
 from lightning_data_kit.generic.stream.schedule import StreamSchedule
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from lightning_data_kit.engine.schedule import Position, Schedule
+from lightning_data_kit.engine.progress.schedule import Position, Schedule
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Span
 from lightning_data_kit.order.plan import Plan

@@ -13,8 +13,8 @@ import pandas as pd
 from torch.utils.data import IterableDataset
 
 from lightning_data_kit.engine.arguments import shown
-from lightning_data_kit.engine.assembler import as_in_a_worker, told
 from lightning_data_kit.engine.content import content_digest
+from lightning_data_kit.engine.loading.assembler import as_in_a_worker, told
 from lightning_data_kit.engine.randomness import random_state, seed_globals, set_random_state
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.copying import unshared

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_data_kit.engine.arguments import shown
-from lightning_data_kit.engine.assembler import told
 from lightning_data_kit.engine.content import content_digest
-from lightning_data_kit.engine.parts import Parts
-from lightning_data_kit.engine.sources import Part
-from lightning_data_kit.engine.splitting import SplitSettings, is_fraction
-from lightning_data_kit.engine.state import State
+from lightning_data_kit.engine.loading.assembler import told
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.parts import Parts
+from lightning_data_kit.engine.selection.sources import Part
+from lightning_data_kit.engine.selection.splitting import SplitSettings, is_fraction
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.stream.levelling import Shard
 from lightning_data_kit.generic.stream.source import Numbered, Stream, own_key

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
-from lightning_data_kit.engine.batch import Batch
+from lightning_data_kit.engine.loading.batch import Batch
 
 
 class LanguageModelBatch(Batch):

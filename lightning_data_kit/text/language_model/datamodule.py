@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from lightning_data_kit.engine.arguments import check_count
-from lightning_data_kit.engine.sources import Source
-from lightning_data_kit.engine.splitting import SplitSettings, is_fraction, is_id_list
-from lightning_data_kit.engine.state import State
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.sources import Source
+from lightning_data_kit.engine.selection.splitting import SplitSettings, is_fraction, is_id_list
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids, Order, Pick, Span, listed
 from lightning_data_kit.order.plan import Batches

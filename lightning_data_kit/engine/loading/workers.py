@@ -15,9 +15,9 @@ import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lightning_data_kit.engine.assembler import Assembler, Job, Loaded
-from lightning_data_kit.engine.buffers import BufferPool
-from lightning_data_kit.engine.transport import Arena, Parcel, Segment, wrap
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.transport import Arena, Parcel, Segment, wrap
 
 _JOBS_AHEAD = 2  # for each worker
 

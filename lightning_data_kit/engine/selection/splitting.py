@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine import sources
-from lightning_data_kit.engine.sources import Lookup, Source
+from lightning_data_kit.engine.selection import sources
+from lightning_data_kit.engine.selection.sources import Lookup, Source
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order import splits
 from lightning_data_kit.order.hashing import Hashes, derive, hash_names, keyed

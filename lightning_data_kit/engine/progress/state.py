@@ -15,7 +15,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_data_kit.engine.schedule import Position, Schedule
+from lightning_data_kit.engine.progress.schedule import Position, Schedule
 from lightning_data_kit.errors import DataError, ResumeError
 
 FORMAT = "lightning_data_kit"

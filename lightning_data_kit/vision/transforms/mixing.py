@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.augment import Augment
-from lightning_data_kit.vision.fitting import Fitting
 from lightning_data_kit.vision.resampling import Matrix, Size, scaled
 from lightning_data_kit.vision.samples import Sample, per_box_fields
+from lightning_data_kit.vision.transforms.augment import Augment
+from lightning_data_kit.vision.transforms.fitting import Fitting
 
 Piece = tuple[Sample, Size]
 """A tidy sample as it was decoded, and the frame of its boxes."""

@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.transforms import Step
+from lightning_data_kit.engine.loading.transforms import Step
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.resampling import Image, Matrix, Size, letterbox, size_of
 from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, tidied, warped

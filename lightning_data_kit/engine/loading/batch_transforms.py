@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from lightning.fabric.utilities import move_data_to_device
 
-from lightning_data_kit.engine.batch import Batch
+from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.engine.loading.transforms import returned
 from lightning_data_kit.engine.randomness import seeded_on
-from lightning_data_kit.engine.transforms import returned
 
 
 class BatchTransforms(NamedTuple):

@@ -5,9 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from lightning_data_kit.engine.transforms import Step
-from lightning_data_kit.vision.adapters import Albumentations, LibraryStep, TorchvisionV2
-from lightning_data_kit.vision.augment import Augment
+from lightning_data_kit.engine.loading.transforms import Step
 from lightning_data_kit.vision.resampling import (
     SHARP_UP_TO,
     Matrix,
@@ -20,7 +18,9 @@ from lightning_data_kit.vision.resampling import (
     warp_mask,
 )
 from lightning_data_kit.vision.samples import Sample, moved_targets, tidied, warped
-from lightning_data_kit.vision.tracing import UNKNOWN, trace_along, trace_apart
+from lightning_data_kit.vision.transforms.adapters import Albumentations, LibraryStep, TorchvisionV2
+from lightning_data_kit.vision.transforms.augment import Augment
+from lightning_data_kit.vision.transforms.tracing import UNKNOWN, trace_along, trace_apart
 
 _NO_CHANGE = Augment()
 # One resample from slightly too few pixels keeps more detail than two resamples from enough.

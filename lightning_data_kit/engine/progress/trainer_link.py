@@ -20,10 +20,10 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_data_kit.engine.arguments import without_secrets
-from lightning_data_kit.engine.placement import Placement
-from lightning_data_kit.engine.schedule import Pass, Position, Schedule
-from lightning_data_kit.engine.splitting import is_absent
-from lightning_data_kit.engine.state import FORMAT, State, find_state, saved_position
+from lightning_data_kit.engine.loading.placement import Placement
+from lightning_data_kit.engine.progress.schedule import Pass, Position, Schedule
+from lightning_data_kit.engine.progress.state import FORMAT, State, find_state, saved_position
+from lightning_data_kit.engine.selection.splitting import is_absent
 from lightning_data_kit.errors import DataError, ResumeError
 
 if TYPE_CHECKING:

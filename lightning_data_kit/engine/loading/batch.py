@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Self
 import torch
 from lightning.fabric.utilities import move_data_to_device
 
-from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.loading.buffers import BufferPool
 
 
 class Batch:

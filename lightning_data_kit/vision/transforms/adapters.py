@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from lightning_data_kit.engine.transforms import ADAPTERS, Step
+from lightning_data_kit.engine.loading.transforms import ADAPTERS, Step
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.augment import CLASS_PATH, DEFAULT_IGNORE_INDEX, Augment
 from lightning_data_kit.vision.resampling import able_to_hold, size_of
 from lightning_data_kit.vision.samples import Sample, as_image, hidden_outside, is_image_sample, select_boxes, tidied
+from lightning_data_kit.vision.transforms.augment import CLASS_PATH, DEFAULT_IGNORE_INDEX, Augment
 
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio", "check_each_transform")
 

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_data_kit.engine.loading.transforms import Step
+from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.randomness import generator, own_random_state, seed_globals
-from lightning_data_kit.engine.sources import Part, describe
-from lightning_data_kit.engine.transforms import Step
-from lightning_data_kit.engine.transport import Arena
+from lightning_data_kit.engine.selection.sources import Part, describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Order

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
-from lightning_data_kit.engine.buffers import BufferPool
+from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.storage.memory import memory_file
 
 Bytes = NDArray[np.uint8]

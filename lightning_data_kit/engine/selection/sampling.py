@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch.utils import data as torch_data
 
-from lightning_data_kit.engine import sources
 from lightning_data_kit.engine.randomness import own_random_state, seed_globals, seeded_like
-from lightning_data_kit.engine.sources import Part
-from lightning_data_kit.engine.splitting import checked_ids
+from lightning_data_kit.engine.selection import sources
+from lightning_data_kit.engine.selection.sources import Part
+from lightning_data_kit.engine.selection.splitting import checked_ids
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Ids, Order, Pick, listed, shuffled

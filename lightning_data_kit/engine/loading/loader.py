@@ -9,16 +9,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_data_kit.engine.assembler import Assembler, Job, Loaded
-from lightning_data_kit.engine.batch import Batch, Packed
-from lightning_data_kit.engine.batch_transforms import BatchTransforms
-from lightning_data_kit.engine.devices import one_ahead, pinned
-from lightning_data_kit.engine.placement import auto_workers
-from lightning_data_kit.engine.run import Run
-from lightning_data_kit.engine.schedule import Pass, Position, Schedule
-from lightning_data_kit.engine.sources import Part
-from lightning_data_kit.engine.trainer_link import calling_trainer
-from lightning_data_kit.engine.workers import InProcess, Runners
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
+from lightning_data_kit.engine.loading.batch import Batch, Packed
+from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
+from lightning_data_kit.engine.loading.devices import one_ahead, pinned
+from lightning_data_kit.engine.loading.placement import auto_workers
+from lightning_data_kit.engine.loading.workers import InProcess, Runners
+from lightning_data_kit.engine.progress.run import Run
+from lightning_data_kit.engine.progress.schedule import Pass, Position, Schedule
+from lightning_data_kit.engine.progress.trainer_link import calling_trainer
+from lightning_data_kit.engine.selection.sources import Part
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.hashing import derive
 

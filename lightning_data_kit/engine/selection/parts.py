@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from lightning_data_kit.engine.arguments import shown
-from lightning_data_kit.engine.sources import Part, Source, fingerprint
-from lightning_data_kit.engine.splitting import SplitSettings, is_separate
-from lightning_data_kit.engine.state import State
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.sources import Part, Source, fingerprint
+from lightning_data_kit.engine.selection.splitting import SplitSettings, is_separate
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.order.orders import Order, Span, probe
 

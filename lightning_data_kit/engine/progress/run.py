@@ -4,13 +4,13 @@ import dataclasses
 import weakref
 from typing import TYPE_CHECKING, Any
 
-from lightning_data_kit.engine.placement import Placement, process_group_placement
-from lightning_data_kit.engine.schedule import Clock, OwnClock, Schedule
-from lightning_data_kit.engine.state import State, saved_position
-from lightning_data_kit.engine.trainer_link import TrainerLink, calling_trainer, placement_in
+from lightning_data_kit.engine.loading.placement import Placement, process_group_placement
+from lightning_data_kit.engine.progress.schedule import Clock, OwnClock, Schedule
+from lightning_data_kit.engine.progress.state import State, saved_position
+from lightning_data_kit.engine.progress.trainer_link import TrainerLink, calling_trainer, placement_in
 
 if TYPE_CHECKING:
-    from lightning_data_kit.engine.loader import Loader
+    from lightning_data_kit.engine.loading.loader import Loader
 
 
 class Run:

@@ -92,16 +92,16 @@ def test_of_several_processes_one_builds(tmp_path):
             file.write("x")
         return {"values": [1, 2]}
 
-    assert run_ranks(lambda: list(cached_arrays("test", tmp_path.name, build)["values"]), 3) == [[1, 2]] * 3
+    assert run_ranks(lambda: list(cached_arrays("masks", tmp_path.name, build)["values"]), 3) == [[1, 2]] * 3
     assert (tmp_path / "builds").read_text() == "x"
-    (cache_folder("test") / f"{tmp_path.name}.npz").write_bytes(b"PK damaged")
-    assert list(cached_arrays("test", tmp_path.name, build)["values"]) == [1, 2]
+    (cache_folder("masks") / f"{tmp_path.name}.npz").write_bytes(b"PK damaged")
+    assert list(cached_arrays("masks", tmp_path.name, build)["values"]) == [1, 2]
 
 
 def test_the_cache_is_private_and_moves_when_its_folder_cannot_be_made(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("LDK_CACHE_DIR", str(tmp_path / "file/cache"))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    folder = cache_folder("test")
+    folder = cache_folder("masks")
     assert folder.parent.parent == tmp_path
     assert folder.parent.stat().st_mode & 0o777 == 0o700

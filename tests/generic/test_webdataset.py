@@ -6,12 +6,15 @@ import os
 import random
 import shutil
 import tarfile
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch.distributed as dist
 import webdataset as wds
+from lightning.pytorch.callbacks import EarlyStopping
 from torchvision.transforms import v2
 
 from lightning_data_kit import DataError, StreamDataModule
@@ -99,8 +102,7 @@ def each_label(pipeline, split="train", **options):
 @pytest.mark.parametrize("sharded", [False, True])
 def test_one_shard_is_enough_for_more_ranks_and_workers(shards, sharded):
     def run():
-        pipeline = labelled(shards.replace("{0..2}", "0"), nodesplitter=wds.split_by_node)
-        pipeline = pipeline.map(lambda sample: {"id": sample[0], "x": np.ones(2, np.float32)})
+        pipeline = labelled(shards.replace("{0..2}", "0"), nodesplitter=wds.split_by_node).map(as_row)
         model, module = Model(), StreamDataModule(pipeline, val=0.3, sharded=sharded, batch_size=2, num_workers=2)
         quiet_trainer(max_epochs=1, devices=2, strategy="ddp").fit(model, datamodule=module)
         return [ids for _, ids in model.trained], model.evaluated
@@ -117,10 +119,86 @@ def test_with_epoch_counts_over_all_workers_and_ranks(shards):
     assert sorted(flat(shares)) == list(range(37))
 
 
+def as_row(sample):
+    return {"id": sample[0], "x": np.ones(2, np.float32)}
+
+
+def fitted(pipeline, num_workers=0, ckpt_path=None, **limits):
+    model, trainer = Model(), quiet_trainer(**limits)
+    module = StreamDataModule(pipeline.map(as_row), val=0.3, buffer_size=2, batch_size=2, num_workers=num_workers)
+    trainer.fit(model, datamodule=module, ckpt_path=ckpt_path)
+    return model, trainer
+
+
+@pytest.mark.parametrize(
+    ("limits", "steps"),
+    [
+        ({"max_steps": 30}, 30),
+        ({"max_epochs": 2, "limit_train_batches": 20}, 40),
+        ({"fast_dev_run": True}, 1),
+        ({"max_epochs": 2, "val_check_interval": 5, "callbacks": EarlyStopping("mean_id", patience=1)}, 10),
+    ],
+)
+def test_a_trainer_may_set_the_end_of_a_resampled_pipeline(shards, limits, steps):
+    model, _ = fitted(labelled(shards, resampled=True), **limits)
+    assert len(model.trained) == steps
+    assert not set(model.evaluated) & set(flat(ids for _, ids in model.trained))
+
+
+def test_a_time_limit_may_set_the_end_of_a_resampled_pipeline(shards):
+    assert fitted(labelled(shards, resampled=True), max_epochs=2, max_time={"seconds": 0.5})[1].should_stop
+
+
+def test_a_resampled_run_that_max_steps_ends_resumes(shards, tmp_path):
+    run = functools.partial(fitted, labelled(shards, resampled=True))
+    run(max_steps=17)[1].save_checkpoint(tmp_path / "last.ckpt")
+    assert run(max_steps=30, ckpt_path=tmp_path / "last.ckpt")[0].trained == run(max_steps=30)[0].trained[17:]
+
+
+def test_a_loop_of_the_users_own_may_set_the_end_of_a_resampled_pipeline(shards):
+    loader = StreamDataModule(labelled(shards, resampled=True), num_workers=0).train_dataloader()
+    assert len(list(islice(loader, 9))) == 9
+
+
+@pytest.fixture(scope="module")
+def pipes(tmp_path_factory):
+    """Shards too large for a pipe to hold, so that their commands run for as long as they are read."""
+    folder = tmp_path_factory.mktemp("pipes")
+    with wds.ShardWriter(f"{folder}/%d.tar", maxcount=20, verbose=0) as writer:
+        for number in range(360):
+            writer.write({"__key__": f"s{number}", "cls": number, "bin": bytes(20_000)})
+    return f"pipe:cat {folder}/{{0..17}}.tar"
+
+
+def commands():
+    return sum(child.name() == "cat" for child in psutil.Process().children(recursive=True))
+
+
+@pytest.mark.parametrize(
+    "limits", [{"max_steps": 3, "val_check_interval": 2}, {"max_epochs": 2, "limit_train_batches": 2}]
+)
+def test_workers_that_start_while_a_pipe_is_read_do_not_keep_its_command_alive(pipes, limits):
+    def run():
+        fitted(labelled(pipes), num_workers=1, limit_val_batches=1, **limits)
+        return commands()
+
+    assert run_ranks(run, 1, timeout=60) == [0]
+
+
+@pytest.mark.parametrize("num_workers", [0, 1])
+def test_only_shards_that_are_being_read_are_open_and_none_once_the_loop_is_left(pipes, num_workers):
+    def run():
+        module = StreamDataModule(labelled(pipes), buffer_size=2, batch_size=4, num_workers=num_workers)
+        loader = module.train_dataloader()
+        return [commands() for _ in islice(loader, 3)][-1], commands()
+
+    assert run_ranks(run, 1, timeout=60) == [(16, 0)]
+
+
 def test_an_epoch_that_would_never_end_is_refused(shards):
     for pipeline in (labelled(shards, resampled=True), labelled(shards).repeat()):
         with pytest.raises(DataError, match=r"never end.*steps_per_epoch"):
-            each_label(pipeline)
+            fitted(pipeline, max_epochs=2)
     assert len(each_label(labelled(shards, resampled=True).slice(50))) == 50
     assert each_label(labelled(shards).repeat(2)) == sorted([*range(37)] * 2)
 

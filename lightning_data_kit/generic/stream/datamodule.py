@@ -23,7 +23,7 @@ from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.generic.base import AnySamplesDataModule
 from lightning_data_kit.generic.stream.assembler import StreamAssembler
 from lightning_data_kit.generic.stream.checks import StreamInspector
-from lightning_data_kit.generic.stream.endless import Cursor, stretch_of
+from lightning_data_kit.generic.stream.endless import Cursor, goes_by_epochs_alone, stretch_of
 from lightning_data_kit.generic.stream.levelling import WHOLE, Shard, levelled, spread
 from lightning_data_kit.generic.stream.loader import StreamLoader
 from lightning_data_kit.generic.stream.schedule import StreamSchedule
@@ -171,10 +171,12 @@ class StreamDataModule(AnySamplesDataModule):
             stretch, name = self._stretch(start.epoch, size)[start.offset :], (stream, self._identity(), shard, size)
             cursor: Cursor = self._run.held.setdefault("cursor", Cursor())
             return cursor.read(stretch, name, lambda: spread(self._endless(shard), size, shard))
-        if split == "train" and stream.is_endless:
+        link = self._run.running_link
+        if split == "train" and stream.is_endless and link and goes_by_epochs_alone(link.trainer):
             raise DataError(
                 "The pipeline resamples or repeats its shards, so an epoch would never end. Leave out resampled=True "
-                "and repeat(), and each epoch holds every sample once on any number of ranks. Or pass steps_per_epoch."
+                "and repeat(), and each epoch holds every sample once on any number of ranks. Or pass steps_per_epoch, "
+                "or give the Trainer max_steps."
             )
         order = self._shuffled(start.epoch, shard) if split == "train" else self._in_order(split, shard)
         order = order if shard == WHOLE else levelled(order, size, shard)

@@ -54,7 +54,8 @@ class StreamLoader(Loader):
     def _epoch(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         jobs = self._jobs(start)
         sent = (Job(job.share, job.epoch, job.key, pickled(job.extra)) if self._sends_jobs else job for job in jobs)
-        return self._batches(sent, self.schedule.steps_left(start) or -1)
+        with contextlib.closing(jobs):  # or idle workers would keep the stream open after a loop is left early
+            yield from self._batches(sent, self.schedule.steps_left(start) or -1)
 
     def _job_at(self, epoch: int, step: int) -> Job:
         if step < 0 or (job := next(islice(self._jobs(Position(epoch)), step, None), None)) is None:
@@ -67,7 +68,7 @@ class StreamLoader(Loader):
         self._sends_jobs = bool(count)
         return count
 
-    def _jobs(self, start: Position) -> Iterator[Job]:
+    def _jobs(self, start: Position) -> Generator[Job, None, None]:
         """Cut the order into steps, reading far enough ahead to even out the last of them."""
         schedule, offset = self.schedule, start.offset
         order = self.module._order(self.split, start, schedule.size, self._shard)

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import gc
 import itertools
+import os
 import random
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,7 +15,8 @@ from lightning_data_kit.order.hashing import derive
 
 _ONE_FOR_ONE = {"_decode", "_to_tuple", "_map_tuple", "_map_dict", "_rename"}
 _SPLITTERS = ("split_by_node", "single_node_only")
-_TAR_READERS = ("tar_file_expander", "group_by_keys", "tarfile_samples")
+_GROUPERS = ("group_by_keys", "tarfile_samples")
+_TAR_READERS = ("StreamingOpen", "FileCache", "url_opener", "tar_file_expander", *_GROUPERS)
 _LONGEST_TRAILER = 1024  # bytes that a compressor may leave after a tar's end marker
 _ENDLESS = 1 << 60
 
@@ -21,6 +24,7 @@ _ENDLESS = 1 << 60
 def prepare(node: Any, key: int, shard: Shard, open_tars: int) -> None:
     """Make a copy of a pipeline or of a list of shards follow the key, keep this shard, and refuse a cut tar."""
     if _is_pipeline(node):
+        _keep_pipes_from_forks()
         reading = _stages_to_interleave(node) if open_tars > 1 else None
         node.pipeline = [_stage(stage, derive(key, place), shard) for place, stage in enumerate(node.pipeline)]
         if reading:
@@ -62,6 +66,23 @@ def without_decoding(stream: Any) -> tuple[Any, list[Callable[[Any], Any]]]:
     while _is_one_for_one(rest.pipeline[-1]):
         decoding.append(functools.partial(_through, rest.pipeline.pop()))
     return rest, list(reversed(decoding))
+
+
+@functools.cache
+def _keep_pipes_from_forks() -> None:
+    """Have a forked worker close its copy of each ``pipe:`` URL that is being read.
+
+    webdataset leaves a shard by closing its pipe and waiting for the command, which ends only when no copy is open.
+    """
+    from webdataset.gopen import Pipe
+
+    def close_copies() -> None:
+        for pipe in gc.get_referrers(Pipe):
+            if isinstance(pipe, Pipe) and hasattr(pipe, "proc") and pipe.proc.stdout:
+                pipe.proc.stdout.raw.close()
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=close_copies)
 
 
 def _name(value: Any) -> str:
@@ -108,22 +129,22 @@ def _stage(stage: Any, key: int, shard: Shard) -> Any:
 
 
 def _stages_to_interleave(node: Any) -> slice | None:
-    """Return the stages that turn tars into samples, if several tars may be read in turn.
+    """Return the stages that open tars and turn them into samples, if several tars may be read in turn.
 
     They may not before a stage of the user's own, which could rely on neighbours, or under ``with_epoch``, which would
     then never reach the ends of the tars.
     """
     names = list(map(_name, node.pipeline))
     places = [place for place, name in enumerate(names) if name in _TAR_READERS]
-    if not places or names[places[-1]] == "tar_file_expander" or not all(names[places[0] :]) or node.nsamples > 0:
+    if not places or names[places[-1]] not in _GROUPERS or not all(names[places[0] :]) or node.nsamples > 0:
         return None
     return slice(places[0], places[-1] + 1)
 
 
-def _interleaved(stages: list[Any], most: int, tars: Iterator[dict[str, Any]]) -> Iterator[Any]:
+def _interleaved(stages: list[Any], most: int, tars: Iterator[Any]) -> Iterator[Any]:
     """Yield a sample of each open tar in turn. A tar that comes again waits until it has been read to its end."""
     reading: dict[str, Iterator[Any]] = {}
-    tars = iter(tars)
+    tars = ({"url": tar} if isinstance(tar, str) else tar for tar in tars)
     waiting = next(tars, None)
     while waiting or reading:
         while waiting and len(reading) < most and waiting["url"] not in reading:

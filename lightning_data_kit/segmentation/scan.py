@@ -111,8 +111,8 @@ def _holds_only_black_and_white(source: MaskSource) -> bool:
     return bool(cached_arrays("masks", _key("white", source.cache_key), look)["only"])
 
 
-def _key(*parts: Any) -> str:
-    return f"{derive(_FORMAT, *parts):016x}"
+def _key(scan: str, *parts: Any) -> str:
+    return f"{scan}-{derive(_FORMAT, *parts):016x}"
 
 
 def _masks(source: Source, ids: Ids, read: Callable[[int, Any], Image], skip: bool) -> Iterator[tuple[int, Image]]:

@@ -14,7 +14,10 @@ if sys.platform != "win32":
     import fcntl
 
 IN_USE = ".in-use"
-"""The file in a kind's folder on which every job that uses the folder holds a shared lock."""
+"""The file in a kind's folder on which every job that uses the folder holds a shared lock.
+
+Its date is the last moment at which the folder was found without a job.
+"""
 
 KEPT_DAYS = 30
 
@@ -36,7 +39,7 @@ KINDS = {
     "tar-indexes": Kind("indexes of shards", r"H{32}\.(arrow|lock)"),
     "shard-tables": Kind("samples of sets of shards", r"H{32}\.(arrow|lock)"),
     "image-sizes": Kind("sizes of images", r"\d+-H{16}\.(npz|lock)"),
-    "masks": Kind("class counts of masks", r"H{16}\.(npz|lock)"),
+    "masks": Kind("class counts of masks", r"(counts|white)-H{16}\.(npz|lock)"),
 }
 _SAFE_IN_USE = ("decoded", "shards")  # a job that loses these decodes or fetches again
 _TABLE_FILES = {"cells", "sizes", "index.json", "value.json", "ids", "numeric", "categorical", "target", "weight"}
@@ -62,8 +65,16 @@ def claimed(folder: Path, kind: str) -> Iterator[bool]:
         if sys.platform != "win32" and not is_free:
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(stack.enter_context((folder / IN_USE).open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                (folder / IN_USE).touch()
                 is_free = True
         yield is_free
+
+
+def in_use_since(folder: Path) -> float:
+    """Return a time at which none of the jobs that now hold a folder had begun to use it."""
+    with contextlib.suppress(OSError):
+        return (folder / IN_USE).stat().st_mtime
+    return 0
 
 
 def remove(entry: Path) -> None:

@@ -9,18 +9,20 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from lightning_data_kit.storage.housekeeping import entries
+
 _RECOUNT_AFTER = 1 << 30  # bytes; counting for each new file would take the square of their number
 
 
 @dataclass(frozen=True)
 class Room:
-    """What some files may take: ``limit`` bytes, and half of the space that their disk has for them.
+    """What the cached files of a kind may take: ``limit`` bytes, and half of the space that their disk has for them.
 
     To make room, the least recently changed files go, but none that has changed since ``in_use_since``.
     """
 
     folder: Path
-    pattern: str
+    kind: str
     in_use_since: float
     limit: float = math.inf
 
@@ -41,9 +43,10 @@ class Room:
     def _free_up(self, size: int) -> int:
         """Remove idle files, if that leaves room for ``size`` bytes. Return the room."""
         files: dict[Path, os.stat_result] = {}
-        for path in self.folder.glob(self.pattern):
+        for path in entries(self.folder, self.kind):
             with contextlib.suppress(FileNotFoundError):
-                files[path] = path.stat()
+                if path.suffix != ".lock":
+                    files[path] = path.stat()
         written = 512 * sum(getattr(status, "st_blocks", 0) for status in files.values())  # a file may have holes
         most = int(min(self.limit, (shutil.disk_usage(self.folder).free + written) // 2))
         left = most - sum(status.st_size for status in files.values())

@@ -53,6 +53,7 @@ def test_clear_spares_running_jobs_and_the_users_files(tmp_path):
         "text/wiki.tokens",
         f"{'a' * 32}.npz",
         f"masks/{'a' * 32}.npz",
+        f"masks/{'a' * 16}.npz",  # as Open Images names its images
         "unpacked/train.tar",
         f"tables/{'a' * 24}/sales.csv",
     ]

@@ -12,7 +12,6 @@ from lightning_data_kit.storage.room import Room
 from lightning_data_kit.storage.tars.file import Tar
 
 _SEAL = struct.Struct("<II")
-_SUFFIX = ".shard1"
 _IN_USE_FOR = 600  # seconds
 
 
@@ -31,7 +30,7 @@ class DiskCache:
     """
 
     def __init__(self, folder: Path, limit: int) -> None:
-        self._room = Room(folder, f"*{_SUFFIX}", time.time() - _IN_USE_FOR, limit)
+        self._room = Room(folder, "shards", time.time() - _IN_USE_FOR, limit)
         self._is_full = False
 
     def get(self, file: Tar, spans: Sequence[tuple[int, int]]) -> list[bytes] | None:
@@ -59,7 +58,7 @@ class DiskCache:
                     stored.writelines([_seal(data), data])
 
     def _path(self, file: Tar) -> Path:
-        return self._room.folder / f"{file.key}{_SUFFIX}"
+        return self._room.folder / f"{file.key}.shard1"
 
     def _admit(self, path: Path, size: int) -> None:
         path.parent.mkdir(0o700, parents=True, exist_ok=True)

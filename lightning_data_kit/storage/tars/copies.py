@@ -1,10 +1,7 @@
 """Uncompressed copies, in the cache folder, of the tars that cannot be read by range."""
 
 import errno
-import os
 import tempfile
-import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
@@ -14,6 +11,7 @@ from filelock import FileLock
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.addresses import Address
 from lightning_data_kit.storage.cache import atomic, cache_folder
+from lightning_data_kit.storage.housekeeping import in_use_since
 from lightning_data_kit.storage.remote import with_retries
 from lightning_data_kit.storage.room import Room
 from lightning_data_kit.storage.tars.file import STREAMED_AT_ONCE, Tar
@@ -22,16 +20,11 @@ MOST_GROWTH = 100
 ALWAYS_UNPACKED = 1 << 30
 """A compressed tar may unpack to `MOST_GROWTH` times its size, or to this many bytes if that is more."""
 
-_IN_USE_FOR = 24 * 3600  # seconds after a read
 _COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
 
 
 class _Copy(Tar):
-    """Its content never changes, and its date says when it was last read."""
-
-    def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        os.utime(self.location.url)
-        return super().read_ranges(ranges)
+    """Its content never changes, and its date says when a job last took it up."""
 
     def check_version(self) -> None:
         pass
@@ -43,7 +36,7 @@ def uncompressed(tar: Tar) -> Tar:
 
 
 def local_copy(tar: Tar, serves_ranges: bool = True) -> Tar:
-    """Return an uncompressed copy, which is kept until the tar changes or, once idle, its room is needed."""
+    """Return an uncompressed copy, which is kept until the tar changes or, its jobs ended, its room is needed."""
     folder, origin = cache_folder("unpacked"), Tar(tar.location, 0, "").key[:16]
     path = folder / f"{origin}{tar.key[:16]}.tar"
     with FileLock(folder / f"{origin}.lock"):
@@ -77,7 +70,8 @@ def _unpack(tar: Tar, packed: IO[bytes], path: Path) -> None:
     packed.seek(0)
     if compression not in fsspec.compression.compr:
         raise DataError(f"{tar} is compressed with {compression}. Install fsspec's package for that.")
-    most, room = max(ALWAYS_UNPACKED, MOST_GROWTH * tar.size), Room(path.parent, "*.tar*", time.time() - _IN_USE_FOR)
+    most = max(ALWAYS_UNPACKED, MOST_GROWTH * tar.size)
+    room = Room(path.parent, "unpacked", in_use_since(path.parent))
     try:
         unpacked = fsspec.compression.compr[compression](packed, mode="rb")
         with path.open("wb") as out:

@@ -4,6 +4,7 @@ import pickle
 import random
 import shutil
 import tarfile
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ from lightning_data_kit import DataError, write_shards
 from lightning_data_kit.storage.cache import cache_folder
 from lightning_data_kit.storage.shards import encoding, find_shards, index
 from lightning_data_kit.storage.tars import copies, listing
+from lightning_data_kit.testing import run_ranks
 from tests.storage.shards.test_reading import contents, expected, members, opened
 from tests.tars import write_tar
 
@@ -88,25 +90,30 @@ def test_only_the_latest_copy_of_a_compressed_shard_is_kept(tmp_path):
     assert not os.path.exists(old)
 
 
-def test_copies_take_half_of_the_disk_and_give_way_when_idle(tmp_path, monkeypatch):
+def test_copies_take_half_of_the_disk_and_only_those_of_ended_jobs_give_way(tmp_path, monkeypatch):
     def copies_kept():
-        return list(tmp_path.glob("cache/unpacked/*.tar*"))
+        return set(tmp_path.glob("cache/unpacked/*.tar*")) - {mine}
 
     def usage(folder):
         return SimpleNamespace(free=500_000 - sum(path.stat().st_blocks * 512 for path in copies_kept()))
 
+    def earlier_job():
+        shutil.disk_usage = usage
+        assert [contents(opened(path)) for path in paths[:2]] == [expected([0]), expected([1])]
+
     monkeypatch.setenv("LDK_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setattr(shutil, "disk_usage", usage)
+    (mine := tmp_path / "cache/unpacked/train.tar").parent.mkdir(parents=True)
+    os.utime(write_tar(mine, members([9])), (0, 0))
     paths = [write_tar(tmp_path / f"{number}.tgz", members([number], pad=50_000), "w:gz") for number in range(3)]
-    idle, busy = opened(paths[0]), opened(paths[1])
-    with pytest.raises(DataError, match=r"2\.tgz to the cache.*half of the disk"):
-        opened(paths[2])
-    assert len(copies_kept()) == 2 and contents(idle) == expected([0])
-    for path in copies_kept():
-        os.utime(path, (0, 0))
-    assert contents(busy) == expected([1])
-    assert contents(opened(paths[2])) == expected([2])
-    assert len(copies_kept()) == 2 and contents(busy) == expected([1])
+    run_ranks(earlier_job, 1, timeout=60)
+    time.sleep(0.05)  # a file's date is coarse
+    running = [opened(path) for path in paths[1:]]
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 7 * 24 * 3600)
+    with pytest.raises(DataError, match=r"0\.tgz to the cache.*half of the disk"):
+        opened(paths[0])
+    assert list(map(contents, running)) == [expected([1]), expected([2])]
+    assert len(copies_kept()) == 2 and mine.exists()
 
 
 def test_a_shard_beside_its_compressed_copy(tmp_path):

@@ -138,7 +138,7 @@ class _Folder:
         """Return the masks of an earlier run, or ``None`` if none has written here."""
         if not self._location.connect()[0].isfile(self._location.path(LISTING)):
             return None
-        if not (listing := self._location.read(LISTING)).startswith(_LISTING_HEADER):
+        if (listing := self._location.read(LISTING)).splitlines()[:1] != [_LISTING_HEADER]:
             return None
         return set(pd.read_csv(io.BytesIO(listing), dtype=str)["mask"])
 

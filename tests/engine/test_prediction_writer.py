@@ -97,10 +97,14 @@ def test_the_masks_of_a_run_that_crashed_are_replaced(make, tmp_path):
     assert [path.name for path in predict(data, tmp_path / "out", model=Oracle(bright)).glob("*.png")] == ["7.png"]
 
 
-def test_another_programs_list_does_not_mark_a_folder_as_ours(make, tmp_path):
-    (tmp_path / "masks/predictions.csv").write_text("image,mask\n0.jpg,0.png\n")
+@pytest.mark.parametrize(
+    "listing", ["image,mask\n0.jpg,0.png\n", "id,name,mask,author\n0,0.jpg,0.png,Ann\n", "id,name,mask_0\n0,0.jpg,1\n"]
+)
+def test_another_programs_list_does_not_mark_a_folder_as_ours(make, tmp_path, listing):
+    (tmp_path / "masks/predictions.csv").write_text(listing)
     with pytest.raises(DataError, match="new folder"):
         predict(make(), tmp_path / "masks", model=Oracle(bright))
+    assert (tmp_path / "masks/0.png").exists() and (tmp_path / "masks/predictions.csv").read_text() == listing
 
 
 def test_masks_in_a_bucket(make, tmp_path):

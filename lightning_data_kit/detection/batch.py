@@ -6,14 +6,13 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from numpy.typing import NDArray
 from torch.utils.data import default_convert
 from torchvision import tv_tensors
 
 from lightning_data_kit.detection.formats import from_corners, to_corners
 from lightning_data_kit.engine.loading.buffers import BufferPool
-from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.devices import all_to_device, to_device
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.batch import ImageBatch, PackedImages, Packer
@@ -168,7 +167,7 @@ class DetectionPacker(Packer):
         parts["image_id"] = to_device(numbers, device).unbind()
         targets = [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
         if any(others):
-            others = move_data_to_device([default_convert(other) for other in others], device)
+            others = all_to_device([default_convert(other) for other in others], device)
             targets = [other | target for other, target in zip(others, targets, strict=True)]
         ids = {"_image_ids": image_ids, "_category_ids": self.category_ids}
         return {"targets": targets, "target_format": self.target_format, **ids}

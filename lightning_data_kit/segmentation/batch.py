@@ -6,7 +6,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from torchvision import tv_tensors
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import to_device
@@ -24,14 +23,12 @@ class SegmentationBatch(ImageBatch):
     Attributes:
         masks: int64 of shape [B, H, W], with ``ignore_index`` wherever the image is padding. ``None`` in prediction.
         extras: The members that ``extra_keys`` names, by key: a tensor for whole numbers, and otherwise a list.
-        ignore_index: The value that marks pixels to leave out of a loss.
     """
 
     fields = ("images", "masks")
 
     masks: torch.Tensor
     extras: dict[str, Any]
-    ignore_index: int
 
     def to_original(self, predictions: torch.Tensor) -> list[torch.Tensor]:
         """Return each prediction at the size of its image's file, without the padding.
@@ -62,12 +59,10 @@ class SegmentationBatch(ImageBatch):
         return sampled.reshape(*prediction.shape[:-2], height, width).to(prediction.dtype)
 
     def _targets_for_torchvision(self) -> Any:
-        # What the transform fills in with its default of class 0 shows as zeros in the second mask.
-        return tv_tensors.Mask(self.masks), tv_tensors.Mask(torch.ones_like(self.masks, dtype=torch.uint8))
+        return self._with_inside(self.masks)
 
     def _with_targets_from_torchvision(self, targets: Any) -> "SegmentationBatch":
-        masks, inside = (mask.as_subclass(torch.Tensor) for mask in targets)
-        return self.replace(masks=masks.masked_fill(inside == 0, self.ignore_index))
+        return self.replace(masks=self._ignored_outside(targets))
 
 
 @dataclass
@@ -108,4 +103,4 @@ class MaskPacker(Packer):
             if all(type(value) is int for value in values):
                 extras[name] = to_device(np.array(values, np.int64), device)
         masks = None if masks is None else to_device(masks, device).long()
-        return {"masks": masks, "extras": extras, "ignore_index": self.ignore_index}
+        return {"masks": masks, "extras": extras}

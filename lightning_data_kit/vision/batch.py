@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import cv2
 import numpy as np
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 from torchvision import tv_tensors
@@ -16,7 +15,7 @@ from torchvision.transforms import v2
 
 from lightning_data_kit.engine.loading.batch import Batch, Packed
 from lightning_data_kit.engine.loading.buffers import BufferPool
-from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.devices import all_to_device, to_device
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.normalization import Normalization
@@ -37,6 +36,7 @@ class ImageBatch(Batch):
         targets: The samples' other fields, collated into one dict.
         names: Each sample's file name or shard key.
         original_sizes: The (height, width) of each image in its file, as int64 of shape [B, 2].
+        ignore_index: The value that marks a mask's pixels to leave out of a loss.
     """
 
     fields: ClassVar[tuple[str, ...]] = ("images", "targets")
@@ -47,6 +47,7 @@ class ImageBatch(Batch):
     targets: Any
     names: list[str]
     original_sizes: torch.Tensor
+    ignore_index: int
     _matrices: NDArray[np.float64]
     _normalization: Normalization
 
@@ -68,8 +69,7 @@ class ImageBatch(Batch):
         own, images = self._normalization, self.images
         if own != Normalization():  # colour transforms clamp to 0 and 1, and padding is black
             images = own.undo(images)
-        with filling_images_only(transform):
-            images, targets = transform(tv_tensors.Image(images), self._targets_for_torchvision())
+        images, targets = filling_images_only(transform)(tv_tensors.Image(images), self._targets_for_torchvision())
         images = images.as_subclass(torch.Tensor)
         if own != Normalization():
             images = v2.functional.normalize(images, list(own.mean), list(own.std))
@@ -77,14 +77,25 @@ class ImageBatch(Batch):
         return moved._with_targets_from_torchvision(with_corners(targets, transform))
 
     def _targets_for_torchvision(self) -> Any:
-        kinds: dict[str, Any] = {"mask": tv_tensors.Mask}
         if "keypoints" in self.targets or "boxes" in self.targets:
             raise DataError("A torchvision batch transform cannot move these targets. Pass it as train_transforms.")
-        return {name: kinds[name](value) if name in kinds else value for name, value in self.targets.items()}
+        return {name: self._with_inside(value) if name == "mask" else value for name, value in self.targets.items()}
 
     def _with_targets_from_torchvision(self, targets: Any) -> "ImageBatch":
         plain = {n: v.as_subclass(torch.Tensor) if isinstance(v, torch.Tensor) else v for n, v in targets.items()}
+        if "mask" in targets:
+            plain["mask"] = self._ignored_outside(targets["mask"])
         return self.replace(targets=plain)
+
+    def _with_inside(self, masks: torch.Tensor) -> tuple[tv_tensors.Mask, tv_tensors.Mask]:
+        """Add masks of ones, whose zeros afterwards show what a transform has filled in with its default of class 0."""
+        return tv_tensors.Mask(masks), tv_tensors.Mask(torch.ones_like(masks, dtype=torch.uint8))
+
+    def _ignored_outside(self, pair: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Return the masks of a transformed `_with_inside`, with ``ignore_index`` wherever they were filled in."""
+        masks, inside = (mask.as_subclass(torch.Tensor) for mask in pair)
+        wide_enough = torch.promote_types(masks.dtype, torch.uint8 if 0 <= self.ignore_index < 256 else torch.int32)
+        return masks.to(wide_enough).masked_fill(inside == 0, self.ignore_index)
 
 
 @dataclass
@@ -126,7 +137,7 @@ class Packer:
 
     def finish_targets(self, packed: "PackedImages", device: torch.device, buffers: BufferPool) -> dict[str, Any]:
         """Return, in the loader's process, the batch's further attributes."""
-        return {"targets": move_data_to_device(packed.targets, device)}
+        return {"targets": all_to_device(packed.targets, device)}
 
 
 @dataclass
@@ -150,6 +161,7 @@ class PackedImages(Packed):
                 ids=to_device(self.ids, device),
                 names=self.names,
                 original_sizes=torch.from_numpy(self.sizes),
+                ignore_index=self.packer.ignore_index,
                 _matrices=self.matrices,
                 _normalization=normalization,
             )

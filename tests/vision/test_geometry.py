@@ -100,6 +100,25 @@ def test_what_a_transform_fills_into_a_mask_is_ignored(transforms, values):
     assert set(next(iter(loader(transforms))).targets["mask"].unique().tolist()) == values
 
 
+@pytest.mark.parametrize("fill", [0, 114, 255])
+def test_what_a_batch_transform_fills_into_a_mask_is_ignored(fill):
+    samples = [{name: painted()[name] for name in ("image", "mask")}] * 2
+    module = ImageDataModule(samples, val=None, batch_transforms=v2.Pad(9, fill=fill), num_workers=0)
+    images, targets = module.batch_at(0, 0)
+    assert list(targets) == ["mask"] and (images[..., :9] == fill).all()
+    assert np.array_equal(targets["mask"][0], np.pad(samples[0]["mask"], 9, constant_values=255))
+
+
+def test_a_transform_that_others_share_is_never_changed():
+    def meanwhile(*sample):
+        seen.update(pad(tv_tensors.Mask(torch.ones(2, 2, dtype=torch.uint8))).unique().tolist())
+        return sample
+
+    pad, seen = v2.Pad(9, fill=7), set()
+    next(iter(loader(v2.Compose([pad, meanwhile]))))
+    assert seen == {1, 7}
+
+
 def test_the_letterbox_is_centred_and_its_padding_keeps_out_of_the_colour():
     colour = np.hstack([np.eye(3), np.full((3, 1), 50.0)])
     image = warp(np.full((10, 20, 3), 100, np.uint8), (10, 20), letterbox((10, 20), (40, 40)), (40, 40), colour)

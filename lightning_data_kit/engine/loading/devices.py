@@ -1,11 +1,13 @@
 """Get batches onto a GPU while the step before them runs."""
 
 import functools
+from abc import ABCMeta
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
 import torch
+from lightning.fabric.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from numpy.typing import NDArray
 
@@ -18,15 +20,27 @@ def to_device(array: NDArray | torch.Tensor, device: torch.device) -> torch.Tens
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def all_to_device(collection: Any, device: torch.device) -> Any:
+    """Move a collection's tensors to a device. From unpinned memory, CUDA may first wait for the running step."""
+    return move_data_to_device(pinned(collection) if device.type == "cuda" else collection, device)
+
+
+class _MovesItself(metaclass=ABCMeta):  # noqa: B024
+    """Anything with a ``to`` method. Lightning calls that, where it would rebuild any other container."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> bool:
+        return callable(getattr(other, "to", None))
+
+
 def pinned(batch: T) -> T:
     """Return a batch of the user's own form in pinned memory, from which Lightning moves it without waiting."""
 
-    def pin(tensor: torch.Tensor) -> torch.Tensor:
-        return (
-            tensor.pin_memory() if tensor.is_cpu and type(tensor) is torch.Tensor and not tensor.is_sparse else tensor
-        )
+    def pin(item: Any) -> Any:
+        is_plain = type(item) is torch.Tensor and item.is_cpu and item.layout == torch.strided and not item.is_nested
+        return item.pin_memory() if is_plain and all(item.stride()) else item  # torch cannot pin an expanded tensor
 
-    result: T = apply_to_collection(batch, torch.Tensor, pin, allow_frozen=True)
+    result: T = apply_to_collection(batch, _MovesItself, pin, allow_frozen=True)
     return result
 
 

@@ -1,6 +1,5 @@
 """Run albumentations and torchvision transforms on image samples, seeded, with every field kept in step."""
 
-import contextlib
 import copy
 import importlib
 import itertools
@@ -131,6 +130,10 @@ class Albumentations(LibraryStep):
 class TorchvisionV2(LibraryStep):
     """A list of torchvision v2 transforms. They draw from torch's global generator, which the engine seeds."""
 
+    def __init__(self, transform: Any) -> None:
+        super().__init__(transform)
+        self._on_sample = filling_images_only(transform)
+
     def _run(self, given: dict[str, NDArray], rng: np.random.Generator) -> Mapping[str, Any]:
         size = size_of(given["image"])
         target: dict[str, Any] = {}
@@ -142,8 +145,7 @@ class TorchvisionV2(LibraryStep):
                 target[name] = tv_tensors.Mask(mask if mask.dtype == np.uint8 else mask.astype(np.int32))
         if "keypoints" in given:
             target["keypoints"] = tv_tensors.KeyPoints(given["keypoints"].copy(), canvas_size=size)
-        with filling_images_only(self.transform):
-            image, target = self.transform(tv_tensors.Image(torch.from_numpy(given["image"]).permute(2, 0, 1)), target)
+        image, target = self._on_sample(tv_tensors.Image(torch.from_numpy(given["image"]).permute(2, 0, 1)), target)
         return {**with_corners(target, self.transform), "image": image, "rows": target.get("labels")}
 
 
@@ -167,18 +169,13 @@ def members(transform: Any) -> Iterator[Any]:
         yield from members(member)
 
 
-@contextlib.contextmanager
-def filling_images_only(transform: Any) -> Iterator[None]:
-    """Keep a v2 transform's plain ``fill``, which is a colour, out of masks, where it would be a class."""
-    filling = (member for member in members(transform) if isinstance(getattr(member, "_fill", None), dict))
-    fills = {member: member._fill for member in filling if not isinstance(getattr(member, "fill", {}), dict)}
-    for member, fill in fills.items():
-        member._fill = {**fill, tv_tensors.Mask: 0}
-    try:
-        yield
-    finally:
-        for member, fill in fills.items():
-            member._fill = fill
+def filling_images_only(transform: Any) -> Any:
+    """Return a v2 transform, or a copy that keeps its plain ``fill`` out of masks, where a colour would be a class."""
+    if any(map(_fills_with_a_colour, members(transform))):
+        transform = copy.deepcopy(transform)
+        for member in filter(_fills_with_a_colour, members(transform)):
+            member._fill = {**member._fill, tv_tensors.Mask: 0}
+    return transform
 
 
 def with_corners(targets: Any, transform: Any) -> Any:
@@ -191,6 +188,11 @@ def with_corners(targets: Any, transform: Any) -> Any:
         **targets,
         "boxes": v2.functional.convert_bounding_box_format(boxes.as_subclass(torch.Tensor), layout, "XYXY"),
     }
+
+
+def _fills_with_a_colour(transform: Any) -> bool:
+    fill = getattr(transform, "fill", None)
+    return isinstance(getattr(transform, "_fill", None), dict) and not isinstance(fill, dict) and bool(np.any(fill))
 
 
 def _never_fills(transform: Any) -> bool:

@@ -254,6 +254,11 @@ def test_data_after_a_bad_header_or_the_end_marker_is_an_error(tar, tmp_path):
             each_label(labelled(str(path)))
 
 
+def test_a_command_that_fails_is_not_taken_for_a_cut_tar():
+    with pytest.raises(DataError, match=r"exit 22 \(read\)"):
+        each_label(labelled("pipe:exec >&-; sleep 0.1; exit 22"))
+
+
 def test_a_handler_of_the_users_own_still_decides_about_a_cut_tar(tar, tmp_path):
     (whole, starts), path = tar, tmp_path / "shard.tar"
     path.write_bytes(whole[: starts[8]])

@@ -169,6 +169,7 @@ def _members(expand: Callable[[Any], Iterator[Any]], tars: Iterator[dict[str, An
         try:
             yield from expand([{**tar, "stream": _EndIsAnError(tar["stream"])}])
         except EOFError:
+            tar["stream"].close()  # which raises if a pipe's command has failed
             raise DataError(f"{tar['url']} is cut short: it has no end marker. Fetch or write it again.") from None
         if len(tar["stream"].read(1 << 16).strip(b"\0")) > _LONGEST_TRAILER:
             raise DataError(f"{tar['url']} is damaged: data follows a bad header or its end marker. Write it again.")

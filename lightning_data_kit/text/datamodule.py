@@ -81,6 +81,7 @@ class TextDataModule(TokenDataModule):
         self.column_names, self.line_pattern, self.read_options = column_names, line_pattern, read_options
         if max_tokens and kwargs.get("batch_size") is None:
             self.batch_size = None
+            self.hparams.pop("batch_size", None)  # or a checkpoint would give the default back as a cap
         self._check_own_arguments()
 
     @property

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from lightning.pytorch.cli import LightningCLI
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from lightning_data_kit import DataError, ResumeError, TextDataModule, Vocab
@@ -225,6 +226,19 @@ def test_a_trainer_resumes_within_an_epoch_under_another_budget(reviews, tmp_pat
     resumed = TextDataModule(reviews(200), "text", "label", val=None, max_tokens=200)
     quiet_trainer(max_epochs=1).fit(model, datamodule=resumed, ckpt_path=path)
     assert sorted(model.seen) == list(range(200))
+
+
+def test_a_token_budget_from_a_config_comes_back_from_a_checkpoint_without_a_cap(reviews, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["train.py"])
+    pd.DataFrame(reviews(200)).to_csv(tmp_path / "train.csv", index=False)
+    data = {"data": str(tmp_path / "train.csv"), "text": "text", "target": "label", "max_tokens": 1000}
+    cli = LightningCLI(
+        pl.LightningModule, TextDataModule, run=False, seed_everything_default=False, args={"data": data}
+    )
+    trainer = quiet_trainer(max_steps=1)
+    trainer.fit(Bag(cli.datamodule.vocab_size), datamodule=cli.datamodule)
+    trainer.save_checkpoint(path := tmp_path / "model.ckpt")
+    assert [len(batch.ids) for batch in TextDataModule.load_from_checkpoint(path).val_dataloader()] == [40]
 
 
 def test_a_checkpoint_predicts_without_the_training_file(reviews, tmp_path):

@@ -2,6 +2,7 @@ import gc
 import multiprocessing
 import os
 import signal
+import sys
 import types
 from itertools import islice
 
@@ -14,6 +15,7 @@ from lightning_data_kit import DataError, DataModule
 from lightning_data_kit.engine.loading import placement, transport
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import one_ahead
+from lightning_data_kit.testing import run_ranks
 from tests.helpers import Model, Numbers, Rows, flat, ids_of, quiet_trainer
 
 
@@ -148,6 +150,25 @@ def test_a_killed_worker_is_an_error_and_the_next_pass_works():
             if step == 2:
                 os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
     assert len(flat(ids_of(loader))) == 320
+
+
+def test_a_worker_that_is_killed_while_it_looks_whether_to_stop_hangs_nothing():
+    def dies_in_the_next_look(sample):
+        def watch(frame, event, _):
+            if event == "return" or frame.f_lineno > frame.f_code.co_firstlineno + 1:  # inside any lock that it takes
+                os.kill(os.getpid(), signal.SIGKILL)
+            return watch
+
+        look = ("_worker_loop", "is_set")
+        sys.settrace(lambda frame, *_: watch if (frame.f_back.f_code.co_name, frame.f_code.co_name) == look else None)
+        return sample
+
+    def load():
+        with pytest.raises(RuntimeError, match="worker"):
+            list(Numbers(400, batch_size=4, num_workers=1, train_transforms=dies_in_the_next_look).train_dataloader())
+        return multiprocessing.active_children()
+
+    assert run_ranks(load, 1, timeout=30) == [[]]
 
 
 class Damaged(Rows):

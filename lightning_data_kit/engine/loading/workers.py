@@ -1,6 +1,7 @@
 """Run jobs in order, in this process or in worker processes that last from epoch to epoch."""
 
 import contextlib
+import copy
 import gc
 import multiprocessing
 import os
@@ -53,6 +54,8 @@ class Workers:
         self._buffers = buffers
         self._segments: list[Segment | None] = [None] * (count * (_JOBS_AHEAD + 1))
         self._tasks = _Tasks()
+        context: Any = copy.copy(multiprocessing.get_context())
+        context.Event = _Flag
         self._loader = DataLoader(
             _Worker(assembler),
             sampler=self._tasks,
@@ -62,6 +65,7 @@ class Workers:
             prefetch_factor=_JOBS_AHEAD,
             persistent_workers=True,
             worker_init_fn=_start_worker,
+            multiprocessing_context=context,
             generator=torch.Generator(),  # or it would draw from the user's global generator
         )
 
@@ -113,6 +117,19 @@ class Runners:
         for runner in self._all:
             runner.close()
         self._all, self._idle, self.buffers = [], [], BufferPool()
+
+
+class _Flag:
+    """The DataLoader's signal to stop, without an Event's lock. A worker killed while it held that would hang it."""
+
+    def __init__(self) -> None:
+        self._shared = multiprocessing.RawValue("b", 0)
+
+    def set(self) -> None:
+        self._shared.value = 1
+
+    def is_set(self) -> bool:
+        return bool(self._shared.value)
 
 
 class _Tasks:

@@ -54,8 +54,6 @@ class DetectionDataModule(ImageDataModule):
         annotations: A table file or a DataFrame with a row for each box, COCO JSON, a folder of Pascal VOC XML, the
             YAML of a YOLO dataset, or the CSV of VIA, Label Studio or Vertex AI.
         images: The folder of the images. By default that of the annotations.
-        val: A fraction of the training data, a list of its ids, further annotations, or ``None`` for none. ``"auto"``
-            is a YOLO dataset's own validation images, and otherwise 0.2.
         val_images: The folder for separate validation annotations. By default ``images``.
         test_images: The folder for separate test annotations. By default ``images``.
         classes: The class names in the order of their numbers. By default COCO's or YOLO's, else sorted.
@@ -80,7 +78,6 @@ class DetectionDataModule(ImageDataModule):
         annotations: Any,
         images: PathLike | None = None,
         *,
-        val: Any = "auto",
         val_images: PathLike | None = None,
         test_images: PathLike | None = None,
         classes: Sequence[str | int] | None = None,
@@ -96,8 +93,7 @@ class DetectionDataModule(ImageDataModule):
         read_options: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        is_auto = isinstance(val, str) and val == "auto"
-        super().__init__(annotations, val=DEFAULT_VAL if is_auto else val, **kwargs)
+        super().__init__(annotations, **kwargs)
         self.images, self.val_images, self.test_images = images, val_images, test_images
         self.background, self.target_format = background, target_format
         self.columns, self.box_format, self.unlisted, self.apply_exif = columns, box_format, unlisted, apply_exif
@@ -115,8 +111,9 @@ class DetectionDataModule(ImageDataModule):
             raise DataError(
                 "aspect_grouping contradicts batch_sampler, which makes the batches. Leave one of them out."
             )
-        if is_auto:
-            self._prefer_own_validation()
+        cuts_by_default = is_fraction(self.val) and self.val == DEFAULT_VAL and not (self.folds or self.split_column)
+        if cuts_by_default and yolo.has_validation(annotations, self.storage_options):
+            self.val = annotations
 
     @property
     def classes(self) -> list[str]:
@@ -165,10 +162,6 @@ class DetectionDataModule(ImageDataModule):
             annotations.folder = own if own.is_folder() else own.parent
         return annotations
 
-    def _prefer_own_validation(self) -> None:
-        if not (self.folds or self.split_column) and yolo.has_validation(self.data, self.storage_options):
-            self.val = self.data
-
     def _read(self, split: str, data: Any) -> Source:
         outer, self._reading = self._reading, split  # reading one split may read another
         try:
@@ -209,8 +202,6 @@ class DetectionDataModule(ImageDataModule):
             raise ResumeError(f"The checkpoint's classes are {saved}, but classes= gives {given}. Leave classes out.")
         if given is None and learned.get("background", self.background) != self.background:
             raise ResumeError(f"The checkpoint's labels are numbered with background={not self.background}. Pass that.")
-        if is_fraction(self.val) and self.val == DEFAULT_VAL and self._saved and "val" not in self._saved["splits"]:
-            self._prefer_own_validation()  # the run held nothing out, and early checkpoints write "auto" as 0.2
         super()._adopt(learned)
 
     def _read_stage(self, stage: Any) -> None:

@@ -280,12 +280,7 @@ def test_yolo_has_its_own_classes_and_splits(folder, paths):
     data = DetectionDataModule(path, num_workers=0)
     assert data.classes[1:] == ["dog", "cat", "no"]
     assert (contents(data).keys(), contents(data, "val")) == ({"a.jpg", "c.jpg"}, {"b.jpg": CLEAN["b.jpg"]})
-    cut = module(folder, val=0.2)
-    assert contents(cut, "val").keys() < {"a.jpg", "c.jpg"}
-    for trained in (data, cut):  # a checkpoint may spell the default as 0.2
-        resumed = module(path, val=0.2)
-        resumed.load_state_dict(trained.state_dict())
-        assert contents(resumed, "val") == contents(trained, "val")
+    assert contents(module(folder, val=0.5), "val").keys() < {"a.jpg", "c.jpg"}
     with pytest.raises(DataError, match="no images for test"):
         module(path, test=path).setup("test")
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import operator
 import re
 import warnings
 from collections.abc import Callable
@@ -15,7 +16,7 @@ import simplejpeg
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
-from lightning_data_kit.vision.resampling import Image, Size, resize
+from lightning_data_kit.vision.resampling import Image, Size, resize, scaled
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp")
 MOST_PIXELS = 178_956_970  # Pillow's own limit, which reading the header enforces
@@ -129,7 +130,7 @@ def _decode_jpeg(data: bytes, size: Size, target: Size) -> Image:
     """Decode at the smallest of 1, 1/2, 1/4 and 1/8 of the size that still covers the target."""
     if not data.endswith(_JPEG_END):  # some writers leave it out; a file that lacks pixels is still refused
         data += _JPEG_END
-    step = next(k for k in (8, 4, 2, 1) if k == 1 or (size[0] >= k * target[0] and size[1] >= k * target[1]))
+    step = next((k for k in (8, 4, 2) if all(map(operator.ge, scaled(size, 1 / k), target))), 1)
     reduced = -(-size[0] // step), -(-size[1] // step)
     try:
         least = {"min_height": reduced[0], "min_width": reduced[1]} if step > 1 else {}
@@ -138,7 +139,8 @@ def _decode_jpeg(data: bytes, size: Size, target: Size) -> Image:
         if _LOST_DATA.search(str(error)):
             raise DataError(f"it is cut short or damaged ({error})") from None
         image = _decode_other(data, reduced, step)  # harmless oddities, such as padding between markers
-    return _checked(image, reduced)
+    height, width = scaled(size, 1 / step)  # without a last row or column that is mostly the encoder's padding
+    return np.ascontiguousarray(_checked(image, reduced)[:height, :width])
 
 
 def _decode_other(data: bytes, size: Size, step: int = 1) -> Image:

@@ -106,7 +106,7 @@ def on_pixel_centres(matrix: Matrix | list[list[float]]) -> Matrix:
 
 def _filtered(image: Image, shrink: float) -> Image:
     """Average away the detail that shrinking by this factor could not show."""
-    while shrink >= 2 and min(size_of(image)) > 1:
+    while shrink > 1.99 and min(size_of(image)) > 1:
         image, shrink = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), shrink / 2
     return _with_channels(cv2.GaussianBlur(image, (3, 3), 0.42 * shrink) if shrink > SHARP_UP_TO else image)
 

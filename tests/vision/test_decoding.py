@@ -4,9 +4,11 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 import pytest
+import simplejpeg
 
 from lightning_data_kit import DataError, read_image
 from lightning_data_kit.vision.decoding import decode, read_header
+from lightning_data_kit.vision.transforms.fitting import Fitting
 
 RAMP = np.dstack(np.broadcast_arrays(np.arange(64)[None] * 4, np.arange(48)[:, None] * 5, 90)).astype(np.uint8)
 
@@ -102,3 +104,11 @@ def test_real_files_match_pillow(real_data):
         if picture.mode.startswith("I"):
             picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
         assert distance(read_image(path), np.asarray(picture.convert("RGBA"))[..., :3]) < 1.5, path
+
+
+@pytest.mark.parametrize("height", [168, 169, 170, 171])
+def test_a_reduced_jpeg_is_not_resampled_whatever_its_sides(height):
+    noise = np.random.default_rng(0).integers(0, 256, (height, 256, 3), np.uint8)
+    data = encoded(PIL.Image.fromarray(noise), "JPEG")
+    image, _ = decode(data, Fitting([], (64, 64), None, 255, traced=False).working_size)
+    assert np.array_equal(image, simplejpeg.decode_jpeg(data, min_width=64)[: round(height / 4)])

@@ -73,7 +73,7 @@ class Fitting:
         most = _SHORT_BY_AT_MOST if augment.resamples else 1
         half = 2 ** math.floor(math.log2(most / zoom))  # halving is cheap, and may be near enough
         if zoom * half * SHARP_UP_TO >= 1:
-            return max(size[0] // half, 1), max(size[1] // half, 1)
+            return scaled(size, 1 / half)
         return scaled(size, zoom)
 
     def apply(

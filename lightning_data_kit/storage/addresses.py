@@ -4,6 +4,7 @@ import os
 import re
 import zipfile
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any, NamedTuple
 
 import fsspec
@@ -73,7 +74,10 @@ class Address:
 
 def entry(name: str, info: dict[str, Any]) -> Entry:
     """Make an entry from fsspec's details of a file."""
-    return Entry(name, info.get("size") or 0, next((str(info[key]) for key in _VERSION_KEYS if key in info), ""))
+    version = next((info[key] for key in _VERSION_KEYS if info.get(key) not in (None, "", '""')), "")
+    if isinstance(version, datetime):  # S3 lists fractions of a second, and leaves them out for a single file
+        version = version.replace(microsecond=0)
+    return Entry(name, info.get("size") or 0, str(version))
 
 
 def redact(text: str) -> str:

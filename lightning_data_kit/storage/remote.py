@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import sys
 import threading
 import zipfile
 import zlib
@@ -72,7 +73,8 @@ def request_pool(threads: int = CONCURRENCY) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         abandoned.set()
-        pool.shutdown(wait=False, cancel_futures=True)
+        if not sys.is_finalizing():  # by then its threads have ended, and its module may be gone
+            pool.shutdown(wait=False, cancel_futures=True)
 
 
 def concurrently(function: Callable[[T], R], items: Iterable[T], threads: bool = True) -> Iterator[R]:

@@ -1,11 +1,13 @@
 import os
 import pickle
 import shutil
+from datetime import datetime
 
 import psutil
 import pytest
 
 from lightning_data_kit import DataError
+from lightning_data_kit.storage.addresses import entry
 from lightning_data_kit.storage.cache import cache_folder, cached_arrays
 from lightning_data_kit.storage.files import Location, redact
 from lightning_data_kit.testing import run_ranks
@@ -105,3 +107,12 @@ def test_the_cache_is_private_and_moves_when_its_folder_cannot_be_made(tmp_path,
     folder = cache_folder("masks")
     assert folder.parent.parent == tmp_path
     assert folder.parent.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("etag", ["", '""'])
+def test_the_date_tells_a_change_where_a_server_gives_an_empty_etag(etag):
+    listed, asked, later = (
+        entry("a.tar", {"size": 9, "ETag": etag, "LastModified": datetime(2026, 1, 1, 0, 0, *time)}).version
+        for time in ((1, 500), (1, 0), (2, 0))
+    )
+    assert listed == asked != later

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
-from lightning.pytorch import LightningModule
 from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 
@@ -17,7 +16,6 @@ from lightning_data_kit.detection.assembler import DetectionAssembler
 from lightning_data_kit.detection.batch import DetectionPacker, TargetFormat
 from lightning_data_kit.detection.checks import BoxInspector
 from lightning_data_kit.detection.formats import BoxFormat
-from lightning_data_kit.detection.metrics import even_out
 from lightning_data_kit.detection.predictions import predicted
 from lightning_data_kit.detection.readers import Annotations, Request, read_annotations, yolo
 from lightning_data_kit.detection.reading import Reader
@@ -208,9 +206,6 @@ class DetectionDataModule(ImageDataModule):
         super()._read_stage(stage)
         if stage == "fit":
             self._learned  # noqa: B018
-
-    def _before_metrics_sync(self, model: LightningModule) -> None:
-        even_out(model)
 
     def _packer(self) -> Packer:
         return DetectionPacker(

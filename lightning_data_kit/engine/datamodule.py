@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 import numpy as np
 import PIL.Image
 import torch
-from lightning.pytorch import LightningModule
 from torch.utils.data import default_collate
 
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
@@ -254,9 +253,6 @@ class DataModule(Checkpointing):
 
     def _evaluation_order(self, part: Part, size: int, world_size: int) -> Order | Batches:
         return part.ids
-
-    def _before_metrics_sync(self, model: LightningModule) -> None:
-        """Run on every rank at the end of an evaluation, in which ranks may have had different numbers of samples."""
 
     # The engine's side.
 

@@ -23,6 +23,7 @@ from lightning_data_kit.engine.arguments import without_secrets
 from lightning_data_kit.engine.loading.placement import Placement
 from lightning_data_kit.engine.progress.schedule import Pass, Position, Schedule
 from lightning_data_kit.engine.progress.state import FORMAT, State, find_state, saved_position
+from lightning_data_kit.engine.ranks.callback import UnevenRanks
 from lightning_data_kit.engine.selection.splitting import is_absent
 from lightning_data_kit.errors import DataError, ResumeError
 
@@ -55,7 +56,8 @@ class TrainerLink(pl.Callback):
         """Return the link between the two, made the Trainer's first callback in place of any other link."""
         callbacks = getattr(trainer, "callbacks", [])
         link = next((c for c in callbacks if isinstance(c, cls) and c.module is module), None) or cls(module, trainer)
-        trainer.callbacks = [link, *(c for c in callbacks if not isinstance(c, cls))]  # type: ignore[attr-defined]
+        others = [c for c in callbacks if not isinstance(c, cls | UnevenRanks)]
+        trainer.callbacks = [link, UnevenRanks(), *others]  # type: ignore[attr-defined]
         if trainer.state.fn == TrainerFn.FITTING and not is_overridden("validation_step", trainer.lightning_module):
             link._turn_off_absent_validation()  # now, or Lightning warns of a loader that goes unused
         return link
@@ -207,11 +209,6 @@ class TrainerLink(pl.Callback):
                 if count is not None and not count.is_floating_point():
                     metric.cumulated_batch_size = count.float()
 
-    def _end_evaluation(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._is_current and trainer.world_size > 1:
-            self.module._before_metrics_sync(pl_module)
-
-    on_validation_epoch_end = on_test_epoch_end = _end_evaluation
     on_validation_batch_start = on_test_batch_start = _tell_batch_size
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = _count_in_floats
 

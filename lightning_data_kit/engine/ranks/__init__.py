@@ -1,0 +1,1 @@
+"""Keep collectives exact when ranks hold different numbers of samples."""

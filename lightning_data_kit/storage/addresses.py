@@ -47,6 +47,11 @@ class Address:
         """Whether this is on a file system of this machine."""
         return "://" not in self.url or isinstance(self.connect()[0], LocalFileSystem)
 
+    @property
+    def identity(self) -> str:
+        """What names this place in a cache's key."""
+        return self.url
+
     def connect(self) -> Connection:
         """Return the file system and the path inside it."""
         if self._connection is None or self._connection[0] != os.getpid():
@@ -63,9 +68,13 @@ class Address:
     def path(self, name: str = "") -> str:
         """Return the path, inside the file system, of this file or of a file below this folder."""
         root = self.connect()[1]
-        if not name or not root or os.path.isabs(name):
+        if not name or not root or os.path.isabs(name) or "://" in name:
             return name or root
         return f"{root.rstrip('/')}/{name}"
+
+    def key_of(self, file: Entry) -> tuple[str, str, int, str]:
+        """Return what stands for a state of one of this place's files in a cache's key. It has no signature."""
+        return self.identity, *file
 
     def _new_connection(self) -> Connection:
         connection: Connection = fsspec.url_to_fs(self.url, **self.options)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -48,10 +49,43 @@ class Location(Address):
         protocol, _, path = inner.partition("://")
         return Location(f"{protocol}://{path.rstrip('/').rpartition('/')[0]}{chained}{outer}", self.options)
 
-    def is_folder(self) -> bool:
-        """Tell whether this is a folder."""
+    def info(self, name: str = "") -> Entry | None:
+        """Return this file, or one below this folder, named by its whole path. ``None`` if no file is there."""
+        fs, path = self.connect()[0], self.path(name)
+        return entry(path, fs.info(path)) if path and fs.isfile(path) else None
+
+    def is_file(self, name: str = "") -> bool:
+        """Tell whether this, or a name below this folder, is a file."""
+        return self.info(name) is not None
+
+    def is_folder(self, name: str = "") -> bool:
+        """Tell whether this, or a name below this folder, is a folder."""
+        path = self.path(name)
+        return not path or bool(self.connect()[0].isdir(path))  # no path is the top of an archive
+
+    def files(self, name: str = "") -> list[Entry]:
+        """List by name the files directly in a folder, without hidden ones. A folder that is not there has none."""
+        listed = self.connect()[0].ls(self.path(name), detail=True) if self.is_folder(name) else []
+        found = (entry(posixpath.basename(info["name"]), info) for info in listed if info["type"] != "directory")
+        return sorted(file for file in found if not is_hidden(file.name))
+
+    def glob(self) -> list[Entry]:
+        """List by whole path the files that this pattern matches, without hidden ones."""
         fs, path = self.connect()
-        return not path or bool(fs.isdir(path))  # no path is the top of an archive
+        found = (entry(name, info) for name, info in fs.glob(path, detail=True).items() if info["type"] != "directory")
+        return sorted(file for file in found if not is_hidden(posixpath.basename(file.name)))
+
+    def write(self, name: str, content: bytes, *, append: bool = False) -> None:
+        """Write this file, if ``name`` is empty, or one below this folder. Folders are made as needed."""
+        fs, path = self.connect()[0], self.path(name)
+        if self.is_local:
+            fs.makedirs(posixpath.dirname(path), exist_ok=True)
+        with fs.open(path, "ab" if append else "wb") as file:
+            file.write(content)
+
+    def remove(self, name: str = "") -> None:
+        """Delete this file, or one below this folder."""
+        self.connect()[0].rm_file(self.path(name))
 
     def at(self, path: str) -> "Location":
         """Return another path of the same file system."""

@@ -17,7 +17,7 @@ from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.text.batch import Steps, TextBatch
 from lightning_data_kit.text.source import Texts
 from lightning_data_kit.text.tokenizing import Framing, Tokenizer
-from lightning_data_kit.text.tokens import Lexicon, Rows, Tokens, starts_of
+from lightning_data_kit.text.tokens import Lexicon, Padding, Rows, Tokens, starts_of
 from lightning_data_kit.text.vocab import Vocab
 
 Sample = dict[str, Any]
@@ -65,11 +65,16 @@ class EncodedTexts:
     """A source's texts as ids, with their targets as classes or numbers."""
 
     def __init__(
-        self, texts: Texts, vocab: Vocab, targets: NDArray | None, tokenize: Callable[[Sequence[Any]], list[Sample]]
+        self,
+        texts: Texts,
+        vocab: Vocab,
+        targets: NDArray | None,
+        tokenize: Callable[[Sequence[Any]], list[Sample]],
+        padding: Padding = Tokenizer.padding,
     ) -> None:
         tokens = texts.tokens
         self._texts, self._targets, self._tokenize, self._lengths = texts, targets, tokenize, tokens.lengths
-        self._rows = _rows_of(tokens, vocab)
+        self._rows, self._side = _rows_of(tokens, vocab, padding), padding.side
         self.names, self.mean_length = texts.names, float(tokens.lengths.mean())
 
     def __len__(self) -> int:
@@ -89,7 +94,7 @@ class EncodedTexts:
         widths = np.maximum.reduceat(lengths, starts_of(sizes))
         rows = {"ids": ids, "lengths": lengths, "target": None if self._targets is None else self._targets[ids]}
         padded = [values.padded(ids, sizes, widths) for values in self._rows.values()]
-        return Steps(TextBatch, sizes.tolist(), rows, widths.tolist(), padded)
+        return Steps(TextBatch, sizes.tolist(), rows, widths.tolist(), padded, {"padding_side": self._side})
 
 
 def samples_of(tokenizer: Tokenizer, framing: Framing, vocab: Vocab, width: int, texts: Sequence[Any]) -> list[Sample]:
@@ -98,31 +103,37 @@ def samples_of(tokenizer: Tokenizer, framing: Framing, vocab: Vocab, width: int,
     if any(len(row) != width for row in rows):
         raise DataError(f"Each text must be {'a pair of strings' if width == 2 else 'one string'}.")
     columns, lexicon = [[text.strip() for text in column] for column in zip(*rows, strict=True)], Lexicon()
-    values = _rows_of(tokenizer.texts(columns, framing, lexicon)._replace(types=tokenizer.types(lexicon)), vocab)
+    tokens = tokenizer.texts(columns, framing, lexicon)._replace(types=tokenizer.types(lexicon))
+    values = _rows_of(tokens, vocab, tokenizer.padding)
     return [{"id": index, **{name: column[index] for name, column in values.items()}} for index in range(len(rows))]
 
 
-def _rows_of(tokens: Tokens, vocab: Vocab) -> dict[str, Rows]:
+def _rows_of(tokens: Tokens, vocab: Vocab, padding: Padding) -> dict[str, Rows]:
     """Return the ``tokens``, and for pairs the ``segments``, of tokenised texts."""
-    rows = {"tokens": Rows(tokens.ids(vocab), tokens.lengths, vocab.pad_id)}
-    return rows if tokens.segments is None else {**rows, "segments": Rows(tokens.segments, tokens.lengths, 0)}
+    rows = {"tokens": Rows(tokens.ids(vocab), tokens.lengths, vocab.pad_id, padding.side)}
+    if tokens.segments is not None:
+        rows["segments"] = Rows(tokens.segments, tokens.lengths, padding.segment, padding.side)
+    return rows
 
 
-def collated(samples: Sequence[Sample], vocab: Vocab) -> TextBatch:
+def collated(samples: Sequence[Sample], vocab: Vocab, padding: Padding = Tokenizer.padding) -> TextBatch:
     """Pad samples into a batch. Keys that transforms have added become its attributes."""
     lengths = [max(len(sample["tokens"]), 1) for sample in samples]
-    padded = {"tokens": np.full((len(samples), max(lengths)), vocab.pad_id, np.int64)}
-    padded["tokens"][:, 0] = vocab.blank_id
+    padded = {"tokens": np.full((len(samples), width := max(lengths)), vocab.pad_id, np.int64)}
+    padded["tokens"][:, -1 if padding.side == "left" else 0] = vocab.blank_id
     if "segments" in samples[0]:
-        padded["segments"] = np.zeros_like(padded["tokens"])
+        padded["segments"] = np.full_like(padded["tokens"], padding.segment)
     for row, sample in enumerate(samples):
+        length = len(sample["tokens"])
+        start = width - length if padding.side == "left" else 0
         for name, values in padded.items():
-            if len(sample[name]) != len(sample["tokens"]):
+            if len(sample[name]) != length:
                 raise DataError("A transform that adds or removes a pair's tokens must do the same to its segments.")
-            values[row, : len(sample[name])] = sample[name]
+            values[row, start : start + length] = sample[name]
     others = stacked(samples, "text", *padded)
+    ids, target = others.pop("id"), others.pop("target", None)
     tensors = {name: torch.from_numpy(values) for name, values in padded.items()}
-    return TextBatch(others.pop("id"), torch.tensor(lengths), others.pop("target", None), **tensors).replace(**others)
+    return TextBatch(ids, torch.tensor(lengths), target, **tensors, padding_side=padding.side).replace(**others)
 
 
 def stacked(samples: Sequence[Sample], *without: str) -> dict[str, Any]:

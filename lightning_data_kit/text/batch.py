@@ -1,5 +1,6 @@
 """The batch of texts, and the form in which many batches are made at once."""
 
+import functools
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,13 +14,14 @@ from lightning_data_kit.engine.loading.devices import to_device
 
 
 class TextBatch(Batch):
-    """Texts padded on the right to the longest of them. It unpacks as ``tokens, lengths, target``.
+    """Texts padded to the longest of them. It unpacks as ``tokens, lengths, target``.
 
     Attributes:
         tokens: Ids, as int64 ``[B, T]``.
         lengths: Tokens in each text, at least 1, as int64 on the CPU.
         target: Classes as int64 ``[B]``, numbers as float32 ``[B]`` or ``[B, K]``, or ``None``.
         segments: For pairs, the text that each token belongs to, as int64 ``[B, T]``: BERT's ``token_type_ids``.
+        padding_side: ``"right"``, or ``"left"`` for a Hugging Face tokenizer that is set so.
     """
 
     fields = ("tokens", "lengths", "target")
@@ -32,14 +34,17 @@ class TextBatch(Batch):
         target: torch.Tensor | None,
         tokens: torch.Tensor,
         segments: torch.Tensor | None = None,
+        padding_side: str = "right",
     ) -> None:
         self.tokens, self.lengths, self.target, self.segments, self.ids = tokens, lengths, target, segments, ids
+        self.padding_side = padding_side
 
     @property
     def mask(self) -> torch.Tensor:
         """True at tokens and False at padding, as bool ``[B, T]``."""
-        device = self.tokens.device
-        return torch.arange(self.tokens.shape[1], device=device) < self.lengths.to(device, non_blocking=True)[:, None]
+        device, width = self.tokens.device, self.tokens.shape[1]
+        columns, lengths = torch.arange(width, device=device), self.lengths.to(device, non_blocking=True)[:, None]
+        return columns >= width - lengths if self.padding_side == "left" else columns < lengths
 
 
 @dataclass
@@ -51,6 +56,7 @@ class Steps(Packed):
     rows: dict[str, NDArray | None]  # with an entry for each sample
     widths: list[int] = field(default_factory=list)
     padded: list[NDArray] = field(default_factory=list)  # each batch's rows at its width, flat
+    keywords: dict[str, Any] = field(default_factory=dict)  # the same for every batch
 
     def unpack(self, device: torch.device, buffers: BufferPool) -> list[Any]:
         columns: list[Any] = []
@@ -63,4 +69,4 @@ class Steps(Packed):
         for flat in self.padded:
             pieces = to_device(flat, device).unsafe_split_with_sizes(cells)
             columns.append(map(torch.Tensor.view, pieces, self.sizes, self.widths))
-        return list(map(self.kind, *columns))
+        return list(map(functools.partial(self.kind, **self.keywords), *columns))

@@ -81,12 +81,12 @@ class TextInspector(Inspector):
     def draw(self, batch: Any) -> PIL.Image.Image:
         if not isinstance(batch, TextBatch):
             return super().draw(batch)
-        rows, classes = [], self.module.classes
+        rows, classes, mask = [], self.module.classes, batch.mask
         for number, (index, length) in enumerate(zip(batch.ids[:MOST_SAMPLES], batch.lengths.tolist(), strict=False)):
             target = "" if batch.target is None else batch.target[number].tolist()
             label = classes[target] if classes and isinstance(target, int) else target
             padding = f" + {batch.tokens.shape[1] - length} padding" * (length < batch.tokens.shape[1])
-            words = " ".join(self.module.vocab.decode(batch.tokens[number, :length].tolist()))
+            words = " ".join(self.module.vocab.decode(batch.tokens[number, mask[number]].tolist()))
             label = f"{label:.6g}" if isinstance(label, float) else label
             rows.append([int(index), label, f"{length}{padding}", words])
         return table_picture(["id", "target", "length", "tokens"], rows)

@@ -3,12 +3,13 @@
 import os
 import posixpath
 import re
-from collections.abc import Generator, Iterable
+from collections.abc import Collection, Generator, Iterable
 from typing import Any
 
 import pyarrow as pa
+from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_data_kit.errors import DataError
+from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.remote import concurrently
@@ -20,6 +21,7 @@ from lightning_data_kit.storage.tables.reading import refuse_mixed_splits
 from lightning_data_kit.storage.tables.table import Run
 
 _NOT_TEXT = re.compile(r"(^|/)(desktop\.ini|thumbs\.db|(readme|licen[cs]e)(\.\w+)?)$", re.IGNORECASE)
+_FIRST_LABEL = r"__label__(?P<label>\S+)(?:\s+__label__\S+)*\s+(?P<text>.*)"
 
 
 class Places(list[str]):
@@ -41,14 +43,10 @@ def folder_of(data: Any, storage_options: dict[str, Any] | None) -> Location | N
     if not isinstance(data, str | os.PathLike):
         return None
     location = Location.of_folder(data, storage_options)
-    try:
-        fs, path = location.connect()
-        if (path and fs.isfile(path)) or not location.is_folder():
-            return None
-        names = [entry.name for entry in location.walk()] if not path and "zip://" in location.url else []
-        return None if len(names) == 1 and "/" not in names[0] else location
-    except OSError:
-        return None  # reading it as a file will say why
+    if location.is_file() or not location.is_folder():
+        return None
+    names = [entry.name for entry in location.walk()] if not location.path() and "zip://" in location.url else []
+    return None if len(names) == 1 and "/" not in names[0] else location
 
 
 def text_files(data: Any, encoding: str | None, storage_options: dict[str, Any] | None) -> list[TableFile]:
@@ -60,6 +58,9 @@ def text_files(data: Any, encoding: str | None, storage_options: dict[str, Any] 
     if folder:
         files = [file for file in files if not _NOT_TEXT.search(str(file))]
         refuse_mixed_splits(folder, {str(file).partition("/")[0] for file in files})
+        used = {file.entry.name for file in files}
+        unused = [entry.name for entry in folder.walk() if folder.path(entry.name) not in used]
+        _name_left_out(folder, unused, "To read such a file, pass a list of paths that includes it.")
     return files
 
 
@@ -83,20 +84,41 @@ def read_lines(files: Iterable[TableFile], pattern: str) -> Table:
             places.append(f"{file} line {number}")
             if not (match := compiled.fullmatch(line.strip())):
                 raise DataError(f"{places[-1]} does not match line_pattern={pattern!r}: {line.strip()[:80]!r}")
+            if line.count("__label__") > 1 and _has_label_among_words(match):
+                raise DataError(
+                    f"{places[-1]} has several labels, and line_pattern would read one as text: {line.strip()[:80]!r}. "
+                    f"To keep the first of the labels that start a line, pass line_pattern=r'{_FIRST_LABEL}'. To learn "
+                    "them all, give a table with a column of 0 and 1 for each label, and list those in target=."
+                )
             rows.append(match.groupdict())
     arrow = pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(compiled.groupindex, pa.string())))
     return Table(arrow, [Run(places, 0, len(rows), "point")])
 
 
+def _has_label_among_words(match: re.Match[str]) -> bool:
+    """Tell whether a group holds both a fastText label and plain words."""
+    for name in match.re.groupindex:
+        start, end = match.span(name)
+        words = [word[0] for word in re.finditer(r"\S+", match.string) if word.end() > start and word.start() < end]
+        if len({word.startswith("__label__") for word in words}) > 1:
+            return True
+    return False
+
+
 def read_documents(folder: Location, encoding: str | None) -> Documents | None:
     """Return a folder's files, or ``None`` if they are tables. Beside folders for classes, loose files are left out."""
-    sizes = {entry.name: entry.size for entry in folder.walk() if not _NOT_TEXT.search(entry.name)}
-    tables = [name for name in sizes if (suffix := suffixes(name)[0][1:]) != "txt" and suffix in FORMATS]
+    found = folder.walk()
+    sizes = {entry.name: entry.size for entry in found if not _NOT_TEXT.search(entry.name)}
+    tables = [name for name in sizes if suffixes(name)[0][1:] in FORMATS]
     if 2 * len(tables) >= len(sizes):
+        texts = [name for name in sizes if suffixes(name)[0] == ".txt"]
+        _name_left_out(folder, texts, "The folder is read as a table, since at least half of its files are tables.")
         return None
     labels = _classes_of(list(sizes))
     names = list(labels or sizes)
     refuse_mixed_splits(folder.at(folder.path(posixpath.commonpath(names))), set(labels.values()) or set(names))
+    unused = sorted({entry.name for entry in found} - set(names))
+    _name_left_out(folder, unused, "READMEs, licences and files outside the class folders are not samples.")
     if sizes[largest := max(names, key=sizes.__getitem__)] > limits.MOST_CHARACTERS:
         raise DataError(f"{largest} in {folder} is past the limit of {limits.MOST_CHARACTERS:,} bytes for one text.")
     if (total := sum(sizes[name] for name in names)) > free_memory():
@@ -112,6 +134,11 @@ def read_documents(folder: Location, encoding: str | None) -> Documents | None:
             ) from None
     columns = {"text": pa.array(texts, pa.string()), "file": names} | ({"label": [*labels.values()]} if labels else {})
     return Documents(pa.table(columns), [Run(Places(names), 0, len(names), "point")])
+
+
+def _name_left_out(folder: Location, names: Collection[str], why: str) -> None:
+    if names:
+        rank_zero_info(f"Left out {len(names):,} of the files in {folder}. {why}{first_few(names, len(names))}")
 
 
 def _classes_of(names: list[str]) -> dict[str, str]:

@@ -5,7 +5,7 @@ import hashlib
 import importlib
 import itertools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,12 @@ import numpy as np
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.storage.files import Location
+from lightning_data_kit.text.running_text import as_a_whole
 from lightning_data_kit.text.tokenizing import Framing, Tokenizer
-from lightning_data_kit.text.tokens import Lexicon, Tokens
+from lightning_data_kit.text.tokens import Lexicon, Padding, Tokens
 from lightning_data_kit.text.vocab import Vocab
 
+_FORMAT = 2  # raise it whenever the same tokenizer comes to give other ids
 _USUAL = {
     "eos": ("<|endoftext|>", "</s>", "<eos>", "[EOS]"),
     "pad": ("[PAD]", "<pad>", "<|pad|>"),
@@ -25,7 +27,7 @@ _USUAL = {
 
 
 class HuggingFace(Tokenizer):
-    """Whatever padding the tokenizer is set to is ignored, and the user's object is left as it was."""
+    """Pads and truncates on the tokenizer's sides, but not to its fixed length. The user's object is left alone."""
 
     vocab: Vocab
 
@@ -39,10 +41,16 @@ class HuggingFace(Tokenizer):
             getattr(tokenizer, f"{role}_token", None) or next((token for token in usual if token in ids), None)
             for role, usual in _USUAL.items()
         )
+        if callable(tokenizer):  # transformers
+            self.padding = Padding(tokenizer.padding_side, tokenizer.pad_token_type_id)
+        else:
+            padding = _settings(tokenizer, "padding", "direction", "pad_type_id")
+            self.padding = Padding(*padding.values())
+            self._truncation = _settings(tokenizer, "truncation", "direction", "strategy")
         self._ending = [ids[eos]] if eos else []
         self.vocab = Vocab.from_tokens(itos, pad=pad or eos, unk=unk)
         self.name = f"Hugging Face's with {len(itos):,} tokens ({derive(*itos):016x})"
-        self.key = hashlib.sha256(pickle.dumps(tokenizer)).hexdigest()
+        self.key = hashlib.sha256(pickle.dumps((_FORMAT, tokenizer))).hexdigest()
 
     def texts(self, columns: Sequence[Sequence[str]], framing: Framing, lexicon: Lexicon) -> Tokens:
         if framing.bos or framing.eos:
@@ -52,8 +60,14 @@ class HuggingFace(Tokenizer):
         belongs = _flat([row or [0] for row in segments], np.uint8) if len(columns) == 2 else None
         return Tokens(self._codes(ids), np.array([*map(len, ids)]), belongs)
 
-    def lines(self, lines: Sequence[str], eos: str | None, last: bool, lexicon: Lexicon) -> np.ndarray:
-        return self._codes([*self._encoded([lines], None, whole_texts=False)[0], self._ending if last and eos else []])
+    def document(
+        self, blocks: Iterable[str], eos: str | None, lexicon: Lexicon, *, complete: bool = True
+    ) -> Iterator[np.ndarray]:
+        yield from map(
+            self._codes, as_a_whole(blocks, lambda texts: self._encoded([texts], None, whole_texts=False)[0])
+        )
+        if complete and eos:
+            yield self._codes([self._ending])
 
     def _codes(self, rows: list[list[int]]) -> np.ndarray:
         return _flat(rows, np.min_scalar_type(len(self.vocab)))
@@ -72,11 +86,11 @@ class HuggingFace(Tokenizer):
         if hasattr(tokenizer, "no_padding"):  # tokenizers before 1.0
             tokenizer.no_padding()
             if longest or not whole_texts:
-                tokenizer.enable_truncation(longest) if longest else tokenizer.no_truncation()
+                tokenizer.enable_truncation(longest, **self._truncation) if longest else tokenizer.no_truncation()
         else:
             options["padding"] = None
             if longest or not whole_texts:
-                options["truncation"] = longest and _imported("tokenizers").Truncation(longest)
+                options["truncation"] = longest and _imported("tokenizers").Truncation(longest, **self._truncation)
         inputs = list(zip(*columns, strict=True) if paired else columns[0])
         found = tokenizer.encode_batch(inputs, add_special_tokens=whole_texts, **options)
         return [row.ids for row in found], [row.type_ids for row in found if paired]
@@ -89,6 +103,13 @@ def adapted(given: Any, storage_options: dict[str, Any] | None) -> HuggingFace |
     elif isinstance(given, str) and given.endswith(".json"):
         given = _imported("tokenizers").Tokenizer.from_str(Location.of(given, storage_options).read().decode())
     return HuggingFace(given) if hasattr(given, "get_vocab") or hasattr(given, "post_processor") else None
+
+
+def _settings(tokenizer: Any, step: str, *names: str) -> dict[str, Any]:
+    """Return some settings of a ``tokenizers`` object's padding or truncation, which before 1.0 are a dict."""
+    if not (settings := getattr(tokenizer, step, None)):
+        return {}
+    return {name: settings[name] if isinstance(settings, dict) else getattr(settings, name) for name in names}
 
 
 def _imported(package: str) -> Any:

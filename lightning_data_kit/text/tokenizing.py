@@ -7,13 +7,14 @@ import re
 import unicodedata
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.text.tokens import Lexicon, Tokens, Types
+from lightning_data_kit.text.running_text import as_a_whole, by_line
+from lightning_data_kit.text.tokens import Lexicon, Padding, Tokens, Types
 from lightning_data_kit.text.vocab import UNK, Vocab
 
 SEP = "<sep>"
@@ -37,19 +38,31 @@ class Tokenizer(ABC):
         name: Must be the same when a checkpoint is loaded.
         key: Changes with the results, or is ``None`` if that cannot be known, so that they are not cached.
         vocab: Its own vocabulary, if it has one. Its codes are then ids, and it leaves the lexicon alone.
+        padding: How its model expects a batch to be padded.
     """
 
     name: str
     key: str | None
     vocab: Vocab | None = None
+    padding = Padding()
 
     @abstractmethod
     def texts(self, columns: Sequence[Sequence[str]], framing: Framing, lexicon: Lexicon) -> Tokens:
         """Return a sequence of at least one token for each text, or for each pair of two columns."""
 
     @abstractmethod
+    def document(
+        self, blocks: Iterable[str], eos: str | None, lexicon: Lexicon, *, complete: bool = True
+    ) -> Iterator[np.ndarray]:
+        """Yield the codes of a text that comes in consecutive blocks. A prompt is not ``complete``, so has no end."""
+
+    def prompt(self, text: str, eos: str | None, lexicon: Lexicon) -> np.ndarray:
+        """Return the codes of a text that is to be continued."""
+        return np.concatenate(list(self.document([text], eos, lexicon, complete=False)))
+
     def lines(self, lines: Sequence[str], eos: str | None, last: bool, lexicon: Lexicon) -> np.ndarray:
-        """Return the codes of a document's lines, which keep their line ends. ``last`` says that no more follow."""
+        """Return the codes of a prompt's lines."""
+        return self.prompt("".join(lines), eos, lexicon)
 
     def types(self, lexicon: Lexicon) -> Types | None:
         """Return what the codes stand for."""
@@ -79,12 +92,17 @@ class Function(Tokenizer):
         segments = np.repeat(np.tile(np.array([0, 1], np.uint8), len(columns[0])), halves)
         return Tokens(codes, halves[::2] + halves[1::2], segments)
 
-    def lines(self, lines: Sequence[str], eos: str | None, last: bool, lexicon: Lexicon) -> np.ndarray:
+    def document(
+        self, blocks: Iterable[str], eos: str | None, lexicon: Lexicon, *, complete: bool = True
+    ) -> Iterator[np.ndarray]:
         if eos is None:
-            return _coded(map(self._split, lines), lexicon).codes
-        codes, lengths, *_ = _coded((self._split(line.removesuffix("\n")) for line in lines), lexicon)
-        unfinished = not (last or lines[-1].endswith("\n"))
-        return np.insert(codes, np.cumsum(lengths)[: len(lines) - unfinished], lexicon[eos])
+            for rows in as_a_whole(blocks, lambda texts: list(map(self._split, texts))):
+                yield _coded(rows, lexicon).codes
+            return
+        for lines, last in by_line(blocks):
+            codes, lengths, *_ = _coded((self._split(line.removesuffix("\n")) for line in lines), lexicon)
+            unfinished = not ((last and complete) or lines[-1].endswith("\n"))
+            yield np.insert(codes, np.cumsum(lengths)[: len(lines) - unfinished], lexicon[eos])
 
     def _split(self, text: str) -> list[Any]:
         try:

@@ -19,6 +19,13 @@ Types = list[str | int]
 TOKENS_AT_ONCE = 1 << 21
 
 
+class Padding(NamedTuple):
+    """The side of a text on which a batch is padded, and the segment that the padding belongs to."""
+
+    side: str = "right"
+    segment: int = 0
+
+
 class Lexicon(dict[str | int, int]):
     """Gives each distinct token a code when it is first looked up."""
 
@@ -82,12 +89,14 @@ def spans(starts: Ids, lengths: Ids) -> Ids:
 class Rows:
     """Runs of a flat array, to be copied into the rows of batches."""
 
-    def __init__(self, values: NDArray, lengths: Ids, fill: int) -> None:
+    def __init__(self, values: NDArray, lengths: Ids, fill: int, side: str = "right") -> None:
         self._starts, self._lengths, self._longest = starts_of(lengths), lengths, int(lengths.max())
-        self._values = np.concatenate([values, np.zeros(self._longest, values.dtype)])
+        self._pads_left, margin = side == "left", np.zeros(self._longest, values.dtype)
+        self._values = np.concatenate([margin, values, margin])
+        self._starts += self._longest
         self._fill = values.dtype.type(fill)
         self._values ^= self._fill  # so that whatever is set to zero comes out as padding
-        self._ones_then_zeros = np.repeat(np.array([1, 0], values.dtype), self._longest)
+        self._mask = np.repeat(np.array([0, 1] if self._pads_left else [1, 0], values.dtype), self._longest)
 
     def __getitem__(self, index: int) -> Ids:
         return (self._values[self._starts[index] :][: self._lengths[index]] ^ self._fill).astype(np.int64)
@@ -95,11 +104,14 @@ class Rows:
     def padded(self, ids: Ids, sizes: Ids, widths: Ids) -> Ids:
         """Return batches of so many rows and columns, flat and end to end.
 
-        Each row is copied whole at its batch's width, with whatever follows it, and then masked in the same way.
+        Each row is copied whole at its batch's width, with whatever lies beside it, and then masked in the same way.
         """
         starts, lengths, firsts = self._starts[ids], self._lengths[ids], starts_of(sizes)
-        windows, masks = (sliding_window_view(flat, self._longest) for flat in (self._values, self._ones_then_zeros))
+        windows, masks = (sliding_window_view(flat, self._longest) for flat in (self._values, self._mask))
         ragged, shifts, blocks = np.minimum.reduceat(lengths, firsts) < widths, self._longest - lengths, []
+        if self._pads_left:
+            gaps = np.repeat(widths, sizes) - lengths
+            starts, shifts = starts - gaps, self._longest - gaps
         for first, size, width, is_ragged in np.stack([firsts, sizes, widths, ragged], axis=1).tolist():
             blocks.append(windows[starts[first : first + size], :width])
             if is_ragged:

@@ -154,8 +154,7 @@ class Vocab:
 
     def save(self, path: PathLike, storage_options: dict[str, Any] | None = None) -> None:
         """Write the vocabulary to a JSON file."""
-        fs, inner = Location.of(path, storage_options).connect()
-        fs.pipe_file(inner, self.dumps().encode())
+        Location.of(path, storage_options).write("", self.dumps().encode())
 
     @classmethod
     def load(cls, path: PathLike, storage_options: dict[str, Any] | None = None) -> Self:

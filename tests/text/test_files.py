@@ -164,3 +164,37 @@ def test_snli_pairs_without_a_gold_label_are_left_out(summary):
     )
     assert contents(module) == [("x", 1), ("z", 0)]
     assert "1 left out by skip_labels; 2 classes (entailment, neutral)" in summary()
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"__label__(?P<label>\S+) (?P<text>.*)", r"(?P<label>\S+)\s+(?P<text>.*)", r"(?P<label>\S+) ?(?P<text>.+)"],
+)
+@pytest.mark.parametrize("line", ["__label__b __label__a\t__label__c boil it", "__label__b boil it __label__a"])
+def test_a_second_fasttext_label_never_becomes_text(tmp_path, pattern, line):
+    (path := tmp_path / "recipes.txt").write_text(f"__label__a beat it\n{line}\n")
+    make = functools.partial(TextDataModule, path, "text", "label", val=None)
+    with pytest.raises(DataError, match="line 2 has several labels") as error:
+        make(line_pattern=pattern).setup()
+    if line.endswith("it"):
+        advised = str(error.value).split("line_pattern=r'")[1].partition("'")[0]
+        assert contents(make(line_pattern=advised)) == [("beat it", 0), ("boil it", 1)]
+        together = make(line_pattern=r"__label__(?P<label>\S+(\s__label__\S+)*) (?P<text>.*)")
+        assert contents(together) == [("beat it", 0), ("boil it", 1)]
+
+
+def test_each_file_of_a_folder_is_used_or_named(imdb, tmp_path, summary):
+    (imdb / "train/pos/license.txt").write_text("to kill")
+    assert contents(TextDataModule(imdb / "train", val=None)) == REVIEWS
+    assert "\n  pos/license.txt\n  urls_pos.txt" in summary()
+    (folder := tmp_path / "book").mkdir()
+    for name in ("_preface.txt", "README.md", "one.txt"):
+        (folder / name).write_text(f"{name} a b")
+    assert LanguageModelDataModule(folder, 1, tokenizer="whitespace", val=None).vocab.freqs["a"] == 1
+    assert "\n  README.md\n  _preface.txt" in summary()
+    listed = LanguageModelDataModule(sorted(folder.iterdir()), 1, tokenizer="whitespace", val=None)
+    assert listed.vocab.freqs["a"] == 3
+    (folder / "_preface.txt").unlink()
+    (folder / "rows.csv").write_text("text,label\nbad,neg\ngood,pos\n")
+    assert len(contents(TextDataModule(folder, "text", "label", val=None))) == 2
+    assert "\n  one.txt" in summary()

@@ -9,13 +9,15 @@ from lightning_data_kit import DataError, LanguageModelDataModule, ResumeError, 
 TOKENS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "</s>", "play", "##ing", "we", "are"]
 
 
-def word_pieces(tokens=TOKENS):
-    """Return a BERT-like tokenizer that is set to pad."""
+def word_pieces(tokens=TOKENS, pads="Right", cuts=None, pad_type_id=0):
+    """Return a BERT-like tokenizer that is set to pad, and perhaps to truncate, on these sides."""
     made = tokenizers.Tokenizer(tokenizers.models.WordPiece({token: index for index, token in enumerate(tokens)}))
     made.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    padding = {"strategy": {"Fixed": 20}, "direction": "Left", "pad_id": 3, "pad_type_id": 0, "pad_token": "[PAD]"}
+    padding = {"strategy": {"Fixed": 20}, "direction": pads, "pad_id": 3, "pad_token": "[PAD]"}
+    padding["pad_type_id"] = pad_type_id
+    truncation = cuts and {"direction": cuts, "max_length": 99, "strategy": "LongestFirst", "stride": 0}
     framing = {"type": "BertProcessing", "cls": ["[CLS]", 1], "sep": ["[SEP]", 2]}
-    settings = {**json.loads(made.to_str()), "padding": padding, "post_processor": framing}
+    settings = {**json.loads(made.to_str()), "padding": padding, "truncation": truncation, "post_processor": framing}
     return tokenizers.Tokenizer.from_str(json.dumps(settings))
 
 
@@ -34,6 +36,11 @@ def test_pairs_are_cut_inside_the_special_tokens_and_the_tokenizer_is_left_alone
     assert batch.tokens.tolist() == [[1, 7, 8, 2, 5, 2], [1, 7, 2, 8, 2, 3]]
     assert batch.segments.tolist() == [[0, 0, 0, 0, 1, 1], [0, 0, 0, 1, 1, 0]]
     assert tokenizer.to_str() == word_pieces().to_str()
+
+
+def test_the_side_of_truncation_is_kept_with_max_length():
+    module = TextDataModule({"text": ["we are playing"]}, tokenizer=word_pieces(cuts="Left"), max_length=4, val=None)
+    assert module.batch_at(0, 0).tokens.tolist() == [[1, 5, 6, 2]]
 
 
 def test_a_language_model_gets_the_end_token_after_each_file(tmp_path):

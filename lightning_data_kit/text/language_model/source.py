@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import hashlib
+import itertools
 import json
 import os
 import tempfile
@@ -22,6 +23,7 @@ from lightning_data_kit.storage.cache import Arrays, cache_folder, cached_arrays
 from lightning_data_kit.storage.tables.files import TableFile
 from lightning_data_kit.text.batch import Steps
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
+from lightning_data_kit.text.running_text import lines_of as lines_of
 from lightning_data_kit.text.tokenizing import Tokenizer
 from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, Lexicon, Types, counts_of
 from lightning_data_kit.text.vocab import Vocab
@@ -34,7 +36,7 @@ class Corpus:
 
     Args:
         documents: Files, or strings.
-        tokenizer: Splits each line.
+        tokenizer: Splits each document.
         eos: The token for the end of a line, if any.
         length: The inputs in each window.
         cache: The argument of that name.
@@ -46,7 +48,7 @@ class Corpus:
         folder = _folder(cache)
         build = functools.partial(_written, documents, tokenizer, eos, folder)
         if cache is not False and tokenizer.key and (files := _versions(documents)):
-            found = cached_arrays("text", f"corpus-1-{derive(files, tokenizer.key, repr(eos)):016x}", build)
+            found = cached_arrays("text", f"corpus-2-{derive(files, tokenizer.key, repr(eos)):016x}", build)
             path = folder / f"{found['digest']}.tokens"
             if not path.exists() or path.stat().st_size != found["size"]:
                 found = build()
@@ -130,8 +132,7 @@ def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: st
     lexicon, state, dtype = Lexicon(), hashlib.sha256(), np.dtype(np.uint32)
     with _writing_to(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
         with (path := Path(partial, "tokens")).open("wb") as out:
-            for lines, last in (block for document in documents for block in _blocks(document)):
-                codes = tokenizer.lines(lines, eos, last, lexicon)
+            for codes in _tokenized(documents, tokenizer, eos, lexicon):
                 out.write(codes.data)
                 state.update(codes.data)
                 dtype = codes.dtype
@@ -144,35 +145,28 @@ def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: st
     return {"types": np.frombuffer(types, np.uint8), **{key: np.asarray(value) for key, value in facts.items()}}
 
 
-def _blocks(document: TableFile | str) -> Iterator[tuple[list[str], bool]]:
-    """Yield a document's lines, a few megabytes at a time, and whether they are the last. A longer line is cut."""
-    if isinstance(document, str):
-        yield lines_of(document), True
-        return
-    if not isinstance(document, TableFile):
-        raise DataError(f"read must return strings, not a {type(document).__name__}.")
-    stream: Any
-    with document.open_text() as stream:
-        stream.reconfigure(newline=None)
-        text = stream.read(_CHARACTERS_AT_ONCE)
-        while more := stream.read(_CHARACTERS_AT_ONCE):
-            cut = text.rfind("\n") + 1 or max(text.rfind(" "), 0) or len(text)
-            yield lines_of(text[:cut]), False
-            text = text[cut:] + more
-        if text:
-            yield lines_of(text), True
-
-
-def lines_of(text: str) -> list[str]:
-    """Split a text into lines that keep their ends."""
-    *whole, rest = text.split("\n")
-    return [line + "\n" for line in whole] + ([rest] if rest or not whole else [])
+def _tokenized(
+    documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, lexicon: Lexicon
+) -> Iterator[NDArray]:
+    """Yield the codes of the documents, of which files are read a few megabytes at a time. An empty file has none."""
+    for document in documents:
+        if isinstance(document, str):
+            yield from tokenizer.document([document], eos, lexicon)
+            continue
+        if not isinstance(document, TableFile):
+            raise DataError(f"read must return strings, not a {type(document).__name__}.")
+        stream: Any
+        with document.open_text() as stream:
+            stream.reconfigure(newline=None)
+            blocks = iter(functools.partial(stream.read, _CHARACTERS_AT_ONCE), "")
+            if first := next(blocks, ""):
+                yield from tokenizer.document(itertools.chain([first], blocks), eos, lexicon)
 
 
 def _versions(documents: Any) -> str | None:
     """Return what changes when one of the files does, or ``None`` if that cannot be told."""
     if isinstance(documents, list) and all(isinstance(file, TableFile) and file.entry.version for file in documents):
-        return repr([(file.location.url, file.entry, file.options.encoding) for file in documents])
+        return repr([(file.location.key_of(file.entry), file.options.encoding) for file in documents])
     return None
 
 

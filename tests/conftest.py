@@ -12,6 +12,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import network_guard
+
+network_guard.install()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -27,6 +30,13 @@ def own_environment(tmp_path_factory):
         gc.collect()
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture(autouse=True)
+def only_loopback():
+    """Fail a test that has reached beyond loopback, even if the guard's error was caught."""
+    yield
+    assert not network_guard.take_attempts()
 
 
 @pytest.fixture(scope="session")

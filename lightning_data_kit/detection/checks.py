@@ -62,7 +62,7 @@ class BoxInspector(ImageInspector):
         if written:
             rows, holders = written.empty[np.isin(written.empty[:, 1], survey.ids)].T
             summary = f"{counted(len(rows), 'box')} with no area"
-            advice = "The loader drops these. Mend or remove them."
+            advice = "The loader drops these. Fix or remove them."
             self.add("empty_box", "error", split, summary, advice, holders, map(place, holders, rows))
         again = pd.DataFrame(np.column_stack([images, source.codes, source.boxes.round()])).duplicated().to_numpy()
         warn("duplicate_box", again, "given again, with the same class and place", "Remove the repeats.")

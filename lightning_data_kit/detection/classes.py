@@ -30,11 +30,24 @@ def sorted_classes(names: Iterable[Any]) -> list[str]:
     return sorted(distinct, key=int) if all(re.fullmatch(r"-?[0-9]+", name) for name in distinct) else distinct
 
 
-def found_in(sources: Sequence[Any]) -> list[str]:
-    """Return the classes of some sources: those that their format lists, in its order, and then the others, sorted."""
-    listed = dict.fromkeys(name for source in sources for name in getattr(source, "categories", ()))
-    used = sorted_classes(name for source in sources for name in source.classes)
-    return list(listed | dict.fromkeys(used))
+def is_background(name: object) -> bool:
+    """Tell whether a class is named like the background, as LabelMe's ``_background_`` is."""
+    return str(name).strip("_").casefold() == "background"
+
+
+def found_in(sources: Sequence[Any], background: bool = True) -> list[str]:
+    """Return the classes of some sources: those that their format lists, in its order, and then the others, sorted.
+
+    If label 0 is kept for the ``background``, a listed background that no box uses is not a class of its own.
+    """
+    listed = (name for source in sources for name in getattr(source, "categories", ()))
+    used = dict.fromkeys(sorted_classes(name for source in sources for name in source.classes))
+    if background and BACKGROUND in used:
+        raise DataError(
+            f"Some boxes have the class {BACKGROUND!r}, which is label 0 and means no object. Remove those boxes, "
+            "rename their class, or pass background=False."
+        )
+    return list(dict.fromkeys(n for n in listed if n in used or not (background and is_background(n))) | used)
 
 
 def category_ids(classes: list[str], categories: dict[str, int]) -> list[int]:

@@ -6,13 +6,21 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.folders import is_image_name
 
-RETINANET = ("image", "x1", "y1", "x2", "y2", "class", "image_width", "image_height")
+_RETINANET = ("image", "x1", "y1", "x2", "y2", "class", "image_width", "image_height")
 """The columns of a file without a header. SKU-110K adds the last two."""
+
+KNOWN_FORMATS = (
+    "Annotations must be a table with a row for each box, COCO JSON, Pascal VOC XML, or the YAML of a YOLO dataset, "
+    "which gives its `train` folder and class `names`."
+)
+
+_QUADRILATERAL = ["x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4"]
 
 # For each role, its spellings without case and punctuation, the most telling first.
 _SPELLINGS = {
@@ -35,6 +43,13 @@ _SPELLINGS = {
     "image_height": "imageheight imgheight imageh imgh height",
     "iscrowd": "iscrowd isgroupof crowd",
     "difficult": "difficult isdifficult",
+    "angle": " ".join(
+        box + word + unit
+        for box in ("", "bbox", "box", "obb")
+        for word in ("angle", "rotation", "rotationangle", "theta", "rot", "orientation")
+        for unit in ("", "deg", "degree", "degrees", "rad", "radian", "radians")
+    )
+    + " degrees radians",
 }
 # The sets of columns that make a box, each with the layouts that it may mean, the usual one first.
 _BOXES: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
@@ -50,6 +65,7 @@ _NOT_LABELS = re.compile(
     r"date|time|url|path|area|score|confidence|pose|occluded|truncated|difficult|width|height|depth|size|count|"
     r"(rad|box|object|annotation|track|image)id|is(occluded|truncated|depiction|inside)"
 )
+_NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
 _FEW_VALUES = 20
 _WHEAT = {"imageid", "width", "height", "bbox", "source"}
 
@@ -59,9 +75,11 @@ class Columns:
     """The columns of a box table by their roles.
 
     Attributes:
-        box: Four columns, one that holds whole boxes, or none in a mere list of images.
+        box: Four columns, eight for four corners, one that holds whole boxes, or none in a mere list of images.
         layouts: What the four numbers may be.
         fractions: Whether the dialect is known to count in fractions of the image's size.
+        angles: The columns that may rotate the boxes.
+        unused: The columns without a role.
     """
 
     image: str
@@ -72,6 +90,13 @@ class Columns:
     size: tuple[str, str] | None  # height, width
     iscrowd: str | None
     difficult: str | None
+    angles: list[str]
+    unused: list[str]
+
+    @property
+    def size_may_be_own(self) -> bool:
+        """Whether the size columns could be each box's, as their names do not say that they are the image's."""
+        return self.size is not None and list(map(_plain, self.size)) == ["height", "width"]
 
 
 def recognise(table: Table, given: Mapping[str, object], reserved: Collection[object], need_boxes: bool) -> Columns:
@@ -91,6 +116,8 @@ def recognise(table: Table, given: Mapping[str, object], reserved: Collection[ob
         raise DataError(
             f"Cannot tell which columns of {table.runs[0].origin} hold the {'boxes' if image else 'image names'}. "
             f"It has {', '.join(map(repr, table.names))}. Name them, as in columns={example}, and pass box_format."
+            + f"\n{KNOWN_FORMATS}"
+            * any(pa.types.is_nested(kind) for kind in table.arrow.schema.types)
         )
     header = set(map(_plain, table.names))
     if header == _WHEAT:
@@ -98,19 +125,37 @@ def recognise(table: Table, given: Mapping[str, object], reserved: Collection[ob
     elif [_plain(name) for name in box] == ["boxesstring"]:
         layouts = ("xyxy",)
     height, width, iscrowd, difficult = map(finder.take, ("image_height", "image_width", "iscrowd", "difficult"))
+    angles = finder.angles(box)
     label = finder.take("label")
     if label is None and box and "label" not in finder.given:
         label = finder.guess_label(image, box, reserved)
     is_open_images = {"imageid", "labelname", "confidence"} <= header
     size = (height, width) if height and width else None
-    return Columns(image, box, layouts, is_open_images, label, size, iscrowd, difficult)
+    used = {image, *box, label, *(size or ()), iscrowd, difficult, *angles}
+    held = {_plain(name) for name in reserved if isinstance(name, str)}
+    unused = [name for name in table.names if name not in used and _plain(name) not in held]
+    return Columns(image, box, layouts, is_open_images, label, size, iscrowd, difficult, angles, unused)
 
 
 def has_no_header(cells: Sequence[str]) -> bool:
     """Tell whether a file's first row is a RetinaNet row: a name, four numbers or gaps, and a class."""
-    numbers = [re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?", cell.strip()) for cell in cells[1:5]]
+    numbers = [_NUMBER.fullmatch(cell.strip()) for cell in cells[1:5]]
     is_box = len(cells) >= 5 and (all(numbers) or is_image_name(cells[0]))
     return bool(cells) and (is_box or ("." in cells[0] and not any(cells[1:])))
+
+
+def headerless_names(cells: Sequence[str], origin: object) -> tuple[str, ...]:
+    """Name the columns of a file without a header, given its first row."""
+    if not any(cells[1:]):
+        return _RETINANET[: max(len(cells), 6)]
+    if len(cells) > len(_RETINANET) or (
+        any(not _NUMBER.fullmatch(cell.strip() or "0") for cell in cells[6:]) and (_NUMBER.fullmatch(cells[5].strip()))
+    ):
+        raise DataError(
+            f"{origin} has no header, and its {len(cells)} columns are not an image, x1, y1, x2, y2 and a class: "
+            f"{list(cells)[:12]}. Name them all, as in columns=['image', 'cx', 'cy', 'w', 'h', 'angle', 'class']."
+        )
+    return _RETINANET[: len(cells)]
 
 
 class _Finder:
@@ -135,13 +180,34 @@ class _Finder:
 
     def box(self) -> tuple[list[str], tuple[str, ...]]:
         if listed := _names(self.given.get("box")):
-            if len(listed) not in (1, 4):
-                raise DataError(f"columns['box'] must be one column that holds whole boxes, or four, not {listed}.")
-            return [self._table.find(name) for name in listed], _BOXES[-1][1]
+            if len(listed) not in (1, 4, 8):
+                raise DataError(
+                    "columns['box'] must be one column that holds whole boxes, four columns, or eight for the x and y "
+                    f"of four corners, not {listed}."
+                )
+            return [self._table.find(name) for name in listed], _BOXES[0 if len(listed) == 8 else -1][1]
+        is_named = self.given.keys() & {role for roles, _ in _BOXES for role in roles}
+        for corners in (_QUADRILATERAL, ["x0", "y0", *_QUADRILATERAL[:6]]):
+            if not is_named and self._free.keys() >= set(corners) and self._peek("xmin") == self._free["x1"]:
+                return [self._free.pop(name) for name in corners], ("xyxy",)
         for roles, layouts in sorted(_BOXES, key=lambda box: -len(self.given.keys() & set(box[0]))):
             if all(map(self._peek, roles)):
                 return [name for role in roles if (name := self.take(role))], layouts
         return [], ()
+
+    def angles(self, box: list[str]) -> list[str]:
+        """Take the columns that are named like an angle and hold digits, and the last of ``x, y, w, h, r``."""
+        names = [self._free[name] for name in _SPELLINGS["angle"].split() if name in self._free]
+        header = self._table.names
+        after = header[header.index(box[-1]) + 1 :] if len(box) == 4 else []
+        if after and _plain(after[0]) in self._free.keys() & {"r", "a"} and not self._free.keys() & {"g", "b"}:
+            names.append(after[0])
+        names = [name for name in names if _has_digits(self._table, name)]
+        for name in names:
+            del self._free[_plain(name)]
+        if "angle" in self.given:
+            return list(map(self._table.find, _names(self.given["angle"])))
+        return names if len(box) < 8 else []  # corners are rotated already
 
     def guess_label(self, image: str, box: list[str], reserved: Collection[object]) -> str | None:
         """Take the one column left that is named like a class or, failing that, whose words vary within an image."""
@@ -177,6 +243,11 @@ class _Finder:
         return False if values == 1 or np.nansum(numbers % 1) else None
 
 
+def _has_digits(table: Table, name: str) -> bool:
+    is_flat = not pa.types.is_nested(table.column(name).type)
+    return is_flat and bool(pc.any(pc.match_substring_regex(table.text(name), r"\d")).as_py())
+
+
 def _words(name: str) -> list[str]:
     return [word.casefold() for word in re.findall(r"[A-Z]+(?![a-z])|[^\W\d_][^\W\d_A-Z]*", name)]
 
@@ -189,7 +260,8 @@ def _names(value: object) -> list[str]:
     return [] if value is None else [str(name) for name in value] if isinstance(value, list | tuple) else [str(value)]
 
 
-def _role(key: str) -> str:
+def _role(key: object) -> str:
+    key = str(key)
     if key in _SPELLINGS:
         return key
     if role := next((role for role, spellings in _SPELLINGS.items() if _plain(key) in spellings.split()), None):

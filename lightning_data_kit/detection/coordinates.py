@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection.columns import Columns
-from lightning_data_kit.detection.formats import Layout, to_corners
+from lightning_data_kit.detection.formats import Layout, around_rotated, from_corners, to_corners
 from lightning_data_kit.engine.inspection import refuse
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.tables import Table
@@ -32,12 +32,27 @@ class Written:
         numbers: Each box's four numbers.
         sizes: The (height, width) of each box's image.
         where: Names a box's line and image.
+        degrees: Each box's rotation about its centre. A rotated box gives the upright one around it.
     """
 
-    def __init__(self, numbers: NDArray, sizes: NDArray, where: Callable[[Any], str]) -> None:
+    def __init__(self, numbers: NDArray, sizes: NDArray, where: Callable[[Any], str], degrees: NDArray) -> None:
         self._numbers, self._sizes, self._where = numbers, sizes, where
+        self._rotated = np.flatnonzero(degrees)
+        self._radians = np.radians(degrees[self._rotated])
         self._extents = np.tile(sizes[:, ::-1], 2)
         self.notes: list[str] = []
+
+    def have_sizes(self, stated: NDArray) -> bool:
+        """Tell whether a stated (height, width) is each box's own, and so says nothing about its image."""
+        numbers, sides = self._numbers, stated[:, ::-1]
+        are_fractions = np.abs(numbers).max(initial=0) <= 2
+        scales = (1, self._sizes[:, ::-1]) if are_fractions else (1,)
+        own = [it * scale for it in (numbers[:, 2:] - numbers[:, :2], numbers[:, 2:]) for scale in scales]
+        slack = np.where(sides > 2, 1.01, 0.01)  # sides may be rounded, or count both ends
+        # A box that fills its image has the size of both, so those that start in its corner do not count.
+        telling = (numbers[:, :2] > (0.01 if are_fractions else 1)).any(axis=1)
+        fits = max(((np.abs(sides - it) <= slack).all(axis=1) & telling).sum() for it in own)
+        return bool(fits > max(telling.sum() / 2, (np.abs(stated - self._sizes) <= 1).all(axis=1).sum()))
 
     def check_sizes(self, stated: NDArray) -> None:
         """Refuse boxes that were drawn on an image of another (height, width). Fractions only mind a turn."""
@@ -75,16 +90,24 @@ class Written:
             self._check_not_centres()
         return found
 
-    def corners(self, box_format: str) -> tuple[NDArray[np.float32], Rows, Rows]:
-        """Return the boxes as xyxy pixels within their images, which of them to keep, and which have no area."""
+    def corners(self, box_format: str, is_fixed: bool) -> tuple[NDArray[np.float32], Rows, Rows]:
+        """Return the boxes as xyxy pixels within their images, which of them to keep, and which have no area.
+
+        Args:
+            box_format: What the four numbers are.
+            is_fixed: Whether the file's format says so, and the argument ``box_format`` has no effect.
+        """
         if (wrong := self._misfits(box_format)).any():
             unit = "n" if box_format.endswith("n") else ""
             fitting = [layout + unit for layout in get_args(Layout) if not self._misfits(layout + unit).any()]
             advice = f"All would fit as box_format={fitting[0]!r}. " if fitting else ""
+            advice += "Check box_format"
+            if is_fixed:
+                advice = f"Check that the numbers are {'fractions of the image size' if unit else 'pixels'}"
             refuse(
                 DataError(
                     f"Read as {box_format}, {wrong.sum():,} of {len(wrong):,} boxes end before they start or lie far "
-                    f"outside their image:{self._listed(wrong)}\n{advice}Check box_format, whether the images were "
+                    f"outside their image:{self._listed(wrong)}\n{advice}, whether the images were "
                     "resized after labelling, and whether the labelling tool ignored their EXIF rotation "
                     "(apply_exif=False)."
                 )
@@ -95,6 +118,8 @@ class Written:
         kept, flat = np.flatnonzero(has_area & ~wrong), np.flatnonzero(~has_area & ~wrong)
         if clipped := (np.abs(corners - boxes) > 0.01).any(axis=1)[kept].sum():
             self.notes.append(f"clipped {clipped:,} boxes to their images")
+        if len(self._rotated):
+            self.notes.append(f"{len(self._rotated):,} rotated boxes give the upright box around them")
         if len(flat):
             listing = first_few(map(self._where, flat), len(flat), 3)
             self.notes.append(f"dropped {len(flat):,} boxes with no area:{listing}")
@@ -102,11 +127,17 @@ class Written:
 
     def _in_pixels(self, box_format: str) -> NDArray:
         boxes = to_corners(self._numbers, box_format.removesuffix("n"))
-        return boxes * self._extents if box_format.endswith("n") else boxes
+        boxes = boxes * self._extents if box_format.endswith("n") else boxes
+        if len(rotated := self._rotated):
+            boxes = boxes.copy()
+            boxes[rotated] = around_rotated(boxes[rotated], self._radians)
+        return boxes
 
     def _misfits(self, box_format: str, overshoot: float = OVERSHOOT) -> NDArray[np.bool_]:
         boxes, slack = self._in_pixels(box_format), np.maximum(overshoot * self._extents, 2)
-        outside = ((boxes < -slack) | (boxes > self._extents + slack)).any(axis=1)
+        points = boxes.copy()  # the corners of a rotated box reach far past its object, so its centre counts
+        points[self._rotated] = np.tile(from_corners(boxes[self._rotated], "cxcywh")[:, :2], 2)
+        outside = ((points < -slack) | (points > self._extents + slack)).any(axis=1)
         misfits: NDArray[np.bool_] = outside | (boxes[:, 2:] < boxes[:, :2]).any(axis=1)
         return misfits
 
@@ -163,9 +194,31 @@ def read_numbers(table: Table, names: Sequence[str]) -> tuple[NDArray[np.float64
     has_box, is_number = is_read & ~np.isnan(numbers).all(axis=1), np.isfinite(numbers)
     for name, own in zip(names, is_number.T, strict=True):
         if len(gaps := np.flatnonzero(has_box & ~own)):
-            refuse(table.error(name, gaps, "a number in every row with a box", "Leave all four empty for no box."))
+            refuse(table.error(name, gaps, "a number in every row with a box", "Leave them all empty for no box."))
     rows = np.flatnonzero(is_number.all(axis=1))
+    if len(names) == 8:
+        points = numbers[rows].reshape(-1, 4, 2)
+        return np.hstack([points.min(axis=1), points.max(axis=1)]), rows
     return numbers[rows], rows
+
+
+def read_degrees(table: Table, names: Sequence[str], rows: Rows, has_degrees: bool) -> NDArray[np.float64]:
+    """Return the rotation of the boxes in some rows. Angles whose unit and pivot no format fixes must all be zero."""
+    if names and has_degrees:
+        return np.nan_to_num(numbers_in(table, names)[0][rows, 0], posinf=0, neginf=0)
+    for name in names:
+        is_set = np.asarray(pc.match_substring_regex(table.text(name), "^[^eE]*[1-9]").fill_null(False), bool)
+        if len(rotated := np.unique(rows[is_set[rows]])):
+            lines = (f"{table.where(row)}: {table.text(name)[row].as_py()}" for row in rotated.tolist())
+            refuse(
+                DataError(
+                    f"{len(rotated):,} boxes seem to be rotated by their {name!r}:{first_few(lines, len(rotated))}\n"
+                    "The file does not say whether that angle is in degrees or radians, or which point a box turns "
+                    "about. Write each box as its four corners or as the upright box around it, without the angle. If "
+                    "the boxes are upright as they are, pass columns={'angle': None}."
+                )
+            )
+    return np.zeros(len(rows))
 
 
 def numbers_in(table: Table, names: Sequence[str]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:

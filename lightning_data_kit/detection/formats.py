@@ -24,3 +24,10 @@ def from_corners(boxes: NDArray, layout: str) -> NDArray:
         return boxes
     start = (boxes[:, :2] + boxes[:, 2:]) / 2 if layout == "cxcywh" else boxes[:, :2]
     return np.hstack([start, boxes[:, 2:] - boxes[:, :2]])
+
+
+def around_rotated(boxes: NDArray, radians: NDArray) -> NDArray:
+    """Return the upright boxes around xyxy boxes that are each rotated about their centre, in either direction."""
+    centres, sides = np.hsplit(from_corners(boxes, "cxcywh"), 2)
+    cos, sin = np.abs(np.cos(radians))[:, None], np.abs(np.sin(radians))[:, None]
+    return to_corners(np.hstack([centres, sides * cos + sides[:, ::-1] * sin]), "cxcywh")

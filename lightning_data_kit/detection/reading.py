@@ -14,6 +14,7 @@ from lightning_data_kit.detection import coordinates, matching
 from lightning_data_kit.detection.classes import class_name, lookalikes, sorted_classes
 from lightning_data_kit.detection.columns import Columns, recognise
 from lightning_data_kit.detection.readers import Annotations
+from lightning_data_kit.detection.readers.annotations import listed, not_read
 from lightning_data_kit.detection.source import BoxSource, ImageColumns, Provenance
 from lightning_data_kit.engine.inspection import refuse
 from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
@@ -52,7 +53,9 @@ class Reader:
             unclaimed: For training data.
         """
         table, self.notes = annotations.table, list(annotations.notes)
-        columns = recognise(table, self.columns, self.split_columns, need_boxes)
+        columns = recognise(table, {**annotations.roles, **self.columns}, self.split_columns, need_boxes)
+        if annotations.is_users_table and need_boxes:
+            self.notes += not_read("columns", columns.unused)
         _filled(table, columns.image, np.arange(len(table)), "an image's name in every row")
         written, row_names = _distinct(table.text(columns.image))
         listing, files = matching.find_files(
@@ -70,7 +73,7 @@ class Reader:
             own = {file: annotations.image_ids[name] for file, name in zip(files, written, strict=True)}
             unused = itertools.count(max((it for it in own.values() if isinstance(it, int)), default=-1) + 1)
             source.image_ids = np.array([own[name] if name in own else next(unused) for name in ids])
-        rows = self._add_boxes(source, table, columns, row_images, annotations.box_format or self.box_format)
+        rows = self._add_boxes(source, annotations, columns, row_images)
         self._add_classes(source, table, columns, rows)
         return source
 
@@ -81,7 +84,7 @@ class Reader:
             listing = first_few((f"{entries[i].name}: {why_unreadable(root, entries[i].name)}" for i in bad), len(bad))
             if self.on_error != "skip" or len(bad) > max(MOST_SKIPPED * len(entries), 1):
                 raise DataError(
-                    f"{len(bad):,} images in {root} cannot be read:{listing}\nMend or remove them. on_error='skip' "
+                    f"{len(bad):,} images in {root} cannot be read:{listing}\nFix or remove them. on_error='skip' "
                     f"leaves out up to {MOST_SKIPPED:.0%}."
                 )
             self.notes.append(f"skipped {len(bad):,} unreadable images:{listing}")
@@ -99,7 +102,7 @@ class Reader:
         )
 
     def summary(self, source: BoxSource) -> str:
-        """Say what was read, and what was mended or left out."""
+        """Say what was read, and what was fixed or left out."""
         counts, classes = f"{len(source):,} images", sorted_classes(source.classes)
         if classes:
             counts += f", {len(source.boxes):,} boxes of {', '.join(classes[:8])}{', ...' if classes[8:] else ''}"
@@ -112,25 +115,42 @@ class Reader:
         others = unclaimed(listing.root, others) if others else []
         if self.unlisted == "background" or not others:
             return others
-        self.notes.append(f"left out {len(others):,} images that no row names (unlisted='background' keeps them)")
+        what = "images that no row names (unlisted='background' keeps them)"
+        self.notes.append(f"left out {listed(what, others)}")
         return []
 
     def _add_boxes(
-        self, source: BoxSource, table: Table, columns: Columns, row_images: NDArray, box_format: str | None
+        self, source: BoxSource, annotations: Annotations, columns: Columns, row_images: NDArray
     ) -> NDArray[np.int64]:
         """Give a source its boxes, and return the row of each."""
+        table = annotations.table
         numbers, rows = coordinates.read_numbers(table, columns.box)
         usable = row_images[rows] >= 0
         numbers, rows = numbers[usable], rows[usable]
         images = row_images[rows]
         boxes = coordinates.Written(
-            numbers, source.sizes[images], lambda box: f"{table.where(rows[box])} ({source.names[images[box]]})"
+            numbers,
+            source.sizes[images],
+            lambda box: f"{table.where(rows[box])} ({source.names[images[box]]})",
+            coordinates.read_degrees(table, columns.angles, rows, annotations.has_degrees),
         )
         if columns.size:
-            boxes.check_sizes(coordinates.numbers_in(table, columns.size)[0][rows])
-        corners, kept, flat = boxes.corners(box_format or boxes.find_format(columns))
+            stated = coordinates.numbers_in(table, columns.size)[0][rows]
+            if columns.size_may_be_own and boxes.have_sizes(stated):
+                self.notes.append(
+                    f"{columns.size[1]!r} and {columns.size[0]!r} are the size of each box, not its image"
+                )
+            else:
+                boxes.check_sizes(stated)
+        box_format = annotations.box_format or self.box_format or annotations.usual_format or boxes.find_format(columns)
+        corners, kept, flat = boxes.corners(box_format, annotations.box_format is not None)
         self.notes += boxes.notes
         if columns.label:
+            boxless = np.asarray(table.text(columns.label).is_valid(), bool) & (row_images >= 0)
+            boxless[rows] = False
+            if columns.box and boxless.any():
+                names = set(table.text(columns.label).filter(boxless).to_pylist())
+                self.notes += not_read(f"classes of {boxless.sum():,} rows without a box", names)
             kept = kept[_filled(table, columns.label, rows[kept], "a class in every row with a box")]
         kept = kept[np.argsort(images[kept], kind="stable")]
         source.boxes = corners[kept]

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from lightning_data_kit.detection.columns import RETINANET, has_no_header
+from lightning_data_kit.detection.columns import KNOWN_FORMATS, has_no_header, headerless_names
 from lightning_data_kit.detection.readers import coco, label_studio, vertex, via, voc, yolo
-from lightning_data_kit.detection.readers.annotations import Annotations, Request
-from lightning_data_kit.detection.readers.documents import find_documents
+from lightning_data_kit.detection.readers.annotations import Annotations, Request, listed
+from lightning_data_kit.detection.readers.documents import find_documents, suffix_of
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.files import RowFile
@@ -17,14 +17,26 @@ __all__ = ["Annotations", "Request", "read_annotations"]
 
 def read_annotations(data: Any, request: Request) -> Annotations:
     """Read annotations in whichever format they are."""
-    found = find_documents(data, request)
-    if ".yaml" in found:
-        if len(found[".yaml"]) > 1:
-            raise DataError(f"{found['.yaml'][0]} and {found['.yaml'][1]} both describe a dataset. Pass one of them.")
-        return yolo.read(found[".yaml"][0], request)
-    if ".xml" in found:
-        return voc.read(found[".xml"])
-    return (".json" in found and coco.read(found[".json"], request)) or _read_table(data, request)
+    suffix, documents, others = find_documents(data, request)
+    if suffix == ".yaml":
+        if len(documents) > 1:
+            raise DataError(f"{documents[0]} and {documents[1]} both describe a dataset. Pass one of them.")
+        annotations = yolo.read(documents[0], request)
+    elif suffix == ".xml":
+        annotations = voc.read(documents)
+    elif suffix == ".json" and (found := coco.read(documents, request)):
+        annotations = found
+    else:
+        try:
+            annotations = _read_table(data, request)
+        except DataError as error:
+            if documents and suffix != ".json":
+                raise
+            raise DataError(f"{error}\n{KNOWN_FORMATS}") from None
+        others = [name for name in others if suffix_of(name) in (".xml", ".yaml")]  # JSON is a table here
+    if others:
+        annotations.notes.append(listed("files of another format than the others are not read", others))
+    return annotations
 
 
 def _read_table(data: Any, request: Request) -> Annotations:
@@ -36,11 +48,11 @@ def _read_table(data: Any, request: Request) -> Annotations:
         if texts == found.files and vertex.recognises(texts[0]):
             return vertex.read(texts, folder)
         if has_no_header(cells := found.first_row()):
-            names = RETINANET[: max(len(cells), 6) if not any(cells[1:]) else len(cells)]
+            names = headerless_names(cells, found.origin)
             return _read_table(data, replace(request, options=replace(request.options, column_names=names)))
     table = joined(list(found.blocks()))
     for tool in (via, label_studio):
         if tool.recognises(table):
             annotations: Annotations = tool.read(table, folder, request.label)
             return annotations
-    return Annotations(table, folder)
+    return Annotations(table, folder, is_users_table=True)

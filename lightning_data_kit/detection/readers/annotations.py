@@ -1,6 +1,7 @@
 """What a reader is asked, and what it gives: a table of boxes, and the facts that a table has no place for."""
 
-from collections.abc import Callable, Iterable, Sequence
+import json
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,6 +48,10 @@ class Annotations:
         image_ids: The format's id for each image, by its name in the table.
         other_names: What an image's file is called if it is not found under its name in the table.
         notes: Lines for the set-up summary.
+        roles: The columns by role, where their names do not tell. The user's ``columns`` win.
+        usual_format: What a box's four numbers are unless the user says.
+        has_degrees: Whether the format fixes the table's angles to be degrees about each box's centre.
+        is_users_table: Whether the columns are the user's own, and not made by a reader.
     """
 
     table: Table
@@ -57,6 +62,10 @@ class Annotations:
     image_ids: dict[str, int | str] = field(default_factory=dict)
     other_names: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    roles: dict[str, str] = field(default_factory=dict)
+    usual_format: str | None = None
+    has_degrees: bool = False
+    is_users_table: bool = False
 
 
 @dataclass(repr=False)
@@ -106,6 +115,17 @@ def around(xs: Any, ys: Any) -> list[float]:
     return [float(xs.min()), float(ys.min()), float(xs.max()), float(ys.max())]
 
 
+def listed(what: str, names: Sequence[str]) -> str:
+    """Return a line for the summary that counts some files, and names the first few."""
+    return f"{len(names):,} {what}:{first_few(names, len(names))}"
+
+
+def not_read(what: str, names: Collection[str]) -> list[str]:
+    """Return a line for the summary that names the fields which were left out, if there are any."""
+    shown = ", ".join(map(repr, sorted(names)[:20])) + ", ..." * (len(names) > 20)
+    return [f"{what} that are not read: {shown}"] if names else []
+
+
 def refuse_all(faults: Sequence[str]) -> None:
     """Refuse, with one error, the lines or files that a reader could not use."""
     if faults:
@@ -118,9 +138,15 @@ def parsed_rows(table: Table, rows: Iterable[int], parse: Callable[[int], Any], 
     for row in rows:
         try:
             parsed[row] = parse(row)
-        except (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError) as error:
-            faults[row] = f"{type(error).__name__}: {str(error)[:100]}"
+        except DataError as error:
+            faults[row] = str(error)
+        except KeyError as error:
+            faults[row] = f"a region has no {error}"
+        except (json.JSONDecodeError, RecursionError):
+            faults[row] = "a cell is not valid JSON, and may have been cut short"
+        except (ValueError, IndexError, TypeError, AttributeError, ArithmeticError):
+            faults[row] = "a region has a value that is empty or of the wrong type"
     if faults:
-        lines = first_few((f"{table.where(row)} ({fault})" for row, fault in faults.items()), len(faults))
-        refuse(DataError(f"Some rows do not hold regions as {tool} writes them:{lines}\nExport the file again."))
+        lines = first_few((f"{table.where(row)}: {fault}" for row, fault in faults.items()), len(faults))
+        refuse(DataError(f"Some rows do not hold regions as {tool} writes them:{lines}\nFix or remove those rows."))
     return parsed

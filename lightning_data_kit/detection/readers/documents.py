@@ -3,10 +3,11 @@
 import contextlib
 import os
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_data_kit.detection.readers.annotations import Request, refuse_all
 from lightning_data_kit.errors import DataError
@@ -19,6 +20,10 @@ from lightning_data_kit.vision.folders import is_image_name
 
 MOST_MIB = {".json": 2048, ".xml": 8, ".yaml": 1, ".txt": 256}
 """The largest file of each kind."""
+
+# Which format is read where there are several.
+_FOLDER_ORDER = ("", ".xml", ".yaml", ".json")
+_PATTERN_ORDER = (".yaml", ".xml", ".json", "")
 
 
 @dataclass(repr=False)
@@ -45,8 +50,7 @@ class Document:
         try:
             if self.location.is_local:
                 return self.location.read(self.entry.name)
-            content: bytes = self.location.connect()[0].cat_file(self.entry.name)
-            return content
+            return self.location.at(self.entry.name).read()
         except OSError as error:
             raise DataError(f"Could not read {self}: {redact(str(error))}") from None
 
@@ -74,30 +78,43 @@ def suffix_of(name: str) -> str:
     return "".join(suffixes(name)).replace(".yml", ".yaml")
 
 
-def find_documents(data: Any, request: Request) -> dict[str, list[Document]]:
-    """Return the files that ``data`` names, by suffix. A folder that holds a table at its top stands for that table."""
+class Found(NamedTuple):
+    """The annotation files of one format, and the names of those beside them. Tables have the suffix ""."""
+
+    suffix: str
+    documents: list[Document]
+    others: list[str]
+
+
+def find_documents(data: Any, request: Request) -> Found:
+    """Return the files that ``data`` names. A folder that holds a table at its top stands for that table."""
     items = data if isinstance(data, list | tuple) else [data]
-    if request.options.format or not all(isinstance(item, str | os.PathLike) for item in items):
-        return {}
+    if request.options.format or not items or not all(isinstance(item, str | os.PathLike) for item in items):
+        return Found("", [], [])
+    found = [_documents_at(Location.of(item, request.storage_options), request) for item in items]
+    suffix = next(suffix for suffix in _PATTERN_ORDER if any(own.suffix == suffix for own in found))
+    documents = [document for own in found if own.suffix == suffix for document in own.documents]
+    others = [str(document) for own in found if own.suffix != suffix for document in own.documents]
+    return Found(suffix, documents, others + [name for own in found for name in own.others])
+
+
+def _documents_at(location: Location, request: Request) -> Found:
+    """Choose one format among the files of a folder or a pattern. Only XML is looked for in subfolders."""
+    if is_folder := location.is_folder():
+        entries = [it for it in location.walk() if "/" not in it.name or suffix_of(it.name) == ".xml"]
+        entries = [entry._replace(name=location.path(entry.name)) for entry in entries]
+    else:
+        files = TableData(location, None, request.options).files
+        location, entries = files[0].location, [file.entry for file in files]  # which differs for an archive
     found = defaultdict(list)
-    for location in (Location.of(item, request.storage_options) for item in items):
-        if location.is_folder():
-            entries = [entry._replace(name=location.path(entry.name)) for entry in _annotation_files(location.walk())]
-        else:
-            entries = [file.entry for file in TableData(location, None, request.options).files]
-        for entry in entries:
-            found[suffix_of(entry.name)].append(Document(location, entry, request.options.encoding))
-    return found
-
-
-def _annotation_files(entries: list[Entry]) -> list[Entry]:
-    top = [entry for entry in entries if "/" not in entry.name]
-    if any(suffixes(entry.name)[0][1:] in FORMATS.keys() - {"json"} for entry in top):
-        return []
-    for suffix, among in ((".xml", entries), (".yaml", top), (".json", top)):
-        if files := [entry for entry in among if suffix_of(entry.name) == suffix]:
-            return files
-    return []
+    for entry in entries:
+        suffix = suffix_of(entry.name)
+        if suffix in _PATTERN_ORDER[:-1]:
+            found[suffix].append(Document(location, entry, request.options.encoding))
+        elif suffixes(entry.name)[0][1:] in FORMATS.keys() - {"json"} or (len(entries) == 1 and not is_folder):
+            found[""].append(Document(location, entry, request.options.encoding))
+    suffix = next((suffix for suffix in (_FOLDER_ORDER if is_folder else _PATTERN_ORDER) if suffix in found), "")
+    return Found(suffix, found.pop(suffix, []), [str(other) for others in found.values() for other in others])
 
 
 def read_each(read: Callable[[Document], Any], documents: Sequence[Document]) -> list[tuple[Document, Any]]:
@@ -114,15 +131,22 @@ def read_each(read: Callable[[Document], Any], documents: Sequence[Document]) ->
     return [(document, result) for document, result in results if not isinstance(result, DataError)]
 
 
+def resolve(folder: Location, base: str, path: str) -> str:
+    """Join paths of a folder's file system. Neither ``..`` nor a leading slash leaves the host or the bucket."""
+    host = None if "::" in folder.url else re.match(r"(\w+://)?[^/]*", base)
+    root = host[0] if host else ""
+    inside = posixpath.normpath(posixpath.join("/", base[len(root) :], path)).lstrip("/")
+    return f"{root}/{inside}".removesuffix("/" * bool(root)) if root or base.startswith("/") else inside
+
+
 def images_near(folder: Location, *usual: str) -> Location:
     """Return the folder of some annotations' images: their own, or one of a usual name beside theirs."""
-    fs, path = folder.connect()
-    if not folder.is_folder() or any(map(is_image_name, fs.ls(path, detail=False))):
+    if not folder.is_folder() or any(is_image_name(file.name) for file in folder.files()):
         return folder
-    parts = path.rstrip("/").split("/")
-    last = len(parts) - 1
-    apart = next((i for i in (last, last - 1) if i >= 0 and parts[i].casefold().startswith("annotation")), None)
-    at = last if apart is None else apart
-    beside = ["/".join([*parts[:at], name, *rest]) for rest in (parts[at + 1 :], ()) for name in usual]
-    candidates = [*(f"{path}/{name}" for name in usual), *beside] if apart is None else [*beside, "/".join(parts[:at])]
-    return next((folder.at(candidate) for candidate in candidates if fs.isdir(candidate)), folder)
+    path = folder.path().rstrip("/")
+    parts = path.split("/")
+    apart = next((up for up in (1, 2) if up <= len(parts) and parts[-up].casefold().startswith("annotation")), None)
+    above, below = "../" * (apart or 1), [parts[-1]] if apart == 2 else []
+    beside = [above + "/".join([name, *rest]) for rest in (below, ()) for name in usual if name]
+    candidates = (resolve(folder, path, name) for name in ([*beside, above] if apart else [*usual, *beside]))
+    return next((near for near in map(folder.at, candidates) if near.is_folder()), folder)

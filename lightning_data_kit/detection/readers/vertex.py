@@ -23,7 +23,7 @@ def recognises(file: RowFile) -> bool:
 
 def read(files: list[RowFile], folder: Location | None) -> Annotations:
     """Read the boxes, and the splits as the column ``split``."""
-    rows, faults = [], []
+    rows, faults, is_rotated = [], [], False
     for file in files:
         first = file.head[top_row(file.head, file.options)].line
         for line, cells in (row for row in file.rows() if row.line >= first):
@@ -32,9 +32,13 @@ def read(files: list[RowFile], folder: Location | None) -> Annotations:
             if any(numbers[8:]) or (label and not any(numbers)):
                 faults.append(f"{file} line {line} must hold an image, a class and the eight cells of a box.")
                 continue
-            rows.append((f"{file} line {line}", image, _SPLITS[split.casefold()], label, *numbers[:2], *numbers[4:6]))
+            x1, y1, x2, y2, x3, y3, x4, y4 = numbers[:8]
+            corners = x1, y1, x3, y3, x2 or x3, y2 or y1, x4 or x1, y4 or y3
+            is_rotated |= corners[4:] != (x3, y1, x1, y3)
+            rows.append((f"{file} line {line}", image, _SPLITS[split.casefold()], label, *corners))
     refuse_all(faults)
-    table = box_table(rows, ("filename", "split", "label", *CORNERS), files[0], files[0].decimal)
+    box = ("x1", "y1", "x3", "y3", "x2", "y2", "x4", "y4") if is_rotated else CORNERS
+    table = box_table(rows, ("filename", "split", "label", *box), files[0], files[0].decimal)
     names = {row[1]: row[1].rpartition("/")[2] for row in rows}  # a download need not keep the folders
     notes = ["it marks its own splits, which split_column='split' follows"] * any(row[2] != "train" for row in rows)
     return Annotations(table, folder, "xyxyn", other_names=names, notes=notes)

@@ -5,12 +5,20 @@ import math
 import re
 from typing import Any
 
-from lightning_data_kit.detection.readers.annotations import CORNERS, Annotations, around, box_table, parsed_rows
+from lightning_data_kit.detection.readers.annotations import (
+    CORNERS,
+    Annotations,
+    around,
+    box_table,
+    not_read,
+    parsed_rows,
+)
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables import Table
 
 _SHAPE = "region_shape_attributes"
+_TEXT_OR_UNDEFINED = re.compile(r'("(?:\\.|[^"\\])*")|\bundefined\b')  # VIA's word for an attribute never set
 
 
 def recognises(table: Table) -> bool:
@@ -33,11 +41,15 @@ def read(table: Table, folder: Location | None, label: str | None) -> Annotation
     columns = ("filename", *CORNERS, *[label or "label"] * any(attributes))
     points = sum(box is None for box, _ in regions.values())
     notes = [f"left out {points:,} points"] if points else []
+    notes += not_read("region attributes", {name for own in attributes for name in own if key and name != key})
+    if "file_attributes" in table.names and set(table.text("file_attributes").to_pylist()) - {None, "{}"}:
+        notes += not_read("columns", ["file_attributes"])
     return Annotations(box_table(rows, columns, table), folder, "xyxy", notes=notes)
 
 
 def _region(shape: str | None, attributes: str | None) -> tuple[list[float] | None, dict[str, list[str]]]:
-    values = {key: _value(value) for key, value in json.loads(attributes or "{}").items()}
+    attributes = _TEXT_OR_UNDEFINED.sub(lambda match: match[1] or "null", attributes or "{}")
+    values = {key: _value(value) for key, value in json.loads(attributes).items()}
     return _box(json.loads(shape or "{}")), values
 
 
@@ -52,10 +64,12 @@ def _box(shape: dict[str, Any]) -> list[float] | None:
         return around([x, x + width], [y, y + height])
     if "all_points_x" in shape:
         return around(shape["all_points_x"], shape["all_points_y"])
+    if shape["name"] not in ("circle", "ellipse"):
+        raise DataError(f"a region of the shape {shape['name']!r} has no 'all_points_x'")
     a, b = (shape["r"],) * 2 if shape["name"] == "circle" else (shape["rx"], shape["ry"])
     cos, sin = math.cos(shape.get("theta", 0)), math.sin(shape.get("theta", 0))
     across, down = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
-    return [shape["cx"] - across, shape["cy"] - down, shape["cx"] + across, shape["cy"] + down]
+    return around([shape["cx"] - across, shape["cx"] + across], [shape["cy"] - down, shape["cy"] + down])
 
 
 def _value(value: Any) -> list[str]:

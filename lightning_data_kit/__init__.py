@@ -7,6 +7,8 @@ from lightning_data_kit.engine.inspection import Finding, Report
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.prediction_writer import PredictionWriter
+from lightning_data_kit.engine.ranks.gather import gather
+from lightning_data_kit.engine.ranks.metrics import exact_metrics
 from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.subset_sampler import SubsetSampler
 from lightning_data_kit.errors import DataError, ResumeError
@@ -60,6 +62,8 @@ __all__ = [
     "TextDataModule",
     "Vocab",
     "buffered_shuffle",
+    "exact_metrics",
+    "gather",
     "read_image",
     "simple_tokenize",
     "toy",

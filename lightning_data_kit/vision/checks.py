@@ -18,7 +18,7 @@ from lightning_data_kit.vision import drawing, likeness
 from lightning_data_kit.vision.assembler import Fetched, ImageAssembler
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.samples import as_image
+from lightning_data_kit.vision.samples import as_image, is_image_sample, tidied
 
 
 class ImageInspector(Inspector):
@@ -37,7 +37,7 @@ class ImageInspector(Inspector):
 
     def rgb(self, sample: Any) -> Image:
         """Return a sample's picture as uint8 RGB."""
-        image = as_image(sample["image"])
+        image = as_image((sample if is_image_sample(sample) else tidied(sample))["image"])  # which says what it lacks
         if image.dtype != np.uint8:
             image = np.nan_to_num(image, posinf=0, neginf=0)  # such as a satellite's gaps
             image = ((image - image.min()) * (255 / (np.ptp(image) or 1))).astype(np.uint8)

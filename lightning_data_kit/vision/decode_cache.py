@@ -16,7 +16,7 @@ from lightning_data_kit.storage.housekeeping import drop_unused
 from lightning_data_kit.storage.records import SUFFIX, RecordFile
 from lightning_data_kit.vision.sources import Pixels
 
-_FORMAT = 2  # raise it whenever decoding or the working size gives other values
+_FORMAT = 3  # raise it whenever decoding or the working size gives other values, or refuses more files
 
 
 class DecodeCache:

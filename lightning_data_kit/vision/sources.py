@@ -1,11 +1,18 @@
 """Sources whose images are files, so that they can be decoded at a smaller size and cached."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from lightning_data_kit.order.orders import permutation
+from lightning_data_kit.vision.decoding import are_full_range
 from lightning_data_kit.vision.resampling import Image, Size
 from lightning_data_kit.vision.samples import Sample
+
+_RANGE_PROBES = 32
 
 
 class Pixels(NamedTuple):
@@ -42,6 +49,16 @@ class ImageSource(ABC):
     def fields(self, index: int, extra: Any = None) -> Sample:
         """Return the rest of a sample, in new arrays and in the form that `tidied` gives."""
         return {}
+
+    def image_bytes(self, index: int) -> bytes:
+        """Return a sample's image file, for `is_full_range`."""
+        return b""
+
+    @functools.cached_property
+    def is_full_range(self) -> bool:
+        """Whether the 16-bit images use their range, judged by the same few files in every process."""
+        ids = permutation(len(self), 0).take(np.arange(min(len(self), _RANGE_PROBES)))
+        return are_full_range(map(self.image_bytes, ids.tolist()))
 
     def __getitem__(self, index: int) -> Sample:
         if not 0 <= index < len(self):

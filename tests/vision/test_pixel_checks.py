@@ -1,0 +1,175 @@
+"""Images that 8-bit RGB cannot hold are refused by their cause, and their ordinary neighbours are read."""
+
+import io
+import struct
+
+import cv2
+import numpy as np
+import PIL.Image
+import pytest
+import tifffile
+
+from lightning_data_kit import DataError, DetectionDataModule, SegmentationDataModule, read_image
+from lightning_data_kit.vision.decoding import Header, are_full_range, decode, read_header
+from tests.tars import encoded, write_tar
+
+SIZE = 24, 32
+RGB = np.random.default_rng(0).integers(0, 256, (*SIZE, 3), np.uint8)
+GREY = RGB[..., 0]
+NOISE = np.random.default_rng(1).integers(0, 256, SIZE, np.uint8)
+DEEP = np.random.default_rng(2).integers(0, 1 << 16, (*SIZE, 3), np.uint16)
+FULL = DEEP[..., 0]
+SHAPE = cv2.GaussianBlur(cv2.circle(np.zeros(SIZE, np.uint8), (16, 12), 9, 255, -1), (3, 3), 0)
+FADE = np.broadcast_to(np.arange(32, dtype=np.uint8) * 8, SIZE)
+IN_ALPHA = np.dstack([RGB * 0, SHAPE])
+
+
+def tiff(*pages, bigtiff=False, byteorder=None, **options):
+    """Write arrays, or (array, NewSubfileType)."""
+    file = io.BytesIO()
+    with tifffile.TiffWriter(file, bigtiff=bigtiff, byteorder=byteorder) as writer:
+        for page in pages:
+            array, kind = page if isinstance(page, tuple) else (page, 0)
+            writer.write(array, subfiletype=kind, **({"photometric": "mask"} if kind == 4 else options))
+    return file.getvalue()
+
+
+def png(array):
+    return cv2.imencode(".png", array)[1].tobytes()
+
+
+def frames(kind):
+    return encoded(RGB, kind, save_all=True, append_images=[PIL.Image.fromarray(255 - RGB)])
+
+
+def bands(count, dtype=np.uint16):
+    return tiff(np.stack([GREY.astype(dtype)] * count), photometric="minisblack", planarconfig="separate")
+
+
+BY_HEADER = {
+    "CT": (tiff((FULL >> 4).astype(np.int16) - 1000), "signed 16-bit"),
+    "float": (tiff(GREY.astype(np.float32) / 255), "float32"),
+    "float RGB": (tiff(RGB / 255, photometric="rgb"), "float64"),
+    "32 bits": (tiff(FULL.astype(np.uint32)), "uint32"),
+    "13 bands": (bands(13), "13 bands of uint16"),
+    "3 bands of grey": (bands(3), "3 bands"),
+    "2 bands": (bands(2, np.uint8), "2 bands"),
+    "stack": (tiff(GREY, NOISE), "several pages"),
+    "big-endian BigTIFF stack": (tiff(GREY, NOISE, bigtiff=True, byteorder=">"), "several pages"),
+    "pages of two sizes": (tiff(GREY, NOISE[:20, :28]), "several pages"),
+    "a page after a thumbnail": (tiff(GREY, (GREY[::4, ::4], 1), NOISE), "several pages"),
+    "JPEG 2000": (tiff(GREY).replace(*(struct.pack("<HHIH", 259, 3, 1, n) for n in (1, 34712))), "compression"),
+    "APNG": (frames("PNG"), "animation of 2 frames"),
+    "animated WebP": (frames("WEBP"), "animation of 2 frames"),
+    "GIF": (frames("GIF"), "is a GIF"),
+}
+BY_PIXELS = {
+    "12 bits": (png(FULL >> 4), "12-bit data.*keep 16 of"),
+    "14 bits": (tiff(DEEP >> 2), "14-bit data"),
+    "12 bits in planes": (tiff(DEEP.transpose(2, 0, 1) >> 4, photometric="rgb", planarconfig="separate"), "12-bit"),
+    "12 bits with alpha": (tiff(np.dstack([DEEP >> 4, FULL | 65535])), "12-bit"),
+    "12 bits with no-data": (png(np.where(SHAPE, FULL >> 4, 65535)), "12-bit"),
+    "8 bits in 16": (png(GREY.astype(np.uint16)), "8-bit data"),
+    "thermal": (png((FULL >> 6) + 29000), "span only 29,0"),
+    "near-infrared": (tiff(np.dstack([RGB, FADE]), photometric="rgb", extrasamples=[0]), "4 bands.*near-infrared"),
+    "near-infrared marked as alpha": (tiff(np.dstack([RGB, NOISE])), "4 bands.*near-infrared"),
+    "near-infrared of 16 bits": (tiff(np.dstack([DEEP, FULL]), photometric="rgb", extrasamples=[0]), "4 bands"),
+    **{f"alpha in {k}": (encoded(IN_ALPHA, k), "alpha channel alone") for k in ("PNG", "WEBP", "TIFF")},
+    "alpha beside white": (encoded(np.dstack([GREY | 255, SHAPE])), "alpha channel alone"),
+}
+ORDINARY = {
+    "full range": (png(FULL), FULL >> 8),
+    "full range in a TIFF": (tiff(FULL, byteorder=">"), FULL >> 8),
+    "dark, from 8 bits": (png(GREY // 16 * np.uint16(257)), GREY // 16),
+    "blank 16 bits": (png(FULL * 0), GREY * 0),
+    "one colour in 16 bits": (png(FULL * 0 + 40000), GREY * 0 + 156),
+    "pyramid": (tiff(RGB, (RGB[::2, ::2], 1), (RGB[::4, ::4], 1)), RGB),
+    "unmarked thumbnail": (tiff(RGB, RGB[:8, :8]), RGB),
+    "no-data mask": (tiff(RGB, (SHAPE > 0, 4)), RGB),
+    "big-endian BigTIFF": (tiff(RGB, bigtiff=True, byteorder=">"), RGB),
+    "LZMA": (tiff(RGB, compression="lzma"), RGB),
+    "cut-out": (tiff(np.dstack([RGB, SHAPE])), RGB),
+    "fade": (tiff(np.dstack([RGB, FADE])), RGB),
+    "grey with alpha": (encoded(np.dstack([GREY, SHAPE]), "TIFF"), GREY),
+    "padding band": (tiff(np.dstack([RGB, GREY | 255]), photometric="rgb", extrasamples=[0]), RGB),
+    "any alpha in a PNG": (encoded(np.dstack([RGB, NOISE])), RGB),
+    "black and opaque": (encoded(np.dstack([RGB * 0, GREY | 255])), RGB * 0),
+    "MPO": (frames("MPO"), np.array(PIL.Image.open(io.BytesIO(frames("MPO"))))),
+}
+
+
+@pytest.mark.parametrize("kind", BY_HEADER | BY_PIXELS)
+def test_the_cause_is_named(tmp_path, kind):
+    data, cause = (BY_HEADER | BY_PIXELS)[kind]
+    (tmp_path / "a.tif").write_bytes(data)
+    with pytest.raises(DataError, match=cause) as caught:
+        read_image(tmp_path / "a.tif")
+    assert "damaged" not in str(caught.value)
+    if kind in BY_HEADER:
+        with pytest.raises(DataError, match=cause):
+            read_header(io.BytesIO(data))
+    else:
+        with pytest.raises(DataError, match=cause):
+            decode(data, lambda _: (6, 8), Header(*SIZE, 1))
+
+
+@pytest.mark.parametrize("kind", ORDINARY)
+def test_ordinary_files_are_read(kind):
+    data, expected = ORDINARY[kind]
+    assert np.array_equal(decode(data)[0], np.broadcast_to(np.atleast_3d(expected), (*SIZE, 3)))
+
+
+@pytest.mark.parametrize("header_size", [56, 108, 124])
+def test_a_16_bit_bmp_with_a_long_header(header_size):
+    pixels = struct.pack("<4H", 0xF800, 0x07E0, 0x001F, 0)
+    header = struct.pack("<IiiHHI20x3I", header_size, 4, 1, 1, 16, 3, 0xF800, 0x07E0, 0x001F).ljust(header_size, b"\0")
+    data = b"BM" + struct.pack("<I4xI", 22 + header_size, 14 + header_size) + header + pixels
+    assert np.abs(decode(data)[0][0] - 255 * np.eye(4, 3)).max() < 8
+
+
+def test_cut_or_changed_tiffs_give_only_data_errors():
+    rng, data = np.random.default_rng(0), tiff(RGB, (RGB[::2, ::2], 1))
+    refused = 0
+    for _ in range(300):
+        changed = bytearray(data[: rng.integers(4, 2 * len(data))])
+        changed[rng.integers(min(len(changed), 200))] = rng.integers(256)
+        try:
+            read_header(io.BytesIO(changed))
+        except DataError:
+            refused += 1
+    assert 0 < refused < 300
+
+
+def test_a_few_dark_frames_leave_a_set_full_range():
+    wide, dark, blank, photo = png(FULL), png(FULL >> 5), png(FULL * 0), png(RGB)
+    assert are_full_range([wide, dark]) and are_full_range([wide] * 6 + [dark] * 2 + [b"damaged"])
+    assert not are_full_range([wide] * 4 + [dark] * 4)
+    assert not are_full_range([dark, *[blank] * 9, *[photo] * 9])
+
+
+def module_of(way, folder, files, **options):
+    options = {"val": None, "num_workers": 0, "shuffle": False, **options}
+    mask = encoded(GREY % 3)
+    if way == "shards":
+        members = [m for n, data in enumerate(files) for m in ((f"{n}.png", data), (f"{n}.mask.png", mask))]
+        return SegmentationDataModule(write_tar(folder / "s.tar", members), **options)
+    for name in ("images", "masks"):
+        (folder / name).mkdir()
+        for n, data in enumerate(files):
+            (folder / name / f"{n}.png").write_bytes(data if name == "images" else mask)
+    if way == "folders":
+        return SegmentationDataModule(images=folder / "images", masks=folder / "masks", **options)
+    rows = "".join(f"{n}.png,cat,1,1,9,9\n" for n in range(len(files)))
+    (folder / "boxes.csv").write_text(f"image,label,xmin,ymin,xmax,ymax\n{rows}")
+    return DetectionDataModule(folder / "boxes.csv", folder / "images", **options)
+
+
+@pytest.mark.parametrize("way", ["detection", "folders", "shards"])
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+@pytest.mark.parametrize("kind", ["12 bits", "CT"])
+def test_a_whole_dataset_is_refused_on_every_way_in(tmp_path, way, on_error, kind):
+    data, cause = (BY_HEADER | BY_PIXELS)[kind]
+    module = module_of(way, tmp_path, [data] * 4, on_error=on_error)
+    with pytest.raises(DataError, match=cause):
+        list(module.train_dataloader())
+    assert cause[:6] in str(module.check())

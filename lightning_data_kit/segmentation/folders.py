@@ -1,28 +1,26 @@
 """Pair a folder of images with a folder of masks."""
 
-import itertools
 import os
 import posixpath
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.hashing import digest, hash_names
-from lightning_data_kit.segmentation.source import MASK_WORDS, PHOTOS
+from lightning_data_kit.segmentation.pairing import grouped, matching, separated
 from lightning_data_kit.storage.files import Entry, Location, PathLike
 from lightning_data_kit.storage.shards.table import Names
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES
 from lightning_data_kit.vision.folders import files_key, is_image_name
 
-ByKey = dict[str, list[Entry]]
 Listed = tuple[Location, list[Entry]]
 
 _MASK_SUFFIXES = (*IMAGE_SUFFIXES, ".npy", ".gif")
-_SEPARATOR = re.compile(r"[-_. ]")
+_UNSUPPORTED = (".gif", ".npy", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".ppm", ".pgm", ".tga", ".exr", ".dcm")
+_SUFFIX_ADVICE = "Say what their names end in with image_suffix= and mask_suffix=."
 
 
 class Folders:
@@ -30,18 +28,27 @@ class Folders:
 
     Args:
         files: For each role, the folder and each sample's file below it.
+        unused: The masks that pair with no image.
     """
 
-    def __init__(self, files: dict[str, tuple[Location, Sequence[Entry | None]]]) -> None:
+    def __init__(self, files: dict[str, tuple[Location, Sequence[Entry | None]]], unused: Sequence[Entry] = ()) -> None:
         self.roots = {role: root for role, (root, _) in files.items()}
         self.files = {
             role: Names(pa.array([file and os.fsencode(file.name) for file in some]))
             for role, (_, some) in files.items()
         }
+        self.sizes = {role: np.array([file.size if file else -1 for file in some]) for role, (_, some) in files.items()}
+        self.is_local = all(root.is_local for root in self.roots.values())
+        self._left_out = f"; left out {len(unused):,} masks that pair with no image:" * bool(unused)
+        self._left_out += first_few((file.name for file in unused), len(unused))
         present = [(root, [file for file in some if file]) for root, some in files.values()]
         self.names = Names(pa.array([os.fsencode(file.name).decode(errors="replace") for file in present[0][1]]))
         self.key = "".join(files_key(root, some) for root, some in present)
         self.fingerprint = digest(hash_names(self.names), *([file.size for file in some] for _, some in present))
+
+    def summary(self) -> str:
+        """Say how many images have masks, and name the masks that are left out."""
+        return f"{np.count_nonzero(self.sizes['mask'] >= 0):,} images with masks{self._left_out}"
 
     def name(self, index: int, role: str) -> str | None:
         """Return the name of a sample's file below its folder."""
@@ -72,40 +79,82 @@ def paired_folders(
 ) -> Folders:
     """Pair each image with the mask of the same subfolder and stem, or of the same stem but for a suffix or prefix.
 
-    A suffix is the end of a file's name, with or without its extension. Masks that no image has are left out.
+    A suffix is the end of a file's name, with or without its extension. Masks that no image has are left out and named.
     """
-    image_root, mask_root = (Location.of_folder(folder, storage_options) for folder in (images, masks))
-    (image_root, image_files), (mask_root, mask_files) = _listed(image_root, mask_root, image_suffix, mask_suffix)
-    by_key = [_by_key(image_files, image_suffix or ""), _by_key(mask_files, mask_suffix or "")]
-    for root, found, kind in zip((image_root, mask_root), by_key, ("images", "masks"), strict=True):
-        if not found:
-            raise DataError(f"There are no {kind} in {root}{' with that suffix' * bool(image_suffix or mask_suffix)}.")
-    image_keys, mask_keys = _matching(by_key[0], by_key[1], image_suffix, mask_suffix)
+    roots = [Location.of_folder(folder, storage_options) for folder in (images, masks)]
+    (image_root, beside_images), (mask_root, beside_masks) = _listed(*roots)
+    image_files = [file for file in beside_images if is_image_name(file.name)]
+    mask_files = [file for file in beside_masks if file.name.lower().endswith(_MASK_SUFFIXES)]
+    if roots[0].url == roots[1].url and mask_files:
+        if (both := separated(mask_files, image_suffix, mask_suffix)) is None:
+            raise DataError(
+                f"Images and masks are both in {image_root}, with names such as {mask_files[0].name!r}. Tell them "
+                "apart with mask_suffix=, or give images= and masks= a folder each."
+            )
+        image_files, mask_files = both
+    _check_any("images", image_files, image_suffix, image_root, beside_images)
+    _check_any("masks", mask_files, mask_suffix, mask_root, beside_masks)
+    image_keys, mask_keys = matching((image_files, mask_files), image_suffix, mask_suffix)
     pairs = sorted((image, mask_keys.get(key, [])) for key, some in image_keys.items() for image in some)
-    advice = "Say what their names end in with image_suffix= and mask_suffix=."
     if several := [some for key, own in image_keys.items() for some in (own, mask_keys.get(key, [])) if len(some) > 1]:
-        raise DataError(f"{' and '.join(file.name for file in several[0])} could be the same sample's. {advice}")
+        raise DataError(f"{' and '.join(f.name for f in several[0])} could be the same sample's. {_SUFFIX_ADVICE}")
+    chosen = [found[0] if found else None for _, found in pairs]
+    unused = sorted(set(mask_files).difference(chosen))
     lacking = [image.name for image, found in pairs if not found]
     if len(lacking) == len(pairs) or (lacking and not may_lack_masks):
         raise DataError(
             f"{len(lacking):,} of the {len(pairs):,} images in {image_root} have no mask in {mask_root}:"
-            f"{first_few(lacking, len(lacking))}\nThe masks have names such as {mask_files[0].name!r}. {advice}"
+            f"{first_few(lacking, len(lacking))}\n{_advice_for(lacking, unused)}"
         )
-    chosen = [found[0] if found else None for _, found in pairs]
-    return Folders({"image": (image_root, [image for image, _ in pairs]), "mask": (mask_root, chosen)})
+    if unused and not may_lack_masks:
+        _check_formats(sorted(set(beside_images) - {*image_files, *mask_files}), unused, image_suffix, mask_suffix)
+    return Folders({"image": (image_root, [image for image, _ in pairs]), "mask": (mask_root, chosen)}, unused)
 
 
-def _listed(
-    images: Location, masks: Location, image_suffix: str | None, mask_suffix: str | None
-) -> tuple[Listed, Listed]:
-    """Return the files that may be images, and those that may be masks."""
-    image_files = [file for file in _own_files(images, masks) if is_image_name(file.name)]
-    mask_files = [file for file in _own_files(masks, images) if file.name.lower().endswith(_MASK_SUFFIXES)]
-    if images.url == masks.url:
-        image_files, mask_files = _told_apart(mask_files, image_suffix, mask_suffix, images)
-    if _tops(image_files) & _tops(mask_files):
+def _check_any(kind: str, files: list[Entry], suffix: str | None, root: Location, listed: list[Entry]) -> None:
+    if grouped(files, suffix or ""):
+        return
+    holds = first_few((file.name for file in files or listed), len(files or listed))
+    if files:
+        raise DataError(f"There are no {kind} in {root} that end in {kind[:-1]}_suffix={suffix!r}. It has:{holds}")
+    formats = "PNG, TIFF, BMP, WebP or JPEG" + ", or GIF or npy" * (kind == "masks")
+    advice = f" It has:{holds}\nThey must be {formats} files. {_SUFFIX_ADVICE * bool(suffix)}".rstrip()
+    raise DataError(f"There are no {kind} in {root}.{advice * bool(listed)}")
+
+
+def _advice_for(lacking: list[str], unused: list[Entry]) -> str:
+    """Say why some images may have no mask, from the masks that are left over."""
+    if not unused:
+        return "Add their masks or remove them, or pass on_error='skip' if they are few."
+    example = f"Masks without an image have names such as {unused[0].name!r}."
+    if {_stem(file.name) for file in unused}.intersection(map(_stem, lacking)):
+        return f"{example} An image and its mask must lie in the same subfolder of images= and of masks=."
+    return f"{example} {_SUFFIX_ADVICE} If they differ otherwise, rename them."
+
+
+def _stem(name: str) -> str:
+    return posixpath.splitext(posixpath.basename(name))[0]
+
+
+def _check_formats(others: list[Entry], unused: list[Entry], image_suffix: str | None, mask_suffix: str | None) -> None:
+    """Refuse to leave out masks whose images are there, in a format that is not read."""
+    pictures = [file for file in others if file.name.lower().endswith(_UNSUPPORTED)]
+    images, masks = matching((pictures, unused), image_suffix, mask_suffix)
+    if names := [file.name for key in images if key in masks for file in images[key]]:
+        raise DataError(
+            f"{len(names):,} images that have a mask are not JPEG, PNG, WebP, TIFF or BMP files:"
+            f"{first_few(names, len(names))}\nSave them as PNG, or pass on_error='skip' to leave them out."
+        )
+
+
+def _listed(images: Location, masks: Location) -> tuple[Listed, Listed]:
+    """Return the files of the images' folder, and those of the masks'."""
+    image_files, mask_files = _own_files(images, masks), _own_files(masks, images)
+    image_tops = _tops([file for file in image_files if is_image_name(file.name)])
+    mask_tops = _tops([file for file in mask_files if file.name.lower().endswith(_MASK_SUFFIXES)])
+    if image_tops & mask_tops:
         return (images, image_files), (masks, mask_files)
-    return _unwrapped(images, image_files), _unwrapped(masks, mask_files)
+    return _unwrapped(images, image_files, image_tops), _unwrapped(masks, mask_files, mask_tops)
 
 
 def _own_files(root: Location, other: Location) -> list[Entry]:
@@ -120,61 +169,9 @@ def _tops(files: list[Entry]) -> set[str]:
     return {file.name.partition("/")[0] if "/" in file.name else "" for file in files}
 
 
-def _unwrapped(root: Location, files: list[Entry]) -> Listed:
-    """Go down into the one folder at the top of an archive."""
-    if root.path() or len(tops := _tops(files)) != 1 or not (top := tops.pop()):
+def _unwrapped(root: Location, files: list[Entry], tops: set[str]) -> Listed:
+    """Go down into the one folder at the top of an archive that holds its pictures."""
+    if root.path() or len(tops) != 1 or not (top := tops.pop()):
         return root, files
-    return root.at(top), [file._replace(name=file.name[len(top) + 1 :]) for file in files]
-
-
-def _by_key(files: list[Entry], suffix: str) -> ByKey:
-    """Group the files that have a suffix by their names without it and without their extensions."""
-    found = defaultdict(list)
-    for file in files:
-        stem = posixpath.splitext(file.name)[0]
-        if stem.endswith(suffix):
-            found[stem.removesuffix(suffix)].append(file)
-        elif file.name.endswith(suffix):
-            found[file.name.removesuffix(suffix)].append(file)
-    return found
-
-
-def _matching(images: ByKey, masks: ByKey, image_suffix: str | None, mask_suffix: str | None) -> tuple[ByKey, ByKey]:
-    """Return the plainest reading of the names under which the most images have a mask."""
-    if images.keys() <= masks.keys():
-        return images, masks
-    readings = itertools.product(_readings(images, image_suffix), _readings(masks, mask_suffix))
-    return max(readings, key=lambda both: len(both[0].keys() & both[1].keys()))
-
-
-def _readings(by_key: ByKey, given: str | None) -> Iterator[ByKey]:
-    """Yield the files by key, and then by key without the last words, or the first, that they all have."""
-    name = posixpath.basename(next(iter(by_key)))
-    cuts = [found.start() for found in _SEPARATOR.finditer(name)]
-    for suffix in ["", *(name[cut:] for cut in reversed(cuts) if given is None)]:
-        if all(key.endswith(suffix) for key in by_key):
-            yield {key.removesuffix(suffix): files for key, files in by_key.items()}
-    if cuts and all(posixpath.basename(key).startswith(prefix := name[: cuts[0] + 1]) for key in by_key):
-        split = ((*posixpath.split(key), files) for key, files in by_key.items())
-        yield {posixpath.join(folder, base.removeprefix(prefix)): files for folder, base, files in split}
-
-
-def _told_apart(
-    files: list[Entry], image_suffix: str | None, mask_suffix: str | None, root: Location
-) -> tuple[list[Entry], list[Entry]]:
-    """Separate the images from the masks in one folder."""
-    if image_suffix is None and mask_suffix is None:
-        words = Counter(_SEPARATOR.split(posixpath.splitext(file.name)[0])[-1] for file in files)
-        said = [word for word in words if word.lower() in MASK_WORDS]
-        if len(said) == 1:
-            mask_suffix = said[0]
-        elif not said and (photos := [file for file in files if file.name.lower().endswith(PHOTOS)]):
-            return photos, sorted(set(files) - set(photos))
-        else:
-            raise DataError(f"Images and masks are both in {root}. Tell them apart with mask_suffix=.")
-    images, masks = (
-        {file for some in _by_key(files, suffix).values() for file in some} if suffix else None
-        for suffix in (image_suffix, mask_suffix)
-    )
-    masks = set(files) - (images or set()) if masks is None else masks
-    return sorted((set(files) if images is None else images) - masks), sorted(masks)
+    inside = [file for file in files if file.name.startswith(f"{top}/")]
+    return root.at(top), [file._replace(name=file.name[len(top) + 1 :]) for file in inside]

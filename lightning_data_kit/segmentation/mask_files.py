@@ -1,14 +1,11 @@
 """Read the values that a mask file stores. They are never converted as an image's are."""
 
 import io
-from itertools import islice
 from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
 import PIL.Image
-import PIL.ImageSequence
-from PIL.TiffImagePlugin import BITSPERSAMPLE
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
@@ -19,9 +16,15 @@ from lightning_data_kit.vision.decoding import (
     decode_png,
     png_type,
     read_header,
+    tiff_header,
+    unreadable_tiff_error,
     upright,
 )
 from lightning_data_kit.vision.resampling import Image
+from lightning_data_kit.vision.tiff import RGB, TIFF_MAGIC, WHITE_IS_ZERO, read_tiff
+
+_SEVERAL_PAGES = "it has several pages. Save one page, with a class number for each pixel"
+_PILLOW_TYPES = ("uint1", "uint2", "uint4", "uint8", "uint12", "uint16", "uint32", "int8", "int16", "int32", "float32")
 
 
 class Stored(NamedTuple):
@@ -32,40 +35,75 @@ class Stored(NamedTuple):
     is_lossy: bool = False
 
 
-def stored_mask(data: bytes, with_colours: bool = False) -> Stored:
-    """Decode an npy file or an image of any depth. A palette file's ``colours`` are only read if asked for."""
+def stored_mask(data: bytes) -> Stored:
+    """Decode an npy file or an image of any depth."""
     if data.startswith(NPY_MAGIC):
         return Stored(whole_numbers(decoded("npy", data)))
-    height, width, orientation = (0, 0, 1) if data.startswith(b"GIF8") else read_header(io.BytesIO(data))
+    is_tiff = data.startswith(TIFF_MAGIC)
+    height, width, orientation = (0, 0, 1) if is_tiff or data.startswith(b"GIF8") else read_header(io.BytesIO(data))
     depth, kind = png_type(data) or (0, None)
-    if depth == 8 and (kind in (PNG_GREY, PNG_RGB) or (kind == PNG_PALETTE and not with_colours)):
-        stored = Stored(decode_png(data, (width, height) if orientation > 4 else (height, width)))
+    if depth == 8 and kind in (PNG_GREY, PNG_RGB, PNG_PALETTE):
+        values = decode_png(data, (width, height) if orientation > 4 else (height, width))
+        stored = Stored(values, _png_palette(data) if kind == PNG_PALETTE else None)
     else:
         try:
-            stored = _other(data, depth, kind)
+            stored = _tiff(data) if is_tiff else _other(data, depth)
         except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
             raise DataError(f"it is cut short or damaged ({error})") from None
     return stored._replace(values=upright(whole_numbers(_without_alpha(stored.values)), orientation))
 
 
-def _other(data: bytes, depth: int, kind: int | None) -> Stored:
-    image: Any = PIL.Image.open(io.BytesIO(data))
-    sizes = [page.size for page in islice(PIL.ImageSequence.Iterator(image), 2)]
-    if len(sizes) > len(set(sizes)):  # a smaller page is a preview
-        raise DataError("it has several pages. Save one page, with a class number for each pixel")
-    image.seek(0)
-    depth = depth or getattr(image, "tag_v2", {}).get(BITSPERSAMPLE, [0])[0]
+def _png_palette(data: bytes) -> Image:
+    """Read the palette's chunk. Pillow would decode all the pixels for it."""
+    at = 8
+    while at < len(data) and data[at + 4 : at + 8] != b"PLTE":
+        at += 12 + int.from_bytes(data[at : at + 4])
+    return _colour_table(data[at + 8 : at + 8 + int.from_bytes(data[at : at + 4])])
+
+
+def _colour_table(triples: bytes) -> Image:
+    """Return 256 colours, of which those that the file lacks are black."""
+    return np.frombuffer(triples.ljust(768, b"\0")[:768], np.uint8).reshape(256, 3)
+
+
+def _tiff(data: bytes) -> Stored:
+    tiff_header(tiff := read_tiff(io.BytesIO(data)))
+    if tiff.has_more_pages:
+        raise DataError(_SEVERAL_PAGES)
+    if tiff.extra_bands > (tiff.declares_alpha or tiff.photometric == RGB):
+        raise DataError(f"it has {tiff.bands} bands. For a band to each class, save their argmax")
+    if tiff.dtype not in _PILLOW_TYPES:  # such as the int64 of an argmax
+        if (values := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is None or values.ndim > 2:
+            raise unreadable_tiff_error(tiff)
+        return Stored(values)
+    try:
+        stored = _from_pillow(PIL.Image.open(io.BytesIO(data)), data, tiff.bits)
+    except OSError:
+        raise unreadable_tiff_error(tiff) from None
+    if tiff.photometric == WHITE_IS_ZERO and tiff.bits <= 8:  # Pillow gives these as they are shown
+        return stored._replace(values=(2**tiff.bits - 1) - stored.values.astype(np.uint8))
+    return stored
+
+
+def _other(data: bytes, depth: int) -> Stored:
+    image = PIL.Image.open(io.BytesIO(data))
+    if image.format == "GIF" and getattr(image, "is_animated", False):
+        raise DataError(_SEVERAL_PAGES)
+    return _from_pillow(image, data, depth)
+
+
+def _from_pillow(image: Any, data: bytes, depth: int) -> Stored:
     if depth == 16 and image.mode in ("RGB", "RGBA"):  # Pillow would keep only the high byte
         if (bgr := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
             raise DataError("it is cut short or damaged")
         return Stored(bgr[..., [2, 1, 0, 3][: bgr.shape[2]]])
     values = np.array(image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image)
     if image.mode == "P":
-        colours = np.array([*(image.getpalette() or []), *[0] * 768][:768], np.uint8).reshape(256, 3)
+        colours = _colour_table(bytes(image.getpalette() or []))
         # GIF has no grey mode, so writers number each file's greys anew.
         is_grey = image.format == "GIF" and not np.ptp(colours[np.unique(values)], axis=1).any()
         return Stored(colours[:, 0][values]) if is_grey else Stored(values, colours)
-    if kind == PNG_GREY and depth in (2, 4):  # which Pillow stretches to 255
+    if image.mode == "L" and depth in (2, 4):  # which Pillow stretches to 255
         values //= 255 // (2**depth - 1)
     is_jpeg = image.format in ("JPEG", "MPO") or "jpeg" in str(image.info.get("compression"))
     return Stored(values, is_lossy=is_jpeg or (image.format == "WEBP" and b"VP8L" not in data))

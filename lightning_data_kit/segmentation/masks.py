@@ -12,7 +12,8 @@ import numpy as np
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.mask_files import Stored, stored_mask, whole_numbers
-from lightning_data_kit.vision.resampling import Image
+from lightning_data_kit.segmentation.palettes import Numbering, check_palette
+from lightning_data_kit.vision.resampling import Image, Size, size_of
 
 WHITE = 255
 MOST_CLASSES = 1 << 16
@@ -20,6 +21,7 @@ MOST_CLASSES = 1 << 16
 _DARKEST_COLOUR = 64  # no palette has a darker red, so one below this is a class number
 _TYPES = [(np.iinfo(kind).min, np.iinfo(kind).max, kind) for kind in (np.uint8, np.int16, np.uint16, np.int32)]
 _WIDER_THAN_AN_EDGE = np.ones((9, 9), np.uint8)
+_LEAST_SCALE, _MOST_SCALE = 1.1, 16  # nearer sizes suggest a crop, and further ones a placeholder
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class MaskRules:
         num_classes: ``None`` while it is unknown.
         names: The classes' names, if they were given.
         is_binary: Whether the masks hold 0 and 255 for classes 0 and 1, perhaps with soft edges.
+        numberings: How some of the masks number their colours, which each palette file must agree with.
     """
 
     palette: tuple[int, ...]
@@ -40,6 +43,7 @@ class MaskRules:
     num_classes: int | None
     names: list[str] | None = field(default=None, repr=False)
     is_binary: bool = False
+    numberings: tuple[Numbering, ...] = field(default=(), repr=False)
 
     @classmethod
     def of(
@@ -79,11 +83,12 @@ class MaskRules:
 
     def values(self, data: bytes) -> Image:
         """Return a number for each pixel of a mask file: its stored value, or its colour's place in the palette."""
-        stored = stored_mask(data, bool(self.palette))
+        stored = stored_mask(data)
         if stored.is_lossy:
             return self._thresholded(stored.values)
         if self.palette:
             return self._by_colour(stored)
+        check_palette(stored, self.numberings, dict(self.mask_map))
         return stored.values if stored.values.ndim == 2 else _one_channel(stored.values)
 
     def classes(self, data: bytes) -> Image:
@@ -164,6 +169,22 @@ class MaskRules:
                 "and white ones can be read from such files, with num_classes=2."
             )
         return (grey > WHITE // 2).view(np.uint8) * np.uint8(WHITE)
+
+
+def at_image_size(mask: Image, size: Size, place: str) -> Image:
+    """Return a mask at its image's size. One of the same shape at another resolution is scaled, by nearest pixel."""
+    if (own := size_of(mask)) == size:
+        return mask
+    (short, long), (big_short, big_long) = (
+        sides if size[0] <= size[1] else sides[::-1] for sides in sorted((own, size), key=sum)
+    )
+    scale = big_long / long
+    if _LEAST_SCALE <= scale <= _MOST_SCALE and abs(short - big_short / scale) <= 1:
+        return cv2.resize(mask, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+    raise DataError(
+        f"its image is {size[1]}x{size[0]} but its mask in {place} is {own[1]}x{own[0]}. "
+        + ("Is one of them turned by EXIF?" if own == size[::-1] else "Crop, pad or resize one of them to fit.")
+    )
 
 
 def runs_of(mask: Image) -> tuple[Image, Image]:

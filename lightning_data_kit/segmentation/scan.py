@@ -1,8 +1,9 @@
-"""Look through masks: at a few to tell what 255 means, or at all to count their classes."""
+"""Look through masks: at a few to tell what 255 and palettes mean, or at all to count their classes."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import repeat
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from lightning.pytorch.utilities import rank_zero_info
@@ -13,19 +14,24 @@ from lightning_data_kit.engine.selection.sources import Source, describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive, digest
 from lightning_data_kit.order.orders import Ids, permutation
+from lightning_data_kit.segmentation.mask_files import stored_mask
 from lightning_data_kit.segmentation.masks import MOST_CLASSES, MaskRules, is_black_and_white, runs_of
+from lightning_data_kit.segmentation.palettes import Numbering, check_agreement
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.shard_datamodule import shards_of
 
-_FORMAT = 3
+_FORMAT = 4
 _ENOUGH = 64
+_ENOUGH_WITHOUT_PALETTE = 8
 _STEP = 64
 _STRETCH = 1 << 16
 _RARE = 0.01  # of the masks
 _SPECK = 8  # pixels
+
+T = TypeVar("T")
 
 
 class Counts(NamedTuple):
@@ -48,6 +54,31 @@ def is_binary(source: MaskSource) -> bool:
             f"mask_map={{255: {rules.ignore_index}}}."
         )
     return True
+
+
+def numberings(source: MaskSource) -> tuple[Numbering, ...]:
+    """Return how a few masks number their colours. Refuse palette files whose indexes cannot be class numbers."""
+
+    def read(index: int, extra: Any) -> Numbering:
+        return Numbering.of(source.decode_member(index, "mask", extra, stored_mask), repr(source.names[index]))
+
+    def look() -> Arrays:
+        ids = permutation(len(source), 0).take(np.arange(min(len(source), _ENOUGH)))
+        found = [own for _, own in _masks(source, ids[:_ENOUGH_WITHOUT_PALETTE], read, skip=True)]
+        if any(own.palette for own in found):
+            found += [own for _, own in _masks(source, ids[_ENOUGH_WITHOUT_PALETTE:], read, skip=True)]
+        return {"json": np.frombuffer(json.dumps(found).encode(), np.uint8)}
+
+    if source.rules.palette:
+        return ()
+    saved = json.loads(cached_arrays("masks", _key("palettes", source.store.key), look)["json"].tobytes())
+    found = tuple(Numbering(*own) for own in saved)
+    try:
+        for count, own in enumerate(found):
+            check_agreement(own, found[:count], dict(source.rules.mask_map), found)
+    except DataError as error:
+        raise DataError(f"The masks in {source.store.place(0)} cannot be used: {error}") from None
+    return found
 
 
 def number_of_classes(sources: Sequence[Source], rules: MaskRules, skip: bool) -> int:
@@ -75,7 +106,11 @@ def count_classes(source: Source, ids: Ids, rules: MaskRules, skip: bool) -> Cou
     """Count the classes in some samples' masks. The result is cached where the masks are files."""
 
     def read(index: int, extra: Any) -> Image:
-        return source.mask(index, extra) if isinstance(source, MaskSource) else rules.checked(source[index]["mask"])
+        if isinstance(source, MaskSource):
+            return source.mask(index, extra)
+        if not isinstance(sample := source[index], Mapping) or sample.get("mask") is None:
+            raise DataError("it has no mask. The samples that `read` returns must be dicts of 'image' and 'mask'.")
+        return rules.checked(sample["mask"])
 
     def count() -> Arrays:
         counts = Counts(*np.zeros((3, rules.num_classes or MOST_CLASSES), np.int64))
@@ -115,7 +150,7 @@ def _key(scan: str, *parts: Any) -> str:
     return f"{scan}-{derive(_FORMAT, *parts):016x}"
 
 
-def _masks(source: Source, ids: Ids, read: Callable[[int, Any], Image], skip: bool) -> Iterator[tuple[int, Image]]:
+def _masks(source: Source, ids: Ids, read: Callable[[int, Any], T], skip: bool) -> Iterator[tuple[int, T]]:
     """Yield ids and masks without reading the images between. ``skip`` leaves a bad one for the loader to report."""
     extras: Iterator[Any] = repeat(None)
     if (shards := shards_of(source)) is not None:

@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import numpy as np
@@ -119,6 +120,10 @@ def write_folders(root, image, mask, numbers=range(3)):
         ("./{}.png", "./{}.mask.png"),
         ("./{}.jpg", "./{}.png"),
         ("./{}.png", "m/{}.png"),
+        ("./image_{}.png", "./mask_{}.png"),
+        ("./{}.png", "./Label-{}.png"),
+        ("./img{}.png", "./gt{}.png"),
+        ("i/frame{}.png", "m/ground_truth_{}.png"),
     ],
 )
 def test_folders(tmp_path, image, mask):
@@ -135,6 +140,38 @@ def test_folders_that_need_an_argument_or_are_wrong(tmp_path):
     (tmp_path / "m/1_gt_ids.png").unlink()
     with pytest.raises(DataError, match=r"1 of the 3 images .* have no mask.*\n  1_left.png"):
         made(**folders, mask_suffix="_gt_ids.png").setup()
+
+
+def test_a_stray_file_does_not_change_how_one_folder_is_read(tmp_path):
+    folders = write_folders(tmp_path, "./{}.jpg", "./{}.png")
+    (tmp_path / "label_colours.png").write_bytes(b"?")
+    assert check(made(**folders)).names == ["0.jpg", "1.jpg", "2.jpg"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("i/1.png", "i/1.avif", r"have a mask are not JPEG.*\n  1.avif"),
+        ("m/1.png", "m/1.txt", "Add their masks.*on_error='skip'"),
+        ("m/1.png", "m/more/1.png", "same subfolder"),
+        ("m/1.png", "m/one.png", "names such as 'one.png'"),
+    ],
+)
+def test_an_unpaired_file_is_named_with_its_cause(tmp_path, old, new, message):
+    folders = write_folders(tmp_path, "i/{}.png", "m/{}.png")
+    os.renames(tmp_path / old, tmp_path / new)
+    with pytest.raises(DataError, match=message):
+        made(**folders).setup()
+    assert "1.png" not in next(iter(made(**folders, on_error="skip").train_dataloader())).names
+
+
+def test_masks_in_another_format_are_named(tmp_path):
+    folders = write_folders(tmp_path, "i/{}.png", "m/{}.png", [0])
+    with pytest.raises(DataError, match=r"end in mask_suffix='_gt'. It has:\n  0.png"):
+        made(**folders, mask_suffix="_gt").setup()
+    (tmp_path / "m/0.png").rename(tmp_path / "m/0.mat")
+    with pytest.raises(DataError, match=r"no masks in .*\n  0.mat\nThey must be PNG"):
+        made(**folders).setup()
 
 
 def test_folders_for_the_other_splits(tmp_path):

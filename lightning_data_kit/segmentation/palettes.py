@@ -1,0 +1,85 @@
+"""Tell palette files whose indexes are class numbers from those that number their colours anew in each file."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.segmentation.mask_files import Stored
+
+_GREY = 0x010101
+_MOST_SHOWN = 32
+
+
+class Numbering(NamedTuple):
+    """The numbers that a mask uses, and the colour of each as 0xRRGGBB."""
+
+    name: str
+    numbers: list[int]
+    colours: list[int]
+    palette: str  # all of it in hex, or "" for a grey file
+    is_fitted: bool  # whether the palette holds no colour but those in use, as an optimiser leaves it
+
+    @classmethod
+    def of(cls, stored: Stored, name: str) -> "Numbering":
+        """Look at a mask. Only palette and 8-bit grey ones have any numbers."""
+        if stored.is_lossy or stored.values.ndim > 2 or stored.values.dtype != np.uint8:
+            return cls(name, [], [], "", False)
+        numbers = np.flatnonzero(cv2.calcHist([stored.values], [0], None, [256], [0, 256]))
+        if stored.colours is None:
+            return cls(name, numbers.tolist(), (numbers * _GREY).tolist(), "", False)
+        codes = stored.colours @ np.array([1 << 16, 1 << 8, 1])
+        colours = codes[numbers].tolist()
+        return cls(name, numbers.tolist(), colours, stored.colours.tobytes().hex(), {*codes.tolist()} <= {0, *colours})
+
+    @property
+    def is_fitted_grey(self) -> bool:
+        """Whether it may have been a grey file until it was optimised."""
+        return self.is_fitted and not any(colour % _GREY for colour in self.colours)
+
+
+def check_palette(stored: Stored, known: Sequence[Numbering], mask_map: Mapping[int, int]) -> None:
+    """Refuse a palette file that numbers its colours otherwise than the known masks do."""
+    if stored.colours is not None:
+        palette = stored.colours.tobytes().hex()
+        if others := [other for other in known if other.palette != palette]:
+            check_agreement(Numbering.of(stored, "this one"), others, mask_map, known)
+
+
+def check_agreement(
+    own: Numbering, others: Sequence[Numbering], mask_map: Mapping[int, int], known: Sequence[Numbering]
+) -> None:
+    """Refuse a mask that contradicts one of the others, and list the colours of all the known ones."""
+    for other in others:
+        if own.palette != other.palette and (conflict := _conflict(own, other, mask_map)):
+            colours = sorted({colour for mask in (own, *known) for colour in mask.colours})
+            listing = ", ".join(map(_rgb, colours[:_MOST_SHOWN])) + ", ..." * (len(colours) > _MOST_SHOWN)
+            raise DataError(
+                f"the masks' palettes differ, as PNG optimisers leave them: {conflict}. To read them by colour, pass "
+                f"each class's in class order, such as palette=[{listing}]. If their indexes are the class numbers, "
+                "save those as grey files."
+            )
+
+
+def _conflict(a: Numbering, b: Numbering, mask_map: Mapping[int, int]) -> str | None:
+    if not (a.palette and b.palette) and not (a.is_fitted_grey or b.is_fitted_grey):
+        return None  # class numbers, of which some files show theirs in colour
+    own, theirs = (
+        {(mask_map.get(number, number), colour): number for number, colour in zip(m.numbers, m.colours, strict=True)}
+        for m in (a, b)
+    )
+    recolouring_counts = a.palette and b.palette and (a.is_fitted or b.is_fitted)
+    for label, colour in own.keys() - theirs.keys():
+        for other_label, other_colour in theirs.keys() - own.keys():
+            number, other_number = own[label, colour], theirs[other_label, other_colour]
+            if colour == other_colour:
+                return f"{_rgb(colour)} is number {number} in {a.name} but {other_number} in {b.name}"
+            if number == other_number and recolouring_counts:
+                return f"number {number} is {_rgb(colour)} in {a.name} but {_rgb(other_colour)} in {b.name}"
+    return None
+
+
+def _rgb(colour: int) -> str:
+    return str(tuple(colour.to_bytes(3)))

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from lightning_data_kit.errors import DataError, suggestion
@@ -58,8 +58,8 @@ def category_ids(classes: list[str], categories: dict[str, int]) -> list[int]:
 def numbered(names: Sequence[Any], background: bool) -> list[str]:
     """Return the classes in the order of their numbers, the background first if there is one."""
     classes = [str(name) for name in names]
-    if isinstance(names, str) or len(set(classes)) < len(classes):
-        raise DataError(f"classes={names!r} must be a list that names each class once.")
+    if isinstance(names, str | Mapping | set) or len(set(classes)) < len(classes):
+        raise DataError(f"classes={names!r} must be a list that names each class once, in the order of their numbers.")
     return [BACKGROUND, *classes] if background else classes
 
 

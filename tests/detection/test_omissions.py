@@ -10,7 +10,20 @@ from lightning_data_kit.detection.readers import Request, read_annotations
 from lightning_data_kit.detection.readers.documents import resolve
 from lightning_data_kit.storage.files import Location
 from tests.detection.test_annotations import CLEAN, HEADER, contents, rows
-from tests.detection.test_formats import WITH_EMPTY, coco, folder, label_studio, module, via, voc, write, write_csv
+from tests.detection.test_formats import (
+    FORMATS,
+    WITH_EMPTY,
+    coco,
+    folder,
+    label_studio,
+    module,
+    via,
+    voc,
+    write,
+    write_csv,
+    yolo,
+)
+from tests.servers import http_server
 
 __all__ = ["folder"]
 
@@ -174,3 +187,24 @@ def test_missing_keys_and_wrong_types_never_show_a_raw_error(folder, make, good)
 )
 def test_paths_never_leave_the_host(url, base, path, expected):
     assert resolve(Location(url), base, path) == expected
+
+
+@pytest.mark.parametrize("make", FORMATS)
+def test_every_format_is_read_from_a_servers_root(folder, make):
+    path = make(folder)
+    with http_server(folder) as server:
+        assert contents(module(f"{server.url}/{path.relative_to(folder)}")) == WITH_EMPTY
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("images/a.jpg", {}, "is an image"),
+        ("labels", {}, "the YAML of a YOLO dataset"),
+        ("data.yaml", {"classes": {0: "dog", 1: "cat"}}, "must be a list"),
+    ],
+)
+def test_wrong_arguments_are_named(folder, name, arguments, message):
+    yolo(folder)
+    with pytest.raises(DataError, match=message):
+        module(folder / name, **arguments).setup()

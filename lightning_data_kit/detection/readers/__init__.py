@@ -11,6 +11,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.files import RowFile
 from lightning_data_kit.storage.tables.table import joined
+from lightning_data_kit.vision.folders import is_image_name
 
 __all__ = ["Annotations", "Request", "read_annotations"]
 
@@ -18,6 +19,8 @@ __all__ = ["Annotations", "Request", "read_annotations"]
 def read_annotations(data: Any, request: Request) -> Annotations:
     """Read annotations in whichever format they are."""
     suffix, documents, others = find_documents(data, request)
+    if documents and all(is_image_name(document.entry.name) for document in documents):
+        raise DataError(f"{documents[0]} is an image, whose folder belongs in images=. {KNOWN_FORMATS}")
     if suffix == ".yaml":
         if len(documents) > 1:
             raise DataError(f"{documents[0]} and {documents[1]} both describe a dataset. Pass one of them.")

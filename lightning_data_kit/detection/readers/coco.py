@@ -15,7 +15,7 @@ from lightning_data_kit.errors import DataError
 _COLUMNS = ("filename", *SIZE, "label", "x", "y", "w", "h", "iscrowd", "angle")
 _LIST_OF_IMAGES = re.compile(r'"images"\s*:\s*\[')
 _EMPTY = (b"", b"[]", b"[[]]", b"{}", b"null", b'""')
-_SAMPLED = 10_000  # annotations whose other fields are named in the summary
+_SAMPLED = 2_000  # annotations whose other fields are named in the summary
 
 
 class _Image(msgspec.Struct, gc=False):
@@ -37,14 +37,6 @@ class _Annotation(msgspec.Struct, gc=False):
     theta: Any = None
     attributes: Any = None
     segmentation: msgspec.Raw = msgspec.Raw()
-
-    def angles(self) -> tuple[Any, Any]:
-        """Return CVAT's rotation of a rectangle, in degrees about its centre, and any angle whose meaning is open."""
-        other = self.angle or self.rotation or self.theta or (len(self.bbox) > 4 and self.bbox[4])
-        rotation = self.attributes.get("rotation") if isinstance(self.attributes, dict) else None
-        if rotation and bytes(self.segmentation) not in _EMPTY:  # the bbox may already be that around the outline
-            return None, other or rotation
-        return rotation, other
 
 
 class _Category(msgspec.Struct):
@@ -84,8 +76,9 @@ def read(documents: list[Document], request: Request) -> Annotations | None:
         classes = _classes(file, document)
         parents |= {str(category.name) for category in file.categories if category.id not in classes}
         fields |= _other_fields(text)
-        has_degrees &= not any(_is_set(box.angles()[1]) for box in file.annotations or ())
-        rows += _rows(file, classes, document)
+        rotated = list(_angles(file.annotations or []))
+        has_degrees &= all(is_cvats for _, _, is_cvats in rotated)
+        rows += _rows(file, classes, {number: angle for number, angle, _ in rotated}, document)
         categories = {name: number for number, name in classes.items()} | categories
         images += [(_name(image), image.id) for image in file.images]
     _refuse_repeats((name for name, _ in images), "image", documents[0])
@@ -103,8 +96,14 @@ def read(documents: list[Document], request: Request) -> Annotations | None:
     )
 
 
-def _is_set(angle: Any) -> bool:
-    return bool(angle) and not re.fullmatch(r"-?[0.]+", str(angle))
+def _angles(boxes: list[_Annotation]) -> Iterator[tuple[int, str, bool]]:
+    """Yield each rotated box's number and angle, and whether that is CVAT's, in degrees about a rectangle's centre."""
+    for number, box in enumerate(boxes):
+        other = box.angle or box.rotation or box.theta or (len(box.bbox) > 4 and box.bbox[4])
+        if other and str(other).strip("-0."):
+            yield number, str(other), False
+        elif isinstance(box.attributes, dict) and (rotation := box.attributes.get("rotation")):
+            yield number, str(rotation), bytes(box.segmentation) in _EMPTY  # else the bbox may be around the outline
 
 
 def _other_fields(text: str) -> set[str]:
@@ -137,7 +136,7 @@ def _classes(file: _File, document: Document) -> dict[int, str]:
     return {number: name if counts[name] == 1 else f"{name} ({number})" for number, name in names.items()}
 
 
-def _rows(file: _File, classes: dict[int, str], document: Document) -> Iterator[tuple]:
+def _rows(file: _File, classes: dict[int, str], angles: dict[int, str], document: Document) -> Iterator[tuple]:
     _refuse_repeats((str(image.id) for image in file.images), "image id", document)
     images, name = {str(image.id): (_name(image), image.width, image.height) for image in file.images}, str(document)
     faults = []
@@ -148,8 +147,7 @@ def _rows(file: _File, classes: dict[int, str], document: Document) -> Iterator[
             lacking = f"image_id {box.image_id!r}" if image is None else f"category_id {box.category_id}"
             faults.append(f"{place} has {lacking}, which the file does not list. Add that, or remove the annotation.")
         else:
-            angle = next((str(angle) for angle in box.angles()[::-1] if _is_set(angle)), None)
-            yield place, *image, label, *box.bbox[:4], bool(box.iscrowd), angle
+            yield place, *image, label, *box.bbox[:4], bool(box.iscrowd), angles.get(number)
     refuse_all(faults)
     with_boxes = {str(box.image_id) for box in file.annotations or ()}
     yield from ((f"{name} image {key}", *image) for key, image in images.items() if key not in with_boxes)

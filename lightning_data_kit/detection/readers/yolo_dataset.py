@@ -102,10 +102,10 @@ class Dataset:
 
     def images(self, place: str) -> list[str]:
         """Return the images that a place stands for: those in a folder, those that a file lists, or itself."""
-        if (file := self.folder.at(place).info()) is None:
-            return [posixpath.join(place, it.name) for it in self.folder.at(place).walk() if is_yolo_image(it.name)]
-        if is_yolo_image(place):
+        if is_yolo_image(place) and self.folder.at(place).is_file():
             return [place]
+        if (location := self.folder.at(place)).is_folder() or (file := location.info()) is None:
+            return [posixpath.join(place, it.name) for it in location.walk() if is_yolo_image(it.name)]
         listing = Document(self.folder, file, self.document.encoding)
         names = [line.strip() for line in listing.text().splitlines() if line.strip()]
         paths = [self._locate(posixpath.dirname(place), name) for name in names]

@@ -6,6 +6,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
+from lightning_utilities import apply_to_collection
 
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.placement import process_group_rank
@@ -22,12 +23,20 @@ class UnevenRanks(pl.Callback):
     """Keeps a model's collectives exact while a Trainer runs. The DataModule adds it, so users never do."""
 
     @classmethod
-    def join(cls, trainer: pl.Trainer) -> None:
-        """Take effect in a Trainer that is already running, as one is that was handed a loader."""
+    def join(cls, trainer: pl.Trainer, loader: object) -> None:
+        """Take effect in a running Trainer if it was handed this loader. A hook may read one on a single rank."""
+        handed: list[object] = []
+        loaders = [
+            trainer.train_dataloader,
+            trainer.val_dataloaders,
+            trainer.test_dataloaders,
+            trainer.predict_dataloaders,
+        ]
+        apply_to_collection(loaders, type(loader), handed.append)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        if trainer.world_size > 1 and not any(isinstance(callback, cls) for callback in callbacks):
+        if trainer.world_size > 1 and loader in handed and not any(isinstance(other, cls) for other in callbacks):
             trainer.callbacks = [cls(), *callbacks]  # type: ignore[attr-defined]
-        _patch(trainer)
+            _patch(trainer)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         _patch(trainer)

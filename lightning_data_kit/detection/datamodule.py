@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection import classes as class_lists
@@ -21,13 +20,12 @@ from lightning_data_kit.detection.readers import Annotations, Request, read_anno
 from lightning_data_kit.detection.reading import Reader
 from lightning_data_kit.detection.source import BoxSource
 from lightning_data_kit.engine.arguments import check_choice, shown
-from lightning_data_kit.engine.inspection import printable_lines
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.prediction_writer import Predicted
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection import sources
 from lightning_data_kit.engine.selection.sources import Part, Source
-from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, is_fraction
+from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed
@@ -58,7 +56,7 @@ class DetectionDataModule(ImageDataModule):
         background: Keep label 0 for the background, and count it in ``classes`` and ``num_classes``.
         target_format: Pixel ``"xyxy"`` or ``"xywh"``, or ``"cxcywh"`` in fractions of the output size.
         columns: The columns that the header does not give away, by role (``image``, ``label``, ``box``, ``xmin``,
-            ``image_width`` and so on), or a list of names for a file without a header.
+            ``angle``, ``image_width`` and so on), or a list of names for a file without a header.
         box_format: The four numbers of a box in the table, with a final ``n`` for fractions of the image's size.
         unlisted: ``"background"`` trains on the images that no row names, as images without objects.
         apply_exif: ``False`` for boxes that were drawn with a tool that ignores EXIF rotation.
@@ -70,6 +68,8 @@ class DetectionDataModule(ImageDataModule):
     """
 
     _inspector = BoxInspector
+    _loading_arguments = ImageDataModule._loading_arguments | {"target_format", "aspect_grouping", "repeat_threshold"}
+    _fixed_arguments = frozenset({"annotations", "classes", "background"})
 
     def __init__(
         self,
@@ -100,16 +100,10 @@ class DetectionDataModule(ImageDataModule):
         self._reading = "train"
         self._given_classes = None
         if classes is not None:
-            has_own = background and len(classes) and str(classes[0]).strip("_").casefold() == "background"
+            has_own = background and class_lists.is_background(next(iter(classes), ""))
             self._given_classes = class_lists.numbered(classes, background and not has_own)
-        check_choice("target_format", target_format, get_args(TargetFormat))
-        check_choice("box_format", box_format, (None, *get_args(BoxFormat)))
-        check_choice("unlisted", unlisted, ("ignore", "background"))
-        if aspect_grouping and self.batch_sampler is not None:
-            raise DataError(
-                "aspect_grouping contradicts batch_sampler, which makes the batches. Leave one of them out."
-            )
-        cuts_by_default = is_fraction(self.val) and self.val == DEFAULT_VAL and not (self.folds or self.split_column)
+        DetectionDataModule._check_own_arguments(self)
+        cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)
         if cuts_by_default and yolo.has_validation(annotations, self.storage_options):
             self.val = annotations
 
@@ -143,8 +137,18 @@ class DetectionDataModule(ImageDataModule):
             unclaimed = self._not_held_out if split == "train" else None
             annotations = self._annotations(data, split, str(by_role.get("label") or ""))
             source = reader.labelled(annotations, images, split != "predict", unclaimed)
-        rank_zero_info(printable_lines(f"{shown(self._argument(split))}: {reader.summary(source)}"))
+        self._summarize(split, f"{shown(self._argument(split))}: {reader.summary(source)}")
         return source
+
+    def _check_own_arguments(self) -> None:
+        super()._check_own_arguments()
+        check_choice("target_format", self.target_format, get_args(TargetFormat))
+        check_choice("box_format", self.box_format, (None, *get_args(BoxFormat)))
+        check_choice("unlisted", self.unlisted, ("ignore", "background"))
+        if self.aspect_grouping and self.batch_sampler is not None:
+            raise DataError(
+                "aspect_grouping contradicts batch_sampler, which makes the batches. Leave one of them out."
+            )
 
     def _images_of(self, split: str) -> Location | None:
         folder = {"val": self.val_images, "test": self.test_images}.get(split, self.images)
@@ -180,7 +184,7 @@ class DetectionDataModule(ImageDataModule):
 
     def _check_overlap(self, splits: Sequence[str] = ("val", "test")) -> None:
         if isinstance(train := self._source("train"), BoxSource):
-            ids = self.indices("train")
+            ids = listed(self._part("train").ids)
             for split, source in self._held_out(splits).items():
                 overlap.check_apart(train, ids, source, split, shown(self._argument(split)))
 
@@ -189,7 +193,7 @@ class DetectionDataModule(ImageDataModule):
         classes = self._given_classes
         labelled = [self._source(s) for s in ("train", "val", "test") if s == "train" or self._parts.is_separate(s)]
         if classes is None and all(hasattr(source, "classes") for source in labelled):
-            classes = class_lists.numbered(class_lists.found_in(labelled), self.background)
+            classes = class_lists.numbered(class_lists.found_in(labelled, self.background), self.background)
         own_ids = (getattr(source, "categories", {}) for source in reversed(labelled))
         categories = {name: number for own in own_ids for name, number in own.items()}
         return {"classes": classes, "categories": categories, "background": self.background}

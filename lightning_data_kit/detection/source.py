@@ -1,7 +1,7 @@
 """Images with their boxes, in flat arrays that forked workers share without copying."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,12 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.selection.identities import Basis
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.hashing import digest, hash_names, keyed
+from lightning_data_kit.order.hashing import Hashes, digest, hash_names, keyed
 from lightning_data_kit.order.splits import Labels
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.decoding import Header, decode
+from lightning_data_kit.vision.identities import ImageFiles
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, Pixels
@@ -99,6 +101,20 @@ class BoxSource(ImageSource):
             0, keyed(0, keyed(0, labels.classes + labels.samples.astype(np.uint64)) + boxes[:, 0]) + boxes[:, 1]
         )
         return digest(hash_names(self.names), self.file_sizes, [marks.sum()])
+
+    def identity_basis(self, ignored: Collection[str]) -> Basis:
+        """Know a sample by its image, so that it stays held out when its boxes are corrected."""
+        return self._files().basis()
+
+    def identities(self, basis: Basis) -> Hashes:
+        """Hash each image."""
+        return self._files().identities(basis)
+
+    def _files(self) -> ImageFiles:
+        names = self.names.tolist()
+        return ImageFiles(
+            names, self.file_sizes, lambda at: self.root.read(names[at]), self.cache_key, self.root.is_local
+        )
 
     def paths(self) -> list[str]:
         """Return where each image lies, in a form that is the same by whichever link or folder it was reached."""

@@ -45,6 +45,7 @@ class Checkpointing(Reading):
                 break
             frame = caller  # out to the constructor that the user called
         self.save_hyperparameters(frame=frame, logger=False)
+        self._changes: tuple[str, ...] = ()  # the arguments set since, and "checkpoint" for each restore
 
     @property
     def trainer(self) -> pl.Trainer | None:
@@ -85,6 +86,11 @@ class Checkpointing(Reading):
         if (state := states.find_state(checkpoint)) is None:
             raise ResumeError("This checkpoint was not saved by a Trainer with a lightning_data_kit DataModule.")
         cls = _subclass_named(cls, state["class"]) or cls
+        if (
+            state["version"] == 1 and state["split_settings"]["val"] != "0.2"
+        ):  # a dataset's own took the default's place
+            saved = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+            saved.update({"val": "auto"} if saved.get("val") == 0.2 else {})
         missing = set(state["unsaved"]) - kwargs.keys()
         data = next(iter(inspect.signature(cls).parameters), "")
         require_given(missing - _NOT_FOR_PREDICTION - {data} if kwargs.get("predict") is not None else missing)
@@ -131,7 +137,7 @@ class Checkpointing(Reading):
         return super()._source(split)
 
     def _state(self) -> State:
-        if self._saved is not None and "train" not in self._sources:
+        if self._saved is not None and "train" not in self._sources and self._run.schedule is None:
             return copy.copy(self._saved)
         return {
             "format": states.FORMAT,
@@ -142,18 +148,23 @@ class Checkpointing(Reading):
             "learned": self._learned,
             "position": self._run.position(self._saved and self._saved["position"]),
             **self._identity(),
+            **self._parts.state,
         }
 
     def _restore(self, state: State) -> None:
         self._saved = states.checked_format(state)
         self._adopt(state["learned"])
+        self._earlier, self._changes = state, (*self._changes, "checkpoint")
+        vars(self).pop("_parts", None)
         if self.seed is None:
             self._run.seed = state["seed"]
         self._run.own_clock = OwnClock(None if self._run.running_link else self._resume_point)
 
     def _resume_point(self, schedule: Schedule) -> Position:
         assert self._saved is not None
-        return states.resume_point(self._saved, self._identity(), schedule, self.on_resume_conflict)
+        self._parts.check("train")
+        has_changed = self._parts.has_changed
+        return states.resume_point(self._saved, self._identity(), has_changed, schedule, self.on_resume_conflict)
 
 
 def _subclass_named(base: Any, name: str) -> Any:

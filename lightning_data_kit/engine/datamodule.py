@@ -11,20 +11,19 @@ import torch
 from torch.utils.data import default_collate
 
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
-from lightning_data_kit.engine.checkpointing import Checkpointing
+from lightning_data_kit.engine.changes import Changing
 from lightning_data_kit.engine.inspection import Inspector, Report
-from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe, told
 from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.loader import Feed, Loader
 from lightning_data_kit.engine.loading.transforms import Call, Transforms, as_steps, flattened
 from lightning_data_kit.engine.progress.schedule import Schedule
-from lightning_data_kit.engine.progress.state import check_split
 from lightning_data_kit.engine.randomness import epoch_key
-from lightning_data_kit.engine.reading import SPLIT_SETTINGS
 from lightning_data_kit.engine.selection import sampling
+from lightning_data_kit.engine.selection.parts import SPLITS
 from lightning_data_kit.engine.selection.sampling import BatchSamplerArgument, SamplerArgument
 from lightning_data_kit.engine.selection.sources import Lookup, Part
-from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, is_separate
+from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, is_auto
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Order, shuffled
 from lightning_data_kit.order.plan import Batches
@@ -33,10 +32,9 @@ from lightning_data_kit.storage.files import PathLike
 DEFAULT_BATCH_SIZE = 32
 
 _NOT_CACHE_FOLDERS = ("ram", "memory", "disk", "none", "false", "true", "off", "on")
-_SPLIT_OF_ARGUMENT = {"data": "train", "val": "val", "test": "test", "predict": "predict"}
 
 
-class DataModule(Checkpointing):
+class DataModule(Changing):
     """Gives any random-access data exact, level, repeatable and resumable epochs on any number of ranks.
 
     A subclass overrides `read`, and may override `augment`, `collate` and `augment_batch`. Those run on a copy of the
@@ -45,6 +43,7 @@ class DataModule(Checkpointing):
     Args:
         data: The training data, in the form that `read` takes.
         val: A fraction of the training data, a list of its ids, data of the same kind, or ``None`` for none.
+            ``"auto"`` takes the validation split that the data declares, else 0.2.
         test: The same for the test split.
         predict: Data to predict on. It needs no labels.
         stratify: Keep each class's share in every split: ``True`` for the labels, or a column.
@@ -76,12 +75,20 @@ class DataModule(Checkpointing):
 
     _inspector = Inspector
     _loader_type = Loader
+    _loading_arguments = frozenset(
+        {
+            *("batch_size", "global_batch_size", "eval_batch_size", "drop_last", "shuffle", "sampler", "batch_sampler"),
+            *("seed", "train_transforms", "eval_transforms", "batch_transforms"),
+            *("num_workers", "on_error", "on_resume_conflict"),
+        }
+    )
+    _sample_arguments = frozenset({"cache", "storage_options"})
 
     def __init__(
         self,
         data: Any = None,
         *,
-        val: Any = DEFAULT_VAL,
+        val: Any = "auto",
         test: Any = None,
         predict: Any = None,
         stratify: bool | Lookup | None = None,
@@ -109,6 +116,7 @@ class DataModule(Checkpointing):
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         super().__init__()
+        val = DEFAULT_VAL if is_auto(val) else val
         self.data, self.val, self.test, self.predict = data, val, test, predict
         self.stratify, self.group_by, self.order_by, self.split_column = stratify, group_by, order_by, split_column
         self.folds, self.fold, self.split_seed = folds, fold, split_seed
@@ -156,8 +164,9 @@ class DataModule(Checkpointing):
         self._source("train")
         for fold in range(self.folds):
             module = copy.copy(self)
-            module._hparams, module._saved = copy.copy(self.hparams), None
-            module.hparams["fold"] = module.fold = fold
+            module._saved = module._earlier = module._learned_cache = None
+            module.fold = fold
+            module._save_argument("fold", fold)
             yield module
 
     def loader(
@@ -173,7 +182,7 @@ class DataModule(Checkpointing):
         given = {name: value for name, value in given.items() if value is not None}
         feed = Feed(
             functools.partial(self._part, split),
-            functools.partial(self._schedule, split),
+            functools.partial(self._checked_schedule, split),
             functools.partial(self._assembler_of_rank, split),
             self._epoch_key,
             functools.partial(self._batch_transforms, split),
@@ -214,20 +223,16 @@ class DataModule(Checkpointing):
         """Return the prediction loader."""
         return self.loader("predict")
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Forget what followed from an argument when it is given a new value."""
-        changed = name in vars(self)
-        super().__setattr__(name, value)
-        if changed and name == "seed":
-            self._run.seed = None
-        if changed and (name in SPLIT_SETTINGS or name in _SPLIT_OF_ARGUMENT):
-            vars(self).pop("_parts", None)
-            self._sources = {split: s for split, s in self._sources.items() if split != _SPLIT_OF_ARGUMENT.get(name)}
-            # New data to score is numbered as the model was trained. Anything else starts a new experiment, unless the
-            # user has loaded a state for it.
-            to_score = name == "predict" or (name in ("val", "test") and is_separate(value) and self._run.link)
-            if not to_score and (self._saved is None or self._run.link):
-                self._saved = self._learned_cache = None
+    def __str__(self) -> str:
+        """Read the data, and say what it holds and how it is split."""
+        try:
+            self._read_stage("fit")
+            self._learned  # noqa: B018
+            sizes = [f"{split}: {self._split_size(split)}" for split in SPLITS if self.has_split(split)]
+            lines = [*self._summaries.values(), ", ".join(sizes), self._parts.changes()]
+        except (DataError, OSError) as error:
+            lines = [f"The data cannot be read yet: {told(error)}"]
+        return "\n".join([f"{type(self).__name__}({shown(self.data)})", *filter(None, lines)])
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave the Trainer, the loaders and their position out of copies and pickles."""
@@ -238,6 +243,12 @@ class DataModule(Checkpointing):
 
     def _assembler(self, recipe: Recipe) -> Assembler:
         return Assembler(recipe)
+
+    def _check_own_arguments(self) -> None:
+        """Refuse wrong values of a kind's loading arguments, when it is built and when one has been changed."""
+
+    def _split_size(self, split: str) -> str:
+        return f"{len(self._part(split).ids):,} samples"
 
     def _global_size(self, split: str, world_size: int) -> int:
         """Return the size of a global batch."""
@@ -272,6 +283,12 @@ class DataModule(Checkpointing):
             raise DataError("batch_sampler makes the batches, so drop_last has nothing to drop. Leave it out.")
         self._parts  # noqa: B018  (checks the split settings)
 
+    def _checked_schedule(self, split: str, world_size: int) -> Schedule:
+        if set(self._changes) - {"checkpoint"}:
+            self._check_arguments()
+            self._check_own_arguments()
+        return self._schedule(split, world_size)
+
     def _schedule(self, split: str, world_size: int) -> Schedule:
         self._part(split)
         arrange = functools.partial(self._arrange, split, world_size)
@@ -287,8 +304,9 @@ class DataModule(Checkpointing):
         return self._training_order(part, epoch, self._epoch_key(epoch), size)
 
     def _recipe(self, split: str) -> Recipe:
-        if self._saved is not None and not self._parts.is_separate(split):
-            check_split(self._saved, self._identity(), split)
+        if not self._parts.is_separate(split):
+            self._parts.check(split)
+            self._parts.report_changes()
         self._learned  # noqa: B018  (so that no worker has to learn it)
         hooks, training = copy.copy(self), split == "train"
         argument = "train_transforms" if training else "eval_transforms"

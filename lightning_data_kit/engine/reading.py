@@ -6,10 +6,14 @@ from typing import Any
 
 import lightning.pytorch as pl
 import numpy as np
+from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import IterDataPipe
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.datapipe import SamplesPipe
+from lightning_data_kit.engine.inspection.wording import printable_lines
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.held_out import Recorder, SampleRecorder
 from lightning_data_kit.engine.selection.parts import Parts
 from lightning_data_kit.engine.selection.sources import Part, Source
 from lightning_data_kit.engine.selection.splitting import SplitSettings
@@ -26,10 +30,13 @@ class Reading(pl.LightningDataModule):
 
     predict: Any
     _split_settings = SplitSettings
+    _recorder: type[Recorder] = SampleRecorder
 
     def __init__(self) -> None:
         super().__init__()
         self._sources: dict[str, Source] = {}
+        self._earlier: State | None = None  # the splits that the model has been trained with
+        self._summaries: dict[str, str] = {}
 
     def read(self, data: Any) -> Source:
         """Return the samples of ``data``, ``val``, ``test`` or ``predict`` as a `Source`. By default they are one."""
@@ -38,6 +45,7 @@ class Reading(pl.LightningDataModule):
 
     def indices(self, split: str = "train") -> Ids:
         """Return the ids of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``: the samples' numbers in its source."""
+        self._parts.check(split)
         part = self._parts.find(split)
         return np.empty(0, np.int64) if part is None else listed(part.ids)
 
@@ -47,14 +55,21 @@ class Reading(pl.LightningDataModule):
 
     def datapipe(self, split: str = "train") -> IterDataPipe:
         """Return a split's samples as they are read, with no shuffle, transforms or sharing among ranks."""
+        self._parts.check(split)
         return SamplesPipe(self._part(split))
+
+    def _summarize(self, topic: str, text: str) -> None:
+        """Log what was read or fitted, and keep it for ``print``."""
+        self._summaries = {**self._summaries, topic: printable_lines(text)}
+        rank_zero_info(self._summaries[topic])
 
     def _read(self, split: str, data: Any) -> Source:
         return self.read(data)
 
     @functools.cached_property
     def _parts(self) -> Parts:
-        return Parts(self._source, self._split_settings(*(getattr(self, n) for n in SPLIT_SETTINGS)), self.predict)
+        settings = self._split_settings(*(getattr(self, name) for name in SPLIT_SETTINGS))
+        return Parts(self._source, settings, self.predict, self._earlier, self._recorder)
 
     def _argument(self, split: str) -> Any:
         return getattr(self, "data" if split == "train" else split)

@@ -5,7 +5,7 @@ on these values: changing one changes what a saved position and a saved split me
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -43,6 +43,12 @@ def hash_names(names: Sequence[str] | NDArray) -> Hashes:
         for word in words.T:
             np.copyto(part, _mix(part ^ word), where=word != 0)  # a zero word is padding
     return hashes
+
+
+def hash_contents(contents: Iterable[str | bytes]) -> Hashes:
+    """Hash texts or files of any length. `hash_names` is faster for short ones, but pads all to the longest."""
+    raw = (item.encode(errors="surrogatepass") if isinstance(item, str) else item for item in contents)
+    return np.fromiter((hashlib.sha256(item).digest()[:8] for item in raw), "S8").view("<u8")
 
 
 def digest(*arrays: ArrayLike) -> str:

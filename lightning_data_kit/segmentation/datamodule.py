@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
@@ -55,6 +54,13 @@ class SegmentationDataModule(ShardDataModule):
     """
 
     _inspector = MaskInspector
+    _fixed_arguments = ShardDataModule._fixed_arguments | {
+        "num_classes",
+        "classes",
+        "palette",
+        "mask_map",
+        "ignore_index",
+    }
 
     def __init__(
         self,
@@ -129,7 +135,7 @@ class SegmentationDataModule(ShardDataModule):
             raise DataError(f"Folders for {self._reading} must be a dict of 'images' and 'masks', not of {list(data)}.")
         suffixes, skip = (self.image_suffix, self.mask_suffix), self.on_error == "skip"
         folders = paired_folders(data["images"], data["masks"], *suffixes, self.storage_options, skip)
-        rank_zero_info(f"{shown(os.fspath(data['images']))}: {len(folders.names):,} images with masks")
+        self._summarize(self._reading, f"{shown(os.fspath(data['images']))}: {len(folders.names):,} images with masks")
         return folders
 
     def _unlabelled(self, data: Any) -> Store:

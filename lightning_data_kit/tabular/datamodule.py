@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeVar, cast
 
 import torch
-from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.datamodule import DataModule
@@ -60,6 +59,12 @@ class TabularDataModule(DataModule):
     """
 
     _inspector = TableInspector
+    _fixed_arguments = frozenset(
+        {
+            *("target", "task", "numeric", "categorical", "dates", "drop", "missing", "scale", "encode", "min_count"),
+            *("scale_target", "classes", "label_map", "weight", "encoding", "column_names", "read_options"),
+        }
+    )
 
     def __init__(
         self,
@@ -179,7 +184,7 @@ class TabularDataModule(DataModule):
 
         state = source.store.kept_value((self._settings, split_columns, probe(ids)), fit)
         summary = TabularEncoder.from_state(state)
-        rank_zero_info(f"{source.origin}: {len(source):,} rows, {len(ids):,} for training\n{summary}")
+        self._summarize("fitted", f"{source.origin}: {len(source):,} rows, {len(ids):,} for training\n{summary}")
         return {"encoder": state}
 
     def _adopt(self, learned: State) -> None:

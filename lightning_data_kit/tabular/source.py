@@ -3,18 +3,21 @@
 import bisect
 import functools
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from lightning_data_kit.order.hashing import digest
+from lightning_data_kit.engine.selection.identities import Basis
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import Hashes, digest
 from lightning_data_kit.storage.tables import TableData, cells, dates
 from lightning_data_kit.storage.tables.table import find_column
 from lightning_data_kit.tabular.cache import TableCache
 from lightning_data_kit.tabular.columns import Column, ColumnPart
+from lightning_data_kit.tabular.identities import row_hashes
 from lightning_data_kit.tabular.store import Store, for_columns
 
 
@@ -65,6 +68,18 @@ class TableSource:
         """Changes with the cells, but not with the files' names or the order of the columns."""
         columns = map(self.column, sorted(self.store.names, key=str.casefold))
         return str(self.store.kept_value("fingerprint", lambda: digest(for_columns(_checksum, columns, len(self)))))
+
+    def identity_basis(self, ignored: Collection[str]) -> Basis:
+        """Know a row by its cells in today's columns, so that a column added later changes nothing."""
+        left_out = {name.strip().casefold() for name in ignored}
+        return {"columns": [name for name in self.store.names if name.casefold() not in left_out]}
+
+    def identities(self, basis: Basis) -> Hashes:
+        """Hash each row's cells."""
+        names = basis.get("columns", [])
+        if gone := [name for name in names if name.casefold() not in self._spellings]:
+            raise DataError(f"its rows were known by all their cells, and column {gone[0]!r} is gone")
+        return row_hashes(list(map(self.column, names)), len(self))
 
     def column(self, name: str, missing: Sequence[str] = ()) -> Column:
         """Return a column by its name in any letter case, perhaps with more cells that count as empty."""

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.datamodule import DataModule
@@ -45,6 +44,8 @@ class TokenDataModule(DataModule):
         specials: More tokens to give an id, such as ``<mask>``.
         encoding: Of text files. UTF-8 by default.
     """
+
+    _fixed_arguments = frozenset({"tokenizer", "vocab", "min_freq", "max_size", "specials"})
 
     def __init__(
         self,
@@ -150,7 +151,9 @@ class TokenDataModule(DataModule):
             vocab = self._built_vocab(part) if self._given_vocab is None else self._loaded_vocab(self._given_vocab)
             self._parsed = vocab.dumps(), vocab  # this one still has the counts of the tokens that it left out
             learned["vocab"] = self._parsed[0]
-        rank_zero_info(f"{type(self).__name__}: {self._describe(part, learned)}; a vocabulary of {len(vocab):,}.")
+        self._summarize(
+            "fitted", f"{type(self).__name__}: {self._describe(part, learned)}; a vocabulary of {len(vocab):,}."
+        )
         return learned
 
     def _built_vocab(self, part: Part) -> Vocab:

@@ -53,6 +53,9 @@ class TextDataModule(TokenDataModule):
     """
 
     _inspector = TextInspector
+    _loading_arguments = TokenDataModule._loading_arguments | {"max_tokens", "bucket"}
+    _sample_arguments = TokenDataModule._sample_arguments | {"max_length"}
+    _fixed_arguments = TokenDataModule._fixed_arguments | {"text", "target", "classes"}
 
     def __init__(
         self,
@@ -117,7 +120,7 @@ class TextDataModule(TokenDataModule):
         """Return new texts, or pairs, as one batch without targets. This needs no data once a checkpoint is loaded."""
         if isinstance(texts, str) or not len(texts):
             raise DataError("encode takes a list of one or more texts.")
-        return collated(self._tokenize()(texts), self.vocab)
+        return collated(self._tokenize()(texts), self.vocab, self._tokenizer.padding)
 
     def _check_own_arguments(self) -> None:
         for name in ("max_length", "max_tokens"):
@@ -161,7 +164,7 @@ class TextDataModule(TokenDataModule):
         return Texts(table, text, target, skip, names, self._tokenizer, self._framing, self.cache is not False)
 
     def _collated(self, samples: list[Sample]) -> TextBatch:
-        return collated(samples, self.vocab)
+        return collated(samples, self.vocab, self._tokenizer.padding)
 
     def _marks(self) -> list[str]:
         return [mark for mark in (self.bos_token, self.eos_token, SEP if len(self.text) == 2 else None) if mark]
@@ -199,7 +202,7 @@ class TextDataModule(TokenDataModule):
 
     def _encoded(self, part: Any) -> EncodedTexts:
         targets = part.source.targets.encoded(listed(part.ids), self._learned["classes"])
-        return EncodedTexts(part.source, self._checked_vocab(), targets, self._tokenize())
+        return EncodedTexts(part.source, self._checked_vocab(), targets, self._tokenize(), self._tokenizer.padding)
 
     @property
     def _sorts(self) -> bool:

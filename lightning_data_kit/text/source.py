@@ -1,7 +1,7 @@
 """A table's texts and labels as a source."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.selection.identities import Basis
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.hashing import derive, digest
+from lightning_data_kit.order.hashing import Hashes, derive, digest, hash_contents, keyed
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.cache import cached_arrays
 from lightning_data_kit.storage.tables import Table
@@ -21,6 +22,7 @@ from lightning_data_kit.text.tokenizing import Framing, Tokenizer
 from lightning_data_kit.text.tokens import Lexicon, Tokens
 
 _BYTES_AT_ONCE = 1 << 21
+_ROWS_AT_ONCE = 1 << 12
 _CACHED_FROM = 1 << 23  # bytes of text
 
 
@@ -75,8 +77,19 @@ class Texts:
     @functools.cached_property
     def fingerprint(self) -> str:
         """Changes with the texts and the targets."""
-        targets = [self._kept(self._table.text(name).fill_null("")) for name in self.targets.names]
-        return digest(*(part for column in (*self.text, *targets) for part in _content(column)))
+        return digest(*(part for column in self._cells() for part in _content(column)))
+
+    def identity_basis(self, ignored: Collection[str]) -> Basis:
+        """Know a sample by its texts and targets."""
+        return {}
+
+    def identities(self, basis: Basis) -> Hashes:
+        """Hash each sample's texts and targets."""
+        total = np.zeros(len(self), np.uint64)
+        for column in self._cells():
+            blocks = (column[start : start + _ROWS_AT_ONCE] for start in range(0, len(self), _ROWS_AT_ONCE))
+            total = keyed(0, total + hash_contents(text for block in blocks for text in block.to_numpy()))
+        return total
 
     @functools.cached_property
     def labels(self) -> NDArray | None:
@@ -109,6 +122,9 @@ class Texts:
             narrowest = np.min_scalar_type(len(self._tokenizer.vocab or lexicon))
             parts.append(part._replace(codes=part.codes.astype(narrowest, copy=False)))
         return Tokens.joined(parts, self._tokenizer.types(lexicon))
+
+    def _cells(self) -> list[pa.ChunkedArray]:
+        return [*self.text, *(self._kept(self._table.text(name).fill_null("")) for name in self.targets.names)]
 
     def _kept(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
         return column.take(self._rows) if self.skipped else column

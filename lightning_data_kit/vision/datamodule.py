@@ -47,6 +47,7 @@ class ImageDataModule(DataModule):
 
     ignore_index: int = DEFAULT_IGNORE_INDEX
     _inspector = ImageInspector
+    _loading_arguments = DataModule._loading_arguments | {"image_size", "normalize", "max_side"}
 
     def __init__(
         self,
@@ -59,9 +60,7 @@ class ImageDataModule(DataModule):
     ) -> None:
         super().__init__(data, **kwargs)
         self.image_size, self.normalize, self.max_side = image_size, normalize, max_side
-        check_count("max_side", max_side)
-        self._canvas()  # these two refuse what they cannot read
-        Normalization.of(normalize)
+        ImageDataModule._check_own_arguments(self)
 
     def collate(self, samples: list[Sample]) -> Any:
         """Return samples, which are fitted to ``image_size`` already, as a finished batch."""
@@ -72,6 +71,11 @@ class ImageDataModule(DataModule):
         """Check the transforms, and read and split the data that a stage needs."""
         self._check_normalization(training=stage in (None, "fit"))
         super().setup(stage)
+
+    def _check_own_arguments(self) -> None:
+        check_count("max_side", self.max_side)
+        self._canvas()  # these two refuse what they cannot read
+        Normalization.of(self.normalize)
 
     def _packer(self) -> Packer:
         return Packer(Normalization.of(self.normalize), self._canvas(), ignore_index=self.ignore_index)

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, Recipe
 from lightning_data_kit.engine.selection.sources import Part, Source
@@ -97,6 +96,8 @@ class ShardDataModule(ImageDataModule):
     """
 
     _split_settings = _SplitInRuns
+    _sample_arguments = ImageDataModule._sample_arguments | {"disk_cache_gb"}
+    _fixed_arguments = frozenset({"shards", "extra_keys"})
 
     def __init__(
         self,
@@ -123,7 +124,7 @@ class ShardDataModule(ImageDataModule):
         files = find_shards(data, self.storage_options)
         shards = Shards(files, self._members([*self.extra_keys, *keys]), self._disk_cache())
         others = f" and {len(files) - 1:,} more" * (len(files) > 1)
-        rank_zero_info(f"{files[0]}{others}: {len(shards):,} samples, {shards.size / 2**20:,.0f} MiB")
+        self._summarize(self._reading, f"{files[0]}{others}: {len(shards):,} samples, {shards.size / 2**20:,.0f} MiB")
         return shards
 
     def _disk_cache(self) -> DiskCache | None:

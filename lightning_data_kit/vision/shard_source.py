@@ -1,18 +1,22 @@
 """Image samples that are made of named members, as in WebDataset shards."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
+from lightning_data_kit.engine.selection.identities import Basis
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import Hashes
 from lightning_data_kit.storage.shards import Members, Shards
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, decode
+from lightning_data_kit.vision.identities import ImageFiles
 from lightning_data_kit.vision.resampling import Size, resize, size_of
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, Pixels
@@ -60,6 +64,12 @@ class Store(Protocol):
     @property
     def fingerprint(self) -> str: ...
 
+    @property
+    def sizes(self) -> Mapping[str, NDArray[np.integer]]: ...
+
+    @property
+    def is_local(self) -> bool: ...
+
     def read(self, index: int, role: str) -> bytes | None: ...
 
     def place(self, index: int) -> str: ...
@@ -96,6 +106,20 @@ class ShardSource(ImageSource):
         if not isinstance(shards := self.store, Shards):
             return {}
         return {"shard": pd.Categorical([file.name for file in shards.files]).repeat(np.diff(shards.edges))}
+
+    def identity_basis(self, ignored: Collection[str]) -> Basis:
+        """Know a sample by its image, so that it stays held out when its labels are corrected."""
+        return self._files().basis()
+
+    def identities(self, basis: Basis) -> Hashes:
+        """Hash each image."""
+        return self._files().identities(basis)
+
+    def _files(self) -> ImageFiles:
+        store = self.store
+        return ImageFiles(
+            store.names, store.sizes["image"], lambda at: store.read(at, "image"), store.key, store.is_local
+        )
 
     def member(self, index: int, role: str, extra: Any = None) -> bytes:
         """Return the bytes of a sample's member, from what has been read ahead if it is there."""

@@ -187,4 +187,4 @@ def test_format_1_opens():
 
 def test_a_later_format_is_refused():
     with pytest.raises(ResumeError, match="Upgrade"):
-        Numbers().load_state_dict(Numbers().state_dict() | {"version": 2})
+        Numbers().load_state_dict(Numbers().state_dict() | {"version": 3})

@@ -1,12 +1,14 @@
 """What a DataModule saves in a checkpoint, and whether a saved state fits today's data and settings.
 
-Format 1 is a dict of plain values:
+Format 2 is a dict of plain values:
 
 - ``format``, ``version``: mark the dict, so that it is found under any class name.
 - ``class``: its name; ``seed``; ``unsaved``: the arguments that the hyperparameters lack.
 - ``learned``: classes, encoders, vocabularies.
 - ``data``: the training source's length and fingerprint.
 - ``splits``: the length and fingerprint of each split cut from that source; ``split_settings`` shows their cause.
+- ``held_out``: what finds the held-out samples in changed data, or ``None``; ``probes``: digests of some samples of a
+  source that has no fingerprint to go by. Format 1 lacks these two, and is otherwise the same.
 - ``position``: ``None`` before training, else a `Position`, the batches run so far, and in the middle of an epoch a
   fingerprint of its order; ``order_settings`` shows that order's cause.
 """
@@ -19,7 +21,7 @@ from lightning_data_kit.engine.progress.schedule import Position, Schedule
 from lightning_data_kit.errors import DataError, ResumeError
 
 FORMAT = "lightning_data_kit"
-VERSION = 1
+VERSION = 2
 
 State = dict[str, Any]
 
@@ -46,29 +48,15 @@ def saved_position(schedule: Schedule, position: Position, batches: int | None =
     return {**dataclasses.asdict(position), "batches": batches, "order": position.offset and schedule.probe(position)}
 
 
-def check_split(saved: State, current: State, split: str) -> None:
-    """Refuse a split that the same data gives under other settings: it would mix trained and held-out samples."""
-    if split not in current["splits"] or saved["data"] != current["data"]:
-        return
-    ours, theirs = current["splits"][split], saved["splits"].get(split)
-    if ours != theirs:
-        raise ResumeError(
-            f"The {split} split is not the checkpoint's, though the data is the same, so samples that the model "
-            f"has trained on would be scored.{_differences(saved['split_settings'], current['split_settings'])}"
-            f"{_differences({split: theirs}, {split: ours}, ' split')}\n"
-            "Use the saved settings, give val or test as separate data, or load the model's weights alone."
-        )
-
-
-def resume_point(saved: State, current: State, schedule: Schedule, on_conflict: str) -> Position:
-    """Return where a saved run goes on under today's schedule."""
-    check_split(saved, current, "train")
+def resume_point(saved: State, current: State, has_changed: bool, schedule: Schedule, on_conflict: str) -> Position:
+    """Return where a saved run goes on under today's schedule, given whether the data ``has_changed``."""
     if saved["position"] is None:
         return Position()
     position = Position(*(saved["position"][field.name] for field in dataclasses.fields(Position)))
     if not position.offset:
         return position
-    if conflict := _conflict(saved, current, schedule, position):
+    changed = has_changed and f"the data has changed since.{differences(saved['data'], current['data'])}"
+    if conflict := changed or _conflict(saved, current, schedule, position):
         if on_conflict == "next_epoch":
             return Position(position.epoch + 1)
         raise ResumeError(
@@ -81,10 +69,8 @@ def resume_point(saved: State, current: State, schedule: Schedule, on_conflict: 
 
 def _conflict(saved: State, current: State, schedule: Schedule, position: Position) -> str | None:
     """Say why the rest of an epoch cannot be run."""
-    if saved["data"] != current["data"]:
-        return f"the data has changed since.{_differences(saved['data'], current['data'])}"
     if (order := schedule.probe(position)) != saved["position"]["order"]:
-        return "that epoch now has another order." + _differences(
+        return "that epoch now has another order." + differences(
             {**saved["order_settings"], "order": saved["position"]["order"]},
             {**current["order_settings"], "order": order},
         )
@@ -97,7 +83,8 @@ def _conflict(saved: State, current: State, schedule: Schedule, position: Positi
     return None
 
 
-def _differences(saved: State, current: State, suffix: str = "") -> str:
+def differences(saved: State, current: State, suffix: str = "") -> str:
+    """List the values that differ, one to an indented line."""
     return "".join(
         f"\n  {name}{suffix}: saved {saved.get(name)}, now {value}"
         for name, value in current.items()

@@ -2,16 +2,30 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.engine.arguments import shown
-from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.progress.state import State, differences
+from lightning_data_kit.engine.selection import probes
+from lightning_data_kit.engine.selection.held_out import Recorder, SampleRecorder, Splits
 from lightning_data_kit.engine.selection.sources import Part, Source, fingerprint
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_separate
-from lightning_data_kit.errors import DataError, suggestion
-from lightning_data_kit.order.orders import Order, Span, probe
+from lightning_data_kit.errors import DataError, ResumeError, suggestion
+from lightning_data_kit.order.orders import Span, listed, probe
 
 SPLITS = ("train", "val", "test", "predict")
+
+SPLIT_STATE = ("data", "splits", "split_settings", "held_out", "probes")
+"""The entries of a DataModule's state that `Parts.state` gives."""
+
+
+class _Cut(NamedTuple):
+    splits: Splits
+    is_followed: bool = False  # from a record, so that no trained sample is held out
+    obstacle: str = ""  # why a record could not be followed
 
 
 class Parts:
@@ -21,10 +35,19 @@ class Parts:
         source: Returns the source of ``"train"``, or of a split that is separate data.
         settings: How the training source is cut.
         predict: The ``predict`` argument.
+        earlier: The `state` with which the model was trained so far. What was held out then stays held out.
+        recorder: Writes and follows the record of that.
     """
 
-    def __init__(self, source: Callable[[str], Source], settings: SplitSettings, predict: Any) -> None:
-        self._source, self._settings = source, settings
+    def __init__(
+        self,
+        source: Callable[[str], Source],
+        settings: SplitSettings,
+        predict: Any,
+        earlier: State | None = None,
+        recorder: type[Recorder] = SampleRecorder,
+    ) -> None:
+        self._source, self._settings, self._earlier, self._recorder = source, settings, earlier, recorder(settings)
         self._arguments = {"val": settings.val, "test": settings.test, "predict": predict}
 
     def is_separate(self, split: str) -> bool:
@@ -39,20 +62,140 @@ class Parts:
         if self.is_separate(split):
             source = self._source(split)
             return Part(source, Span(0, len(source)))
-        if split == "predict" or split not in self._cut:
+        if split == "predict" or split not in self._cut.splits:
             return None
-        return Part(self._source("train"), self._cut[split])
+        return Part(self._source("train"), self._cut.splits[split])
+
+    def check(self, split: str) -> None:
+        """Refuse a split that could mix what the model was trained on with what it is scored on."""
+        if self._earlier is None or split == "predict" or self.is_separate(split) or self._cut.is_followed:
+            return
+        if (ours := self.identity["splits"].get(split)) is None:
+            return
+        if not (self.has_changed or self._cut.obstacle):
+            refuse_other_settings(self._earlier, self.identity, split, ours != self._earlier["splits"].get(split))
+        elif self._settings.cuts_fractions(self._source("train")) or self._cut.obstacle:
+            refuse_other_settings(self._earlier, self.identity, split, self._has_record and not self._cut.obstacle)
+            raise changed_data_error(self._earlier, self.identity, self._cut.obstacle or self._why_no_record())
+
+    @functools.cached_property
+    def has_changed(self) -> bool:
+        """Whether the training source differs from the earlier one."""
+        if (earlier := self._earlier) is None or earlier["data"] != self.identity["data"]:
+            return earlier is not None
+        same = [split for split, ids in self.identity["splits"].items() if earlier["splits"].get(split) == ids]
+        found = [(self._cut.splits[split], it) for split, it in earlier.get("probes", {}).items() if split in same]
+        moved = self._cut.is_followed and len(same) < len(self._cut.splits)
+        return moved or not all(probes.still_fits(self._source("train"), *each) for each in found)
 
     @functools.cached_property
     def identity(self) -> State:
-        """What a checkpoint records of the training source and its splits."""
+        """What tells the training source and its splits from others."""
         source = self._source("train")
         return {
             "data": {"samples": len(source), "fingerprint": fingerprint(source)},
-            "splits": {split: f"{len(ids):,} samples ({probe(ids)})" for split, ids in self._cut.items()},
+            "splits": _described(self._cut.splits),
             "split_settings": {name: shown(value) for name, value in vars(self._settings).items()},
         }
 
     @functools.cached_property
-    def _cut(self) -> dict[str, Order]:
-        return self._settings.cut(self._source("train"))
+    def state(self) -> State:
+        """The `identity`, and what finds the held-out samples again. It is made once for all checkpoints."""
+        if (earlier := self._earlier) is not None:
+            kept = {name: earlier[name] for name in SPLIT_STATE if name in earlier}
+            try:
+                self.check("train")
+            except ResumeError:  # so nothing has been trained on these splits
+                return kept
+            if self._cut.is_followed and not self.has_changed:
+                return kept
+        source, splits = self._source("train"), self._cut.splits
+        record = self._recorder.record(source, splits) if len(splits) > 1 else None
+        held_out = record and {**record, "settings": self._settings.described()}
+        return {**self.identity, "held_out": held_out, "probes": probes.probed(source, splits)}
+
+    def changes(self) -> str:
+        """Say what has become of the splits since the earlier ones, if anything has."""
+        if self._earlier is None or not self._cut.is_followed or not self.has_changed:
+            return ""
+        before = {split: text.partition(" ")[0] for split, text in self._earlier["splits"].items()}
+        sizes = ", ".join(
+            f"{split} {len(ids):,} (was {before.get(split, 0)})" for split, ids in self._cut.splits.items()
+        )
+        return (
+            f"The data has changed since the splits were cut, and has {self.identity['data']['samples']:,} samples "
+            f"(was {self._earlier['data']['samples']:,}). What was held out stays held out, and new or edited samples "
+            f"go to training unless their group is held out: {sizes}."
+        )
+
+    def report_changes(self) -> None:
+        """Log the `changes`, once."""
+        if not vars(self).get("_is_reported") and (changes := self.changes()):
+            rank_zero_info(changes)
+        self._is_reported = True
+
+    @property
+    def _has_record(self) -> bool:
+        return bool(self._earlier and self._earlier.get("held_out"))
+
+    @functools.cached_property
+    def _cut(self) -> _Cut:
+        source, earlier = self._source("train"), self._earlier or {}
+        obstacle, record = "", earlier.get("held_out")
+        if record and record["settings"] == self._settings.described():
+            try:
+                splits = self._recorder.follow(source, record)
+                if lost := sorted(earlier["splits"].keys() - splits.keys()):
+                    raise DataError(f"none of the samples of its {lost[0]} split is left, unless edited or renamed")
+                return _Cut(self._as_ordered_then(source, splits), is_followed=True)
+            except DataError as error:
+                obstacle = str(error)
+        splits = self._settings.cut(source)
+        if earlier and not record and _described(splits) != earlier["splits"] and hasattr(source, "as_in_format_1"):
+            older = self._settings.cut(source.as_in_format_1())
+            splits = older if _described(older) == earlier["splits"] else splits
+        return _Cut(splits, obstacle=obstacle)
+
+    def _as_ordered_then(self, source: Source, splits: Splits) -> Splits:
+        """Return the splits of unchanged data in the form that they were cut in, on which an epoch's order rests."""
+        assert self._earlier is not None
+        if _described(splits) == self._earlier["splits"] or fingerprint(source) != self._earlier["data"]["fingerprint"]:
+            return splits
+        cut = self._settings.cut(source)
+        is_same = all(
+            name in cut and np.array_equal(np.sort(listed(cut[name])), listed(splits[name])) for name in splits
+        )
+        return cut if is_same else splits
+
+    def _why_no_record(self) -> str:
+        assert self._earlier is not None
+        if "held_out" not in self._earlier:
+            return "a checkpoint of format 1 does not record which samples it held out"
+        if len(self._earlier["splits"]) == 1:
+            return "the model was trained on all of it"
+        return "its samples have no names, or are too many, for the checkpoint to record which it held out"
+
+
+def refuse_other_settings(earlier: State, current: State, split: str, differs: bool) -> None:
+    """Refuse a split that ``differs`` from the one that other settings gave."""
+    if differs:
+        raise ResumeError(
+            f"The {split} split is not the one that the model was trained with, so samples that it has trained on "
+            f"would be scored.{differences(earlier['split_settings'], current['split_settings'])}"
+            f"{differences({split: earlier['splits'].get(split)}, {split: current['splits'][split]}, ' split')}\n"
+            "Use the saved settings, give val or test as separate data, or load the model's weights alone."
+        )
+
+
+def changed_data_error(earlier: State, current: State, cause: str) -> ResumeError:
+    """Return the error for changed data whose held-out samples cannot be told."""
+    return ResumeError(
+        f"The data has changed since the model was trained, and {cause}. Samples that it has trained on could be "
+        f"scored.{differences(earlier['data'], current['data'])}\n"
+        "Restore the data, or say what is held out: give val and test as separate data, as lists of ids, or as None. "
+        "To start a new experiment, load the model's weights alone."
+    )
+
+
+def _described(splits: Splits) -> dict[str, str]:
+    return {split: f"{len(ids):,} samples ({probe(ids)})" for split, ids in splits.items()}

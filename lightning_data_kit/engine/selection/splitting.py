@@ -1,5 +1,6 @@
 """The split arguments: check them against each other, and apply them to a source."""
 
+import functools
 import numbers
 from dataclasses import dataclass
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.selection import sources
 from lightning_data_kit.engine.selection.sources import Lookup, Source
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order import splits
-from lightning_data_kit.order.hashing import Hashes, derive, hash_names, keyed
+from lightning_data_kit.order.hashing import Hashes, derive, digest, hash_names, keyed
 from lightning_data_kit.order.orders import Ids, Order, Pick, Span, permutation
 
 DEFAULT_VAL = 0.2
@@ -31,6 +33,11 @@ _MOST_SINGLE_CLASSES = 100
 def is_fraction(value: Any) -> bool:
     """Tell whether a ``val`` or ``test`` argument is a number."""
     return isinstance(value, numbers.Real)
+
+
+def is_auto(value: Any) -> bool:
+    """Tell whether ``val`` is left to the data."""
+    return isinstance(value, str) and value == "auto"
 
 
 def is_absent(value: Any) -> bool:
@@ -109,10 +116,7 @@ class SplitSettings:
         """Return the ids of the training split, and of those other splits that come from this source."""
         length = len(source)
         given = self._given(source)
-        shares = [self._share(self.test), 0.0, self._share(self.val)]
-        if given is not None:
-            shares = [0.0 if (given == code).any() else share for code, share in enumerate(shares)]
-        shares[_TRAIN] = 1 - sum(shares)
+        shares = self._shares(given)
         plain = not (self.stratify or self.group_by or self.order_by or self.folds or given is not None)
         if plain and shares[_TRAIN] == 1:
             return {"train": Span(0, length)}
@@ -137,6 +141,43 @@ class SplitSettings:
         if self.val is None:
             del found["val"]
         return {name: ids for name, ids in found.items() if len(ids)}
+
+    def described(self) -> dict[str, str]:
+        """Return the settings as text, by what they cut: separate data counts as none, and a list by its ids."""
+        found = {name: shown(value) for name, value in vars(self).items()} | {"fold": str(self.fold or 0)}
+        for name, value in (("val", self.val), ("test", self.test)):
+            found[name] = (
+                digest(np.sort(np.array(list(value), np.int64))) if is_id_list(value) else str(self._share(value))
+            )
+        return found
+
+    def cuts_fractions(self, source: Source) -> bool:
+        """Tell whether the library chooses any held-out samples, and not the user alone."""
+        return bool(self.folds) or self._shares(self._given(source))[_TRAIN] < 1
+
+    def marked(self, source: Source) -> dict[str, Ids]:
+        """Return the samples of each held-out split that ``split_column`` marks."""
+        parts = self._from_column(source) if self.split_column else np.empty(0, np.int16)
+        return {name: ids for name in ("val", "test") if len(ids := np.flatnonzero(parts == _CODES[name]))}
+
+    def groupings(self, source: Source) -> dict[str, Hashes]:
+        """Return each sample's group by ``group_by`` and by the source's own ``groups``, where there are such."""
+        asked = sources.values_of(source, self.group_by, "group_by") if self.group_by else None
+        found = {"group_by": asked, "groups": getattr(source, "groups", None)}
+        return {name: sources.hash_values(values) for name, values in found.items() if values is not None}
+
+    def times(self, source: Source) -> NDArray[np.int64]:
+        """Rank the samples by ``order_by``. A group is as late as its latest sample."""
+        assert self.order_by
+        times, groups = sources.times_of(source, self.order_by), self._groups(source)
+        return times if groups is None else splits.greatest_in_group(times, groups)
+
+    def _shares(self, given: splits.Parts | None) -> list[float]:
+        shares = [self._share(self.test), 0.0, self._share(self.val)]
+        if given is not None:
+            shares = [0.0 if (given == code).any() else share for code, share in enumerate(shares)]
+        shares[_TRAIN] = 1 - sum(shares)
+        return shares
 
     def _given(self, source: Source) -> splits.Parts | None:
         """Return the parts that the user has fixed with a column or with lists."""
@@ -174,13 +215,10 @@ class SplitSettings:
         return {name: Pick(line, Span(*edges[code : code + 2])) for name, code in _CODES.items() if shares[code]}
 
     def _cut_fractions(self, source: Source, free: slice | NDArray[np.bool_], shares: list[float]) -> splits.Parts:
-        groups = self._groups(source)
         if self.order_by:
-            times = sources.times_of(source, self.order_by)
-            times = times if groups is None else splits.greatest_in_group(times, groups)
             in_time = np.array([_TRAIN, _VAL, _TEST], np.int16)
-            return in_time[splits.cut_in_time(times[free], [shares[code] for code in in_time])]
-        names = sources.names_of(source)
+            return in_time[splits.cut_in_time(self.times(source)[free], [shares[code] for code in in_time])]
+        groups, names = self._groups(source), getattr(source, "split_names", sources.names_of(source))
         identities = groups if groups is not None else np.arange(len(source)) if names is None else hash_names(names)
         keys = keyed(derive("split", self.split_seed), identities)[free]
         labels = self._labels(source, free) if self.stratify else None
@@ -194,12 +232,8 @@ class SplitSettings:
         return roles[splits.cut_at_random(keys, shares, grouped=grouped, labels=labels)]
 
     def _groups(self, source: Source) -> Hashes | None:
-        own = getattr(source, "groups", None)
-        own = None if own is None else sources.hash_values(own)
-        if not self.group_by:
-            return own
-        asked = sources.hash_values(sources.values_of(source, self.group_by, "group_by"))
-        return asked if own is None else splits.join_groups(asked, own)
+        found = list(self.groupings(source).values())
+        return functools.reduce(splits.join_groups, found) if found else None
 
     def _labels(self, source: Source, free: slice | NDArray[np.bool_]) -> splits.Labels:
         assert self.stratify

@@ -27,6 +27,7 @@ class DatasetDataModule(AnySamplesDataModule):
     """
 
     _inspector = DatasetInspector
+    _loading_arguments = AnySamplesDataModule._loading_arguments | {"collate_fn"}
 
     def __init__(self, data: Any, **kwargs: Any) -> None:
         super().__init__(data, **kwargs)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.content import content_digest
+from lightning_data_kit.engine.selection.probes import each_digest
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.draws import Draws
 from lightning_data_kit.order.hashing import derive
@@ -65,13 +66,15 @@ class DatasetSource:
         return self._random[tuple(ids)]
 
     def _digests(self, ids: list[int], key: int) -> dict[int, str | None]:
-        """Fingerprint samples as they are under one seed. One that cannot be read is left to the loader to report."""
-        found: dict[int, str | None] = dict.fromkeys(ids)
+        """Fingerprint samples as they are under one seed."""
+        distinct = list(dict.fromkeys(ids))
         with self.looking(key):
-            for index in found:
-                with contextlib.suppress(Exception):
-                    found[index] = content_digest(self.dataset[index])
-        return found
+            return dict(zip(distinct, each_digest(self.dataset, distinct), strict=True))
+
+    def sample_digests(self, ids: Iterable[int]) -> Generator[str | None, None, None]:
+        """Fingerprint samples by their names, or else by reading them."""
+        with self.looking():
+            yield from each_digest(self.dataset if self.names is None else self.names, ids)
 
     @functools.cached_property
     def names(self) -> Any:

@@ -56,6 +56,7 @@ class StreamDataModule(AnySamplesDataModule):
 
     _inspector = StreamInspector
     _loader_type = StreamLoader
+    _loading_arguments = AnySamplesDataModule._loading_arguments | {"collate_fn", "buffer_size"}
 
     def __init__(
         self,
@@ -102,10 +103,16 @@ class StreamDataModule(AnySamplesDataModule):
     @property
     def _parts(self) -> Parts:
         settings = SplitSettings(self.val, self.test, None, None, None, None, None, self.fold, self.split_seed)
-        return StreamParts(self._source, settings, self.predict, self.key, self.sharded)
+        return StreamParts(
+            self._source, settings, self.predict, self._earlier, self.key, self.sharded, self._version == 1
+        )
 
     def _as_source(self, source: Any, split: str) -> Any:
         return Stream(source, "data" if split == "train" else split, decode_in_workers=self.key is None)
+
+    def _split_size(self, split: str) -> str:
+        found = self._split(split)
+        return "a stream" if found.is_whole else f"{found.high - found.low:.0%} of the stream"
 
     def _split(self, split: str) -> StreamSplit:
         found: Any = self._part(split).source
@@ -144,8 +151,6 @@ class StreamDataModule(AnySamplesDataModule):
         identity["order_settings"] |= {"buffer_size": self.buffer_size, "sharded": self.sharded, "endless": endless}
         if self._version > 1:
             identity["order_settings"]["version"] = self._version
-        elif not self.sharded:
-            identity["data"]["first"] = self._split("train").stream.fingerprint_with_paths
         return identity
 
     @property

@@ -8,7 +8,7 @@ from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.loading.assembler import told
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.selection.parts import Parts
+from lightning_data_kit.engine.selection.parts import SPLITS, Parts, changed_data_error, refuse_other_settings
 from lightning_data_kit.engine.selection.sources import Part
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_fraction
 from lightning_data_kit.errors import DataError
@@ -24,35 +24,65 @@ class StreamParts(Parts):
     """Gives each split as a `Part` whose source is a `StreamSplit`, and which has no ids."""
 
     def __init__(
-        self, stream: Callable[[str], Any], settings: SplitSettings, predict: Any, key: Key, sharded: bool
+        self,
+        stream: Callable[[str], Any],
+        settings: SplitSettings,
+        predict: Any,
+        earlier: State | None,
+        key: Key,
+        sharded: bool,
+        with_paths: bool,
     ) -> None:
-        super().__init__(stream, settings, predict)
-        self._stream, self._key, self._sharded = stream, key, sharded
+        super().__init__(stream, settings, predict, earlier)
+        self._stream, self._key, self._sharded, self._with_paths = stream, key, sharded, with_paths
 
     def find(self, split: str) -> Part | None:
         found: Any
         if self.is_separate(split):
             found = StreamSplit(self._stream(split))
-        elif split in self._cut:
-            low, high = self._cut[split]
+        elif split in self._stretches:
+            low, high = self._stretches[split]
             found = StreamSplit(self._stream("train"), low, high, self._key, self._settings.split_seed)
         else:
-            return super().find(split)
+            return None if split in SPLITS else super().find(split)
         return Part(found, Span(0, 0))
+
+    def check(self, split: str) -> None:
+        """Refuse other settings, and a changed stream whose samples are their own keys, since an edit moves them."""
+        if (earlier := self._earlier) is None or self.is_separate(split) or split not in self._stretches:
+            return
+        current, is_cut = self.identity, len(self._stretches) > 1
+        if is_cut or not self.has_changed:
+            refuse_other_settings(earlier, current, split, current["splits"][split] != earlier["splits"].get(split))
+        starts_otherwise = is_cut and earlier["data"].get("first") != current["data"].get("first")
+        if starts_otherwise and self._key is None and not all(it.has_key for it in self._stream("train").head()):
+            raise changed_data_error(earlier, current, "without key= its samples are split by their content")
+
+    def changes(self) -> str:
+        return ""
+
+    @property
+    def has_changed(self) -> bool:
+        return self._earlier is not None and self._earlier["data"] != self.identity["data"]
+
+    @property
+    def state(self) -> State:
+        return self.identity
 
     @property
     def identity(self) -> State:
         stream, settings = self._stream("train"), self._settings
         hashing = {"split_seed": settings.split_seed, "key": shown(self._key)}
-        hashed = hashing if len(self._cut) > 1 else {}
+        hashed = hashing if len(self._stretches) > 1 else {}
+        data = {} if self._sharded else {"samples": stream.length, "first": content_digest(stream.head())}
         return {
-            "data": {} if self._sharded else {"samples": stream.length, "first": content_digest(stream.head())},
-            "splits": {split: f"keys that hash to {stretch} {hashed}" for split, stretch in self._cut.items()},
+            "data": data | {"first": stream.fingerprint_with_paths} if data and self._with_paths else data,
+            "splits": {split: f"keys that hash to {stretch} {hashed}" for split, stretch in self._stretches.items()},
             "split_settings": {"val": shown(settings.val), "test": shown(settings.test), **hashing},
         }
 
     @property
-    def _cut(self) -> dict[str, Any]:
+    def _stretches(self) -> dict[str, Any]:
         test, val = (float(value) if is_fraction(value) else 0.0 for value in (self._settings.test, self._settings.val))
         stretches = {"test": (0.0, test), "train": (test, 1 - val), "val": (1 - val, 1.0)}
         return {split: (low, high) for split, (low, high) in stretches.items() if low < high}

@@ -9,37 +9,19 @@ import torch
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source
-from lightning_data_kit.engine.selection.splitting import SplitSettings, is_fraction, is_id_list
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.orders import Ids, Order, Pick, Span, listed
+from lightning_data_kit.order.orders import Ids, Order, Pick, listed
 from lightning_data_kit.order.plan import Batches
-from lightning_data_kit.order.splits import part_ends
 from lightning_data_kit.storage.tables.files import suffixes
 from lightning_data_kit.text.assembler import Sample, stacked
 from lightning_data_kit.text.base import TokenDataModule
 from lightning_data_kit.text.files import text_files
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
 from lightning_data_kit.text.language_model.checks import WindowInspector
-from lightning_data_kit.text.language_model.source import Corpus, EncodedWindows, lines_of
+from lightning_data_kit.text.language_model.held_out import EndHeldOut, PassageRecorder
+from lightning_data_kit.text.language_model.source import Corpus, EncodedWindows
 from lightning_data_kit.text.regrouping import Size
 from lightning_data_kit.text.tokens import Lexicon, Tokens, Types
-
-
-class _EndHeldOut(SplitSettings):
-    """Takes plain fractions from the end of the text. Scattered windows would share their articles with training."""
-
-    def cut(self, source: Source) -> dict[str, Order]:
-        lookups = self.stratify, self.group_by, self.order_by, self.split_column
-        if any(lookups) or is_id_list(self.val) or is_id_list(self.test):
-            return super().cut(source)
-        val, test = (float(share) if is_fraction(share) else 0.0 for share in (self.val, self.test))
-        val = 0.0 if self.folds else val
-        edges = [0, *part_ends(len(source), [1 - val - test, val, test]).tolist()]
-        parts: dict[str, Order] = dict(zip(("train", "val", "test"), map(Span, edges, edges[1:]), strict=True))
-        if self.folds:
-            folds = np.array_split(np.arange(edges[1]), self.folds)
-            parts["val"], parts["train"] = folds.pop(self.fold or 0), np.concatenate(folds)
-        return {name: ids for name, ids in parts.items() if len(ids)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,16 +51,18 @@ class LanguageModelDataModule(TokenDataModule):
         data: Text files: a path, glob, folder or URL, or a list of them.
         sequence_length: The tokens in each row.
         eos_token: Stands for the end of each line. A Hugging Face tokenizer gets the line ends themselves, and its own
-            end token after each file. With ``None`` no token is added.
+            end token after each file. With ``None`` no token is added, and the tokenizer gets the text as a whole.
     """
 
-    _split_settings = _EndHeldOut
+    _split_settings = EndHeldOut
+    _recorder = PassageRecorder
+    _sample_arguments = TokenDataModule._sample_arguments | {"sequence_length"}
     _inspector = WindowInspector
 
     def __init__(self, data: Any, sequence_length: int, *, eos_token: str | None = "<eos>", **kwargs: Any) -> None:
         super().__init__(data, **kwargs)
-        check_count("sequence_length", sequence_length or 0)
-        self.sequence_length, self.eos_token = int(sequence_length), eos_token
+        self.sequence_length, self.eos_token = sequence_length, eos_token
+        self._check_own_arguments()
 
     def read(self, data: Any) -> Any:
         """Return the files. A subclass may return or yield a string for each document."""
@@ -90,14 +74,18 @@ class LanguageModelDataModule(TokenDataModule):
     def encode(self, text: str) -> torch.Tensor:
         """Return the ids of a prompt, as int64 ``[T]``."""
         lexicon = Lexicon()
-        codes = self._tokenizer.lines(lines_of(text), self.eos_token, False, lexicon)
+        codes = self._tokenizer.prompt(text, self.eos_token, lexicon)
         tokens = Tokens(codes, np.array([len(codes)]), None, self._tokenizer.types(lexicon))
         return torch.from_numpy(tokens.ids(self._checked_vocab()).astype(np.int64))
 
+    def _check_own_arguments(self) -> None:
+        check_count("sequence_length", self.sequence_length or 0)
+
     def _read(self, split: str, data: Any) -> Source:
+        self._check_own_arguments()
         documents = self.read(data)
         documents = [documents] if isinstance(documents, str) else documents
-        return Corpus(documents, self._tokenizer, self.eos_token, self.sequence_length, self.cache)
+        return Corpus(documents, self._tokenizer, self.eos_token, int(self.sequence_length), self.cache)
 
     def _marks(self) -> list[str]:
         return [self.eos_token] if self.eos_token else []

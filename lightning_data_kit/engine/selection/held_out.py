@@ -1,0 +1,124 @@
+"""A checkpoint's record of its held-out samples, and the splits that follow from it once the data has changed."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_data_kit.engine.selection import sources
+from lightning_data_kit.engine.selection.identities import identified
+from lightning_data_kit.engine.selection.sources import Source
+from lightning_data_kit.engine.selection.splitting import SplitSettings
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import Hashes
+from lightning_data_kit.order.membership import TRAINED, UNKNOWN, Codes, Membership, lowest
+from lightning_data_kit.order.orders import Order, listed
+
+MOST_SAMPLES = 1 << 24
+MOST_HELD_OUT = 1 << 21
+TRAINED_KEPT = 2048
+"""How many trained samples are recorded too, where a group or a column could later hold one out."""
+
+_CODES = {"train": TRAINED, "val": 1, "test": 2}
+_UNUSED = 3  # marked for validation, under val=None
+
+Record = dict[str, Any]
+Splits = dict[str, Order]
+
+
+class Recorder(Protocol):
+    """Writes down which samples are held out, and finds them again."""
+
+    def __init__(self, settings: SplitSettings) -> None: ...
+
+    def record(self, source: Source, splits: Mapping[str, Order]) -> Record | None:
+        """Return plain values, or ``None`` if these samples cannot be recorded."""
+        ...
+
+    def follow(self, source: Source, record: Record) -> Splits:
+        """Return splits in which no trained sample is held out, or raise a `DataError` that says why there are none."""
+        ...
+
+
+class SampleRecorder:
+    """Records samples by their identities, and groups by their values. Under ``group_by`` the groups say it all."""
+
+    def __init__(self, settings: SplitSettings) -> None:
+        self._settings = settings
+
+    def record(self, source: Source, splits: Mapping[str, Order]) -> Record | None:
+        known, settings = identified(source), self._settings
+        if known is None or len(source) > MOST_SAMPLES or len(source) - len(splits["train"]) > MOST_HELD_OUT:
+            return None
+        basis = known.identity_basis([it for it in (settings.split_column, settings.group_by) if isinstance(it, str)])
+        identities, codes = known.identities(basis), np.full(len(source), _UNUSED, np.int8)
+        for split, ids in splits.items():
+            codes[listed(ids)] = _CODES[split]
+        held_out = _is_held_out(codes)
+        groups = {name: _by_group(it, codes, _only(it, held_out)) for name, it in settings.groupings(source).items()}
+        record: Record = {"basis": basis, "groups": groups}
+        if not settings.group_by:
+            record["samples"] = Membership.of(identities, codes, held_out).dumps()
+        if groups or settings.split_column:
+            only_trained = _only(identities, codes == TRAINED)
+            record["trained"] = _by_group(identities, codes, lowest(identities, only_trained, TRAINED_KEPT))
+        return record
+
+    def follow(self, source: Source, record: Record) -> Splits:
+        if (known := identified(source)) is None or "basis" not in record:
+            raise DataError("its samples have no names or content to be found by")
+        identities, codes = known.identities(record["basis"]), np.full(len(source), TRAINED, np.int8)
+        found = [Membership.loads(record["samples"]).lookup(identities)] if "samples" in record else []
+        for name, values in self._settings.groupings(source).items():
+            found += [_of_groups(record["groups"][name], values)] if name in record["groups"] else []
+        for recorded in reversed(found):
+            np.copyto(codes, recorded, where=_is_held_out(recorded))
+        for split, marked in self._settings.marked(source).items():
+            codes[codes == _CODES[split]] = TRAINED
+            codes[marked] = _UNUSED if split == "val" and self._settings.val is None else _CODES[split]
+        if "trained" in record:
+            self._refuse_trained(source, identities, codes, _of_groups(record["trained"], identities) != UNKNOWN)
+        if self._settings.order_by:
+            self._refuse_late(source, codes)
+        return {split: ids for split, code in _CODES.items() if len(ids := np.flatnonzero(codes == code))}
+
+    def _refuse_trained(self, source: Source, identities: Hashes, codes: Codes, trained: NDArray[np.bool_]) -> None:
+        """Refuse a trained sample that has moved to a held-out split. A new one that only equals it has not."""
+        suspects = np.flatnonzero(trained & _is_held_out(codes))
+        if len(moved := suspects[~np.isin(identities[suspects], identities[trained & (codes == TRAINED)])]):
+            cause = f"column {column!r}" if (column := self._settings.split_column) else "its group"
+            raise DataError(
+                f"the model was trained on {sources.describe(source, moved[0])}, which {cause} now holds out"
+            )
+
+    def _refuse_late(self, source: Source, codes: Codes) -> None:
+        times, cut = self._settings.times(source), codes.copy()
+        for marked in self._settings.marked(source).values():
+            cut[marked] = _UNUSED
+        first_held_out = times[_is_held_out(cut)].min(initial=len(times))
+        if len(late := np.flatnonzero((cut == TRAINED) & (times >= first_held_out))):
+            raise DataError(
+                f"{len(late):,} new or edited samples, such as {sources.describe(source, late[0])}, would be trained "
+                f"on although by order_by={self._settings.order_by!r} they are no earlier than the held-out ones"
+            )
+
+
+def _is_held_out(codes: Codes) -> NDArray[np.bool_]:
+    return (codes > TRAINED) & (codes != _UNUSED)
+
+
+def _only(values: Hashes, among: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    """Mark those of some samples whose value no other sample has."""
+    return among & ~np.isin(values, values[~among])
+
+
+def _by_group(values: Hashes, codes: Codes, among: NDArray[np.bool_]) -> str:
+    """Record each distinct value of some samples once."""
+    distinct, first = np.unique(values[among], return_index=True)
+    return Membership.of(distinct, codes[among][first], np.ones(len(distinct), bool)).dumps()
+
+
+def _of_groups(recorded: str, values: Hashes) -> Codes:
+    distinct, places = np.unique(values, return_inverse=True)
+    return Membership.loads(recorded).lookup(distinct)[places]

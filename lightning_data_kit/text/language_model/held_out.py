@@ -1,0 +1,82 @@
+"""Which windows of a text are held out, now and once the text or the windows' length has changed."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from lightning_data_kit.engine.selection.held_out import Record, Splits
+from lightning_data_kit.engine.selection.sources import Source
+from lightning_data_kit.engine.selection.splitting import SplitSettings, is_fraction, is_id_list
+from lightning_data_kit.order.hashing import digest, hash_contents
+from lightning_data_kit.order.orders import Order, Span, listed
+from lightning_data_kit.order.splits import part_ends
+
+_MOST_PASSAGES = 1 << 10
+_BLOCKS, _BLOCK = 256, 64
+
+
+class EndHeldOut(SplitSettings):
+    """Takes plain fractions from the end of the text. Scattered windows would share their articles with training."""
+
+    def cut(self, source: Source) -> Splits:
+        lookups = self.stratify, self.group_by, self.order_by, self.split_column
+        if any(lookups) or is_id_list(self.val) or is_id_list(self.test):
+            return super().cut(source)
+        val, test = (float(share) if is_fraction(share) else 0.0 for share in (self.val, self.test))
+        val = 0.0 if self.folds else val
+        edges = [0, *part_ends(len(source), [1 - val - test, val, test]).tolist()]
+        parts: Splits = dict(zip(("train", "val", "test"), map(Span, edges, edges[1:]), strict=True))
+        if self.folds:
+            folds = np.array_split(np.arange(edges[1]), self.folds)
+            parts["val"], parts["train"] = folds.pop(self.fold or 0), np.concatenate(folds)
+        return {name: ids for name, ids in parts.items() if len(ids)}
+
+
+class PassageRecorder:
+    """Records held-out passages by their place and content, and finds them as far from the start or from the end."""
+
+    def __init__(self, settings: SplitSettings) -> None:
+        pass
+
+    def record(self, source: Any, splits: Mapping[str, Order]) -> Record | None:
+        runs = [(split, run) for split, ids in splits.items() if split != "train" for run in _runs(ids)]
+        if len(runs) > _MOST_PASSAGES:
+            return None
+        places = [(split, run.start * source.length, len(run) * source.length) for split, run in runs]
+        return {"tokens": source.size, "passages": [[*place, _digest(source, *place[1:])] for place in places]}
+
+    def follow(self, source: Any, record: Record) -> Splits:
+        runs = []
+        for split, start, size, content in record.get("passages", ()):
+            tried = (at for at in (start, start + source.size - record["tokens"]) if 0 <= at < source.size - size)
+            if (at := next((at for at in tried if _digest(source, at, size) == content), None)) is not None:
+                runs.append((-(-at // source.length), (at + size) // source.length, split))
+        found: dict[str, list[Span]] = {"train": []}
+        done = 0
+        for first, stop, split in sorted(runs):
+            if (first := max(first, done)) < stop:
+                found["train"].append(Span(done, first))
+                found.setdefault(split, []).append(Span(first, stop))
+                done = stop
+        found["train"].append(Span(done, len(source)))
+        filled = {split: list(filter(len, spans)) for split, spans in found.items()}
+        return {split: _joined(spans) for split, spans in filled.items() if spans}
+
+
+def _runs(ids: Order) -> list[Span]:
+    if isinstance(ids, Span):
+        return [ids]
+    ids = np.sort(listed(ids))
+    return [Span(int(run[0]), int(run[-1]) + 1) for run in np.split(ids, np.flatnonzero(np.diff(ids) > 1) + 1)]
+
+
+def _joined(spans: list[Span]) -> Order:
+    return spans[0] if len(spans) == 1 else np.concatenate(list(map(listed, spans)))
+
+
+def _digest(corpus: Any, start: int, size: int) -> str:
+    """Fingerprint the tokens that follow a place: all, or blocks spread over a long passage."""
+    places = np.linspace(0, max(size - _BLOCK, 0), _BLOCKS).astype(np.int64)[:, None] + np.arange(min(size, _BLOCK))
+    codes = corpus.codes[start + 1 + np.unique(places)].tolist()
+    return digest(hash_contents(str(code if corpus.types is None else corpus.types[code]) for code in codes))

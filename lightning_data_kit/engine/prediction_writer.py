@@ -9,18 +9,17 @@ import lightning.pytorch as pl
 import numpy as np
 import pandas as pd
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_data_kit.engine.input_files import find_input
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.loader import Loader
+from lightning_data_kit.engine.mask_folder import MaskFolder
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".json", ".jsonl")
 
-LISTING = "predictions.csv"
-"""Lists the masks in a folder of predictions, which are all that a later run may remove or replace."""
-
-_LISTING_HEADER = b"id,name,mask"
 _STEPS_AT_ONCE = 32
 
 
@@ -37,9 +36,12 @@ class PredictionWriter(pl.Callback):
     Boxes and masks are mapped back to each file's own pixels, and a table's predictions to its labels and units. Only
     the first rank writes, so the machines need share no disk.
 
+    It replaces only the files that it writes again, each whole or not at all, and never an input of the DataModule.
+    A trial run, under ``fast_dev_run`` or ``limit_predict_batches``, replaces nothing.
+
     Args:
         path: A ``.csv``, ``.tsv``, ``.parquet``, ``.json`` or ``.jsonl`` file, or for masks a folder. It may be a URL.
-            What an earlier run wrote there is replaced. Detections in a ``.json`` are COCO results.
+            Detections in a ``.json`` are COCO results.
         storage_options: For fsspec.
     """
 
@@ -49,15 +51,19 @@ class PredictionWriter(pl.Callback):
         self._suffix = suffix if suffix in TABLE_SUFFIXES else ""
         self._waiting: list[Predicted] = []
         self._rows: list[pd.DataFrame] = []
-        self._folder = _Folder(self.location)
+        self._folder: MaskFolder | None = None
+        self._writes = False
 
     def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._waiting, self._rows, self._folder = [], [], _Folder(self.location)
-        taken = trainer.is_global_zero and not self._suffix and not self._folder.is_usable()
-        if trainer.strategy.broadcast(taken):
-            raise DataError(
-                f"{self.location} holds files that masks could replace. Give PredictionWriter a new folder."
-            )
+        self._waiting, self._rows, self._folder, self._writes = [], [], None, False
+        loader, refusal = _loader(trainer), None
+        if trainer.is_global_zero:
+            try:
+                self._open(trainer, loader)
+            except (DataError, OSError) as error:
+                refusal = str(error)
+        if refusal := trainer.strategy.broadcast(refusal):
+            raise DataError(refusal)
 
     def on_predict_batch_end(
         self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -68,21 +74,48 @@ class PredictionWriter(pl.Callback):
         own = getattr(module, "_predicted", None)
         predicted = own(batch, outputs, self._suffix) if own else as_columns(batch, outputs)
         if not (self._suffix or predicted.files):
-            raise DataError(
-                f"PredictionWriter's path, {self.location}, must end in one of {', '.join(TABLE_SUFFIXES)}."
-            )
+            raise self._wrong_path()
         self._waiting.append(predicted)
         if len(self._waiting) == _STEPS_AT_ONCE:  # all ranks take the same number of steps
             self._gather(trainer)
 
     def on_predict_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._gather(trainer)
-        if trainer.is_global_zero and self._rows:
+        if self._folder:
+            self._folder.flush()
+        elif self._rows:
             filled = [rows for rows in self._rows if len(rows)] or self._rows
-            rows = pd.concat(filled).sort_index(kind="stable")
-            _write(self.location, "" if self._suffix else LISTING, _encoded(rows, self._suffix or ".csv"))
-        self._rows = []
+            self.location.write("", _encoded(pd.concat(filled).sort_index(kind="stable"), self._suffix))
+        self._rows, self._folder = [], None
         trainer.strategy.barrier()  # so that every rank can go on to read the file
+
+    def _open(self, trainer: pl.Trainer, loader: Loader) -> None:
+        """Look at what the path holds, and decide whether this run may replace it."""
+        if file := self.location.info():
+            files = [file]
+        elif self._suffix:
+            files = []
+        else:
+            self._folder = MaskFolder(self.location)
+            files = [file._replace(name=self.location.path(file.name)) for file in self._folder.files]
+        of_images = hasattr(loader.module, "image_size")
+        if found := find_input(loader.module, self.location, files, of_images=of_images):
+            raise DataError(
+                f"PredictionWriter could replace {found[1]}, which the DataModule's {found[0]} argument names as an "
+                "input. Give it a path outside the data."
+            )
+        if self.location.is_folder() if self._suffix else file:
+            raise self._wrong_path()
+        limit = trainer.limit_predict_batches  # fast_dev_run sets it too
+        self._writes = not (files and (isinstance(limit, int) or limit < 1))
+        if not self._writes:
+            rank_zero_warn(f"{self.location} exists, so a run under fast_dev_run or limit_predict_batches leaves it.")
+
+    def _wrong_path(self) -> DataError:
+        return DataError(
+            f"PredictionWriter's path, {self.location}, must end in one of {', '.join(TABLE_SUFFIXES)} and be a file, "
+            "or for masks be a folder."
+        )
 
     def _gather(self, trainer: pl.Trainer) -> None:
         """Send what is waiting to the first rank. Tensor-parallel ranks share their data, so they count once."""
@@ -90,57 +123,12 @@ class PredictionWriter(pl.Callback):
         if trainer.world_size > 1:
             torch.distributed.gather_object(shares[0], shares if trainer.is_global_zero else None)
         self._waiting = []
-        if trainer.is_global_zero and (batches := [batch for share in dict(shares).values() for batch in share]):
-            self._rows += [batch.rows for batch in batches]
-            if not self._suffix:
-                self._folder.add(batches)
-
-
-class _Folder:
-    """A run's masks. Each is listed before it is written, so that the next run knows them even after a crash."""
-
-    def __init__(self, location: Location) -> None:
-        self._location = location
-        self._written: set[str] = set()
-        self._foreign: set[str] = set()
-
-    def is_usable(self) -> bool:
-        """Tell whether the folder is new, empty or an earlier run's."""
-        return self._listed() is not None or not self._files()
-
-    def add(self, batches: list[Predicted]) -> None:
-        """Write some batches' files. The first ones take the place of all of an earlier run's."""
-        fs, files = self._location.connect()[0], [file for batch in batches for file in batch.files]
-        if not self._written:
-            self._clear()
-        for name, _ in files:
-            if name in self._foreign:
-                raise DataError(f"No earlier run lists {name!r} in {self._location}. Remove it, or give a new folder.")
-            if name in self._written:
-                raise DataError(f"Two samples would both be {name!r} in {self._location}. Rename one of them.")
-            self._written.add(name)
-        with fs.open(self._location.path(LISTING), "ab") as listing:
-            listing.write(pd.concat([batch.rows for batch in batches]).to_csv(index=False, header=False).encode())
-        for name, content in files:
-            _write(self._location, name, content)
-
-    def _clear(self) -> None:
-        files, earlier = self._files(), self._listed() or set()
-        self._foreign = files - earlier
-        for name in files & earlier:
-            self._location.connect()[0].rm_file(self._location.path(name))
-        _write(self._location, LISTING, _LISTING_HEADER + b"\n")
-
-    def _files(self) -> set[str]:
-        return {file.name for file in self._location.walk()} if self._location.is_folder() else set()
-
-    def _listed(self) -> set[str] | None:
-        """Return the masks of an earlier run, or ``None`` if none has written here."""
-        if not self._location.connect()[0].isfile(self._location.path(LISTING)):
-            return None
-        if (listing := self._location.read(LISTING)).splitlines()[:1] != [_LISTING_HEADER]:
-            return None
-        return set(pd.read_csv(io.BytesIO(listing), dtype=str)["mask"])
+        if self._writes and (batches := [batch for share in dict(shares).values() for batch in share]):
+            rows = [batch.rows for batch in batches]
+            if self._folder:
+                self._folder.add(pd.concat(rows), [file for batch in batches for file in batch.files])
+            else:
+                self._rows += rows
 
 
 def as_columns(batch: Batch, output: Any) -> Predicted:
@@ -161,13 +149,6 @@ def _loader(trainer: pl.Trainer) -> Loader:
     if not isinstance(loader := trainer.predict_dataloaders, Loader):
         raise DataError("PredictionWriter needs one loader of a lightning_data_kit DataModule to predict on.")
     return loader
-
-
-def _write(location: Location, name: str, content: bytes) -> None:
-    fs, path = location.connect()[0], location.path(name)
-    if location.is_local:
-        fs.makedirs(posixpath.dirname(path), exist_ok=True)
-    fs.pipe_file(path, content)
 
 
 def _encoded(rows: pd.DataFrame, suffix: str) -> bytes:

@@ -18,7 +18,10 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import lightning_data_kit
+from lightning_data_kit.engine.loading import placement
+from lightning_data_kit.engine.loading.processes import WorkerProcess
 from tests.helpers import quiet_trainer
+from tests.scripts import run_script
 
 ROOT = Path(__file__).parents[1]
 PAGES = [
@@ -81,7 +84,28 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket.socket, "connect", local_only(socket.socket.connect))
     lay_out_files()
+    started, start = [], WorkerProcess.start
+    monkeypatch.setattr(placement, "allowed_cpus", lambda: 1)
+    monkeypatch.setattr(placement, "cpu_quota", lambda: 1)
+    monkeypatch.setattr(WorkerProcess, "start", lambda process: started.append(start(process)))
+    run_snippets(page, "__main__")
+    if started:  # a spawned worker first runs the script under this name
+        started.clear()
+        run_snippets(page, "__mp_main__")
+        assert not started, 'under spawn this crashes: put what loads batches under `if __name__ == "__main__":`'
 
+
+def test_the_readme_runs_as_pasted_where_workers_are_spawned(tmp_path):
+    result = run_script(snippets_of(ROOT / "README.md")[0], tmp_path, "spawn")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.count("torch.Size([8, 3, 256, 256])") == 1
+
+
+def snippets_of(page):
+    return re.findall(r"(?sm)^```python\n(.*?)^```", page.read_text())
+
+
+def run_snippets(page, module_name):
     def trainer(**arguments):
         return quiet_trainer(**(arguments | {"fast_dev_run": True, "devices": 1}))
 
@@ -89,10 +113,11 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
     names |= {"json": json, "np": np, "torch": torch, "nn": torch.nn, "Path": Path, "v2": v2, "wds": wds}
     names |= {"ImageFolder": ImageFolder, "DataLoader": torch.utils.data.DataLoader, "my_iterable": range(9)}
     names |= {"Trainer": trainer, "trainer": trainer(), "model": AnyModel(), "LightningCLI": LightningCLI}
+    names["__name__"] = module_name
     names["frame"] = pd.read_csv("test.csv")
     names |= dict.fromkeys(["Classifier", "EmbeddingMLP"], AnyModel)
     names |= dict.fromkeys(["encode", "augment", "resize"], lambda sample: sample)
-    for snippet in re.findall(r"(?sm)^```python\n(.*?)^```", page.read_text()):
+    for snippet in snippets_of(page):
         exec(compile(snippet, page.name, "exec"), names)
     modules = [value for value in names.values() if isinstance(value, lightning_data_kit.DataModule)]
     for module in modules:

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import glob
 import os
+import sys
 from pathlib import Path
 
 from tqdm import tqdm
@@ -60,6 +61,8 @@ def _size(path: Path) -> int:
 
 
 def _in_memory() -> int:
+    if sys.platform != "linux":
+        return 0
     sizes = {}
     for link in glob.iglob("/proc/[0-9]*/fd/*"):
         with contextlib.suppress(OSError):

@@ -13,20 +13,31 @@ _MEMORY_FILES = (
 )
 
 
+def cpu_affinity(pid: int = 0) -> frozenset[int]:
+    """Return the CPUs that a process, by default this one, may run on."""
+    return frozenset(os.sched_getaffinity(pid) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
 def allowed_cpus() -> int:
     """Return how many CPUs this process may run on."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return len(cpu_affinity())
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
     """Return the tightest CPU limit of this process's control groups, in CPUs."""
-    limits = [math.inf]
+    return min(cpu_quotas(root).values(), default=math.inf)
+
+
+def cpu_quotas(root: Path = Path("/")) -> dict[int, float]:
+    """Return the CPU limit of each of this process's control groups that has one, by the group's inode."""
+    limits = {}
     for folder in _control_groups("cpu", root):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
                 quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
-                limits.append(quota / period if quota > 0 else math.inf)
-    return min(limits)
+                if quota > 0:
+                    limits[folder.stat().st_ino] = quota / period
+    return limits
 
 
 def free_memory(root: Path = Path("/")) -> int:

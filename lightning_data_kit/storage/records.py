@@ -2,7 +2,8 @@
 
 The file starts with the offset of each number's record, 0 for none. A record is a header and some arrays. Its offset
 is written last, so a writer that dies leaves nothing that a reader would find. Records are read with ``pread`` rather
-than mapped, so a worker's memory does not grow with the cache and a full disk cannot raise SIGBUS.
+than mapped, so a worker's memory does not grow with the cache and a full disk cannot raise SIGBUS. Windows lacks
+these calls, so nothing opens such a file there.
 """
 
 import contextlib
@@ -15,7 +16,6 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from multiprocessing.reduction import DupFd
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from lightning_data_kit.storage.memory import memory_file
 
 if sys.platform != "win32":
     import fcntl
+    from multiprocessing.reduction import DupFd
 
 MEMORY_SHARE = 1 / 3
 """A file in memory grows to this share of what would be free without it."""
@@ -80,6 +81,7 @@ class RecordFile:
             raise DataError(f"cache={str(folder)!r} must be a folder that you can write to: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
+        assert sys.platform != "win32"
         return _reopened, (DupFd(self._descriptor), self._length, self._folder)
 
     @property
@@ -92,6 +94,7 @@ class RecordFile:
 
     def get(self, number: int) -> list[NDArray] | None:
         """Return a record as new arrays, or ``None`` if it is absent or damaged."""
+        assert sys.platform != "win32"
         with contextlib.suppress(OSError, struct.error, ValueError, TypeError, OverflowError, MemoryError):
             if not (offset := self._offset(number)):
                 return None
@@ -107,6 +110,7 @@ class RecordFile:
 
     def put(self, number: int, arrays: Sequence[NDArray]) -> None:
         """Keep up to four numeric arrays, of one to three dimensions, if there is room."""
+        assert sys.platform != "win32"
         if self._is_full:
             return
         arrays = [np.ascontiguousarray(array) for array in arrays]
@@ -124,6 +128,7 @@ class RecordFile:
             self._is_full = True
 
     def _offset(self, number: int) -> int:
+        assert sys.platform != "win32"
         return int.from_bytes(os.pread(self._descriptor, _OFFSET.size, number * _OFFSET.size), "little")
 
     def _has_room(self, end: int) -> bool:
@@ -149,6 +154,7 @@ class RecordFile:
 
     @contextlib.contextmanager
     def _only_writer(self) -> Iterator[None]:
+        assert sys.platform != "win32"
         with _threads:
             fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
             try:
@@ -164,6 +170,7 @@ def _reopened(descriptor: Any, length: int, folder: Path | None) -> RecordFile:
 @contextlib.contextmanager
 def _only_process_looking() -> Iterator[None]:
     """Keep ranks that start together from each making a file. The lock is on a folder, so that it leaves none."""
+    assert sys.platform != "win32"
     descriptor = os.open(cache_folder("decoded"), os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # some network file systems cannot lock a folder

@@ -1,13 +1,20 @@
 """Where a loader runs: its rank, its device, and its share of the machine's CPUs."""
 
+import contextlib
 import multiprocessing
 import os
+import socket
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage.limits import allowed_cpus, cpu_quota
+from lightning_data_kit.storage.limits import allowed_cpus, cpu_affinity, cpu_quota, cpu_quotas
 
 MOST_WORKERS = 16
 
@@ -41,16 +48,57 @@ def process_group_placement() -> Placement:
     return Placement(rank, world_size, local_processes=int(os.environ.get("LOCAL_WORLD_SIZE", one_for_each_gpu)))
 
 
+class Binding(NamedTuple):
+    """The CPUs that a rank may use."""
+
+    machine: str
+    cpus: frozenset[int]
+    quotas: dict[int, float]  # by control group
+
+    @classmethod
+    def own(cls) -> "Binding":
+        """Return this process's."""
+        machine = socket.gethostname()
+        with contextlib.suppress(OSError):  # containers' host names need not differ
+            machine += Path("/proc/sys/kernel/random/boot_id").read_text()
+        return cls(machine, cpu_affinity(), cpu_quotas())
+
+    def share(self, ranks: Sequence["Binding"]) -> int:
+        """Return this rank's CPUs, when each CPU and each quota is divided among those of all ranks that have it."""
+        local = [rank for rank in ranks if rank.machine == self.machine]
+        users = Counter(cpu for rank in local for cpu in rank.cpus)
+        quotas = (quota / sum(group in rank.quotas for rank in local) for group, quota in self.quotas.items())
+        return int(min([sum(Fraction(1, users[cpu]) for cpu in self.cpus), *quotas]))
+
+
+_bindings: list[Binding] = []  # of every rank of the process group
+
+
+def exchange_bindings(all_gather: Callable[[Binding], Sequence[Binding]]) -> None:
+    """Learn where all ranks run. Alone, a rank cannot tell CPUs of its own from those that confine the whole job."""
+    _bindings[:] = all_gather(Binding.own())
+
+
 def auto_workers(local_processes: int) -> int:
-    """Share the CPUs that this process may really use among the machine's ranks."""
+    """Share the CPUs that this process may really use among the ranks that may use them too."""
     if multiprocessing.current_process().daemon:  # it may have no children
         return 0
-    bound = allowed_cpus()
-    share = int(min(bound, cpu_quota())) // local_processes
-    if "SLURM_CPUS_PER_TASK" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ and _one_task_a_rank():
-        share = min(bound, int(os.environ["SLURM_CPUS_PER_TASK"]))  # these CPUs are already this rank's alone
-    return min(share, MOST_WORKERS)
+    is_known = len(_bindings) == process_group_rank()[1] and (own := Binding.own()) in _bindings
+    return min(own.share(_bindings) if is_known else _estimated_share(local_processes), MOST_WORKERS)
 
 
-def _one_task_a_rank() -> bool:
-    return int(os.environ.get("SLURM_NTASKS", "1")) == process_group_rank()[1] > 1
+def _estimated_share(local_processes: int) -> int:
+    """Divide the CPUs of the job, which are more than this rank's if a launcher has bound it."""
+    job = bound = allowed_cpus()
+    if "TORCHELASTIC_RUN_ID" in os.environ or _is_world_size("OMPI_COMM_WORLD_SIZE") or _is_world_size("PMI_SIZE"):
+        with contextlib.suppress(OSError):
+            job = max(job, len(cpu_affinity(os.getppid())))
+    if "TORCHELASTIC_RUN_ID" not in os.environ and _is_world_size("SLURM_NTASKS"):
+        each = int(os.environ.get("SLURM_CPUS_PER_TASK", 0))
+        job = each * local_processes or int(os.environ.get("SLURM_CPUS_ON_NODE", bound))
+    return min(bound, int(min(job, cpu_quota())) // local_processes)
+
+
+def _is_world_size(variable: str) -> bool:
+    """Tell whether the launcher that sets this variable has started every rank itself."""
+    return int(os.environ.get(variable, 1)) == process_group_rank()[1] > 1

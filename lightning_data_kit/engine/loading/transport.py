@@ -8,7 +8,6 @@ import pickle
 import sys
 import uuid
 import weakref
-from multiprocessing.reduction import DupFd
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,9 @@ from numpy.typing import DTypeLike, NDArray
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.storage.memory import memory_file
+
+if sys.platform == "linux":
+    from multiprocessing.reduction import DupFd
 
 Bytes = NDArray[np.uint8]
 
@@ -42,7 +44,9 @@ class Segment:
             self.memory = self._handle.numpy()
 
     def __getstate__(self) -> tuple[int, Any]:
-        return self.token, DupFd(self._handle) if isinstance(self._handle, int) else self._handle
+        if sys.platform == "linux":
+            return self.token, DupFd(self._handle)
+        return self.token, self._handle
 
     def __setstate__(self, state: tuple[int, Any]) -> None:
         self.token, handle = state

@@ -2,13 +2,11 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import multiprocessing
-import os
 import pickle
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
 from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.processes import Flag, WorkerProcess, check_start
 from lightning_data_kit.engine.loading.transport import Arena, Parcel, Segment, wrap
 
 _JOBS_AHEAD = 2  # for each worker
@@ -55,7 +54,8 @@ class Workers:
         self._segments: list[Segment | None] = [None] * (count * (_JOBS_AHEAD + 1))
         self._tasks = _Tasks()
         context: Any = copy.copy(multiprocessing.get_context())
-        context.Event = _Flag
+        self._processes: list[WorkerProcess] = []
+        context.Event, context.Process = Flag, functools.partial(_new_process, self._processes)
         self._loader = DataLoader(
             _Worker(assembler),
             sampler=self._tasks,
@@ -74,15 +74,20 @@ class Workers:
         segments = self._segments
         slotted = ((job, number % len(segments)) for number, job in enumerate(jobs))
         self._tasks.pending = ((job, slot, getattr(segments[slot], "token", None)) for job, slot in slotted)
-        for slot, parcel, new_segment in self._loader:
-            segments[slot] = new_segment or segments[slot]
-            yield parcel.open(segments[slot], self._buffers)
+        try:
+            for slot, parcel, new_segment in self._loader:
+                segments[slot] = new_segment or segments[slot]
+                yield parcel.open(segments[slot], self._buffers)
+        except RuntimeError:
+            check_start(self._processes)
+            raise
 
     def close(self) -> None:
         """Stop the processes now, even if a traceback still refers to their iterator."""
         iterator: Any = self._loader._iterator
         self._loader._iterator = None
         self._segments[:] = [None] * len(self._segments)
+        self._processes.clear()
         if iterator is not None:
             iterator._shutdown_workers()
 
@@ -119,19 +124,6 @@ class Runners:
         self._all, self._idle, self.buffers = [], [], BufferPool()
 
 
-class _Flag:
-    """The DataLoader's signal to stop, without an Event's lock. A worker killed while it held that would hang it."""
-
-    def __init__(self) -> None:
-        self._shared = multiprocessing.RawValue("b", 0)
-
-    def set(self) -> None:
-        self._shared.value = 1
-
-    def is_set(self) -> bool:
-        return bool(self._shared.value)
-
-
 class _Tasks:
     def __init__(self) -> None:
         self.pending: Iterator[_Task] = iter(())
@@ -166,24 +158,15 @@ def _unchanged(result: Any) -> Any:
     return result
 
 
+def _new_process(processes: list[WorkerProcess], **arguments: Any) -> WorkerProcess:
+    processes.append(WorkerProcess(**arguments))
+    return processes[-1]
+
+
 def _start_worker(_: int) -> None:
     gc.freeze()  # collecting the parent's objects would copy every page that holds one
     if cv2 := sys.modules.get("cv2"):
         cv2.setNumThreads(0)  # a thread pool does not survive a fork, and the workers are the parallelism
-    if sys.platform == "linux":
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_await_termination, daemon=True).start()
-
-
-def _await_termination() -> None:
-    """End with the loader's process, and obey SIGTERM from it alone.
-
-    A scheduler signals every process of a job. A worker that died of it would make torch raise in the middle of a
-    training step, before Lightning can save a clean checkpoint.
-    """
-    assert sys.platform == "linux"
-    parent = multiprocessing.parent_process()
-    while parent is not None and parent.is_alive():
-        if (received := signal.sigtimedwait([signal.SIGTERM], 0.2)) and received.si_pid == parent.pid:
-            break
-    os._exit(0)
+    process = multiprocessing.current_process()
+    assert isinstance(process, WorkerProcess)
+    process.end_only_with_parent()

@@ -49,8 +49,7 @@ class Corpus:
         build = functools.partial(_written, documents, tokenizer, eos, folder)
         if cache is not False and tokenizer.key and (files := _versions(documents)):
             found = cached_arrays("text", f"corpus-2-{derive(files, tokenizer.key, repr(eos)):016x}", build)
-            path = folder / f"{found['digest']}.tokens"
-            if not path.exists() or path.stat().st_size != found["size"]:
+            if not _has_size(folder / f"{found['digest']}.tokens", int(found["size"])):
                 found = build()
         else:
             found = build()
@@ -140,9 +139,17 @@ def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: st
         state.update(types)
         name, size = state.hexdigest()[:32], path.stat().st_size
         counts = counts_of(np.memmap(path, dtype, "r") if size else np.zeros(0, dtype), len(tokenizer.vocab or lexicon))
-        os.replace(path, folder / f"{name}.tokens")
+        try:
+            os.replace(path, folder / f"{name}.tokens")
+        except PermissionError:  # Windows cannot replace a file that is mapped, which has the same content
+            if not _has_size(folder / f"{name}.tokens", size):
+                raise
     facts = {"digest": name, "size": size, "dtype": dtype.str, "counts": counts}
     return {"types": np.frombuffer(types, np.uint8), **{key: np.asarray(value) for key, value in facts.items()}}
+
+
+def _has_size(path: Path, size: int) -> bool:
+    return path.exists() and path.stat().st_size == size
 
 
 def _tokenized(
@@ -173,4 +180,4 @@ def _versions(documents: Any) -> str | None:
 @functools.cache
 def _scratch() -> tempfile.TemporaryDirectory:
     """Return a folder that is removed when this process ends."""
-    return tempfile.TemporaryDirectory(prefix="lightning_data_kit-")
+    return tempfile.TemporaryDirectory(prefix="lightning_data_kit-", ignore_cleanup_errors=True)

@@ -1,0 +1,147 @@
+"""Workers under other start methods and schedulers, on bound CPUs, and without what Windows lacks."""
+
+import importlib
+import multiprocessing
+import multiprocessing.reduction
+import os
+import pkgutil
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from lightning_data_kit import DatasetDataModule
+from lightning_data_kit.engine.loading import placement
+from lightning_data_kit.engine.loading.placement import Binding
+from lightning_data_kit.storage.limits import cpu_quotas
+from lightning_data_kit.testing import run_ranks
+from tests.kinds import KINDS, make, planned, write_data
+from tests.scripts import run_script
+
+UNGUARDED = """
+import multiprocessing
+from lightning_data_kit import DataError, DatasetDataModule
+
+multiprocessing.set_forkserver_preload(["lightning_data_kit"])
+for size in (9, 999_999):  # less and more than a pipe holds
+    try:
+        next(iter(DatasetDataModule(list(range(size)), num_workers=2).train_dataloader()))
+    except DataError as error:
+        print(error)
+"""
+
+
+def test_workers_that_die_of_a_script_without_a_main_guard_name_that(tmp_path):
+    result = run_script(UNGUARDED, tmp_path, "forkserver")
+    assert result.stdout.count('under `if __name__ == "__main__":`') == 2, result.stderr
+
+
+def test_a_large_dataset_does_not_hang_a_spawned_worker_that_dies_at_its_start(tmp_path):
+    script = "if __name__ != '__main__':\n    raise SystemExit(1)\n" + UNGUARDED  # without the time to import torch
+    result = run_script(script, tmp_path, "spawn")
+    assert result.stdout.count("died at its start") == 2, result.stderr
+
+
+def test_programs_and_forks_of_a_worker_end_on_sigterm():
+    def exit_codes(_):
+        program = subprocess.Popen(["sleep", "5"])
+        program.terminate()
+        if not (fork := os.fork()):
+            os.kill(os.getpid(), signal.SIGTERM)
+            os._exit(0)
+        return torch.tensor([program.wait(), os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1])])
+
+    module = DatasetDataModule([0], val=None, num_workers=1, train_transforms=exit_codes)
+    assert [batch.tolist() for batch in module.train_dataloader()] == [[[-signal.SIGTERM] * 2]]
+
+
+def test_a_busy_worker_outlasts_sigterm_but_not_terminate():
+    def load():
+        module = DatasetDataModule(
+            [0, 99], val=None, shuffle=False, batch_size=1, num_workers=1, train_transforms=lambda n: time.sleep(n) or n
+        )
+        next(batches := iter(module.train_dataloader()))
+        (worker,) = multiprocessing.active_children()
+        os.kill(worker.pid, signal.SIGTERM)
+        worker.join(0.5)
+        after_signal = worker.exitcode
+        worker.terminate()
+        worker.join(20)
+        batches.close()
+        return after_signal, worker.exitcode
+
+    assert run_ranks(load, 1, timeout=60) == [(None, 0)]
+
+
+def ranks_on(*cpus, quotas=lambda rank: {}, machine="a"):
+    return [Binding(machine, frozenset(own), quotas(rank)) for rank, own in enumerate(cpus)]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "shares"),
+    [
+        pytest.param(ranks_on(*[range(48)] * 3), [16] * 3, id="unbound"),
+        pytest.param(ranks_on(range(6), range(6, 12), range(12, 14)), [6, 6, 2], id="bound by rank"),
+        pytest.param(ranks_on(range(16), range(16), range(16, 32)), [8, 8, 16], id="bound by socket"),
+        pytest.param(ranks_on(*[range(40, 48)] * 4), [2] * 4, id="job in a cpuset"),
+        pytest.param(ranks_on(range(8), range(8, 16), quotas=lambda _: {1: 6.5}), [3, 3], id="job's quota"),
+        pytest.param(ranks_on(range(64), range(64), quotas=lambda rank: {rank: 5}), [5, 5], id="rank's quota"),
+        pytest.param(ranks_on(range(8)) + ranks_on(range(8), range(8), machine="b"), [8, 4, 4], id="two machines"),
+    ],
+)
+def test_cpus_are_divided_among_the_ranks_that_have_them(ranks, shares):
+    assert [rank.share(ranks) for rank in ranks] == shares
+
+
+def test_a_quota_is_known_by_its_control_group(tmp_path):
+    def groups(own):
+        for name, text in {"proc/self/cgroup": f"0::/{own}", f"sys/fs/cgroup/{own}/cpu.max": "2 1"}.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text)
+        return set(cpu_quotas(tmp_path))
+
+    job, first, second = map(groups, ("job", "job/0", "job/1"))
+    assert first & second == job and first != second
+
+
+@pytest.mark.parametrize(
+    ("environment", "bound", "launchers", "workers"),
+    [
+        ({"OMPI_COMM_WORLD_SIZE": "4"}, 6, 64, 6),
+        ({"PMI_SIZE": "4"}, 16, 32, 8),
+        ({"OMPI_COMM_WORLD_SIZE": "4"}, 8, 8, 2),
+        ({"TORCHELASTIC_RUN_ID": "a", "SLURM_NTASKS": "1", "SLURM_CPUS_PER_TASK": "24"}, 6, 24, 6),
+        ({"SLURM_NTASKS": "4", "SLURM_CPUS_ON_NODE": "24"}, 6, 64, 6),
+        ({"SLURM_NTASKS": "4", "SLURM_CPUS_ON_NODE": "24"}, 24, 64, 6),
+        ({}, 8, 64, 2),
+    ],
+)
+def test_ranks_that_have_not_compared_cpus_go_by_their_launcher(monkeypatch, environment, bound, launchers, workers):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: range(launchers if pid else bound))
+    monkeypatch.setattr(placement, "cpu_quota", lambda: 99)
+    monkeypatch.setattr(placement, "process_group_rank", lambda: (1, 4))
+    os.environ.update(environment)
+    assert placement.auto_workers(4) == workers
+
+
+def test_every_module_imports_and_every_kind_loads_without_what_windows_lacks(tmp_path):
+    def load():
+        import tests.kinds
+
+        expected = [planned(make(kind, tmp_path, num_workers=0)) for kind in KINDS]  # imports the other libraries
+        for name in [name for name in sys.modules if name.startswith("lightning_data_kit")]:
+            del sys.modules[name]
+        sys.platform, sys.modules["fcntl"], sys.modules["resource"] = "win32", None, None
+        del multiprocessing.reduction.DupFd, signal.pthread_sigmask, signal.siginterrupt
+        del os.pread, os.preadv, os.pwrite, os.pwritev, os.getuid, os.sched_getaffinity, os.posix_fadvise
+        tests.kinds.ldk = package = importlib.import_module("lightning_data_kit")
+        for module in pkgutil.walk_packages(package.__path__, "lightning_data_kit."):
+            importlib.import_module(module.name)
+        os.environ["LDK_CACHE_DIR"] = str(tmp_path / "fresh")
+        return [planned(make(kind, tmp_path, num_workers=0)) for kind in KINDS] == expected
+
+    write_data(tmp_path)
+    assert run_ranks(load, 1) == [True]

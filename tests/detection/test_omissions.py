@@ -51,6 +51,7 @@ def test_a_listed_background_is_label_0(folder):
     data = module(path)
     assert (data.classes, data.category_ids) == (["__background__", "dog", "cat", "emu"], [-1, 3, 17, 20])
     assert contents(data) == WITH_EMPTY
+    assert module(path, background=False).classes == ["_background_", "dog", "cat", "emu"]
 
 
 def test_boxes_of_the_background_are_refused(folder):

@@ -70,7 +70,11 @@ def split_dataset(folder, settings):
 
 @pytest.mark.parametrize("val", ["images/val", "images/typo"])
 def test_a_fraction_is_cut_from_the_train_images_alone(tmp_path, val):
-    data = module(split_dataset(tmp_path, f"train: images/train\nval: {val}\ntest: images/test"), val=0.5)
+    path = split_dataset(tmp_path, f"train: images/train\nval: {val}\ntest: images/test")
+    if "typo" in val:
+        with pytest.raises(DataError, match=r"pass val=0\.2"):
+            DetectionDataModule(path).setup()
+    data = module(path, val=0.2)
     assert sorted([*contents(data), *contents(data, "val")]) == ["a.jpg", "b.jpg"]
 
 

@@ -16,7 +16,7 @@ from filelock import FileLock
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.cache import cache_folder, held
 
-LAYOUT = 2
+LAYOUT = 3
 """Changes with the layout or the meaning of anything in the cache."""
 IN_USE_SECONDS = 24 * 3600
 SHARE_OF_DISK = 0.2

@@ -33,6 +33,7 @@ from lightning_data_kit.tabular.rows import Rows
 _CELLS_TRIED, _ROWS_TRIED = 1 << 23, 20_000
 _RARE, _RARE_CELLS = 0.001, 3
 _MOST_COLUMNS = 24
+_NUMBERS = ("numeric", "boolean")
 
 
 class TableInspector(Inspector):
@@ -135,7 +136,7 @@ class TableInspector(Inspector):
     def _hashes(self, survey: Survey, name: str) -> Hashes:
         """Hash a column's cells: numbers to about eight digits, and text in any letter case."""
         parts = []
-        is_number = any(column.name == name and column.kind != "date" for column in self.module.encoder.numbers)
+        is_number = any(column.name == name and column.kind in _NUMBERS for column in self.module.encoder.numbers)
         for part in self.source(survey.split).column(name):
             if is_number:
                 values = np.nan_to_num(part.numbers(), nan=np.inf)

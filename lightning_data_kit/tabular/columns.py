@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -10,14 +10,17 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage.tables import cells, dates
+from lightning_data_kit.storage.tables import amounts, cells, dates
+from lightning_data_kit.storage.tables.date_formats import DateFormat, WrittenDates
+from lightning_data_kit.storage.tables.table import mixed_units_advice
 from lightning_data_kit.tabular.store import Store
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 _TRUTHS = {"true": "True", "TRUE": "True", "false": "False", "FALSE": "False"}
-_GAP_ADVICE = "If such cells mark gaps, list them in missing=[...]. If the column is of another kind, say so with "
+_MOST_MARKERS = 5
+_CELLS_FOR_UNIT = 64
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Column:
     store: Store
     name: str
     missing: Sequence[str]
+    _formats: dict[DateFormat, DateFormat] = field(default_factory=dict)
 
     def __iter__(self) -> Iterator["ColumnPart"]:
         return (ColumnPart(self, number) for number in range(len(self.store.edges) - 1))
@@ -39,24 +43,24 @@ class Column:
         """Return the numbers of all parts."""
         return np.concatenate([part.numbers() for part in self])
 
-    def dayfirst(self, default: bool | None = None) -> bool | None:
-        """Tell whether dates like 03/04/2024 have the day first. ``None`` means that there are no such."""
-        if (given := self.store.data.options.dayfirst) is not None:
-            return given
-        shown = self._day_orders
-        if len(orders := shown - {None}) == 1:
-            return orders.pop()
-        if shown and (orders or default is None):
-            doubt = "are both day-first and" if orders else "could be day-first or"
-            raise DataError(
-                f"The dates in column {self.name!r} of {self.store.data.origin} {doubt} month-first. "
-                "Pass read_options={'dayfirst': True} or False."
-            )
-        return default
+    def date_format(self, fitted: DateFormat | None = None) -> DateFormat:
+        """Return how the dates are written. What was ``fitted`` to the training data settles what they leave open."""
+        if (fitted := fitted or DateFormat()) not in self._formats:
+            found = [dates.ambiguous_dates(part.array.dictionary) for part in self if part.is_text]
+            text, data = pa.chunked_array(found, pa.string()).unique(), self.store.data
+            written = WrittenDates(text, list(self.missing), self.name, data.origin, data.options)
+            self._formats[fitted] = written.format(fitted)
+        return self._formats[fitted]
 
     @functools.cached_property
-    def _day_orders(self) -> set[bool | None]:
-        return {order for part in self if part.is_text for order in dates.day_orders(part.array.dictionary)}
+    def units(self) -> list[str]:
+        """The unit that each part begins with, without repeats. Plain numbers count, as ``""``, beside percentages."""
+        found: dict[str, None] = {}
+        for part in self:
+            own = cells.units_of(part.words()[0][:_CELLS_FOR_UNIT])[:1] if part.is_text else []
+            if own or (not part.is_text and np.nan_to_num(part.try_numbers()[0]).any()):
+                found[own[0] if own else ""] = None
+        return [unit for unit in found if unit or amounts.PERCENT in found]
 
 
 class ColumnPart:
@@ -77,12 +81,19 @@ class ColumnPart:
         self.array: pa.Array = self.table.arrow.column(0).chunk(0)
         self.is_text: bool = pa.types.is_dictionary(self.array.type)
 
-    def numbers(self) -> Floats:
-        """Return the cells as finite numbers and NaN."""
-        values, unread = self.try_numbers()
+    def numbers(self, advice: str = "") -> Floats:
+        """Return the cells as finite numbers and NaN.
+
+        Args:
+            advice: What to do about cells that are not numbers, if the column is not a feature.
+        """
+        (values, unread), name = self.try_numbers(), self.column.name
         if len(unread):
-            advice = f"{self.table.number_advice(self.column.name, unread)} {_GAP_ADVICE}categorical=, dates= or drop=."
-            raise self.table.error(self.column.name, unread, "numbers", advice.strip())
+            advice = f"{self.table.number_advice(name, unread)} {advice or self._feature_advice(unread)}"
+            raise self.table.error(name, unread, "numbers", advice.strip())
+        if self.is_text and len(self.column.store.edges) > 2 and len(self.column.units) > 1:
+            cause = mixed_units_advice(self.column.units)
+            raise DataError(f"Column {name!r} of {self.column.store.data.origin} must hold numbers. {cause}")
         infinite = np.isinf(values)
         return np.where(infinite, np.nan, values) if infinite.any() else values
 
@@ -95,15 +106,17 @@ class ColumnPart:
             unread = unread[np.isnan(values[unread])]
         return values, unread
 
-    def seconds(self, dayfirst: bool | None = None) -> Floats:
-        """Return dates as seconds since 1970, and NaN. ``dayfirst`` holds where the column does not show its order."""
+    def seconds(self, fitted: DateFormat | None = None) -> Floats:
+        """Return dates as seconds since 1970, and NaN. ``fitted`` is as for `Column.date_format`."""
         if dates.is_date(self.array.type):
             return dates.as_seconds(self.array, None)[0]
+        (words, codes), form = self.words(), self.column.date_format(fitted)
+        return self._by_row(*dates.as_seconds(words, form.dayfirst, form.yearfirst, form.first_year), codes, "dates")
+
+    def hours(self) -> Floats:
+        """Return times of day as hours since midnight, and NaN."""
         words, codes = self.words()
-        seconds, unread = dates.as_seconds(words, self.column.dayfirst(dayfirst))
-        if len(unread):
-            self.refuse(np.isin(codes, unread), "dates", f"{_GAP_ADVICE}categorical= or drop=.")
-        return seconds[codes]
+        return self._by_row(*dates.as_hours(words), codes, "times of day")
 
     def words(self, *, as_written: bool = False) -> tuple[pa.Array, NDArray[np.integer]]:
         """Return the distinct values as `canonical` text, the last of them empty, and each row's number in them.
@@ -125,6 +138,20 @@ class ColumnPart:
         """If any cell is wrong, raise an error that shows the first few with their lines."""
         if wrong.any():
             raise self.table.error(self.column.name, np.flatnonzero(wrong), wanted, advice)
+
+    def _by_row(self, values: Floats, unread: NDArray[np.int64], codes: NDArray[np.integer], wanted: str) -> Floats:
+        """Return each row's value, given those of the distinct cells, all of which must have been read."""
+        if len(unread) and len(rows := np.flatnonzero(np.isin(codes, unread))):
+            raise self.table.error(self.column.name, rows, wanted, self._feature_advice(rows))
+        return values[codes]
+
+    def _feature_advice(self, unread: NDArray[np.int64]) -> str:
+        name, wrong = self.column.name, self.table.text(self.column.name).take(unread).unique()
+        others = f"If the column holds categories, pass categorical=[{name!r}]. To leave it out, pass drop=[{name!r}]."
+        if cells.looks_numeric(wrong).all():
+            return others
+        markers = [*self.column.missing, *wrong.to_pylist()] if len(wrong) <= _MOST_MARKERS else "[...]"
+        return f"Fix these cells or, if they mark missing values, pass missing={markers}. {others}"
 
 
 def canonical(words: pa.Array) -> pa.Array:

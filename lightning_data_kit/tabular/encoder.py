@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import TableData
+from lightning_data_kit.storage.tables.date_formats import DateFormat
+from lightning_data_kit.storage.tables.dates import POSIX_FIRST_YEAR
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.columns import ColumnPart
@@ -27,7 +29,7 @@ from lightning_data_kit.tabular.store import Shapes, for_columns
 from lightning_data_kit.tabular.targets import ClassTarget, ValueTarget, some_of, weights
 
 FORMAT = "lightning_data_kit.TabularEncoder"
-VERSION = 1
+VERSION = 2
 
 
 class _Job(NamedTuple):
@@ -156,18 +158,19 @@ class TabularEncoder:
             if state["version"] > VERSION:
                 raise DataError(f"The encoder has format version {state['version']}. Upgrade lightning_data_kit.")
             fields = {field.name: state[field.name] for field in dataclasses.fields(cls)}
-            fields["numbers"] = [NumberColumn(**{**it, "scaling": Scaling(**it["scaling"])}) for it in state["numbers"]]
+            fields["numbers"] = [_number_column(it, state["version"]) for it in state["numbers"]]
             fields["categories"] = [CategoryColumn(**it) for it in state["categories"]]
             fields["targets"] = [(ClassTarget if "classes" in it else ValueTarget)(**it) for it in state["targets"]]
         except (KeyError, TypeError) as error:
-            raise DataError(f"The saved TabularEncoder is damaged: {error!r}. Save it again.") from None
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise DataError(f"The saved TabularEncoder is damaged: {cause}. Save it again.") from None
         return cls(**fields)
 
     def __repr__(self) -> str:
         """Say what each column became."""
         groups = {
             kind: [column.name + " (gaps)" * column.gaps for column in self.numbers if column.kind == kind]
-            for kind in ("numeric", "boolean", "date")
+            for kind in ("numeric", "boolean", "date", "time")
         }
         groups |= {
             "one-hot" if self.one_hot else "categorical": [f"{it.name} ({len(it.values)})" for it in self.categories],
@@ -234,3 +237,12 @@ class TabularEncoder:
                 raise DataError(f"{error} Data without a target goes in predict=.") from None
         if self.weight and "weight" in shapes:
             yield _Job(parts(self.weight), weights, "weight", 0)
+
+
+def _number_column(saved: dict[str, Any], version: int) -> NumberColumn:
+    fields = {**saved, "scaling": Scaling(**saved["scaling"])}
+    if version == 1:  # which had the year last, and in the century that strptime gives
+        form = DateFormat(fields.pop("dayfirst", None), False, POSIX_FIRST_YEAR)
+    else:
+        form = DateFormat(**fields.pop("date_format"))
+    return NumberColumn(**fields, date_format=form)

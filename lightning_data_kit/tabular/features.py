@@ -1,6 +1,7 @@
 """How one column becomes features: what is fitted to its training rows, and how that is applied."""
 
 import functools
+import json
 import statistics
 from dataclasses import dataclass, field
 from typing import Self
@@ -10,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_data_kit.storage.tables.date_formats import DateFormat
 from lightning_data_kit.tabular.columns import ColumnPart, Floats
 from lightning_data_kit.tabular.settings import Scale
 
@@ -98,14 +100,14 @@ class Scaling:
 
 @dataclass
 class NumberColumn:
-    """A numeric, boolean or date column. A date is a number of years, with the cycles of the calendar beside it."""
+    """A numeric, boolean, date or time column. Dates are years and times are hours, with their cycles beside them."""
 
     name: str
     kind: str
     scaling: Scaling
     gaps: bool  # whether it has a missing indicator
     cycles: list[str] = field(default_factory=list)
-    dayfirst: bool | None = None
+    date_format: DateFormat = field(default_factory=DateFormat)
 
     @property
     def suffixes(self) -> list[str]:
@@ -115,12 +117,13 @@ class NumberColumn:
 
     def encode(self, part: ColumnPart) -> list[NDArray]:
         """Return the features, an array for each suffix."""
-        raw = part.seconds(self.dayfirst) if self.kind == "date" else part.numbers()
+        raw = raw_values(part, self.kind, self.date_format)
         features: list[NDArray] = [self.scaling.apply(years(raw) if self.kind == "date" else raw)]
         if self.gaps:
             features.append(np.isnan(raw))
         for cycle in self.cycles:
-            angle = (2 * np.pi * _phase(np.nan_to_num(raw), cycle)).astype(np.float32)
+            phase = raw / 24 if self.kind == "time" else _phase(np.nan_to_num(raw), cycle)
+            angle = (2 * np.pi * phase).astype(np.float32)
             features += [np.where(np.isnan(raw), np.float32(0), wave(angle)) for wave in (np.sin, np.cos)]
         return features
 
@@ -131,14 +134,19 @@ class CategoryColumn:
 
     A value that is not listed takes the code of one in another letter case, unless the list tells any two values apart
     by case alone. So does the number 7, but not the text, that of ``007``: pandas drops the zeros as it reads.
+
+    Attributes:
+        unordered: The values are lists, which match whatever the order of their items.
     """
 
     name: str
     values: list[str]
+    unordered: bool = False
 
     def encode(self, part: ColumnPart) -> NDArray:
         """Return each row's code."""
         words, rows = part.words(as_written=True)
+        words = sorted_lists(words) if self.unordered else words
         places = pc.index_in(words, self._values)
         if places[:-1].null_count and self.ignores_case:
             places = pc.coalesce(places, pc.index_in(pc.utf8_lower(words), self._lower))
@@ -161,7 +169,28 @@ class CategoryColumn:
 
     @functools.cached_property
     def _values(self) -> pa.Array:
-        return pa.array(self.values, pa.string())
+        values = pa.array(self.values, pa.string())
+        return sorted_lists(values) if self.unordered else values
+
+
+def raw_values(part: ColumnPart, kind: str, fitted: DateFormat | None = None) -> Floats:
+    """Return a `NumberColumn`'s cells: dates as seconds since 1970, times as hours, and numbers as they are."""
+    return part.seconds(fitted) if kind == "date" else part.hours() if kind == "time" else part.numbers()
+
+
+def sorted_lists(words: pa.Array) -> pa.Array:
+    """Spell lists alike whatever their order, be they JSON or as Python prints them. Other text stays as it is."""
+
+    def spelled(word: str) -> str:
+        if not (word.startswith("[") and word.endswith("]")):
+            return word
+        try:
+            items = json.loads(word)
+        except (ValueError, RecursionError):
+            items = [item.strip(" '\"") for item in word[1:-1].split(",")]
+        return json.dumps(sorted(map(str, items)), ensure_ascii=False)
+
+    return pa.array(map(spelled, words.to_pylist()), pa.string())
 
 
 def _distinct(values: pa.Array) -> bool:

@@ -1,5 +1,6 @@
 """Decide what each column becomes, and fit an encoder to the training rows."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,9 +12,11 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import keyed, uniform
+from lightning_data_kit.storage.tables import cells, dates
+from lightning_data_kit.storage.tables.date_formats import first_year_around
 from lightning_data_kit.tabular.columns import Column, ColumnPart, Mask
 from lightning_data_kit.tabular.encoder import TabularEncoder
-from lightning_data_kit.tabular.features import DAY, CategoryColumn, Moments, NumberColumn, Scaling, years
+from lightning_data_kit.tabular.features import DAY, CategoryColumn, Moments, NumberColumn, Scaling, raw_values, sorted_lists, years
 from lightning_data_kit.tabular.kinds import is_named_like_id, kind_of
 from lightning_data_kit.tabular.settings import Settings
 from lightning_data_kit.tabular.source import TableSource
@@ -27,6 +30,7 @@ _MOST_ONE_HOT = 10_000
 _UNIQUE_FROM = 16  # rows; in fewer, any values may be all different
 _RARE_FROM = 100  # rows; in fewer, one row does not make a value rare
 _LEAST_STEPS = 1000  # of float32, across an unscaled target's range
+_TIMES_TRIED = 1 << 12
 _LEFT_OUT = {"drop": "dropped", "split": "decides the splits", "nested": "lists or bytes", "empty": "empty"}
 
 
@@ -87,7 +91,9 @@ class Fitting:
 
     def _feature(self, column: Column, role: str | None) -> NumberColumn | CategoryColumn | str:
         """Fit a column, or say why it is left out."""
-        kind = "date" if role == "dates" else role or kind_of(column, self._training)
+        kind = role or kind_of(column, self._training)
+        if role == "dates":
+            kind = "time" if _holds_times(column) else "date"
         if kind in _LEFT_OUT:
             return _LEFT_OUT[kind]
         asked_for = role is not None
@@ -96,7 +102,7 @@ class Fitting:
     def _numbers(self, column: Column, kind: str, asked_for: bool) -> NumberColumn | str:
         moments, timed = Moments(), False
         for part in column:
-            values = self._trained(part, part.seconds() if kind == "date" else part.numbers())
+            values = self._trained(part, raw_values(part, kind))
             if kind == "date":
                 timed, values = timed or bool((values % DAY > 0).any()), years(values)
             moments.add(values, self._sampled[part.number])
@@ -108,14 +114,18 @@ class Fitting:
                 return "an id"
         scaling = Scaling.fitted(moments, None if kind == "boolean" else self._settings.scale)
         if kind != "date":
-            return NumberColumn(column.name, kind, scaling, bool(moments.gaps))
-        cycles = ["year", "month", "week", *["day"] * timed]
-        return NumberColumn(column.name, kind, scaling, bool(moments.gaps), cycles, column.dayfirst())
+            return NumberColumn(column.name, kind, scaling, bool(moments.gaps), ["day"] * (kind == "time"))
+        cycles, form = ["year", "month", "week", *["day"] * timed], column.date_format()
+        if form.first_year is None and moments.count:  # other files may have two-digit years
+            form = dataclasses.replace(form, first_year=first_year_around(int(moments.least), int(moments.most)))
+        return NumberColumn(column.name, kind, scaling, bool(moments.gaps), cycles, form)
 
     def _categories(self, column: Column, asked_for: bool) -> CategoryColumn | str:
         for counted in self._running_counts(column):
             if len(counted) > _MOST_CATEGORIES and not asked_for:
                 return f"over {_MOST_CATEGORIES:,} different values"
+        if unordered := asked_for and bool(cells.matching(counted["word"], r"(?s)^(\[.*\])?$").all()):
+            counted = _with_orders_merged(counted)
         counts = np.asarray(counted["rows"])
         filled = counts[np.asarray(pc.not_equal(counted["word"], ""))]
         if not asked_for and not len(filled):
@@ -128,7 +138,7 @@ class Fitting:
                 f"Column {column.name!r} has {len(values):,} categories, and encode='one_hot' takes up to "
                 f"{_MOST_ONE_HOT:,}. Raise min_count, drop the column, or leave encode out and use embeddings."
             )
-        return CategoryColumn(column.name, values.sort().to_pylist())
+        return CategoryColumn(column.name, values.sort().to_pylist(), unordered)
 
     def _running_counts(self, column: Column) -> Iterator[pa.Table]:
         """Yield how many training rows have had each value so far, now and then and at the end."""
@@ -168,3 +178,18 @@ class Fitting:
         for part in self._source.column(target.name):
             seen[self._trained(part, target.encode(part))] = True
         return [target.classes[code] for code in np.flatnonzero(~seen)]
+
+
+def _holds_times(column: Column) -> bool:
+    """Tell whether the first part with values has times of day."""
+    part = next((part for part in column if part.array.null_count < len(part.array)), None)
+    if part is None or not (part.is_text or pa.types.is_time(part.array.type)):
+        return False
+    return dates.are_times(cells.without_gap_words(cells.as_text(part.words()[0][:_TIMES_TRIED])))
+
+
+def _with_orders_merged(counted: pa.Table) -> pa.Table:
+    """Count the lists that have the same items as one, under the spelling that sorts first."""
+    keyed_by_items = counted.append_column("items", sorted_lists(cells.contiguous(counted["word"])))
+    merged = keyed_by_items.group_by("items", use_threads=False).aggregate([("word", "min"), ("rows", "sum")])
+    return pa.table({"word": merged["word_min"], "rows": merged["rows_sum"]})

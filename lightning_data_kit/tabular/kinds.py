@@ -18,16 +18,27 @@ _FEW_WORDS = 3
 _MANY_NUMBERS = 10
 _DATE_SHARE = 0.6
 _LOOKED_AT = 1 << 10  # distinct words of each part that are matched against patterns
-_DECORATED = r"^[(+-]?[$€£¥]? ?-?\d[\d.,]*( ?[%$€£)-]| [A-Za-z°µ/²³]{1,5}|[a-z°µ/]{1,5})?$"
+_WITH_UNIT = (
+    r"^[(+-]?([$€£¥]? ?-?\d[\d.,]*( ?[%$€£)-]| [A-Za-z°µ/²³]{1,5}|[a-z°µ/]{1,5})?|\p{Sc} ?\d[\d.,]* ?[KMB]\)?)$"
+)
+_CATEGORY = (  # what stands beside numbers in a list of categories
+    r"^([<>≤≥].*\d.*|.*\d ?\+|.*\d ?(\p{Pd}|to|/) ?\p{Sc}?\d.*"  # >5, 3+, 1-2
+    r"|(.*[^A-Za-z])?(?i:more|less|over|under|above|below|plus|others?)(\W.*)?"  # 5more, under 18
+    r"|[A-Z]|\d?X+[SL]|\d+[A-Za-z]|\d+[A-Z]+|[A-Za-z]+[^a-z ]*\d.*|[A-Z][^a-z]* .*\d.*)$"  # B, XL, 4a, A12, PC 17599
+)
+_NOT_NEGATIVE = r"^(\(\d\d?\)|\(?(19|20)\d\d[)\p{Pd}]?)$"  # (1), (2019) and 2019-, if a column has nothing else
 _ID = re.compile(rf".*id|id .+|.*identifier|(.+ )?(idx|key|pk|no|nr)|index|row( ?(no|num|number))?|{UNNAMED[:-1]} \d+")
 _NO_ID = re.compile(r".*(paid|acid|humid|valid|liquid|solid|fluid|lipid|grid|covid|hybrid|\b(bid|mid|aid|kid))")
 
 
-def kind_of(column: Column, training: Mask | None = None) -> Kind:
+def kind_of(column: Column, training: Mask | None = None, *, labels: bool = False) -> Kind:
     """Infer a column's kind. Like the decimal mark, it is part of how the file is written, so every row counts.
 
     A column that is numbers but for a few stray cells is numeric, so that reading it fails at those cells. So is one
     whose words all lie outside ``training``: held-out rows do not turn a number into a category.
+
+    Args:
+        labels: The column is known to hold classes, so a frequent word beside a few numbers is one of them.
     """
     if column.name in column.store.declared:
         return "categorical"
@@ -46,7 +57,7 @@ def kind_of(column: Column, training: Mask | None = None) -> Kind:
             tally.add_numbers(part.array)
         else:  # codes like 007, times of day, intervals, UUIDs
             return "categorical"
-    return tally.kind()
+    return tally.kind(labels)
 
 
 def is_named_like_id(name: str) -> bool:
@@ -93,7 +104,7 @@ class _Tally:
                 kept.update(text.filter(found).to_pylist())
         self._trains_on_text |= bool(trained[looked_at][boolean | date | word].any())
 
-    def kind(self) -> Kind:
+    def kind(self, labels: bool) -> Kind:
         filled, numbers = self.rows.total(), self.rows["number"]
         if not filled:
             return "empty"
@@ -101,10 +112,16 @@ class _Tally:
             return "boolean"
         if self.rows["date"] >= _DATE_SHARE * filled:
             return "date"
+        written = pa.array([it for it in self._numbers if isinstance(it, str)], pa.string())
+        only_text = len(written) == len(self._numbers)
+        if only_text and cells.matching(written, _NOT_NEGATIVE).all() and cells.matching(written, r"\D").any():
+            return "categorical"
         few_strays = filled - numbers <= max(_STRAY_SHARE * filled, numbers > 1)
         if few_strays or (numbers > _MANY_NUMBERS and not self._trains_on_text):
             return "numeric"
         words, distinct = pa.array(self._words, pa.string()), len(self._numbers)
         markers = len(words) <= _FEW_WORDS and (distinct > _MANY_NUMBERS or not cells.matching(words, r"\w").any())
-        with_units = len(words) + distinct > 2 * _MANY_NUMBERS and cells.matching(words, _DECORATED).all()
-        return "numeric" if len(words) and ((numbers and markers) or with_units) else "categorical"
+        with_units = len(words) + distinct > 2 * _MANY_NUMBERS and cells.matching(words, _WITH_UNIT).all()
+        mostly_numbers = 2 * numbers >= filled and distinct >= len(words)
+        strays = mostly_numbers and not labels and not cells.matching(words, _CATEGORY).any()
+        return "numeric" if len(words) and ((numbers and markers) or with_units or strays) else "categorical"

@@ -24,6 +24,7 @@ _ROWS_IN_A_CLASS = 5
 _MOST_CLASSES = 1 << 20
 _GAP_LABELS = {*cells.GAP_WORDS, "?"} - {"none"}
 _GAP_ADVICE = "Remove the rows that have none, or give them as predict=."
+_WORD_ADVICE = "Fix these cells or, if the target holds classes, pass task='classification' or list them in classes=[...]."
 
 
 @dataclass
@@ -87,14 +88,14 @@ class ValueTarget:
 
 def filled_numbers(part: ColumnPart) -> Floats:
     """Return cells that must all be numbers."""
-    values = part.numbers()
+    values = part.numbers(_WORD_ADVICE)
     part.refuse(~(np.abs(values) <= np.finfo(np.float32).max), "a finite number in every row", _GAP_ADVICE)
     return values
 
 
 def weights(part: ColumnPart) -> Floats:
     """Return cells as sample weights."""
-    values = part.numbers()
+    values = part.numbers("Fix these cells, or name another column with weight=.")
     part.refuse(~(values >= 0), "a weight from 0 up in every row")
     return values
 
@@ -110,7 +111,7 @@ def first_target(settings: Settings, source: TableSource) -> NDArray | None:
         return None
     column = source.column(settings.targets[0])
     if task_of(source, settings) == "regression":
-        return column.numbers()
+        return np.concatenate([part.numbers(_WORD_ADVICE) for part in column])
     return np.concatenate(list(map(class_target(column, settings).encode, column)))
 
 
@@ -128,7 +129,8 @@ def _inferred_task(column: Column, rows: int) -> Task:
     """Infer the task, or ask for it where whole numbers could be classes as well as amounts."""
     kind = kind_of(column)
     if found := {"date": "dates", "nested": "lists"}.get(kind):
-        raise DataError(f"The target {column.name!r} must hold labels or numbers, not {found}.")
+        advice = " If each is a class, pass task='classification'." * (kind == "date")
+        raise DataError(f"The target {column.name!r} must hold labels or numbers, not {found}.{advice}")
     if kind != "numeric":
         return "classification"
     distinct = np.empty(0)
@@ -159,7 +161,7 @@ def class_target(column: Column, settings: Settings) -> ClassTarget:
 
 
 def _found_labels(column: Column, label_map: Mapping[str, str]) -> list[str]:
-    as_text = kind_of(column) not in ("numeric", "empty")
+    as_text = kind_of(column, labels=True) not in ("numeric", "empty")
     found: set[str] = set()
     for part in column:
         labels, rows = _labels(part, label_map, as_text)
@@ -188,7 +190,8 @@ def _labels(part: ColumnPart, label_map: Mapping[str, str], as_text: bool) -> tu
 
 def _doubtful(labels: set[str], as_text: bool) -> list[str]:
     """Return a stray word among numbers, or what programs write for a gap. Among codes like DE and US, NA is none."""
-    words = [] if as_text else [label for label in labels if not re.search(r"\d", label)]
+    text = pa.array([] if as_text else labels, pa.string())
+    words: list[str] = text.filter(~(cells.matching(text, r"\d") | cells.looks_numeric(text))).to_pylist()
     if 0 < len(words) < len(labels):
         return words
     among_codes = sum(len(label) == 2 and label.isupper() for label in labels) >= min(len(labels), 3)

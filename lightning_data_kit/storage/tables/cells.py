@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_data_kit.storage.tables import amounts
+
 Decimal = Literal[".", ",", "point", "unsure"]
 """A file's decimal mark. Where no cell shows it, 1.234 has a decimal point under ``"point"`` and is refused under
 ``"unsure"``."""
@@ -21,12 +23,13 @@ INFINITY = r"^[+-]?(?i:inf|infinity)$"
 
 _NULL = pa.scalar(None, pa.string())
 _EITHER = r"^[+-]?[1-9]\d{0,2}[.,]\d{3}$"
+_COMMAS_GROUP = r"^[^\dA-Z]*(US)?[$£¥₹₩].*,"  # $1,234 is not a dollar and a bit
 
 
 def _number_pattern(mark: str) -> str:
     other = "," if mark == "." else r"\."
     lakhs = r"(,\d\d)*" if mark == "." else ""
-    grouped = rf"[1-9]\d{{0,2}}{lakhs}([{other} '\x{{a0}}\x{{202f}}]\d{{3}})+"
+    grouped = rf"[1-9]\d{{0,2}}{lakhs}([{other} '\x{{a0}}\x{{202f}}\x{{2009}}\x{{2019}}]\d{{3}})+"
     return rf"^[+\x{{2212}}-]?((\d+|{grouped})([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
 
 
@@ -118,14 +121,26 @@ def unread_rows(text: pa.Array, parsed: pa.Array) -> NDArray[np.int64]:
 
 
 def marks_shown(text: pa.Array) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """Tell which cells are numbers only with a decimal point, and which only with a decimal comma."""
+    """Tell which cells are numbers only with a decimal point, and which only with a decimal comma.
+
+    Amounts count where no plain number shows a mark.
+    """
     point, comma = (matching(text, _number_pattern(mark)) for mark in ".,")
+    if (point == comma).all() and (found := amounts.split(text)):
+        point, comma = (matching(found.numbers, _number_pattern(mark)) for mark in ".,")
     return point & ~comma, comma & ~point
 
 
 def looks_numeric(text: pa.Array) -> NDArray[np.bool_]:
-    """Tell which cells are numbers under either decimal mark."""
-    return matching(text, f"{_number_pattern('.')}|{_number_pattern(',')}")
+    """Tell which cells are numbers or amounts under either decimal mark."""
+    found = amounts.split(text)
+    return matching(found.numbers if found else text, f"{_number_pattern('.')}|{_number_pattern(',')}")
+
+
+def units_of(text: pa.Array) -> list[str]:
+    """Return the currencies and percent signs among the cells, the most frequent first."""
+    found = amounts.split(text)
+    return _ranked(found.units) if found else []
 
 
 def plain_numbers(text: pa.Array, decimal: Decimal) -> pa.Array | None:
@@ -167,6 +182,31 @@ def as_numbers(
 
 
 def _written_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
+    """Read amounts, and numbers with grouped digits or a decimal comma. What cannot be read becomes null.
+
+    So does a cell in another currency than most, and a plain number among percentages, where 5 may mean 5% or 500%.
+    """
+    if not (found := amounts.split(text)):
+        return _grouped_numbers(text, decimal)
+    unit = next(iter(_ranked(found.units)), "")
+    points, commas = map(np.count_nonzero, marks_shown(found.numbers))
+    if 2 * max(points, commas) > np.count_nonzero(matching(found.numbers, "[.,]")) and not min(points, commas):
+        decimal = "." if points else ","  # a program that formats money need not write it like the other columns
+    elif decimal not in (".", ",") and not (points or commas) and unit not in ("", amounts.PERCENT):
+        decimal = "." if matching(text, _COMMAS_GROUP).any() else "unsure"
+    numbers = _grouped_numbers(found.numbers, decimal)
+    alike = pc.equal(found.units, unit)
+    if unit == amounts.PERCENT:
+        return pc.if_else(pc.or_(alike, pc.equal(numbers, 0)), pc.divide(numbers, 100), None)
+    return pc.if_else(pc.or_(alike, pc.equal(found.units, "")), numbers, None)
+
+
+def _ranked(units: pa.Array) -> list[str]:
+    counted = sorted(units.value_counts().to_pylist(), key=lambda it: -it["counts"])
+    return [it["values"] for it in counted if it["values"]]
+
+
+def _grouped_numbers(text: pa.Array, decimal: Decimal) -> pa.Array:
     """Read numbers with grouped digits or a decimal comma. What cannot be read, or can in two ways, becomes null."""
     text = pc.replace_substring(text, "\N{MINUS SIGN}", "-")
     if decimal not in (".", ","):

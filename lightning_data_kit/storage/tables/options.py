@@ -10,7 +10,7 @@ from lightning_data_kit.errors import DataError, suggestion
 
 @dataclasses.dataclass(frozen=True)
 class ReadOptions:
-    """The reading arguments. Those of ``read_options`` have the names that pandas gives them."""
+    """The reading arguments. Those of ``read_options`` have pandas' names where it has them."""
 
     encoding: str = "utf-8-sig"
     column_names: tuple[str, ...] | None = None
@@ -24,6 +24,9 @@ class ReadOptions:
     skipfooter: int | None = None
     sheet_name: str | int | None = None
     dayfirst: bool | None = None
+    yearfirst: bool | None = None
+    first_year: int | Mapping[str, int] | None = None  # that a two-digit year can mean, perhaps for each column
+    empty_formulas: bool | None = None
 
     @classmethod
     def of(
@@ -59,4 +62,14 @@ def _wanted_instead(name: str, value: Any) -> str | None:
     if name in ("skiprows", "skipfooter"):
         counts = value if name == "skiprows" and isinstance(value, list | tuple | range) else [value]
         return None if all(isinstance(count, int) and count >= 0 for count in counts) else "count rows from 0 up"
+    if name in ("dayfirst", "yearfirst", "empty_formulas"):
+        return None if value in (True, False) else "be True or False"
+    if name == "first_year":
+        years = value.values() if isinstance(value, Mapping) else [value]
+        fits = all(isinstance(year, int) and 1700 <= year <= 2100 for year in years)
+        return None if fits else "be a year from 1700 to 2100, or a dict with one for each column"
+    if name in ("format", "comment"):
+        return None if isinstance(value, str) else "be a string"
+    if name == "sheet_name":
+        return None if isinstance(value, str | int) else "be one sheet's name or number"
     return "be '.' or ','" if name == "decimal" and value not in (".", ",") else None

@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError, first_few, suggestion
-from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.tables import amounts, cells
 
 
 class Origin(Protocol):
@@ -92,7 +92,11 @@ class Table:
 
     def number_advice(self, name: str, unread: NDArray[np.int64]) -> str:
         """Name the likely cause of cells that are not numbers."""
-        if cells.looks_numeric(self.text(name).take(unread[:1]))[0]:
+        text = cells.contiguous(self.text(name))
+        if cells.looks_numeric(cell := text.take(unread[:1]))[0]:
+            units, own = cells.units_of(text), cells.units_of(cell)
+            if units and own != units[:1] and (own or units[0] == amounts.PERCENT):
+                return mixed_units_advice([units[0], *(own or [""])])
             return "Its decimal mark or thousands separator is unclear. Pass read_options={'decimal': '.'} or ','."
         if self.runs[0].first == 0 and unread.tolist() == [0]:
             return "If that is a row of units or a second header, skip it as in read_options={'skiprows': [1]}."
@@ -107,6 +111,11 @@ class Table:
                 runs.append(run._replace(first=run.first + first, length=stop - first))
             at += run.length
         return Table(self.arrow.slice(start, length), runs or [self.runs[0]._replace(length=0)])
+
+
+def mixed_units_advice(units: Iterable[str]) -> str:
+    """Say that a column has amounts that cannot be compared. The unit of a plain number is ``""``."""
+    return f"It mixes {' and '.join(unit or 'plain numbers' for unit in units)}: convert them to one unit."
 
 
 def joined(tables: Sequence[Table]) -> Table:

@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-import fsspec
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.files import Location, redact
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.date_formats import DateFormat
 from lightning_data_kit.storage.tables.dates import POSIX_FIRST_YEAR
@@ -132,17 +132,18 @@ class TabularEncoder:
 
     def save(self, path: str | os.PathLike[str], **storage_options: Any) -> None:
         """Write the encoder to a JSON file or URL."""
-        with fsspec.open(os.fspath(path), "w", encoding="utf-8", **storage_options) as file:
-            json.dump(self.state(), file, indent=1)
+        Location.of(path, storage_options).write("", json.dumps(self.state(), indent=1).encode())
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], **storage_options: Any) -> Self:
         """Read an encoder that `save` wrote."""
-        with fsspec.open(os.fspath(path), "rb", **storage_options) as file:
-            try:
-                state = json.load(file)
-            except (ValueError, RecursionError):
-                state = None
+        location = Location.of(path, storage_options)
+        try:
+            state = json.loads(location.read())
+        except OSError as error:
+            raise DataError(f"Could not read {location}: {redact(str(error))}") from None
+        except (ValueError, RecursionError):
+            state = None
         return cls.from_state(state)
 
     def state(self) -> dict[str, Any]:

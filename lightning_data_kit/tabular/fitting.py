@@ -16,7 +16,16 @@ from lightning_data_kit.storage.tables import cells, dates
 from lightning_data_kit.storage.tables.date_formats import first_year_around
 from lightning_data_kit.tabular.columns import Column, ColumnPart, Mask
 from lightning_data_kit.tabular.encoder import TabularEncoder
-from lightning_data_kit.tabular.features import DAY, CategoryColumn, Moments, NumberColumn, Scaling, raw_values, sorted_lists, years
+from lightning_data_kit.tabular.features import (
+    DAY,
+    CategoryColumn,
+    Moments,
+    NumberColumn,
+    Scaling,
+    raw_values,
+    sorted_lists,
+    years,
+)
 from lightning_data_kit.tabular.kinds import is_named_like_id, kind_of
 from lightning_data_kit.tabular.settings import Settings
 from lightning_data_kit.tabular.source import TableSource

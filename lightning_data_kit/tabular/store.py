@@ -52,7 +52,7 @@ class Store:
 
     def __init__(self, data: TableData, cache: TableCache, missing: Sequence[str], only: str | None = None) -> None:
         self.data, self._cache, self._missing, self._only = data, cache, missing, only
-        self._key = ([(file.location.url, *file.entry) for file in data.files], data.options, missing, only)
+        self._key = ([file.location.key_of(file.entry) for file in data.files], data.options, missing, only)
         self.declared: set[str] = set()
         self.typed: set[str] = set()
         self._rounded: set[str] = set()  # held as floats, which have lost the spelling of 1.10

@@ -24,7 +24,9 @@ _ROWS_IN_A_CLASS = 5
 _MOST_CLASSES = 1 << 20
 _GAP_LABELS = {*cells.GAP_WORDS, "?"} - {"none"}
 _GAP_ADVICE = "Remove the rows that have none, or give them as predict=."
-_WORD_ADVICE = "Fix these cells or, if the target holds classes, pass task='classification' or list them in classes=[...]."
+_WORD_ADVICE = (
+    "Fix these cells or, if the target holds classes, pass task='classification' or list them in classes=[...]."
+)
 
 
 @dataclass

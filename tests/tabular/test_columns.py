@@ -107,8 +107,8 @@ def test_a_stray_word_among_numbers_is_an_error_with_its_line(from_csv, whole, s
 
 
 def test_numbers_with_units_are_not_taken_for_text(from_csv):
-    with pytest.raises(DataError, match=r"line 2: '\$0'"):
-        from_csv(pd.DataFrame({"price": [f"${row}" for row in range(60)], "other": 1})).setup("fit")
+    with pytest.raises(DataError, match=r"line 2: '0 kg'"):
+        from_csv(pd.DataFrame({"mass": [f"{row} kg" for row in range(60)], "other": 1})).setup("fit")
 
 
 def test_a_number_can_mark_gaps(whole):

@@ -12,7 +12,7 @@ PERCENT = "%"
 _SYMBOL = r"[A-Z]{0,3}\p{Sc}|USD|EUR|GBP|CHF|JPY|R[sp]\.?|%"
 _CODE = (  # before a number these need a space, because CAD1 and PHP7 are names
     "AED|ARS|AUD|BDT|BGN|BRL|CAD|CLP|CNY|COP|CZK|DKK|EGP|HKD|HUF|IDR|ILS|INR|ISK|KES|KRW|MXN|MYR|NGN|NOK|NZD|PHP|PKR|"
-    r"PLN|RMB|RON|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|VND|ZAR|[Kk]r\.?|S?Fr\.|zł|Kč|TL|lei|руб\.?|грн\.?|[円元원]|[Ee]uros?"
+    r"PLN|RMB|RON|RUB|SAR|SEK|SGD|THB|TRY|TWD|UAH|VND|ZAR|[Kk]r\.?|S?Fr\.|zł|Kč|TL|lei|руб\.?|грн\.?|[円元원]|[Ee]uros?"  # noqa: RUF001
 )
 _SAME_UNIT = {"USD": "$", "US$": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "INR": "₹"}
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"

@@ -17,7 +17,7 @@ from clevercsv.consistency import ConsistencyDetector
 from clevercsv.dialect import SimpleDialect
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage.tables import cells, limits
+from lightning_data_kit.storage.tables import cells, footers, limits
 from lightning_data_kit.storage.tables.files import RowFile, suffixes
 from lightning_data_kit.storage.tables.layout import Row
 
@@ -164,12 +164,25 @@ class DelimitedFile(RowFile):
     def _irregular(self, text: str, rest: Iterable[str]) -> pa.Table:
         lines = io.StringIO(text, newline="").readlines()
         try:
-            return self._block_of(self._parsed(itertools.chain(lines, rest), len(lines), from_top=False))
+            rows = list(self._parsed(itertools.chain(lines, rest), len(lines), from_top=False))
+            return self._block_of(self._with_footer_fitted(rows) if len(text) < _BLOCK else rows)
         except DataError as error:
             failure = error
         # Lines are not counted on the fast way. Reading from the top fails again, at the true line.
         deque(self._checked(itertools.islice(self.rows(), self.layout.first, None)), maxlen=0)
         raise failure
+
+    def _with_footer_fitted(self, rows: list[Row]) -> list[Row]:
+        """Put each line of the footer into one cell, so that it is skipped or named like that of a sheet."""
+        columns, count = self.layout.columns, self.options.skipfooter
+        if count is None:
+            short = list(itertools.takewhile(lambda row: len(row.cells) <= columns[-1], reversed(rows)))
+            count = len(short) if short and footers.is_marked_as_note(short[-1].cells[0]) else 0
+        for place in range(max(len(rows) - count, 0), len(rows)):
+            fitted = [""] * (columns[-1] + 1)
+            fitted[columns[0]] = " ".join(rows[place].cells)
+            rows[place] = Row(rows[place].line, fitted)
+        return rows
 
     def _regular(self, text: str) -> pa.Table | None:
         """Parse whole lines with Arrow, or return ``None`` if they need more care than it takes."""

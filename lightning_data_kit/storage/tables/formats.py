@@ -1,26 +1,22 @@
-"""Parquet, Arrow, JSON Lines and spreadsheet files, and the choice of a file's format."""
+"""Parquet, Arrow and JSON Lines files, and the choice of a file's format."""
 
 import contextlib
-import datetime
-import functools
 import io
 import itertools
 import json
 import re
-import zipfile
 from collections.abc import Generator, Iterable
 from typing import Any
 from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet
-from python_calamine import CalamineError, CalamineWorkbook
 
-from lightning_data_kit.errors import DataError, suggestion
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import cells, limits
 from lightning_data_kit.storage.tables.delimited import DelimitedFile
-from lightning_data_kit.storage.tables.files import RowFile, TableFile
-from lightning_data_kit.storage.tables.layout import Row
+from lightning_data_kit.storage.tables.files import TableFile
+from lightning_data_kit.storage.tables.sheets import SheetFile
 
 _CELLS_AT_ONCE = 1 << 20
 
@@ -29,7 +25,7 @@ class ParquetFile(TableFile):
     """A Parquet file. Folders named ``key=value`` below the given one add a column, as in a partitioned data set."""
 
     def blocks(self) -> Generator[pa.Table, None, None]:
-        below = self.entry.name.removeprefix(re.split(r"[*?\[]", self.location.path())[0])
+        below = self.entry.name.removeprefix(re.sub(r"[^/]*[*?\[].*", "", self.location.path()))
         partitions = re.findall(r"([^/=]+)=([^/]*)(?=/)", below)
         with self.open() as file:
             parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
@@ -114,42 +110,6 @@ def _next_records(records: Iterable[tuple[str, dict[str, Any]]]) -> list[dict[st
         if (count := count + len(record) + 1) >= _CELLS_AT_ONCE:
             break
     return some
-
-
-class SheetFile(RowFile):
-    """One sheet of a workbook: by default the first that has more than one column."""
-
-    @functools.cached_property
-    def decimal(self) -> cells.Decimal:
-        stored = any(isinstance(value, float) and value % 1 for row in self._values for value in row)
-        return "." if stored else self._shown_decimal("point")
-
-    def rows(self) -> Generator[Row, None, None]:
-        skipped = self.options.skipped_lines
-        for line, values in enumerate(self._values, 1):
-            if line not in skipped and any(row := list(map(_sheet_text, values))):
-                yield Row(line, row)
-
-    @functools.cached_property
-    def _values(self) -> Iterable[list[Any]]:
-        with self.open() as file:
-            if zipfile.is_zipfile(file):
-                limits.check_workbook(file, self)
-            file.seek(0)
-            try:
-                book = CalamineWorkbook.from_filelike(file)
-                names, wanted = book.sheet_names, self.options.sheet_name
-                if wanted is None:
-                    wanted = next((name for name in names if book.get_sheet_by_name(name).width > 1), 0)
-                if (name := dict(enumerate(names)).get(wanted, wanted)) not in names:  # type: ignore[arg-type]
-                    raise DataError(f"{self} has no sheet {wanted!r}. {suggestion(str(wanted), names)}")
-                return book.get_sheet_by_name(str(name)).to_python(skip_empty_area=False)
-            except CalamineError as error:
-                raise DataError(f"Could not read {self} as a workbook: {error}") from None
-
-
-def _sheet_text(value: Any) -> str:
-    return value.isoformat() if isinstance(value, datetime.date) else cells.trimmed_text(value)
 
 
 FORMATS: dict[str, type[TableFile]] = {

@@ -1,4 +1,4 @@
-"""Find the header among the first rows of a text file or sheet, and notice rows that are not data."""
+"""Find the header among the first rows of a text file or sheet, and notice one that is repeated."""
 
 import itertools
 import re
@@ -9,10 +9,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.tables import amounts
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.storage.tables.table import Table
 
@@ -21,7 +20,6 @@ UNNAMED = "unnamed_"
 
 _NUMBER = re.compile(r"[+-]?(\d[\d.,]*|[.,]\d+)([eE][+-]?\d+)?")
 _YEAR = re.compile(r"(19|20)\d\d")
-_TOTAL = re.compile(r"((grand|sub)[ -]?)?(totals?|totale|totaal|sum|summe|gesamt|average|mean)\W*", re.IGNORECASE)
 
 
 class Row(NamedTuple):
@@ -48,12 +46,13 @@ def top_row(rows: Sequence[Row], options: ReadOptions) -> int:
     top = next(place for place, note in enumerate(notes) if not note)
     if options.column_names is not None:
         return top
-    used = len(_used(rows[len(rows) // 2 :]))
+    used = len(used_columns(rows[len(rows) // 2 :]))
     for place, (_, row) in enumerate(rows[top:], top):
         filled = [cell for cell in row if cell]
+        if 0 < len(filled) < used and filled[0].endswith(":") and len(filled) <= 2:  # "Exported:", and a date
+            continue
         if 2 * len(filled) > used or (used == 2 and not row[0]):
-            worded = not any(_NUMBER.fullmatch(cell) and not _YEAR.fullmatch(cell) for cell in filled)
-            return place if worded else top
+            return place if is_worded(filled) else top
     return top
 
 
@@ -73,32 +72,13 @@ def find_layout(rows: Sequence[Row], options: ReadOptions, file: object) -> Layo
             f"{file} seems to have no header: line {line} looks like data ({', '.join(header)[:80]}). Name the "
             "columns with column_names=[...]. If it is the header, pass read_options={'skiprows': 0}."
         )
-    columns = sorted(place for place in _used(rows[top:]) if place < len(header))
+    columns = sorted(place for place in used_columns(rows[top:]) if place < len(header))
     if len(columns) > 2 and 2 * sum(not header[place] for place in columns) > len(columns):
         raise DataError(
             f"{file} line {line} names few of the columns. If it is a title, skip it with "
             f"read_options={{'skiprows': {line}}}. If there is no header, pass column_names=[...]."
         )
     return Layout([header[place] or f"{UNNAMED}{place + 1}" for place in columns], columns, top + 1)
-
-
-def refuse_totals(table: Table) -> None:
-    """Refuse a last row that is a word like "Total" and numbers, or whose numbers are the sums of their columns."""
-    if len(table) < 2:
-        return
-    last = table.slice(len(table) - 1, 1)
-    filled = {name: cell for name, cell in last.arrow.to_pylist()[0].items() if cell}
-    numbers = list(itertools.compress(filled, cells.looks_numeric(pa.array(filled.values(), pa.string()))))
-    if not numbers:
-        return
-    (name, label), *others = filled.items()
-    named = _TOTAL.fullmatch(label) and len(numbers) == len(others) and table.text(name).to_pylist().count(label) == 1
-    telling = len(numbers) > 1 or len(filled) < len(table.names)  # one sum in a full row may be chance
-    if named or (telling and all(_ends_in_its_sum(table.try_numbers(name)[0]) for name in numbers)):
-        raise DataError(
-            f"{last.where(0)} looks like a totals row: it begins with {label!r}. Leave it out with "
-            "read_options={'skipfooter': 1}, or keep it with 0."
-        )
 
 
 def refuse_second_header(table: Table) -> None:
@@ -112,13 +92,14 @@ def refuse_second_header(table: Table) -> None:
         raise DataError(f"{table.where(rows[0])} repeats the header. Remove it, or pass the files that were joined.")
 
 
-def _ends_in_its_sum(values: NDArray[np.float64]) -> bool:
-    above = values[:-1][np.isfinite(values[:-1])]
-    return bool(np.count_nonzero(above) > 3 and values[-1] and np.isclose(above.sum(), values[-1], 1e-4, 0))
-
-
-def _used(rows: Sequence[Row]) -> set[int]:
+def used_columns(rows: Sequence[Row]) -> set[int]:
+    """Return the places at which any of the rows has a cell."""
     return {place for row in rows for place, cell in enumerate(row.cells) if cell}
+
+
+def is_worded(row: Sequence[str]) -> bool:
+    """Tell whether cells can be names: none is a number, unless it is a year."""
+    return not any(_NUMBER.fullmatch(cell) and not _YEAR.fullmatch(cell) for cell in row)
 
 
 def _is_data(header: list[str], body: Sequence[Row]) -> bool:
@@ -129,6 +110,10 @@ def _is_data(header: list[str], body: Sequence[Row]) -> bool:
     ]
     over_numbers = [cell for cell, column in columns if column and all(map(_NUMBER.fullmatch, column))]
     if not over_numbers:
+        found = amounts.is_amount(pa.array([cell for cell, _ in columns], pa.string()))
+        below_amounts = [pa.array(column, pa.string()) for _, column in itertools.compress(columns, found) if column]
+        if any(amounts.is_amount(column).all() for column in below_amounts):
+            return True
         return 2 * sum(column.count(cell) > 1 for cell, column in columns) >= max(len(columns), 2)
     if not all(map(_NUMBER.fullmatch, over_numbers)):
         return False

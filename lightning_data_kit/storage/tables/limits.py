@@ -6,6 +6,7 @@ import zipfile
 from typing import IO, Any
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.tables.sheet_xml import column_number
 
 MOST_CHARACTERS = 1 << 25  # in a row
 MOST_BLANK_LINES = 1 << 21  # one after the other
@@ -49,7 +50,7 @@ def check_workbook(content: IO[bytes], file: object) -> None:
                     if b"<!ENTITY" in (text := text[-1024:] + chunk):
                         raise DataError(f"{file} declares XML entities, which no spreadsheet program writes.")
                     if found := _FILLED_CELL.findall(text):
-                        width = max(width, *map(_column_number, {letters for letters, _ in found}))
+                        width = max(width, *map(column_number, {letters for letters, _ in found}))
                         height = max(height, *map(int, {row for _, row in found}))
             if width * height > MOST_CELLS:
                 raise DataError(
@@ -72,7 +73,3 @@ class Unpacking(io.RawIOBase):
         self._count += count
         check_expansion(self._count, self._packed.tell(), self._file)
         return count
-
-
-def _column_number(letters: bytes) -> int:
-    return sum((letter - ord("A") + 1) * 26**power for power, letter in enumerate(reversed(letters)))

@@ -12,13 +12,15 @@ import pandas as pd
 import pyarrow as pa
 
 from lightning_data_kit.errors import DataError, suggestion
-from lightning_data_kit.storage.files import Entry, Location, entry, is_hidden, redact
+from lightning_data_kit.storage.files import Entry, Location, redact
 from lightning_data_kit.storage.tables import cells, limits
 from lightning_data_kit.storage.tables.delimited import DelimitedFile
 from lightning_data_kit.storage.tables.files import RowFile, TableFile, suffixes
+from lightning_data_kit.storage.tables.footers import refuse_footer
 from lightning_data_kit.storage.tables.formats import FORMATS, JsonFile
-from lightning_data_kit.storage.tables.layout import refuse_second_header, refuse_totals
+from lightning_data_kit.storage.tables.layout import refuse_second_header
 from lightning_data_kit.storage.tables.options import ReadOptions
+from lightning_data_kit.storage.tables.sheets import SheetFile
 from lightning_data_kit.storage.tables.table import Origin, Run, Table, joined
 
 _SPLIT_WORD = re.compile(r"(?<![a-z=])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])", re.IGNORECASE)
@@ -121,7 +123,12 @@ def _exported(data: Any) -> pa.Table:
     if isinstance(data, pd.DataFrame):
         return pa.table([cells.column_of(column) for _, column in data.items()], list(map(str, data.columns)))
     if isinstance(data, Mapping) or hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
-        return pa.table(data)
+        try:
+            return pa.table(data)
+        except (pa.ArrowException, TypeError) as error:
+            raise DataError(
+                f"Could not make a table of this {type(data).__name__}: {error}. Pass a DataFrame."
+            ) from None
     raise DataError(
         f"A table must be a DataFrame, an Arrow table, or a path, glob, folder or URL, not {type(data).__name__}."
     )
@@ -141,7 +148,8 @@ def _without_footer(file: TableFile) -> Iterator[Table]:
     held: list[Table] = []
     first, footer = 0, file.options.skipfooter
     for arrow in file.blocks():
-        held.append(Table(_named(arrow, file), [Run(file, first, len(arrow), file.decimal)]))
+        decimal = file.decimal if isinstance(file, RowFile) else file.options.decimal or file.decimal
+        held.append(Table(_named(arrow, file), [Run(file, first, len(arrow), decimal)]))
         first += len(arrow)
         if isinstance(file, RowFile):
             refuse_second_header(held[-1])
@@ -149,7 +157,7 @@ def _without_footer(file: TableFile) -> Iterator[Table]:
             yield held.pop(0)
     last = joined(held)
     if footer is None and isinstance(file, RowFile):
-        refuse_totals(last)
+        refuse_footer(last, file.rows_set_apart if isinstance(file, SheetFile) else 0)
     yield last.slice(0, max(len(last) - (footer or 0), 0))
 
 
@@ -198,21 +206,17 @@ def _is_archive(name: str, options: ReadOptions) -> bool:
 
 def _entries(location: Location, options: ReadOptions) -> list[Entry]:
     """List the files by their whole paths, without those that programs leave beside them."""
-    fs, path = location.connect()
-    if path and fs.isfile(path):
-        return [entry(path, fs.info(path))]
+    path = location.path()
+    if file := location.info():
+        return [file]
     if location.is_folder():
         files = [it for it in location.walk() if not any(part.startswith(("_", "~$")) for part in it.name.split("/"))]
         if not options.format and (path or len(files) > 1):  # an archive's only file may have any name
             files = [found for found in files if suffixes(found.name)[0][1:] in FORMATS]
             refuse_mixed_splits(location, [found.name for found in files])
         return [found._replace(name=location.path(found.name)) for found in files]
-    matches = fs.glob(path, detail=True) if glob.has_magic(path) else {}
-    return sorted(
-        entry(name, info)
-        for name, info in matches.items()
-        if info["type"] != "directory" and not is_hidden(base := posixpath.basename(name)) and base != "_SUCCESS"
-    )
+    matches = location.glob() if glob.has_magic(path) else []
+    return [found for found in matches if posixpath.basename(found.name) != "_SUCCESS"]
 
 
 def refuse_mixed_splits(folder: Location, names: Collection[str]) -> None:

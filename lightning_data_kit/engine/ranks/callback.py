@@ -9,9 +9,9 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from lightning_data_kit.engine.loading.batch import Batch
-from lightning_data_kit.engine.loading.placement import process_group_rank
+from lightning_data_kit.engine.loading.placement import exchange_bindings, process_group_rank
 from lightning_data_kit.engine.ranks.all_gather import checked_all_gather
-from lightning_data_kit.engine.ranks.collectives import data_parallel_group
+from lightning_data_kit.engine.ranks.collectives import data_parallel_group, gather_objects
 from lightning_data_kit.engine.ranks.metrics import Sizes, compute_unfinished, syncing_lists
 
 # Kept by Trainer, because a callback may be pickled or replaced during a run.
@@ -36,10 +36,10 @@ class UnevenRanks(pl.Callback):
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if trainer.world_size > 1 and loader in handed and not any(isinstance(other, cls) for other in callbacks):
             trainer.callbacks = [cls(), *callbacks]  # type: ignore[attr-defined]
-            _patch(trainer)
+            _start(trainer)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        _patch(trainer)
+        _start(trainer)
 
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -55,21 +55,22 @@ class UnevenRanks(pl.Callback):
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         if trainer in _patches:
             compute_unfinished(pl_module, data_parallel_group(trainer))  # for a `compute` after the Trainer returns
-        _unpatch(trainer)
+        _stop(trainer)
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
-        _unpatch(trainer)
+        _stop(trainer)
 
 
-def _patch(trainer: pl.Trainer) -> None:
+def _start(trainer: pl.Trainer) -> None:
     if trainer not in _patches and trainer.world_size > 1 and process_group_rank()[1] > 1:
+        exchange_bindings(lambda own: gather_objects(own, None))
         stack = _patches[trainer] = contextlib.ExitStack()
         epochs = _epochs[trainer] = {}
         stack.enter_context(syncing_lists(data_parallel_group(trainer), epochs.values()))
         stack.enter_context(checked_all_gather(trainer))
 
 
-def _unpatch(trainer: pl.Trainer) -> None:
+def _stop(trainer: pl.Trainer) -> None:
     if trainer in _patches:
         del _epochs[trainer]
         _patches.pop(trainer).close()

@@ -81,6 +81,8 @@ def compute_unfinished(model: torch.nn.Module, group: Group) -> None:
 def _sync(metric: Metric, group: Group, epochs: Collection[Sizes], has_own_sync: bool) -> None:
     reductions = metric._reductions
     concatenated = [name for name, reduction in reductions.items() if reduction is dim_zero_cat]
+    # Some built-in metrics fail on the tensor that torchmetrics makes of a list. A user's own may count on it.
+    keeps_lists = type(metric).compute.__module__.startswith("torchmetrics.")
     for name, value in _gathered(metric.metric_state, concatenated, group, epochs).items():
         reduction: Any = reductions[name]
         if isinstance(value, list) and not all(isinstance(item, torch.Tensor) for item in value):
@@ -88,7 +90,7 @@ def _sync(metric: Metric, group: Group, epochs: Collection[Sizes], has_own_sync:
                 continue
         elif isinstance(value, list) and not value:
             value = torch.tensor([], device=metric.device, dtype=metric.dtype) if name in concatenated else []
-        elif reduction is not None:
+        elif reduction is not None and not (keeps_lists and name in concatenated):
             value = reduction(value)
         setattr(metric, name, value)
 
@@ -100,7 +102,8 @@ def _gathered(
     lengths = {len(state) for state in states.values() if isinstance(state, list)}
     candidates = [sizes if lengths & {sum(sizes), len(sizes)} else [] for sizes in epochs]
     ranks, candidates_by_rank = zip(*gather_nested((states, candidates), group), strict=True)
-    result, lists = {}, {}
+    result: dict[str, Any] = {}
+    lists = {}
     for name in states:
         parts = [rank[name] for rank in ranks]
         if any(isinstance(part, list) for part in parts):

@@ -60,6 +60,10 @@ def make_metrics():
         "auroc": (tm.AUROC("binary"), scores),
         "retrieval": (tm.retrieval.RetrievalMAP(), lambda ids: (*scores(ids), ids % 3)),
         "order": (tm.CatMetric(), lambda ids: [ids]),
+        "sentences": (
+            tm.text.CHRFScore(return_sentence_level_score=True),
+            lambda ids: ([f"a {index}" for index in ids.tolist()], [["a 1"]] * len(ids)),
+        ),
         "own": (Words(), lambda ids: [ids]),
         "rare boxes": (MeanAveragePrecision(iou_type="segm"), of_one_rank(detections)),
         "rare classes": (
@@ -133,7 +137,7 @@ def test_in_a_plain_loop():
         if distributed:
             torch.distributed.init_process_group("gloo")
         metrics = make_metrics()
-        del metrics["order"]  # it would be rank by rank
+        del metrics["order"], metrics["sentences"]  # they would be rank by rank
         for batch in Numbers(30, val=list(range(7)), global_batch_size=4).loader("val"):
             update(metrics, batch["id"])
         with exact_metrics():

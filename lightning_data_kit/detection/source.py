@@ -61,7 +61,11 @@ class BoxSource(ImageSource):
         return len(self.names)
 
     def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
-        return Pixels(*decode(self.root.read(self.names[index]), wanted, Header(*self.headers[index].tolist())))
+        header = Header(*self.headers[index].tolist())
+        return Pixels(*decode(self.image_bytes(index), wanted, header, lambda: self.is_full_range))
+
+    def image_bytes(self, index: int) -> bytes:
+        return self.root.read(self.names[index])
 
     def fields(self, index: int, extra: Any = None) -> Sample:
         own = slice(*self.offsets[index : index + 2])

@@ -120,7 +120,7 @@ class SegmentationDataModule(ShardDataModule):
         if self._reading == "predict":
             return ShardSource(self._unlabelled(data))
         source = MaskSource(self._folders(data) if isinstance(data, Mapping) else self.open_shards(data), self._rules)
-        source.change_rules(is_binary=scan.is_binary(source))
+        source.change_rules(is_binary=scan.is_binary(source), numberings=scan.numberings(source))
         return source
 
     def _argument(self, split: str) -> Any:
@@ -135,7 +135,7 @@ class SegmentationDataModule(ShardDataModule):
             raise DataError(f"Folders for {self._reading} must be a dict of 'images' and 'masks', not of {list(data)}.")
         suffixes, skip = (self.image_suffix, self.mask_suffix), self.on_error == "skip"
         folders = paired_folders(data["images"], data["masks"], *suffixes, self.storage_options, skip)
-        self._summarize(self._reading, f"{shown(os.fspath(data['images']))}: {len(folders.names):,} images with masks")
+        self._summarize(self._reading, f"{shown(os.fspath(data['images']))}: {folders.summary()}")
         return folders
 
     def _unlabelled(self, data: Any) -> Store:

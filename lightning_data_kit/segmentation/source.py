@@ -4,11 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from lightning_data_kit.errors import DataError
-from lightning_data_kit.segmentation.masks import MaskRules
+from lightning_data_kit.segmentation.masks import MaskRules, at_image_size
 from lightning_data_kit.storage.shards import Members, Shards
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
-from lightning_data_kit.vision.resampling import Image, Size, size_of
+from lightning_data_kit.vision.resampling import Image, Size
 from lightning_data_kit.vision.shard_source import IMAGE_TIERS, IMAGE_WORDS, ImageMembers, ShardSource, Store, worded
 from lightning_data_kit.vision.sources import Pixels
 
@@ -58,10 +57,4 @@ class MaskSource(ShardSource):
         if not extra and isinstance(self.store, Shards):
             extra = self.store.read_if_local(index, self.pixel_roles)
         image, size, _ = super().pixels(index, wanted, extra)
-        mask = self.mask(index, extra)
-        if size_of(mask) != size:
-            raise DataError(
-                f"its image is {size[1]}x{size[0]} but its mask in {self.store.place(index)} is "
-                f"{mask.shape[1]}x{mask.shape[0]}." + " Is one of them turned by EXIF?" * (size_of(mask) == size[::-1])
-            )
-        return Pixels(image, size, mask)
+        return Pixels(image, size, at_image_size(self.mask(index, extra), size, self.store.place(index)))

@@ -17,6 +17,7 @@ from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, decode
 from lightning_data_kit.vision.identities import ImageFiles
+from lightning_data_kit.vision.pixel_checks import BANDS_ADVICE, SCALE_ADVICE
 from lightning_data_kit.vision.resampling import Size, resize, size_of
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, Pixels
@@ -137,7 +138,10 @@ class ShardSource(ImageSource):
             raise DataError(f"its {role} in {self.store.place(index)} cannot be used: {error}") from None
 
     def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
-        return self.decode_member(index, "image", extra, functools.partial(_pixels, wanted=wanted))
+        return self.decode_member(index, "image", extra, lambda data: _pixels(data, wanted, lambda: self.is_full_range))
+
+    def image_bytes(self, index: int) -> bytes:
+        return self.member(index, "image")
 
     def fields(self, index: int, extra: Any = None) -> Sample:
         """Return the members that are not pixels, decoded by their extensions. Those that it lacks are ``None``."""
@@ -150,12 +154,15 @@ class ShardSource(ImageSource):
         return fields
 
 
-def _pixels(data: bytes, wanted: Callable[[Size], Size] | None) -> Pixels:
+def _pixels(data: bytes, wanted: Callable[[Size], Size] | None, is_full_range: Callable[[], bool]) -> Pixels:
     if not data.startswith(NPY_MAGIC):
-        return Pixels(*decode(data, wanted))
+        return Pixels(*decode(data, wanted, None, is_full_range))
     image = decoded("npy", data)
     if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,)) or not image.size:
-        raise DataError(f"it is {image.dtype} {list(image.shape)}, not uint8 of (height, width) or (height, width, 3)")
+        raise DataError(
+            f"it is {image.dtype} {list(image.shape)}, not uint8 of (height, width) or (height, width, 3). "
+            + (BANDS_ADVICE if image.dtype == np.uint8 else SCALE_ADVICE)
+        )
     size = size_of(image)
     image = np.ascontiguousarray(np.broadcast_to(np.atleast_3d(image), (*size, 3)))
     return Pixels(resize(image, wanted(size) if wanted else size), size)

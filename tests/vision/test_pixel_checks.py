@@ -172,4 +172,31 @@ def test_a_whole_dataset_is_refused_on_every_way_in(tmp_path, way, on_error, kin
     module = module_of(way, tmp_path, [data] * 4, on_error=on_error)
     with pytest.raises(DataError, match=cause):
         list(module.train_dataloader())
-    assert cause[:6] in str(module.check())
+    report = module.check()
+    assert not report.ok and cause[:6] in str(report)
+
+
+@pytest.mark.parametrize("way", ["detection", "folders", "shards"])
+def test_a_dark_frame_in_a_full_range_set_is_read(tmp_path, way):
+    module = module_of(way, tmp_path, [png(FULL >> 5), *[png(FULL)] * 3])
+    images, _ = next(iter(module.train_dataloader()))
+    assert np.array_equal((images[:, 0] * 255).round(), [FULL >> 13, *[FULL >> 8] * 3])
+
+
+@pytest.mark.parametrize(
+    ("array", "cause"), [(FULL, "uint16.*Convert"), (np.dstack([RGB, NOISE]), r"24, 32, 4\].*Save the bands")]
+)
+def test_npy_members(tmp_path, array, cause):
+    with pytest.raises(DataError, match=cause):
+        list(module_of("shards", tmp_path, [encoded(array, "npy")]).train_dataloader())
+
+
+def test_the_advised_subclass_keeps_every_level_and_band():
+    image = np.dstack([DEEP >> 4, FULL >> 4]).astype(np.float32) / 4095
+
+    class Own(SegmentationDataModule):
+        def read(self, data):
+            return [{"image": image, "mask": GREY % 3}]
+
+    images, _ = next(iter(Own("scenes", val=None, num_workers=0).train_dataloader()))
+    assert np.array_equal(images[0].permute(1, 2, 0), image)

@@ -23,6 +23,7 @@ from lightning_data_kit.engine.inspection.refusals import noting
 from lightning_data_kit.engine.inspection.report import Report
 from lightning_data_kit.engine.inspection.wording import counted
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, told
+from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
 from lightning_data_kit.engine.randomness import seed_globals
 from lightning_data_kit.engine.selection.parts import SPLITS
 from lightning_data_kit.engine.selection.sources import describe
@@ -174,7 +175,7 @@ class Inspector:
         self.report.samples[split] = len(ids) + len(faults)
         self.add(
             "unreadable",
-            "warning" if self._skips else "error",
+            "warning" if self._skips and len(faults) <= max(MOST_SKIPPED * self.report.samples[split], 1) else "error",
             split,
             f"{counted(len(faults), self.noun)} cannot be used",
             "Mend or remove the files, or change the argument that is named.",

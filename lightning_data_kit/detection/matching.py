@@ -1,7 +1,9 @@
 """Find the folder of a table's images, and the file that each row names."""
 
+import contextlib
 import os
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
@@ -9,7 +11,10 @@ from lightning_data_kit.detection.readers import Annotations
 from lightning_data_kit.engine.inspection import refuse
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.remote import RefusedError, concurrently
 from lightning_data_kit.vision.folders import Listing
+
+_LEADS_OUT = re.compile(r"^/|^[a-zA-Z]+:(/|$)|//|(^|/)\.\.?(/|$)")
 
 
 def find_files(
@@ -23,9 +28,12 @@ def find_files(
         written: The distinct names in the table.
         where: Gives the first line that has one of them.
     """
-    if (root := annotations.images or images) is None:
-        root, written = _own_folder(annotations.folder, written)
-    listing = Listing(root, root.walk())
+    if annotations.images:
+        listing = _searched(annotations.images, written)
+    elif images:
+        listing = Listing(images, images.walk())
+    else:
+        listing, written = _own_folder(annotations.folder, written)
     if annotations.other_names:
         written = _with_other_names(listing, written, annotations.other_names)
     files = _matched(listing, written, where)
@@ -34,8 +42,8 @@ def find_files(
     return listing, files
 
 
-def _own_folder(beside: Location | None, written: list[str]) -> tuple[Location, list[str]]:
-    """Return the folder to look in when the user gave none, and the names as seen from it.
+def _own_folder(beside: Location | None, written: list[str]) -> tuple[Listing, list[str]]:
+    """Return the files to look among when the user gave none, and the names as seen from their folder.
 
     That is the folder that the table lies in, unless its names are paths that lead to files elsewhere.
     """
@@ -45,10 +53,26 @@ def _own_folder(beside: Location | None, written: list[str]) -> tuple[Location, 
         leads_out = beside is None or not paths[0].startswith(os.path.join(base.path(), ""))
         if leads_out and os.path.isfile(paths[0]):
             root = os.path.commonpath({os.path.dirname(path) for path in paths if os.path.isfile(path)})
-            return Location.of(root), [path.removeprefix(os.path.join(root, "")) for path in paths]
+            names = [path.removeprefix(os.path.join(root, "")).replace(os.sep, "/") for path in paths]
+            return _named_folders(Location.of(root), names), names  # all that they share may be the whole disk
     if beside is None:
         raise DataError("Pass images=, the folder that holds the pictures which the table names.")
-    return beside, written
+    return _searched(beside, written), written
+
+
+def _searched(root: Location, written: list[str]) -> Listing:
+    """List a folder that the user did not give, but only as far as needed if every name is a path below it."""
+    with contextlib.suppress(RefusedError):  # a wrong guess at a folder
+        if written and (listing := _named_folders(root, written)).entries.keys() >= set(written):
+            return listing
+    return Listing(root, root.walk())
+
+
+def _named_folders(root: Location, names: list[str]) -> Listing:
+    """List just the folders below the root that some paths lie in."""
+    folders = sorted(folder for folder in set(map(posixpath.dirname, names)) if not _LEADS_OUT.search(folder))
+    listed = zip(folders, concurrently(root.files, folders, threads=not root.is_local), strict=True)
+    return Listing(root, (it._replace(name=posixpath.join(folder, it.name)) for folder, some in listed for it in some))
 
 
 def _with_other_names(listing: Listing, written: list[str], other_names: Mapping[str, str]) -> list[str]:

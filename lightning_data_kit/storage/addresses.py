@@ -1,30 +1,31 @@
 """Where a file is, and the file system that holds it. `files.Location` adds folders and archives."""
 
 import os
-import re
-import zipfile
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.remote import refusal
+from lightning_data_kit.storage.stores import file_system
+from lightning_data_kit.storage.urls import is_web, redact, unsigned, with_path
 
 Connection = tuple[fsspec.AbstractFileSystem, str]
+A = TypeVar("A", bound="Address")
 
-_USER_AND_PASSWORD = re.compile(r"(?<=://)([^/\s]*|[^/\s:]+:(?!\d+/|[:/])[^\s@]*)@")  # a secret key may hold a slash
-_QUERY = re.compile(r"(https?://[^\s?]*(?=\?)|://[^\s?]*(?=\?[^\s'\"]*=))\?[^\s'\"]+")
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
-_VERSION_KEYS = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "updated", "last_modified")
+_VERSION_KEYS = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "updated", "last_modified", "modify")
 
 
 class Entry(NamedTuple):
     """A file in a listing."""
 
     name: str  # below the listed folder, with forward slashes
-    size: int
+    size: int  # 0 where the store does not tell
     version: str  # changes when the file does, where the file system can tell
 
 
@@ -49,36 +50,57 @@ class Address:
 
     @property
     def identity(self) -> str:
-        """What names this place in a cache's key."""
-        return self.url
+        """What names this place in a cache's key: its URL without a password or signature, which come and go."""
+        return unsigned(self.url)
+
+    def key_of(self, file: Entry) -> tuple[str, str, int, str]:
+        """Return what stands for a state of one of this place's files in a cache's key."""
+        return self.identity, *file
 
     def connect(self) -> Connection:
         """Return the file system and the path inside it."""
         if self._connection is None or self._connection[0] != os.getpid():
             try:
                 self._connection = os.getpid(), self._new_connection()
-            except zipfile.BadZipFile as error:
-                raise DataError(f"The archive of {self} is damaged, or not of that kind: {error}") from None
+            except DataError:
+                raise
             except ImportError as error:
                 extra = next((extra for protocol, extra in _EXTRAS.items() if f"{protocol}://" in self.url), None)
                 advice = f'pip install "lightning_data_kit[{extra}]"' if extra else error
                 raise DataError(f"Reading {self} needs another package: {advice}") from None
+            except Exception as error:  # some file systems log in as they are made
+                unusable = DataError(f"Could not open {self} ({redact(str(error))}). Check it and storage_options.")
+                raise refusal(self, error) or unusable from None
         return self._connection[1]
 
     def path(self, name: str = "") -> str:
         """Return the path, inside the file system, of this file or of a file below this folder."""
         root = self.connect()[1]
-        if not name or not root or os.path.isabs(name) or "://" in name:
+        if not name or not root or os.path.isabs(name):
             return name or root
         return f"{root.rstrip('/')}/{name}"
 
-    def key_of(self, file: Entry) -> tuple[str, str, int, str]:
-        """Return what stands for a state of one of this place's files in a cache's key. It has no signature."""
-        return self.identity, *file
+    def at(self: A, path: str) -> A:
+        """Return another path of the same file system, which is on the same host whatever the path."""
+        if self.is_local:
+            return type(self)(path or "/")
+        fs, own = self.connect()
+        other = type(self)(with_path(self.url, own, path), self.options)
+        if not is_web(own):  # only a path without a host may share the connection
+            path = f"/{path.lstrip('/')}" if fs.root_marker else path.lstrip("/")
+            other._connection = os.getpid(), (fs, path if is_web(self.url) else path.rstrip("/") or fs.root_marker)
+        return other
+
+    def below(self: A, name: str) -> A:
+        """Return a file or folder below this folder, or this one for no name."""
+        return self.at(self.path(name)) if name else self
+
+    def unescaped(self, name: str) -> str:
+        """Return a listed name as it is on the server's disk. A listing page spells a space as %20."""
+        return unquote(name) if is_web(self.url) else name
 
     def _new_connection(self) -> Connection:
-        connection: Connection = fsspec.url_to_fs(self.url, **self.options)
-        return connection
+        return file_system(self.url, self.options)
 
 
 def entry(name: str, info: dict[str, Any]) -> Entry:
@@ -87,8 +109,3 @@ def entry(name: str, info: dict[str, Any]) -> Entry:
     if isinstance(version, datetime):  # S3 lists fractions of a second, and leaves them out for a single file
         version = version.replace(microsecond=0)
     return Entry(name, info.get("size") or 0, str(version))
-
-
-def redact(text: str) -> str:
-    """Hide the user, password and signed query of every URL in a text."""
-    return _QUERY.sub(r"\1?***", _USER_AND_PASSWORD.sub("***@", text))

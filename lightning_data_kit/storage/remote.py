@@ -2,24 +2,34 @@
 
 import contextlib
 import random
+import re
 import sys
 import threading
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage.addresses import Address, redact
+from lightning_data_kit.storage.urls import redact
+
+if TYPE_CHECKING:
+    from lightning_data_kit.storage.addresses import Address
 
 ATTEMPTS = 8
 FIRST_PAUSE = 0.1  # seconds; it doubles with each attempt
-TIMEOUT = 60.0
+TIMEOUT = 60.0  # seconds without a byte, however long the whole takes
 CONCURRENCY = 32
 
 _TRY_LATER = (408, 429)
-_LASTING = (FileNotFoundError, PermissionError, zipfile.BadZipFile, zlib.error)
+_LASTING = (IsADirectoryError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+# These come without a status, or with 400. gcsfs turns a 403 into OSError("Forbidden: ..."), and a 400 into ValueError.
+_CREDENTIALS = re.compile(
+    r"^(\w*(Credential|Token|Authentication|SSO)\w*|RefreshError|OSError: Forbidden):"
+    r"|\((ExpiredToken|InvalidToken|TokenRefreshRequired)\)|refreshing credentials|token is either not valid"
+)
+_BAD_REQUEST = ("ValueError: Bad Request", "ValueError: Bucket is requester pays", "ParamValidationError")
 _JITTER = random.SystemRandom()  # keeps ranks from retrying in step, and leaves the global generator alone
 
 T = TypeVar("T")
@@ -37,16 +47,22 @@ class RefusedError(DataError):
     """The file is not there, has changed, or may not be read. Asking again would not help."""
 
 
-def ask(location: Address, method: str, *arguments: Any, **options: Any) -> Any:
-    """Call a method of a file's file system on its path, once, with a time-out where it has requests to time."""
-    fs = location.connect()[0]
-    limit = {"timeout": TIMEOUT} if fs.async_impl else {}
-    return getattr(fs, method)(location.path(), *arguments, **limit, **options)
+class MissingError(RefusedError):
+    """The store has answered that nothing is there."""
 
 
-def with_retries(location: Address, request: Callable[[], T]) -> T:
+class DeniedError(RefusedError):
+    """The store wants other credentials. Whether anything is there is not known."""
+
+
+def ask(location: "Address", method: str, *arguments: Any, **options: Any) -> Any:
+    """Call a method of a file's file system on its path, `with_retries`."""
+    fs, path = location.connect()
+    return with_retries(location, lambda: getattr(fs, method)(path, *arguments, **options))
+
+
+def with_retries(location: "Address", request: Callable[[], T]) -> T:
     """Return a request's result, making it again after a growing pause while it fails in a way that may pass."""
-    location.connect()  # an unknown protocol or option is no passing fault
     attempt = 1
     while True:
         try:
@@ -54,14 +70,27 @@ def with_retries(location: Address, request: Callable[[], T]) -> T:
         except DataError:
             raise
         except Exception as error:
-            cause = error.__cause__ if hasattr(error.__cause__, "status") else error  # fsspec calls a 503 "not found"
-            told = redact(f"{type(cause).__name__}: {cause}")
-            if _is_refusal(cause):
-                raise RefusedError(f"{location} does not exist or may not be read ({told}).") from None
+            if refused := refusal(location, error):
+                raise refused from None
             pause = FIRST_PAUSE * 2 ** (attempt - 1) * _JITTER.uniform(0.5, 1)
             if attempt == ATTEMPTS or location.is_local or _THREAD.abandoned.wait(pause):
-                raise DataError(f"Could not read {location} in {attempt} attempts ({told}).") from None
+                raise DataError(f"Could not read {location} in {attempt} attempts ({_told(error)}).") from None
         attempt += 1
+
+
+def refusal(location: "Address", error: BaseException) -> RefusedError | None:
+    """Return what to raise for a client's error, or ``None`` if asking again may help."""
+    status, told = _status(error) or _status(error.__cause__), _told(error)
+    if status >= 500 or status in _TRY_LATER or "RequestTimeout" in told:  # the last is a 400 from S3
+        return None
+    if status in (404, 410) or (not status and isinstance(error, FileNotFoundError | NotADirectoryError)):
+        return MissingError(f"{location} does not exist ({told}).")
+    if status in (401, 403) or isinstance(error, PermissionError) or _CREDENTIALS.search(told):
+        advice = "The credentials are missing, refused or expired: renew them, or pass others in storage_options."
+        return DeniedError(f"{location} may not be read ({told}).{f' {advice}' * ('://' in location.url)}")
+    if status >= 400 or isinstance(error, _LASTING) or told.startswith(_BAD_REQUEST):
+        return RefusedError(f"{location} cannot be read ({told}).")
+    return None
 
 
 @contextlib.contextmanager
@@ -83,7 +112,18 @@ def concurrently(function: Callable[[T], R], items: Iterable[T], threads: bool =
         yield from (pool.map if threads else map)(function, items)
 
 
-def _is_refusal(error: BaseException | None) -> bool:
-    if isinstance(status := getattr(error, "status", None), int):
-        return 400 <= status < 500 and status not in _TRY_LATER
-    return isinstance(error, _LASTING) or "Credentials" in type(error).__name__
+def _status(error: BaseException | None) -> int:
+    """Return the HTTP status in an error of aiohttp, gcsfs, Azure, requests or botocore, or else 0."""
+    response = getattr(error, "response", None)
+    if isinstance(response, dict):
+        return int(response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0))
+    found = [getattr(it, name, None) for it in (error, response) for name in ("status", "status_code")]
+    if type(error).__name__ == "HttpError":  # gcsfs's; aiohttp gives a cut body the code 400
+        found.append(getattr(error, "code", None))
+    return next((status for status in found if isinstance(status, int) and 400 <= status < 600), 0)
+
+
+def _told(error: BaseException) -> str:
+    """Quote an error, or the server's own where fsspec has put a vaguer one in front of it."""
+    error = error.__cause__ if error.__cause__ and _status(error.__cause__) else error
+    return redact(f"{type(error).__name__}: {str(error) or 'no answer'}")

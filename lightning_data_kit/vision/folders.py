@@ -16,11 +16,12 @@ from tqdm.auto import tqdm
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
-from lightning_data_kit.storage.files import Entry, Location, entry, is_hidden
+from lightning_data_kit.storage.files import Entry, Location
+from lightning_data_kit.storage.listing import DANGLING
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, Header, read_header
 
-_SCAN_FORMAT = 1
+_SCAN_FORMAT = 2
 _HEAD = 1 << 16
 _HEADER_COMES_FIRST = (b"\xff\xd8", b"\x89P", b"BM")
 
@@ -40,7 +41,7 @@ class Listing:
     def below(self, folder: str) -> "Listing":
         """Return the listing of a subfolder, given with its final slash."""
         inside = (e._replace(name=e.name[len(folder) :]) for e in self.entries.values() if e.name.startswith(folder))
-        return Listing(self.root.at(self.root.path(folder[:-1])), inside)
+        return Listing(self.root.below(folder[:-1]), inside)
 
     def images(self) -> list[str]:
         """Return the names of the image files."""
@@ -55,7 +56,7 @@ class Listing:
         if written in self.entries:
             return [written]
         name = posixpath.normpath(written.replace("\\", "/"))
-        path = _folded(name)
+        path = _folded(self.root.unescaped(name))
         found = (
             self._by_path.get(path)
             or self._by_ending.get(path)
@@ -73,7 +74,7 @@ class Listing:
         """The files by their paths in one letter case, and images also without their extensions."""
         index = defaultdict(list)
         for name in self.entries:
-            index[path := _folded(name)].append(name)
+            index[path := _folded(self.root.unescaped(name))].append(name)
             if is_image_name(path):
                 index[path.rpartition(".")[0]].append(name)
         return index
@@ -93,36 +94,46 @@ def find_images(data: Any, storage_options: dict[str, Any] | None) -> tuple[Loca
     if not items or not all(isinstance(item, str | os.PathLike) for item in items):
         return None
     found: dict[str, Entry] = {}
-    for location in (Location.of_folder(item, storage_options) for item in items):
-        fs, path = location.connect()
-        if location.is_folder():
-            listed = {location.path(e.name): e for e in location.walk() if is_image_name(e.name)}
+    locations = [Location.of_folder(item, storage_options) for item in items]
+    for location in locations:
+        if is_folder := location.is_folder():
+            files = [file._replace(name=location.path(file.name)) for file in location.walk()]
         else:
-            matches = {path: fs.info(path)} if fs.isfile(path) else fs.glob(path, detail=True)
-            named = {
-                name: entry(name, info) for name, info in matches.items() if not is_hidden(posixpath.basename(name))
-            }
-            listed = {name: file for name, file in named.items() if is_image_name(name)}
-            if matches and not listed:
+            files = [file] if (file := location.info()) else location.glob()
+        if not (images := {file.name: file for file in files if is_image_name(file.name)}):
+            if files and not is_folder:
                 return None
-        if not listed:
             raise DataError(f"There are no images at {location}.")
-        found |= listed
-    is_one_folder = len(items) == 1 and location.is_folder()
-    top = path if is_one_folder else os.path.commonprefix(list(found)).rpartition("/")[0]  # noqa: RUF071
+        found |= images
+    if other := next((it for it in locations if it.at("").url != location.at("").url), None):
+        raise DataError(f"{other} and {location} differ in their server, archive or signature. Pass one of them.")
+    is_one_folder = len(items) == 1 and is_folder
+    top = location.path() if is_one_folder else os.path.commonprefix(list(found)).rpartition("/")[0]  # noqa: RUF071
     return location.at(top), [file._replace(name=name[len(top) :].lstrip("/")) for name, file in found.items()]
 
 
 def files_key(root: Location, entries: Sequence[Entry]) -> str:
     """Return a key that changes when any of these files does."""
-    return digest(hash_names([repr(root)]), hash_names([f"{e.name}|{e.size}|{e.version}" for e in entries]))
+
+    def state(file: Entry) -> str:
+        known = file if file.version else root.info(file.name) or file  # a listing page gives only names
+        return f"{file.name}|{known.size}|{known.version}"
+
+    states = concurrently(state, entries, threads=not all(file.version for file in entries))
+    return digest(hash_names([root.identity]), hash_names(list(states)))
 
 
 def scan_headers(root: Location, entries: Sequence[Entry]) -> NDArray[np.int32]:
     """Return each file's `Header` as a row, or zeros if it is no image. The scan runs once and is cached."""
 
+    def read(entry: Entry, most: int | None = None) -> bytes:
+        try:
+            return root.read(entry.name, most)
+        except OSError as error:  # which says nothing of the image, so it must not be cached
+            raise DataError(f"Could not read {entry.name}: {error}") from None
+
     def head(entry: Entry) -> bytes:
-        return root.read(entry.name, _HEAD if entry.size > _HEAD else None)
+        return b"" if entry.version == DANGLING else read(entry, _HEAD if entry.size > _HEAD else None)
 
     def header(entry: Entry, start: bytes) -> Header:
         if entry.size <= _HEAD or start.startswith(_HEADER_COMES_FIRST):
@@ -130,8 +141,9 @@ def scan_headers(root: Location, entries: Sequence[Entry]) -> NDArray[np.int32]:
                 return read_header(io.BytesIO(start))
             except DataError:
                 pass
+        whole = start if entry.size <= _HEAD else read(entry)
         try:
-            return read_header(io.BytesIO(root.read(entry.name)))
+            return read_header(io.BytesIO(whole))
         except DataError:
             return Header(0, 0, 0)
 
@@ -151,7 +163,7 @@ def why_unreadable(root: Location, name: str) -> str:
     """Say what is wrong with a file that the scan found to be no image."""
     try:
         read_header(io.BytesIO(root.read(name)))
-    except DataError as error:
+    except (DataError, OSError) as error:
         return str(error)
     return "it changed during the scan"
 

@@ -46,7 +46,10 @@ def test_links_in_a_tar_are_followed_and_it_is_not_held_open(folder):
     (folder / "dangling.txt").symlink_to("gone")
     root = Location.of_folder(archive := shutil.make_archive(folder, "tar", folder))
     expected = {**FILES, "soft.txt": FILES["deep/b.txt"], "hard.txt": FILES["a.txt"]}
-    assert {entry.name: root.read(entry.name) for entry in root.walk()} == expected
+    assert {entry.name: root.read(entry.name) for entry in root.walk() if entry.size} == expected
+    assert "dangling.txt" in [entry.name for entry in root.walk()]
+    with pytest.raises(OSError, match=r"dangling\.txt.*link to a file outside the tar"):
+        root.read("dangling.txt")
     assert archive not in [file.path for file in psutil.Process().open_files()]
 
 

@@ -21,9 +21,10 @@ import numpy as np
 import pyarrow as pa
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.addresses import Address
 from lightning_data_kit.storage.cache import atomic, cache_folder
-from lightning_data_kit.storage.files import Location, is_hidden
-from lightning_data_kit.storage.remote import RefusedError, ask, with_retries
+from lightning_data_kit.storage.files import is_hidden
+from lightning_data_kit.storage.remote import RefusedError, ask
 from lightning_data_kit.storage.tars.copies import local_copy, uncompressed
 from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.storage.tars.listing import HEADER, MOST_HEADER_BYTES, list_members
@@ -43,7 +44,7 @@ def index_of(file: Tar, serves_ranges: bool = True) -> tuple[pa.RecordBatch, boo
     """
     cached, beside, stored = _cached(file), _beside(file), b""
     with contextlib.suppress(RefusedError):
-        stored = cached.read_bytes() if cached.exists() else with_retries(beside, lambda: ask(beside, "cat_file"))
+        stored = cached.read_bytes() if cached.exists() else ask(beside, "cat_file")
     if serves_ranges and (index := _parsed(stored, file)):
         return index, False
     plain = uncompressed(file) if serves_ranges else local_copy(file, serves_ranges)
@@ -71,7 +72,7 @@ def write_index(file: Tar) -> int:
                 temporary.write_bytes(_serialized(index))
                 shutil.copymode(file.location.url, temporary)
         else:
-            with_retries(beside, lambda: ask(beside, "pipe_file", _serialized(index)))
+            ask(beside, "pipe_file", _serialized(index))
     except (OSError, DataError) as error:
         raise DataError(f"Could not write {beside}: {error} Read-only shards are indexed in the cache.") from None
     return len(index)
@@ -89,9 +90,8 @@ def scan(file: Tar, shown: str) -> pa.RecordBatch:
     return pa.record_batch(list(zip(*rows, strict=True)) or [()] * 5, schema=_SCHEMA.with_metadata(metadata))
 
 
-def _beside(file: Tar) -> Location:
-    before, name, after = file.location.url.rpartition(file.name)
-    return Location(before + name + INDEX_SUFFIX + after, file.location.options)
+def _beside(file: Tar) -> Address:
+    return file.location.at(file.location.path() + INDEX_SUFFIX)
 
 
 def _cached(file: Tar) -> Path:

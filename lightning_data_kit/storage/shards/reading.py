@@ -65,6 +65,11 @@ class Shards:
     def __reduce__(self) -> tuple[Any, ...]:
         return Shards, (self.files, self.members, self.cache, self.fingerprint)
 
+    @property
+    def is_local(self) -> bool:
+        """Whether every shard is read from this machine."""
+        return all(file.location.is_local for file in self.readable)
+
     def shard_of(self, index: int) -> int:
         """Return the number of the shard that holds a sample."""
         return int(self.edges.searchsorted(index, "right")) - 1
@@ -76,7 +81,7 @@ class Shards:
     def origins(self) -> list[str]:
         """Return one spelling for each shard, by whichever folder or link it was reached."""
         locations = (file.location for file in self.files)
-        return [os.path.realpath(location.url) if location.is_local else location.url for location in locations]
+        return [os.path.realpath(location.url) if location.is_local else location.identity for location in locations]
 
     def read(self, index: int, role: str) -> bytes | None:
         """Return the bytes of one member, or ``None`` if the sample lacks it."""

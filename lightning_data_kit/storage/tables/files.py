@@ -69,10 +69,9 @@ class TableFile(ABC):
     @contextlib.contextmanager
     def open(self, *, seekable: bool = True) -> Iterator[IO[bytes]]:
         """Open the file's bytes, unpacked. A failure to read them becomes an error that names the file."""
-        fs, codec = self.location.connect()[0], COMPRESSIONS.get(suffixes(self.entry.name)[1])
-        streamed = "http" in fs.protocol and not seekable and codec != "zip"  # not every server answers ranges
+        codec = COMPRESSIONS.get(suffixes(self.entry.name)[1])
         try:
-            with fs.open(self.entry.name, "rb", **({"block_size": 0} if streamed else {})) as file:
+            with self.location.open(self.entry, seekable=codec == "zip" or (seekable and not codec)) as file:
                 if codec:
                     file = io.BufferedReader(limits.Unpacking(self._unpacked(file, codec), file, self))
                 yield io.BytesIO(file.read()) if codec and seekable else file

@@ -1,7 +1,6 @@
 """Uncompressed copies, in the cache folder, of the tars that cannot be read by range."""
 
 import errno
-import tempfile
 from pathlib import Path
 from typing import IO
 
@@ -12,9 +11,9 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.addresses import Address
 from lightning_data_kit.storage.cache import atomic, cache_folder
 from lightning_data_kit.storage.housekeeping import in_use_since
-from lightning_data_kit.storage.remote import with_retries
+from lightning_data_kit.storage.ranged import STREAMED_AT_ONCE, downloaded
 from lightning_data_kit.storage.room import Room
-from lightning_data_kit.storage.tars.file import STREAMED_AT_ONCE, Tar
+from lightning_data_kit.storage.tars.file import Tar
 
 MOST_GROWTH = 100
 ALWAYS_UNPACKED = 1 << 30
@@ -43,26 +42,11 @@ def local_copy(tar: Tar, serves_ranges: bool = True) -> Tar:
         if not path.exists():
             for outdated in folder.glob(f"*{origin}?*.tar*"):  # also what a killed process has left
                 outdated.unlink(missing_ok=True)
-            packed = tar.open() if serves_ranges or tar.location.is_local else _downloaded(tar, folder)
+            packed = tar.open() if serves_ranges or tar.location.is_local else downloaded(tar, folder)
             with packed, atomic(path) as temporary:
                 _unpack(tar, packed, temporary)
         path.touch()
     return _Copy(Address(str(path)), path.stat().st_size, tar.key)
-
-
-def _downloaded(tar: Tar, folder: Path) -> IO[bytes]:
-    """Fetch the whole file in one request."""
-    out = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-
-    def download() -> None:
-        out.seek(0)
-        tar.location.connect()[0].get_file(tar.location.path(), out)
-        if out.tell() < tar.size:
-            raise OSError(f"got {out.tell():,} of {tar.size:,} bytes")
-
-    with_retries(tar.location, download)
-    out.seek(0)
-    return out
 
 
 def _unpack(tar: Tar, packed: IO[bytes], path: Path) -> None:

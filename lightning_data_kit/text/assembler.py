@@ -70,7 +70,7 @@ class EncodedTexts:
         vocab: Vocab,
         targets: NDArray | None,
         tokenize: Callable[[Sequence[Any]], list[Sample]],
-        padding: Padding = Tokenizer.padding,
+        padding: Padding,
     ) -> None:
         tokens = texts.tokens
         self._texts, self._targets, self._tokenize, self._lengths = texts, targets, tokenize, tokens.lengths
@@ -116,7 +116,7 @@ def _rows_of(tokens: Tokens, vocab: Vocab, padding: Padding) -> dict[str, Rows]:
     return rows
 
 
-def collated(samples: Sequence[Sample], vocab: Vocab, padding: Padding = Tokenizer.padding) -> TextBatch:
+def collated(samples: Sequence[Sample], vocab: Vocab, padding: Padding) -> TextBatch:
     """Pad samples into a batch. Keys that transforms have added become its attributes."""
     lengths = [max(len(sample["tokens"]), 1) for sample in samples]
     padded = {"tokens": np.full((len(samples), width := max(lengths)), vocab.pad_id, np.int64)}

@@ -42,7 +42,8 @@ class HuggingFace(Tokenizer):
             for role, usual in _USUAL.items()
         )
         if callable(tokenizer):  # transformers
-            self.padding = Padding(tokenizer.padding_side, tokenizer.pad_token_type_id)
+            side, segment = getattr(tokenizer, "padding_side", "right"), getattr(tokenizer, "pad_token_type_id", 0)
+            self.padding = Padding(side, segment)
         else:
             padding = _settings(tokenizer, "padding", "direction", "pad_type_id")
             self.padding = Padding(*padding.values())

@@ -20,12 +20,12 @@ def by_line(blocks: Iterable[str]) -> Iterator[tuple[list[str], bool]]:
     text = next(blocks, "")
     for more in blocks:
         cut = _last_break(text)
-        yield lines_of(text[:cut]), False
+        yield _lines_of(text[:cut]), False
         text = text[cut:] + more
-    yield lines_of(text), True
+    yield _lines_of(text), True
 
 
-def lines_of(text: str) -> list[str]:
+def _lines_of(text: str) -> list[str]:
     """Split a text into lines that keep their ends."""
     *whole, rest = text.split("\n")
     return [line + "\n" for line in whole] + ([rest] if rest or not whole else [])

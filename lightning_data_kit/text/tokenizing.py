@@ -60,10 +60,6 @@ class Tokenizer(ABC):
         """Return the codes of a text that is to be continued."""
         return np.concatenate(list(self.document([text], eos, lexicon, complete=False)))
 
-    def lines(self, lines: Sequence[str], eos: str | None, last: bool, lexicon: Lexicon) -> np.ndarray:
-        """Return the codes of a prompt's lines."""
-        return self.prompt("".join(lines), eos, lexicon)
-
     def types(self, lexicon: Lexicon) -> Types | None:
         """Return what the codes stand for."""
         if self.vocab is not None:

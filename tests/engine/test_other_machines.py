@@ -16,9 +16,10 @@ import torch
 from lightning_data_kit import DatasetDataModule
 from lightning_data_kit.engine.loading import placement
 from lightning_data_kit.engine.loading.placement import Binding
-from lightning_data_kit.storage.limits import cpu_quotas
+from lightning_data_kit.storage.limits import cpu_quota, cpu_quotas
 from lightning_data_kit.testing import run_ranks
-from tests.kinds import KINDS, make, planned, write_data
+from tests.helpers import Rows, quiet_trainer
+from tests.kinds import KINDS, Watcher, make, planned, write_data
 from tests.scripts import run_script
 
 UNGUARDED = """
@@ -94,6 +95,22 @@ def ranks_on(*cpus, quotas=lambda rank: {}, machine="a"):
 )
 def test_cpus_are_divided_among_the_ranks_that_have_them(ranks, shares):
     assert [rank.share(ranks) for rank in ranks] == shares
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2 or cpu_quota() < 2, reason="needs a CPU for each of two ranks")
+@pytest.mark.parametrize(("own_cpu", "workers"), [(True, 1), (False, 0)], ids=["a CPU each", "one for the job"])
+def test_bound_ranks_under_a_trainer(own_cpu, workers):
+    class Counting(Watcher):
+        def on_train_batch_start(self, *_):
+            self.workers = len(multiprocessing.active_children())
+
+    def fit():
+        os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[own_cpu * int(os.environ["RANK"])]])
+        model, module = Counting(), DatasetDataModule(Rows(8), val=None, batch_size=2)
+        quiet_trainer(devices=2, strategy="ddp", max_epochs=1).fit(model, module)
+        return model.workers
+
+    assert run_ranks(fit, 2, timeout=60) == [workers] * 2
 
 
 def test_a_quota_is_known_by_its_control_group(tmp_path):

@@ -64,3 +64,25 @@ def test_other_ids_are_refused():
         TextDataModule({"text": ["we"]}, tokenizer=word_pieces([*TOKENS[:-2], "are", "we"])).load_state_dict(state)
     with pytest.raises(DataError, match="Only one can decide"):
         TextDataModule({"text": ["we"]}, tokenizer=word_pieces(), min_freq=2)
+
+
+@pytest.mark.parametrize("transforms", [None, lambda sample: sample], ids=["many steps at once", "text by text"])
+def test_left_padding_moves_tokens_mask_and_segments(transforms):
+    data, tokenizer = (
+        {"a": ["we", "we are playing", "are"], "b": ["are", "play", "playing"]},
+        word_pieces(pads="Left", pad_type_id=2),
+    )
+    module = TextDataModule(data, ["a", "b"], tokenizer=tokenizer, val=None, shuffle=False, train_transforms=transforms)
+    for batch in (module.batch_at(0, 0), module.encode(list(zip(*data.values(), strict=True)))):
+        assert batch.tokens.tolist() == [[3, 3, 3, 1, 7, 2, 8, 2], [1, 7, 8, 5, 6, 2, 5, 2], [3, 3, 1, 8, 2, 5, 6, 2]]
+        assert batch.segments.tolist() == [[2, 2, 2, 0, 0, 0, 1, 1], [0, 0, 0, 0, 0, 0, 1, 1], [2, 2, 0, 0, 0, 1, 1, 1]]
+        assert (batch.lengths.tolist(), batch.padding_side) == ([5, 8, 6], "left")
+        assert batch.mask.equal(batch.tokens != 3)
+
+
+def test_left_padding_in_batches_of_many_widths():
+    texts = ["we " * (number * 7 % 23) for number in range(50)]
+    module = TextDataModule({"text": texts}, tokenizer=word_pieces(pads="Left"), val=None, batch_size=4, bucket=False)
+    for batch in module.train_dataloader():
+        rows = [[1, *[7] * texts[index].count("we"), 2] for index in batch.ids]
+        assert batch.tokens.tolist() == [[3] * (max(map(len, rows)) - len(row)) + row for row in rows]

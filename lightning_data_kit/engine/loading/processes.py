@@ -14,6 +14,7 @@ from typing import Any
 from lightning_data_kit.errors import DataError
 
 _POLL_SECONDS = 0.2
+_EXIT_SECONDS = 5
 
 
 class Flag:
@@ -47,7 +48,7 @@ class WorkerProcess(multiprocessing.Process):
 
     def __getstate__(self) -> dict[str, Any]:
         # Now, because locks and descriptors can be pickled only while a process is being spawned.
-        self._pickled = ForkingPickler.dumps((self.has_started, self._must_end, self._call))
+        self._pickled = bytes(ForkingPickler.dumps((self.has_started, self._must_end, self._call)))
         self._reader, self._writer = multiprocessing.Pipe(duplex=False)
         kept_here = ("has_started", "_must_end", "_call", "_pickled", "_writer")
         return {**vars(self), **dict.fromkeys(kept_here)}
@@ -65,7 +66,7 @@ class WorkerProcess(multiprocessing.Process):
         while sender.is_alive() and self.is_alive():
             sender.join(_POLL_SECONDS)
         if self._pickled is not None:
-            self.join(_POLL_SECONDS * 25)
+            self.join(_EXIT_SECONDS)
             check_start([self])
 
     def run(self) -> None:

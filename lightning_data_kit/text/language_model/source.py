@@ -23,7 +23,6 @@ from lightning_data_kit.storage.cache import Arrays, cache_folder, cached_arrays
 from lightning_data_kit.storage.tables.files import TableFile
 from lightning_data_kit.text.batch import Steps
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
-from lightning_data_kit.text.running_text import lines_of as lines_of
 from lightning_data_kit.text.tokenizing import Tokenizer
 from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, Lexicon, Types, counts_of
 from lightning_data_kit.text.vocab import Vocab

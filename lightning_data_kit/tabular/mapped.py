@@ -5,6 +5,7 @@ import functools
 import math
 import mmap
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,7 +55,7 @@ class MappedArray:
         self._advise("MADV_DONTNEED")
 
     def _advise(self, advice: str, *span: int) -> None:
-        if math.prod(self.shape) and hasattr(mmap, advice):
+        if sys.platform != "win32" and math.prod(self.shape) and hasattr(mmap, advice):
             self._map.madvise(getattr(mmap, advice), *span)
 
     @functools.cached_property

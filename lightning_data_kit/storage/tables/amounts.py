@@ -18,7 +18,7 @@ _SAME_UNIT = {"USD": "$", "US$": "$", "EUR": "€", "GBP": "£", "JPY": "¥", "I
 _SPACES = " \N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}"
 _DASHES = "\N{MINUS SIGN}\N{EN DASH}\N{EM DASH}-"
 _SPACE, _DASH, _SIGN = f"[{_SPACES}]*", f"[{_DASHES}]", f"[+{_DASHES}]"
-_DIGITS = rf"((0|[1-9]\d*)([.,'\x{{2019}}{_SPACES}]\d+)*|[.,]\d+)"
+_DIGITS = rf"(\d+([.,'\x{{2019}}{_SPACES}]\d+)*|[.,]\d+)"
 _NO_CENTS = rf"[.,]{_DASH}{{1,2}}"  # 5,- is five, not minus five
 
 
@@ -36,6 +36,7 @@ _FORMS = (
     rf"{_with_unit(_DIGITS)} ?{_DASH}",
 )
 _AMOUNT = f"^({'|'.join(_FORMS)})$"
+_PADDED_CODE = rf"^\(?0\d+[){_DASHES}]$"  # such as the area code (020)
 _UNIT = f"(?P<unit>{_SYMBOL}|{_CODE})"
 
 
@@ -48,7 +49,10 @@ class Amounts(NamedTuple):
 
 def is_amount(text: pa.Array) -> NDArray[np.bool_]:
     """Tell which cells have the shape of an amount. A plain number does not."""
-    return np.asarray(pc.match_substring_regex(text, _AMOUNT).fill_null(False))
+    found = pc.match_substring_regex(text, _AMOUNT)
+    if pc.any(found).as_py():
+        found = pc.and_not(found, pc.match_substring_regex(text, _PADDED_CODE))
+    return np.asarray(found.fill_null(False))
 
 
 def split(text: pa.Array) -> Amounts | None:

@@ -23,11 +23,11 @@ def unmerged(
     """
     lines, used = [row.line - 1 for row in rows], sorted(used_columns(rows))
     spans: list[tuple[int, list[int]]] = []  # a place in rows, and the columns that one value covers there
-    for (top, left), (bottom, right) in ranges:
+    for (top, left), (bottom, right) in sorted(ranges, reverse=True):  # pandas lets those of ODS files overlap
         if top < len(grid) and left < len(grid[top]) and (value := grid[top][left]):
             columns = used[bisect.bisect(used, left) : bisect.bisect(used, right)]
             for place in range(bisect.bisect_left(lines, top), bisect.bisect(lines, bottom)):
-                rows[place].cells[left] = value
+                rows[place].cells[left] = rows[place].cells[left] or value
                 if columns:
                     spans.append((place, [left, *columns]))
     header = top_row(rows, options)
@@ -42,7 +42,7 @@ def unmerged(
     for place, (left, *others) in spans:
         if place >= first and sum(map(bool, row := rows[place].cells)) > 1:
             for column in others:
-                row[column] = row[left]
+                row[column] = row[column] or row[left]
     return [row for place, row in enumerate(rows) if place != dropped]
 
 

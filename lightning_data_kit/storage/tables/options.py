@@ -33,7 +33,9 @@ class ReadOptions:
         cls, encoding: str | None, column_names: Sequence[str] | None, read_options: Mapping[str, Any] | None
     ) -> "ReadOptions":
         """Check and gather the arguments."""
-        given = {"sep" if name == "delimiter" else name: value for name, value in (read_options or {}).items()}
+        if not isinstance(read_options or {}, Mapping):
+            raise DataError(f"read_options={read_options!r} must be a dict, such as {{'sep': ';'}}.")
+        given = {"sep" if name == "delimiter" else str(name): value for name, value in (read_options or {}).items()}
         known = [field.name for field in dataclasses.fields(cls)][2:]
         for name, value in given.items():
             if name not in known:

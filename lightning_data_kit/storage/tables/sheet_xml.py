@@ -45,7 +45,7 @@ def ods_merged_ranges(book: zipfile.ZipFile, sheet: str) -> Iterator[tuple[Cell,
     """Yield the first and the last cell of each merged range."""
 
     def count(element: ElementTree.Element, what: str) -> int:
-        return int(element.get(f"{_ODS}number-{what}", 1))
+        return max(int(element.get(f"{_ODS}number-{what}", 1)), 1)
 
     if b"-spanned=" not in (content := book.read("content.xml")):
         return

@@ -3,7 +3,7 @@
 import os
 import posixpath
 import re
-from collections.abc import Collection, Generator, Iterable
+from collections.abc import Collection, Generator, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -124,7 +124,7 @@ def read_documents(folder: Location, encoding: str | None) -> Documents | None:
     if (total := sum(sizes[name] for name in names)) > free_memory():
         raise DataError(f"{folder} holds {total:,} bytes of text, which is more than the free memory.")
     codec, texts = ReadOptions.of(encoding, None, None).encoding, []
-    for name, content in zip(names, concurrently(folder.read, names, threads=not folder.is_local), strict=True):
+    for name, content in zip(names, _contents(folder, names), strict=True):
         try:
             texts.append(content.decode(codec).replace("\r\n", "\n"))
         except UnicodeError as error:
@@ -132,8 +132,17 @@ def read_documents(folder: Location, encoding: str | None) -> Documents | None:
                 f"{name} in {folder} is not {encoding or 'UTF-8'} text ({error}). Remove it, or pass the files' "
                 "encoding, such as encoding='latin-1'."
             ) from None
-    columns = {"text": pa.array(texts, pa.string()), "file": names} | ({"label": [*labels.values()]} if labels else {})
+    columns = {"text": pa.array(texts, pa.string()), "file": list(map(folder.unescaped, names))}
+    if labels:
+        columns["label"] = list(map(folder.unescaped, labels.values()))
     return Documents(pa.table(columns), [Run(Places(names), 0, len(names), "point")])
+
+
+def _contents(folder: Location, names: list[str]) -> Iterator[bytes]:
+    try:
+        yield from concurrently(folder.read, names, threads=not folder.is_local)
+    except OSError as error:
+        raise DataError(f"Could not read a text in {folder}: {error}") from None
 
 
 def _name_left_out(folder: Location, names: Collection[str], why: str) -> None:

@@ -198,3 +198,16 @@ def test_each_file_of_a_folder_is_used_or_named(imdb, tmp_path, summary):
     (folder / "rows.csv").write_text("text,label\nbad,neg\ngood,pos\n")
     assert len(contents(TextDataModule(folder, "text", "label", val=None))) == 2
     assert "\n  one.txt" in summary()
+
+
+def test_class_folders_on_a_server_keep_their_names(imdb, served):
+    (imdb / "train/pos").rename(imdb / "train/very good")
+    module = TextDataModule(f"{served}/imdb/train/", val=None)
+    assert (contents(module), module.classes) == (REVIEWS, ["neg", "very good"])
+
+
+def test_a_link_to_nothing_is_named(imdb):
+    (imdb / "train/pos/gone.txt").symlink_to(imdb / "nowhere")
+    for module in (TextDataModule(imdb / "train"), LanguageModelDataModule(imdb / "train", 2)):
+        with pytest.raises(DataError, match=r"gone\.txt"):
+            module.setup()

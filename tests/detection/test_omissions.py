@@ -178,8 +178,7 @@ def test_missing_keys_and_wrong_types_never_show_a_raw_error(folder, make, good)
 @pytest.mark.parametrize(
     ("url", "base", "path", "expected"),
     [
-        ("http://127.0.0.1:1/x", "http://127.0.0.1:1", "../images", "http://127.0.0.1:1/images"),
-        ("http://127.0.0.1:1/x", "http://127.0.0.1:1/a/b", "../c", "http://127.0.0.1:1/a/c"),
+        ("http://127.0.0.1:1/x", "/", "../images", "/images"),
         ("s3://bucket/a", "bucket/a", "/content/images", "bucket/content/images"),
         ("s3://bucket/a", "bucket/a", "../..", "bucket"),
         ("zip://a::/x.zip", "a", "../images", "images"),

@@ -8,6 +8,7 @@ from lightning_data_kit import DataError, DetectionDataModule
 from lightning_data_kit.detection.readers import Request, read_annotations
 from tests.detection.test_annotations import contents
 from tests.detection.test_formats import module, write
+from tests.servers import http_server, s3_server
 
 LINE, BOX = "0 0.3 0.5 0.2 0.25", [("bolt", 20, 30, 40, 50)]
 
@@ -61,6 +62,16 @@ def test_lists_share_a_folder_and_images_in_no_list_are_named(tmp_path, summary)
     data = DetectionDataModule(path, num_workers=0)
     assert (contents(data), contents(data, "val")) == ({"a.jpg": BOX, "b.jpg": BOX}, {"c.jpg": BOX})
     assert "labels/d.txt" in summary() and "labels/c.txt" not in summary() and "labels/a.txt" not in summary()
+
+
+def test_remote_datasets_with_spaces_and_paths_of_another_machine(tmp_path):
+    settings = "path: /content/set\ntrain: [images/my t]\nval: val.txt"
+    dataset(tmp_path, ["my t/a b.jpg", "v/c d.jpg"], ["my t/a b.txt", "v/c d.txt"], settings)
+    write(tmp_path / "val.txt", "./images/v/c d.jpg")
+    with http_server(tmp_path) as server, s3_server(tmp_path) as options:
+        for root, own in ((server.url, None), ("s3://bucket", options)):
+            data = DetectionDataModule(f"{root}/data.yaml", storage_options=own, num_workers=0)
+            assert [*contents(data).values(), *contents(data, "val").values()] == [BOX, BOX]
 
 
 def split_dataset(folder, settings):

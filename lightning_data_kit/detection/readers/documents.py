@@ -3,7 +3,6 @@
 import contextlib
 import os
 import posixpath
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -132,16 +131,15 @@ def read_each(read: Callable[[Document], Any], documents: Sequence[Document]) ->
 
 
 def resolve(folder: Location, base: str, path: str) -> str:
-    """Join paths of a folder's file system. Neither ``..`` nor a leading slash leaves the host or the bucket."""
-    host = None if "::" in folder.url else re.match(r"(\w+://)?[^/]*", base)
-    root = host[0] if host else ""
+    """Join paths of a folder's file system. Neither ``..`` nor a leading slash leaves the bucket."""
+    root = "" if "::" in folder.url else base.partition("/")[0]
     inside = posixpath.normpath(posixpath.join("/", base[len(root) :], path)).lstrip("/")
     return f"{root}/{inside}".removesuffix("/" * bool(root)) if root or base.startswith("/") else inside
 
 
 def images_near(folder: Location, *usual: str) -> Location:
     """Return the folder of some annotations' images: their own, or one of a usual name beside theirs."""
-    if not folder.is_folder() or any(is_image_name(file.name) for file in folder.files()):
+    if not folder.is_open_folder() or any(is_image_name(file.name) for file in folder.files()):
         return folder
     path = folder.path().rstrip("/")
     parts = path.split("/")
@@ -149,4 +147,4 @@ def images_near(folder: Location, *usual: str) -> Location:
     above, below = "../" * (apart or 1), [parts[-1]] if apart == 2 else []
     beside = [above + "/".join([name, *rest]) for rest in (below, ()) for name in usual if name]
     candidates = (resolve(folder, path, name) for name in ([*beside, above] if apart else [*usual, *beside]))
-    return next((near for near in map(folder.at, candidates) if near.is_folder()), folder)
+    return next((near for near in map(folder.at, candidates) if near.is_open_folder()), folder)

@@ -47,7 +47,7 @@ def read(documents: list[Document]) -> Annotations:
     folder = documents[0].location.at(top)
     table = box_table(rows, ("filename", *SIZE, "label", *CORNERS, "difficult", "angle"), folder)
     notes = not_read("fields of the objects", fields)
-    if folder.at(resolve(folder, top, "../ImageSets")).is_folder():
+    if folder.at(resolve(folder, top, "../ImageSets")).is_open_folder():
         notes.append("the splits in ImageSets are not read, so all of these XML files are used")
     images = images_near(folder, "JPEGImages", "images")
     return Annotations(table, images, other_names=other_names, notes=notes, has_degrees=has_degrees)

@@ -11,6 +11,7 @@ import yaml
 from lightning_data_kit.detection.readers.documents import Document, resolve
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.remote import RefusedError
 from lightning_data_kit.vision.folders import is_image_name
 
 SPLITS = ("train", "val", "test")
@@ -127,7 +128,13 @@ class Dataset:
         parts = path.split("/")
         as_written = path if self.folder.is_local and os.path.isabs(path) else resolve(self.folder, base, path)
         endings = (resolve(self.folder, self.top, "/".join(parts[first:]).lstrip("/")) for first in range(len(parts)))
+        refusal = None
         for candidate in itertools.chain([as_written], endings):
-            if (location := self.folder.at(candidate)).is_file() or location.is_folder():
-                return candidate
+            try:
+                if (location := self.folder.at(candidate)).is_file() or location.is_folder():
+                    return candidate
+            except RefusedError as error:  # which is also what many stores say of a wrong guess
+                refusal = refusal or error
+        if refusal:
+            raise refusal
         return None

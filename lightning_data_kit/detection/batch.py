@@ -17,11 +17,14 @@ from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.batch import ImageBatch, PackedImages, Packer
 from lightning_data_kit.vision.resampling import Size
-from lightning_data_kit.vision.samples import Sample, hulls, moved_corners
+from lightning_data_kit.vision.samples import Sample, hulls, moved_corners, moved_points, select_boxes
+from lightning_data_kit.vision.spatial import refuse_left_behind, spatial_fields
+from lightning_data_kit.vision.transforms.torchvision_steps import with_corners
 
 TargetFormat = Literal["xyxy", "xywh", "cxcywh"]
 
 _STANDARD = {"boxes", "labels", "iscrowd", "image_id"}
+_MAPPED_BACK = ("boxes", "area", "keypoints", "masks", "mask")
 
 
 class _InOriginalPixels(list):
@@ -50,23 +53,20 @@ class DetectionBatch(ImageBatch):
 
         Args:
             boxes_per_image: For each image, a tensor of shape [n, 4], or a dict with ``boxes`` as a torchvision
-                detector returns it. The result has the same form.
+                detector returns it. The result has the same form. A dict's ``area``, ``keypoints``, ``masks`` and
+                ``mask`` are mapped too.
             box_format: The format that they are in, if it is not ``target_format``.
         """
         if len(boxes_per_image) != len(self.ids):
             raise DataError(f"The batch has {len(self.ids)} images, but boxes were given for {len(boxes_per_image)}.")
         if isinstance(boxes_per_image, _InOriginalPixels):
             return boxes_per_image
-        mapped = _InOriginalPixels()
-        for index, item in enumerate(boxes_per_image):
-            boxes = torch.as_tensor(item["boxes"] if isinstance(item, Mapping) else item)
-            corners = hulls(
-                moved_corners(self.corners(boxes, box_format), np.linalg.inv(self.matrix(index)).astype(float))
-            )
-            corners = np.clip(corners, 0, self.original_sizes[index].tolist()[::-1] * 2)
-            boxes = torch.from_numpy(corners.astype(np.float32)).to(boxes.device)
-            mapped.append({**item, "boxes": boxes} if isinstance(item, Mapping) else boxes)
-        return mapped
+        return _InOriginalPixels(
+            self._original(index, item, box_format)
+            if isinstance(item, Mapping)
+            else self._original(index, {"boxes": item}, box_format)["boxes"]
+            for index, item in enumerate(boxes_per_image)
+        )
 
     def to_coco(self, outputs: Sequence[Any], box_format: TargetFormat | None = None) -> list[dict[str, Any]]:
         """Return detections as COCO results: in each file's own pixels, with the annotations' image and category ids.
@@ -89,6 +89,8 @@ class DetectionBatch(ImageBatch):
         """Return, for all of `to_coco`'s detections, the image's place in the batch, the xyxy box, label and score."""
         if not all(isinstance(output, Mapping) and {"boxes", "labels"} <= output.keys() for output in outputs):
             raise DataError("Detections must be a list with a dict of 'boxes', 'labels' and 'scores' for each image.")
+        if not isinstance(outputs, _InOriginalPixels):
+            outputs = [{name: own[name] for name in own.keys() & {"boxes", "labels", "scores"}} for own in outputs]
         found = [{"scores": torch.ones(len(own["boxes"])), **own} for own in self.to_original(outputs, box_format)]
         counts = [len(own["boxes"]) for own in found]
         if any(
@@ -96,7 +98,7 @@ class DetectionBatch(ImageBatch):
         ):
             raise DataError("Detections must have one label and one score for each box.")
         corners, labels, scores = (
-            np.concatenate([torch.as_tensor(own[name]).detach().cpu().double().numpy() for own in found])
+            np.concatenate([_numbers(torch.as_tensor(own[name])) for own in found])
             for name in ("boxes", "labels", "scores")
         )
         known = self._category_ids
@@ -107,24 +109,46 @@ class DetectionBatch(ImageBatch):
     def corners(self, boxes: torch.Tensor, box_format: TargetFormat | None = None) -> NDArray[np.float64]:
         """Return boxes in ``target_format``, or another, as xyxy in the pixels of the batch's images."""
         layout = box_format or self.target_format
-        numbers = boxes.detach().cpu().double().numpy().reshape(-1, 4)
-        return to_corners(numbers, layout) * _units(layout, (self.images.shape[-2], self.images.shape[-1]))
+        numbers = _numbers(boxes).reshape(-1, 4)
+        return to_corners(numbers, layout) * _units(layout, self._size)
+
+    def _original(self, index: int, item: Mapping[str, Any], box_format: TargetFormat | None) -> dict[str, Any]:
+        back, size = np.linalg.inv(self.matrix(index)).astype(float), self.original_sizes[index].tolist()
+        if tuple(size) != self._size or not np.allclose(back, np.eye(3)):
+            others = spatial_fields(item, self._size, _MAPPED_BACK)
+            refuse_left_behind(others, "to_original", "Map such a field yourself, by batch.matrix(index).")
+        given = {name: torch.as_tensor(item[name]) for name in _MAPPED_BACK if item.get(name) is not None}
+        before = self.corners(given["boxes"], box_format)
+        after = np.clip(hulls(moved_corners(before, back)), 0, size[::-1] * 2)
+        numbers = {"boxes": after}
+        if "area" in given:  # it changes as its box's does, so a mask's area stays a mask's
+            old, new = (np.prod(corners[:, 2:] - corners[:, :2], axis=1) for corners in (before, after))
+            numbers["area"] = _numbers(given["area"]) * np.divide(new, old, out=np.zeros_like(new), where=old > 0)
+        if "keypoints" in given:
+            numbers["keypoints"] = moved_points(_numbers(given["keypoints"]), back, size)
+        mapped = {name: torch.from_numpy(own).float().to(given[name].device) for name, own in numbers.items()}
+        for name in given.keys() & {"mask", "masks"}:
+            mapped[name] = self._resampled_to_original(index, given[name], self.ignore_index if name == "mask" else 0)
+        return {**item, **mapped}
+
+    def _unmoved_by_torchvision(self) -> list[tuple[str, Any]]:
+        found = (field for target in self.targets for field in spatial_fields(target, self._size, _STANDARD))
+        return list(dict(found).items())
 
     def _targets_for_torchvision(self) -> Any:
         corners = np.concatenate([self.corners(target["boxes"]) for target in self.targets])
-        size = self.images.shape[-2], self.images.shape[-1]
-        boxes = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=size)
+        boxes = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=self._size)
         return {"boxes": boxes, "labels": torch.arange(len(boxes))}
 
-    def _with_targets_from_torchvision(self, targets: Any) -> "DetectionBatch":
-        size = self.images.shape[-2], self.images.shape[-1]
+    def _with_targets_from_torchvision(self, targets: Any, transform: Any) -> "DetectionBatch":
+        size, targets = self._size, with_corners(targets, transform)
         corners = np.clip(targets["boxes"].numpy(), 0, size[::-1] * 2)
         kept = (corners[:, 2:] > corners[:, :2]).all(axis=1)
         rows, corners, changed, first = targets["labels"].numpy()[kept], corners[kept], [], 0
         for target in self.targets:
             count = len(target["boxes"])
             own = (rows >= first) & (rows < first + count)
-            picked = {k: v[rows[own] - first] if np.shape(v)[:1] == (count,) else v for k, v in target.items()}
+            picked = select_boxes(target, rows[own] - first)
             geometry = _geometry(corners[own], self.target_format, size)
             changed.append(picked | {name: torch.from_numpy(v).to(self.images.device) for name, v in geometry.items()})
             first += count
@@ -171,6 +195,10 @@ class DetectionPacker(Packer):
             targets = [other | target for other, target in zip(others, targets, strict=True)]
         ids = {"_image_ids": image_ids, "_category_ids": self.category_ids}
         return {"targets": targets, "target_format": self.target_format, **ids}
+
+
+def _numbers(values: torch.Tensor) -> NDArray[np.float64]:
+    return values.detach().cpu().double().numpy()
 
 
 def _units(layout: str, size: Size) -> Any:

@@ -12,12 +12,12 @@ import torch
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded, Recipe, told
 from lightning_data_kit.engine.loading.batch import Packed
 from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.copying import copied
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.randomness import generator
 from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.collation import Stacker
-from lightning_data_kit.generic.copying import Guard, copied
 from lightning_data_kit.generic.draws import Draws
 from lightning_data_kit.order.hashing import derive, keyed
 
@@ -57,7 +57,6 @@ class SampleAssembler(Assembler):
         self.own_collate = own_collate
         self.draws = Draws([*(datasets or ()), *plain], thrifty=datasets is not None)
         self._takes_rng = len(plain) < len(recipe.steps)
-        self._guard = Guard()
         self._loader_process = os.getpid()
 
     def load(self, job: Job, arena: Arena) -> Loaded:
@@ -92,28 +91,26 @@ class SampleAssembler(Assembler):
         """Read and transform in one tight loop, since a small sample takes only microseconds."""
         ids, positions, _ = job.share
         keys = keyed(job.key, positions) if self.recipe.training else keyed(0, ids)
-        seed, steps, guard, samples = self.draws.seed, self.recipe.steps, self._guard, []
+        seed, steps, copies, samples = self.draws.seed, self.recipe.steps, self.needs_copies, []
         rng: Any = None
         for place, (index, key) in enumerate(zip(ids.tolist(), keys.tolist(), strict=True)):
             seed(key)
             if read:
-                original = read[place]
+                sample = read[place]
             elif found := self._fetch_or_substitute(index, key, job):
-                index, original = found
+                index, sample = found
             else:
                 samples.append(_SKIPPED)
                 continue
             if self._takes_rng:
                 rng = generator(key)
-            given = copied(original) if (is_copy := guard.copies and steps) else original
-            sample = given.copy() if type(given) is dict else given
             try:
+                if copies:
+                    sample = copied(sample)
                 for step in steps:
                     sample = step.apply(sample, rng)
             except Exception as error:
                 raise DataError(f"Could not transform {describe(self.source, index)}: {told(error)}") from error
-            if is_copy:
-                guard.compare(original, given)
             samples.append(sample)
         return samples
 

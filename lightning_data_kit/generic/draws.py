@@ -66,7 +66,8 @@ class Draws:
     @contextlib.contextmanager
     def borrowed(self) -> Iterator[None]:
         """Run the user's code as in a worker, and leave every generator as it was."""
-        states = [(own, state_of(own)) for own in self._own if is_generator(own)]
+        held = (value for own in self._own if not is_generator(own) for value in vars(own).values())
+        states = [(own, state_of(own)) for own in (*self._own, *held) if is_generator(own)]
         try:
             with as_in_a_worker():
                 yield

@@ -1,111 +1,81 @@
-"""Give each transform the part of a sample that it was written for."""
+"""Give each image transform the part of a sample that it was written for."""
 
-import copy
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-import PIL.Image
-import torch
 from torchvision import tv_tensors
 
-from lightning_data_kit.engine.loading.transforms import Call, Step, returned
-from lightning_data_kit.engine.randomness import own_random_state, seed_globals
+from lightning_data_kit.engine.loading.transforms import Call, Step
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.generic.copying import copied
+from lightning_data_kit.generic.functions import OnSample, replaced
 from lightning_data_kit.vision.samples import is_image_sample
-from lightning_data_kit.vision.transforms.adapters import TorchvisionV1, TorchvisionV2
+from lightning_data_kit.vision.spatial import HOW_TO_MOVE, image_size, is_picture, refuse_left_behind, spatial_fields
+from lightning_data_kit.vision.transforms.library_step import LibraryStep
+from lightning_data_kit.vision.transforms.torchvision_steps import TorchvisionV1, TorchvisionV2, tv_tensors_in
 
-_TRIALS = 20
 _GEOMETRY = {"boxes", "mask", "keypoints"}
+_FOR_TUPLES = f"Make the sample a dict, or (image, dict), in a function before it. {HOW_TO_MOVE}"
 
 
 class OnImage(Step):
-    """An image transform on an ``(image, label)`` tuple or a row. A mask, boxes or keypoints move with the image."""
+    """An image transform on an ``(image, label)`` tuple or a row. Spatial fields move with the image or are refused."""
 
     def __init__(self, step: Step) -> None:
-        self._step = step
+        self._step, self.may_write = step, step.may_write
         self.takes_rng = not isinstance(step, TorchvisionV1 | TorchvisionV2)
 
     def apply(self, sample: Any, rng: np.random.Generator) -> Any:
+        step = self._step
         if type(sample) is tuple and len(sample) == 2 and type(sample[1]) is int:  # the usual case, made quick
-            return self._step.apply(sample[0], rng), sample[1]
-        if isinstance(self._step, TorchvisionV2) and _holds_tv_targets(sample):
-            return self._step.transform(sample)
-        if isinstance(sample, Mapping):
-            if is_image_sample(sample) and _GEOMETRY & sample.keys():
-                return self._step.apply(sample, rng)
-            name = _image_field(sample)
-            return {**sample, name: self._step.apply(sample[name], rng)}
-        if not isinstance(sample, tuple | list):
-            return self._step.apply(sample, rng)
+            return step.apply(sample[0], rng), sample[1]
+        if not isinstance(sample, Mapping | tuple | list):
+            return step.apply(sample, rng)
+        if isinstance(step, TorchvisionV2) and self._is_wrapped(sample):
+            return step.on_whole(sample)
+        return self._on_row(sample, rng) if isinstance(sample, Mapping) else self._on_tuple(sample, rng)
+
+    def _on_row(self, row: Mapping[str, Any], rng: np.random.Generator) -> Any:
+        if is_image_sample(row) and self._has_targets(row):
+            return self._step.apply(row, rng)
+        name = _image_field(row)
+        self._check(row, row[name], {name}, HOW_TO_MOVE)
+        return {**row, name: self._step.apply(row[name], rng)}
+
+    def _on_tuple(self, sample: Any, rng: np.random.Generator) -> Any:
         image, target = sample[0], sample[1] if len(sample) > 1 else ()
-        if _size(image) and _size(image) in map(_size, sample[1 + _is_mask_of(target, image) :]):
-            raise DataError(
-                "An image transform would move the first item of the sample, but not another of the same size. Pass "
-                "a function with a parameter for each item, or give masks as (H, W) or as tv_tensors.Mask."
-            )
-        if isinstance(target, Mapping) and _GEOMETRY & target.keys():
+        keys = getattr(sample, "_fields", (0, 1))
+        if isinstance(target, Mapping) and "image" not in target and self._has_targets({**target, "image": image}):
+            self._check(sample, image, keys[:2], _FOR_TUPLES)
             target = self._step.apply({**target, "image": image}, rng)
-            return _replaced(sample, target.pop("image"), target)
+            return replaced(sample, target.pop("image"), target)
         if _is_mask_of(target, image):
+            self._check(sample, image, keys[:2], _FOR_TUPLES)
             moved = self._step.apply({"image": image, "mask": np.asarray(target).squeeze().copy()}, rng)
-            return _replaced(
-                sample, moved["image"], moved["mask"].reshape(*np.shape(target)[:-2], *moved["mask"].shape)
-            )
-        return _replaced(sample, self._step.apply(image, rng))
+            return replaced(sample, moved["image"], moved["mask"].reshape(*np.shape(target)[:-2], *moved["mask"].shape))
+        self._check(sample, image, keys[:1], _FOR_TUPLES)
+        return replaced(sample, self._step.apply(image, rng))
 
+    def _has_targets(self, sample: Mapping[str, Any]) -> bool:
+        step = self._step
+        return bool(_GEOMETRY & sample.keys() or (isinstance(step, LibraryStep) and step.declared(sample)))
 
-class OnSample(Step):
-    """The user's own function, which for a tuple may be written for its first item, for all of it, or for each item.
+    def _check(self, sample: Any, image: Any, moved: Collection[Any], advice: str) -> None:
+        if self._step.moves:
+            size = image_size(image["image"] if is_image_sample(image) else image)
+            refuse_left_behind(spatial_fields(sample, size, moved), self._step, advice)
 
-    One with several required parameters gets the items. Otherwise a trial on a copy of the first tuple decides: a
-    function that turns the first item into a single thing is for that item, as torchvision's ``transform`` is.
-    """
-
-    takes_rng = False
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._form: str | None = "items" if _required_parameters(function) > 1 else None
-
-    def apply(self, sample: Any, rng: np.random.Generator) -> Any:
-        function, form = self._function, self._form
-        if type(sample) is not tuple and not _is_pair(sample):
-            return returned(function(sample), function)
-        if form is None:
-            form = self._form = self._form_for(sample)
-        if form in ("items", "whole"):
-            return returned(function(*sample) if form == "items" else function(sample), function)
-        result = returned(function(sample[0]), function)
-        if form == "first" and isinstance(result, tuple):
-            raise DataError(
-                f"It is unclear whether {function} is for a sample or for its first item. Give it a parameter for "
-                "each item of the sample."
-            )
-        return (result, *sample[1:]) if type(sample) is tuple else _replaced(sample, result)
-
-    def _form_for(self, sample: Any) -> str:
-        if self._gives_one_thing(sample[0]):
-            return "first"
-        return "whole" if self._trial(sample, 0)[1] is not None else "views"  # such as two crops, or a tokeniser's dict
-
-    def _gives_one_thing(self, item: Any) -> bool:
-        for number in range(_TRIALS):
-            given, result = self._trial(item, number)
-            if result is not given:  # a transform that left it alone this time has shown nothing
-                return result is not None and not _is_pair(result) and not isinstance(result, Mapping)
-        return False
-
-    def _trial(self, value: Any, key: int) -> tuple[Any, Any]:
-        value = copy.deepcopy(copied(value))  # a deep copy alone would take along all that a tensor is a view of
-        with own_random_state():
-            seed_globals(key)
-            try:
-                return value, self._function(value)
-            except Exception:
-                return value, None
+    def _is_wrapped(self, sample: Any) -> bool:
+        """Tell whether ``tv_tensors`` say what a sample's fields are, and not their names or their order."""
+        if not (wrapped := tv_tensors_in(sample)):
+            return False
+        if not isinstance(sample, list) and not all(isinstance(value, tv_tensors.Image) for value in wrapped):
+            return True
+        if isinstance(sample, Mapping):
+            return "image" not in sample and len(wrapped) > 1
+        target = sample[1] if len(sample) > 1 else ()
+        is_plain = _is_mask_of(target, sample[0]) or (isinstance(target, Mapping) and _GEOMETRY & target.keys())
+        return bool(tv_tensors_in(sample[1:])) and not is_plain
 
 
 def routed(step: Step) -> Step:
@@ -113,50 +83,20 @@ def routed(step: Step) -> Step:
     return OnSample(step.function) if isinstance(step, Call) else OnImage(step)
 
 
-def _is_pair(sample: Any) -> bool:
-    """Tell a tuple of fields from a list that is one value, such as token ids."""
-    if isinstance(sample, tuple):
-        return bool(sample)
-    return isinstance(sample, list) and bool(sample) and not isinstance(sample[0], int | float | str)
-
-
-def _replaced(sample: Any, *first: Any) -> Any:
-    items = (*first, *sample[len(first) :])
-    return sample._make(items) if hasattr(sample, "_make") else items
-
-
-def _required_parameters(function: Callable[..., Any]) -> int:
-    try:
-        parameters = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-    except (TypeError, ValueError):  # a built-in
-        return 1
-    return sum(p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters.parameters.values())
-
-
-def _holds_tv_targets(value: Any) -> bool:
-    if isinstance(value, Mapping | tuple):
-        return any(map(_holds_tv_targets, value.values() if isinstance(value, Mapping) else value))
-    return isinstance(value, tv_tensors.TVTensor) and not isinstance(value, tv_tensors.Image)
-
-
-def _size(value: Any) -> tuple[int, ...] | None:
-    """Return the (height, width) of an image, or ``None`` for anything else."""
-    if isinstance(value, PIL.Image.Image):
-        return value.height, value.width
-    if not isinstance(value, torch.Tensor | np.ndarray) or value.ndim < 2:
-        return None
-    return tuple(value.shape[-2:] if isinstance(value, torch.Tensor) else value.shape[:2])
-
-
 def _is_mask_of(target: Any, image: Any) -> bool:
-    return (size := _size(target)) is not None and size == _size(image) and np.shape(target) in (size, (1, *size))
+    size = image_size(target)
+    return size is not None and size == image_size(image) and np.shape(target) in (size, (1, *size))
 
 
 def _image_field(row: Mapping[str, Any]) -> str:
-    names = [name for name, value in row.items() if _size(value)]
+    if image_size(row.get("image")):
+        return "image"
+    names = [name for name, value in row.items() if image_size(value)]
+    if len(names) > 1:
+        names = [name for name in names if is_picture(row[name])] or names
     if len(names) != 1:
         raise DataError(
-            f"An image transform needs one image in each sample, but {list(row)} holds {len(names)}. Name the fields "
-            "'image' and 'mask', or pass a function of the whole sample."
+            f"An image transform needs one image in each sample, but {names or list(row)} holds {len(names)}. Name the "
+            f"main one 'image'. {HOW_TO_MOVE}"
         )
     return names[0]

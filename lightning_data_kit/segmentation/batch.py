@@ -15,6 +15,7 @@ from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.vision.batch import ImageBatch, PackedImages, Packer
 from lightning_data_kit.vision.resampling import Image, Size
 from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.spatial import spatial_fields
 
 
 class SegmentationBatch(ImageBatch):
@@ -42,26 +43,15 @@ class SegmentationBatch(ImageBatch):
             raise DataError(
                 f"predictions must be [B, H, W] or [B, C, H, W] with B={len(self.ids)}, not {list(predictions.shape)}."
             )
-        return [self._original(index, prediction) for index, prediction in enumerate(predictions)]
+        return [self._resampled_to_original(index, own, self.ignore_index) for index, own in enumerate(predictions)]
 
-    def _original(self, index: int, prediction: torch.Tensor) -> torch.Tensor:
-        (height, width), device = self.original_sizes[index].tolist(), prediction.device
-        to_unit = np.diag([2 / self.images.shape[-1], 2 / self.images.shape[-2], 1]) @ self.matrix(index)
-        (a, b, c), (d, e, f) = to_unit[:2].tolist()
-        x, y = torch.arange(width, device=device) + 0.5, torch.arange(height, device=device)[:, None] + 0.5
-        grid = torch.stack([a * x + b * y + c - 1, d * x + e * y + f - 1], dim=-1)
-        is_score = prediction.is_floating_point()
-        planes = prediction.reshape(1, -1, *prediction.shape[-2:]).float()
-        mode = "bilinear" if is_score else "nearest"
-        sampled = torch.nn.functional.grid_sample(planes, grid[None], mode, "border", align_corners=False)
-        fill = 0 if is_score or prediction.dtype == torch.bool else self.ignore_index
-        sampled = sampled.masked_fill_((grid.abs() > 1).any(dim=-1), fill)
-        return sampled.reshape(*prediction.shape[:-2], height, width).to(prediction.dtype)
+    def _unmoved_by_torchvision(self) -> list[tuple[str, Any]]:
+        return spatial_fields(self.extras, self._size, (), len(self.images))
 
     def _targets_for_torchvision(self) -> Any:
         return self._with_inside(self.masks)
 
-    def _with_targets_from_torchvision(self, targets: Any) -> "SegmentationBatch":
+    def _with_targets_from_torchvision(self, targets: Any, transform: Any) -> "SegmentationBatch":
         return self.replace(masks=self._ignored_outside(targets))
 
 
@@ -90,6 +80,8 @@ class MaskPacker(Packer):
         extras = {name: [sample.get(name) for sample in samples] for name in samples[0] if name != "mask"}
         if all(sample.get("mask") is None for sample in samples):
             return None, extras
+        if any(sample.get("mask") is None for sample in samples):
+            raise DataError("Only some samples have a 'mask'. Give the others one that is all ignore_index.")
         masks = [sample["mask"] for sample in samples]
         packed = arena.empty((len(masks), *canvas), np.result_type(*{mask.dtype for mask in masks}))
         return np.stack(masks, out=packed), extras

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, Recipe
+from lightning_data_kit.engine.loading.copying import copied
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.randomness import generator, own_random_state
 from lightning_data_kit.engine.selection.sources import names_of
@@ -102,8 +103,8 @@ class ImageAssembler(Assembler):
     def _piece(self, fetched: Fetched) -> Piece:
         _, raw, size, _ = fetched
         tidy = self.prepare(raw if size else tidied(raw))
-        if size is None and not self.fitting.is_built_in:  # a transform must not write to the source's own arrays
-            tidy = {name: value.copy() if isinstance(value, np.ndarray) else value for name, value in tidy.items()}
+        if size is None and self.needs_copies:  # a decoded sample is nobody else's
+            tidy = copied(tidy)
         return tidy, size or size_of(tidy["image"])
 
     def _canvas(self, job: Job) -> Size | None:

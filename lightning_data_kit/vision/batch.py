@@ -21,8 +21,10 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Image, Matrix, Size, able_to_hold, size_of
 from lightning_data_kit.vision.samples import Sample, as_image
-from lightning_data_kit.vision.transforms.adapters import filling_images_only, with_corners
+from lightning_data_kit.vision.spatial import refuse_left_behind, spatial_fields
 from lightning_data_kit.vision.transforms.augment import DEFAULT_IGNORE_INDEX
+from lightning_data_kit.vision.transforms.torchvision_steps import FOR_BATCHES, filling_images_only
+from lightning_data_kit.vision.transforms.traits import may_move
 
 BOOKKEEPING = ("id", "name", "original_size", "matrix")
 """What the library adds to a finished sample, for its batch."""
@@ -67,6 +69,8 @@ class ImageBatch(Batch):
         if not isinstance(transform, v2.Transform):
             return super().transformed(transform)
         own, images = self._normalization, self.images
+        if may_move(transform):
+            refuse_left_behind(self._unmoved_by_torchvision(), type(transform).__name__, FOR_BATCHES)
         if own != Normalization():  # colour transforms clamp to 0 and 1, and padding is black
             images = own.undo(images)
         images, targets = filling_images_only(transform)(tv_tensors.Image(images), self._targets_for_torchvision())
@@ -74,14 +78,40 @@ class ImageBatch(Batch):
         if own != Normalization():
             images = v2.functional.normalize(images, list(own.mean), list(own.std))
         moved = self.replace(images=images, _matrices=self._matrices * np.nan)
-        return moved._with_targets_from_torchvision(with_corners(targets, transform))
+        return moved._with_targets_from_torchvision(targets, transform)
+
+    @property
+    def _size(self) -> Size:
+        return self.images.shape[-2], self.images.shape[-1]
+
+    def _resampled_to_original(self, index: int, planes: torch.Tensor, fill: int) -> torch.Tensor:
+        """Return planes that cover a sample's image, at any resolution, at the size of its file.
+
+        Floating-point values are interpolated. Others take the nearest, and ``fill`` where a crop has cut them off.
+        """
+        (height, width), device = self.original_sizes[index].tolist(), planes.device
+        if not planes.numel():
+            return planes.new_empty((*planes.shape[:-2], height, width))
+        to_unit = np.diag([2 / self._size[1], 2 / self._size[0], 1]) @ self.matrix(index)
+        (a, b, c), (d, e, f) = to_unit[:2].tolist()
+        x, y = torch.arange(width, device=device) + 0.5, torch.arange(height, device=device)[:, None] + 0.5
+        grid = torch.stack([a * x + b * y + c - 1, d * x + e * y + f - 1], dim=-1)
+        is_score = planes.is_floating_point()
+        stacked = planes.reshape(1, -1, *planes.shape[-2:]).float()
+        mode = "bilinear" if is_score else "nearest"
+        sampled = torch.nn.functional.grid_sample(stacked, grid[None], mode, "border", align_corners=False)
+        fill = 0 if is_score or planes.dtype == torch.bool else fill
+        sampled = sampled.masked_fill_((grid.abs() > 1).any(dim=-1), fill)
+        return sampled.reshape(*planes.shape[:-2], height, width).to(planes.dtype)
+
+    def _unmoved_by_torchvision(self) -> list[tuple[str, Any]]:
+        found = spatial_fields(self.targets, self._size, {"mask"}, len(self.images))
+        return [field for field in found if not isinstance(field[1], tv_tensors.TVTensor)]
 
     def _targets_for_torchvision(self) -> Any:
-        if "keypoints" in self.targets or "boxes" in self.targets:
-            raise DataError("A torchvision batch transform cannot move these targets. Pass it as train_transforms.")
         return {name: self._with_inside(value) if name == "mask" else value for name, value in self.targets.items()}
 
-    def _with_targets_from_torchvision(self, targets: Any) -> "ImageBatch":
+    def _with_targets_from_torchvision(self, targets: Any, transform: Any) -> "ImageBatch":
         plain = {n: v.as_subclass(torch.Tensor) if isinstance(v, torch.Tensor) else v for n, v in targets.items()}
         if "mask" in targets:
             plain["mask"] = self._ignored_outside(targets["mask"])
@@ -133,7 +163,14 @@ class Packer:
 
     def pack_targets(self, samples: list[Sample], canvas: Size, arena: Arena) -> Any:
         """Return, in the worker, a compact form of all that the samples hold beside their images."""
-        return default_collate(samples)
+        try:
+            return default_collate(samples)
+        except RuntimeError as error:
+            shapes = {name: {getattr(own.get(name), "shape", None) for own in samples} for name in samples[0]}
+            uneven = ", ".join(repr(name) for name, found in shapes.items() if len(found) > 1) or "fields"
+            raise DataError(
+                f"The samples' {uneven} cannot be stacked ({error}). Give them one shape, or override collate."
+            ) from error
 
     def finish_targets(self, packed: "PackedImages", device: torch.device, buffers: BufferPool) -> dict[str, Any]:
         """Return, in the loader's process, the batch's further attributes."""

@@ -8,7 +8,7 @@ from lightning_data_kit.engine.loading.transforms import Call, as_steps
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.transforms.adapters import members
+from lightning_data_kit.vision.transforms.traits import members
 
 
 class Pipeline(NamedTuple):

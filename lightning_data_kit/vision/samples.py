@@ -12,9 +12,11 @@ import numpy as np
 import PIL.Image
 import torch
 from numpy.typing import NDArray
+from torchvision import tv_tensors
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.resampling import Image, Matrix, Size, on_pixel_centres, size_of, warp, warp_mask
+from lightning_data_kit.vision.spatial import image_size
 
 Sample = dict[str, Any]
 
@@ -29,7 +31,7 @@ def is_image_sample(sample: Any) -> bool:
 def as_image(image: Any) -> Image:
     """Return an array (HWC), a tensor (CHW) or a Pillow image as a uint8 or float32 array, HWC, with its values."""
     if isinstance(image, PIL.Image.Image):
-        image = np.array(image if image.mode in ("RGB", "L") else image.convert("RGB"))
+        image = np.array(image if image.mode in ("RGB", "L") or image.mode[0] in "IF" else image.convert("RGB"))
     elif isinstance(image, torch.Tensor):
         image = (image.float() if image.is_floating_point() else image).numpy(force=True)
         image = image.transpose(1, 2, 0) if image.ndim == 3 else image
@@ -60,6 +62,8 @@ def tidied(sample: Any) -> Sample:
         sample["keypoints"] = np.array(np.asarray(sample["keypoints"]), np.float32)
     if sample.get("boxes") is None:
         return sample
+    if isinstance(sample["boxes"], tv_tensors.BoundingBoxes) and (layout := sample["boxes"].format.name) != "XYXY":
+        raise DataError(f"The boxes must be XYXY, not {layout}. Use v2.functional.convert_bounding_box_format.")
     boxes = np.asarray(sample["boxes"]).astype(np.float32)
     if (boxes.size and (boxes.ndim != 2 or boxes.shape[1] != 4)) or not np.isfinite(boxes).all():
         raise DataError(f"The boxes must be finite, with shape (n, 4), but have shape {boxes.shape}.")
@@ -73,7 +77,7 @@ def tidied(sample: Any) -> Sample:
 
 def per_box_fields(sample: Sample) -> list[str]:
     """Return the names of the fields that have a value for each box."""
-    count = len(sample["boxes"])
+    count, size = len(sample["boxes"]), image_size(sample.get("image"))
     return [
         name
         for name, value in sample.items()
@@ -81,6 +85,7 @@ def per_box_fields(sample: Sample) -> list[str]:
         and len(value) == count
         and name not in ("image", "mask")
         and (name != "keypoints" or np.ndim(value) == 3)
+        and (name == "boxes" or not _covers_the_image(value, size))
     ]
 
 
@@ -90,6 +95,8 @@ def select_boxes(sample: Sample, rows: NDArray[np.intp]) -> Sample:
     for name in per_box_fields(sample):
         value = sample[name]
         selected[name] = [value[row] for row in rows] if isinstance(value, list) else value[rows]
+        if isinstance(value, tv_tensors.TVTensor):
+            selected[name] = tv_tensors.wrap(selected[name], like=value)
     return selected
 
 
@@ -113,9 +120,7 @@ def warped(
 def moved_targets(sample: Sample, matrix: Matrix, canvas: Size, min_visibility: float = 0) -> Sample:
     """Move a sample's boxes and keypoints, and leave its pixels. A box must keep this share of its area."""
     if sample.get("keypoints") is not None:
-        steps, points = on_pixel_centres(matrix), sample["keypoints"].copy()
-        points[..., :2] = points[..., :2] @ steps[:, :2].T + steps[:, 2]
-        sample = {**sample, "keypoints": hidden_outside(points, canvas)}
+        sample = {**sample, "keypoints": moved_points(sample["keypoints"], matrix, canvas)}
     if sample.get("boxes") is None or not len(sample["boxes"]):
         return sample
     (a, b, x), (c, d, y), _ = matrix.tolist()
@@ -141,6 +146,13 @@ def moved_targets(sample: Sample, matrix: Matrix, canvas: Size, min_visibility: 
     return _with_boxes(sample, boxes, cut)  # of a box that the edge cuts, more than a pixel must be left
 
 
+def moved_points(points: NDArray, matrix: Matrix, canvas: Size) -> NDArray:
+    """Return keypoints after a matrix, with those that leave the canvas marked as hidden."""
+    steps, points = on_pixel_centres(matrix), points.copy()
+    points[..., :2] = points[..., :2] @ steps[:, :2].T + steps[:, 2]
+    return hidden_outside(points, canvas)
+
+
 def moved_corners(boxes: NDArray, matrix: Matrix) -> NDArray:
     """Return the four corners of each xyxy box after a matrix."""
     return (boxes[:, _CORNERS].reshape(-1, 2) @ matrix[:2, :2].T + matrix[:2, 2]).reshape(-1, 4, 2)
@@ -157,6 +169,12 @@ def hidden_outside(points: NDArray, size: Size) -> NDArray:
         inside = (points[..., :2] >= -0.5) & (points[..., :2] <= (size[1] - 0.5, size[0] - 0.5))
         points[..., 2] *= inside.all(axis=-1)
     return points
+
+
+def _covers_the_image(value: Any, size: Size | None) -> bool:
+    """Tell a depth map or a second image, whose first side may equal the number of boxes by chance."""
+    shape = getattr(value, "shape", ())
+    return isinstance(value, tv_tensors.Image) or (shape[:2] == size and shape[1:3] != size)
 
 
 def _areas(boxes: NDArray) -> NDArray:

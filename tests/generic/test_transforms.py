@@ -1,4 +1,6 @@
+import collections
 import random
+import types
 
 import albumentations as A
 import numpy as np
@@ -10,7 +12,7 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from lightning_data_kit import Augment, DataError, DatasetDataModule
+from lightning_data_kit import Augment, DataError, DataModule, DatasetDataModule, ImageDataModule, StreamDataModule
 from lightning_data_kit.engine.content import content_digest
 
 PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
@@ -54,12 +56,12 @@ def test_masks_and_boxes_move_with_the_image(library):
 
 
 def test_v1_will_not_move_an_image_without_its_mask():
-    with pytest.raises(DataError, match="without its mask"):
+    with pytest.raises(DataError, match="without its 'mask'"):
         transformed((PIL.Image.fromarray(PIXELS), PIL.Image.fromarray(MASK)), FLIPS["v1"])
 
 
 def test_an_image_is_not_moved_without_a_second_one():
-    with pytest.raises(DataError, match="but not another of the same size"):
+    with pytest.raises(DataError, match=r"without its 'sample\[1\]'"):
         transformed((FLIPPED, FLIPPED), FLIPS["v2"])
     assert torch.equal(*transformed((FLIPPED, FLIPPED), lambda x, y: (x.flip(2), y.flip(2))))
 
@@ -77,6 +79,39 @@ def test_a_function_that_works_in_place_leaves_the_dataset_alone(make, function)
     sample = make()
     assert len(set(map(content_digest, transformed(sample, function, count=80)))) == 1
     assert content_digest(sample) == content_digest(make())
+
+
+@pytest.mark.parametrize("kind", [DatasetDataModule, StreamDataModule, ImageDataModule, DataModule])
+def test_so_does_one_that_begins_to_work_in_place_late(kind):
+    def make():
+        return [{"image": PIXELS.copy(), "id": number, "more": {"x": torch.zeros(2)}} for number in range(80)]
+
+    def late(sample):
+        if sample["id"] > 60:
+            sample["image"][:] = 0
+            sample["more"]["x"].add_(1)
+        return sample
+
+    data = make()
+    given = (lambda: data) if kind is StreamDataModule else data
+    list(kind(given, val=None, shuffle=False, train_transforms=late, num_workers=0).train_dataloader())
+    assert content_digest(data) == content_digest(make())
+
+
+@pytest.mark.parametrize(
+    ("make", "function"),
+    [
+        (lambda: PIL.Image.fromarray(PIXELS), lambda image: image.paste(0, (0, 0, 2, 2)) or image),
+        (lambda: torch.ones(3, 4, 4), v2.Normalize([1] * 3, [1] * 3, inplace=True)),
+        (lambda: collections.OrderedDict(x=torch.ones(2)), lambda row: row["x"].add_(1)),
+        (lambda: types.SimpleNamespace(x=torch.ones(2)), lambda row: row.x.add_(1)),
+    ],
+    ids=["pillow", "v2", "mapping", "attributes"],
+)
+def test_samples_of_other_types_are_left_alone_too(make, function):
+    sample = make()
+    transformed((sample, 7), function)
+    assert content_digest(getattr(sample, "x", sample)) == content_digest(getattr(make(), "x", make()))
 
 
 def test_v2_gets_the_whole_of_a_sample_that_is_wrapped_for_it():
@@ -105,6 +140,33 @@ def test_a_function_may_make_a_dict_of_a_tuple_or_two_views_of_its_image():
     assert transformed(("text", 7), lambda sample: {"x": sample[0], "y": sample[1]}) == {"x": "text", "y": 7}
     assert transformed(("text", 7), lambda text: (text.upper(), text.title())) == (("TEXT", "Text"), 7)
     assert transformed(("a b", 7), str.split) == (["a", "b"], 7)
+
+
+@pytest.mark.parametrize("views", [list, tuple, lambda pair: dict(enumerate(pair))])
+def test_views_made_with_v2_take_the_place_of_the_image(views):
+    flip = FLIPS["v2"]
+    both, label = transformed((PIL.Image.fromarray(PIXELS), 7), lambda x: views([flip(x), flip(x)]))
+    assert torch.equal(both[0], FLIPPED) and torch.equal(both[1], FLIPPED)
+    assert label == 7
+
+
+def test_a_function_of_the_first_item_does_not_flip_it_without_its_mask():
+    flip = FLIPS["v2"]
+    with pytest.raises(DataError, match="a parameter for each item"):
+        transformed((FLIPPED, tv_tensors.Mask(MASK)), lambda x: flip(x))
+    _, mask = transformed((FLIPPED, tv_tensors.Mask(MASK)), lambda image, mask: flip(image, mask))
+    assert np.array_equal(mask, MASK[:, ::-1])
+
+
+def test_finding_what_a_function_takes_uses_up_none_of_its_own_draws():
+    rng, noise = np.random.default_rng(), A.Compose([A.GaussNoise(p=1)])
+
+    def noisy(x):
+        return noise(image=x)["image"] + rng.random()
+
+    data = [(np.full((4, 4, 3), 0.5, np.float32), 7)] * 4
+    module = DatasetDataModule(data, val=None, batch_size=2, train_transforms=noisy, num_workers=0)
+    assert torch.equal(list(module.train_dataloader())[1][0], module.batch_at(0, 1)[0])
 
 
 @pytest.mark.parametrize(

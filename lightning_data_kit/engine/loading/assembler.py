@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_data_kit.engine.loading.copying import copied
 from lightning_data_kit.engine.loading.transforms import Step
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.randomness import generator, own_random_state, seed_globals
@@ -79,6 +80,7 @@ class Assembler:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.source = recipe.part.source
+        self.needs_copies = any(step.may_write for step in recipe.steps)
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
         """Yield a rank's jobs. This runs in the loader's process, a few jobs ahead of the training step."""
@@ -99,7 +101,7 @@ class Assembler:
     def process(self, sample: Any, key: int) -> Any:
         """Transform a sample with the draws that follow from its key."""
         if self.recipe.steps:
-            rng = generator(key)
+            sample, rng = copied(sample) if self.needs_copies else sample, generator(key)
             for step in self.recipe.steps:
                 sample = step.apply(sample, rng)
         return sample

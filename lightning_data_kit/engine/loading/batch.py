@@ -9,6 +9,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.errors import DataError
 
 
 class Batch:
@@ -59,6 +60,11 @@ class Batch:
     def transformed(self, transform: Callable[[Any], Any]) -> Any:
         """Apply one batch transform. A result with the batch's fields as a tuple becomes a batch again."""
         result = transform(self)
+        if isinstance(result, tuple | list) and any(isinstance(item, Batch) for item in result):
+            raise DataError(
+                f"A batch transform returned whole batches in place of {', '.join(self.fields)}. For several views, "
+                f"transform batch.{self.fields[0]}, and return them together as the first field."
+            )
         if isinstance(result, tuple | list) and len(result) == len(self.fields):
             return self.replace(**dict(zip(self.fields, result, strict=True)))
         return result

@@ -7,7 +7,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 
 from lightning_data_kit.engine.loading.batch import Batch
-from lightning_data_kit.engine.loading.transforms import returned
+from lightning_data_kit.engine.loading.transforms import as_steps, returned
 from lightning_data_kit.engine.randomness import seeded_on
 
 
@@ -26,5 +26,9 @@ class BatchTransforms(NamedTuple):
                 return self.hook(batch, generator)
 
             for step in (*self.steps, augment_batch):
-                batch = returned(batch.transformed(step) if isinstance(batch, Batch) else step(batch), step)
+                if isinstance(batch, Batch):
+                    batch = returned(batch.transformed(step), step)
+                else:
+                    for adapted in as_steps(step, "batch_transforms"):
+                        batch = adapted.apply_to_batch(batch)
         return batch

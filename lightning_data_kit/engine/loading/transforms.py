@@ -15,9 +15,18 @@ Transforms = Sequence[Callable] | Callable | None
 class Step(ABC):
     """A per-sample transform that takes its random generator as an argument."""
 
+    may_write = True
+    """Whether it may change a sample in place, and so must be given a copy."""
+    moves = False
+    """Whether it is an image transform that may move pixels."""
+
     @abstractmethod
     def apply(self, sample: Any, rng: np.random.Generator) -> Any:
         """Return the transformed sample."""
+
+    def apply_to_batch(self, batch: Any) -> Any:
+        """Return a transformed batch that is not a `Batch`."""
+        raise DataError(f"{self!r} works on one sample at a time. Pass it as train_transforms.")
 
     @property
     def is_augmentation(self) -> bool:
@@ -37,6 +46,9 @@ class Call(Step):
 
     def apply(self, sample: Any, rng: np.random.Generator) -> Any:
         return returned(self.function(sample, rng) if self._with_rng else self.function(sample), self.function)
+
+    def apply_to_batch(self, batch: Any) -> Any:
+        return returned(self.function(batch), self.function)
 
 
 def returned(result: Any, function: Any) -> Any:

@@ -17,12 +17,17 @@ from lightning_data_kit.engine.loading.transforms import Step
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.resampling import Image, Matrix, Size, letterbox, size_of
 from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, tidied, warped
+from lightning_data_kit.vision.spatial import HOW_TO_MOVE, STANDARD_FIELDS, refuse_left_behind, spatial_fields
 
 CLASS_PATH = "lightning_data_kit.Augment"
 DEFAULT_IGNORE_INDEX = 255
 
 Range = tuple[float, float]
 
+_TO_FIT = (
+    "To need no letterbox, set image_size and max_side to None, or have train_transforms and eval_transforms resize "
+    f"to image_size. {HOW_TO_MOVE}"
+)
 _MOST_ENLARGED = 1.25
 _STRIDE = 32
 _KEEPS_THE_GRID = {"scale": 1, "crop": 1, "translate": 0, "rotate": 0}
@@ -107,6 +112,8 @@ class Augment(Step):
         if isinstance(self.crop, numbers.Real):
             raise DataError(f"Augment(crop={self.crop!r}) must be a range of shares of the area, such as (0.3, 1.0).")
         self._ranges["crop"] = _range("crop", self.crop, 1, 0.0001, 1)
+        self.moves = bool(self.hflip or self.vflip or self.resamples or self.needs_plan)
+        self.may_write = type(self) is not Augment
 
     def __repr__(self) -> str:
         return f"Augment({', '.join(f'{name}={value!r}' for name, value in self.to_config()['init_args'].items())})"
@@ -179,6 +186,10 @@ class Augment(Step):
         self, sample: Sample, size: Size, draw: Draw, canvas: Size, ignore_index: int, onto: Image | None = None
     ) -> Sample:
         """Return a sample as a draw has it, on a new canvas or on the free part of one."""
+        if self.moves:
+            refuse_left_behind(spatial_fields(sample, size, STANDARD_FIELDS), self)
+        elif size != canvas:
+            check_resizable(sample, size)
         if draw.mirrored and self.keypoint_pairs and sample.get("keypoints") is not None:
             sample = {**sample, "keypoints": _swapped(sample["keypoints"], self.keypoint_pairs)}
         colour = _colour(sample["image"], draw.values)
@@ -204,6 +215,11 @@ class Augment(Step):
         share, scale = self.zoom_limits
         window = _window(size, canvas, share)
         return min(canvas[0] / window[0], canvas[1] / window[1]) * scale
+
+
+def check_resizable(sample: Sample, size: Size) -> None:
+    """Refuse a sample with a spatial field that would not be fitted to another size with its image."""
+    refuse_left_behind(spatial_fields(sample, size, STANDARD_FIELDS), "Resizing to image_size or max_side", _TO_FIT)
 
 
 def _range(name: str, given: Any, neutral: float, least: float, most: float) -> Range:

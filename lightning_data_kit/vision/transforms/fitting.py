@@ -1,11 +1,15 @@
 """Take an image sample through its transforms and onto the output canvas, keeping track of where its pixels went."""
 
+import copy
+import functools
 import math
 from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_data_kit.engine.loading.copying import copied
 from lightning_data_kit.engine.loading.transforms import Step
+from lightning_data_kit.engine.randomness import own_random_state
 from lightning_data_kit.vision.resampling import (
     SHARP_UP_TO,
     Matrix,
@@ -18,8 +22,9 @@ from lightning_data_kit.vision.resampling import (
     warp_mask,
 )
 from lightning_data_kit.vision.samples import Sample, moved_targets, tidied, warped
-from lightning_data_kit.vision.transforms.adapters import Albumentations, LibraryStep, TorchvisionV2
-from lightning_data_kit.vision.transforms.augment import Augment
+from lightning_data_kit.vision.transforms.augment import Augment, check_resizable
+from lightning_data_kit.vision.transforms.library_step import LibraryStep
+from lightning_data_kit.vision.transforms.torchvision_steps import TorchvisionV1
 from lightning_data_kit.vision.transforms.tracing import UNKNOWN, trace_along, trace_apart
 
 _NO_CHANGE = Augment()
@@ -94,6 +99,7 @@ class Fitting:
         elif size == size_of(sample["image"]) == canvas:
             moved = np.eye(3)
         else:
+            check_resizable(sample, size)
             moved = letterbox(size, canvas)
             sample = warped(sample, size, moved, canvas, self.ignore_index)
         return sample, moved if matrix is None else moved @ matrix
@@ -117,6 +123,7 @@ class Fitting:
         matrix = scaling(size, working)
         sample = {**sample, "image": resize(sample["image"], working)}
         if working != size:
+            check_resizable(sample, size)
             if sample.get("mask") is not None:
                 sample["mask"] = warp_mask(sample["mask"], matrix, working, self.ignore_index)
             sample = moved_targets(sample, matrix, working)
@@ -127,11 +134,19 @@ class Fitting:
             size = size_of(sample["image"])
             return step.onto(sample, size, size, rng, self.ignore_index)
 
-        def run(sample: Sample) -> Sample:
+        def run(sample: Sample, rng: np.random.Generator = rng) -> Sample:
             if isinstance(step, LibraryStep):
                 return tidied(step.on_sample(sample, rng, self.ignore_index))
             return tidied(step.apply(sample, rng))
 
         if not self.traced:
             return run(sample), UNKNOWN
-        return (trace_along if isinstance(step, Albumentations | TorchvisionV2) else trace_apart)(run, sample)
+        if not isinstance(step, LibraryStep) or isinstance(step, TorchvisionV1):
+            return trace_apart(run, sample)
+        if not step.declared(sample):
+            step.check(sample)
+            return trace_along(run, sample)
+        with own_random_state():  # further fields would be out of step with the markers, so those go first, alone
+            traced, matrix = trace_along(functools.partial(run, rng=copy.deepcopy(rng)), copied(sample))
+        sample = run(sample)
+        return sample, matrix if np.array_equal(traced["image"], sample["image"]) else UNKNOWN

@@ -1,0 +1,150 @@
+"""Run albumentations transforms on image samples, seeded, with every field kept in step."""
+
+import copy
+import importlib
+import random
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from numpy.typing import NDArray
+from torchvision import tv_tensors
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.resampling import size_of
+from lightning_data_kit.vision.samples import Sample, as_image, hidden_outside
+from lightning_data_kit.vision.spatial import STANDARD_FIELDS, image_size
+from lightning_data_kit.vision.transforms.library_step import LibraryStep
+from lightning_data_kit.vision.transforms.traits import members
+
+_BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio", "check_each_transform")
+
+
+class Albumentations(LibraryStep):
+    """A Compose of albumentations, or of its successor under the same name, or a list of their transforms.
+
+    It also moves ``masks``, the ``additional_targets``, and ``bboxes`` in the format of the user's ``bbox_params``.
+    """
+
+    def __init__(self, transform: Any) -> None:
+        super().__init__(transform)
+        self._composed: dict[frozenset[str], Any] = {}
+        self._params = {name: own.params for name, own in getattr(transform, "processors", {}).items()}
+        self._kinds = {
+            name: kind
+            for member in members(transform)
+            for name, kind in getattr(member, "additional_targets", {}).items()
+            if name not in STANDARD_FIELDS
+        }
+
+    def declared(self, sample: Mapping[str, Any]) -> list[str]:
+        names = [name for name in self._kinds if sample.get(name) is not None]
+        if "masks" not in names and _are_masks_of(sample.get("masks"), sample["image"]):
+            names.append("masks")
+        boxes = [name for name in names if self._kinds.get(name) == "bboxes"]
+        if "bboxes" in self._params and sample.get("boxes") is None:
+            boxes += ["bboxes"] * (sample.get("bboxes") is not None)
+            labels = (self._params["bboxes"].label_fields or ()) if boxes else ()
+            return list(dict.fromkeys([*names, *boxes, *(name for name in labels if name in sample)]))
+        if boxes and self.moves:
+            raise DataError(
+                f"{self} cannot move {boxes[0]!r} as 'bboxes' beside the field 'boxes', or without bbox_params. Join "
+                "them to 'boxes' (xyxy), with a per-box field that tells them apart."
+            )
+        return [name for name in names if name not in boxes]
+
+    def on_other(self, sample: Any, rng: np.random.Generator) -> Any:
+        return self._run({"image": as_image(sample)}, {}, rng)[0]["image"]
+
+    def _run(self, given: dict[str, NDArray], declared: Sample, rng: np.random.Generator) -> tuple[Sample, Sample]:
+        if (fields := frozenset([*given, *declared])) not in self._composed:
+            self._composed[fields] = self._compose(fields)
+        compose = self._composed[fields]
+        # Its own `set_random_seed` gives every transform the same stream, which ties their decisions together.
+        compose.set_random_state(rng, random.Random(int(rng.integers(1 << 62))))
+        inputs = {name: value for name, value in given.items() if name in ("image", "mask", "inside")}
+        for ours, theirs in (("boxes", "bboxes"), ("keypoints", "keypoints")):
+            if ours in given:
+                inputs[theirs] = _numbered(given[ours])
+        further = {name: self._as_input(name, value) for name, value in declared.items()}
+        result: dict[str, Any] = compose(**inputs, **further)
+        declared = {name: self._as_output(name, value, result, "boxes" in given) for name, value in declared.items()}
+        if "boxes" in given:
+            boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+            result.update(boxes=boxes[:, :4], rows=boxes[:, 4])
+        if "keypoints" in given:
+            result["keypoints"] = _in_their_places(result["keypoints"], len(given["keypoints"]), result["image"])
+        return result, declared
+
+    def _as_input(self, name: str, value: Any) -> Any:
+        kind = self._kinds.get(name, name)
+        if kind == "keypoints":
+            points = np.asarray(value, np.float32)
+            return _numbered(points.reshape(-1, points.shape[-1] if points.size else 2)[:, self._xy])
+        if kind == "image" and not isinstance(value, np.ndarray):
+            return as_image(value)
+        if kind in ("mask", "masks"):
+            masks = np.asarray(value)  # OpenCV has no bool
+            return masks.astype(np.uint8 if masks.dtype == bool else masks.dtype) if len(masks) else None
+        return np.asarray(value) if isinstance(value, torch.Tensor | PIL.Image.Image) else value
+
+    def _as_output(self, name: str, before: Any, result: Sample, has_boxes: bool) -> Any:
+        kind, after, size = self._kinds.get(name, name), result[name], image_size(result["image"])
+        assert size
+        if kind == "keypoints":
+            points = np.array(np.asarray(before), np.float32)
+            if points.size:
+                placed = _in_their_places(after, points[..., 0].size, result["image"])
+                points[..., self._xy] = placed.reshape(*points.shape[:-1], 2)
+            return points if self._xy[0] or not points.size else hidden_outside(points, size)
+        if after is None:  # no masks, which albumentations cannot stack
+            return np.zeros((0, *size), np.asarray(before).dtype) if hasattr(before, "shape") else before
+        if kind == "image" and has_boxes and isinstance(after, torch.Tensor):
+            return tv_tensors.Image(after)  # or its three channels would be taken for a field of three boxes
+        if kind in ("mask", "masks") and np.asarray(before[0] if isinstance(before, list) else before).dtype == bool:
+            after = after != 0
+        return list(after) if kind == "masks" and isinstance(before, list) else after
+
+    @property
+    def _xy(self) -> list[int]:
+        """The columns of x and y in the keypoints among the ``additional_targets``."""
+        return [1, 0] if getattr(self._params.get("keypoints"), "format", None) == "yx" else [0, 1]
+
+    def _compose(self, fields: frozenset[str]) -> Any:
+        library = importlib.import_module("albumentations")
+        own = copy.deepcopy(self.transform)
+        kinds = {name: kind for name, kind in {**self._kinds, "inside": "mask"}.items() if name in fields}
+        options = {"additional_targets": kinds, "is_check_shapes": getattr(own, "is_check_shapes", True)}
+        theirs = self._params.get("bboxes")
+        if "boxes" in fields:
+            filters = {name: getattr(theirs, name) for name in _BOX_FILTERS if hasattr(theirs, name)}
+            options["bbox_params"] = library.BboxParams("pascal_voc", filter_invalid_bboxes=True, **filters)
+        elif "bboxes" in {*fields, *kinds.values()}:
+            options["bbox_params"] = theirs
+        if "keypoints" in {*fields, *kinds.values()}:
+            options["keypoint_params"] = library.KeypointParams("xy", remove_invisible=False)
+        with warnings.catch_warnings(action="ignore"):  # that a list of colour transforms has no use for boxes
+            return library.Compose(getattr(own, "transforms", own), p=getattr(own, "p", 1.0), **options)
+
+
+def _are_masks_of(masks: Any, image: Any) -> bool:
+    if isinstance(masks, list):
+        return all(image_size(mask) == image_size(image) for mask in masks)
+    return getattr(masks, "shape", ())[1:3] == image_size(image)
+
+
+def _numbered(rows: NDArray) -> NDArray:
+    return np.column_stack([rows, np.arange(len(rows), dtype=np.float32)])
+
+
+def _in_their_places(points: Any, count: int, image: Any) -> NDArray:
+    """Order keypoints by their numbers. Of a reflected point the most central copy counts; a dropped one is outside."""
+    points = np.asarray(points, np.float32).reshape(-1, 3)
+    height, width = size_of(as_image(image))
+    points = points[np.argsort(-np.abs(points[:, :2] / (width, height) - 0.5).max(axis=1))]
+    placed = np.full((count, 2), -1, np.float32)
+    placed[points[:, 2].astype(np.intp)] = points[:, :2]
+    return placed

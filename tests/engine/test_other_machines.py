@@ -99,7 +99,8 @@ def test_cpus_are_divided_among_the_ranks_that_have_them(ranks, shares):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2 or cpu_quota() < 2, reason="needs a CPU for each of two ranks")
 @pytest.mark.parametrize(("own_cpu", "workers"), [(True, 1), (False, 0)], ids=["a CPU each", "one for the job"])
-def test_bound_ranks_under_a_trainer(own_cpu, workers):
+@pytest.mark.parametrize("plain_loop", [False, True])
+def test_bound_ranks(own_cpu, workers, plain_loop):
     class Counting(Watcher):
         def on_train_batch_start(self, *_):
             self.workers = len(multiprocessing.active_children())
@@ -107,10 +108,28 @@ def test_bound_ranks_under_a_trainer(own_cpu, workers):
     def fit():
         os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[own_cpu * int(os.environ["RANK"])]])
         model, module = Counting(), DatasetDataModule(Rows(8), val=None, batch_size=2)
+        if plain_loop:
+            torch.distributed.init_process_group("gloo")
+            loader = module.train_dataloader()
+            torch.distributed.barrier()
+            count = loader.worker_count()
+            torch.distributed.barrier()  # rank 0 holds the store
+            return count
         quiet_trainer(devices=2, strategy="ddp", max_epochs=1).fit(model, module)
         return model.workers
 
     assert run_ranks(fit, 2, timeout=60) == [workers] * 2
+
+
+def test_a_rank_that_loads_alone_estimates_its_share():
+    def count():
+        torch.distributed.init_process_group("gloo")
+        placement.allowed_cpus, placement.cpu_quota = (lambda: 10), (lambda: 99)
+        workers = torch.distributed.get_rank() and placement.auto_workers(2)
+        torch.distributed.barrier()
+        return workers
+
+    assert run_ranks(count, 2, timeout=60) == [0, 5]
 
 
 def test_a_quota_is_known_by_its_control_group(tmp_path):

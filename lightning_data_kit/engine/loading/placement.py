@@ -1,15 +1,17 @@
 """Where a loader runs: its rank, its device, and its share of the machine's CPUs."""
 
 import contextlib
+import json
 import multiprocessing
 import os
 import socket
+import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,6 +19,8 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.limits import allowed_cpus, cpu_affinity, cpu_quota, cpu_quotas
 
 MOST_WORKERS = 16
+SECONDS_TO_WAIT = 1.0
+"""How long a rank waits to learn the other ranks' CPUs, before it estimates its share."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,17 @@ def process_group_rank() -> tuple[int, int]:
     return 0, 1
 
 
+def process_group_store() -> Any:
+    """Return the library's part of the process group's store. Unlike a collective, it lets one rank act alone."""
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives the ranks
+    store = torch.distributed.distributed_c10d._get_default_store()
+    return torch.distributed.PrefixStore(f"lightning_data_kit/{attempt}", store)
+
+
 def process_group_placement() -> Placement:
     """Place a loader in a loop of the user's own."""
     rank, world_size = process_group_rank()
+    publish_binding()
     one_for_each_gpu = 1 if world_size == 1 else min(world_size, torch.cuda.device_count() or world_size)
     return Placement(rank, world_size, local_processes=int(os.environ.get("LOCAL_WORLD_SIZE", one_for_each_gpu)))
 
@@ -71,20 +83,47 @@ class Binding(NamedTuple):
         return int(min([sum(Fraction(1, users[cpu]) for cpu in self.cpus), *quotas]))
 
 
-_bindings: list[Binding] = []  # of every rank of the process group
+def publish_binding() -> None:
+    """Tell the other ranks this one's CPUs. Alone, a rank cannot tell its own from those that confine the whole job."""
+    if _has_peers():
+        machine, cpus, quotas = Binding.own()
+        with contextlib.suppress(torch.distributed.DistError):  # the store's host has finished
+            value = json.dumps([machine, [*cpus], [*quotas.items()]])
+            process_group_store().set(f"cpus/{torch.distributed.get_rank()}", value)
 
 
-def exchange_bindings(all_gather: Callable[[Binding], Sequence[Binding]]) -> None:
-    """Learn where all ranks run. Alone, a rank cannot tell CPUs of its own from those that confine the whole job."""
-    _bindings[:] = all_gather(Binding.own())
+def exchange_bindings(_: Any) -> None:
+    """Call `publish_binding`."""
+    publish_binding()
 
 
 def auto_workers(local_processes: int) -> int:
     """Share the CPUs that this process may really use among the ranks that may use them too."""
     if multiprocessing.current_process().daemon:  # it may have no children
         return 0
-    is_known = len(_bindings) == process_group_rank()[1] and (own := Binding.own()) in _bindings
-    return min(own.share(_bindings) if is_known else _estimated_share(local_processes), MOST_WORKERS)
+    publish_binding()
+    ranks = _published_bindings() if _has_peers() else []
+    share = ranks[torch.distributed.get_rank()].share(ranks) if ranks else _estimated_share(local_processes)
+    return min(share, MOST_WORKERS)
+
+
+def _has_peers() -> bool:
+    """A forked worker has none: it must not use its rank's connection to the store."""
+    is_in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return is_in_group and torch.distributed.get_world_size() > 1 and not torch.utils.data.get_worker_info()
+
+
+def _published_bindings() -> list[Binding]:
+    """Return every rank's, or none if a rank is late."""
+    keys = [f"cpus/{rank}" for rank in range(torch.distributed.get_world_size())]
+    deadline = time.monotonic() + SECONDS_TO_WAIT
+    with contextlib.suppress(torch.distributed.DistError):
+        store = process_group_store()
+        while not (are_there := store.check(keys)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        values = map(json.loads, store.multi_get(keys) if are_there else [])
+        return [Binding(machine, frozenset(cpus), dict(quotas)) for machine, cpus, quotas in values]
+    return []
 
 
 def _estimated_share(local_processes: int) -> int:

@@ -57,8 +57,8 @@ def category_ids(classes: list[str], categories: dict[str, int]) -> list[int]:
 
 def numbered(names: Sequence[Any], background: bool) -> list[str]:
     """Return the classes in the order of their numbers, the background first if there is one."""
-    classes = [str(name) for name in names]
-    if isinstance(names, str | Mapping | set) or len(set(classes)) < len(classes):
+    classes = [str(name) for name in names] if isinstance(names, Iterable) else []
+    if isinstance(names, str | Mapping | set) or not isinstance(names, Iterable) or len(set(classes)) < len(classes):
         raise DataError(f"classes={names!r} must be a list that names each class once, in the order of their numbers.")
     return [BACKGROUND, *classes] if background else classes
 

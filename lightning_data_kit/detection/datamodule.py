@@ -100,7 +100,7 @@ class DetectionDataModule(ImageDataModule):
         self._reading = "train"
         self._given_classes = None
         if classes is not None:
-            has_own = background and class_lists.is_background(next(iter(classes), ""))
+            has_own = background and any(map(class_lists.is_background, class_lists.numbered(classes, False)[:1]))
             self._given_classes = class_lists.numbered(classes, background and not has_own)
         DetectionDataModule._check_own_arguments(self)
         cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)
@@ -145,6 +145,11 @@ class DetectionDataModule(ImageDataModule):
         check_choice("target_format", self.target_format, get_args(TargetFormat))
         check_choice("box_format", self.box_format, (None, *get_args(BoxFormat)))
         check_choice("unlisted", self.unlisted, ("ignore", "background"))
+        for name in ("images", "val_images", "test_images"):
+            if not isinstance(getattr(self, name), str | os.PathLike | None):
+                raise DataError(f"{name}={shown(getattr(self, name))} must be the path or URL of one folder.")
+        if not isinstance(self.columns, Mapping | Sequence | None):
+            raise DataError(f"columns={shown(self.columns)} must be a dict of columns by role, or a list of names.")
         if self.aspect_grouping and self.batch_sampler is not None:
             raise DataError(
                 "aspect_grouping contradicts batch_sampler, which makes the batches. Leave one of them out."

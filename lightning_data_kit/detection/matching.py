@@ -1,6 +1,7 @@
 """Find the folder of a table's images, and the file that each row names."""
 
 import contextlib
+import itertools
 import os
 import posixpath
 import re
@@ -14,13 +15,16 @@ from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.remote import RefusedError, concurrently
 from lightning_data_kit.vision.folders import Listing
 
+_ENOUGH_NAMES = 100
 _LEADS_OUT = re.compile(r"^/|^[a-zA-Z]+:(/|$)|//|(^|/)\.\.?(/|$)")
 
 
 def find_files(
     annotations: Annotations, images: Location | None, written: list[str], where: Callable[[int], str]
-) -> tuple[Listing, list[str]]:
+) -> tuple[Listing, list[str], bool]:
     """Return the folder of the images, and in it the file that each name means, or "" for one that was refused.
+
+    The third value tells whether that folder is just the one that the images happen to share.
 
     Args:
         annotations: What a reader gave.
@@ -28,18 +32,45 @@ def find_files(
         written: The distinct names in the table.
         where: Gives the first line that has one of them.
     """
+    as_written = written
     if annotations.images:
         listing = _searched(annotations.images, written)
     elif images:
         listing = Listing(images, images.walk())
     else:
         listing, written = _own_folder(annotations.folder, written)
+    is_common = bool(annotations.images) or written is not as_written
     if annotations.other_names:
         written = _with_other_names(listing, written, annotations.other_names)
     files = _matched(listing, written, where)
     if folder := _unwritten_folder(written, files):
-        return listing.below(folder), [name.removeprefix(folder) for name in files]
-    return listing, files
+        return listing.below(folder), [name.removeprefix(folder) for name in files], is_common
+    return listing, files, is_common
+
+
+def split_names(names: list[str], written: Mapping[str, str], is_common: bool) -> list[str]:
+    """Return the ending of each file's path that splits go by, which stays the same when the shared folder changes.
+
+    Args:
+        names: The files below their folder.
+        written: What the annotations call those that they name. A file's ending is as long as that.
+        is_common: As `find_files` says. Then it is the file's name, or more where most files have the same few.
+    """
+    if not is_common:
+        depths = {name: _depth(own) for name, own in written.items() if name}
+        least = min(depths.values(), default=1)
+        return [_ending(name, depths.get(name, least)) for name in names]
+    enough = min(_ENOUGH_NAMES, max(len(names) // 4, min(len(names), 10)))
+    endings = ([_ending(name, depth) for name in names] for depth in itertools.count(1))
+    return next(found for found in endings if len(set(found)) >= enough)
+
+
+def _depth(written: str) -> int:
+    return posixpath.normpath(written.replace("\\", "/")).count("/") + 1 if "/" in written or "\\" in written else 1
+
+
+def _ending(name: str, depth: int) -> str:
+    return name if name.count("/") < depth else "/".join(name.split("/")[-depth:])
 
 
 def _own_folder(beside: Location | None, written: list[str]) -> tuple[Listing, list[str]]:
@@ -111,7 +142,7 @@ def _unwritten_folder(written: list[str], files: list[str]) -> str:
 
     Names are counted from there, so that they and the splits are the same however far up ``images`` points.
     """
-    depths = (posixpath.normpath(name.replace("\\", "/")).count("/") + 1 for name in written)
+    depths = map(_depth, written)
     folders = {"/".join([*file.split("/")[:-depth], ""]) for file, depth in zip(files, depths, strict=True) if file}
     return folders.pop() if len(folders) == 1 else ""
 

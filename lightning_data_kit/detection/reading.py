@@ -58,7 +58,7 @@ class Reader:
             self.notes += not_read("columns", columns.unused)
         _filled(table, columns.image, np.arange(len(table)), "an image's name in every row")
         written, row_names = _distinct(table.text(columns.image))
-        listing, files = matching.find_files(
+        listing, files, is_common = matching.find_files(
             annotations, images, written, lambda name: table.where(int(np.argmax(row_names == name)))
         )
         names = set(files) - {""}
@@ -66,6 +66,8 @@ class Reader:
             names.update(self._unlisted(listing, names, images is not None, unclaimed))
         source = self.unlabelled(listing.root, [listing.entries[name] for name in names])
         ids = {name: index for index, name in enumerate(source.names.tolist())}
+        endings = matching.split_names(list(ids), dict(zip(files, written, strict=True)), is_common)
+        source.endings = None if endings == list(ids) else np.array(endings, source.names.dtype)
         row_images = np.array([*(ids.get(name, -1) for name in files), -1], np.int64)[row_names]
         source.columns = ImageColumns(table, row_images, source.names, columns.label)
         source.categories = {class_name(name): number for name, number in annotations.categories.items()}

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +56,7 @@ class BoxSource(ImageSource):
     categories: dict[str, int] = field(default_factory=dict)  # the format's own id for each class, in its order
     image_ids: NDArray | None = None  # the format's own
     provenance: Provenance | None = None
+    endings: NDArray | None = None  # of the names, where splits go by less than the whole
 
     def __len__(self) -> int:
         return len(self.names)
@@ -90,9 +91,18 @@ class BoxSource(ImageSource):
         return Labels(np.repeat(np.arange(len(self)), np.diff(self.offsets)), hash_names(self.classes)[self.codes])
 
     @property
+    def split_names(self) -> NDArray:
+        """What a fraction is cut by."""
+        return self.names if self.endings is None else self.endings
+
+    def as_in_format_1(self) -> "BoxSource":
+        """Return the source as a checkpoint of format 1 split it: by the whole names."""
+        return replace(self, endings=None)
+
+    @property
     def groups(self) -> NDArray | None:
         """The photo that each of Roboflow's augmented copies was made from."""
-        names = pa.array(self.names.tolist(), pa.string())
+        names = pa.array(self.split_names.tolist(), pa.string())
         photos = pc.replace_substring_regex(names, _ROBOFLOW_COPY, "")
         return None if photos.equals(names) else photos.to_numpy(zero_copy_only=False)
 
@@ -116,9 +126,7 @@ class BoxSource(ImageSource):
 
     def _files(self) -> ImageFiles:
         names = self.names.tolist()
-        return ImageFiles(
-            names, self.file_sizes, lambda at: self.root.read(names[at]), self.cache_key, self.root.is_local
-        )
+        return ImageFiles(names, self.file_sizes, self.image_bytes, self.cache_key, self.root.is_local)
 
     def paths(self) -> list[str]:
         """Return where each image lies, in a form that is the same by whichever link or folder it was reached."""

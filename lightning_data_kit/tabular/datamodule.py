@@ -54,8 +54,8 @@ class TabularDataModule(DataModule):
         weight: A column of sample weights, for ``batch.weight``.
         encoding: Of text files. UTF-8 by default.
         column_names: The columns' names, for files without a header.
-        read_options: Any of sep, quotechar, escapechar, comment, decimal, skiprows, skipfooter, sheet_name, dayfirst
-            and format, as in pandas.
+        read_options: Any of sep, quotechar, escapechar, comment, decimal, skiprows, skipfooter, sheet_name, dayfirst,
+            yearfirst and format, as in pandas; and first_year and empty_formulas.
     """
 
     _inspector = TableInspector
@@ -190,7 +190,8 @@ class TabularDataModule(DataModule):
     def _adopt(self, learned: State) -> None:
         if "encoder" not in learned:
             raise ResumeError("This checkpoint was not saved with a TabularDataModule.")
-        saved = [target.name for target in TabularEncoder.from_state(learned["encoder"]).targets]
+        encoder = TabularEncoder.from_state(learned["encoder"])
+        saved = [target.name for target in encoder.targets]
         given = self._settings.targets
         if given and [name.casefold() for name in given] != [name.casefold() for name in saved]:
             raise ResumeError(
@@ -198,6 +199,10 @@ class TabularDataModule(DataModule):
                 "load the model's weights alone."
             )
         super()._adopt(learned)
+        if encoder.task and not self._settings.task:  # so that the target is stratified as it was then
+            self._settings = dataclasses.replace(self._settings, task=cast(Task, encoder.task))
+            if isinstance(source := self._sources.get("train"), TableSource):
+                source.find_labels = functools.partial(first_target, self._settings)
 
     def _predicted(self, batch: Any, output: Any, suffix: str) -> Predicted:
         """Decode a tensor. Anything else is the user's own form."""

@@ -13,7 +13,7 @@ import pyarrow as pa
 from lightning_data_kit.engine.selection.identities import Basis
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes, digest
-from lightning_data_kit.storage.tables import TableData, cells, dates
+from lightning_data_kit.storage.tables import TableData, amounts, cells, dates
 from lightning_data_kit.storage.tables.table import find_column
 from lightning_data_kit.tabular.cache import TableCache
 from lightning_data_kit.tabular.columns import Column, ColumnPart
@@ -37,7 +37,7 @@ class TableSource:
         cache: Any = False,
         labels: Callable[["TableSource"], Any] | None = None,
     ) -> None:
-        self.origin, self.missing, self._labels = data.origin, list(missing), labels
+        self.origin, self.missing, self.find_labels = data.origin, list(missing), labels
         # A file that cannot tell when it has changed is not taken from an earlier run.
         versioned = all(file.entry.version for file in data.files)
         self.store = Store(data, TableCache(cache if versioned else False), self.missing)
@@ -61,7 +61,7 @@ class TableSource:
     @property
     def labels(self) -> Any:
         """Each row's target."""
-        return self._labels and self._labels(self)
+        return self.find_labels and self.find_labels(self)
 
     @functools.cached_property
     def fingerprint(self) -> str:
@@ -139,8 +139,12 @@ def _parsed_text(column: Column, parts: list[ColumnPart]) -> pd.Series:
     """Parse the numbers and dates that would be out of order as text."""
     found = [part.words(as_written=True) for part in parts]
     sample = cells.without_gap_words(cells.as_text(found[0][0])).drop_null()
-    has_commas = cells.looks_numeric(sample).all() and cells.matching(sample, ",").any()
-    if has_commas and not any(len(part.try_numbers()[1]) for part in parts):
+    is_formatted = cells.matching(sample, ",") | amounts.is_amount(sample)
+    if (
+        cells.looks_numeric(sample).all()
+        and is_formatted.any()
+        and not any(len(part.try_numbers()[1]) for part in parts)
+    ):
         return pd.Series(column.numbers())
     if dates.looks_like_date(sample).all() and not cells.matching(sample, r"^\d{4}-\d\d-\d\d").all():
         return pd.Series(np.concatenate([part.seconds() for part in parts]))

@@ -318,3 +318,57 @@ def test_streams_keep_their_settings_and_need_a_key_to_be_edited():
         list(restored(make(1, key="id", split_seed=1), saved(keyed)).val_dataloader())
     with pytest.raises(ResumeError, match="without key="):
         list(restored(make(1), saved(make(0))).val_dataloader())
+
+
+@pytest.mark.parametrize("form", ["bare", "absolute", "yolo"])
+def test_a_second_folder_moves_almost_no_image_even_without_a_checkpoint(tmp_path, form):
+    def make():
+        paths = sorted(tmp_path.glob("images/*/*.png"))
+        if form == "yolo":
+            (tmp_path / "data.yaml").write_text("train: images\nnames: [a]\n")
+            return ldk.DetectionDataModule(tmp_path / "data.yaml", test=0.2, num_workers=0)
+        return detection(paths) if form == "absolute" else detection([it.name for it in paths], images=tmp_path)
+
+    (tmp_path / "labels" / "a").mkdir(parents=True)
+    for number in range(50):
+        picture(tmp_path / "images" / "a" / f"{number}.png", number)
+        (tmp_path / "labels" / "a" / f"{number}.txt").write_text("0 0.5 0.5 0.5 0.5")
+    before = stems(make())
+    picture(tmp_path / "images" / "b" / "new.png", 99)
+    after = stems(make())
+    assert sum(len(before[split] - after[split]) for split in SPLITS) <= 2
+
+
+def test_a_checkpoint_of_format_1_keeps_its_split_by_whole_paths(tmp_path):
+    paths = [tmp_path / "ab"[number % 2] / f"{number}.png" for number in range(10, 40)]
+    for number, path in enumerate(paths):
+        picture(path, number)
+    names = sorted(path.relative_to(tmp_path).as_posix() for path in paths)
+    then, state = ldk.DataModule(Rows(30, names=names), test=0.2), saved(detection(paths))
+    state = {name: value for name, value in state.items() if name not in ("held_out", "probes")}
+    module = restored(detection(paths), state | {"version": 1, "splits": saved(then)["splits"]})
+    assert members(module, names) == members(then, names) != members(detection(paths), names)
+    assert members(restored(detection(paths), saved(module)), names) == members(then, names)
+
+
+@pytest.mark.parametrize(("arguments", "size"), [({}, 3), ({"val": "auto"}, 3), ({"val": 0.2}, 4)])
+def test_an_explicit_val_wins_over_a_yolo_yaml(tmp_path, arguments, size):
+    for number in range(23):
+        split = "train" if number < 20 else "val"
+        picture(tmp_path / "images" / split / f"{number}.png", number)
+        (tmp_path / "labels" / split).mkdir(parents=True, exist_ok=True)
+        (tmp_path / "labels" / split / f"{number}.txt").write_text("0 0.5 0.5 0.5 0.5")
+    (tmp_path / "data.yaml").write_text("train: images/train\nval: images/val\nnames: [a]\n")
+    module = ldk.DetectionDataModule(tmp_path / "data.yaml", **arguments)
+    assert len(module.indices("val")) == size
+    if not arguments:  # format 1's configs spelled the default out
+        state = saved(module) | {"version": 1}
+        hparams = {"annotations": str(tmp_path / "data.yaml"), "val": 0.2}
+        torch.save({"DetectionDataModule": state, "datamodule_hyper_parameters": hparams}, tmp_path / "a.ckpt")
+        assert len(ldk.DataModule.load_from_checkpoint(tmp_path / "a.ckpt").indices("val")) == size
+
+
+@pytest.mark.parametrize("times", [["$9", "$10", "$1,100"], ["9.05.00", "10.00.00", "18.00.00"], ["9%", "10%", "99%"]])
+def test_order_by_goes_by_what_a_cell_means(times):
+    frame = table(30).assign(day=times[::-1] * 10)
+    assert set(frame["day"][tabular(frame, order_by="day", val=0.3, test=None).indices("val")]) == {times[-1]}

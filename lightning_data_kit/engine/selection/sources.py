@@ -132,6 +132,8 @@ def times_of(source: Source, lookup: Lookup) -> NDArray[np.int64]:
         values = pd.to_numeric(text, errors="coerce")
         if values.isna().any():
             values = pd.to_datetime(text, format="ISO8601", errors="coerce", utc=True)
+        if values.isna().all():  # times of day
+            values = pd.to_datetime(text.str.replace(".", ":"), format="%H:%M:%S", errors="coerce")
         if len(unread := np.flatnonzero(values.isna())):
             raise DataError(
                 f"order_by={lookup!r} holds {text.iloc[unread[0]]!r} for {describe(source, unread[0])}, which is "

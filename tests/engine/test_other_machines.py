@@ -121,6 +121,21 @@ def test_bound_ranks(own_cpu, workers, plain_loop):
     assert run_ranks(fit, 2, timeout=60) == [workers] * 2
 
 
+def test_ranks_that_slurm_did_not_bind_keep_to_the_cpus_of_their_task():
+    def count():
+        torch.distributed.init_process_group("gloo")
+        placement.cpu_affinity, placement.cpu_quotas = (lambda: frozenset(range(64))), dict
+        placement.publish_binding()
+        torch.distributed.barrier()
+        unlimited = placement.auto_workers(2)
+        os.environ.update(SLURM_NTASKS="2", SLURM_CPUS_PER_TASK="3")
+        workers = placement.auto_workers(2)
+        torch.distributed.barrier()
+        return unlimited, workers
+
+    assert run_ranks(count, 2, timeout=60) == [(16, 3)] * 2
+
+
 def test_a_rank_that_loads_alone_estimates_its_share():
     def count():
         torch.distributed.init_process_group("gloo")

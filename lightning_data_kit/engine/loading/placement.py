@@ -104,6 +104,8 @@ def auto_workers(local_processes: int) -> int:
     publish_binding()
     ranks = _published_bindings() if _has_peers() else []
     share = ranks[torch.distributed.get_rank()].share(ranks) if ranks else _estimated_share(local_processes)
+    if _is_one_slurm_task():  # a cluster that binds nothing shows other jobs' CPUs too
+        share = min(share, int(os.environ.get("SLURM_CPUS_PER_TASK", share)))
     return min(share, MOST_WORKERS)
 
 
@@ -132,10 +134,14 @@ def _estimated_share(local_processes: int) -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ or _is_world_size("OMPI_COMM_WORLD_SIZE") or _is_world_size("PMI_SIZE"):
         with contextlib.suppress(OSError):
             job = max(job, len(cpu_affinity(os.getppid())))
-    if "TORCHELASTIC_RUN_ID" not in os.environ and _is_world_size("SLURM_NTASKS"):
+    if _is_one_slurm_task():
         each = int(os.environ.get("SLURM_CPUS_PER_TASK", 0))
         job = each * local_processes or int(os.environ.get("SLURM_CPUS_ON_NODE", bound))
     return min(bound, int(min(job, cpu_quota())) // local_processes)
+
+
+def _is_one_slurm_task() -> bool:
+    return "TORCHELASTIC_RUN_ID" not in os.environ and _is_world_size("SLURM_NTASKS")
 
 
 def _is_world_size(variable: str) -> bool:

@@ -55,7 +55,7 @@ class MappedArray:
         self._advise("MADV_DONTNEED")
 
     def _advise(self, advice: str, *span: int) -> None:
-        if sys.platform != "win32" and math.prod(self.shape) and hasattr(mmap, advice):
+        if sys.platform != "win32" and all(self.shape) and hasattr(mmap, advice):
             self._map.madvise(getattr(mmap, advice), *span)
 
     @functools.cached_property

@@ -26,7 +26,7 @@ class ParquetFile(TableFile):
 
     def blocks(self) -> Generator[pa.Table, None, None]:
         below = self.entry.name.removeprefix(re.sub(r"[^/]*[*?\[].*", "", self.location.path()))
-        partitions = re.findall(r"([^/=]+)=([^/]*)(?=/)", below)
+        partitions = re.findall(r"([^/=]+)=([^/]*)(?=/)", self.location.unescaped(below))
         with self.open() as file:
             parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
             schema, groups = parquet.schema_arrow, map(parquet.metadata.row_group, range(parquet.num_row_groups))

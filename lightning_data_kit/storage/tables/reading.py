@@ -183,7 +183,7 @@ def _files(location: Location, options: ReadOptions) -> list[TableFile]:
         entries = _entries(location, options)
         if len(entries) == 1 and entries[0].name == location.path() and _is_archive(entries[0].name, options):
             location, packed = Location.of_folder(location.url, location.options), entries[0]
-            entries = [found._replace(version=packed.version) for found in _entries(location, options)]
+            entries = _entries(location, options)
             limits.check_expansion(sum(found.size for found in entries), packed.size, location)
     except OSError as error:
         raise DataError(f"Could not read {location}: {redact(str(error))}") from None

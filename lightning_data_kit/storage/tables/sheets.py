@@ -76,8 +76,8 @@ class SheetFile(RowFile):
         rows = [Row(line, row) for line, row in enumerate(grid, 1) if line not in skipped and any(row)]
         if footer := self.options.skipfooter:  # a note beside the table must not add a column
             used = used_columns(rows[:-footer])
-            for _, row in rows[-footer:] if used else ():
-                row[:] = [cell if column in used else "" for column, cell in enumerate(row)]
+            for _, texts in rows[-footer:] if used else ():
+                texts[:] = [cell if column in used else "" for column, cell in enumerate(texts)]
         has_fractions = any(isinstance(value, float) and value % 1 for row in values for value in row)
         return _Sheet(
             unmerged(rows, merged, grid, self.options) if rows and merged else rows, has_fractions, uncalculated

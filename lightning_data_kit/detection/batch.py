@@ -125,7 +125,7 @@ class DetectionBatch(ImageBatch):
             old, new = (np.prod(corners[:, 2:] - corners[:, :2], axis=1) for corners in (before, after))
             numbers["area"] = _numbers(given["area"]) * np.divide(new, old, out=np.zeros_like(new), where=old > 0)
         if "keypoints" in given:
-            numbers["keypoints"] = moved_points(_numbers(given["keypoints"]), back, size)
+            numbers["keypoints"] = moved_points(_numbers(given["keypoints"]), back, (size[0], size[1]))
         mapped = {name: torch.from_numpy(own).float().to(given[name].device) for name, own in numbers.items()}
         for name in given.keys() & {"mask", "masks"}:
             mapped[name] = self._resampled_to_original(index, given[name], self.ignore_index if name == "mask" else 0)

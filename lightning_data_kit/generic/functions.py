@@ -86,7 +86,7 @@ class _Watched:
 
     def __iter__(self) -> Iterator[Any]:
         self.taken_apart = True
-        return super().__iter__()  # type: ignore[misc,no-any-return]
+        return super().__iter__()  # type: ignore[misc]
 
 
 class _WatchedTuple(_Watched, tuple): ...

@@ -1,6 +1,6 @@
 """The batch of a segmentation DataModule, and its packing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -67,21 +67,26 @@ class MaskPacker(Packer):
         self.ignore_index = self.rules.ignore_index
 
     def pack(self, samples: Iterable[Sample], most: int, arena: Arena) -> PackedImages:
-        return super().pack(map(self._checked, samples), most, arena)
+        return super().pack(self._checked(samples), most, arena)
 
-    def _checked(self, sample: Sample) -> Sample:
-        """Check a mask again, as a transform or a subclass's source may have made it."""
-        try:
-            return sample if sample.get("mask") is None else {**sample, "mask": self.rules.checked(sample["mask"])}
-        except DataError as error:
-            raise DataError(f"The mask of {sample['name']!r} cannot be used: {error}") from None
+    def _checked(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        """Check the masks again, as a transform or a subclass's source may have made them."""
+        names = {}  # of a sample with a mask, and of one without
+        for sample in samples:
+            has_mask = sample.get("mask") is not None
+            names[has_mask] = sample["name"]
+            if len(names) > 1:
+                raise DataError(f"{names[False]!r} has no mask, but {names[True]!r} has. Give it one of ignore_index.")
+            try:
+                checked = {**sample, "mask": self.rules.checked(sample["mask"])} if has_mask else sample
+            except DataError as error:
+                raise DataError(f"The mask of {sample['name']!r} cannot be used: {error}") from None
+            yield checked
 
     def pack_targets(self, samples: list[Sample], canvas: Size, arena: Arena) -> tuple[Image | None, dict[str, Any]]:
         extras = {name: [sample.get(name) for sample in samples] for name in samples[0] if name != "mask"}
         if all(sample.get("mask") is None for sample in samples):
             return None, extras
-        if any(sample.get("mask") is None for sample in samples):
-            raise DataError("Only some samples have a 'mask'. Give the others one that is all ignore_index.")
         masks = [sample["mask"] for sample in samples]
         packed = arena.empty((len(masks), *canvas), np.result_type(*{mask.dtype for mask in masks}))
         return np.stack(masks, out=packed), extras

@@ -25,9 +25,10 @@ STANDARD_FIELDS = frozenset({"image", "mask", "boxes", "keypoints"})
 """The fields of an image sample that every transform moves."""
 
 HOW_TO_MOVE = (
-    "Beside 'image', the fields 'mask', 'boxes' (xyxy) and 'keypoints' always move. To move others, use albumentations "
-    "and name them in A.Compose(additional_targets={'depth': 'mask', 'image2': 'image'}), or use "
-    "torchvision.transforms.v2 and wrap every spatial field in a tv_tensor, or move them in a function of your own."
+    "Beside 'image', the fields 'mask', 'boxes' (xyxy) and 'keypoints' always move, and a function before the "
+    "transform can convert a field to one of those. For others, use albumentations with "
+    "A.Compose(additional_targets={'depth': 'mask', 'image2': 'image'}), or torchvision.transforms.v2 with every "
+    "spatial field wrapped in a tv_tensor, or a function of the whole sample."
 )
 
 _LEAST_SIDE = 8
@@ -115,7 +116,7 @@ def _search(value: Any, path: str, meaning: str, size: Size | None, batch_size: 
         spatial = _is_spatial(value[0] if stacked else value, meaning, size)
     elif _shape(value):
         spatial = _is_spatial(value, meaning, size)
-    elif meaning == "coordinates" and _holds_loose_numbers(value):
+    elif meaning in ("coordinates", "table") and _holds_loose_coordinates(value, meaning):
         spatial = True
     else:
         spatial = False
@@ -162,12 +163,13 @@ def _shape(value: Any) -> tuple[int, ...]:
     return (len(value), *row) if row else ()
 
 
-def _holds_loose_numbers(value: Any) -> bool:
+def _holds_loose_coordinates(value: Any, meaning: str) -> bool:
     """Tell coordinates that stand one by one, as in ``{"x": 1, "y": 2}`` or a collated list, from arrays of them."""
-    items = [item for _, item in _items(value)]
-    if isinstance(value, Mapping):
-        return any(isinstance(item, int | float) or (type(item) is list and _shape(item)) for item in items)
-    return any(type(item) is torch.Tensor and item.ndim < 2 for item in items)
+    if meaning == "table":
+        return isinstance(value, Mapping) and all(isinstance(value.get(axis), int | float) for axis in "xy")
+    kinds = (int, float, list, tuple) if isinstance(value, Mapping) else ()
+    items = (item for _, item in _items(value))
+    return any(type(item) in kinds or (type(item) is torch.Tensor and item.ndim < 2) for item in items)
 
 
 def _is_scaled(plane: tuple[int, int], size: Size | None) -> bool:

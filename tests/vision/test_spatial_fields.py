@@ -44,6 +44,8 @@ SPATIAL = {
     "annotation.object[0].bndbox.xmin": {"annotation": {"object": [{"bndbox": {"xmin": "2"}}]}},
     "faceLandmarks2d": {"faceLandmarks2d": np.ones(10)},
     "gt_boxes_xyxy": {"gt_boxes_xyxy": torch.ones(4)},
+    "landmarks": {"landmarks": {"nose": (1, 2)}},
+    "joints[0]": {"joints": [{"x": 1, "y": 2}]},
     "pose.points": {"pose": {"points": np.full((5, 2), 3.0)}},
 }
 NOT_SPATIAL = {
@@ -188,6 +190,14 @@ def test_albumentations_moves_masks_and_additional_targets_in_step_with_the_boxe
         assert np.allclose(batch.to_original([target["boxes"]] * 2)[0], BOXES["boxes"][[0, 2]])
 
 
+def test_albumentations_moves_a_tensor_of_one_plane_and_no_kind_that_it_does_not_know():
+    sample = {"image": IMAGE, "depth": torch.from_numpy(DEPTH)[None]}
+    known, unknown = (A.Compose([A.HorizontalFlip(p=1)], additional_targets={"depth": k}) for k in ("mask", "dense"))
+    assert np.array_equal(first(DatasetDataModule, sample, known)["depth"], DEPTH[None, :, ::-1])
+    with refused("depth"):
+        first(DatasetDataModule, sample, unknown)
+
+
 def test_albumentations_moves_its_own_bboxes_in_their_format():
     compose = A.Compose([A.HorizontalFlip(p=1), A.Crop(24, 0, 48, 32)], A.BboxParams("coco", label_fields=["names"]))
     target = {"bboxes": [[2, 4, 8, 8], [30, 4, 10, 16]], "names": ["cat", "dog"], "masks": MASKS[:0]}
@@ -267,3 +277,15 @@ def test_to_original_maps_every_field(target_format):
     with refused("depth"):
         batch.to_original(outputs)
     assert batch.to_coco(outputs)[0]["bbox"] == pytest.approx([2, 4, 8, 8], abs=0.01)
+
+
+def test_a_sample_without_a_mask_among_others_is_named():
+    data = [{"image": IMAGE, "mask": MASKS[0]}, {"image": IMAGE}]
+    with pytest.raises(DataError, match="'1' has no mask"):
+        Masks(data, num_classes=2, val=None, num_workers=0).batch_at(0, 0)
+
+
+def test_a_deep_pillow_image_is_not_clipped_to_white():
+    assert np.array_equal(Augment(hflip=1)(PIL.Image.fromarray(DEPTH))[..., 0], DEPTH[:, ::-1])
+    with pytest.raises(DataError, match="not uint16"):
+        Augment(hflip=1)(PIL.Image.fromarray(np.full(SIZE, 4000, np.uint16)))

@@ -20,6 +20,7 @@ from lightning_data_kit.vision.spatial import STANDARD_FIELDS, image_size
 from lightning_data_kit.vision.transforms.library_step import LibraryStep
 from lightning_data_kit.vision.transforms.traits import members
 
+_KINDS = ("image", "images", "mask", "masks", "bboxes", "keypoints")
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio", "check_each_transform")
 
 
@@ -37,7 +38,7 @@ class Albumentations(LibraryStep):
             name: kind
             for member in members(transform)
             for name, kind in getattr(member, "additional_targets", {}).items()
-            if name not in STANDARD_FIELDS
+            if name not in STANDARD_FIELDS and kind in _KINDS
         }
 
     def declared(self, sample: Mapping[str, Any]) -> list[str]:
@@ -87,8 +88,9 @@ class Albumentations(LibraryStep):
         if kind == "image" and not isinstance(value, np.ndarray):
             return as_image(value)
         if kind in ("mask", "masks"):
-            masks = np.asarray(value)  # OpenCV has no bool
-            return masks.astype(np.uint8 if masks.dtype == bool else masks.dtype) if len(masks) else None
+            masks = np.asarray(value[0] if kind == "mask" and _is_one_plane(value) else value)
+            dtype = np.uint8 if masks.dtype == bool else masks.dtype  # OpenCV has no bool
+            return masks.astype(dtype) if len(masks) else None
         return np.asarray(value) if isinstance(value, torch.Tensor | PIL.Image.Image) else value
 
     def _as_output(self, name: str, before: Any, result: Sample, has_boxes: bool) -> Any:
@@ -106,6 +108,8 @@ class Albumentations(LibraryStep):
             return tv_tensors.Image(after)  # or its three channels would be taken for a field of three boxes
         if kind in ("mask", "masks") and np.asarray(before[0] if isinstance(before, list) else before).dtype == bool:
             after = after != 0
+        if kind == "mask" and _is_one_plane(before):
+            return after[None]
         return list(after) if kind == "masks" and isinstance(before, list) else after
 
     @property
@@ -134,6 +138,10 @@ def _are_masks_of(masks: Any, image: Any) -> bool:
     if isinstance(masks, list):
         return all(image_size(mask) == image_size(image) for mask in masks)
     return getattr(masks, "shape", ())[1:3] == image_size(image)
+
+
+def _is_one_plane(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.ndim == 3 and len(value) == 1
 
 
 def _numbered(rows: NDArray) -> NDArray:

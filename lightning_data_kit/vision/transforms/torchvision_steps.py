@@ -115,7 +115,7 @@ def passed_over(sample: Any, batched: bool = False) -> list[tuple[str, Any]]:
     if image is None:  # torchvision then takes the first plain tensor for the image
         image = next((leaf for leaf in leaves if v2.functional.is_pure_tensor(leaf)), None)
     size = image_size(image) or next(filter(None, map(image_size, leaves)), None)
-    batch_size = len(image) if batched and isinstance(image, torch.Tensor) and image.ndim > 3 else 0
+    batch_size = len(image) if batched and isinstance(image, torch.Tensor) and image.ndim > 2 else 0
     known = set(map(id, [image, *moved]))
     return [field for field in spatial_fields(sample, size, (), batch_size) if id(field[1]) not in known]
 

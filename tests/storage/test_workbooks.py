@@ -135,6 +135,9 @@ def test_subtotals_are_refused_with_the_rows_to_skip(workbook):
         columns(path)
     assert columns(path, skiprows=[3, 6, 7]) == CLEAN
     assert len(columns(path, skiprows=[], skipfooter=0)["site"]) == 7
+    rows = [["site", "kind", "size"], *[["north", "p", 1], [None, "q", 2], [None, "Subtotal", 3]] * 2]
+    with pytest.raises(DataError, match=r"'skiprows': \[3, 6\]"):
+        columns(workbook(rows, ["A2:A4", "A5:A7"]))
 
 
 def test_a_hidden_sheet_is_read_only_by_name(workbook):

@@ -161,6 +161,19 @@ def test_times_of_day_are_hours_on_request(from_csv, whole, cells):
     assert whole(module).numeric[1:, [0, 2]].tolist() == [[0.5, 0], [9.25, 1]]
 
 
+@pytest.mark.parametrize("cells", [["$10", "($20)", "$9"], ["10%", "2%", "9%"], ["18.00.00", "9.30.00", "10.00.00"]])
+def test_amounts_and_times_order_the_rows(from_csv, cells):
+    assert from_csv(column(cells), order_by="it", val=1 / 3).indices("val").tolist() == [0]
+
+
+def test_a_checkpoint_keeps_a_target_as_classes(whole):
+    frame = column(["1", "2", "unknown"] * 10)
+    saved = TabularDataModule(frame, "it", task="classification", stratify=True)
+    module = TabularDataModule(frame, "it", stratify=True)
+    module.load_state_dict(saved.state_dict())
+    assert all(map(torch.equal, whole(module, "val"), whole(saved, "val")))
+
+
 @pytest.mark.parametrize("form", ["frame", "file"])
 def test_the_order_within_a_list_makes_no_new_category(from_csv, form):
     frame = column([["a", "b"], ["b", "a"], ["c", "dé"], ["dé", "c"], ["a"], None, None])

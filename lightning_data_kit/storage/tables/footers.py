@@ -56,7 +56,7 @@ def refuse_subtotals(rows: Sequence[Row], options: ReadOptions, file: object) ->
     found: list[Row] = []
     start = misses = 0
     for place, row in enumerate(rows):
-        if misses < _MOST_MISSES and _SUBTOTAL.search(label := next(filter(None, row.cells), "")):
+        if misses < _MOST_MISSES and (label := next(filter(_SUBTOTAL.search, row.cells), "")):
             # A full row for "Total", beside those for "Male" and "Female", is data.
             stands_out = label.casefold() != "total" or row.cells.count("") > rows[place - 1].cells.count("")
             is_grand_total = bool(found) and start == place

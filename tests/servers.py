@@ -115,7 +115,8 @@ def s3_server(folder, faults=(), refusal=lambda method, url: None):
         url = unquote(f"{request['PATH_INFO']}?{request['QUERY_STRING']}")
         if is_filled and (refused := refusal(request["REQUEST_METHOD"], url)):
             start_response(f"{refused[0]} Refused", [])
-            return [f"<Error><Code>{refused[1]}</Code><Message>No</Message></Error>".encode()]
+            body = f"<Error><Code>{refused[1]}</Code><Message>No</Message></Error>".encode()
+            return [] if request["REQUEST_METHOD"] == "HEAD" else [body]
         fault = faults.pop(0) if faults and "HTTP_RANGE" in request else None
         if fault == 503:
             start_response("503 Slow Down", [])

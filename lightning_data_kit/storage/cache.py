@@ -4,6 +4,7 @@ import contextlib
 import functools
 import getpass
 import os
+import secrets
 import sys
 import tempfile
 import zipfile
@@ -57,15 +58,15 @@ def held(folder: Path) -> Path:
 
 
 @contextlib.contextmanager
-def atomic(path: Path) -> Iterator[Path]:
+def atomic(path: Path, *, private: bool = True) -> Iterator[Path]:
     """Yield a temporary path that takes the place of ``path`` if the block ends without an error."""
-    handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    os.close(handle)
+    temporary = path.with_name(f".{path.name[:60]}.{secrets.token_hex(4)}")
+    temporary.touch(0o600 if private else 0o666, exist_ok=False)
     try:
-        yield Path(name)
-        os.replace(name, path)
+        yield temporary
+        os.replace(temporary, path)
     finally:
-        Path(name).unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def cached_arrays(kind: str, key: str, build: Callable[[], Arrays]) -> Arrays:

@@ -6,12 +6,14 @@ import posixpath
 import re
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import IO, Any
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage import listing
 from lightning_data_kit.storage.addresses import Address, Connection, Entry, entry
 from lightning_data_kit.storage.archives import Archive, TarFolder, ZipFolder
+from lightning_data_kit.storage.cache import atomic
 from lightning_data_kit.storage.listing import is_hidden
 from lightning_data_kit.storage.ranged import open_remote, read_whole
 from lightning_data_kit.storage.remote import MissingError, RefusedError, ask, with_retries
@@ -115,19 +117,14 @@ class Location(Address):
             return with_retries(place, lambda: fs.member(file.name))
         return open_remote(place, file.size, seekable)
 
-    def write(self, name: str, content: bytes, *, append: bool = False) -> None:
-        """Write this file, if ``name`` is empty, or one below this folder. Folders are made as needed."""
-        place = self.below(name)
-        if self.is_local:
-            os.makedirs(os.path.dirname(place.path()), exist_ok=True)
-            with open(place.path(), "ab" if append else "wb") as file:
-                file.write(content)
-        else:  # all at once, so that a second attempt adds nothing twice
-            ask(place, "pipe_file", read_whole(place) + content if append and place.is_file() else content)
-
-    def remove(self, name: str = "") -> None:
-        """Delete this file, or one below this folder."""
-        ask(self.below(name), "rm_file")
+    def write(self, name: str, content: bytes) -> None:
+        """Write this file, if ``name`` is empty, or one below this folder: whole or not at all, with its folders."""
+        if not self.is_local:
+            ask(self.below(name), "pipe_file", content)
+            return
+        (path := Path(self.path(name))).parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path, private=False) as temporary:
+            temporary.write_bytes(content)
 
     def _details(self, name: str) -> dict[str, Any] | None:
         place = self.below(name)

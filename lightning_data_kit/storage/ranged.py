@@ -4,6 +4,7 @@ import contextlib
 import io
 import os
 import shutil
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class RangedFile:
             return [data[start - first : stop - first] for start, stop in ranges]
         found = []
         with open(self.location.path(), "rb", buffering=0) as file:
-            if hasattr(os, "posix_fadvise"):  # the kernel's own read-ahead would fetch other ranks' samples
+            if sys.platform == "linux":  # the kernel's own read-ahead would fetch other ranks' samples
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
             for start, stop in ranges:
                 file.seek(start)

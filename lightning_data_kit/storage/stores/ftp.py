@@ -79,11 +79,6 @@ class FtpServer(fsspec.AbstractFileSystem):
             client.makedirs(posixpath.dirname(path), exist_ok=True)
             client.ftp.storbinary(f"STOR {path}", io.BytesIO(value))
 
-    def rm_file(self, path: str) -> None:
-        """Delete a file."""
-        with self._session() as client:
-            client.ftp.delete(path)
-
     @contextlib.contextmanager
     def _session(self) -> Iterator[FTPFileSystem]:
         with self._lock:

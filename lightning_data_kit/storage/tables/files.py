@@ -171,7 +171,8 @@ class RowFile(TableFile):
             if len(row) < width or any(row[width:]) or (unnamed and any(row[place] for place in unnamed)):
                 raise DataError(
                     f"{self} line {line} does not fit the {len(names)} columns: it has {len(row)} cells, "
-                    f"{str(row)[:120]}. Quote cells that hold the separator, and remove notes and totals. If the "
-                    "separator or the header was mistaken, pass read_options with 'sep' or 'skiprows'."
+                    f"{str(row)[:120]}. Quote cells that hold the separator. Leave out notes at the end with "
+                    "read_options={'skipfooter': n}, where n counts their lines. If the separator or the header was "
+                    "mistaken, pass read_options with 'sep' or 'skiprows'."
                 )
             yield row

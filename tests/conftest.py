@@ -2,6 +2,8 @@ import gc
 import logging
 import multiprocessing
 import os
+import shutil
+import tempfile
 from pathlib import Path
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
@@ -14,7 +16,6 @@ from hypothesis import settings
 
 from tests import network_guard
 
-network_guard.install()
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -30,6 +31,12 @@ def own_environment(tmp_path_factory):
         gc.collect()
     os.environ.clear()
     os.environ.update(before)
+
+
+def pytest_configure(config):
+    folder = tempfile.mkdtemp()
+    config.add_cleanup(lambda: shutil.rmtree(folder))
+    network_guard.start(Path(folder, "reached"))
 
 
 @pytest.fixture(autouse=True)

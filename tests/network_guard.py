@@ -1,11 +1,11 @@
-"""Stop every name look-up and connection beyond loopback, in this process and its forks, before it is made."""
+"""Stop every name look-up and connection beyond loopback, in Python and the Pythons it starts, before it is made."""
 
 import ipaddress
 import os
 import socket
-import tempfile
+from pathlib import Path
 
-_ATTEMPTS = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115 - a file, so that forks can add to it
+_LOG = "LDK_TEST_REACHED"  # names a file, so that other processes can add to it
 
 
 class BeyondLoopbackError(RuntimeError):
@@ -22,15 +22,15 @@ def check(host):
     except ValueError:
         allowed = host == "localhost"
     if not allowed:
-        _ATTEMPTS.write(f"{host}\n".encode())
+        with open(os.environ.get(_LOG, os.devnull), "a") as log:
+            print(host, file=log)
         raise BeyondLoopbackError(f"A test reached for {host}.")
 
 
 def take_attempts():
     """Return the hosts refused since the last call, also where the error was swallowed."""
-    _ATTEMPTS.seek(0)
-    hosts = _ATTEMPTS.read().decode().split()
-    _ATTEMPTS.truncate(0)
+    hosts = (log := Path(os.environ[_LOG])).read_text().split()
+    log.write_text("")
     return hosts
 
 
@@ -49,6 +49,15 @@ def _connection(method):
         return method(self, *arguments)
 
     return guarded
+
+
+def start(log):
+    """Guard this process and those it starts."""
+    os.environ[_LOG] = str(log)
+    log.touch()
+    paths = [os.environ.get("PYTHONPATH"), str(Path(__file__).with_name("startup"))]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    install()
 
 
 def install():

@@ -3,6 +3,8 @@
 import contextlib
 import multiprocessing
 import socket
+import subprocess
+import sys
 
 import pytest
 
@@ -35,4 +37,12 @@ def test_an_attempt_that_a_fork_swallows_is_noted():
 
     (process := multiprocessing.get_context("fork").Process(target=swallow)).start()
     process.join(30)
+    assert take_attempts() == ["images"]
+
+
+def test_a_program_that_a_test_starts_is_guarded():
+    code = "import socket; socket.getaddrinfo('images', 80, flags=socket.AI_NUMERICHOST)"
+    assert (
+        b"BeyondLoopbackError" in subprocess.run([sys.executable, "-c", code], capture_output=True, timeout=60).stderr
+    )
     assert take_attempts() == ["images"]

@@ -69,8 +69,7 @@ class TarFolder(Archive):
         self._tar = uncompressed(file) if file.serves_ranges() or not file.version else local_copy(file, False)
         members, lost = list_members(self._tar, str(archive))
         files = {
-            it.name: {"size": it.size, "offset": it.offset, "etag": file.version and f"{file.version} {it.check}"}
-            for it in members
+            it.name: {"size": it.size, "offset": it.offset, "etag": f"{file.version} {it.check}"} for it in members
         }
         super().__init__({name: {"size": 0, "etag": DANGLING} for name in lost} | files)
 

@@ -1,5 +1,6 @@
 """A zip or tar as a folder whose files can be read in any order, from any thread."""
 
+import hashlib
 import io
 import posixpath
 import zipfile
@@ -11,10 +12,11 @@ import fsspec
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.addresses import Address, entry
 from lightning_data_kit.storage.listing import DANGLING, details
-from lightning_data_kit.storage.ranged import downloaded
+from lightning_data_kit.storage.ranged import STREAMED_AT_ONCE, downloaded
 from lightning_data_kit.storage.tars.copies import local_copy, uncompressed
 from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.storage.tars.listing import list_members
+from lightning_data_kit.storage.urls import is_web
 
 _ZIP_AT_ONCE = 1 << 19
 
@@ -65,8 +67,8 @@ class TarFolder(Archive):
     """Reads a member as one range. fsspec's own would unpack all those before it."""
 
     def __init__(self, archive: Address) -> None:
-        file = Tar(archive, *entry("", details(archive))[1:])
-        self._tar = uncompressed(file) if file.serves_ranges() or not file.version else local_copy(file, False)
+        file = _seekable(archive)
+        self._tar = uncompressed(file)
         members, lost = list_members(self._tar, str(archive))
         files = {
             it.name: {"size": it.size, "offset": it.offset, "etag": f"{file.version} {it.check}"} for it in members
@@ -83,16 +85,9 @@ class ZipFolder(Archive):
     """A member's version is its checksum, so it changes with the content whatever the sizes and dates."""
 
     def __init__(self, archive: Address) -> None:
-        file = Tar(archive, *entry("", details(archive))[1:])
-        source: str | IO[bytes]
-        if archive.is_local:
-            source = archive.path()
-        elif file.size and file.serves_ranges():
-            source = file.open(_ZIP_AT_ONCE)
-        else:
-            source = local_copy(file, False).location.url if file.version else downloaded(file)
+        file = _seekable(archive)
         try:
-            self._zip = zipfile.ZipFile(source)
+            self._zip = zipfile.ZipFile(file.location.path() if file.location.is_local else file.open(_ZIP_AT_ONCE))
         except zipfile.BadZipFile as error:
             raise DataError(f"{archive} is damaged, or not a zip: {error}") from None
         members = {posixpath.normpath(it.filename).lstrip("/"): it for it in self._zip.infolist() if not it.is_dir()}
@@ -105,3 +100,17 @@ class ZipFolder(Archive):
             return self._zip.open(member["zip"])
         except RuntimeError as error:  # a password, or a method that zipfile lacks
             raise zipfile.BadZipFile(str(error)) from None
+
+
+def _seekable(archive: Address) -> Tar:
+    """Return an archive's file, or a copy in the cache if its server sends only all of it."""
+    file = Tar(archive, *entry("", details(archive))[1:])
+    if not is_web(archive.url) or (file.size and file.serves_ranges()):
+        return file
+    if not file.version:  # only the content can tell whether an earlier copy still fits
+        content = hashlib.sha256()
+        with downloaded(file) as stream:
+            while data := stream.read(STREAMED_AT_ONCE):
+                content.update(data)
+            file = Tar(archive, stream.tell(), content.hexdigest())
+    return local_copy(file, serves_ranges=False)

@@ -101,7 +101,7 @@ class Location(Address):
         """
         if self.is_local:
             with _open_local(self.path(name)) as file:
-                return file.read(most)
+                return file.read(-1 if most is None else most)
         try:
             place = self.below(name)
             return read_whole(place) if most is None else bytes(ask(place, "cat_file", start=0, end=most))

@@ -40,7 +40,7 @@ KINDS = {
     "shard-tables": Kind("samples of sets of shards", r"H{32}\.(arrow|lock)"),
     "image-sizes": Kind("sizes of images", r"\d+-H{16}\.(npz|lock)"),
     "image-hashes": Kind("hashes of images", r"\d+-H{16}\.(npz|lock)"),
-    "masks": Kind("class counts of masks", r"(counts|white)-H{16}\.(npz|lock)"),
+    "masks": Kind("class counts of masks", r"(counts|white|palettes)-H{16}\.(npz|lock)"),
 }
 _SAFE_IN_USE = ("decoded", "shards")  # a job that loses these decodes or fetches again
 _TABLE_FILES = {"cells", "sizes", "index.json", "value.json", "ids", "numeric", "categorical", "target", "weight"}

@@ -9,10 +9,11 @@ import lightning.pytorch as pl
 
 from lightning_data_kit.engine.arguments import savable, shown
 from lightning_data_kit.engine.progress import state as states
+from lightning_data_kit.engine.progress.internals import instantiate, read_checkpoint
 from lightning_data_kit.engine.progress.run import Run
 from lightning_data_kit.engine.progress.schedule import OwnClock, Position, Schedule
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.progress.trainer_link import TrainerLink, instantiate, read_checkpoint
+from lightning_data_kit.engine.progress.trainer_link import TrainerLink
 from lightning_data_kit.engine.randomness import default_seed
 from lightning_data_kit.engine.reading import Reading
 from lightning_data_kit.engine.selection.sources import Source

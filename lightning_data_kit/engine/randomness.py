@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -11,12 +10,13 @@ import numpy as np
 import torch
 from numpy.random.bit_generator import ISpawnableSeedSequence
 
+from lightning_data_kit.engine.shared_seed import own_seed, shared
 from lightning_data_kit.order.hashing import derive
 
 
 def default_seed() -> int:
-    """Return ``seed_everything``'s seed, else 0."""
-    return int(os.environ.get("PL_GLOBAL_SEED", "0"))
+    """Return ``seed_everything``'s seed, else 0. Once the ranks of a plain loop have begun to read, it is rank 0's."""
+    return shared(own_seed())
 
 
 def epoch_key(seed: int, epoch: int) -> int:

@@ -6,8 +6,10 @@ import numpy as np
 from torch.utils.data import DistributedSampler
 
 from lightning_data_kit.engine.loading.placement import process_group_rank
-from lightning_data_kit.engine.randomness import default_seed, epoch_key
+from lightning_data_kit.engine.randomness import epoch_key
+from lightning_data_kit.engine.shared_seed import agreeing_on, check_same_seed, own_seed, shared
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import shuffled
 
 
@@ -19,7 +21,7 @@ class SubsetSampler(DistributedSampler):
 
     Args:
         indices: The dataset indices to draw from.
-        seed: ``None`` takes ``seed_everything``'s seed, else 0.
+        seed: ``None`` takes the seed that ``seed_everything`` was given on rank 0, else 0.
         rank: This process's rank. ``None`` takes it from the process group.
         world_size: The number of ranks. ``None`` takes it from the process group.
         shuffle: ``False`` keeps the given order.
@@ -40,7 +42,7 @@ class SubsetSampler(DistributedSampler):
         if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (1 if world_size is None else world_size):
             raise DataError(f"Give both rank={rank} and world_size={world_size} or neither, the rank from 0 up.")
         self.indices = np.asarray(indices, np.int64)
-        self.seed = default_seed() if seed is None else seed
+        self.seed, self._own_seed = seed, own_seed()
         self.shuffle, self.pad, self.epoch = shuffle, pad, 0
         self._given_rank = None if rank is None or world_size is None else (rank, world_size)
 
@@ -52,5 +54,12 @@ class SubsetSampler(DistributedSampler):
         return len(self._positions())
 
     def __iter__(self) -> Iterator[int]:
-        order = shuffled(self.indices, epoch_key(self.seed, self.epoch)) if self.shuffle else self.indices
-        return iter(order.take(np.array(self._positions(), np.int64) % max(len(order), 1)).tolist())
+        positions = self._positions()
+        is_shared = self.shuffle and positions.step > 1
+        with agreeing_on(self._own_seed if is_shared and self.seed is None else None) as is_kept:
+            seed = shared(self._own_seed) if self.seed is None else self.seed
+            order = shuffled(self.indices, epoch_key(seed, self.epoch)) if self.shuffle else self.indices
+            yield from order.take(np.array(positions, np.int64) % max(len(order), 1)).tolist()
+            is_kept.append(True)
+        if is_shared and positions.step == process_group_rank()[1]:
+            check_same_seed(f"sampler/{derive(*self.indices[:64].tolist(), len(self.indices))}/{self.epoch}", seed)

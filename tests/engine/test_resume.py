@@ -250,12 +250,17 @@ def test_the_checkpoints_seed_is_taken_over(checkpoints):
         resume(checkpoints / "middle", seed=8)
 
 
-def test_changed_data_is_an_error_in_the_middle_of_an_epoch_only(checkpoints):
+def test_changed_data_is_an_error_in_the_middle_of_an_epoch_only(tmp_path):
+    whole = {"val": None, "test": None}
+    for name, steps in (("middle", 5), ("end", 8)):
+        trainer = quiet_trainer(max_steps=steps)
+        trainer.fit(Model(), Numbers(29, batch_size=4, **whole))
+        trainer.save_checkpoint(tmp_path / name)
     with pytest.raises(ResumeError, match=r"(?s)samples: saved 29, now 31.*on_resume_conflict='next_epoch'"):
-        resume(checkpoints / "middle", 31)
-    at_end = resume(checkpoints / "end", 31)
-    assert resume(checkpoints / "middle", 31, on_resume_conflict="next_epoch") == at_end
-    assert sorted(flat(ids for _, ids in at_end)) == Numbers(31, test=0.05).indices().tolist()
+        resume(tmp_path / "middle", 31, **whole)
+    at_end = resume(tmp_path / "end", 31, **whole)
+    assert resume(tmp_path / "middle", 31, on_resume_conflict="next_epoch", **whole) == at_end
+    assert sorted(flat(ids for _, ids in at_end)) == list(range(31))
 
 
 def test_too_few_samples_left_for_the_ranks(checkpoints):

@@ -13,16 +13,21 @@ from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
 from lightning_data_kit.engine.loading.batch import Batch, Packed
 from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.devices import one_ahead, pinned
-from lightning_data_kit.engine.loading.placement import auto_workers
+from lightning_data_kit.engine.loading.placement import auto_workers, process_group_rank
 from lightning_data_kit.engine.loading.workers import InProcess, Runners
+from lightning_data_kit.engine.progress.internals import calling_trainer, counted_batches, loop_setting_up
 from lightning_data_kit.engine.progress.run import Run
 from lightning_data_kit.engine.progress.schedule import Pass, Position, Schedule
-from lightning_data_kit.engine.progress.trainer_link import calling_trainer
+from lightning_data_kit.engine.progress.trainer_link import TrainerLink
+from lightning_data_kit.engine.ranks.callback import UnevenRanks
 from lightning_data_kit.engine.selection.sources import Part
+from lightning_data_kit.engine.shared_seed import agreeing_on, check_same_seed, own_seed
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.hashing import derive
 
 MOST_SKIPPED = 0.05
+
+_BATCH_SIZES = {"batch_size", "global_batch_size", "eval_batch_size", "max_tokens", "drop_last"}
 
 _log = logging.getLogger("lightning_data_kit")
 
@@ -51,27 +56,26 @@ class Loader:
     def __init__(self, module: Any, split: str, feed: Feed, given: dict[str, Any]) -> None:
         """Take the parts of the placement that are ``given``. The rest follow whoever runs the loader."""
         self.module, self.split, self._feed, self._given = module, split, feed, given
-        self._made_by_a_trainer = self._run.running_link is not None
+        self._counted_by: TrainerLink | None = None  # the link to a Trainer that has asked for this loader
+        self._join_trainer()
+        link = self._run.running_link
+        self._made_by_a_trainer = link is not None and link.is_trainers_own
         self.placement = self._run.placement(**given)
         self.schedule = feed.schedule(self.placement.world_size)
+        self._changes_seen = len(module._changes)
         self.skipped: dict[int, str] = {}
         self._runners = Runners()
         self._run.loaders.add(self)
+        self._follow()
 
     def __len__(self) -> int:
-        self._follow_placement()
-        return len(self.schedule)
+        self._follow()
+        return len(self._next_schedule)
 
     def __iter__(self) -> Iterator[Any]:
-        """Yield one epoch. Nothing happens before the first batch is asked for, as Lightning requires."""
-        self._follow_placement()
-        current, link = self._begin(), self._run.running_link
-        with contextlib.closing(self.batches_from(current.start)) as batches:
-            for batch, size in batches:
-                current.taken += 1
-                if link:
-                    link.batch_size = size
-                yield batch
+        """Yield one epoch. Nothing is read before the first batch is asked for, as Lightning requires."""
+        self._follow()
+        return self._pass()
 
     @property
     def dataset(self) -> Any:
@@ -81,7 +85,7 @@ class Loader:
     @property
     def epoch(self) -> int:
         """The epoch of the next pass in a loop of your own, which is where a restored run goes on."""
-        return self._run.own_clock.upcoming(self.schedule).epoch
+        return self._run.own_clock.upcoming(self._next_schedule).epoch
 
     @functools.cached_property
     def assembler(self) -> Assembler:
@@ -98,15 +102,16 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass in a loop of your own this epoch."""
         if self.split == "train":
-            self._run.own_clock.set_epoch(self.schedule, epoch)
+            self._run.own_clock.set_epoch(self._next_schedule, epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the DataModule's state. Inside a Trainer the DataModule saves it, so this is empty."""
-        return {} if self._run.running_link else self.module.state_dict()
+        """Return the DataModule's state. It is empty for a running Trainer's ``datamodule``, which saves its own."""
+        link = self._run.running_link
+        return {} if link and link.is_trainers_own else self.module.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a state of `state_dict`."""
-        if state:
+        """Go on from a state of `state_dict`. A Trainer's checkpoint has been restored by the time it calls this."""
+        if state and not self._is_counted:
             self.module.load_state_dict(state)
 
     def batches_from(self, start: Position) -> Generator[tuple[Any, int], None, None]:
@@ -133,25 +138,109 @@ class Loader:
             assembler.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**{name: value for name, value in vars(self).items() if name != "assembler"}, "_runners": Runners()}
+        kept = {name: value for name, value in vars(self).items() if name != "assembler"}
+        return {**kept, "_runners": Runners(), "_counted_by": None}
 
     @property
     def _run(self) -> Run:
         run: Run = self.module._run
         return run
 
-    def _follow_placement(self) -> None:
-        """Take up the ranks of a Trainer or a process group that has started since this loader was made."""
-        if not self._made_by_a_trainer and (now := self._run.placement(**self._given)) != self.placement:
-            self.close()
-            self.placement, self.schedule = now, self._feed.schedule(now.world_size)
+    @property
+    def _changes(self) -> set[str]:
+        """The arguments that have been set since the schedule was made, and ``"checkpoint"`` after a restore."""
+        return set(self.module._changes[self._changes_seen :])
 
-    def _begin(self) -> Pass:
+    @property
+    def _is_counted(self) -> bool:
+        return self._counted_by is not None and self._counted_by is self._run.running_link
+
+    @property
+    def _next_schedule(self) -> Schedule:
+        """That of the next pass. One that is under way keeps its own."""
+        is_stale = self._changes and not self._is_counted
+        return self._feed.schedule(self.placement.world_size) if is_stale else self.schedule
+
+    def _join_trainer(self) -> Any:
+        """Link the DataModule to a Trainer that is setting up its loaders, and return the loop that does so."""
+        if loop := loop_setting_up():
+            TrainerLink.join(self.module, loop.trainer, is_sharded=self._given.get("world_size") != 1)
+            self._counted_by = self._run.link
+        return loop
+
+    def _follow(self) -> None:
+        """Take up the Trainer or the process group that has started since this loader was made."""
+        loop = self._join_trainer()
+        now = self.placement if self._made_by_a_trainer else self._run.placement(**self._given)
+        if now != self.placement or (loop and self._changes):
+            self.placement = now
+            self._renew(self._feed.schedule(now.world_size))
+        if loop and self._counted_by and self.split == "train" and loop is loop.trainer.fit_loop:
+            self._counted_by.schedule = self.schedule
+
+    def _follow_arguments(self) -> None:
+        """Take up the arguments that have been set since the last pass."""
+        if not (changes := self._changes):
+            return
+        schedule = self._feed.schedule(self.placement.world_size)
+        if self._counted_by and self._is_counted and "checkpoint" not in changes:
+            trainer = self._counted_by.trainer
+            before, now = (counted_batches(trainer, each) for each in (self.schedule, schedule))
+            if before != now and trainer.reload_dataloaders_every_n_epochs and changes <= _BATCH_SIZES:
+                return
+            if before != now:
+                raise DataError(
+                    f"{', '.join(sorted(changes))} changed the {self.split} split from {before} to {now} batches, but "
+                    "the Trainer has counted them already. Set it in on_train_epoch_end, and pass "
+                    "reload_dataloaders_every_n_epochs=1 to the Trainer."
+                )
+        self._renew(schedule)
+
+    def _renew(self, schedule: Schedule) -> None:
+        self.close()
+        if (
+            (link := self._run.running_link)
+            and self.split == "train"
+            and self._is_counted
+            and link.schedule is not None
+        ):
+            link.schedule = schedule
+        self.schedule, self._changes_seen = schedule, len(self.module._changes)
+
+    def _pass(self) -> Generator[Any, None, None]:
+        self._follow()
+        self._follow_arguments()
+        link = self._run.running_link
+        is_shared = link is None and self.split == "train" and self.placement.world_size > 1
+        has_own_seed = self.module.seed is not None or self._run.seed is not None
+        with agreeing_on(own_seed() if is_shared and not has_own_seed else None) as is_kept:
+            if (current := self._begin(link)) is None:
+                return
+            with contextlib.closing(self.batches_from(current.start)) as batches:
+                for batch, size in batches:
+                    current.taken += 1
+                    if link:
+                        link.callback.batch_size = size
+                    elif is_shared and current.taken == 2:  # no peek
+                        is_kept.append(True)
+                        self._check_seed(current.start.epoch)
+                    yield batch
+
+    def _check_seed(self, epoch: int) -> None:
+        if self.module.shuffle and self.placement.world_size == process_group_rank()[1]:
+            data = f"{type(self.module).__qualname__}/{self.schedule.size}/{operator.length_hint(self)}"
+            check_same_seed(f"{data}/{epoch}", self.module._seed())
+
+    def _begin(self, link: TrainerLink | None) -> Pass | None:
+        if link:
+            UnevenRanks.join(link.trainer, self)
+            start = link.start_of_pass(self)
+            return start and Pass(self.schedule, start)
         if self.split != "train":
             return Pass(self.schedule, Position())
-        if not self._made_by_a_trainer and (trainer := calling_trainer()) and trainer.training:
+        if (trainer := calling_trainer()) and trainer.training:
             self.set_epoch(trainer.current_epoch)
-        return self._run.clock.begin(self.schedule)
+        return self._run.own_clock.begin(self.schedule)
 
     def _job_at(self, epoch: int, step: int) -> Job:
         plan = self.schedule.plan(Position(epoch))

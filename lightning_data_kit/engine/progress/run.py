@@ -5,9 +5,10 @@ import weakref
 from typing import TYPE_CHECKING, Any
 
 from lightning_data_kit.engine.loading.placement import Placement, process_group_placement
-from lightning_data_kit.engine.progress.schedule import Clock, OwnClock, Schedule
+from lightning_data_kit.engine.progress.internals import calling_trainer, placement_in
+from lightning_data_kit.engine.progress.schedule import OwnClock, Schedule
 from lightning_data_kit.engine.progress.state import State, saved_position
-from lightning_data_kit.engine.progress.trainer_link import TrainerLink, calling_trainer, placement_in
+from lightning_data_kit.engine.progress.trainer_link import TrainerLink
 
 if TYPE_CHECKING:
     from lightning_data_kit.engine.loading.loader import Loader
@@ -37,11 +38,6 @@ class Run:
     def running_link(self) -> TrainerLink | None:
         """The link, while its Trainer is inside fit, validate, test or predict."""
         return self.link if self.link and self.link.is_running else None
-
-    @property
-    def clock(self) -> Clock:
-        """What decides the epoch now."""
-        return self.running_link or self.own_clock
 
     @property
     def schedule(self) -> Schedule | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Order, probe
@@ -105,14 +105,6 @@ class Pass:
     taken: int = 0
 
 
-class Clock(Protocol):
-    """Knows how far a run has come. It is the one owner of the epoch boundary."""
-
-    def begin(self, schedule: Schedule) -> Pass:
-        """Start a pass over the training data."""
-        ...
-
-
 class OwnClock:
     """The clock of a loop that no Trainer runs: each pass is the next epoch.
 
@@ -137,6 +129,7 @@ class OwnClock:
         return self.latest.start if reached.offset else reached
 
     def begin(self, schedule: Schedule) -> Pass:
+        """Start a pass over the training data."""
         self.latest = Pass(schedule, self.upcoming(schedule))
         return self.latest
 

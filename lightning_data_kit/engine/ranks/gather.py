@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_data_kit.engine.loading.placement import process_group_rank
-from lightning_data_kit.engine.progress.trainer_link import calling_trainer
+from lightning_data_kit.engine.progress.internals import calling_trainer
 from lightning_data_kit.engine.ranks.collectives import Group, backend_device, data_parallel_group, gather_nested
 from lightning_data_kit.errors import DataError
 

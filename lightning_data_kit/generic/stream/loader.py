@@ -1,7 +1,7 @@
 """The loader of a stream, whose order exists only while it is read."""
 
 import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
@@ -30,17 +30,17 @@ class StreamLoader(Loader):
     def __bool__(self) -> bool:
         return True
 
-    def __iter__(self) -> Iterator[Any]:
+    def _pass(self) -> Generator[Any, None, None]:
         link = self._run.running_link
         if link is None or self.schedule.declared(None) is not None:
-            yield from super().__iter__()
+            yield from super()._pass()
             return
         earlier = None  # Lightning runs one batch behind a loader that has no length
-        with contextlib.closing(super().__iter__()) as batches:  # type: ignore[type-var]
+        with contextlib.closing(super()._pass()) as batches:
             for batch in batches:
-                link.batch_size, earlier = earlier, link.batch_size
+                link.callback.batch_size, earlier = earlier, link.callback.batch_size
                 yield batch
-        link.batch_size = earlier
+        link.callback.batch_size = earlier
 
     @property
     def dataset(self) -> Any:

@@ -1,9 +1,8 @@
 """Ready PyTorch Lightning DataModules with exact, repeatable and fast epochs on any number of GPUs."""
 
 from lightning_data_kit import toy
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.detection import DetectionBatch, DetectionDataModule
-from lightning_data_kit.engine.datamodule import DataModule
-from lightning_data_kit.engine.inspection import Finding, Report
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.prediction_writer import PredictionWriter
@@ -13,6 +12,8 @@ from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.subset_sampler import SubsetSampler
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.generic import BufferedShuffleDataset, DatasetDataModule, StreamDataModule, buffered_shuffle
+from lightning_data_kit.images import ImageDataModule, ShardDataModule
+from lightning_data_kit.inspection import Finding, Report
 from lightning_data_kit.segmentation import SegmentationBatch, SegmentationDataModule
 from lightning_data_kit.storage.shards import write_shards
 from lightning_data_kit.tabular import TabularBatch, TabularDataModule, TabularEncoder
@@ -25,8 +26,7 @@ from lightning_data_kit.text import (
     Vocab,
     simple_tokenize,
 )
-from lightning_data_kit.vision import Augment, ImageBatch, ImageDataModule, read_image
-from lightning_data_kit.vision.shard_datamodule import ShardDataModule
+from lightning_data_kit.vision import Augment, ImageBatch, read_image
 from lightning_data_kit.vision.shard_source import ShardSource
 
 __all__ = [

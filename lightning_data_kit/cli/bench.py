@@ -5,18 +5,18 @@ import contextlib
 from collections.abc import Iterator
 
 from lightning_data_kit.cli import config
-from lightning_data_kit.cli.timing import Run, Stages, timed_loader, timed_stages
-from lightning_data_kit.engine.datamodule import DataModule
-from lightning_data_kit.engine.inspection import aligned
-from lightning_data_kit.engine.inspection.inspector import prepared
+from lightning_data_kit.cli.timing import Stages, Timing, timed_loader, timed_stages
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.loading.placement import auto_workers
-from lightning_data_kit.engine.selection.parts import SPLITS
+from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.generic import StreamDataModule
+from lightning_data_kit.images.assembler import ImageAssembler
+from lightning_data_kit.inspection import aligned
+from lightning_data_kit.inspection.inspector import prepared
 from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.records import MEMORY_SHARE
-from lightning_data_kit.vision.assembler import ImageAssembler
 
-Runs = dict[int, Run]  # by the number of workers
+Runs = dict[int, Timing]  # by the number of workers
 
 _WORTH_IT = 1.2
 _WORTH_FEWER_WORKERS = 2  # since workers also run while the model does, which is not measured

@@ -15,8 +15,8 @@ import yaml
 from lightning.pytorch import seed_everything
 from torch.utils.data import IterableDataset
 
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.detection import DetectionDataModule
-from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.generic import DatasetDataModule, StreamDataModule
 from lightning_data_kit.segmentation import SegmentationDataModule

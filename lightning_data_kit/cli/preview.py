@@ -3,7 +3,7 @@
 import argparse
 
 from lightning_data_kit.cli import config
-from lightning_data_kit.engine.selection.parts import SPLITS
+from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.errors import DataError
 
 

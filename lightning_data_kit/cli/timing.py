@@ -9,13 +9,13 @@ from collections.abc import Callable, Generator, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.detection.source import BoxSource
-from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.progress.schedule import Position
 from lightning_data_kit.generic.assembler import SampleAssembler
-from lightning_data_kit.vision.assembler import ImageAssembler
+from lightning_data_kit.images.assembler import ImageAssembler
 from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.sources import ImageSource
 
@@ -32,7 +32,7 @@ class Stages(NamedTuple):
     assembler: Assembler
 
 
-class Run(NamedTuple):
+class Timing(NamedTuple):
     """How fast a loader was."""
 
     rate: float  # samples a second
@@ -53,7 +53,7 @@ def timed_stages(module: DataModule, split: str, seconds: float) -> Stages:
         return Stages(spent, len(taken), sum(taken), wait, loader.assembler)
 
 
-def timed_loader(module: DataModule, split: str, workers: int, seconds: float, stages: Stages, cached: bool) -> Run:
+def timed_loader(module: DataModule, split: str, workers: int, seconds: float, stages: Stages, cached: bool) -> Timing:
     """Time a loader without the decode cache, or over the steps of ``stages`` again and again once they are cached."""
     with _loader(module, split, workers, cached) as loader:
         steps = min(stages.steps, len(loader)) if cached else None
@@ -62,7 +62,7 @@ def timed_loader(module: DataModule, split: str, workers: int, seconds: float, s
             cache = getattr(loader.assembler, "cache", None)
             kept, started = cache.records.size // warm if cache else 0, time.perf_counter()
             samples = sum(_for_a_while(sizes.__next__, seconds, stages.first_batch))
-            return Run(samples / (time.perf_counter() - started), kept)
+            return Timing(samples / (time.perf_counter() - started), kept)
 
 
 @contextlib.contextmanager

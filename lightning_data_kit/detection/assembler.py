@@ -4,7 +4,7 @@ import numpy as np
 
 from lightning_data_kit.engine.loading.assembler import Recipe
 from lightning_data_kit.errors import DataError, suggestion
-from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
+from lightning_data_kit.images.assembler import ImageAssembler, ImageRecipe
 from lightning_data_kit.vision.samples import Sample
 
 

@@ -10,9 +10,9 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from lightning_data_kit.detection.source import BoxSource
-from lightning_data_kit.engine.inspection import Chart, Place, Survey, counted
+from lightning_data_kit.images.checks import ImageInspector
+from lightning_data_kit.inspection import Chart, Place, Survey, counted
 from lightning_data_kit.vision import drawing
-from lightning_data_kit.vision.checks import ImageInspector
 
 TINY = 2
 """A box with a side of fewer pixels, at the size that the model sees, is tiny."""

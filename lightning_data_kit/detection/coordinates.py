@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.detection.columns import Columns
 from lightning_data_kit.detection.formats import Layout, around_rotated, from_corners, to_corners
-from lightning_data_kit.engine.inspection import refuse
 from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage.tables import Table
 
 Rows = NDArray[np.int64]

@@ -24,16 +24,16 @@ from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.prediction_writer import Predicted
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection import sources
-from lightning_data_kit.engine.selection.sources import Part, Source
+from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError, ResumeError
+from lightning_data_kit.images.datamodule import ImageDataModule
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.vision.batch import Packer
-from lightning_data_kit.vision.datamodule import ImageDataModule
 from lightning_data_kit.vision.folders import find_images
 from lightning_data_kit.vision.normalization import Normalization
 
@@ -247,7 +247,7 @@ class DetectionDataModule(ImageDataModule):
         packer = dataclasses.replace(images.packer, category_ids=self._category_ids_of(recipe.part.source))  # type: ignore[call-arg]
         return DetectionAssembler(recipe, images._replace(packer=packer), classes)
 
-    def _training_order(self, part: Part, epoch: int, key: int, size: int) -> Order | Batches:
+    def _training_order(self, part: Split, epoch: int, key: int, size: int) -> Order | Batches:
         order: Any
         if isinstance(self.sampler, str) and self.sampler == "repeat_factor":
             ids = listed(part.ids)

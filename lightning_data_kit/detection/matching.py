@@ -9,8 +9,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
 from lightning_data_kit.detection.readers import Annotations
-from lightning_data_kit.engine.inspection import refuse
 from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.remote import RefusedError, concurrently
 from lightning_data_kit.vision.folders import Listing

@@ -16,9 +16,9 @@ from lightning_data_kit.detection.columns import Columns, recognise
 from lightning_data_kit.detection.readers import Annotations
 from lightning_data_kit.detection.readers.annotations import listed, not_read
 from lightning_data_kit.detection.source import BoxSource, ImageColumns, Provenance
-from lightning_data_kit.engine.inspection import refuse
 from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
 from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage.files import Entry, Location
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.folders import Listing, files_key, scan_headers, why_unreadable

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterDataPipe
 
-from lightning_data_kit.engine.selection.sources import Part
+from lightning_data_kit.engine.selection.sources import Split
 
 _IDS_AT_ONCE = 1 << 12
 
@@ -14,7 +14,7 @@ _IDS_AT_ONCE = 1 << 12
 class SamplesPipe(IterDataPipe):
     """Yields each sample of a split once, in the order of `DataModule.indices`, as its source gives it."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Split) -> None:
         self._source, self._ids = part
 
     def __len__(self) -> int:

@@ -11,12 +11,12 @@ from torch.utils.data import IterDataPipe
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.datapipe import SamplesPipe
-from lightning_data_kit.engine.inspection.wording import printable_lines
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.held_out import Recorder, SampleRecorder
-from lightning_data_kit.engine.selection.parts import Parts
-from lightning_data_kit.engine.selection.sources import Part, Source
+from lightning_data_kit.engine.selection.sources import Source, Split
+from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.engine.selection.splitting import SplitSettings
+from lightning_data_kit.engine.wording import printable_lines
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids, listed
 
@@ -67,9 +67,9 @@ class Reading(pl.LightningDataModule):
         return self.read(data)
 
     @functools.cached_property
-    def _parts(self) -> Parts:
+    def _parts(self) -> Splits:
         settings = self._split_settings(*(getattr(self, name) for name in SPLIT_SETTINGS))
-        return Parts(self._source, settings, self.predict, self._earlier, self._recorder)
+        return Splits(self._source, settings, self.predict, self._earlier, self._recorder)
 
     def _argument(self, split: str) -> Any:
         return getattr(self, "data" if split == "train" else split)
@@ -90,7 +90,7 @@ class Reading(pl.LightningDataModule):
             raise DataError(f"{argument}={shown(self._argument(split))} holds no samples.")
         return source
 
-    def _part(self, split: str) -> Part:
+    def _part(self, split: str) -> Split:
         if (part := self._parts.find(split)) is None:
             raise DataError(f"There is no {split} split. Pass {split}= to {type(self).__name__}.")
         return part

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded, Recipe, told
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded, Recipe, error_message
 from lightning_data_kit.engine.loading.batch import Packed
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.copying import copied
@@ -25,7 +25,7 @@ _SKIPPED = object()
 
 
 @dataclasses.dataclass
-class Steps(Packed, Sequence[Any]):
+class PackedSteps(Packed, Sequence[Any]):
     """A job's batches. With ``stack``, each is made only when it is asked for, so that few are in memory at once."""
 
     items: list[Any]
@@ -68,14 +68,14 @@ class SampleAssembler(Assembler):
             sizes = list(map(len, steps))
             if self.own_collate:
                 keys = _collation_keys(job, self.recipe.training)
-                return Loaded(Steps(list(map(self._collated, steps, keys))), sizes, job.skipped)
+                return Loaded(PackedSteps(list(map(self._collated, steps, keys))), sizes, job.skipped)
         return Loaded(self.stacked(steps, Stacker.samples, arena), sizes, job.skipped)  # copying may use all threads
 
-    def stacked(self, steps: list[Any], stack: Callable[[Stacker, Any], Any], arena: Arena) -> Steps:
+    def stacked(self, steps: list[Any], stack: Callable[[Stacker, Any], Any], arena: Arena) -> PackedSteps:
         """Return a batch of each step: in a worker now, into its arena, and else when it is asked for."""
         if os.getpid() == self._loader_process:
-            return Steps(steps, functools.partial(stack, Stacker()))
-        return Steps([stack(Stacker(arena), step) for step in steps])
+            return PackedSteps(steps, functools.partial(stack, Stacker()))
+        return PackedSteps([stack(Stacker(arena), step) for step in steps])
 
     def read_at_once(self, job: Job) -> list[Any] | None:
         """Return the job's samples, if there is a quick way to read them that draws nothing."""
@@ -110,7 +110,9 @@ class SampleAssembler(Assembler):
                 for step in steps:
                     sample = step.apply(sample, rng)
             except Exception as error:
-                raise DataError(f"Could not transform {describe(self.source, index)}: {told(error)}") from error
+                raise DataError(
+                    f"Could not transform {describe(self.source, index)}: {error_message(error)}"
+                ) from error
             samples.append(sample)
         return samples
 

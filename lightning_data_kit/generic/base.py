@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning_data_kit.engine.datamodule import DataModule
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.loading.assembler import Recipe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.collation import Stacker

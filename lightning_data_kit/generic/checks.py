@@ -7,9 +7,9 @@ import numpy as np
 import PIL.Image
 import torch
 
-from lightning_data_kit.engine.inspection import Inspector
+from lightning_data_kit.images.checks import captions
+from lightning_data_kit.inspection import Inspector
 from lightning_data_kit.vision import drawing
-from lightning_data_kit.vision.checks import captions
 
 _LEAST_SIDE = 8
 

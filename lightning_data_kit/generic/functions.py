@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from lightning_data_kit.engine.loading.copying import copied
-from lightning_data_kit.engine.loading.transforms import Step, returned
+from lightning_data_kit.engine.loading.transforms import Transform, returned
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.draws import Draws
 from lightning_data_kit.generic.generators import reachable
@@ -19,7 +19,7 @@ from lightning_data_kit.vision.transforms.traits import may_move
 _FOR_EACH_ITEM = "It is given only the first item. Give it a parameter for each item, as in lambda image, target: ..."
 
 
-class OnSample(Step):
+class OnSample(Transform):
     """The user's own function of a sample.
 
     Of a tuple, a function with several required parameters gets the items. One with a single parameter gets the first
@@ -118,7 +118,7 @@ def _has_fields(value: Any) -> bool:
 
 def _moves_pixels(value: Any) -> bool:
     """Tell an image transform that is known to move pixels from any other object."""
-    if isinstance(value, Step):
+    if isinstance(value, Transform):
         return value.moves
     is_known = library_of(value) and callable(value) and not hasattr(value, "transforms")
     return bool(is_known and type(value).__name__ != "Lambda" and may_move(value))

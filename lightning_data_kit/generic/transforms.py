@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torchvision import tv_tensors
 
-from lightning_data_kit.engine.loading.transforms import Call, Step
+from lightning_data_kit.engine.loading.transforms import Call, Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.functions import OnSample, replaced
 from lightning_data_kit.vision.samples import is_image_sample
@@ -18,10 +18,10 @@ _GEOMETRY = {"boxes", "mask", "keypoints"}
 _FOR_TUPLES = f"Make the sample a dict, or (image, dict), in a function before it. {HOW_TO_MOVE}"
 
 
-class OnImage(Step):
+class OnImage(Transform):
     """An image transform on an ``(image, label)`` tuple or a row. Spatial fields move with the image or are refused."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Transform) -> None:
         self._step, self.may_write = step, step.may_write
         self.takes_rng = not isinstance(step, TorchvisionV1 | TorchvisionV2)
 
@@ -78,7 +78,7 @@ class OnImage(Step):
         return bool(tv_tensors_in(sample[1:])) and not is_plain
 
 
-def routed(step: Step) -> Step:
+def routed(step: Transform) -> Transform:
     """Wrap a step of a transforms argument."""
     return OnSample(step.function) if isinstance(step, Call) else OnImage(step)
 

@@ -10,7 +10,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes, uniform
 from lightning_data_kit.order.orders import Ids
 
-Parts = NDArray[np.int16]
+Splits = NDArray[np.int16]
 
 _TENTHS = 10
 _LEAST_STRATUM = 10
@@ -46,7 +46,7 @@ class Labels(NamedTuple):
 
 def cut_at_random(
     keys: Hashes, shares: Sequence[float], *, grouped: bool = False, labels: Labels | None = None, train: int = -1
-) -> Parts:
+) -> Splits:
     """Give each sample the number of a part.
 
     Args:
@@ -77,7 +77,7 @@ def cut_at_random(
     return parts[units]
 
 
-def cut_in_time(times: NDArray, shares: Sequence[float]) -> Parts:
+def cut_in_time(times: NDArray, shares: Sequence[float]) -> Splits:
     """Give the earliest samples to part 0, the next to part 1, and so on. Samples of one time stay together."""
     _, units, sizes = np.unique(times, return_inverse=True, return_counts=True)
     return _numbered(_leave_none_empty(_line_ends(sizes, shares), shares, len(sizes)))[units]
@@ -120,7 +120,7 @@ def _leave_none_empty(ends: Ids, shares: Sequence[float], count: int) -> Ids:
     return spare + wanted
 
 
-def _fill_empty(parts: Parts, sizes: Ids, targets: NDArray) -> None:
+def _fill_empty(parts: Splits, sizes: Ids, targets: NDArray) -> None:
     """Give each empty part with a share, in place, the spare unit that is nearest to its size."""
     _require_enough(len(parts), targets)
     for part in np.flatnonzero(targets):
@@ -133,7 +133,7 @@ def _line_ends(sizes: Ids, shares: Sequence[float]) -> Ids:
     return np.searchsorted(np.cumsum(sizes) - sizes / 2, np.cumsum(shares) * sizes.sum(), side="right")
 
 
-def _numbered(ends: Ids) -> Parts:
+def _numbered(ends: Ids) -> Splits:
     return np.repeat(np.arange(len(ends), dtype=np.int16), np.diff(ends, prepend=0))
 
 
@@ -172,7 +172,7 @@ def _interleave(strata: Ids, sizes: Ids, draws: NDArray[np.float64]) -> Ids:
     return by_stratum[np.argsort(place / np.repeat(np.add.reduceat(size, first), counts), kind="stable")]
 
 
-def _spread_rare(parts: Parts, held: Labels, unit_sizes: Ids, targets: NDArray, train: int) -> None:
+def _spread_rare(parts: Splits, held: Labels, unit_sizes: Ids, targets: NDArray, train: int) -> None:
     """Move units that fit, in place, to parts that lack one of their classes and from parts that can spare them."""
     if not len(held.classes):
         return

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_data_kit.vision.checks import ImageInspector
+from lightning_data_kit.images.checks import ImageInspector
 
 
 class MaskInspector(ImageInspector):

@@ -14,6 +14,7 @@ from lightning_data_kit.engine.prediction_writer import Predicted
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.errors import DataError, ResumeError
+from lightning_data_kit.images.shard_datamodule import ShardDataModule
 from lightning_data_kit.order.orders import listed
 from lightning_data_kit.segmentation import scan
 from lightning_data_kit.segmentation.batch import MaskPacker
@@ -28,7 +29,6 @@ from lightning_data_kit.storage.shards.finding import NoShardsError
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.folders import find_images, is_image_name
 from lightning_data_kit.vision.normalization import Normalization
-from lightning_data_kit.vision.shard_datamodule import ShardDataModule
 from lightning_data_kit.vision.shard_source import ShardSource, Store
 from lightning_data_kit.vision.transforms.augment import DEFAULT_IGNORE_INDEX
 

@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from lightning_data_kit.engine.selection.sources import Source, describe
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.images.shard_datamodule import shards_of
 from lightning_data_kit.order.hashing import derive, digest
 from lightning_data_kit.order.orders import Ids, permutation
 from lightning_data_kit.segmentation.mask_files import stored_mask
@@ -21,7 +22,6 @@ from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.shard_datamodule import shards_of
 
 _FORMAT = 4
 _ENOUGH = 64

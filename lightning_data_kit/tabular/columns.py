@@ -13,7 +13,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import amounts, cells, dates
 from lightning_data_kit.storage.tables.date_formats import DateFormat, WrittenDates
 from lightning_data_kit.storage.tables.table import mixed_units_advice
-from lightning_data_kit.tabular.store import Store
+from lightning_data_kit.tabular.store import TableStore
 
 Floats = NDArray[np.float64]
 Mask = NDArray[np.bool_]
@@ -31,7 +31,7 @@ class Column:
         missing: Cells that count as empty.
     """
 
-    store: Store
+    store: TableStore
     name: str
     missing: Sequence[str]
     _formats: dict[DateFormat, DateFormat] = field(default_factory=dict)

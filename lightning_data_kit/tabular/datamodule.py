@@ -9,11 +9,11 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.datamodule import DataModule
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.prediction_writer import Predicted, as_columns
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.selection.sources import Part, Source
+from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.errors import ResumeError
 from lightning_data_kit.order.orders import Order, probe
 from lightning_data_kit.order.plan import Batches
@@ -23,7 +23,7 @@ from lightning_data_kit.tabular import orders
 from lightning_data_kit.tabular.assembler import DiskAssembler, RowAssembler, TableAssembler, collated
 from lightning_data_kit.tabular.checks import TableInspector
 from lightning_data_kit.tabular.encoder import TabularEncoder
-from lightning_data_kit.tabular.fitting import Fitting
+from lightning_data_kit.tabular.fitting import EncoderFitter
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.settings import Scale, Settings, Task, as_list
 from lightning_data_kit.tabular.source import TableSource
@@ -180,7 +180,9 @@ class TabularDataModule(DataModule):
         split_columns = [name for name in (self.split_column, self.group_by) if isinstance(name, str)]
 
         def fit() -> State:
-            return Fitting(source, orders.members(ids, len(source)), self._settings).encoder(split_columns).state()
+            return (
+                EncoderFitter(source, orders.members(ids, len(source)), self._settings).encoder(split_columns).state()
+            )
 
         state = source.store.kept_value((self._settings, split_columns, probe(ids)), fit)
         summary = TabularEncoder.from_state(state)
@@ -219,7 +221,7 @@ class TabularDataModule(DataModule):
             return RowAssembler(recipe, rows)
         return (DiskAssembler if source.store.on_disk and orders.is_large(source) else TableAssembler)(recipe, rows)
 
-    def _training_order(self, part: Part, epoch: int, key: int, size: int) -> Order | Batches:
+    def _training_order(self, part: Split, epoch: int, key: int, size: int) -> Order | Batches:
         source, ids = _table(part)
         if self.sampler is None:
             if not self.shuffle:
@@ -230,7 +232,7 @@ class TabularDataModule(DataModule):
                 return self._kept("shuffle", orders.SmallShuffle, ids).shuffled(key)
         return super()._training_order(part, epoch, key, size)
 
-    def _evaluation_order(self, part: Part, size: int, world_size: int) -> Order | Batches:
+    def _evaluation_order(self, part: Split, size: int, world_size: int) -> Order | Batches:
         return orders.in_file_order(*_table(part))
 
     def _rows(self, split: str) -> Rows:
@@ -246,5 +248,5 @@ class TabularDataModule(DataModule):
         return cast(T, self._derived[name][1])
 
 
-def _table(part: Part) -> tuple[TableSource, Order]:
+def _table(part: Split) -> tuple[TableSource, Order]:
     return cast(TableSource, part.source), part.ids

@@ -43,7 +43,7 @@ _TIMES_TRIED = 1 << 12
 _LEFT_OUT = {"drop": "dropped", "split": "decides the splits", "nested": "lists or bytes", "empty": "empty"}
 
 
-class Fitting:
+class EncoderFitter:
     """One fit of an encoder. How a column is written and which classes exist follow from all rows, nothing else does.
 
     Args:

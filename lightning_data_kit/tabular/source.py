@@ -18,7 +18,7 @@ from lightning_data_kit.storage.tables.table import find_column
 from lightning_data_kit.tabular.cache import TableCache
 from lightning_data_kit.tabular.columns import Column, ColumnPart
 from lightning_data_kit.tabular.identities import row_hashes
-from lightning_data_kit.tabular.store import Store, for_columns
+from lightning_data_kit.tabular.store import TableStore, for_columns
 
 
 class TableSource:
@@ -40,7 +40,7 @@ class TableSource:
         self.origin, self.missing, self.find_labels = data.origin, list(missing), labels
         # A file that cannot tell when it has changed is not taken from an earlier run.
         versioned = all(file.entry.version for file in data.files)
-        self.store = Store(data, TableCache(cache if versioned else False), self.missing)
+        self.store = TableStore(data, TableCache(cache if versioned else False), self.missing)
         self._spellings: dict[str, list[str]] = {}  # so that a wide table is not searched for each column
         for name in self.store.names:
             self._spellings.setdefault(name.casefold(), []).append(name)

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.storage.tables import Table, TableData, cells
-from lightning_data_kit.storage.tables.table import Run
+from lightning_data_kit.storage.tables.table import RowSpan
 from lightning_data_kit.tabular.cache import TableCache
 from lightning_data_kit.tabular.mapped import MappedArray, append
 
@@ -36,7 +36,7 @@ def for_columns(work: Callable[[Any], T], columns: Iterable[Any], rows: int) -> 
         return list(pool.map(work, columns))
 
 
-class Store:
+class TableStore:
     """A table's cells, and what is made from them. Text that is all numbers is held as numbers, other text as codes.
 
     Args:
@@ -56,8 +56,8 @@ class Store:
         self.declared: set[str] = set()
         self.typed: set[str] = set()
         self._rounded: set[str] = set()  # held as floats, which have lost the spelling of 1.10
-        self._texts: dict[str, Store] = {}  # those of them that have been read again
-        self._runs: list[list[Run]] = []  # where each part's rows came from
+        self._texts: dict[str, TableStore] = {}  # those of them that have been read again
+        self._runs: list[list[RowSpan]] = []  # where each part's rows came from
         self._parts: list[dict[str, Any]] = []  # each part's arrays, or their spans in the cached file
         self._folder: Path | None = None
         parts, cached = self._compacted_parts(), bool(data.files) and cache.has(self._key)
@@ -86,7 +86,7 @@ class Store:
     def as_written(self, name: str) -> "Store":
         """Return a store that has a column as it is spelled in the data, which may take reading that again."""
         if name in self._rounded and name not in self._texts:
-            self._texts[name] = Store(self.data, self._cache, (), only=name)
+            self._texts[name] = TableStore(self.data, self._cache, (), only=name)
         return self._texts.get(name, self)
 
     def kept_value(self, key: object, build: Callable[[], Any]) -> Any:
@@ -167,7 +167,7 @@ class Store:
         index = json.loads((folder / "index.json").read_text())
         self._folder, self._parts = folder, index["parts"]
         self._rounded, self.declared, self.typed = map(set, index["marked"])
-        self._runs = [[Run(self.data.files[file], *rest) for file, *rest in runs] for runs in index["runs"]]
+        self._runs = [[RowSpan(self.data.files[file], *rest) for file, *rest in runs] for runs in index["runs"]]
 
 
 def _written(file: pa.OSFile, column: pa.Array) -> tuple[int, int]:

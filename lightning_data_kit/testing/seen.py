@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.content import content_digest
-from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.loading.batch import Batch
 
 Make = Callable[..., DataModule]

@@ -14,10 +14,10 @@ from lightning_data_kit.engine.randomness import generator
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
-from lightning_data_kit.text.batch import Steps, TextBatch
+from lightning_data_kit.text.batch import PackedText, TextBatch
 from lightning_data_kit.text.source import Texts
 from lightning_data_kit.text.tokenizing import Framing, Tokenizer
-from lightning_data_kit.text.tokens import Lexicon, Padding, Rows, Tokens, starts_of
+from lightning_data_kit.text.tokens import Lexicon, Padding, TokenRows, Tokens, starts_of
 from lightning_data_kit.text.vocab import Vocab
 
 Sample = dict[str, Any]
@@ -29,7 +29,7 @@ _MOST_STEPS = 128
 class WholeSteps(Assembler):
     """Makes many batches with a few array operations, faster than a worker could hand them over.
 
-    The source has ``steps(ids, sizes)``, which returns `Steps`, and the ``mean_length`` of its samples.
+    The source has ``steps(ids, sizes)``, which returns `PackedText`, and the ``mean_length`` of its samples.
     """
 
     wants_workers = runs_user_code = False
@@ -88,13 +88,13 @@ class EncodedTexts:
         """Return the tokens of a text that a transform has changed."""
         return {name: values for name, values in self._tokenize([text])[0].items() if name != "id"}
 
-    def steps(self, ids: Ids, sizes: Ids) -> Steps:
+    def steps(self, ids: Ids, sizes: Ids) -> PackedText:
         """Return batches of these sizes."""
         lengths = self._lengths[ids]
         widths = np.maximum.reduceat(lengths, starts_of(sizes))
         rows = {"ids": ids, "lengths": lengths, "target": None if self._targets is None else self._targets[ids]}
         padded = [values.padded(ids, sizes, widths) for values in self._rows.values()]
-        return Steps(TextBatch, sizes.tolist(), rows, widths.tolist(), padded, {"padding_side": self._side})
+        return PackedText(TextBatch, sizes.tolist(), rows, widths.tolist(), padded, {"padding_side": self._side})
 
 
 def samples_of(tokenizer: Tokenizer, framing: Framing, vocab: Vocab, width: int, texts: Sequence[Any]) -> list[Sample]:
@@ -108,11 +108,11 @@ def samples_of(tokenizer: Tokenizer, framing: Framing, vocab: Vocab, width: int,
     return [{"id": index, **{name: column[index] for name, column in values.items()}} for index in range(len(rows))]
 
 
-def _rows_of(tokens: Tokens, vocab: Vocab, padding: Padding) -> dict[str, Rows]:
+def _rows_of(tokens: Tokens, vocab: Vocab, padding: Padding) -> dict[str, TokenRows]:
     """Return the ``tokens``, and for pairs the ``segments``, of tokenised texts."""
-    rows = {"tokens": Rows(tokens.ids(vocab), tokens.lengths, vocab.pad_id, padding.side)}
+    rows = {"tokens": TokenRows(tokens.ids(vocab), tokens.lengths, vocab.pad_id, padding.side)}
     if tokens.segments is not None:
-        rows["segments"] = Rows(tokens.segments, tokens.lengths, padding.segment, padding.side)
+        rows["segments"] = TokenRows(tokens.segments, tokens.lengths, padding.segment, padding.side)
     return rows
 
 

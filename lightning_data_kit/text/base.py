@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.arguments import check_count
-from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.datapipe import SamplesPipe
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.progress.schedule import Schedule
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.selection.sources import Part
+from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Order
@@ -104,7 +104,7 @@ class TokenDataModule(DataModule):
     def _collated(self, samples: list[Sample]) -> Batch:
         raise NotImplementedError
 
-    def _count(self, part: Part) -> tuple[Types, np.ndarray]:
+    def _count(self, part: Split) -> tuple[Types, np.ndarray]:
         """Return the distinct tokens of the training source, and how often the training split holds each."""
         raise NotImplementedError
 
@@ -112,11 +112,11 @@ class TokenDataModule(DataModule):
         """Return the special tokens that are put into the text."""
         raise NotImplementedError
 
-    def _encoded(self, part: Part) -> Any:
+    def _encoded(self, part: Split) -> Any:
         """Return a split's source as ids of today's vocabulary."""
         raise NotImplementedError
 
-    def _describe(self, part: Part, learned: State) -> str:
+    def _describe(self, part: Split, learned: State) -> str:
         """Say in a line what the training split holds."""
         raise NotImplementedError
 
@@ -124,7 +124,7 @@ class TokenDataModule(DataModule):
         """Rearrange an epoch's order, or the rest of one, for global batches of a size."""
         raise NotImplementedError
 
-    def _learn_more(self, part: Part) -> State:
+    def _learn_more(self, part: Split) -> State:
         return {}
 
     def _size(self, split: str, world_size: int) -> Size:
@@ -156,7 +156,7 @@ class TokenDataModule(DataModule):
         )
         return learned
 
-    def _built_vocab(self, part: Part) -> Vocab:
+    def _built_vocab(self, part: Split) -> Vocab:
         types, counts = self._count(part)
         if any(isinstance(token, int) for token in types):
             raise DataError("The tokenizer returns ids, so pass vocab=: its tokens in order, or their number.")

@@ -48,7 +48,7 @@ class TextBatch(Batch):
 
 
 @dataclass
-class Steps(Packed):
+class PackedText(Packed):
     """Many batches in a few arrays, which go to the device whole. The arrays are the batch's arguments, in order."""
 
     kind: type[Batch]

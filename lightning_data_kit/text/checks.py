@@ -11,7 +11,7 @@ import PIL.Image
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.inspection import (
+from lightning_data_kit.inspection import (
     MOST_SAMPLES,
     Chart,
     Copies,

@@ -18,7 +18,7 @@ from lightning_data_kit.storage.tables.files import TableFile, suffixes
 from lightning_data_kit.storage.tables.formats import FORMATS
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.storage.tables.reading import refuse_mixed_splits
-from lightning_data_kit.storage.tables.table import Run
+from lightning_data_kit.storage.tables.table import RowSpan
 
 _NOT_TEXT = re.compile(r"(^|/)(desktop\.ini|thumbs\.db|(readme|licen[cs]e)(\.\w+)?)$", re.IGNORECASE)
 _FIRST_LABEL = r"__label__(?P<label>\S+)(?:\s+__label__\S+)*\s+(?P<text>.*)"
@@ -92,7 +92,7 @@ def read_lines(files: Iterable[TableFile], pattern: str) -> Table:
                 )
             rows.append(match.groupdict())
     arrow = pa.Table.from_pylist(rows, pa.schema(dict.fromkeys(compiled.groupindex, pa.string())))
-    return Table(arrow, [Run(places, 0, len(rows), "point")])
+    return Table(arrow, [RowSpan(places, 0, len(rows), "point")])
 
 
 def _has_label_among_words(match: re.Match[str]) -> bool:
@@ -135,7 +135,7 @@ def read_documents(folder: Location, encoding: str | None) -> Documents | None:
     columns = {"text": pa.array(texts, pa.string()), "file": list(map(folder.unescaped, names))}
     if labels:
         columns["label"] = list(map(folder.unescaped, labels.values()))
-    return Documents(pa.table(columns), [Run(Places(names), 0, len(names), "point")])
+    return Documents(pa.table(columns), [RowSpan(Places(names), 0, len(names), "point")])
 
 
 def _contents(folder: Location, names: list[str]) -> Iterator[bytes]:

@@ -86,7 +86,7 @@ def spans(starts: Ids, lengths: Ids) -> Ids:
     return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
 
 
-class Rows:
+class TokenRows:
     """Runs of a flat array, to be copied into the rows of batches."""
 
     def __init__(self, values: NDArray, lengths: Ids, fill: int, side: str = "right") -> None:

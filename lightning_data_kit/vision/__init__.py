@@ -1,8 +1,7 @@
 """What images share: decoding, `Augment`, adapters for other libraries, and drawing."""
 
 from lightning_data_kit.vision.batch import ImageBatch
-from lightning_data_kit.vision.datamodule import ImageDataModule
 from lightning_data_kit.vision.decoding import read_image
 from lightning_data_kit.vision.transforms.augment import Augment
 
-__all__ = ["Augment", "ImageBatch", "ImageDataModule", "read_image"]
+__all__ = ["Augment", "ImageBatch", "read_image"]

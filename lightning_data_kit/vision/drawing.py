@@ -12,8 +12,8 @@ import PIL.ImageDraw
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.inspection import printable
-from lightning_data_kit.engine.inspection.pictures import INK, MOST_SAMPLES, PAPER, font
+from lightning_data_kit.inspection import printable
+from lightning_data_kit.inspection.pictures import INK, MOST_SAMPLES, PAPER, font
 
 Overlay = Callable[[PIL.Image.Image, int, float], None]
 """Draws on the picture of the batch's sample of this number, which is so many times the size of its image."""

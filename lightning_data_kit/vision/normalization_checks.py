@@ -70,7 +70,7 @@ def twice(where: str) -> DataError:
     return DataError(f"Images would be normalised twice: by {where}. Keep one of them.")
 
 
-def by_halves(normalised: str, other: str) -> DataError:
+def train_eval_mismatch_error(normalised: str, other: str) -> DataError:
     """Return the error for images that are normalised in only one of training and evaluation."""
     return DataError(
         f"{normalised} normalises the images but {other} does not, so the model would be evaluated on other values "

@@ -174,7 +174,7 @@ def test_bench_spreads_the_filling_of_a_shuffle_buffer_over_its_samples(capsys):
 )
 def test_bench_recommends_from_what_it_measured(rates, arguments, advice, monkeypatch, capsys):
     def measured(module, split, workers, seconds, stages, cached):
-        return bench.Run(rates.get(workers, 1) * (3 if cached else 1), 99)
+        return bench.Timing(rates.get(workers, 1) * (3 if cached else 1), 99)
 
     def even(*arguments):
         return timed_stages(*arguments)._replace(seconds=dict.fromkeys(STAGES, 1.0))

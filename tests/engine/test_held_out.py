@@ -17,7 +17,8 @@ from torch.utils.data import TensorDataset
 import lightning_data_kit as ldk
 from lightning_data_kit import ResumeError
 from lightning_data_kit.engine.selection import held_out
-from lightning_data_kit.vision import identities, shard_datamodule
+from lightning_data_kit.images import shard_datamodule
+from lightning_data_kit.vision import identities
 from tests.helpers import Rows, quiet_trainer
 
 SPLITS = ("train", "val", "test")

@@ -10,9 +10,9 @@ import torch
 from examples import segmentation, shard_classification
 from lightning_data_kit import Augment, DataError, ResumeError, SegmentationDataModule, write_shards
 from lightning_data_kit.cli import main as ldk
+from lightning_data_kit.images import shard_datamodule
 from lightning_data_kit.storage.shards import table
 from lightning_data_kit.testing import check_datamodule, run_ranks
-from lightning_data_kit.vision import shard_datamodule
 from tests.helpers import quiet_trainer
 from tests.servers import http_server, s3_server
 from tests.tars import encoded, pair, pair_members, pair_shards, write_tar

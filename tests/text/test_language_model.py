@@ -102,11 +102,11 @@ def test_workers_get_the_path_of_a_corpus_and_not_its_tokens(tmp_path):
 
 
 def test_a_subclass_yields_documents():
-    class Rows(LanguageModelDataModule):
+    class TokenRows(LanguageModelDataModule):
         def read(self, data):
             yield from data
 
-    assert text_of(Rows(["a b", "c"], 2, val=None, cache=False)) == ["a", "b", "<eos>", "c", "<eos>"]
+    assert text_of(TokenRows(["a b", "c"], 2, val=None, cache=False)) == ["a", "b", "<eos>", "c", "<eos>"]
 
 
 def test_errors_name_their_cause(counting, tmp_path):

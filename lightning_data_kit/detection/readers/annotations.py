@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_data_kit.engine.inspection import refuse
 from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.storage.tables.options import ReadOptions
-from lightning_data_kit.storage.tables.table import Run
+from lightning_data_kit.storage.tables.table import RowSpan
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 SIZE = ("image_width", "image_height")
@@ -106,7 +106,7 @@ def box_table(rows: Sequence[tuple], columns: Sequence[str], origin: Any, decima
     places, *cells = ([row[i] if i < len(row) else None for row in rows] for i in range(len(columns) + 1))
     arrays = [array.cast(pa.string()) if pa.types.is_null(array.type) else array for array in map(pa.array, cells)]
     source = _RowsOf(origin, places) if isinstance(origin, Table) else _Places(str(origin), pa.array(places))
-    return Table(pa.table(arrays, list(columns)), [Run(source, 0, len(rows), decimal)])
+    return Table(pa.table(arrays, list(columns)), [RowSpan(source, 0, len(rows), decimal)])
 
 
 def around(xs: Any, ys: Any) -> list[float]:

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 from lightning_data_kit.engine.loading.copying import copied
-from lightning_data_kit.engine.loading.transforms import Step
+from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.randomness import generator, own_random_state, seed_globals
-from lightning_data_kit.engine.selection.sources import Part, describe
+from lightning_data_kit.engine.selection.sources import Split, describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Order
@@ -45,8 +45,8 @@ class Recipe(NamedTuple):
     """What an assembler is to do with one split."""
 
     split: str
-    part: Part
-    steps: list[Step]
+    part: Split
+    steps: list[Transform]
     collate: Callable[[list[Any]], Any]
     skip_errors: bool
     rank: int = 0
@@ -121,7 +121,9 @@ class Assembler:
                 try:
                     sample = self.process(sample, key)
                 except Exception as error:
-                    raise DataError(f"Could not transform {describe(self.source, index)}: {told(error)}") from error
+                    raise DataError(
+                        f"Could not transform {describe(self.source, index)}: {error_message(error)}"
+                    ) from error
                 ids.append(index)
                 yield sample
         if not ids:
@@ -134,7 +136,7 @@ class Assembler:
             try:
                 return index, self.fetch(index, job)
             except Exception as error:
-                message = f"Could not read {describe(self.source, index)}: {told(error)}"
+                message = f"Could not read {describe(self.source, index)}: {error_message(error)}"
                 if not self.recipe.skip_errors:
                     raise DataError(f"{message}\nMend or remove it, or pass on_error='skip'.") from error
                 job.skipped[index] = message
@@ -158,6 +160,6 @@ def as_in_a_worker() -> Iterator[None]:
                 torch.set_num_threads(threads)
 
 
-def told(error: Exception) -> str:
+def error_message(error: Exception) -> str:
     """Return an error's text, without credentials, for use in another message."""
     return redact(str(error) if isinstance(error, DataError) else f"{type(error).__name__}: {error}")

@@ -20,7 +20,7 @@ from lightning_data_kit.engine.progress.run import Run
 from lightning_data_kit.engine.progress.schedule import Pass, Position, Schedule
 from lightning_data_kit.engine.progress.trainer_link import TrainerLink
 from lightning_data_kit.engine.ranks.callback import UnevenRanks
-from lightning_data_kit.engine.selection.sources import Part
+from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.engine.shared_seed import agreeing_on, check_same_seed, own_seed
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.hashing import derive
@@ -35,7 +35,7 @@ _log = logging.getLogger("lightning_data_kit")
 class Feed(NamedTuple):
     """What a DataModule tells the loader of one split. Each is asked late, because a checkpoint may change it."""
 
-    part: Callable[[], Part]
+    part: Callable[[], Split]
     schedule: Callable[[int], Schedule]  # for a number of ranks
     assembler: Callable[[int], Assembler]  # for a rank
     epoch_key: Callable[[int], int]

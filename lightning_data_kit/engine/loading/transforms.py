@@ -12,7 +12,7 @@ from lightning_data_kit.errors import DataError
 Transforms = Sequence[Callable] | Callable | None
 
 
-class Step(ABC):
+class Transform(ABC):
     """A per-sample transform that takes its random generator as an argument."""
 
     may_write = True
@@ -38,7 +38,7 @@ ADAPTERS: list[Callable[[list[Any]], list[Any]]] = []
 """Each replaces the transforms that it recognises with steps. Floors above the engine add theirs."""
 
 
-class Call(Step):
+class Call(Transform):
     """The user's own function of a sample, or of a sample and the generator."""
 
     def __init__(self, function: Callable[..., Any], *, with_rng: bool = False) -> None:
@@ -65,14 +65,14 @@ def flattened(transforms: Any) -> list[Any]:
     return [] if transforms is None else [transforms]
 
 
-def as_steps(transforms: Any, argument: str) -> list[Step]:
+def as_steps(transforms: Any, argument: str) -> list[Transform]:
     """Return a transforms argument as steps."""
     items = flattened(transforms)
     for adapt in ADAPTERS:
         items = adapt(items)
     for item in items:
-        if isinstance(item, type) or not (isinstance(item, Step) or callable(item)):
+        if isinstance(item, type) or not (isinstance(item, Transform) or callable(item)):
             raise DataError(f"{argument} holds {item!r}, which is not a transform. Pass an instance or a function.")
-        if argument == "eval_transforms" and isinstance(item, Step) and item.is_augmentation:
+        if argument == "eval_transforms" and isinstance(item, Transform) and item.is_augmentation:
             raise DataError(f"eval_transforms holds {item!r}, but evaluation is never augmented. Use train_transforms.")
-    return [item if isinstance(item, Step) else Call(item) for item in items]
+    return [item if isinstance(item, Transform) else Call(item) for item in items]

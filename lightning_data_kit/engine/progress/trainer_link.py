@@ -16,7 +16,7 @@ from lightning_data_kit.engine.selection.splitting import is_absent
 from lightning_data_kit.errors import DataError
 
 if TYPE_CHECKING:
-    from lightning_data_kit.engine.datamodule import DataModule
+    from lightning_data_kit.datamodule import DataModule
 
 
 class TrainerLink:

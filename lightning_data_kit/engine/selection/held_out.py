@@ -24,7 +24,7 @@ _CODES = {"train": TRAINED, "val": 1, "test": 2}
 _UNUSED = 3  # marked for validation, under val=None
 
 Record = dict[str, Any]
-Splits = dict[str, Order]
+SplitIds = dict[str, Order]
 
 
 class Recorder(Protocol):
@@ -36,7 +36,7 @@ class Recorder(Protocol):
         """Return plain values, or ``None`` if these samples cannot be recorded."""
         ...
 
-    def follow(self, source: Source, record: Record) -> Splits:
+    def follow(self, source: Source, record: Record) -> SplitIds:
         """Return splits in which no trained sample is held out, or raise a `DataError` that says why there are none."""
         ...
 
@@ -65,7 +65,7 @@ class SampleRecorder:
             record["trained"] = _by_group(identities, codes, lowest(identities, only_trained, TRAINED_KEPT))
         return record
 
-    def follow(self, source: Source, record: Record) -> Splits:
+    def follow(self, source: Source, record: Record) -> SplitIds:
         if (known := identified(source)) is None or "basis" not in record:
             raise DataError("its samples have no names or content to be found by")
         identities, codes = known.identities(record["basis"]), np.full(len(source), TRAINED, np.int8)

@@ -10,7 +10,7 @@ from torch.utils import data as torch_data
 
 from lightning_data_kit.engine.randomness import own_random_state, seed_globals, seeded_like
 from lightning_data_kit.engine.selection import sources
-from lightning_data_kit.engine.selection.sources import Part
+from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.engine.selection.splitting import checked_ids
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order import samplers
@@ -27,7 +27,7 @@ SamplerArgument = (  # in the order in which jsonargparse must try them
 BatchSamplerArgument = Sequence[Sequence[int]] | torch_data.Sampler | None
 
 
-def sampled(sampler: Any, part: Part, epoch: int, key: int) -> Order:
+def sampled(sampler: Any, part: Split, epoch: int, key: int) -> Order:
     """Return one epoch's order under a sampler. Torch's own samplers are replaced by equivalents that never change."""
     ids = listed(part.ids)
     if isinstance(sampler, str):
@@ -45,11 +45,11 @@ def sampled(sampler: Any, part: Part, epoch: int, key: int) -> Order:
             built = sampler(
                 range(len(ids)) if sampler is torch_data.SubsetRandomSampler else _Samples(part.source, ids)
             )
-        return Pick(ids, sampled(built, Part(range(len(ids)), np.arange(len(ids))), epoch, key))
+        return Pick(ids, sampled(built, Split(range(len(ids)), np.arange(len(ids))), epoch, key))
     return _from_instance(sampler, part, ids, epoch, key)
 
 
-def batch_sampled(batch_sampler: Any, part: Part, epoch: int, key: int, world_size: int) -> Batches:
+def batch_sampled(batch_sampler: Any, part: Split, epoch: int, key: int, world_size: int) -> Batches:
     """Return one epoch's global batches under a batch sampler."""
     if type(batch_sampler) is torch_data.BatchSampler:
         inner, size = batch_sampler.sampler, batch_sampler.batch_size
@@ -81,7 +81,7 @@ class _Samples(Sequence):
         return self._source[int(self._ids[index])]
 
 
-def _from_instance(sampler: Any, part: Part, ids: Ids, epoch: int, key: int) -> Order:
+def _from_instance(sampler: Any, part: Split, ids: Ids, epoch: int, key: int) -> Order:
     kind = type(sampler)
     if isinstance(sampler, torch_data.DistributedSampler):
         raise DataError("The DataModule shares samples among ranks itself. Pass a sampler that is not distributed.")
@@ -147,7 +147,7 @@ def _fresh(value: Any, epoch: int, key: int, top: bool = True) -> Any:
     return value
 
 
-def _weights(values: Any, part: Part, ids: Ids) -> samplers.Weights:
+def _weights(values: Any, part: Split, ids: Ids) -> samplers.Weights:
     weights = np.asarray(values, np.float64)
     if weights.shape != (len(part.source),):
         raise DataError(
@@ -160,7 +160,7 @@ def _weights(values: Any, part: Part, ids: Ids) -> samplers.Weights:
     return weights
 
 
-def _training_only(values: Any, part: Part, argument: str) -> Ids:
+def _training_only(values: Any, part: Split, argument: str) -> Ids:
     ids = checked_ids(values, len(part.source), argument)
     if len(held_out := ids[~np.isin(ids, listed(part.ids))]):
         raise DataError(

@@ -41,7 +41,7 @@ class Source(Protocol):
     def __getitem__(self, index: int, /) -> Any: ...
 
 
-class Part(NamedTuple):
+class Split(NamedTuple):
     """One split: these ids of this source."""
 
     source: Source

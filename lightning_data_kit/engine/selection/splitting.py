@@ -172,14 +172,14 @@ class SplitSettings:
         times, groups = sources.times_of(source, self.order_by), self._groups(source)
         return times if groups is None else splits.greatest_in_group(times, groups)
 
-    def _shares(self, given: splits.Parts | None) -> list[float]:
+    def _shares(self, given: splits.Splits | None) -> list[float]:
         shares = [self._share(self.test), 0.0, self._share(self.val)]
         if given is not None:
             shares = [0.0 if (given == code).any() else share for code, share in enumerate(shares)]
         shares[_TRAIN] = 1 - sum(shares)
         return shares
 
-    def _given(self, source: Source) -> splits.Parts | None:
+    def _given(self, source: Source) -> splits.Splits | None:
         """Return the parts that the user has fixed with a column or with lists."""
         lists = {name: value for name in ("val", "test") if is_id_list(value := getattr(self, name))}
         if not (self.split_column or lists):
@@ -192,7 +192,7 @@ class SplitSettings:
             parts[ids] = _CODES[name]
         return parts
 
-    def _from_column(self, source: Source) -> splits.Parts:
+    def _from_column(self, source: Source) -> splits.Splits:
         assert self.split_column
         codes, words = pd.factorize(sources.values_of(source, self.split_column, "split_column"))
         parts = np.array([_WORDS.get(str(word).strip().casefold(), -1) for word in words], np.int16)[codes]
@@ -214,7 +214,7 @@ class SplitSettings:
         edges = [0, *splits.part_ends(length, shares).tolist()]
         return {name: Pick(line, Span(*edges[code : code + 2])) for name, code in _CODES.items() if shares[code]}
 
-    def _cut_fractions(self, source: Source, free: slice | NDArray[np.bool_], shares: list[float]) -> splits.Parts:
+    def _cut_fractions(self, source: Source, free: slice | NDArray[np.bool_], shares: list[float]) -> splits.Splits:
         if self.order_by:
             in_time = np.array([_TRAIN, _VAL, _TEST], np.int16)
             return in_time[splits.cut_in_time(self.times(source)[free], [shares[code] for code in in_time])]
@@ -244,7 +244,7 @@ class SplitSettings:
             )
         return labels if isinstance(free, slice) else labels.among(np.flatnonzero(free))
 
-    def _check_groups(self, source: Source, parts: splits.Parts) -> None:
+    def _check_groups(self, source: Source, parts: splits.Splits) -> None:
         assert self.group_by
         values = sources.values_of(source, self.group_by, "group_by")
         if len(torn := np.flatnonzero(splits.greatest_in_group(parts, sources.hash_values(values)) != parts)):

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_data_kit.engine.inspection import Report
 from lightning_data_kit.generic.checks import SampleInspector, image_in
-from lightning_data_kit.vision.checks import ImageInspector
+from lightning_data_kit.images.checks import ImageInspector
+from lightning_data_kit.inspection import Report
 from lightning_data_kit.vision.resampling import Image
 
 _TRIED = 3

@@ -2,8 +2,8 @@
 
 from tqdm.auto import tqdm
 
-from lightning_data_kit.engine.inspection import Place, Survey
 from lightning_data_kit.generic.checks import SampleInspector
+from lightning_data_kit.inspection import Place, Survey
 
 
 class StreamInspector(SampleInspector):

@@ -17,7 +17,7 @@ from lightning_data_kit.engine.loading.transforms import Call
 from lightning_data_kit.engine.progress.schedule import Position
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.reading import SPLITS_OF_STAGE
-from lightning_data_kit.engine.selection.parts import Parts
+from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_id_list
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.generic.base import AnySamplesDataModule
@@ -29,7 +29,7 @@ from lightning_data_kit.generic.stream.loader import StreamLoader
 from lightning_data_kit.generic.stream.schedule import StreamSchedule
 from lightning_data_kit.generic.stream.shuffle import DEFAULT_BUFFER_SIZE, buffered_shuffle
 from lightning_data_kit.generic.stream.source import Numbered, Stream
-from lightning_data_kit.generic.stream.splits import StreamParts, StreamSplit
+from lightning_data_kit.generic.stream.splits import StreamSplit, StreamSplits
 from lightning_data_kit.order.orders import Ids
 
 _VERSION = 2
@@ -101,9 +101,9 @@ class StreamDataModule(AnySamplesDataModule):
         super()._check_arguments()
 
     @property
-    def _parts(self) -> Parts:
+    def _parts(self) -> Splits:
         settings = SplitSettings(self.val, self.test, None, None, None, None, None, self.fold, self.split_seed)
-        return StreamParts(
+        return StreamSplits(
             self._source, settings, self.predict, self._earlier, self.key, self.sharded, self._version == 1
         )
 

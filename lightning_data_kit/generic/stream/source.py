@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.content import content_digest
-from lightning_data_kit.engine.loading.assembler import as_in_a_worker, told
+from lightning_data_kit.engine.loading.assembler import as_in_a_worker, error_message
 from lightning_data_kit.engine.randomness import random_state, seed_globals, set_random_state
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.copying import unshared
@@ -148,7 +148,7 @@ class Stream:
                     chunk.extend(islice(samples, at_once))
                 except Exception as error:
                     where = f"The {self.argument} stream failed at sample {count + len(chunk):,}"
-                    raise DataError(f"{where}: {told(error)}") from error
+                    raise DataError(f"{where}: {error_message(error)}") from error
                 finally:
                     own_states = list(map(swap_state, generators, users_states))
                 state = random_state()

@@ -6,10 +6,10 @@ from typing import Any
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.content import content_digest
-from lightning_data_kit.engine.loading.assembler import told
+from lightning_data_kit.engine.loading.assembler import error_message
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.selection.parts import SPLITS, Parts, changed_data_error, refuse_other_settings
-from lightning_data_kit.engine.selection.sources import Part
+from lightning_data_kit.engine.selection.sources import Split
+from lightning_data_kit.engine.selection.splits import SPLITS, Splits, changed_data_error, refuse_other_settings
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_fraction
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.stream.levelling import Shard
@@ -20,8 +20,8 @@ from lightning_data_kit.order.orders import Span
 Key = Callable[[Any], Any] | str | int | None
 
 
-class StreamParts(Parts):
-    """Gives each split as a `Part` whose source is a `StreamSplit`, and which has no ids."""
+class StreamSplits(Splits):
+    """Gives each split as a `Split` whose source is a `StreamSplit`, and which has no ids."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class StreamParts(Parts):
         super().__init__(stream, settings, predict, earlier)
         self._stream, self._key, self._sharded, self._with_paths = stream, key, sharded, with_paths
 
-    def find(self, split: str) -> Part | None:
+    def find(self, split: str) -> Split | None:
         found: Any
         if self.is_separate(split):
             found = StreamSplit(self._stream(split))
@@ -45,7 +45,7 @@ class StreamParts(Parts):
             found = StreamSplit(self._stream("train"), low, high, self._key, self._settings.split_seed)
         else:
             return None if split in SPLITS else super().find(split)
-        return Part(found, Span(0, 0))
+        return Split(found, Span(0, 0))
 
     def check(self, split: str) -> None:
         """Refuse other settings, and a changed stream whose samples are their own keys, since an edit moves them."""
@@ -115,7 +115,7 @@ class StreamSplit:
             digest = content_digest(self._key_of(sample), strict=True)
         except Exception as error:
             raise DataError(
-                f"key={shown(self.key)} fails on sample {number:,}: {told(error)}. To hold out a fraction, key must "
+                f"key={shown(self.key)} fails on sample {number:,}: {error_message(error)}. To hold out a fraction, key must "
                 "be a field or a function that gives a string or a number."
             ) from error
         return (derive("split", self.split_seed, digest) >> 11) / (1 << 53)

@@ -21,7 +21,7 @@ from lightning_data_kit.storage.tables.formats import FORMATS, JsonFile
 from lightning_data_kit.storage.tables.layout import refuse_second_header
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.storage.tables.sheets import SheetFile
-from lightning_data_kit.storage.tables.table import Origin, Run, Table, joined
+from lightning_data_kit.storage.tables.table import Origin, RowSpan, Table, joined
 
 _SPLIT_WORD = re.compile(r"(?<![a-z=])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])", re.IGNORECASE)
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
@@ -88,7 +88,7 @@ class TableData:
         self.origin: Origin = self.files[0] if self.files else _InMemory()
         if not self.files:
             arrow = _named(_exported(data), self.origin)
-            self._table = Table(arrow, [Run(self.origin, 0, len(arrow), options.decimal or "point")])
+            self._table = Table(arrow, [RowSpan(self.origin, 0, len(arrow), options.decimal or "point")])
 
     def first_row(self) -> list[str]:
         """Return the cells that would be taken as the header."""
@@ -149,7 +149,7 @@ def _without_footer(file: TableFile) -> Iterator[Table]:
     first, footer = 0, file.options.skipfooter
     for arrow in file.blocks():
         decimal = file.decimal if isinstance(file, RowFile) else file.options.decimal or file.decimal
-        held.append(Table(_named(arrow, file), [Run(file, first, len(arrow), decimal)]))
+        held.append(Table(_named(arrow, file), [RowSpan(file, first, len(arrow), decimal)]))
         first += len(arrow)
         if isinstance(file, RowFile):
             refuse_second_header(held[-1])

@@ -20,7 +20,7 @@ class Origin(Protocol):
         ...
 
 
-class Run(NamedTuple):
+class RowSpan(NamedTuple):
     """Consecutive rows of one origin."""
 
     origin: Origin
@@ -37,7 +37,7 @@ class Table:
         runs: Where the rows came from, in order.
     """
 
-    def __init__(self, arrow: pa.Table, runs: Sequence[Run]) -> None:
+    def __init__(self, arrow: pa.Table, runs: Sequence[RowSpan]) -> None:
         self.arrow, self.runs = arrow, list(runs)
         self.names: list[str] = arrow.column_names
         self._places = {name: place for place, name in enumerate(self.names)}
@@ -122,7 +122,7 @@ def joined(tables: Sequence[Table]) -> Table:
     """Put tables one below the other. A column whose types cannot be reconciled becomes text."""
     if len(tables) == 1:
         return tables[0]
-    runs: list[Run] = []
+    runs: list[RowSpan] = []
     for run in (run for table in tables for run in table.runs):
         if runs and runs[-1].origin is run.origin and runs[-1].first + runs[-1].length == run.first:
             runs[-1] = runs[-1]._replace(length=runs[-1].length + run.length)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 
-from lightning_data_kit.engine.inspection import MOST_SAMPLES, Copies, Inspector, Place, Survey, copies, table_picture
+from lightning_data_kit.inspection import MOST_SAMPLES, Copies, Inspector, Place, Survey, copies, table_picture
 from lightning_data_kit.order.hashing import keyed
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
 from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, hashes_of

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_data_kit.engine.selection.held_out import Record, Splits
+from lightning_data_kit.engine.selection.held_out import Record, SplitIds
 from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_fraction, is_id_list
 from lightning_data_kit.order.hashing import digest, hash_contents
@@ -19,14 +19,14 @@ _BLOCKS, _BLOCK = 256, 64
 class EndHeldOut(SplitSettings):
     """Takes plain fractions from the end of the text. Scattered windows would share their articles with training."""
 
-    def cut(self, source: Source) -> Splits:
+    def cut(self, source: Source) -> SplitIds:
         lookups = self.stratify, self.group_by, self.order_by, self.split_column
         if any(lookups) or is_id_list(self.val) or is_id_list(self.test):
             return super().cut(source)
         val, test = (float(share) if is_fraction(share) else 0.0 for share in (self.val, self.test))
         val = 0.0 if self.folds else val
         edges = [0, *part_ends(len(source), [1 - val - test, val, test]).tolist()]
-        parts: Splits = dict(zip(("train", "val", "test"), map(Span, edges, edges[1:]), strict=True))
+        parts: SplitIds = dict(zip(("train", "val", "test"), map(Span, edges, edges[1:]), strict=True))
         if self.folds:
             folds = np.array_split(np.arange(edges[1]), self.folds)
             parts["val"], parts["train"] = folds.pop(self.fold or 0), np.concatenate(folds)
@@ -46,7 +46,7 @@ class PassageRecorder:
         places = [(split, run.start * source.length, len(run) * source.length) for split, run in runs]
         return {"tokens": source.size, "passages": [[*place, _digest(source, *place[1:])] for place in places]}
 
-    def follow(self, source: Any, record: Record) -> Splits:
+    def follow(self, source: Any, record: Record) -> SplitIds:
         runs = []
         for split, start, size, content in record.get("passages", ()):
             tried = (at for at in (start, start + source.size - record["tokens"]) if 0 <= at < source.size - size)

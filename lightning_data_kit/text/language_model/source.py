@@ -21,7 +21,7 @@ from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.cache import Arrays, cache_folder, cached_arrays, held
 from lightning_data_kit.storage.tables.files import TableFile
-from lightning_data_kit.text.batch import Steps
+from lightning_data_kit.text.batch import PackedText
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
 from lightning_data_kit.text.tokenizing import Tokenizer
 from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, Lexicon, Types, counts_of
@@ -102,9 +102,9 @@ class EncodedWindows:
         window = self._corpus[index] if self._ids is None else self._ids.take(self._corpus[index])
         return {"id": index, "inputs": window[..., :-1].astype(np.int64), "targets": window[..., 1:].astype(np.int64)}
 
-    def steps(self, ids: Ids, sizes: Ids) -> Steps:
+    def steps(self, ids: Ids, sizes: Ids) -> PackedText:
         """Return batches of these sizes."""
-        return Steps(LanguageModelBatch, sizes.tolist(), self[ids])
+        return PackedText(LanguageModelBatch, sizes.tolist(), self[ids])
 
 
 def _folder(cache: Any) -> Path:

@@ -13,7 +13,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.loading.transforms import Step
+from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.resampling import Image, Matrix, Size, letterbox, size_of
 from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, tidied, warped
@@ -55,7 +55,7 @@ class Draw(NamedTuple):
 
 
 @dataclass(repr=False)
-class Augment(Step):
+class Augment(Transform):
     """Random flips, zoom, crop, shift, turn and colour, for images with their boxes, masks and keypoints.
 
     As the last of ``train_transforms`` it does all its geometry and the letterbox in one resample, from a JPEG decoded

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from lightning_data_kit.engine.loading.copying import copied
-from lightning_data_kit.engine.loading.transforms import Step
+from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.randomness import own_random_state
 from lightning_data_kit.vision.resampling import (
     SHARP_UP_TO,
@@ -44,7 +44,7 @@ class Fitting:
         traced: Whether to find out how other libraries' transforms move the pixels.
     """
 
-    steps: list[Step]
+    steps: list[Transform]
     canvas: Size | None
     max_side: int | None
     ignore_index: int
@@ -129,7 +129,7 @@ class Fitting:
             sample = moved_targets(sample, matrix, working)
         return sample, matrix
 
-    def _through(self, step: Step, sample: Sample, rng: np.random.Generator) -> tuple[Sample, Matrix]:
+    def _through(self, step: Transform, sample: Sample, rng: np.random.Generator) -> tuple[Sample, Matrix]:
         if isinstance(step, Augment):
             size = size_of(sample["image"])
             return step.onto(sample, size, size, rng, self.ignore_index)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.loading.transforms import Step
+from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.vision.resampling import able_to_hold, size_of
 from lightning_data_kit.vision.samples import Sample, as_image, hidden_outside, is_image_sample, select_boxes, tidied
 from lightning_data_kit.vision.spatial import STANDARD_FIELDS, refuse_left_behind, spatial_fields
@@ -15,7 +15,7 @@ from lightning_data_kit.vision.transforms.augment import DEFAULT_IGNORE_INDEX
 from lightning_data_kit.vision.transforms.traits import may_fill, may_move, may_write, members
 
 
-class LibraryStep(Step):
+class LibraryStep(Transform):
     """Another library's transform.
 
     Each box goes through with its row number, by which the per-box fields are then gathered. If the transform may

@@ -5,9 +5,9 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from lightning_data_kit.engine.inspection import page
-from lightning_data_kit.engine.inspection.findings import Chart, Finding
-from lightning_data_kit.engine.inspection.wording import aligned, counted, printable
+from lightning_data_kit.engine.wording import aligned, counted, printable
+from lightning_data_kit.inspection import page
+from lightning_data_kit.inspection.findings import Chart, Finding
 from lightning_data_kit.storage.files import redact
 
 FORMAT = 1

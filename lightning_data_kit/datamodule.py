@@ -12,19 +12,19 @@ from torch.utils.data import default_collate
 
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.changes import Changing
-from lightning_data_kit.engine.inspection import Inspector, Report
-from lightning_data_kit.engine.loading.assembler import Assembler, Recipe, told
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe, error_message
 from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.loader import Feed, Loader
 from lightning_data_kit.engine.loading.transforms import Call, Transforms, as_steps, flattened
 from lightning_data_kit.engine.progress.schedule import Schedule
 from lightning_data_kit.engine.randomness import epoch_key
 from lightning_data_kit.engine.selection import sampling
-from lightning_data_kit.engine.selection.parts import SPLITS
 from lightning_data_kit.engine.selection.sampling import BatchSamplerArgument, SamplerArgument
-from lightning_data_kit.engine.selection.sources import Lookup, Part
+from lightning_data_kit.engine.selection.sources import Lookup, Split
+from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, is_auto
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.inspection import Inspector, Report
 from lightning_data_kit.order.orders import Order, shuffled
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.files import PathLike
@@ -231,7 +231,7 @@ class DataModule(Changing):
             sizes = [f"{split}: {self._split_size(split)}" for split in SPLITS if self.has_split(split)]
             lines = [*self._summaries.values(), ", ".join(sizes), self._parts.changes()]
         except (DataError, OSError) as error:
-            lines = [f"The data cannot be read yet: {told(error)}"]
+            lines = [f"The data cannot be read yet: {error_message(error)}"]
         return "\n".join([f"{type(self).__name__}({shown(self.data)})", *filter(None, lines)])
 
     def __getstate__(self) -> dict[str, Any]:
@@ -256,13 +256,13 @@ class DataModule(Changing):
             return self.eval_batch_size * world_size
         return self.global_batch_size or (self.batch_size or DEFAULT_BATCH_SIZE) * world_size
 
-    def _training_order(self, part: Part, epoch: int, key: int, size: int) -> Order | Batches:
+    def _training_order(self, part: Split, epoch: int, key: int, size: int) -> Order | Batches:
         """Return an epoch's order, which must follow from these arguments alone."""
         if self.sampler is not None:
             return sampling.sampled(self.sampler, part, epoch, key)
         return shuffled(part.ids, key) if self.shuffle else part.ids
 
-    def _evaluation_order(self, part: Part, size: int, world_size: int) -> Order | Batches:
+    def _evaluation_order(self, part: Split, size: int, world_size: int) -> Order | Batches:
         return part.ids
 
     # The engine's side.

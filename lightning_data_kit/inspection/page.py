@@ -3,8 +3,8 @@
 import base64
 import html
 
-from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place
-from lightning_data_kit.engine.inspection.wording import printable
+from lightning_data_kit.engine.wording import printable
+from lightning_data_kit.inspection.findings import Chart, Finding, Place
 
 _BARS = 100
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">

@@ -9,13 +9,13 @@ import PIL.Image
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.inspection import MOST_SAMPLES, Copies, Inspector, Look, Place, Survey, copies
-from lightning_data_kit.engine.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
-from lightning_data_kit.engine.inspection.plain_samples import class_of, content_hash
 from lightning_data_kit.engine.loading.assembler import Assembler
+from lightning_data_kit.images.assembler import Fetched, ImageAssembler
+from lightning_data_kit.inspection import MOST_SAMPLES, Copies, Inspector, Look, Place, Survey, copies
+from lightning_data_kit.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
+from lightning_data_kit.inspection.plain_samples import class_of, content_hash
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.vision import drawing, likeness
-from lightning_data_kit.vision.assembler import Fetched, ImageAssembler
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.samples import as_image, is_image_sample, tidied

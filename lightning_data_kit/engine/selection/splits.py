@@ -10,8 +10,8 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.progress.state import State, differences
 from lightning_data_kit.engine.selection import probes
-from lightning_data_kit.engine.selection.held_out import Recorder, SampleRecorder, Splits
-from lightning_data_kit.engine.selection.sources import Part, Source, fingerprint
+from lightning_data_kit.engine.selection.held_out import Recorder, SampleRecorder, SplitIds
+from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_separate
 from lightning_data_kit.errors import DataError, ResumeError, suggestion
 from lightning_data_kit.order.orders import Span, listed, probe
@@ -19,16 +19,16 @@ from lightning_data_kit.order.orders import Span, listed, probe
 SPLITS = ("train", "val", "test", "predict")
 
 SPLIT_STATE = ("data", "splits", "split_settings", "held_out", "probes")
-"""The entries of a DataModule's state that `Parts.state` gives."""
+"""The entries of a DataModule's state that `Splits.state` gives."""
 
 
 class _Cut(NamedTuple):
-    splits: Splits
+    splits: SplitIds
     is_followed: bool = False  # from a record, so that no trained sample is held out
     obstacle: str = ""  # why a record could not be followed
 
 
-class Parts:
+class Splits:
     """Finds the part of the data that each split is.
 
     Args:
@@ -55,16 +55,16 @@ class Parts:
         argument = self._arguments.get(split)
         return argument is not None if split == "predict" else is_separate(argument)
 
-    def find(self, split: str) -> Part | None:
+    def find(self, split: str) -> Split | None:
         """Return a split, or ``None`` if the arguments ask for none."""
         if split not in SPLITS:
             raise DataError(f"{split!r} is not a split. {suggestion(split, SPLITS)}")
         if self.is_separate(split):
             source = self._source(split)
-            return Part(source, Span(0, len(source)))
+            return Split(source, Span(0, len(source)))
         if split == "predict" or split not in self._cut.splits:
             return None
-        return Part(self._source("train"), self._cut.splits[split])
+        return Split(self._source("train"), self._cut.splits[split])
 
     def check(self, split: str) -> None:
         """Refuse a split that could mix what the model was trained on with what it is scored on."""
@@ -156,7 +156,7 @@ class Parts:
             splits = older if _described(older) == earlier["splits"] else splits
         return _Cut(splits, obstacle=obstacle)
 
-    def _as_ordered_then(self, source: Source, splits: Splits) -> Splits:
+    def _as_ordered_then(self, source: Source, splits: SplitIds) -> SplitIds:
         """Return the splits of unchanged data in the form that they were cut in, on which an epoch's order rests."""
         assert self._earlier is not None
         if _described(splits) == self._earlier["splits"] or fingerprint(source) != self._earlier["data"]["fingerprint"]:
@@ -197,5 +197,5 @@ def changed_data_error(earlier: State, current: State, cause: str) -> ResumeErro
     )
 
 
-def _described(splits: Splits) -> dict[str, str]:
+def _described(splits: SplitIds) -> dict[str, str]:
     return {split: f"{len(ids):,} samples ({probe(ids)})" for split, ids in splits.items()}

@@ -14,20 +14,20 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.inspection import copies
-from lightning_data_kit.engine.inspection.findings import Chart, Finding, Place, Severity
-from lightning_data_kit.engine.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
-from lightning_data_kit.engine.inspection.pictures import batch_picture
-from lightning_data_kit.engine.inspection.plain_samples import class_of, content_hash, inputs_of
-from lightning_data_kit.engine.inspection.refusals import noting
-from lightning_data_kit.engine.inspection.report import Report
-from lightning_data_kit.engine.inspection.wording import counted
-from lightning_data_kit.engine.loading.assembler import Assembler, Job, told
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, error_message
 from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
 from lightning_data_kit.engine.randomness import seed_globals
-from lightning_data_kit.engine.selection.parts import SPLITS
 from lightning_data_kit.engine.selection.sources import describe
+from lightning_data_kit.engine.selection.splits import SPLITS
+from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.inspection import copies
+from lightning_data_kit.inspection.findings import Chart, Finding, Place, Severity
+from lightning_data_kit.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
+from lightning_data_kit.inspection.pictures import batch_picture
+from lightning_data_kit.inspection.plain_samples import class_of, content_hash, inputs_of
+from lightning_data_kit.inspection.refusals import noting
+from lightning_data_kit.inspection.report import Report
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.storage.files import PathLike
@@ -229,11 +229,11 @@ class Inspector:
 
     def _refused(self, split: str, error: Exception, severity: Severity) -> None:
         """Report an error once, however many splits it stops."""
-        if earlier := next((other for other in self.report.findings if other.advice == told(error)), None):
+        if earlier := next((other for other in self.report.findings if other.advice == error_message(error)), None):
             earlier.severity = min(earlier.severity, severity)
         else:
             summary = "the DataModule refuses this data"
-            self.report.findings.append(Finding("refused", severity, split, summary, told(error)))
+            self.report.findings.append(Finding("refused", severity, split, summary, error_message(error)))
 
     def _batch(self, split: str, epoch: int, step: int) -> Any:
         with contextlib.closing(self.module.loader(split)) as loader:
@@ -248,7 +248,7 @@ class Inspector:
                 assembler.process(sample, index)
                 looks.append((index, look))
             except Exception as error:
-                looks.append((index, f"{describe(assembler.source, index)}: {told(error)}"))
+                looks.append((index, f"{describe(assembler.source, index)}: {error_message(error)}"))
         return looks
 
     def _count_classes(self, surveys: list[Survey]) -> None:

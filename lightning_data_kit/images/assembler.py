@@ -18,7 +18,7 @@ from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.normalization import Normalization
-from lightning_data_kit.vision.normalization_checks import by_halves, looks_normalized, twice
+from lightning_data_kit.vision.normalization_checks import looks_normalized, train_eval_mismatch_error, twice
 from lightning_data_kit.vision.resampling import Size, size_of
 from lightning_data_kit.vision.samples import Sample, tidied
 from lightning_data_kit.vision.sources import ImageSource, sample_of
@@ -131,4 +131,4 @@ class ImageAssembler(Assembler):
             with own_random_state():
                 image = self._evaluation.apply(tidy, size, np.random.default_rng(0))[0]["image"]
             if image.dtype == np.uint8 or 0 <= image.min() <= image.max() <= 1:
-                raise by_halves("train_transforms", "eval_transforms")
+                raise train_eval_mismatch_error("train_transforms", "eval_transforms")

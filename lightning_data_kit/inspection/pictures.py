@@ -12,8 +12,8 @@ import PIL.ImageDraw
 import PIL.ImageFont
 import torch
 
-from lightning_data_kit.engine.inspection.wording import aligned, printable
 from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.engine.wording import aligned, printable
 
 MOST_SAMPLES = 32
 PAPER, INK = (250, 250, 250), (40, 40, 40)

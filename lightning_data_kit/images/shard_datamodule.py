@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, Recipe
-from lightning_data_kit.engine.selection.sources import Part, Source
+from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splitting import SplitSettings
 from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.images.assembler import ImageAssembler, ImageRecipe
+from lightning_data_kit.images.datamodule import ImageDataModule
 from lightning_data_kit.order.hashing import Hashes, hash_names
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches, Plan, Share
@@ -21,9 +23,7 @@ from lightning_data_kit.storage.files import redact
 from lightning_data_kit.storage.shards import Members, Shards, ShardsArgument, find_shards
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
 from lightning_data_kit.storage.shards.read_ahead import Fetched, Stretch, read_ahead, samples_to_plan
-from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
 from lightning_data_kit.vision.batch import BOOKKEEPING
-from lightning_data_kit.vision.datamodule import ImageDataModule
 from lightning_data_kit.vision.shard_source import ImageMembers, ShardSource
 
 CUT_IN_RUNS_FROM = 256 << 20
@@ -165,11 +165,11 @@ class ShardDataModule(ImageDataModule):
             super()._assembler(recipe) if shards is None else ShardAssembler(recipe, self._image_recipe(recipe), shards)
         )
 
-    def _training_order(self, part: Part, epoch: int, key: int, size: int) -> Order | Batches:
+    def _training_order(self, part: Split, epoch: int, key: int, size: int) -> Order | Batches:
         shards = shards_of(part.source)
         if shards is None or self.sampler is not None or self.shuffle in (False, "global"):
             return super()._training_order(part, epoch, key, size)
         return shuffled_in_runs(part.ids, shards.run_starts, size, key)
 
-    def _evaluation_order(self, part: Part, size: int, world_size: int) -> Order | Batches:
+    def _evaluation_order(self, part: Split, size: int, world_size: int) -> Order | Batches:
         return part.ids if shards_of(part.source) is None else in_stretches(part.ids, size, world_size)

@@ -9,20 +9,20 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.arguments import check_count
-from lightning_data_kit.engine.datamodule import DataModule
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.buffers import BufferPool
-from lightning_data_kit.engine.loading.transforms import Step, as_steps
+from lightning_data_kit.engine.loading.transforms import Transform, as_steps
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.assembler import ImageAssembler, ImageRecipe
+from lightning_data_kit.images.assembler import ImageAssembler, ImageRecipe
+from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.vision.batch import Packer
-from lightning_data_kit.vision.checks import ImageInspector
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.normalization import Normalization, NormalizeArgument
-from lightning_data_kit.vision.normalization_checks import Pipeline, by_halves, check_same
+from lightning_data_kit.vision.normalization_checks import Pipeline, check_same, train_eval_mismatch_error
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource
@@ -102,7 +102,7 @@ class ImageDataModule(DataModule):
         cache = self._decode_cache(recipe, fitting)
         return ImageRecipe(fitting, evaluation, self._packer(), own_collate, cache, mixing, step_canvas)
 
-    def _planned_augment(self, steps: list[Step]) -> Augment | None:
+    def _planned_augment(self, steps: list[Transform]) -> Augment | None:
         """Return the `Augment` that mixes samples or sizes the steps."""
         found = [step for step in steps if isinstance(step, Augment) and step.needs_plan]
         if len(found) > 1:
@@ -132,7 +132,7 @@ class ImageDataModule(DataModule):
         cache: DecodeCache | None = self._run.held[held]
         return cache
 
-    def _fitting(self, steps: list[Step], traced: bool) -> Fitting:
+    def _fitting(self, steps: list[Transform], traced: bool) -> Fitting:
         return Fitting(steps, self._canvas(), self.max_side, self.ignore_index, traced)
 
     def _canvas(self) -> Size | None:
@@ -162,10 +162,10 @@ class ImageDataModule(DataModule):
         train.check_once()
         evaluation.check_once()
         if train.normalizers and not evaluation.normalizers and self._evaluates():
-            raise by_halves(train.normalizers[0][0], "eval_transforms")
+            raise train_eval_mismatch_error(train.normalizers[0][0], "eval_transforms")
         per_sample = Pipeline({"train_transforms": self.train_transforms}, None, self._overrides("augment"))
         if training and evaluation.normalizers and not train.normalizers and not per_sample.is_opaque:
-            raise by_halves("eval_transforms", "train_transforms")
+            raise train_eval_mismatch_error("eval_transforms", "train_transforms")
 
     def _check_against_training(self) -> None:
         """Compare evaluation with a checkpoint's training, or else with that of these arguments."""

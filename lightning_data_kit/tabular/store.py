@@ -83,7 +83,7 @@ class TableStore:
                 column = pa.ipc.open_stream(file.read_at(column[1], column[0])).read_next_batch().column(0)
         return Table(pa.table([column], [name]), self._runs[part])
 
-    def as_written(self, name: str) -> "Store":
+    def as_written(self, name: str) -> "TableStore":
         """Return a store that has a column as it is spelled in the data, which may take reading that again."""
         if name in self._rounded and name not in self._texts:
             self._texts[name] = TableStore(self.data, self._cache, (), only=name)

@@ -115,8 +115,8 @@ class StreamSplit:
             digest = content_digest(self._key_of(sample), strict=True)
         except Exception as error:
             raise DataError(
-                f"key={shown(self.key)} fails on sample {number:,}: {error_message(error)}. To hold out a fraction, key must "
-                "be a field or a function that gives a string or a number."
+                f"key={shown(self.key)} fails on sample {number:,}: {error_message(error)}. To hold out a "
+                "fraction, key must be a field or a function that gives a string or a number."
             ) from error
         return (derive("split", self.split_seed, digest) >> 11) / (1 << 53)
 

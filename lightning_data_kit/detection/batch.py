@@ -10,12 +10,12 @@ from numpy.typing import NDArray
 from torch.utils.data import default_convert
 from torchvision import tv_tensors
 
-from lightning_data_kit.detection.formats import from_corners, to_corners
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import all_to_device, to_device
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.batch import ImageBatch, PackedImages, Packer
+from lightning_data_kit.vision.box_formats import from_corners, to_corners
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample, hulls, moved_corners, moved_points, select_boxes
 from lightning_data_kit.vision.spatial import refuse_left_behind, spatial_fields

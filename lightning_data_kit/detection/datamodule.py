@@ -9,14 +9,13 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_data_kit.annotations.formats import Annotations, Request, read_annotations, yolo
 from lightning_data_kit.detection import classes as class_lists
 from lightning_data_kit.detection import overlap
 from lightning_data_kit.detection.assembler import DetectionAssembler
 from lightning_data_kit.detection.batch import DetectionPacker, TargetFormat
 from lightning_data_kit.detection.checks import BoxInspector
-from lightning_data_kit.detection.formats import BoxFormat
 from lightning_data_kit.detection.predictions import predicted
-from lightning_data_kit.detection.readers import Annotations, Request, read_annotations, yolo
 from lightning_data_kit.detection.reading import Reader
 from lightning_data_kit.detection.source import BoxSource
 from lightning_data_kit.engine.arguments import check_choice, shown
@@ -34,6 +33,7 @@ from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.box_formats import BoxFormat
 from lightning_data_kit.vision.folders import find_images
 from lightning_data_kit.vision.normalization import Normalization
 

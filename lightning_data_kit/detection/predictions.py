@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from lightning_data_kit.annotations.contents import CORNERS
 from lightning_data_kit.detection.batch import DetectionBatch
-from lightning_data_kit.detection.readers.annotations import CORNERS
 from lightning_data_kit.engine.prediction_writer import Predicted
 
 

@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lightning_data_kit.detection import coordinates, matching
+from lightning_data_kit.annotations import coordinates, matching
+from lightning_data_kit.annotations.columns import Columns, recognise
+from lightning_data_kit.annotations.contents import listed, not_read
+from lightning_data_kit.annotations.formats import Annotations
 from lightning_data_kit.detection.classes import class_name, lookalikes, sorted_classes
-from lightning_data_kit.detection.columns import Columns, recognise
-from lightning_data_kit.detection.readers import Annotations
-from lightning_data_kit.detection.readers.annotations import listed, not_read
 from lightning_data_kit.detection.source import BoxSource, ImageColumns, Provenance
 from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
 from lightning_data_kit.errors import DataError, first_few

@@ -6,8 +6,8 @@ import json
 import pytest
 
 from lightning_data_kit import DataError
-from lightning_data_kit.detection.readers import Request, read_annotations
-from lightning_data_kit.detection.readers.documents import resolve
+from lightning_data_kit.annotations.documents import resolve
+from lightning_data_kit.annotations.formats import Request, read_annotations
 from lightning_data_kit.storage.files import Location
 from tests.detection.test_annotations import CLEAN, HEADER, contents, rows
 from tests.detection.test_formats import (

@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from lightning_data_kit.detection.columns import KNOWN_FORMATS, has_no_header, headerless_names
-from lightning_data_kit.detection.readers import coco, label_studio, vertex, via, voc, yolo
-from lightning_data_kit.detection.readers.annotations import Annotations, Request, listed
-from lightning_data_kit.detection.readers.documents import find_documents, suffix_of
+from lightning_data_kit.annotations.columns import KNOWN_FORMATS, has_no_header, headerless_names
+from lightning_data_kit.annotations.contents import Annotations, Request, listed
+from lightning_data_kit.annotations.documents import find_documents, suffix_of
+from lightning_data_kit.annotations.formats import coco, label_studio, vertex, via, voc, yolo
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.files import RowFile

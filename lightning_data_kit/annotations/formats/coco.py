@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from lightning_data_kit.detection.readers.annotations import SIZE, Annotations, Request, box_table, not_read, refuse_all
-from lightning_data_kit.detection.readers.documents import Document, images_near
+from lightning_data_kit.annotations.contents import SIZE, Annotations, Request, box_table, not_read, refuse_all
+from lightning_data_kit.annotations.documents import Document, images_near
 from lightning_data_kit.errors import DataError
 
 _COLUMNS = ("filename", *SIZE, "label", "x", "y", "w", "h", "iscrowd", "angle")

@@ -7,7 +7,7 @@ import re
 from typing import Any
 from urllib.parse import parse_qs, unquote, urlsplit
 
-from lightning_data_kit.detection.readers.annotations import (
+from lightning_data_kit.annotations.contents import (
     CORNERS,
     SIZE,
     Annotations,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.detection.readers.annotations import around, refuse_all
-from lightning_data_kit.detection.readers.yolo_dataset import Dataset
+from lightning_data_kit.annotations.contents import around, refuse_all
+from lightning_data_kit.annotations.formats.yolo_dataset import Dataset
 from lightning_data_kit.errors import DataError
 
 _SAMPLED_LINES, _SAMPLED_POINTS = 200, 200

@@ -5,7 +5,7 @@ import math
 import re
 from typing import Any
 
-from lightning_data_kit.detection.readers.annotations import (
+from lightning_data_kit.annotations.contents import (
     CORNERS,
     Annotations,
     around,

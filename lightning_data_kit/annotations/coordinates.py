@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lightning_data_kit.detection.columns import Columns
-from lightning_data_kit.detection.formats import Layout, around_rotated, from_corners, to_corners
+from lightning_data_kit.annotations.columns import Columns
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage.tables import Table
+from lightning_data_kit.vision.box_formats import Layout, around_rotated, from_corners, to_corners
 
 Rows = NDArray[np.int64]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lightning_data_kit.detection.readers.annotations import Request, refuse_all
+from lightning_data_kit.annotations.contents import Request, refuse_all
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Entry, Location, redact
 from lightning_data_kit.storage.remote import concurrently

@@ -7,8 +7,8 @@ from typing import NamedTuple, NoReturn
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat
 
-from lightning_data_kit.detection.readers.annotations import CORNERS, SIZE, Annotations, around, box_table, not_read
-from lightning_data_kit.detection.readers.documents import Document, images_near, read_each, resolve
+from lightning_data_kit.annotations.contents import CORNERS, SIZE, Annotations, around, box_table, not_read
+from lightning_data_kit.annotations.documents import Document, images_near, read_each, resolve
 from lightning_data_kit.errors import DataError
 
 _TOO_DEEP = "/".join("*" * 32)

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from lightning_data_kit.detection.readers.documents import Document, resolve
+from lightning_data_kit.annotations.documents import Document, resolve
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.remote import RefusedError

@@ -9,10 +9,10 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import unquote
 
-from lightning_data_kit.detection.readers import yolo_lines
-from lightning_data_kit.detection.readers.annotations import Annotations, Request, box_table, listed
-from lightning_data_kit.detection.readers.documents import Document, find_documents, read_each, resolve, suffix_of
-from lightning_data_kit.detection.readers.yolo_dataset import SPLITS, Dataset, is_yolo_image
+from lightning_data_kit.annotations.contents import Annotations, Request, box_table, listed
+from lightning_data_kit.annotations.documents import Document, find_documents, read_each, resolve, suffix_of
+from lightning_data_kit.annotations.formats import yolo_lines
+from lightning_data_kit.annotations.formats.yolo_dataset import SPLITS, Dataset, is_yolo_image
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Entry
 from lightning_data_kit.storage.tables.formats import FORMATS

@@ -1,6 +1,6 @@
 """The CSV of Vertex AI and AutoML Vision: no header, and perhaps a split before the image, class and four corners."""
 
-from lightning_data_kit.detection.readers.annotations import CORNERS, Annotations, box_table, refuse_all
+from lightning_data_kit.annotations.contents import CORNERS, Annotations, box_table, refuse_all
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables.files import RowFile
 from lightning_data_kit.storage.tables.layout import top_row

@@ -1,0 +1,1 @@
+"""Annotation files: a reader for each format, and the join of what they give with the images."""

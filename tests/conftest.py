@@ -14,7 +14,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests import network_guard
+from tests import network_guard, tiers
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -37,6 +37,11 @@ def pytest_configure(config):
     folder = tempfile.mkdtemp()
     config.add_cleanup(lambda: shutil.rmtree(folder))
     network_guard.start(Path(folder, "reached"))
+
+
+def pytest_itemcollected(item):
+    if tiers.is_slow(item):
+        item.add_marker("slow")
 
 
 @pytest.fixture(autouse=True)

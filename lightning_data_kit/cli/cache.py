@@ -12,7 +12,7 @@ from tqdm import tqdm
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import aligned, printable
 from lightning_data_kit.storage.cache import cache_root
-from lightning_data_kit.storage.housekeeping import KINDS, claimed, entries, remove
+from lightning_data_kit.storage.housekeeping import KINDS, claimed, entries, remove, usages
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,21 +43,12 @@ def _row(folder: Path, kind: str, clear: bool) -> list[str]:
     """Return a kind's name, size and state, after clearing it if that is asked for and safe."""
     with claimed(folder, kind) as is_free:
         found = entries(folder, kind)
-        size, state = sum(map(_size, found)), "" if is_free else ": in use by a job"
+        size, state = sum(it.on_disk for it in usages(found)), "" if is_free else ": in use by a job"
         if clear and is_free:
             for entry in found:
                 remove(entry)
             state = ": removed"
     return [kind, _shown(size), KINDS[kind].holds + state]
-
-
-def _size(path: Path) -> int:
-    """Return the room that a file or folder takes, which for a sparse file is less than its length."""
-    with contextlib.suppress(FileNotFoundError):
-        if path.is_dir():
-            return sum(map(_size, path.iterdir()))
-        return min((status := path.stat()).st_size, 512 * getattr(status, "st_blocks", status.st_size))
-    return 0
 
 
 def _in_memory() -> int:

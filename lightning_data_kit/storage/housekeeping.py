@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import math
+import os
 import re
 import shutil
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,10 +32,19 @@ class Kind(NamedTuple):
     in_own_folder: str | None = None  # where they lie below a folder given as ``cache=``
 
 
+class Usage(NamedTuple):
+    """When an entry was last read or written, and what it takes."""
+
+    last_used: float
+    size: int
+    on_disk: int  # less than the size for a file with holes
+    path: Path
+
+
 KINDS = {
     "decoded": Kind("decoded images", r"H{16}(-H{16})?\.ldk-cache", "."),
     "shards": Kind("parts of remote shards", r"H{32}\.shard1", "shards"),
-    "unpacked": Kind("unpacked shards", r"H{32}\.tar|H{16}\.lock"),
+    "unpacked": Kind("unpacked shards", r"H{32}\.(tar|lock)|H{16}\.lock"),
     "tables": Kind("large tables, parsed", r"H{24}(\.(lock|partial|old))?", "lightning_data_kit-tables"),
     "text": Kind("tokenised text", r"H{32}\.tokens|(corpus|texts)-\d+-H{16}\.(npz|lock)", "."),
     "tar-indexes": Kind("indexes of shards", r"H{32}\.(arrow|lock)"),
@@ -78,23 +89,58 @@ def in_use_since(folder: Path) -> float:
     return 0
 
 
+def usages(paths: Iterable[Path]) -> list[Usage]:
+    """Measure those of some `entries` that are still there."""
+    found = []
+    for path in paths:
+        with contextlib.suppress(FileNotFoundError):
+            files = [file.stat() for file in (path.iterdir() if path.is_dir() else [path])]
+            last_used = max([path.stat().st_mtime, *(max(file.st_atime, file.st_mtime) for file in files)])
+            on_disk = sum(min(file.st_size, 512 * getattr(file, "st_blocks", file.st_size)) for file in files)
+            found.append(Usage(last_used, sum(file.st_size for file in files), on_disk, path))
+    return found
+
+
 def remove(entry: Path) -> None:
-    """Remove one of `entries`."""
+    """Remove a file or a folder, if it is there."""
     if entry.is_dir():
-        shutil.rmtree(entry)
+        shutil.rmtree(entry, ignore_errors=True)
     else:
         entry.unlink(missing_ok=True)
 
 
+def evict(found: Iterable[Usage], unused_since: float, wanted: float = math.inf) -> int:
+    """Remove entries that are unused since a time, oldest first, until ``wanted`` bytes are freed. Return the bytes."""
+    freed = 0
+    for entry in sorted(found):
+        if entry.last_used < unused_since and freed < wanted:
+            remove(entry.path)
+            freed += entry.size
+    return freed
+
+
+def drop_outdated(path: Path, kind: str) -> None:
+    """Remove an entry's earlier versions: those whose names begin with the same 16 digits, which name the data."""
+    for other in entries(path.parent, kind):
+        if (name := other.name.lstrip(".")).startswith(path.name[:16]) and not name.startswith(path.stem):
+            remove(other)
+
+
+def use_folder(folder: Path, kind: str) -> Path:
+    """Make a kind's folder and return it. ``ldk cache clear`` spares it until this process and its forks have ended."""
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    _tidy_and_hold(folder, kind)
+    return folder
+
+
 @functools.cache
-def drop_unused(folder: Path, kind: str) -> None:
-    """Remove, once in each process, what nothing has read or written for `KEPT_DAYS`."""
-    oldest = time.time() - KEPT_DAYS * 24 * 3600
+def _tidy_and_hold(folder: Path, kind: str) -> None:
     with contextlib.suppress(OSError), claimed(folder, kind) as is_free:
-        for entry in entries(folder, kind) if is_free else ():
-            statuses = [path.stat() for path in (entry.iterdir() if entry.is_dir() else [entry])]
-            if all(max(status.st_atime, status.st_mtime) < oldest for status in statuses):
-                remove(entry)
+        if is_free:
+            evict(usages(entries(folder, kind)), time.time() - KEPT_DAYS * 24 * 3600)
+    if sys.platform != "win32" and kind not in _SAFE_IN_USE:
+        with contextlib.suppress(OSError):  # some file systems have no locks
+            fcntl.flock(os.open(folder / IN_USE, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
 
 
 def _holds_only(folder: Path, names: set[str]) -> bool:

@@ -22,7 +22,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.cache import cache_folder
 from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.memory import memory_file
@@ -34,7 +33,6 @@ if sys.platform != "win32":
 MEMORY_SHARE = 1 / 3
 """A file in memory grows to this share of what would be free without it."""
 DISK_LEFT_FREE = 1 << 30
-SUFFIX = ".ldk-cache"
 
 _MOST_ARRAYS = 4
 _OFFSET = struct.Struct("<Q")
@@ -72,13 +70,9 @@ class RecordFile:
             return cls(memory_file(name), length, None)
 
     @classmethod
-    def in_folder(cls, folder: Path, key: str, length: int) -> "RecordFile":
-        """Open or make the file of this key in a folder."""
-        try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            return cls(os.open(folder / f"{key}{SUFFIX}", os.O_RDWR | os.O_CREAT, 0o600), length, folder)
-        except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise DataError(f"cache={str(folder)!r} must be a folder that you can write to: {error}") from None
+    def on_disk(cls, path: Path, length: int) -> "RecordFile":
+        """Open or make a file in a folder."""
+        return cls(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), length, path.parent)
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert sys.platform != "win32"

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import Any
 
 import cv2
@@ -10,10 +9,11 @@ import numpy as np
 import simplejpeg
 from lightning.pytorch.utilities import rank_zero_warn
 
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
-from lightning_data_kit.storage.cache import cache_folder
-from lightning_data_kit.storage.housekeeping import drop_unused
-from lightning_data_kit.storage.records import SUFFIX, RecordFile
+from lightning_data_kit.storage.cache import Cache
+from lightning_data_kit.storage.housekeeping import drop_outdated
+from lightning_data_kit.storage.records import RecordFile
 from lightning_data_kit.vision.sources import Pixels
 
 _FORMAT = 3  # raise it whenever decoding or the working size gives other values, or refuses more files
@@ -33,24 +33,25 @@ class DecodeCache:
         )
 
     @classmethod
-    def open(cls, where: Any, source: Any, settings: str) -> "DecodeCache | None":
-        """Open the cache that a ``cache`` argument asks for."""
-        if not where or sys.platform == "win32":
+    def open(cls, where: Any, source: Any, settings: str, held: dict[str, Any] | None = None) -> "DecodeCache | None":
+        """Return the cache that a ``cache`` argument asks for, if the source can have one.
+
+        Args:
+            settings: All that the working size depends on.
+            held: Where the caller keeps its open caches. Each lasts until it is dropped there and by its loaders.
+        """
+        cache, held = Cache(where), {} if held is None else held
+        if not (cache.enabled and getattr(source, "cache_key", None)) or sys.platform == "win32":
             return None
-        key, length = cls.key(source, settings), len(source)
-        try:
-            if where in ("auto", True):
-                return cls(RecordFile.in_memory(key, length))
-            folder = cache_folder("decoded") if where == "folder" else Path(os.path.expanduser(where))
-            drop_unused(folder, "decoded")
-            slot = f"{derive(getattr(source, 'cache_slot', key), settings, os.getuid()):016x}"  # one for each user
-            for path in folder.glob(f"{slot}-*{SUFFIX}"):
-                if path.stem != f"{slot}-{key}":  # of the same files before they changed
-                    path.unlink(missing_ok=True)
-            return cls(RecordFile.in_folder(folder, f"{slot}-{key}", length))
-        except OSError as error:
-            rank_zero_warn(f"Decoded images are not cached: {error}")
-            return None
+        key = cls.key(source, settings)
+        if (name := f"{where}/{key}") not in held:
+            try:
+                held[name] = cls(_records(cache, source, settings, key))
+            except OSError as error:
+                rank_zero_warn(f"Decoded images are not cached: {error}")
+                held[name] = None
+        found: DecodeCache | None = held[name]
+        return found
 
     def get(self, index: int) -> Pixels | None:
         """Return a sample's pixels, if they are kept."""
@@ -62,3 +63,15 @@ class DecodeCache:
     def put(self, index: int, pixels: Pixels) -> None:
         """Keep a sample's pixels, if there is room."""
         self.records.put(index, [np.array(pixels.size), pixels.image, *([] if pixels.mask is None else [pixels.mask])])
+
+
+def _records(cache: Cache, source: Any, settings: str, key: str) -> RecordFile:
+    if cache.in_memory:
+        return RecordFile.in_memory(key, len(source))
+    slot = derive(getattr(source, "cache_slot", key), settings, os.getuid())  # one for each user
+    path = cache.folder("decoded") / f"{slot:016x}-{key}.ldk-cache"
+    try:
+        drop_outdated(path, "decoded")
+        return RecordFile.on_disk(path, len(source))
+    except PermissionError as error:
+        raise DataError(f"cache={str(path.parent)!r} must be a folder that you can write to: {error}") from None

@@ -91,4 +91,4 @@ def test_what_can_no_longer_be_served_is_dropped(tmp_path, monkeypatch):
 
 def test_every_kind_that_the_library_writes_is_listed():
     code = "".join(path.read_text() for path in Path(lightning_data_kit.__file__).parent.rglob("*.py"))
-    assert set(re.findall(r'(?:cache_folder|cached_arrays)\(\s*"([\w-]+)"', code)) == set(KINDS)
+    assert set(re.findall(r'(?:cache_folder|cached_arrays|cache\.folder)\(\s*"([\w-]+)"', code)) == set(KINDS)

@@ -103,7 +103,7 @@ def test_ranks_share_one_copy_and_a_changed_file_is_read_again(people, tmp_path)
 
 def test_the_cache_keeps_nothing_half_made_and_prunes_only_what_is_old(tmp_path, monkeypatch):
     def fill(folder):
-        (folder / "a").write_text("a")
+        (folder / "cells").write_text("a")
 
     def fail(folder):
         fill(folder)
@@ -131,7 +131,7 @@ def test_a_damaged_cache_is_made_again(from_csv, people, whole, tmp_path):
 def test_a_cache_that_cannot_be_written_is_named_and_a_small_table_needs_none(from_csv, people, whole, tmp_path):
     (tmp_path / "file").touch()
     assert len(whole(from_csv(people(), cache=tmp_path / "file/cache")).ids) == 200
-    with pytest.raises(DataError, match="writable folder"):
+    with pytest.raises(DataError, match="a folder that you can write to"):
         from_csv(people(2500), cache=tmp_path / "file/cache").setup("fit")
 
 

@@ -111,17 +111,17 @@ def test_a_full_disk_costs_only_speed(make, tmp_path, monkeypatch):
 
     monkeypatch.setattr(os, "pwritev", full)
     assert torch.equal(images(make(cache=tmp_path / "cache")), images(make(cache=False)))
-    monkeypatch.setattr(RecordFile, "in_folder", full)
+    monkeypatch.setattr(RecordFile, "on_disk", full)
     with pytest.warns(UserWarning, match="not cached"):
         assert torch.equal(images(make(cache=tmp_path / "cache")), images(make(cache=False)))
 
 
 def test_two_jobs_fill_one_file_at_once(tmp_path):
     def fill():
-        file = RecordFile.in_folder(tmp_path, "shared", 400)
+        file = RecordFile.on_disk(tmp_path / "shared", 400)
         for number in range(int(os.environ["RANK"]), 400, 2):
             file.put(number, [np.full((number + 1, 9), number)])
 
     run_ranks(fill, 2)
-    file = RecordFile.in_folder(tmp_path, "shared", 400)
+    file = RecordFile.on_disk(tmp_path / "shared", 400)
     assert all(np.array_equal(file.get(number)[0], np.full((number + 1, 9), number)) for number in range(400))

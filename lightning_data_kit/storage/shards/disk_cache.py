@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.room import Room
 from lightning_data_kit.storage.tars.file import Tar
 
@@ -32,6 +33,13 @@ class DiskCache:
     def __init__(self, folder: Path, limit: int) -> None:
         self._room = Room(folder, "shards", time.time() - _IN_USE_FOR, limit)
         self._is_full = False
+
+    @classmethod
+    def open(cls, cache: Cache, gibibytes: float) -> "DiskCache | None":
+        """Open what the arguments ``cache`` and ``disk_cache_gb`` ask for."""
+        with contextlib.suppress(OSError):
+            return cls(cache.folder("shards"), int(gibibytes * 2**30)) if cache.enabled and gibibytes else None
+        return None
 
     def get(self, file: Tar, spans: Sequence[tuple[int, int]]) -> list[bytes] | None:
         """Return the members at these (offset, size) spans, if they are all here."""

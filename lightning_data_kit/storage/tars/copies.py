@@ -1,16 +1,16 @@
 """Uncompressed copies, in the cache folder, of the tars that cannot be read by range."""
 
 import errno
+import os
 from pathlib import Path
 from typing import IO
 
 import fsspec.compression
-from filelock import FileLock
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.addresses import Address
-from lightning_data_kit.storage.cache import atomic, cache_folder
-from lightning_data_kit.storage.housekeeping import in_use_since
+from lightning_data_kit.storage.cache import build_once, cache_folder
+from lightning_data_kit.storage.housekeeping import drop_outdated, in_use_since
 from lightning_data_kit.storage.ranged import STREAMED_AT_ONCE, downloaded
 from lightning_data_kit.storage.room import Room
 from lightning_data_kit.storage.tars.file import Tar
@@ -38,15 +38,13 @@ def local_copy(tar: Tar, serves_ranges: bool = True) -> Tar:
     """Return an uncompressed copy, which is kept until the tar changes or, its jobs ended, its room is needed."""
     folder, origin = cache_folder("unpacked"), Tar(tar.location, 0, "").key[:16]
     path = folder / f"{origin}{tar.key[:16]}.tar"
-    with FileLock(folder / f"{origin}.lock"):
-        if not path.exists():
-            for outdated in folder.glob(f"*{origin}?*.tar*"):  # also what a killed process has left
-                outdated.unlink(missing_ok=True)
-            packed = tar.open() if serves_ranges or tar.location.is_local else downloaded(tar, folder)
-            with packed, atomic(path) as temporary:
-                _unpack(tar, packed, temporary)
-        path.touch()
-    return _Copy(Address(str(path)), path.stat().st_size, tar.key)
+
+    def write(temporary: Path) -> None:
+        drop_outdated(path, "unpacked")
+        with tar.open() if serves_ranges or tar.location.is_local else downloaded(tar, folder) as packed:
+            _unpack(tar, packed, temporary)
+
+    return _Copy(Address(str(path)), build_once(path, write, os.path.getsize), tar.key)
 
 
 def _unpack(tar: Tar, packed: IO[bytes], path: Path) -> None:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
-from lightning_data_kit.storage.cache import Arrays, cache_folder, cached_arrays, held
+from lightning_data_kit.storage.cache import Arrays, Cache, cached_arrays
 from lightning_data_kit.storage.tables.files import TableFile
 from lightning_data_kit.text.batch import PackedText
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
@@ -44,9 +44,11 @@ class Corpus:
     def __init__(
         self, documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, length: int, cache: Any
     ) -> None:
-        folder = _folder(cache)
+        self._cache = Cache(cache)  # which keeps a temporary folder alive
+        with _writing():
+            folder = self._cache.folder("text")
         build = functools.partial(_written, documents, tokenizer, eos, folder)
-        if cache is not False and tokenizer.key and (files := _versions(documents)):
+        if self._cache.enabled and tokenizer.key and (files := _versions(documents)):
             found = cached_arrays("text", f"corpus-2-{derive(files, tokenizer.key, repr(eos)):016x}", build)
             if not _has_size(folder / f"{found['digest']}.tokens", int(found["size"])):
                 found = build()
@@ -55,7 +57,7 @@ class Corpus:
         self.length, self.size = length, int(found["counts"].sum())
         self.types: Types | None = json.loads(found["types"].tobytes())
         self.fingerprint = f"{found['digest']}-{length}"
-        self._path, self._dtype = folder.absolute() / f"{found['digest']}.tokens", str(found["dtype"])
+        self._path, self._dtype = folder / f"{found['digest']}.tokens", str(found["dtype"])
         self._counts = found["counts"]
         if self.size <= length:
             raise DataError(f"The text has {self.size:,} tokens, too few for sequence_length={length}.")
@@ -107,28 +109,22 @@ class EncodedWindows:
         return PackedText(LanguageModelBatch, sizes.tolist(), self[ids])
 
 
-def _folder(cache: Any) -> Path:
-    if cache in ("auto", "folder", True):
-        return cache_folder("text")
-    with _writing_to(folder := Path(cache or _scratch().name).expanduser()):
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    return held(folder)
-
-
 @contextlib.contextmanager
-def _writing_to(folder: Path) -> Iterator[None]:
+def _writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
             raise
-        raise DataError(f"Could not write the tokens to {folder}: {error}. Pass cache= a folder with room.") from error
+        raise DataError(
+            f"Could not write the tokens to their cache: {error}. Pass cache= a folder with room."
+        ) from error
 
 
 def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, folder: Path) -> Arrays:
     """Write the codes to a file named by its content, which ranks and runs can share, and which is never stale."""
     lexicon, state, dtype = Lexicon(), hashlib.sha256(), np.dtype(np.uint32)
-    with _writing_to(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
+    with _writing(), tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
         with (path := Path(partial, "tokens")).open("wb") as out:
             for codes in _tokenized(documents, tokenizer, eos, lexicon):
                 out.write(codes.data)
@@ -174,9 +170,3 @@ def _versions(documents: Any) -> str | None:
     if isinstance(documents, list) and all(isinstance(file, TableFile) and file.entry.version for file in documents):
         return repr([(file.location.key_of(file.entry), file.options.encoding) for file in documents])
     return None
-
-
-@functools.cache
-def _scratch() -> tempfile.TemporaryDirectory:
-    """Return a folder that is removed when this process ends."""
-    return tempfile.TemporaryDirectory(prefix="lightning_data_kit-", ignore_cleanup_errors=True)

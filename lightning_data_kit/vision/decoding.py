@@ -76,7 +76,9 @@ def read_header(file: IO[bytes]) -> Header:
             orientation = image.getexif().get(_ORIENTATION_TAG) if "exif" in image.info else 1
     except PIL.Image.DecompressionBombError:
         raise DataError(_TOO_LARGE) from None
-    except (OSError, SyntaxError, ValueError):
+    except (OSError, SyntaxError, ValueError) as error:
+        if str(error).startswith("Unsupported BMP"):
+            raise DataError(f"it is damaged, or a rare kind of BMP ({error}). Save it as PNG") from None
         raise DataError("it is damaged, or not a JPEG, PNG, WebP, TIFF or BMP image") from None
     if image.format in ("PNG", "WEBP") and (frames := getattr(image, "n_frames", 1)) > 1:  # a JPEG's are previews
         raise pixel_checks.pages_error(f"an animation of {frames:,} frames")
@@ -123,10 +125,10 @@ def decode(
         image = decode_png(data, stored)
     else:
         image = _checked(_decode_tiff(data, tiff) if tiff else _decode_other(data), stored)
-        pixel_checks.check_alpha(image, data)
         is_suspect = _is_16_bit(data, tiff) and not pixel_checks.spans_16_bits(image)
         if is_suspect and (error := pixel_checks.narrow_range_error(image, data, tiff)) and not is_full_range():
             raise error
+        pixel_checks.check_alpha(image, data)
     return upright(resize(image, stored_target), header.orientation), size
 
 
@@ -237,12 +239,17 @@ def unreadable_tiff_error(tiff: Tiff) -> DataError:
 
 
 def _decode_other(data: bytes, step: int = 1) -> Image:
-    image = _with_opencv(data, step)
+    image = None if _has_short_masked_header(data) else _with_opencv(data, step)
     if image is None and data.startswith(b"BM"):  # OpenCV misses the colour masks in the longer headers
         image = _with_pillow(data, "RGB")
     if image is None:
         raise DataError("it is cut short, damaged, or stored in a way that OpenCV cannot read as colour")
     return image
+
+
+def _has_short_masked_header(data: bytes) -> bool:
+    """Tell a 32-bit BMP that gives its colours' places but none for alpha. OpenCV mixes up its channels."""
+    return data.startswith(b"BM") and data[14] in (40, 52) and data[28:34] == b"\x20\0\3\0\0\0"
 
 
 def _with_opencv(data: bytes, step: int = 1) -> Image | None:

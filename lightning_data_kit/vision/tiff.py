@@ -64,7 +64,7 @@ def read_tiff(file: IO[bytes]) -> Tiff:
                 _first(first, _Tag.Compression, 1),
                 not all(_is_preview(page, size) for page in islice(pages, _MOST_PREVIEWS)),
             )
-    except (StopIteration, OSError, OverflowError, SyntaxError, TypeError, ValueError, struct.error):
+    except (StopIteration, IndexError, OSError, OverflowError, SyntaxError, TypeError, ValueError, struct.error):
         raise DataError("it is a TIFF that is cut short or damaged") from None
 
 

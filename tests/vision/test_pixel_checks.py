@@ -127,6 +127,29 @@ def test_a_16_bit_bmp_with_a_long_header(header_size):
     assert np.abs(decode(data)[0][0] - 255 * np.eye(4, 3)).max() < 8
 
 
+def masked_bmp(header_size, masks, pixels):
+    header = struct.pack("<IiiHHI20x3I", header_size, SIZE[1], -SIZE[0], 1, 32, 3, *masks)
+    return b"BM" + struct.pack("<I4xI", 66 + pixels.size, 66) + header + pixels.tobytes()
+
+
+@pytest.mark.parametrize("header_size", [40, 52])
+@pytest.mark.parametrize("shift", [0, 8])
+def test_a_32_bit_bmp_keeps_its_channels_wherever_they_lie(header_size, shift):
+    pixels = np.roll(np.dstack([RGB[..., ::-1], GREY * 0]), shift // 8, axis=2)
+    data = masked_bmp(header_size, [0xFF << (place + shift) for place in (16, 8, 0)], pixels)
+    assert np.array_equal(decode(data)[0], RGB)
+
+
+def test_a_rare_bmp_is_named():
+    with pytest.raises(DataError, match=r"rare kind of BMP.*bitfields"):
+        decode(masked_bmp(40, [0x7FF << 21, 0x7FF << 10, 0x3FF], IN_ALPHA))
+
+
+def test_a_narrow_range_with_a_transparent_value_is_not_taken_for_a_picture_in_alpha():
+    with pytest.raises(DataError, match="16-bit file whose values span only"):
+        decode(encoded(SHAPE.astype(np.uint16), "PNG", transparency=0))
+
+
 def test_cut_or_changed_tiffs_give_only_data_errors():
     rng, data = np.random.default_rng(0), tiff(RGB, (RGB[::2, ::2], 1))
     refused = 0

@@ -17,7 +17,7 @@ from lightning_data_kit.storage.tables import TableData, amounts, cells, dates
 from lightning_data_kit.storage.tables.table import find_column
 from lightning_data_kit.tabular.cache import TableCache
 from lightning_data_kit.tabular.columns import Column, ColumnPart
-from lightning_data_kit.tabular.identities import row_hashes
+from lightning_data_kit.tabular.identities import row_basis, row_hashes
 from lightning_data_kit.tabular.store import TableStore, for_columns
 
 
@@ -72,14 +72,14 @@ class TableSource:
     def identity_basis(self, ignored: Collection[str]) -> Basis:
         """Know a row by its cells in today's columns, so that a column added later changes nothing."""
         left_out = {name.strip().casefold() for name in ignored}
-        return {"columns": [name for name in self.store.names if name.casefold() not in left_out]}
+        return row_basis([self.column(name) for name in self.store.names if name.casefold() not in left_out])
 
     def identities(self, basis: Basis) -> Hashes:
         """Hash each row's cells."""
         names = basis.get("columns", [])
         if gone := [name for name in names if name.casefold() not in self._spellings]:
             raise DataError(f"its rows were known by all their cells, and column {gone[0]!r} is gone")
-        return row_hashes(list(map(self.column, names)), len(self))
+        return row_hashes(list(map(self.column, names)), len(self), basis)
 
     def column(self, name: str, missing: Sequence[str] = ()) -> Column:
         """Return a column by its name in any letter case, perhaps with more cells that count as empty."""

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.selection.identities import Basis
+from lightning_data_kit.engine.selection.identities import Basis, hash_numbers
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes, derive, digest, hash_contents, keyed
 from lightning_data_kit.order.orders import Ids
@@ -80,15 +80,20 @@ class Texts:
         return digest(*(part for column in self._cells() for part in _content(column)))
 
     def identity_basis(self, ignored: Collection[str]) -> Basis:
-        """Know a sample by its texts and targets."""
-        return {}
+        """Know a sample by its texts, and by its targets however they are spelled: 4.0 as 4, and TRUE as True."""
+        return {"targets": "values"}
 
     def identities(self, basis: Basis) -> Hashes:
         """Hash each sample's texts and targets."""
         total = np.zeros(len(self), np.uint64)
-        for column in self._cells():
+        by_value = self.targets.names if basis.get("targets") == "values" else ()
+        for column in self.text if by_value else self._cells():
             blocks = (column[start : start + _ROWS_AT_ONCE] for start in range(0, len(self), _ROWS_AT_ONCE))
             total = keyed(0, total + hash_contents(text for block in blocks for text in block.to_numpy()))
+        for name in by_value:
+            numbers = self._table.try_numbers(name)[0][self._rows]
+            codes, words = pd.factorize(self._kept(pc.utf8_lower(self._table.text(name).fill_null(""))).to_pandas())
+            total = keyed(0, total + np.where(np.isnan(numbers), hash_contents(words)[codes], hash_numbers(numbers)))
         return total
 
     @functools.cached_property

@@ -17,6 +17,7 @@ MOST_BYTES = 1 << 30
 MOST_FILES = 50_000
 """Local files are known by their bytes up to these limits, and all others by their names and sizes."""
 
+_UNREAD = 0
 _WITNESSES = 32
 _CHANCE_OF_ONE_SIZE = 1e-3
 
@@ -46,27 +47,36 @@ class ImageFiles:
         if (alike * (alike - 1.0)).sum() > _CHANCE_OF_ONE_SIZE * count**2:
             ids = np.unique(np.linspace(0, count - 1, _WITNESSES).astype(int))
             pairs = zip(hash_endings(self.names, depth, self.sizes)[ids], self._contents(ids.tolist()), strict=True)
-            witnesses = {f"{identity:x}": f"{content:x}" for identity, content in pairs}
+            witnesses = {f"{identity:x}": f"{content:x}" for identity, content in pairs if content != _UNREAD}
         return {"by": "names", "depth": depth, "witnesses": witnesses}
 
     def identities(self, basis: Basis) -> Hashes:
         """Return a hash for each file."""
         if basis.get("by") == "bytes":
             key = f"1-{derive(self.key):016x}"
-            return cached_arrays("image-hashes", key, lambda: {"all": self._contents(range(len(self.sizes)))})["all"]
+            hashes = cached_arrays("image-hashes", key, lambda: {"all": self._contents(range(len(self.sizes)))})["all"]
+            return self._completed(hashes)
         identities = hash_endings(self.names, basis.get("depth", 0), self.sizes)
         witnesses = {int(name, 16): int(content, 16) for name, content in basis.get("witnesses", {}).items()}
         ids = np.flatnonzero(np.isin(identities, np.array(list(witnesses), np.uint64))).tolist()
         found = set(zip(identities[ids].tolist(), self._contents(ids).tolist(), strict=True))
         for index in ids:
-            if (identity := int(identities[index]), witnesses[identity]) not in found:
+            identity = int(identities[index])
+            if found.isdisjoint([(identity, witnesses[identity]), (identity, _UNREAD)]):
                 raise DataError(f"{self.names[index]!r} now names another image of the same size")
         return identities
+
+    def _completed(self, hashes: Hashes) -> Hashes:
+        """Try once more what could not be read, perhaps in an earlier run. What still fails is known by its name."""
+        unread = np.flatnonzero(hashes == _UNREAD).tolist()
+        again = self._contents(unread)
+        hashes[unread] = np.where(again == _UNREAD, hash_contents([self.names[index] for index in unread]), again)
+        return hashes
 
     def _contents(self, ids: Iterable[int]) -> Hashes:
         def content(index: int) -> np.uint64:
             with contextlib.suppress(OSError, DataError):  # which the loader reports, or skips
                 return hash_contents([self.read(index) or b""])[0]
-            return hash_contents([self.names[index]])[0]
+            return np.uint64(_UNREAD)
 
         return np.fromiter(concurrently(content, ids, threads=not self.is_local), np.uint64)

@@ -167,7 +167,7 @@ def test_a_time_split_takes_earlier_rows_and_refuses_later_ones():
     [
         (table().drop(5), {"split_seed": 1}, "split_seed: saved 0, now 1"),
         (table().drop(columns="day"), {}, "column 'day' is gone"),
-        (table(start=1000), {}, "none of the samples of its test split is left"),
+        (table(start=1000), {}, "none of its held-out samples is left as it was"),
     ],
 )
 def test_what_cannot_be_followed_is_refused_and_never_saved_as_followed(frame, arguments, message):

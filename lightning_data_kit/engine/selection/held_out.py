@@ -1,9 +1,11 @@
 """A checkpoint's record of its held-out samples, and the splits that follow from it once the data has changed."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Protocol
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.selection import sources
@@ -11,7 +13,7 @@ from lightning_data_kit.engine.selection.identities import identified
 from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.selection.splitting import SplitSettings
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.hashing import Hashes
+from lightning_data_kit.order.hashing import Hashes, digest
 from lightning_data_kit.order.membership import TRAINED, UNKNOWN, Codes, Membership, lowest
 from lightning_data_kit.order.orders import Order, listed
 
@@ -22,6 +24,12 @@ TRAINED_KEPT = 2048
 
 _CODES = {"train": TRAINED, "val": 1, "test": 2}
 _UNUSED = 3  # marked for validation, under val=None
+_ISO_DATE = r"\d{4}-\d\d-\d\d([T ].+)?"
+_NO_GROUP_LEFT = "none of the groups that it held out is left under the name that it had"
+_NO_SAMPLE_LEFT = (
+    "none of its held-out samples is left as it was. A row counts as new once any of its cells is edited or rounded, "
+    "and an image once it is re-encoded or resized"
+)
 
 Record = dict[str, Any]
 SplitIds = dict[str, Order]
@@ -56,9 +64,12 @@ class SampleRecorder:
         for split, ids in splits.items():
             codes[listed(ids)] = _CODES[split]
         held_out = _is_held_out(codes)
-        groups = {name: _by_group(it, codes, _only(it, held_out)) for name, it in settings.groupings(source).items()}
+        groupings = self._groupings(source)
+        groups = {name: _by_group(it, codes, _only(it, held_out)) for name, it in groupings.items()}
         record: Record = {"basis": basis, "groups": groups}
-        if not settings.group_by:
+        if settings.group_by:
+            record["census"] = _census(groupings)
+        else:
             record["samples"] = Membership.of(identities, codes, held_out).dumps()
         if groups or settings.split_column:
             only_trained = _only(identities, codes == TRAINED)
@@ -70,18 +81,32 @@ class SampleRecorder:
             raise DataError("its samples have no names or content to be found by")
         identities, codes = known.identities(record["basis"]), np.full(len(source), TRAINED, np.int8)
         found = [Membership.loads(record["samples"]).lookup(identities)] if "samples" in record else []
-        for name, values in self._settings.groupings(source).items():
+        for name, values in (groupings := self._groupings(source)).items():
             found += [_of_groups(record["groups"][name], values)] if name in record["groups"] else []
         for recorded in reversed(found):
             np.copyto(codes, recorded, where=_is_held_out(recorded))
         for split, marked in self._settings.marked(source).items():
             codes[codes == _CODES[split]] = TRAINED
             codes[marked] = _UNUSED if split == "val" and self._settings.val is None else _CODES[split]
+        if not _is_held_out(codes).any():
+            raise DataError(_NO_GROUP_LEFT if self._settings.group_by else _NO_SAMPLE_LEFT)
         if "trained" in record:
-            self._refuse_trained(source, identities, codes, _of_groups(record["trained"], identities) != UNKNOWN)
+            trained = _of_groups(record["trained"], identities) != UNKNOWN
+            self._refuse_trained(source, identities, codes, trained)
+            if "census" in record and not trained.any():
+                _refuse_regrouped(record["census"], _census(groupings))
         if self._settings.order_by:
             self._refuse_late(source, codes)
         return {split: ids for split, code in _CODES.items() if len(ids := np.flatnonzero(codes == code))}
+
+    def _groupings(self, source: Source) -> dict[str, Hashes]:
+        """Know groups that are dates by their moment too, since each program writes dates its own way."""
+        found = self._settings.groupings(source)
+        if isinstance(lookup := self._settings.group_by, str):
+            codes, values = pd.factorize(sources.values_of(source, lookup, "group_by"))
+            if (seconds := _seconds(values)) is not None:
+                found["moments"] = sources.hash_values(seconds)[codes]
+        return found
 
     def _refuse_trained(self, source: Source, identities: Hashes, codes: Codes, trained: NDArray[np.bool_]) -> None:
         """Refuse a trained sample that has moved to a held-out split. A new one that only equals it has not."""
@@ -102,6 +127,28 @@ class SampleRecorder:
                 f"{len(late):,} new or edited samples, such as {sources.describe(source, late[0])}, would be trained "
                 f"on although by order_by={self._settings.order_by!r} they are no earlier than the held-out ones"
             )
+
+
+def _census(groupings: Mapping[str, Hashes]) -> Record:
+    """Fingerprint the sizes of the groups, without their names and with them."""
+    names, sizes = np.unique(groupings.get("moments", groupings["group_by"]), return_counts=True)
+    return {"sizes": digest(np.sort(sizes)), "named": digest(names, sizes)}
+
+
+def _refuse_regrouped(then: Record, now: Record) -> None:
+    """Refuse groups that have kept their sizes under other names, where no sample is left to vouch for the names."""
+    if then["sizes"] == now["sizes"] and then["named"] != now["named"]:
+        raise DataError("its groups have been numbered anew, and no sample is left unedited to tell which is which")
+
+
+def _seconds(values: pd.Index) -> pd.Index | None:
+    """Return distinct dates as seconds since 1970, which is how a table gives those that are not written year first."""
+    if pd.api.types.is_float_dtype(values):
+        return values
+    if not re.fullmatch(_ISO_DATE, str(values[0])):
+        return None
+    moments = pd.to_datetime(values.astype(str), format="ISO8601", errors="coerce", utc=True)
+    return None if moments.hasnans else (moments - pd.Timestamp(0, tz="UTC")).total_seconds()
 
 
 def _is_held_out(codes: Codes) -> NDArray[np.bool_]:

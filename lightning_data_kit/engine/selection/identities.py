@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from lightning_data_kit.engine.selection.sources import Source, names_of
 from lightning_data_kit.order.hashing import Hashes, hash_names, keyed
@@ -46,6 +46,13 @@ def identified(source: Source) -> Identified | None:
         return source
     names = names_of(source)
     return None if names is None else _Named(names)
+
+
+def hash_numbers(values: NDArray[np.float64]) -> Hashes:
+    """Hash a gap as 0, and fractions at float32's precision, since saving a file may change their last digits."""
+    with np.errstate(over="ignore"):
+        rounded = np.where(values == np.rint(values), values, values.astype(np.float32)) + 0.0
+    return np.where(np.isnan(values), np.uint64(0), keyed(1, rounded.view(np.uint64)))
 
 
 def hash_endings(names: Sequence[str], depth: int, sizes: ArrayLike = 0) -> Hashes:

@@ -8,6 +8,7 @@ import numpy as np
 from lightning_data_kit.engine.selection.held_out import Record, SplitIds
 from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_fraction, is_id_list
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import digest, hash_contents
 from lightning_data_kit.order.orders import Order, Span, listed
 from lightning_data_kit.order.splits import part_ends
@@ -52,6 +53,11 @@ class PassageRecorder:
             tried = (at for at in (start, start + source.size - record["tokens"]) if 0 <= at < source.size - size)
             if (at := next((at for at in tried if _digest(source, at, size) == content), None)) is not None:
                 runs.append((-(-at // source.length), (at + size) // source.length, split))
+        if lost := sorted({split for split, *_ in record.get("passages", ())} - {split for *_, split in runs}):
+            raise DataError(
+                f"the passage that it held out as {lost[0]} has been edited, or the text has changed in length both "
+                "before and after it"
+            )
         found: dict[str, list[Span]] = {"train": []}
         done = 0
         for first, stop, split in sorted(runs):

@@ -9,7 +9,7 @@ import inspect
 from pathlib import Path
 
 SLOW_NAMES = frozenset(
-    {"run_ranks", "check_datamodule", "subprocess", "http_server", "s3_server", "ftp_server", "real_data"}
+    {"run_ranks", "check_datamodule", "ddp_spawn", "subprocess", "http_server", "s3_server", "ftp_server", "real_data"}
 )
 
 _TESTS = str(Path(__file__).parent)
@@ -36,4 +36,5 @@ def _names_reached(function):
 
 
 def _names_in(code):
-    return set(code.co_names).union(*map(_names_in, filter(inspect.iscode, code.co_consts)))
+    strings = (constant for constant in code.co_consts if isinstance(constant, str))
+    return {*code.co_names, *strings}.union(*map(_names_in, filter(inspect.iscode, code.co_consts)))

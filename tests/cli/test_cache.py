@@ -8,10 +8,16 @@ import time
 from pathlib import Path
 
 import lightning_data_kit
-from lightning_data_kit import DetectionDataModule, LanguageModelDataModule, SegmentationDataModule, toy
+from lightning_data_kit import (
+    DetectionDataModule,
+    LanguageModelDataModule,
+    SegmentationDataModule,
+    TabularDataModule,
+    toy,
+)
 from lightning_data_kit.cli import main
 from lightning_data_kit.storage.housekeeping import KINDS
-from lightning_data_kit.tabular import TabularDataModule, store
+from lightning_data_kit.tabular import store
 from lightning_data_kit.testing import run_ranks
 from tests.tars import pair_shards
 

@@ -220,7 +220,7 @@ def test_albumentations_decisions_are_independent_and_its_box_filters_hold(make)
     ("transforms", "world_sizes"),
     [
         (Augment(0.5, 0.5, (0.8, 1.2), (0.5, 1), 0.1, 10, 0.2, 0.2, 0.2, 0.1), (2, 3)),
-        ([A.Affine(rotate=(-9, 9), p=1), v2.ColorJitter(0.3, 0.3), v2.RandomCrop(30)], ()),
+        ([A.Affine(rotate=(-9, 9), p=1), v2.ColorJitter(0.3, 0.3), v2.RandomCrop(30)], (2,)),
     ],
 )
 def test_the_contract(tmp_path, transforms, world_sizes):

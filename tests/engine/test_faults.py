@@ -20,9 +20,6 @@ from tests.helpers import Model, Numbers, flat, quiet_trainer
 from tests.kinds import KINDS, Watcher, digest, fitted, make, planned, write_data
 
 both = pytest.mark.parametrize("devices", [1, 2])
-with_transforms = pytest.mark.parametrize(
-    ("kind", "devices"), [("detection", 2), ("segmentation", 1), ("dataset", 1), ("stream", 2)]
-)
 
 
 @pytest.fixture(scope="module")
@@ -150,21 +147,24 @@ def fails_on_the_first_rank(sample):
     return sample if rank() else 1 / 0
 
 
-@with_transforms
+@both
+@pytest.mark.parametrize("kind", ["detection", "segmentation", "dataset", "stream"])
 def test_a_transform_that_fails_on_one_rank_ends_them_all(data, kind, devices):
     module = functools.partial(make, kind, data, train_transforms=fails_on_the_first_rank)
     first, *_ = run_ranks(lambda: failure(Watcher(), module(), devices), devices, 60)
     assert "DataError: Could not transform" in first and "else 1 / 0" in first
 
 
-@with_transforms
+@both
+@pytest.mark.parametrize("kind", ["detection", "segmentation", "dataset", "stream"])
 def test_a_transform_that_returns_nothing_is_named(data, kind, devices):
     module = functools.partial(make, kind, data, train_transforms=lambda sample: None)
     for told in run_ranks(lambda: failure(Watcher(), module(), devices), devices, 60):
         assert "DataError" in told and "<lambda>" in told and "None" in told.rpartition("DataError")[2]
 
 
-@pytest.mark.parametrize(("kind", "devices"), [("detection", 1), ("stream", 1), *((kind, 2) for kind in KINDS)])
+@both
+@pytest.mark.parametrize("kind", KINDS)
 def test_loops_left_early_side_by_side_and_fit_after_fit(data, kind, devices):
     def use():
         module, expected = make(kind, data), planned(make(kind, data, num_workers=0), rank(), devices)

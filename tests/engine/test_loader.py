@@ -85,6 +85,15 @@ def test_pooled_memory_is_used_again_only_when_every_view_is_gone():
     assert pool.empty((512, 512), np.float32).ctypes.data == address
 
 
+def test_spawned_workers_take_lambdas():
+    def load():
+        multiprocessing.set_start_method("spawn", force=True)
+        module = Numbers(batch_size=4, num_workers=1, train_transforms=lambda sample: {**sample, "x": -sample["x"]})
+        return all(torch.equal(b["x"], module.batch_at(0, step)["x"]) for step, b in enumerate(module.loader("train")))
+
+    assert run_ranks(load, 1) == [True]
+
+
 def test_hooks_never_get_the_trainer():
     class Looking(Numbers):
         def augment(self, sample, rng):

@@ -79,7 +79,7 @@ def test_landmarks_stay_on_their_features_and_keep_the_contract(tmp_path):
         for image, points in zip(images, targets["keypoints"].round().long(), strict=True):
             assert np.allclose(image[:, points[:, 1], points[:, 0]].T, [[1, 1, 1], [1, 1, 1], [1, 0, 0]], atol=0.02)
             assert points[0, 0] < points[1, 0]
-    check_datamodule(functools.partial(make, occlusion=0.5), world_sizes=())
+    check_datamodule(functools.partial(make, occlusion=0.5), world_sizes=(2,))
 
 
 def numbered():

@@ -77,7 +77,7 @@ class ShufflesItself(IterableDataset):
 
 def test_a_generator_of_unknown_length_keeps_the_contract():
     make = functools.partial(Module, rows(53), test=0.2, predict=rows(7), train_transforms=jitter)
-    check_datamodule(make, world_sizes=(1, 2))
+    check_datamodule(make, world_sizes=(1, 2, 3))
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_other_streams_keep_the_contract(make):
     check_datamodule(make, world_sizes=())
 
 
-@settings(max_examples=40)
+@settings(max_examples=60)
 @given(st.integers(4, 40), st.integers(1, 9), st.integers(1, 4), st.booleans())
 def test_a_stream_is_cut_into_the_same_steps_as_a_dataset(length, size, world_size, drop_last):
     options = {"val": None, "shuffle": False, "global_batch_size": size, "drop_last": drop_last and length > 12}

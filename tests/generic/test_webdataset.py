@@ -42,7 +42,7 @@ def test_a_shuffled_pipeline_behind_a_pipe_keeps_the_contract(shards):
         augment = [v2.ColorJitter(0.5), to_tensor]
         return StreamDataModule(pipeline, train_transforms=augment, eval_transforms=to_tensor, buffer_size=4, **kwargs)
 
-    check_datamodule(make, world_sizes=())
+    check_datamodule(make, world_sizes=(2,))
 
 
 def test_decoding_at_the_end_is_left_to_the_workers_of_the_rank_that_needs_it(shards):

@@ -213,4 +213,4 @@ def test_classification_example(tmp_path):
     arguments = [f"--data.shards={tmp_path}/shards", "--data.num_classes=2", "--data.num_workers=0"]
     assert run_ranks(lambda: fitted(shard_classification, tmp_path, *arguments), 1) == [1]
     make = functools.partial(shard_classification.ShardClassification, tmp_path / "shards", 2, train_transforms=AUGMENT)
-    check_datamodule(make, world_sizes=())
+    check_datamodule(make, world_sizes=(2,))

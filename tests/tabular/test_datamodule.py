@@ -30,7 +30,7 @@ def test_the_contract(people, tmp_path):
 
 def test_the_contract_with_the_shuffle_of_small_tables(people):
     make = functools.partial(TabularDataModule, people(700)[["age", "country"]], encode="one_hot")
-    check_datamodule(make, global_batch_size=6, world_sizes=())
+    check_datamodule(make, global_batch_size=6, world_sizes=(2,))
 
 
 def test_the_shuffle_of_small_tables_is_pinned_and_parts_batch_mates_as_chance_would():

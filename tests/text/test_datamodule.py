@@ -55,7 +55,7 @@ class Bag(pl.LightningModule):
 
 @pytest.mark.parametrize(
     ("kind", "arguments", "world_sizes"),
-    [(TextDataModule, {}, (2, 3)), (TextDataModule, {"max_tokens": 45}, (2,)), (WordDropout, {}, ())],
+    [(TextDataModule, {}, (2, 3)), (TextDataModule, {"max_tokens": 45}, (2, 3)), (WordDropout, {}, ())],
 )
 def test_the_contract(reviews, kind, arguments, world_sizes):
     make = functools.partial(kind, reviews(), "text", "label", test=0.15, predict=reviews(7, seed=1), **arguments)

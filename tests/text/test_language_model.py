@@ -27,7 +27,7 @@ class Masking(LanguageModelDataModule):
 
 @pytest.mark.parametrize(
     ("kind", "shuffle", "world_sizes"),
-    [(LanguageModelDataModule, True, (2, 3)), (LanguageModelDataModule, False, (2,)), (Masking, True, ())],
+    [(LanguageModelDataModule, True, (2, 3)), (LanguageModelDataModule, False, (2, 3)), (Masking, True, ())],
 )
 def test_the_contract(counting, kind, shuffle, world_sizes):
     path, new = counting(190), counting(30, name="new.txt")

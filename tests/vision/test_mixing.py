@@ -165,6 +165,6 @@ def test_the_guarantees_hold_with_and_without_the_cache(tmp_path):
     make = functools.partial(
         DetectionDataModule, toy.shapes(tmp_path, 24, 160), image_size=64, train_transforms=augment
     )
-    check_datamodule(make, world_sizes=())
+    check_datamodule(make, world_sizes=(2,))
     cached, fresh = (make(cache=cache, num_workers=0).batch_at(1, 0) for cache in ("auto", False))
     assert torch.equal(cached.images, fresh.images)

@@ -5,7 +5,7 @@ export NO_ALBUMENTATIONS_UPDATE := 1
 # pip compiles nothing, and Python keeps what it compiles: most of what is installed is never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-wheel bench wheel release release-wheel release-git release-oldest
+.PHONY: demo test test-quick test-oldest test-wheel bench wheel release release-wheel release-git release-oldest
 
 demo: .venv/installed-base
 	$(BIN)/python -m examples.demo
@@ -19,12 +19,19 @@ test: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest $(PARALLEL)
 
+# For use while working: without mypy, and without the tests that start ranks, servers or programs.
+test-quick: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/pytest $(PARALLEL) -m "not slow"
+
 # The tests that depend on Lightning's internals, on the oldest release that pyproject.toml admits.
 OLDEST := $(shell sed -n 's/.*"lightning>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 test-oldest: .venv/installed-dev
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/oldest lightning==$(OLDEST)
-	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(PARALLEL) -k "resume or checkpointing" \
-		tests/engine/test_resume.py tests/engine/test_checkpointing.py tests/generic/test_stream.py
+	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(PARALLEL) \
+		tests/engine tests/generic/test_stream.py tests/text/test_ranks.py
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

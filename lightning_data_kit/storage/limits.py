@@ -7,9 +7,10 @@ from pathlib import Path
 
 import psutil
 
-_MEMORY_FILES = (
-    ("memory.max", "memory.current", "inactive_file"),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+_MEMORY_FILES = (  # the limit, the use, and what the names of the statistics begin with
+    ("memory.max", "memory.current", ""),
+    ("memory.high", "memory.current", ""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 )
 
 
@@ -42,21 +43,32 @@ def cpu_quotas(root: Path = Path("/")) -> dict[int, float]:
 
 def free_memory(root: Path = Path("/")) -> int:
     """Return the bytes that can be taken without swapping or passing a control group's limit."""
-    free: list[int] = [psutil.virtual_memory().available]
+    return min(free_memories(root).values())
+
+
+def free_memories(root: Path = Path("/")) -> dict[Path, int]:
+    """Return the free bytes, page cache included, of those of this process's `memory_groups` that have a limit."""
+    free: dict[Path, int] = {root: psutil.virtual_memory().available}
     for folder in _control_groups("memory", root):
-        for limit, used, reclaimable in _MEMORY_FILES:
+        for limit, used, prefix in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):
                 left = int((folder / limit).read_text()) - int((folder / used).read_text())
                 statistics = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-                free.append(left + int(statistics.get(reclaimable, 0)))
-    return max(min(free), 0)
+                left += sum(int(statistics.get(prefix + name, 0)) for name in ("inactive_file", "active_file"))
+                free[folder] = max(min(left, free.get(folder, left)), 0)
+    return free
 
 
-def _control_groups(controller: str, root: Path) -> list[Path]:
-    """Return the folders, of either cgroup version, whose limits bind this process. Some may not exist."""
+def memory_groups(process: str, root: Path = Path("/")) -> list[Path]:
+    """Return what the memory of the process of this id counts towards: ``root`` for the machine, and control groups."""
+    return [root, *_control_groups("memory", root, process)]
+
+
+def _control_groups(controller: str, root: Path, process: str = "self") -> list[Path]:
+    """Return the folders, of either cgroup version, whose limits bind a process. Some may not exist."""
     folders = []
     with contextlib.suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
+        for line in (root / "proc" / process / "cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if not controllers or controller in controllers.split(","):
                 own = Path(path.lstrip("/"))

@@ -11,7 +11,7 @@ VERSION_2 = {
     "sys/fs/cgroup/pod/job/memory.max": "max",
     "sys/fs/cgroup/pod/memory.max": "1000",
     "sys/fs/cgroup/pod/memory.current": "900",
-    "sys/fs/cgroup/pod/memory.stat": "anon 600\ninactive_file 300\n",
+    "sys/fs/cgroup/pod/memory.stat": "anon 600\ninactive_file 200\nactive_file 100\n",
 }
 VERSION_1 = {
     "proc/self/cgroup": "4:memory:/docker/a\n3:cpu,cpuacct:/docker/a\n",

@@ -4,7 +4,6 @@ A row has a sample's ``name``, whether it ``starts_run``, and for each role its 
 ``{role} size`` (-1 if there is none) and ``{role} check``, as in the index.
 """
 
-import contextlib
 import hashlib
 import json
 from collections.abc import Sequence
@@ -14,12 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from filelock import FileLock
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage.cache import atomic, cache_folder
+from lightning_data_kit.storage.cache import cache_folder, cached_value
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.shards.finding import TAR_ENDING
 from lightning_data_kit.storage.shards.index import FORMAT, index_of
@@ -63,18 +61,9 @@ def table_key(files: list[Tar], members: Members) -> str:
 
 def stored_table(key: str, files: list[Tar], members: Members) -> tuple[pa.RecordBatch, Facts]:
     """Map the table of this `table_key`. If there is none, one process builds it and the others wait."""
-    path = _path(key)
-    with FileLock(path.with_suffix(".lock")):
-        with contextlib.suppress(OSError, pa.ArrowException):
-            return _mapped(path)
-        table, facts = _built(files, members)
-        with contextlib.suppress(OSError):  # a full disk costs only memory and time
-            schema = table.schema.with_metadata({"facts": json.dumps(facts._asdict())})
-            with atomic(path) as temporary, pa.ipc.new_file(str(temporary), schema) as writer:
-                writer.write_batch(table)
-            table, facts = _mapped(path)
-        pa.default_memory_pool().release_unused()
-        return table, facts
+    stored = cached_value(_path(key), lambda: _built(files, members), _save, _mapped)
+    pa.default_memory_pool().release_unused()
+    return stored
 
 
 def forget_table(key: str) -> None:
@@ -84,6 +73,12 @@ def forget_table(key: str) -> None:
 
 def _path(key: str) -> Path:
     return cache_folder("shard-tables") / f"{key}.arrow"
+
+
+def _save(built: tuple[pa.RecordBatch, Facts], path: Path) -> None:
+    table, facts = built
+    with pa.ipc.new_file(str(path), table.schema.with_metadata({"facts": json.dumps(facts._asdict())})) as writer:
+        writer.write_batch(table)
 
 
 def _mapped(path: Path) -> tuple[pa.RecordBatch, Facts]:

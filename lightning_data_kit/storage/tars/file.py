@@ -17,5 +17,6 @@ class Tar(RangedFile):
     @property
     def key(self) -> str:
         """Names this state of this file in caches."""
-        server = [self.location.options.get(name) for name in ("endpoint_url", "client_kwargs")]
+        options = self.location.options  # of which the credentials come and go
+        server = [it.get("endpoint_url") for it in (options, options.get("client_kwargs") or {})]
         return hashlib.sha256(repr((self.location.identity, server, self.size, self.version)).encode()).hexdigest()[:32]

@@ -5,6 +5,7 @@ import numpy as np
 from lightning_data_kit.engine.loading.assembler import Recipe
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.images.assembler import ImageAssembler, ImageRecipe
+from lightning_data_kit.labels.classes import ClassNumbers
 from lightning_data_kit.vision.samples import Sample
 
 
@@ -13,21 +14,21 @@ class DetectionAssembler(ImageAssembler):
 
     def __init__(self, recipe: Recipe, images: ImageRecipe, classes: list[str] | None) -> None:
         super().__init__(recipe, images)
-        self._numbers = None if classes is None else {name: number for number, name in enumerate(classes)}
+        self._numbers = None if classes is None else ClassNumbers(classes)
+        self._classes = classes or []
 
     def prepare(self, sample: Sample) -> Sample:
         if sample.get("boxes") is None:
             return {**sample, "boxes": np.empty((0, 4), np.float32), "labels": np.empty(0, np.int64)}
         if "labels" not in sample:
             raise DataError("A sample with boxes needs labels: class names, or their numbers.")
-        labels, numbers = sample["labels"], self._numbers
+        labels, numbers, count = sample["labels"], self._numbers, len(self._classes)
         if len(labels) and labels.dtype.kind not in "iuf":
             if numbers is None:
                 raise DataError("The labels are names, so pass classes=, or give the source a `classes` attribute.")
-            try:
-                labels = [numbers[name] for name in labels.tolist()]
-            except KeyError as error:
-                raise DataError(f"{error} is not a class. {suggestion(str(error.args[0]), numbers)}") from None
-        elif len(labels) and numbers is not None and not 0 <= labels.min() <= labels.max() < len(numbers):
-            raise DataError(f"Its labels {labels.tolist()} must be numbers of the {len(numbers)} classes, from 0.")
+            names, labels = labels, numbers(labels.tolist())
+            if unknown := names[labels < 0].tolist():
+                raise DataError(f"{unknown[0]!r} is not a class. {suggestion(str(unknown[0]), self._classes)}")
+        elif len(labels) and count and not 0 <= labels.min() <= labels.max() < count:
+            raise DataError(f"Its labels {labels.tolist()} must be numbers of the {count} classes, from 0.")
         return {**sample, "labels": np.array(labels, np.int64) if len(labels) else np.empty(0, np.int64)}

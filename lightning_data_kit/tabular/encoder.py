@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.labels.tasks import Task
 from lightning_data_kit.storage.files import Location, redact
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.date_formats import DateFormat
@@ -23,7 +24,6 @@ from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.columns import ColumnPart
 from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Scaling
 from lightning_data_kit.tabular.rows import Rows
-from lightning_data_kit.tabular.settings import Task
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.store import Shapes, for_columns
 from lightning_data_kit.tabular.targets import ClassTarget, ValueTarget, some_of, weights

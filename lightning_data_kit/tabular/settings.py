@@ -8,8 +8,8 @@ import numpy as np
 
 from lightning_data_kit.engine.arguments import check_choice, check_count
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.labels.tasks import Task
 
-Task = Literal["classification", "regression"]
 Scale = Literal["standard", "robust", "quantile"] | None
 
 

@@ -138,8 +138,8 @@ def test_frames_of_one_name_in_many_folders(folder, template):
 
 
 def test_classes_that_look_alike_are_pointed_out(folder, summary):
-    module(folder, HEADER, "a.jpg,cat,1,2,3,4", "a.jpg,Cat.,1,2,3,4").setup()
-    assert "'Cat.' and 'cat' count as different classes" in summary()
+    module(folder, HEADER, "a.jpg,t-shirt,1,2,3,4", "a.jpg,t shirt,1,2,3,4").setup()
+    assert "'t shirt' and 't-shirt' count as different classes" in summary()
 
 
 def test_small_faults_are_mended_with_one_summary(folder, summary):

@@ -1,0 +1,1 @@
+"""Labels for every kind of data: their spelling, class lists, ``label_map``, and telling the task."""

@@ -1,0 +1,70 @@
+"""Class lists: given or found, their order, and the number of each label."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.labels.spelling import label_key, lookalikes, spelled
+
+_NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
+
+
+def given_classes(classes: Any) -> list[str]:
+    """Check the argument ``classes``, and return its names."""
+    is_list = isinstance(classes, Iterable) and not isinstance(classes, str | Mapping | set)
+    names = list(map(spelled, classes)) if is_list else []
+    if not names or len(set(map(label_key, names))) < len(names):
+        raise DataError(
+            f"classes={classes!r} must be a list that names each class once, in the order of their numbers."
+        )
+    return names
+
+
+def sorted_classes(labels: Iterable[Any]) -> list[str]:
+    """Return each class once: sorted by value if all are numbers, else as text."""
+    names = sorted({label_key(label): spelled(label) for label in sorted(map(str, labels))}.values())
+    return sorted(names, key=Decimal) if all(map(_NUMBER.fullmatch, names)) else names
+
+
+def found_classes(labels: Iterable[Any], origin: str) -> list[str]:
+    """Return `sorted_classes`, or ask if two differ only in case or by a final full stop."""
+    names = sorted_classes(labels)
+    if groups := lookalikes(names, r"\.+$"):
+        first, second = groups[0][:2]
+        raise DataError(
+            f"{origin} has both {first!r} and {second!r}. If they are one class, pass "
+            f"label_map={{{second!r}: {first!r}}}. If not, list the classes with classes=[...]."
+        )
+    return names
+
+
+def as_values(names: Sequence[str]) -> list[Any]:
+    """Return class names as booleans or numbers if they all are, and are spelled as Python spells those."""
+    if set(names) <= {"True", "False"}:
+        return [name == "True" for name in names]
+    numbers = [float(name) if "." in name else int(name) for name in names if _NUMBER.fullmatch(name)]
+    return numbers if list(map(spelled, numbers)) == list(names) else list(names)
+
+
+class ClassNumbers:
+    """Finds labels in a class list. An exact match comes first, so a stored list keeps its numbering."""
+
+    def __init__(self, classes: Sequence[Any]) -> None:
+        self._numbers = {label_key(name): number for number, name in enumerate(classes)}
+        self._numbers |= {str(name): number for number, name in enumerate(classes)}
+
+    def __call__(self, labels: Iterable[Any]) -> NDArray[np.int64]:
+        """Return each label's class number, or -1."""
+        known = self._numbers
+        return np.array([known[it] if it in known else known.get(label_key(it), -1) for it in labels], np.int64)
+
+
+def unknown_advice(labels: Iterable[Any]) -> str:
+    """Say what to do about labels that are not in the class list."""
+    example = dict.fromkeys(sorted_classes(labels)[:5])
+    return f"Drop them with label_map={example}, or name a class in place of None. Or list all in classes=[...]."

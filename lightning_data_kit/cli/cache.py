@@ -1,16 +1,13 @@
 """Show or clear what the library keeps on this machine. All of it is made again when it is needed."""
 
 import argparse
-import contextlib
-import glob
-import os
-import sys
 from pathlib import Path
 
 from tqdm import tqdm
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import aligned, printable
+from lightning_data_kit.storage import budget
 from lightning_data_kit.storage.cache import cache_root
 from lightning_data_kit.storage.housekeeping import KINDS, claimed, entries, remove, usages
 
@@ -35,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     print(printable(root) + ("" if rows else ": nothing is kept"))
     for line in aligned(rows, left=(0, 2)):
         print(f"  {line}")
-    if size := _in_memory():
+    if size := sum(status.st_size for file in budget.search() if (status := file.status())):
         print(f"Running jobs hold {_shown(size)} of decoded images in memory, which is freed when they end.")
 
 
@@ -49,17 +46,6 @@ def _row(folder: Path, kind: str, clear: bool) -> list[str]:
                 remove(entry)
             state = ": removed"
     return [kind, _shown(size), KINDS[kind].holds + state]
-
-
-def _in_memory() -> int:
-    if sys.platform != "linux":
-        return 0
-    sizes = {}
-    for link in glob.iglob("/proc/[0-9]*/fd/*"):
-        with contextlib.suppress(OSError):
-            if (target := os.readlink(link)).startswith(f"/memfd:ldk-cache-{os.getuid()}-"):
-                sizes[target] = os.stat(link).st_size
-    return sum(sizes.values())
 
 
 def _shown(size: int) -> str:

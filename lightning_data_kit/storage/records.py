@@ -1,19 +1,18 @@
 """Numbered records in one append-only file, which any number of processes fill and read at once.
 
-The file starts with the offset of each number's record, 0 for none. A record is a header and some arrays. Its offset
-is written last, so a writer that dies leaves nothing that a reader would find. Records are read with ``pread`` rather
-than mapped, so a worker's memory does not grow with the cache and a full disk cannot raise SIGBUS. Windows lacks
-these calls, so nothing opens such a file there.
+The file starts with the offset of each number's record, 0 for none, and then counts how often it has shrunk. A record
+is a header and some arrays. Its offset is written last, so a writer that dies leaves nothing that a reader would find.
+Records are read with ``pread`` rather than mapped, so a worker's memory does not grow with the cache and a full disk
+cannot raise SIGBUS. Windows lacks these calls, so nothing opens such a file there.
 """
 
 import contextlib
-import glob
 import os
 import shutil
 import struct
 import sys
-import tempfile
 import threading
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -22,23 +21,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.storage.cache import cache_folder
-from lightning_data_kit.storage.limits import free_memory
-from lightning_data_kit.storage.memory import memory_file
-
 if sys.platform != "win32":
     import fcntl
     from multiprocessing.reduction import DupFd
 
 MEMORY_SHARE = 1 / 3
-"""A file in memory grows to this share of what would be free without it."""
 DISK_LEFT_FREE = 1 << 30
 
 _MOST_ARRAYS = 4
 _OFFSET = struct.Struct("<Q")
 _HEADER = struct.Struct("<QQ" + "4sB3Q" * _MOST_ARRAYS)  # number, checksum, and each array's type, rank and shape
 _CHECK_ROOM_EVERY = 1 << 22
-_threads = threading.Lock()  # a POSIX lock keeps out other processes only
+_FULL_FOR = 1.0  # seconds
+_threads: dict[int, "threading.RLock"] = {}  # by process, as a POSIX lock keeps out other processes only
 
 
 class RecordFile:
@@ -51,23 +46,9 @@ class RecordFile:
     """
 
     def __init__(self, descriptor: int, length: int, folder: Path | None) -> None:
-        self._descriptor, self._length, self._folder = descriptor, length, folder
-        self._room_until, self._is_full = 0, False
-        weakref.finalize(self, os.close, descriptor)
-
-    @classmethod
-    def in_memory(cls, key: str, length: int) -> "RecordFile":
-        """Open the file of this key that one of the user's processes holds, or make it."""
-        if sys.platform != "linux":  # shared with this process's workers only
-            with tempfile.TemporaryFile() as file:
-                return cls(os.dup(file.fileno()), length, None)
-        name = f"ldk-cache-{os.getuid()}-{key}"
-        with _only_process_looking():
-            for link in glob.iglob("/proc/[0-9]*/fd/*"):
-                with contextlib.suppress(OSError):
-                    if os.readlink(link) == f"/memfd:{name} (deleted)" and os.stat(link).st_uid == os.getuid():
-                        return cls(os.open(link, os.O_RDWR), length, None)
-            return cls(memory_file(name), length, None)
+        self.descriptor, self.length, self._folder = descriptor, length, folder
+        self._room_until, self._room_seen_at, self._full_until = 0, 0, 0.0
+        weakref.finalize(self, _close, descriptor)
 
     @classmethod
     def on_disk(cls, path: Path, length: int) -> "RecordFile":
@@ -76,12 +57,16 @@ class RecordFile:
 
     def __reduce__(self) -> tuple[Any, ...]:
         assert sys.platform != "win32"
-        return _reopened, (DupFd(self._descriptor), self._length, self._folder)
+        return _reopened, (type(self), DupFd(self.descriptor), self.arguments())
+
+    def arguments(self) -> tuple[object, ...]:
+        """Return what a copy in another process is made with, after its descriptor."""
+        return self.length, self._folder
 
     @property
     def size(self) -> int:
         """The file's size in bytes."""
-        return os.fstat(self._descriptor).st_size
+        return os.fstat(self.descriptor).st_size
 
     def __contains__(self, number: int) -> bool:
         return self._offset(number) != 0
@@ -90,49 +75,72 @@ class RecordFile:
         """Return a record as new arrays, or ``None`` if it is absent or damaged."""
         assert sys.platform != "win32"
         with contextlib.suppress(OSError, struct.error, ValueError, TypeError, OverflowError, MemoryError):
+            shrunk = self._times_shrunk()
             if not (offset := self._offset(number)):
                 return None
-            owner, checksum, *layout = _HEADER.unpack(os.pread(self._descriptor, _HEADER.size, offset))
+            owner, checksum, *layout = _HEADER.unpack(os.pread(self.descriptor, _HEADER.size, offset))
             described = [layout[i : i + 5] for i in range(0, len(layout), 5)]
             arrays = [np.empty(shape[:rank], kind.rstrip(b"\0").decode()) for kind, rank, *shape in described if rank]
             if owner != number or not arrays or any(array.dtype.kind not in "buif" for array in arrays):
                 return None
-            read = os.preadv(self._descriptor, [array.data for array in arrays], offset + _HEADER.size)
-            if read == sum(array.nbytes for array in arrays) and self._checksum(arrays) == checksum:
+            read = os.preadv(self.descriptor, [array.data for array in arrays], offset + _HEADER.size)
+            is_whole = read == sum(array.nbytes for array in arrays) and self._checksum(arrays) == checksum
+            if is_whole and shrunk == self._times_shrunk():  # else another record may have taken its place
                 return arrays
         return None
 
     def put(self, number: int, arrays: Sequence[NDArray]) -> None:
         """Keep up to four numeric arrays, of one to three dimensions, if there is room."""
         assert sys.platform != "win32"
-        if self._is_full:
+        if time.monotonic() < self._full_until:
             return
         arrays = [np.ascontiguousarray(array) for array in arrays]
         layout = [item for a in arrays for item in (a.dtype.str.encode(), a.ndim, *(*a.shape, 0, 0)[:3])]
         layout += [b"", 0, 0, 0, 0] * (_MOST_ARRAYS - len(arrays))
         parts: list[Any] = [_HEADER.pack(number, self._checksum(arrays), *layout), *(array.data for array in arrays)]
         size = _HEADER.size + sum(array.nbytes for array in arrays)
-        try:
-            with self._only_writer():
-                offset = max(self.size, self._length * _OFFSET.size)
-                self._is_full = not self._has_room(offset + size) or os.pwritev(self._descriptor, parts, offset) < size
-                if not self._is_full:
-                    os.pwrite(self._descriptor, _OFFSET.pack(offset), number * _OFFSET.size)
-        except OSError:
-            self._is_full = True
+        with contextlib.suppress(OSError):
+            if self._has_room(max(self.size, self._start) + size):
+                with self._only_writer():
+                    offset = max(self.size, self._start)
+                    if os.pwritev(self.descriptor, parts, offset) == size:
+                        os.pwrite(self.descriptor, _OFFSET.pack(offset), number * _OFFSET.size)
+                        return
+        self._full_until = time.monotonic() + _FULL_FOR
+
+    def room(self, wanted: int) -> int:
+        """Return by how many bytes the file may grow. A subclass may first make room for ``wanted``."""
+        return shutil.disk_usage(self._folder).free - DISK_LEFT_FREE if self._folder else 0
+
+    def shrink(self, size: int) -> None:
+        """Drop the records that reach past ``size`` bytes, whoever is reading or writing. The file's date stays."""
+        assert sys.platform != "win32"
+        with contextlib.suppress(OSError), self._only_writer():
+            if (status := os.fstat(self.descriptor)).st_size <= max(size, self._start):
+                return
+            offsets = np.frombuffer(os.pread(self.descriptor, self.length * _OFFSET.size, 0), "<u8")
+            end = int(offsets[offsets <= max(size, 0)].max(initial=self._start))
+            # In this order, a reader that has missed the new count has read its record before the cut.
+            os.pwrite(self.descriptor, np.where(offsets < end, offsets, 0).astype("<u8").data, 0)
+            os.pwrite(self.descriptor, _OFFSET.pack(self._times_shrunk() + 1), self.length * _OFFSET.size)
+            os.ftruncate(self.descriptor, end)
+            os.utime(self.descriptor, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+    @property
+    def _start(self) -> int:
+        return (self.length + 1) * _OFFSET.size
+
+    def _times_shrunk(self) -> int:
+        return self._offset(self.length)
 
     def _offset(self, number: int) -> int:
         assert sys.platform != "win32"
-        return int.from_bytes(os.pread(self._descriptor, _OFFSET.size, number * _OFFSET.size), "little")
+        return int.from_bytes(os.pread(self.descriptor, _OFFSET.size, number * _OFFSET.size), "little")
 
     def _has_room(self, end: int) -> bool:
-        if end > self._room_until:
-            size = self.size
-            if self._folder:
-                most = size + shutil.disk_usage(self._folder).free - DISK_LEFT_FREE
-            else:
-                most = int(MEMORY_SHARE * (size + free_memory()))
-            self._room_until = min(most, end + _CHECK_ROOM_EVERY)
+        if end > self._room_until or self._room_seen_at != self._times_shrunk():
+            self._room_seen_at, size = self._times_shrunk(), self.size
+            self._room_until = min(size + self.room(end - size), end + _CHECK_ROOM_EVERY)
         return end <= self._room_until
 
     def _checksum(self, arrays: Sequence[NDArray]) -> int:
@@ -149,26 +157,22 @@ class RecordFile:
     @contextlib.contextmanager
     def _only_writer(self) -> Iterator[None]:
         assert sys.platform != "win32"
-        with _threads:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX)
+        with _thread_lock():
+            fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
             try:
                 yield
             finally:
-                fcntl.lockf(self._descriptor, fcntl.LOCK_UN)
+                fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
 
 
-def _reopened(descriptor: Any, length: int, folder: Path | None) -> RecordFile:
-    return RecordFile(descriptor.detach(), length, folder)
+def _thread_lock() -> "threading.RLock":
+    return _threads.get(os.getpid()) or _threads.setdefault(os.getpid(), threading.RLock())
 
 
-@contextlib.contextmanager
-def _only_process_looking() -> Iterator[None]:
-    """Keep ranks that start together from each making a file. The lock is on a folder, so that it leaves none."""
-    assert sys.platform != "win32"
-    descriptor = os.open(cache_folder("decoded"), os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
+def _close(descriptor: int) -> None:
+    with _thread_lock():  # closing any descriptor of a file gives up the POSIX lock that another thread has on it
         os.close(descriptor)
+
+
+def _reopened(kind: type[RecordFile], descriptor: Any, arguments: tuple[Any, ...]) -> RecordFile:
+    return kind(descriptor.detach(), *arguments)

@@ -13,6 +13,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.housekeeping import drop_outdated
+from lightning_data_kit.storage.memory_cache import MemoryCache
 from lightning_data_kit.storage.records import RecordFile
 from lightning_data_kit.vision.sources import Pixels
 
@@ -46,7 +47,11 @@ class DecodeCache:
         key = cls.key(source, settings)
         if (name := f"{where}/{key}") not in held:
             try:
-                held[name] = cls(_records(cache, source, settings, key))
+                if cache.in_memory:
+                    in_use = [other.records for other in held.values() if isinstance(other, cls)]
+                    held[name] = cls(MemoryCache.open(key, len(source), in_use))
+                else:
+                    held[name] = cls(_on_disk(cache, source, settings, key))
             except OSError as error:
                 rank_zero_warn(f"Decoded images are not cached: {error}")
                 held[name] = None
@@ -65,9 +70,7 @@ class DecodeCache:
         self.records.put(index, [np.array(pixels.size), pixels.image, *([] if pixels.mask is None else [pixels.mask])])
 
 
-def _records(cache: Cache, source: Any, settings: str, key: str) -> RecordFile:
-    if cache.in_memory:
-        return RecordFile.in_memory(key, len(source))
+def _on_disk(cache: Cache, source: Any, settings: str, key: str) -> RecordFile:
     slot = derive(getattr(source, "cache_slot", key), settings, os.getuid())  # one for each user
     path = cache.folder("decoded") / f"{slot:016x}-{key}.ldk-cache"
     try:

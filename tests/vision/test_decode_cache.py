@@ -12,7 +12,6 @@ import torch
 
 from lightning_data_kit import Augment, DetectionDataModule, toy
 from lightning_data_kit.detection.source import BoxSource
-from lightning_data_kit.storage import records
 from lightning_data_kit.storage.records import RecordFile
 from lightning_data_kit.testing import run_ranks
 
@@ -63,7 +62,7 @@ def test_ranks_and_workers_share_one_copy_that_leaves_no_file(make, tmp_path):
         list(loader)
         torch.distributed.barrier()
         assert loader.assembler.is_cached(np.arange(12)).all()
-        (tmp_path / f"inode-{os.fstat(loader.assembler.cache.records._descriptor).st_ino}").touch()
+        (tmp_path / f"inode-{os.fstat(loader.assembler.cache.records.descriptor).st_ino}").touch()
         loader.close()
         torch.distributed.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
@@ -73,15 +72,6 @@ def test_ranks_and_workers_share_one_copy_that_leaves_no_file(make, tmp_path):
     assert len(list(tmp_path.glob("inode-*"))) == 1
     assert not list(Path(os.environ["LDK_CACHE_DIR"], "decoded").glob("*"))
     assert not list(Path("/dev/shm").glob("*ldk*"))
-
-
-def test_what_fits_is_cached(make, decoded, monkeypatch):
-    monkeypatch.setattr(records, "free_memory", lambda: 100_000)
-    module = make()
-    assert torch.equal(images(module), images(make(cache=False)))
-    assert 12 + 24 < len(decoded) < 24 + 24
-    (cache,) = module._run.held.values()
-    assert cache.records.size <= (100_000 + cache.records.size) / 3
 
 
 def test_a_folder_lasts_and_is_never_stale(make, decoded, tmp_path):

@@ -28,7 +28,6 @@ def find_input(module: Any, output: Location, files: list[Entry], *, of_images: 
     """
     if not files:
         return None
-    output = _uncached(output)
     paths, sizes = {_identity(output, file.name): file.name for file in files}, {file.size for file in files}
     is_table = output.is_file()
     for argument, location in _locations(module, output):
@@ -88,14 +87,6 @@ def _urls(argument: str, value: Any) -> Iterator[tuple[str, str]]:
     elif isinstance(value, Mapping) and argument in _SPLITS:
         for key in _IMAGE_FOLDERS:
             yield from _urls(key, value.get(key))
-
-
-def _uncached(location: Location) -> Location:
-    """Return the store behind a chain such as ``simplecache::s3://``."""
-    if "://" not in location.url or "::" not in location.url:
-        return location
-    url = location.url.rpartition("::")[2]
-    return Location.of(url, location.options.get(url.partition("://")[0]))
 
 
 def _identity(store: Location, path: str) -> Hashable:

@@ -17,6 +17,7 @@ from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.mask_folder import MaskFolder
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
+from lightning_data_kit.storage.urls import is_web
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".json", ".jsonl")
 
@@ -47,7 +48,8 @@ class PredictionWriter(pl.Callback):
 
     def __init__(self, path: PathLike, storage_options: dict[str, Any] | None = None) -> None:
         self.location = Location.of(path, storage_options)
-        suffix = posixpath.splitext(self.location.url.partition("::")[0])[1].lower()
+        url = self.location.url
+        suffix = posixpath.splitext(url.partition("?" if is_web(url) else "::")[0])[1].lower()
         self._suffix = suffix if suffix in TABLE_SUFFIXES else ""
         self._waiting: list[Predicted] = []
         self._rows: list[pd.DataFrame] = []

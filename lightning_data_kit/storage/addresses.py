@@ -49,6 +49,11 @@ class Address:
         return "://" not in self.url or isinstance(self.connect()[0], LocalFileSystem)
 
     @property
+    def is_worth_retrying(self) -> bool:
+        """Whether a failure to read this may be temporary."""
+        return not self.is_local
+
+    @property
     def identity(self) -> str:
         """What names this place in a cache's key: its URL without a password or signature, which come and go."""
         return unsigned(self.url)
@@ -86,9 +91,8 @@ class Address:
             return type(self)(path or "/")
         fs, own = self.connect()
         other = type(self)(with_path(self.url, own, path), self.options)
-        if not is_web(own):  # only a path without a host may share the connection
-            path = f"/{path.lstrip('/')}" if fs.root_marker else path.lstrip("/")
-            other._connection = os.getpid(), (fs, path if is_web(self.url) else path.rstrip("/") or fs.root_marker)
+        path = f"/{path.lstrip('/')}" if fs.root_marker else path.lstrip("/")
+        other._connection = os.getpid(), (fs, path if is_web(self.url) else path.rstrip("/") or fs.root_marker)
         return other
 
     def below(self: A, name: str) -> A:

@@ -66,10 +66,9 @@ class Archive(fsspec.AbstractFileSystem):
 class TarFolder(Archive):
     """Reads a member as one range. fsspec's own would unpack all those before it."""
 
-    def __init__(self, archive: Address) -> None:
-        file = _seekable(archive)
+    def __init__(self, file: Tar, shown: str) -> None:
         self._tar = uncompressed(file)
-        members, lost = list_members(self._tar, str(archive))
+        members, lost = list_members(self._tar, shown)
         files = {
             it.name: {"size": it.size, "offset": it.offset, "etag": f"{file.version} {it.check}"} for it in members
         }
@@ -84,28 +83,26 @@ class TarFolder(Archive):
 class ZipFolder(Archive):
     """A member's version is its checksum, so it changes with the content whatever the sizes and dates."""
 
-    def __init__(self, archive: Address) -> None:
-        file = _seekable(archive)
+    def __init__(self, file: Tar, shown: str) -> None:
         try:
             self._zip = zipfile.ZipFile(file.location.path() if file.location.is_local else file.open(_ZIP_AT_ONCE))
         except zipfile.BadZipFile as error:
-            raise DataError(f"{archive} is damaged, or not a zip: {error}") from None
+            raise DataError(f"{shown} is damaged, or not a zip: {error}") from None
         members = {posixpath.normpath(it.filename).lstrip("/"): it for it in self._zip.infolist() if not it.is_dir()}
         super().__init__(
             {name: {"size": it.file_size, "etag": f"crc {it.CRC}", "zip": it} for name, it in members.items()}
         )
 
     def _opened(self, member: dict[str, Any]) -> IO[bytes]:
-        try:
-            return self._zip.open(member["zip"])
-        except RuntimeError as error:  # a password, or a method that zipfile lacks
-            raise zipfile.BadZipFile(str(error)) from None
+        return self._zip.open(member["zip"])
 
 
-def _seekable(archive: Address) -> Tar:
-    """Return an archive's file, or a copy in the cache if its server sends only all of it."""
+def archive_file(archive: Address, keep_copy: bool) -> Tar:
+    """Return an archive's file, or a copy in the cache if that is asked for or its server ignores ``Range``."""
     file = Tar(archive, *entry("", details(archive))[1:])
-    if not is_web(archive.url) or (file.size and file.serves_ranges()):
+    if not is_web(archive.url):
+        return local_copy(file) if keep_copy else file
+    if not keep_copy and file.size and file.serves_ranges():
         return file
     if not file.version:  # only the content can tell whether an earlier copy still fits
         content = hashlib.sha256()

@@ -12,12 +12,12 @@ from typing import IO, Any
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage import listing
 from lightning_data_kit.storage.addresses import Address, Connection, Entry, entry
-from lightning_data_kit.storage.archives import Archive, TarFolder, ZipFolder
+from lightning_data_kit.storage.archives import Archive, TarFolder, ZipFolder, archive_file
 from lightning_data_kit.storage.cache import atomic
 from lightning_data_kit.storage.listing import is_hidden
 from lightning_data_kit.storage.ranged import open_remote, read_whole
 from lightning_data_kit.storage.remote import MissingError, RefusedError, ask, with_retries
-from lightning_data_kit.storage.urls import redact
+from lightning_data_kit.storage.urls import redact, without_cache
 
 __all__ = ["Entry", "Location", "PathLike", "entry", "is_hidden", "redact"]
 
@@ -35,9 +35,11 @@ class Location(Address):
     @classmethod
     def of(cls, path: PathLike, storage_options: dict[str, Any] | None = None) -> "Location":
         """Locate a path or URL. A local path is made absolute and ignores ``storage_options``."""
-        url = os.fspath(path)
+        url, options = without_cache(os.fspath(path)), storage_options or {}
+        if url != os.fspath(path) and "::" not in url:  # the options of a chain are by protocol
+            options = options.get(url.partition("://")[0], {})
         if "://" in url:
-            return cls(url, storage_options or {})
+            return cls(url, options)
         return cls(os.path.abspath(os.path.expanduser(url)))
 
     @classmethod
@@ -47,6 +49,11 @@ class Location(Address):
         if "::" in location.url or not (archive := _ARCHIVE.search(location.url)) or os.path.isdir(location.url):
             return location
         return cls(f"{'zip' if archive[1].lower() == 'zip' else 'tar'}://::{location.url}", location.options)
+
+    @property
+    def is_worth_retrying(self) -> bool:
+        """Whether a failure may be temporary. An archive retries its own requests, so what gets past it is damage."""
+        return super().is_worth_retrying and not isinstance(self.connect()[0], Archive)
 
     @property
     def parent(self) -> "Location":
@@ -144,8 +151,10 @@ class Location(Address):
         protocol, _, path = inner.partition("://")
         if not outer or protocol not in ("tar", "zip"):
             return super()._new_connection()
-        archive = Location.of(outer, self.options.get(outer.partition("://")[0], self.options))
-        return (TarFolder if protocol == "tar" else ZipFolder)(archive), path.strip("/")
+        url = without_cache(outer)
+        archive = Location.of(url, self.options.get(url.partition("://")[0], self.options))
+        file = archive_file(archive, keep_copy=url != outer)
+        return (TarFolder if protocol == "tar" else ZipFolder)(file, str(archive)), path.strip("/")
 
 
 def _open_local(path: str) -> IO[bytes]:

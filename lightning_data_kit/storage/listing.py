@@ -120,6 +120,8 @@ def _matches(folder: Address, parts: list[str], found: Contents, entered: frozen
     part, rest = parts[0], parts[1:]
 
     def fits(name: str) -> bool:
+        if is_hidden(name) and not is_hidden(part):  # .ipynb_checkpoints holds copies of the data
+            return False
         return name == part or fnmatch.fnmatchcase(folder.unescaped(name), folder.unescaped(part))
 
     files = [file for file in found.files if fits(file.name) and not is_hidden(file.name)]
@@ -130,7 +132,7 @@ def _matches(folder: Address, parts: list[str], found: Contents, entered: frozen
     elif part == "**":
         yield from _matches(folder, rest, found, entered)
     if part == "**" or rest:
-        names = [name for name in found.folders if fits(name) and name not in _SYSTEM_FOLDERS[1:]]
+        names = [name for name in found.folders if fits(name)]
         inner = [it for it in map(folder.below, names) if not (glob.has_magic(part) and _leads_back(it, entered))]
         for one, held in zip(inner, concurrently(contents, inner, not folder.is_local), strict=True):
             also = [os.path.realpath(one.url)] if os.path.islink(one.url) else []

@@ -3,19 +3,15 @@
 import contextlib
 import random
 import re
+import ssl
 import sys
 import threading
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.urls import redact
-
-if TYPE_CHECKING:
-    from lightning_data_kit.storage.addresses import Address
 
 ATTEMPTS = 8
 FIRST_PAUSE = 0.1  # seconds; it doubles with each attempt
@@ -23,7 +19,7 @@ TIMEOUT = 60.0  # seconds without a byte, however long the whole takes
 CONCURRENCY = 32
 
 _TRY_LATER = (408, 429)
-_LASTING = (IsADirectoryError, NotImplementedError, zipfile.BadZipFile, zlib.error)
+_PERMANENT = (IsADirectoryError, NotImplementedError, TypeError, ssl.SSLCertVerificationError)  # TypeError: an option
 # These come without a status, or with 400. gcsfs turns a 403 into OSError("Forbidden: ..."), and a 400 into ValueError.
 _CREDENTIALS = re.compile(
     r"^(\w*(Credential|Token|Authentication|SSO)\w*|RefreshError|OSError: Forbidden):"
@@ -34,6 +30,19 @@ _JITTER = random.SystemRandom()  # keeps ranks from retrying in step, and leaves
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+class RequestTarget(Protocol):
+    """The file or folder that a request is for. It prints without credentials."""
+
+    url: str
+
+    @property
+    def is_worth_retrying(self) -> bool:
+        """Whether a failure may be temporary."""
+
+    def connect(self) -> tuple[Any, str]:
+        """Return the file system and the path inside it."""
 
 
 class _Thread(threading.local):
@@ -55,13 +64,13 @@ class DeniedError(RefusedError):
     """The store wants other credentials. Whether anything is there is not known."""
 
 
-def ask(location: "Address", method: str, *arguments: Any, **options: Any) -> Any:
+def ask(location: RequestTarget, method: str, *arguments: Any, **options: Any) -> Any:
     """Call a method of a file's file system on its path, `with_retries`."""
     fs, path = location.connect()
     return with_retries(location, lambda: getattr(fs, method)(path, *arguments, **options))
 
 
-def with_retries(location: "Address", request: Callable[[], T]) -> T:
+def with_retries(location: RequestTarget, request: Callable[[], T]) -> T:
     """Return a request's result, making it again after a growing pause while it fails in a way that may pass."""
     attempt = 1
     while True:
@@ -72,24 +81,26 @@ def with_retries(location: "Address", request: Callable[[], T]) -> T:
         except Exception as error:
             if refused := refusal(location, error):
                 raise refused from None
+            if not location.is_worth_retrying:
+                raise DataError(f"Could not read {location} ({_error_text(error)}).") from None
             pause = FIRST_PAUSE * 2 ** (attempt - 1) * _JITTER.uniform(0.5, 1)
-            if attempt == ATTEMPTS or location.is_local or _THREAD.abandoned.wait(pause):
-                raise DataError(f"Could not read {location} in {attempt} attempts ({_told(error)}).") from None
+            if attempt == ATTEMPTS or _THREAD.abandoned.wait(pause):
+                raise DataError(f"Could not read {location} in {attempt} attempts ({_error_text(error)}).") from None
         attempt += 1
 
 
-def refusal(location: "Address", error: BaseException) -> RefusedError | None:
+def refusal(location: RequestTarget, error: BaseException) -> RefusedError | None:
     """Return what to raise for a client's error, or ``None`` if asking again may help."""
-    status, told = _status(error) or _status(error.__cause__), _told(error)
-    if status >= 500 or status in _TRY_LATER or "RequestTimeout" in told:  # the last is a 400 from S3
+    status, text = _status(error) or _status(error.__cause__), _error_text(error)
+    if status >= 500 or status in _TRY_LATER or "RequestTimeout" in text:  # the last is a 400 from S3
         return None
     if status in (404, 410) or (not status and isinstance(error, FileNotFoundError | NotADirectoryError)):
-        return MissingError(f"{location} does not exist ({told}).")
-    if status in (401, 403) or isinstance(error, PermissionError) or _CREDENTIALS.search(told):
+        return MissingError(f"{location} does not exist ({text}).")
+    if status in (401, 403) or isinstance(error, PermissionError) or _CREDENTIALS.search(text):
         advice = "The credentials are missing, refused or expired: renew them, or pass others in storage_options."
-        return DeniedError(f"{location} may not be read ({told}).{f' {advice}' * ('://' in location.url)}")
-    if status >= 400 or isinstance(error, _LASTING) or told.startswith(_BAD_REQUEST):
-        return RefusedError(f"{location} cannot be read ({told}).")
+        return DeniedError(f"{location} may not be read ({text}).{f' {advice}' * ('://' in location.url)}")
+    if status >= 400 or isinstance(error, _PERMANENT) or text.startswith(_BAD_REQUEST):
+        return RefusedError(f"{location} cannot be read ({text}).")
     return None
 
 
@@ -123,7 +134,7 @@ def _status(error: BaseException | None) -> int:
     return next((status for status in found if isinstance(status, int) and 400 <= status < 600), 0)
 
 
-def _told(error: BaseException) -> str:
+def _error_text(error: BaseException) -> str:
     """Quote an error, or the server's own where fsspec has put a vaguer one in front of it."""
     error = error.__cause__ if error.__cause__ and _status(error.__cause__) else error
     return redact(f"{type(error).__name__}: {str(error) or 'no answer'}")

@@ -11,6 +11,7 @@ _SIGNED = re.compile(  # as S3, CloudFront, Google Cloud Storage, Azure and thei
     re.IGNORECASE,
 )
 _TOKEN = re.compile(r".*(token|signature|api_?key)|auth|jwt|hmac|exp", re.IGNORECASE)
+_FSSPEC_CACHE = re.compile(r"^((simplecache|filecache|blockcache|cached)(://)?::)+")
 _NAMES_A_FILE = re.compile(r"://[^/]*/.*(/|\.(?!php$|aspx?$|jsp$|cgi$)\w+)$", re.IGNORECASE)
 
 
@@ -35,17 +36,21 @@ def unsigned(url: str) -> str:
     return f"{place}?{'&'.join(kept)}" if any(kept) else place
 
 
+def without_cache(url: str) -> str:
+    """Return the URL behind one of fsspec's caches, which keep cut downloads and take failures for missing files."""
+    return _FSSPEC_CACHE.sub("", url)
+
+
 def with_path(url: str, old: str, new: str) -> str:
     """Return a URL with another path in place of its own, both spelt as its file system spells them.
 
     The host, account, user and query stay, and so do the other links of a chain such as ``zip://a::s3://b/c.zip``.
     """
     links = [url] if is_web(url) else url.split("::")
-    place = next(number for number, link in enumerate(links) if "://" in link and not link.endswith("cache://"))
+    place = next(number for number, link in enumerate(links) if "://" in link)
     protocol, _, rest = links[place].partition("://")
     rest, mark, query = rest.partition("?") if is_web(url) else (rest, "", "")
     authority, _, below = rest.partition("/")
-    new = new.removeprefix(f"{protocol}://{authority}")  # a cache in front of HTTP has whole URLs for paths
     if old.strip("/") == rest.strip("/"):  # a bucket is part of the path
         links[place] = f"{protocol}://{new}"
     elif (container := old.strip("/").partition("/")[0]) and old.strip("/") == f"{container}/{below}".strip("/"):

@@ -1,10 +1,13 @@
 """Whatever a store does, a listing or a file comes whole, or an error names the cause."""
 
+import functools
 import itertools
 import os
 import shutil
 import traceback
+import zipfile
 
+import fsspec
 import pytest
 
 from lightning_data_kit import DataError
@@ -87,6 +90,51 @@ class HttpError(Exception):
 )
 def test_the_errors_of_gcsfs(error, kind):
     assert type(remote.refusal(Location("gs://bucket/a.csv"), error)) is kind
+
+
+def test_gcsfs_does_not_retry_expired_credentials(monkeypatch):
+    asked = []
+
+    def request(_):
+        asked.append(True)
+        raise HttpError(401)
+
+    class Bucket(fsspec.AbstractFileSystem):
+        @functools.wraps(request)
+        def _request(self):
+            raise AssertionError("gcsfs would go on for half a minute")
+
+        def cat_file(self, path):
+            return self._request()
+
+    monkeypatch.setattr(fsspec, "url_to_fs", lambda url, **_: (Bucket(), "bucket/a.csv"))
+    with pytest.raises(OSError, match="credentials are missing, refused or expired"):
+        Location.of("gs://bucket/a.csv").read()
+    assert asked == [True]
+
+
+def test_fsspecs_caches_do_not_bypass_the_checks(folder):
+    shutil.make_archive(folder / "pets", "zip", folder / "pets")
+    options = {"http": {"headers": {"X-Key": "k"}}, "simplecache": {"cache_storage": str(folder / "kept")}}
+    with http_server(folder) as server:
+        for fault in ("cut", 503):
+            server.faults.extend([fault, fault])
+            assert rows(f"simplecache::{server.url}/t.csv", options) == ROWS
+        pets = Location.of(f"zip://::simplecache::{server.url}/pets.zip", options)
+        assert [file.name for file in pets.walk()] == NAMES
+        assert {headers.get("X-Key") for *_, headers in server.requests} == {"k"}
+        (folder / "pets.zip").unlink()
+        assert pets.read(NAMES[0]) == NAMES[0].encode()
+
+
+def test_damage_and_unknown_options_are_not_retried(folder):
+    with zipfile.ZipFile(folder / "a.zip", "w", zipfile.ZIP_BZIP2) as archive:
+        archive.writestr("a.txt", "text")
+    (folder / "a.zip").write_bytes((folder / "a.zip").read_bytes().replace(b"BZh", b"???"))
+    with pytest.raises(OSError, match=r"a\.zip \(OSError: Invalid data stream"):
+        Location.of_folder(folder / "a.zip").read("a.txt")
+    with http_server(folder) as server, pytest.raises(DataError, match=r"cannot be read.*'region'"):
+        rows(f"{server.url}/t.csv", {"region": "north"})
 
 
 def test_http_listings_are_whole_or_refused(folder):

@@ -111,7 +111,6 @@ def test_no_path_and_no_link_leaves_the_host(tmp_path):
         ("abfs://box@me.dfs.core.windows.net", "box", "box/c", "abfs://box@me.dfs.core.windows.net/c"),
         ("abfs://me.dfs.core.windows.net/box/x", "box/x", "box/c", "abfs://me.dfs.core.windows.net/box/c"),
         ("zip://a::https://h/a.zip?s=1", "a", "c", "zip://c::https://h/a.zip?s=1"),
-        ("simplecache::s3://b/a", "b/a", "b/c", "simplecache::s3://b/c"),
     ],
 )
 def test_another_path_keeps_the_host_and_the_account(url, old, new, expected):
@@ -135,11 +134,11 @@ def test_an_image_that_is_a_link_to_nothing_is_named(tmp_path):
         trained_on(tmp_path / "a.json")
 
 
-@pytest.mark.parametrize("ending", ["", "/"])
-def test_a_folder_url_is_its_files_and_not_its_page(tmp_path, ending):
+@pytest.mark.parametrize(("cache", "ending"), [("", ""), ("", "/"), ("simplecache::", "/")])
+def test_a_folder_url_is_its_files_and_not_its_page(tmp_path, cache, ending):
     write(tmp_path, {"books/a.txt": "one\n", "books/more/b.txt": "two\n"})
     with http_server(tmp_path) as server:
-        files = text_files(f"{server.url}/books{ending}", None, None)
+        files = text_files(f"{cache}{server.url}/books{ending}", None, None)
         assert [line for file in files for _, line in numbered_lines(file)] == ["one\n", "two\n"]
 
 
@@ -168,10 +167,10 @@ def test_parquet_and_archives_from_any_server(tmp_path, monkeypatch, ranges, len
 def test_patterns_match_what_pythons_glob_matches(tmp_path):
     generator = random.Random(0)
     for _ in range(40):
-        folders = generator.choices(["a", "ab", "b=1"], k=generator.randrange(4))
+        folders = generator.choices(["a", "ab", "b=1", ".ipynb_checkpoints"], k=generator.randrange(4))
         write(tmp_path, {"/".join([*folders, generator.choice(["x.csv", "y.csv", "x.txt"])]): ""})
     for _ in range(100):
-        folders = generator.choices(["a", "*", "**", "a?", "[ab]*", "none"], k=generator.randrange(3))
+        folders = generator.choices(["a", "*", "**", "a?", "[ab]*", "none", ".i*"], k=generator.randrange(3))
         pattern = "/".join([str(tmp_path), *folders, generator.choice(["*", "**", "*.csv", "x.csv"])])
         expected = sorted(set(filter(os.path.isfile, glob.glob(pattern, recursive=True))))
         assert [file.name for file in Location.of(pattern).glob()] == expected

@@ -1,6 +1,8 @@
 """The file system for a URL: fsspec's, set up or replaced so that it hides no failure and waits out no stall."""
 
+import inspect
 import os
+import types
 from typing import Any
 
 import fsspec
@@ -42,12 +44,20 @@ def file_system(url: str, options: dict[str, Any]) -> tuple[fsspec.AbstractFileS
         fs, path = fsspec.url_to_fs(url, **_s3_options(options))
         fs.retries = 1  # s3fs nests two loops of so many attempts around botocore's
         return fs, path
-    if protocol in ("gs", "gcs") and "timeout" not in options.get("session_kwargs", {}):
-        from lightning_data_kit.storage.stores.web import stall_timeout
-
-        options = {"requests_timeout": stall_timeout(), **options}
+    if protocol in ("gs", "gcs"):
+        fs, path = fsspec.url_to_fs(url, **_gcs_options(options))
+        # gcsfs has no setting for its retries, which take half a minute for each request with expired credentials.
+        fs._request = types.MethodType(inspect.unwrap(type(fs)._request), fs)
+        return fs, path
     fs, path = fsspec.url_to_fs(url, **options)
     return fs, path
+
+
+def _gcs_options(options: dict[str, Any]) -> dict[str, Any]:
+    from lightning_data_kit.storage.stores.web import stall_timeout
+
+    has_timeout = "timeout" in (options.get("session_kwargs") or {})
+    return options if has_timeout else {"requests_timeout": stall_timeout(), **options}
 
 
 def _s3_options(options: dict[str, Any]) -> dict[str, Any]:

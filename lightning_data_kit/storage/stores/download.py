@@ -3,20 +3,32 @@
 import re
 import zlib
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Protocol
 
 import aiohttp
 import yarl
 
 from lightning_data_kit.storage import remote
 
-if TYPE_CHECKING:
-    from lightning_data_kit.storage.stores.web import WebServer
-
 AS_STORED = {"Accept-Encoding": "identity"}
 
 _PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype html|html)", re.IGNORECASE)
 _AT_ONCE = 1 << 20
+
+
+class HttpClient(Protocol):
+    """What a download needs of a `WebServer`, which describes these methods."""
+
+    def request(
+        self, method: str, path: str, headers: dict[str, str]
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]: ...
+
+    async def head(self, path: str) -> aiohttp.ClientResponse | None: ...
+
+    def run(self, function: Any, *arguments: Any) -> Any: ...
+
+    def shown(self, path: str) -> str: ...
 
 
 class StatusError(OSError):
@@ -32,7 +44,7 @@ class Download:
 
     def __init__(
         self,
-        server: "WebServer",
+        server: HttpClient,
         path: str,
         start: int = 0,
         stop: int | None = None,

@@ -180,6 +180,8 @@ def test_ranks_that_have_not_compared_cpus_go_by_their_launcher(monkeypatch, env
 
 def test_every_module_imports_and_every_kind_loads_without_what_windows_lacks(tmp_path):
     def load():
+        import aiohttp  # noqa: F401  (it would look for Windows' certificates)
+
         import tests.kinds
 
         expected = [planned(make(kind, tmp_path, num_workers=0)) for kind in KINDS]  # imports the other libraries

@@ -9,9 +9,9 @@ import torch
 from lightning_utilities import apply_to_collection
 
 from lightning_data_kit.engine.loading.batch import Batch
-from lightning_data_kit.engine.loading.placement import exchange_bindings, process_group_rank
+from lightning_data_kit.engine.loading.placement import process_group_rank, publish_binding
 from lightning_data_kit.engine.ranks.all_gather import checked_all_gather
-from lightning_data_kit.engine.ranks.collectives import data_parallel_group, gather_objects
+from lightning_data_kit.engine.ranks.collectives import data_parallel_group
 from lightning_data_kit.engine.ranks.metrics import Sizes, compute_unfinished, syncing_lists
 
 # Kept by Trainer, because a callback may be pickled or replaced during a run.
@@ -35,7 +35,8 @@ class UnevenRanks(pl.Callback):
         apply_to_collection(loaders, type(loader), handed.append)
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
         if trainer.world_size > 1 and loader in handed and not any(isinstance(other, cls) for other in callbacks):
-            trainer.callbacks = [cls(), *callbacks]  # type: ignore[attr-defined]
+            # Last, because lr_find reads its results from the first callback.
+            trainer.callbacks = [*callbacks, cls()]  # type: ignore[attr-defined]
             _start(trainer)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -63,7 +64,7 @@ class UnevenRanks(pl.Callback):
 
 def _start(trainer: pl.Trainer) -> None:
     if trainer not in _patches and trainer.world_size > 1 and process_group_rank()[1] > 1:
-        exchange_bindings(lambda own: gather_objects(own, None))
+        publish_binding()
         stack = _patches[trainer] = contextlib.ExitStack()
         epochs = _epochs[trainer] = {}
         stack.enter_context(syncing_lists(data_parallel_group(trainer), epochs.values()))

@@ -65,8 +65,8 @@ def compute_unfinished(model: torch.nn.Module, group: Group) -> None:
     """Compute the metrics that torchmetrics could not sync by itself, so that they have their result cached."""
     metrics = {
         name: metric
-        for name, metric in model.named_modules()
-        if isinstance(metric, Metric) and metric.sync_on_compute and metric._computed is None
+        for name, metric in _metrics_in(model, "", set())
+        if metric.sync_on_compute and metric._computed is None
     }
     counts = {
         name: [len(s) for key, s in m.metric_state.items() if isinstance(s, list) and m._reductions[key] is None]
@@ -76,6 +76,18 @@ def compute_unfinished(model: torch.nn.Module, group: Group) -> None:
     for name in sorted(set(metrics).intersection(*ranks)):
         if any(other[name] != counts[name] for other in ranks):
             metrics[name].compute()
+
+
+def _metrics_in(holder: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Metric]]:
+    """Yield the metrics among a model's submodules and in the dicts and lists that they hold, each with its path."""
+    if not isinstance(holder, torch.nn.Module | dict | list | tuple) or id(holder) in seen:
+        return
+    seen.add(id(holder))
+    if isinstance(holder, Metric):
+        yield name, holder
+    items = vars(holder) if isinstance(holder, torch.nn.Module) else holder
+    for key, item in items.items() if isinstance(items, dict) else enumerate(items):
+        yield from _metrics_in(item, f"{name}/{key}", seen)
 
 
 def _sync(metric: Metric, group: Group, epochs: Collection[Sizes], has_own_sync: bool) -> None:

@@ -106,14 +106,15 @@ class Scoring(pl.Callback):
 
 
 class Keeping(Model):
-    """Has a metric that is only computed once the Trainer has returned."""
+    """Has metrics that are only computed once the Trainer has returned."""
 
     def __init__(self):
         super().__init__()
-        self.precision = MeanAveragePrecision()
+        self.precision, self.others = MeanAveragePrecision(), {"iou": [IntersectionOverUnion()]}
 
     def test_step(self, batch):
         self.precision.update(*detections(batch["id"]))
+        self.others["iou"][0].update(*detections(batch["id"]))
 
 
 def scored(devices):
@@ -121,13 +122,13 @@ def scored(devices):
     trainer = quiet_trainer(devices=devices, max_epochs=1, callbacks=scoring)
     trainer.fit(model, Numbers(21, val=list(range(10, 21)), global_batch_size=5))
     trainer.test(model, Numbers(21, val=None, test=list(range(13)), global_batch_size=5), verbose=False)
-    return [*scoring.results, plain(model.precision.compute())]
+    return [*scoring.results, plain(model.others["iou"][0].compute()), plain(model.precision.compute())]
 
 
 @pytest.mark.filterwarnings("ignore:The ``compute`` method")
 def test_in_training_validation_and_test():
     alone = scored(1)
-    assert len(alone) == 4 and 0.1 < alone[-1]["map"] < 0.9
+    assert len(alone) == 5 and 0.1 < alone[-1]["map"] < 0.9
     for results in run_ranks(lambda: scored(3), 3):
         assert results == alone
 

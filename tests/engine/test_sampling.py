@@ -93,6 +93,35 @@ def test_samplers_are_level_repeatable_resumable_and_do_not_leak(make):
         assert ids_of(loader) + ids_of(loader) == [batch[rank::3] for batch in first[1:] + second]
 
 
+class Window(Sampler):
+    """Each pass goes on where the last one stopped."""
+
+    def __init__(self, data_source):
+        self.length, self.start, self.passes = len(data_source), 0, 0.0
+
+    def __iter__(self):
+        self.passes += 0.5
+        self.start += 6 + int(self.passes)
+        return iter(np.arange(self.start, self.start + 6) % self.length)
+
+
+class Wrapper(Sampler):
+    def __init__(self, data_source):
+        self.inner = Window(data_source)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+@pytest.mark.parametrize("kind", [Window, Wrapper])
+def test_a_sampler_without_set_epoch_advances_as_in_a_dataloader(kind):
+    plain = DataLoader(range(60), batch_size=6, sampler=kind(range(60)))
+    wanted = [next(iter(plain)).tolist() for _ in range(5)]
+    for sampler in (kind, kind(range(60))):
+        data = module(sampler=sampler, val=None)
+        assert [data.batch_at(epoch, 0)["id"].tolist() for epoch in (3, 0, 4, 1)] == [wanted[n] for n in (3, 0, 4, 1)]
+
+
 def test_balanced_draws_classes_equally_and_wastes_no_draw():
     drawn = flat(ids_of(module(sampler="balanced", val=None).train_dataloader()))
     assert np.abs(np.bincount(LABELS[drawn]) - 20).max() <= 5

@@ -1,7 +1,9 @@
 """The ``sampler`` and ``batch_sampler`` arguments, turned into orders of training ids."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence, Sized
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence, Sized
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -25,6 +27,10 @@ SamplerArgument = (  # in the order in which jsonargparse must try them
     | None
 )
 BatchSamplerArgument = Sequence[Sequence[int]] | torch_data.Sampler | None
+
+_Numbers = dict[tuple[int, str], Any]  # by the place of a sampler among those nested in one, and an attribute's name
+_HISTORIES: weakref.WeakKeyDictionary[Any, list[_Numbers]] = weakref.WeakKeyDictionary()
+"""What each epoch of a sampler starts with, so that no pass is replayed twice."""
 
 
 def sampled(sampler: Any, part: Split, epoch: int, key: int) -> Order:
@@ -109,26 +115,44 @@ def _from_instance(sampler: Any, part: Split, ids: Ids, epoch: int, key: int) ->
 
 
 def _drawn(sampler: Any, epoch: int, key: int) -> list[Any]:
-    """Return what the user's sampler yields in an epoch, whichever epochs were drawn before."""
+    """Return what the user's sampler yields in an epoch, whichever epochs were drawn before.
 
-    def run(counters: list[str]) -> tuple[list[Any], Any]:
-        with own_random_state():
-            seed_globals(key)
-            fresh = _fresh(sampler, epoch, key)
-            for name in counters:
-                setattr(fresh, name, getattr(sampler, name) + epoch)
-            return list(fresh), fresh
-
-    drawn, used = run([])
-    if not epoch or hasattr(sampler, "set_epoch"):
+    The numbers that a sampler without ``set_epoch`` stores, such as a count of epochs or a cursor, carry over from each
+    pass to the next. They are found by replaying the earlier passes.
+    """
+    drawn, changed = _one_pass(sampler, epoch, key, {})
+    if not (epoch and changed):
         return drawn
-    state = getattr(sampler, "__dict__", {})
-    counters = [name for name, value in state.items() if type(value) is int and getattr(used, name) == value + 1]
-    return run(counters)[0] if counters else drawn  # it counts its own epochs
+    history = _HISTORIES.setdefault(sampler, [{}]) if isinstance(sampler, Hashable) else [{}]
+    while len(history) <= epoch and history[-1] not in history[-2:-1]:  # until a pass changes nothing more
+        history.append(_one_pass(sampler, len(history) - 1, 0, history[-1])[1])
+    return _one_pass(sampler, epoch, key, history[min(epoch, len(history) - 1)])[0]
 
 
-def _fresh(value: Any, epoch: int, key: int, top: bool = True) -> Any:
-    """Copy what iterating a sampler may change: its lists, arrays and inner samplers. Generators are seeded anew."""
+def _one_pass(sampler: Any, epoch: int, key: int, carried: _Numbers) -> tuple[list[Any], _Numbers]:
+    """Iterate a copy that starts with these numbers. Return its ids, and the numbers that have changed."""
+    with own_random_state():
+        seed_globals(key)
+        copies: list[Any] = []
+        fresh = _fresh(sampler, epoch, key, copies)
+        states = [] if hasattr(sampler, "set_epoch") else [vars(it) for it in copies if not hasattr(it, "set_epoch")]
+        original = _numbers(states)
+        for (place, name), value in carried.items():
+            states[place][name] = value
+        drawn = list(fresh)
+    return drawn, {where: value for where, value in _numbers(states).items() if value != original.get(where, value)}
+
+
+def _numbers(states: list[dict[str, Any]]) -> _Numbers:
+    attributes = (((place, name), value) for place, state in enumerate(states) for name, value in state.items())
+    return {where: value for where, value in attributes if isinstance(value, Real) and not isinstance(value, bool)}
+
+
+def _fresh(value: Any, epoch: int, key: int, copies: list[Any], top: bool = True) -> Any:
+    """Copy what iterating a sampler may change: its lists, arrays and inner samplers, which are added to ``copies``.
+
+    Generators are seeded again.
+    """
     if (generator := seeded_like(value, key)) is not None:
         return generator
     if isinstance(value, np.ndarray | torch.Tensor):
@@ -137,11 +161,11 @@ def _fresh(value: Any, epoch: int, key: int, top: bool = True) -> Any:
         value = copy.copy(value)
         for place, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if type(item) is not int:
-                value[place] = _fresh(item, epoch, key, top=False)
+                value[place] = _fresh(item, epoch, key, copies, top=False)
     elif isinstance(value, torch_data.Sampler) or (top and hasattr(value, "__dict__")):
-        value = copy.copy(value)
-        for name in vars(value).keys() - {"data_source", "dataset"}:
-            setattr(value, name, _fresh(getattr(value, name), epoch, key, top=False))
+        copies.append(value := copy.copy(value))
+        for name in sorted(vars(value).keys() - {"data_source", "dataset"}):
+            setattr(value, name, _fresh(getattr(value, name), epoch, key, copies, top=False))
         if hasattr(value, "set_epoch"):
             value.set_epoch(epoch)
     return value

@@ -1,5 +1,4 @@
 import collections
-import random
 import types
 
 import albumentations as A
@@ -127,7 +126,7 @@ def test_v2_gets_the_whole_of_a_sample_that_is_wrapped_for_it():
         (lambda x: x[:2], ([1, 2], 7)),
         (torch.nn.ReLU(), ([1, 2, 3], 7)),
         (torch.neg, ([-1, -2, -3], 7)),
-        (lambda sample: (sample[0] * 2, sample[1] + 1), ([2, 4, 6], 8)),
+        (lambda *items: (items[0] * 2, items[1] + 1), ([2, 4, 6], 8)),
         (lambda x, y: (x * 2, y + 1), ([2, 4, 6], 8)),
     ],
 )
@@ -136,10 +135,30 @@ def test_a_function_gets_what_it_was_written_for(function, wanted):
     assert (x.tolist(), y) == wanted
 
 
-def test_a_function_may_make_a_dict_of_a_tuple_or_two_views_of_its_image():
-    assert transformed(("text", 7), lambda sample: {"x": sample[0], "y": sample[1]}) == {"x": "text", "y": 7}
+def test_a_function_may_make_a_dict_of_a_tuple_or_several_values_of_its_first_item():
+    assert transformed(("text", 7), lambda x, y: {"x": x, "y": y}) == {"x": "text", "y": 7}
     assert transformed(("text", 7), lambda text: (text.upper(), text.title())) == (("TEXT", "Text"), 7)
     assert transformed(("a b", 7), str.split) == (["a", "b"], 7)
+    assert transformed(("ab", 7), lambda text: {"input_ids": list(text.encode())}) == ({"input_ids": [97, 98]}, 7)
+
+
+@pytest.mark.parametrize(
+    "item", [FLIPPED, torch.ones(2), PIXELS, PIL.Image.fromarray(PIXELS), "text", [4, 5], 3.5], ids=type
+)
+@pytest.mark.parametrize(
+    "function", [lambda s: (s[0] * 2, s[1]), lambda s: {"x": s[0], "y": s[1]}, lambda s: (lambda x, y: (x, y))(*s)]
+)
+def test_a_function_of_one_parameter_that_takes_a_tuple_apart_is_told_what_to_write(item, function):
+    with pytest.raises(DataError, match="a parameter for each item"):
+        transformed((item, 7), function)
+
+
+def test_a_function_is_called_once_for_each_sample_and_its_own_error_is_shown():
+    calls = []
+    transformed(("text", 7), lambda text: calls.append(text) or [[text], [text]], count=5)
+    assert calls == ["text"] * 5
+    with pytest.raises(DataError, match="ZeroDivisionError"):
+        transformed((0, 7), lambda x: x if isinstance(x, tuple) else 1 / x)
 
 
 @pytest.mark.parametrize("views", [list, tuple, lambda pair: dict(enumerate(pair))])
@@ -158,7 +177,7 @@ def test_a_function_of_the_first_item_does_not_flip_it_without_its_mask():
     assert np.array_equal(mask, MASK[:, ::-1])
 
 
-def test_finding_what_a_function_takes_uses_up_none_of_its_own_draws():
+def test_a_function_of_the_first_item_has_its_own_generators_seeded():
     rng, noise = np.random.default_rng(), A.Compose([A.GaussNoise(p=1)])
 
     def noisy(x):
@@ -167,15 +186,6 @@ def test_finding_what_a_function_takes_uses_up_none_of_its_own_draws():
     data = [(np.full((4, 4, 3), 0.5, np.float32), 7)] * 4
     module = DatasetDataModule(data, val=None, batch_size=2, train_transforms=noisy, num_workers=0)
     assert torch.equal(list(module.train_dataloader())[1][0], module.batch_at(0, 1)[0])
-
-
-@pytest.mark.parametrize(
-    "flip", [lambda x: x if random.random() < 0.5 else -x, lambda s: s if random.random() < 0.5 else (-s[0], s[1])]
-)
-def test_a_function_that_sometimes_does_nothing_keeps_its_odds(flip):
-    samples = transformed((torch.ones(2), 7), flip, count=400)
-    assert 160 < sum(x.tolist() == [-1, -1] for x, _ in samples) < 240
-    assert {y for _, y in samples} == {7}
 
 
 def test_each_split_gets_its_own_transforms_and_the_hook_gets_whole_samples():

@@ -39,19 +39,19 @@ class Draws:
 
     Args:
         owners: Datasets and functions, which may use generators of their own or albumentations transforms.
-        thrifty: ``False`` always seeds all three, for samples that cannot be read again.
+        can_reread: Whether a job can be made again. If not, all three are always seeded.
     """
 
-    def __init__(self, owners: Iterable[Any] = (), thrifty: bool = True) -> None:
-        self.owners, self._thrifty = list(owners), thrifty
+    def __init__(self, owners: Iterable[Any] = (), can_reread: bool = True) -> None:
+        self.owners, self._can_reread = list(owners), can_reread
         self._own = list(filter(is_seedable, reachable(self.owners)))
-        self._used = [] if thrifty else list(_GLOBALS)
-        self._learning = thrifty
+        self._used = [] if can_reread else list(_GLOBALS)
+        self._learning = can_reread
         self._key = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Look anew in a spawned worker, where a module's generators are other objects."""
-        return Draws, (self.owners, self._thrifty)
+        """Search again in a spawned worker, where a module's generators are other objects."""
+        return Draws, (self.owners, self._can_reread)
 
     @property
     def has_own_generators(self) -> bool:
@@ -59,12 +59,12 @@ class Draws:
         return bool(self._own)
 
     @property
-    def are_none(self) -> bool:
-        """Whether nothing needs seeding, as far as is known."""
-        return not (self._learning or self._used or self._own)
+    def needs_seeding(self) -> bool:
+        """Whether any generator is in use, or may be."""
+        return bool(self._learning or self._used or self._own)
 
     @contextlib.contextmanager
-    def borrowed(self) -> Iterator[None]:
+    def isolated(self) -> Iterator[None]:
         """Run the user's code as in a worker, and leave every generator as it was."""
         held = (value for own in self._own if not is_generator(own) for value in vars(own).values())
         states = [(own, state_of(own)) for own in (*self._own, *held) if is_generator(own)]

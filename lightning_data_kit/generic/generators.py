@@ -35,7 +35,7 @@ def reachable(roots: Iterable[Any]) -> list[Any]:
 
 def is_generator(value: Any) -> bool:
     """Tell whether this is a generator that can be seeded, other than the global ones."""
-    is_global = value is torch.default_generator or value is np.random.mtrand._rand
+    is_global = value is torch.default_generator or value is np.random.random.__self__  # type: ignore[attr-defined]
     return isinstance(value, _KINDS) and not (is_global or isinstance(value, random.SystemRandom))
 
 

@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded, Recipe
+from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.loading.transport import Arena
-from lightning_data_kit.engine.randomness import generator
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
@@ -46,19 +46,27 @@ class WholeSteps(Assembler):
 
 
 class EachSample(Assembler):
-    """Runs the user's transforms. What one leaves out of a sample stays, and a text that it changes is tokenised."""
+    """Makes batches one text at a time, for the user's transforms or ``collate``."""
 
-    source: Any
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe._replace(steps=[_Retokenizing(step, recipe.part.source) for step in recipe.steps]))
 
-    def process(self, sample: Sample, key: int) -> Sample:
-        rng = generator(key)
-        for step in self.recipe.steps:
-            if not isinstance(changes := step.apply(dict(sample), rng), Mapping):
-                raise DataError(f"A transform must return the sample, a dict, not a {type(changes).__name__}.")
-            before, sample = sample, {**sample, **changes}
-            if "text" in before and sample["text"] != before["text"]:
-                sample |= self.source.tokenized(sample["text"])
-        return sample
+
+class _Retokenizing(Transform):
+    """A transform of a text sample. Keys that it leaves out are kept, and a text that it changes is tokenised again."""
+
+    may_write = False  # a sample's arrays are made for it
+
+    def __init__(self, step: Transform, source: Any) -> None:
+        self._step, self._source = step, source
+
+    def apply(self, sample: Sample, rng: np.random.Generator) -> Sample:
+        if not isinstance(changes := self._step.apply(dict(sample), rng), Mapping):
+            raise DataError(f"A transform must return the sample, a dict, not a {type(changes).__name__}.")
+        changed = {**sample, **changes}
+        if "text" in sample and changed["text"] != sample["text"]:
+            changed |= self._source.tokenized(changed["text"])
+        return changed
 
 
 class EncodedTexts:

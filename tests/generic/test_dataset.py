@@ -192,7 +192,7 @@ def test_an_unreadable_sample_is_named_or_skipped():
         list(Module(Broken(40), val=None, shuffle=False, batch_size=4).train_dataloader())
     loader = Module(Rows(5), val=Broken(40), batch_size=4, on_error="skip").val_dataloader()
     assert flat(ids_of(loader)) == [index for index in range(40) if index != 37]
-    with pytest.raises(DataError, match=r"No sample of a batch.*sample 37"):
+    with pytest.raises(DataError, match=r"No sample of this batch.*sample 37"):
         list(Module(Rows(5), val=Broken(40), batch_size=1, on_error="skip").val_dataloader())
 
 

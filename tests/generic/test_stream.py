@@ -192,14 +192,18 @@ def test_a_generator_that_outlives_a_pass_does_not_spoil_a_resume(rng):
     assert rng.random() == before.random()
 
 
-def test_a_stream_may_fill_one_sample_again_and_again():
+@pytest.mark.parametrize("slots", [1, 2, 7])
+@pytest.mark.parametrize("zeros", [np.zeros, torch.zeros])
+def test_a_stream_may_reuse_its_buffers(zeros, slots):
     def stream():
-        sample = {"id": np.zeros((), int)}
+        block, sample = zeros((slots, 1)), {}
         for index in range(20):
-            sample["id"][...] = index
+            block[index % slots] = index
+            sample["id"] = block[index % slots]
             yield sample
 
-    assert sorted(flat(ids_of(Module(stream, val=None).train_dataloader()))) == list(range(20))
+    batches = Module(stream, val=None).train_dataloader()
+    assert sorted(flat(batch["id"].flatten().tolist() for batch in batches)) == list(range(20))
 
 
 class KeepsItsFile(IterableDataset):

@@ -81,6 +81,7 @@ class Assembler:
         self.recipe = recipe
         self.source = recipe.part.source
         self.needs_copies = any(step.may_write for step in recipe.steps)
+        self._takes_rng = any(getattr(step, "takes_rng", True) for step in recipe.steps)
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
         """Yield a rank's jobs. This runs in the loader's process, a few jobs ahead of the training step."""
@@ -91,31 +92,12 @@ class Assembler:
         """Make one job's batch."""
         ids: list[int] = []
         with as_in_a_worker() if self.runs_user_code else contextlib.nullcontext():
-            payload = self.gather(self._samples(job, ids), job, ids, arena)
+            payload = self.gather(self.samples(job, ids), job, ids, arena)
         return Loaded(payload, [len(ids)], job.skipped)
 
-    def fetch(self, index: int, job: Job) -> Any:
-        """Read and decode a sample. What fails here is what ``on_error="skip"`` skips."""
-        return self.source[index]
-
-    def process(self, sample: Any, key: int) -> Any:
-        """Transform a sample with the draws that follow from its key."""
-        if self.recipe.steps:
-            sample, rng = copied(sample) if self.needs_copies else sample, generator(key)
-            for step in self.recipe.steps:
-                sample = step.apply(sample, rng)
-        return sample
-
-    def gather(self, samples: Iterator[Any], job: Job, ids: list[int], arena: Arena) -> Any:
-        """Make a batch, or a `Packed`, of the samples. Each one's id is added to ``ids`` as it is taken."""
-        return self.recipe.collate(list(samples))
-
-    def close(self) -> None:
-        """Release what `jobs` holds in the loader's process."""
-
-    def _samples(self, job: Job, ids: list[int]) -> Iterator[Any]:
-        for planned, position in zip(job.share.ids.tolist(), job.share.positions.tolist(), strict=True):
-            key = derive(job.key, position) if self.recipe.training else derive("evaluation", planned)
+    def samples(self, job: Job, ids: list[int]) -> Iterator[Any]:
+        """Yield a job's samples, each seeded, read and transformed, and add each one's id to ``ids``."""
+        for planned, key in zip(job.share.ids.tolist(), self.keys(job), strict=True):
             if found := self._fetch_or_substitute(planned, key, job):
                 index, sample = found
                 try:
@@ -127,23 +109,63 @@ class Assembler:
                 ids.append(index)
                 yield sample
         if not ids:
-            raise DataError(f"No sample of this batch could be read. {next(iter(job.skipped.values()))}")
+            raise empty_batch_error(job)
+
+    def keys(self, job: Job) -> list[int]:
+        """Return each sample's seed: by its position in the epoch for training, and by its id for evaluation."""
+        if self.recipe.training:
+            return [derive(job.key, position) for position in job.share.positions.tolist()]
+        return [derive("evaluation", index) for index in job.share.ids.tolist()]
+
+    def seed(self, key: int) -> None:
+        """Seed the generators that the user's code may draw from, before a sample is read."""
+        if self.runs_user_code:
+            seed_globals(key)
+
+    def fetch(self, index: int, job: Job) -> Any:
+        """Read and decode a sample. What fails here is what ``on_error="skip"`` skips."""
+        return self.source[index]
+
+    def process(self, sample: Any, key: int) -> Any:
+        """Transform a sample with the draws that follow from its key."""
+        if self.needs_copies:
+            sample = copied(sample)
+        rng: Any = generator(key) if self._takes_rng else None
+        for step in self.recipe.steps:
+            sample = step.apply(sample, rng)
+        return sample
+
+    def gather(self, samples: Iterator[Any], job: Job, ids: list[int], arena: Arena) -> Any:
+        """Make a batch, or a `Packed`, of the samples. Each one's id is added to ``ids`` as it is taken."""
+        return self.recipe.collate(list(samples))
+
+    def close(self) -> None:
+        """Release what `jobs` holds in the loader's process."""
 
     def _fetch_or_substitute(self, index: int, key: int, job: Job) -> tuple[int, Any] | None:
-        for attempt in range(_SUBSTITUTES):
-            if self.runs_user_code:
-                seed_globals(key)
+        """Seed and read a sample. Under ``on_error="skip"`` training takes a substitute, and evaluation nothing."""
+        self.seed(key)
+        attempt = 0
+        while attempt < _SUBSTITUTES:
             try:
                 return index, self.fetch(index, job)
             except Exception as error:
                 message = f"Could not read {describe(self.source, index)}: {error_message(error)}"
                 if not self.recipe.skip_errors:
-                    raise DataError(f"{message}\nMend or remove it, or pass on_error='skip'.") from error
+                    raise DataError(f"{message}\nFix or remove it, or pass on_error='skip'.") from error
                 job.skipped[index] = message
             if not self.recipe.training:
                 return None
             index = self.recipe.spare(derive(key, "substitute", attempt))
+            attempt += 1
+            if self.runs_user_code:
+                seed_globals(key)
         raise DataError(f"{_SUBSTITUTES} samples in a row could not be read. {message}")
+
+
+def empty_batch_error(job: Job) -> DataError:
+    """Return the error for a batch all of whose samples were skipped."""
+    return DataError(f"No sample of this batch could be read. {next(iter(job.skipped.values()))}")
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Copy a sample for transforms that may work in place, so that data in memory stays as it is."""
+"""Copy a sample, so that neither an in-place transform nor a stream that reuses a buffer can change it."""
 
 import copy
 import dataclasses
@@ -21,16 +21,18 @@ def copied(value: Any) -> Any:
     A large array that is read-only, such as a memory map, is not copied, and nor is an object of an unknown class.
     """
     kind = type(value)
+    if kind is tuple:
+        if len(value) == 2:  # the usual sample, without the cost of a loop
+            return copied(value[0]), copied(value[1])
+        return tuple([item if type(item) in _IMMUTABLE else copied(item) for item in value])
     if kind in _IMMUTABLE:
         return value
-    if kind is tuple:
-        return tuple([item if type(item) in _IMMUTABLE else copied(item) for item in value])
-    if isinstance(value, torch.Tensor):
+    if kind is torch.Tensor or isinstance(value, torch.Tensor):  # the first test is much the quicker
         return (value.detach() if value.requires_grad else value).clone()
     if isinstance(value, np.ndarray):
         return value.copy("K") if value.flags.writeable or value.nbytes < _LARGE else value
     if kind is dict:
-        return {name: copied(item) for name, item in value.items()}
+        return {name: item if type(item) in _IMMUTABLE else copied(item) for name, item in value.items()}
     if kind is list:
         return value.copy() if _IMMUTABLE.issuperset(map(type, value)) else list(map(copied, value))
     return _copied_object(value)

@@ -1,4 +1,4 @@
-"""The quick ways through a map-style dataset."""
+"""Read a map-style dataset in whole batches where that gives the same samples."""
 
 import contextlib
 import functools
@@ -30,7 +30,7 @@ class DatasetAssembler(SampleAssembler):
         super().__init__(recipe, own_collate, recipe.part.source.draws.owners)  # type: ignore[attr-defined]
         self._base, self._ids_in_base = unwrapped(self.source.dataset)
         self._has_getitems = _reads_batches(self._base)
-        self._reads_quietly = not self.source.draws.has_own_generators
+        self._is_deterministic = not self.source.draws.has_own_generators
         self._is_tensors = type(self._base) is TensorDataset and not (recipe.steps or own_collate)
         self.wants_workers = not self._is_tensors
 
@@ -51,15 +51,16 @@ class DatasetAssembler(SampleAssembler):
 
     def read_at_once(self, job: Job) -> list[Any] | None:
         # Otherwise each sample is transformed as it is read, so that only one is held at its full size.
-        if not (self._reads_quietly and (self._has_getitems or (self.draws.are_none and not self.recipe.steps))):
+        one_by_one = (self.draws.needs_seeding or self.recipe.steps) and not self._has_getitems
+        if one_by_one or not self._is_deterministic:
             return None
         base, steps = self._base, [ids.tolist() for ids in self._in_base(job)]
         self.draws.watch()
         with contextlib.suppress(Exception):  # reading one by one will name the sample, or skip it
             read = [base.__getitems__(ids) if self._has_getitems else [base[index] for index in ids] for ids in steps]
             fits = all(isinstance(got, list) and len(got) == len(ids) for got, ids in zip(read, steps, strict=True))
-            self._reads_quietly = fits and not self.draws.drew_any()
-            return list(chain.from_iterable(read)) if self._reads_quietly else None
+            self._is_deterministic = fits and not self.draws.drew_any()
+            return list(chain.from_iterable(read)) if self._is_deterministic else None
         return None
 
     def _rows(self, job: Job, arena: Arena) -> Loaded:

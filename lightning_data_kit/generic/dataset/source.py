@@ -130,7 +130,7 @@ class DatasetSource:
         """Read in this process, and then forget any file that the dataset opened, lest forked workers share it."""
         before = [(vars(dataset), dict(vars(dataset))) for dataset in _nested(self.dataset)]
         try:
-            with self.draws.borrowed():
+            with self.draws.isolated():
                 self.draws.seed_all(key)
                 yield
         finally:

@@ -15,9 +15,9 @@ from torch.utils.data import IterableDataset
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.loading.assembler import as_in_a_worker, error_message
+from lightning_data_kit.engine.loading.copying import copied
 from lightning_data_kit.engine.randomness import random_state, seed_globals, set_random_state
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.generic.copying import unshared
 from lightning_data_kit.generic.generators import is_generator, reachable, reseed, state_of, swap_state
 from lightning_data_kit.generic.stream.graphs import prepared
 from lightning_data_kit.generic.stream.levelling import WHOLE, Shard, gathered
@@ -128,7 +128,8 @@ class Stream:
     def _samples(self, epoch: int, key: int, shard: Shard, once: bool = False, open_tars: int = 1) -> Iterator[Any]:
         data = self._data if isinstance(self._data, Iterable) else self._data()
         stream = prepared(data, epoch, key, shard, once, open_tars)
-        yield from unshared(sample for sample in stream)  # asking an iterator for itself may start it again
+        for sample in stream:
+            yield copied(sample)  # the stream may write the next sample into the same memory
 
     def _read(self, samples: Iterator[Any], key: int, epoch: int) -> Iterator[Any]:
         """Read in chunks, which grow while they are quick, because swapping the generators' states is not."""

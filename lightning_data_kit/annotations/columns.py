@@ -1,5 +1,6 @@
 """Recognise from a table's header which columns hold the image, the box and the class."""
 
+import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,10 +16,8 @@ from lightning_data_kit.vision.folders import is_image_name
 _RETINANET = ("image", "x1", "y1", "x2", "y2", "class", "image_width", "image_height")
 """The columns of a file without a header. SKU-110K adds the last two."""
 
-KNOWN_FORMATS = (
-    "Annotations must be a table with a row for each box, COCO JSON, Pascal VOC XML, or the YAML of a YOLO dataset, "
-    "which gives its `train` folder and class `names`."
-)
+ANGLE_UNITS = {"degrees_cw": 1.0, "degrees_ccw": -1.0, "radians_cw": math.degrees(1), "radians_ccw": -math.degrees(1)}
+"""The roles that say what an angle about a box's centre means, each with the clockwise degrees of one unit."""
 
 _QUADRILATERAL = ["x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4"]
 
@@ -50,6 +49,11 @@ _SPELLINGS = {
         for unit in ("", "deg", "degree", "degrees", "rad", "radian", "radians")
     )
     + " degrees radians",
+    "polygon": "polygon polygons segmentation points wkt geometry",
+    "rle": "encodedpixels rle rlemask maskrle rles segmentation mask annotation encoding",
+    "rle_rows": "",
+    "keypoints": "keypoints",
+    **dict.fromkeys(ANGLE_UNITS, ""),
 }
 # The sets of columns that make a box, each with the layouts that it may mean, the usual one first.
 _BOXES: list[tuple[tuple[str, ...], tuple[str, ...]]] = [
@@ -63,9 +67,11 @@ _LABEL_WORDS = re.compile(r".*(class(es)?|labels?|category|categories|types?)|cl
 _NOT_LABELS = re.compile(
     r"source|domain|split|set|subset|fold(er)?|id|index|unnamed|is|annotator|labell?er|user|worker|video|frame|camera|"
     r"date|time|url|path|area|score|confidence|pose|occluded|truncated|difficult|width|height|depth|size|count|"
+    r"segmentation|polygons?|keypoints|"
     r"(rad|box|object|annotation|track|image)id|is(occluded|truncated|depiction|inside)"
 )
 _NUMBER = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?")
+_RUNS, _POINTS = r"^(-1|\d+(\s+\d+)+)$", r"^-1$|\d[\s,;]+\S*\d"
 _FEW_VALUES = 20
 _WHEAT = {"imageid", "width", "height", "bbox", "source"}
 
@@ -79,6 +85,8 @@ class Columns:
         layouts: What the four numbers may be.
         fractions: Whether the dialect is known to count in fractions of the image's size.
         angles: The columns that may rotate the boxes.
+        angle_unit: The clockwise degrees of one unit of those, if the user has said.
+        shapes: The columns that are read as ``polygon``, ``rle``, ``rle_rows`` or ``keypoints``, by those roles.
         unused: The columns without a role.
     """
 
@@ -91,6 +99,8 @@ class Columns:
     iscrowd: str | None
     difficult: str | None
     angles: list[str]
+    angle_unit: float | None
+    shapes: dict[str, str]
     unused: list[str]
 
     @property
@@ -99,25 +109,34 @@ class Columns:
         return self.size is not None and list(map(_plain, self.size)) == ["height", "width"]
 
 
-def recognise(table: Table, given: Mapping[str, object], reserved: Collection[object], need_boxes: bool) -> Columns:
+def recognise(
+    table: Table,
+    given: Mapping[str, object],
+    reserved: Collection[object],
+    targets: Collection[str],
+    if_no_boxes: str | None,
+) -> Columns:
     """Find each role's column.
 
     Args:
         table: The annotations.
         given: The user's columns by role, which win.
         reserved: Columns that the split arguments name, and that are therefore not guessed to be the class.
-        need_boxes: Whether a table without box columns is an error.
+        targets: What is asked for beside the boxes.
+        if_no_boxes: What to add to the error for a table without boxes or masks, or ``None`` if that is no error.
     """
     finder = _Finder(table, given)
     box, layouts = finder.box()
     image = finder.take("image")
-    if image is None or (need_boxes and not box):
+    shapes = finder.shapes(targets, bool(box))
+    located = box or [name for role, name in shapes.items() if role != "keypoints"]
+    if image is None or (if_no_boxes is not None and not located):
         example = "{'image': 'file', 'label': 'kind', 'box': ['left', 'top', 'right', 'bottom']}"
         raise DataError(
             f"Cannot tell which columns of {table.runs[0].origin} hold the {'boxes' if image else 'image names'}. "
             f"It has {', '.join(map(repr, table.names))}. Name them, as in columns={example}, and pass box_format."
-            + f"\n{KNOWN_FORMATS}"
-            * any(pa.types.is_nested(kind) for kind in table.arrow.schema.types)
+            + " Masks go by the roles 'polygon' and 'rle'." * ("masks" in targets)
+            + f"\n{if_no_boxes}" * bool(if_no_boxes)
         )
     header = set(map(_plain, table.names))
     if header == _WHEAT:
@@ -127,14 +146,15 @@ def recognise(table: Table, given: Mapping[str, object], reserved: Collection[ob
     height, width, iscrowd, difficult = map(finder.take, ("image_height", "image_width", "iscrowd", "difficult"))
     angles = finder.angles(box)
     label = finder.take("label")
-    if label is None and box and "label" not in finder.given:
-        label = finder.guess_label(image, box, reserved)
+    if label is None and located and "label" not in finder.given:
+        label = finder.guess_label(image, located, reserved)
     is_open_images = {"imageid", "labelname", "confidence"} <= header
     size = (height, width) if height and width else None
-    used = {image, *box, label, *(size or ()), iscrowd, difficult, *angles}
+    used = {image, *box, label, *(size or ()), iscrowd, difficult, *angles, *shapes.values()}
     held = {_plain(name) for name in reserved if isinstance(name, str)}
     unused = [name for name in table.names if name not in used and _plain(name) not in held]
-    return Columns(image, box, layouts, is_open_images, label, size, iscrowd, difficult, angles, unused)
+    unit = next((unit for role, unit in ANGLE_UNITS.items() if finder.given.get(role)), None)
+    return Columns(image, box, layouts, is_open_images, label, size, iscrowd, difficult, angles, unit, shapes, unused)
 
 
 def has_no_header(cells: Sequence[str]) -> bool:
@@ -205,9 +225,26 @@ class _Finder:
         names = [name for name in names if _has_digits(self._table, name)]
         for name in names:
             del self._free[_plain(name)]
-        if "angle" in self.given:
-            return list(map(self._table.find, _names(self.given["angle"])))
+        for role in (*ANGLE_UNITS, "angle"):
+            if role in self.given:
+                return list(map(self._table.find, _names(self.given[role])))
         return names if len(box) < 8 else []  # corners are rotated already
+
+    def shapes(self, targets: Collection[str], has_box: bool) -> dict[str, str]:
+        """Take the column of keypoints and that of masks, if they are wanted. Without a box, masks stand for it."""
+        roles = ["keypoints"] * ("keypoints" in targets)
+        if not has_box or "masks" in targets or "rotated_boxes" in targets:
+            named = [role for role in ("rle", "rle_rows", "polygon") if self.given.get(role)]
+            roles += (named or [role for role in ("rle", "polygon") if self._holds_masks(role)])[:1]
+        return {role: name for role in roles if (name := self.take(role))}
+
+    def _holds_masks(self, role: str) -> bool:
+        """Judge a column by its cells too, as ``segmentation`` may hold either kind, and ``mask`` names of files."""
+        if (name := self._peek(role)) is None:
+            return False
+        cells = self._table.text(name).drop_null()
+        pattern = _RUNS if role == "rle" and "rle" not in _plain(name) else _POINTS
+        return not len(cells) or bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
 
     def guess_label(self, image: str, box: list[str], reserved: Collection[object]) -> str | None:
         """Take the one column left that is named like a class or, failing that, whose words vary within an image."""

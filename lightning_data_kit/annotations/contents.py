@@ -1,22 +1,28 @@
 """What a reader is asked, and what it gives: a table of boxes, and the facts that a table has no place for."""
 
+import itertools
 import json
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.storage.tables.options import ReadOptions
-from lightning_data_kit.storage.tables.table import RowSpan
+from lightning_data_kit.storage.tables.table import Origin, RowSpan
+from lightning_data_kit.vision.shapes import Shapes
 
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 SIZE = ("image_width", "image_height")
+
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,9 @@ class Request:
     Attributes:
         images: The folder that the user gave for this very split.
         label: The column, or attribute, that the user named as the class.
+        targets: Which of ``"masks"``, ``"keypoints"`` and ``"rotated_boxes"`` to read beside the boxes.
+        classes: The class names that the user gave, without the background, for a format that has only numbers.
+        in_layers: Order an image's objects from back to front, where a format says so, and not as they are written.
     """
 
     split: str = "train"
@@ -34,6 +43,9 @@ class Request:
     images: Location | None = None
     label: str | None = None
     box_format: str | None = None
+    targets: Collection[str] = ()
+    classes: Sequence[str] = ()
+    in_layers: bool = False
 
 
 @dataclass
@@ -50,22 +62,37 @@ class Annotations:
         notes: Lines for the set-up summary.
         roles: The columns by role, where their names do not tell. The user's ``columns`` win.
         usual_format: What a box's four numbers are unless the user says.
-        has_degrees: Whether the format fixes the table's angles to be degrees about each box's centre.
+        has_degrees: Whether the format fixes the table's angles to be degrees, clockwise about each box's centre.
         is_users_table: Whether the columns are the user's own, and not made by a reader.
+        shapes: Each row's outlines and keypoints, as far as the request needs them, in the units of the boxes. Rows
+            without a box may be left off the end.
+        held: The targets that the annotations have, whether or not they were read.
+        run_sizes: The (height, width) that each row's runs count in, or zeros. By default the table's size columns.
     """
 
     table: Table
-    folder: Location | None
+    folder: Location | None = None
     box_format: str | None = None
     images: Location | None = None
     categories: dict[str, int] = field(default_factory=dict)
     image_ids: dict[str, int | str] = field(default_factory=dict)
     other_names: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    roles: dict[str, str] = field(default_factory=dict)
+    roles: dict[str, str | None] = field(default_factory=dict)
     usual_format: str | None = None
     has_degrees: bool = False
     is_users_table: bool = False
+    shapes: Shapes = field(default_factory=Shapes)
+    held: set[str] = field(default_factory=set)
+    run_sizes: NDArray | None = None
+
+
+class Dialect(NamedTuple):
+    """A table that a labelling tool writes in a form of its own. Its name is for the list of what is read."""
+
+    name: str
+    recognises: Callable[[Table], bool]
+    read: Callable[[Table, Request], Annotations]
 
 
 @dataclass(repr=False)
@@ -103,16 +130,26 @@ def box_table(rows: Sequence[tuple], columns: Sequence[str], origin: Any, decima
         origin: The file, folder or table that the rows were read from.
         decimal: The decimal mark of numbers that are still text.
     """
-    places, *cells = ([row[i] if i < len(row) else None for row in rows] for i in range(len(columns) + 1))
-    arrays = [array.cast(pa.string()) if pa.types.is_null(array.type) else array for array in map(pa.array, cells)]
-    source = _RowsOf(origin, places) if isinstance(origin, Table) else _Places(str(origin), pa.array(places))
-    return Table(pa.table(arrays, list(columns)), [RowSpan(source, 0, len(rows), decimal)])
+    places, *cells = list(itertools.zip_longest(*rows)) or [()]
+    cells += [(None,) * len(rows)] * (len(columns) - len(cells))
+    return column_table(places, dict(zip(columns, cells, strict=False)), origin, decimal)
 
 
-def around(xs: Any, ys: Any) -> list[float]:
-    """Return the corners of the box around some points."""
-    xs, ys = np.asarray(xs, float), np.asarray(ys, float)
-    return [float(xs.min()), float(ys.min()), float(xs.max()), float(ys.max())]
+def column_table(places: Any, columns: Mapping[str, Any], origin: Any, decimal: Any = "point") -> Table:
+    """Make a table as `box_table` does, of whole columns."""
+    arrays = [own if isinstance(own, pa.Array) else pa.array(own) for own in columns.values()]
+    arrays = [array.cast(pa.string()) if pa.types.is_null(array.type) else array for array in arrays]
+    if isinstance(origin, Table):
+        source: Origin = _RowsOf(origin, places)
+    else:
+        source = _Places(str(origin), places if isinstance(places, pa.Array) else pa.array(places))
+    return Table(pa.table(arrays, list(columns)), [RowSpan(source, 0, len(places), decimal)])
+
+
+def sentences(*parts: Any) -> pa.Array:
+    """Join texts and arrays to one text for each row, such as its place."""
+    texts = (part if isinstance(part, str) else pc.cast(part, pa.string()) for part in parts)
+    return pc.binary_join_element_wise(*texts, "")
 
 
 def listed(what: str, names: Sequence[str]) -> str:
@@ -132,21 +169,21 @@ def refuse_all(faults: Sequence[str]) -> None:
         refuse(DataError(f"Some annotations cannot be read:{first_few(faults, len(faults))}"))
 
 
-def parsed_rows(table: Table, rows: Iterable[int], parse: Callable[[int], Any], tool: str) -> dict[int, Any]:
-    """Parse some rows of a labelling tool's export, and refuse those whose JSON is not what it writes."""
+def parsed_each(items: Iterable[K], parse: Callable[[K], V], where: Callable[[K], str], tool: str) -> dict[K, V]:
+    """Parse the rows or images of a labelling tool's export, and refuse those that are not as it writes them."""
     parsed, faults = {}, {}
-    for row in rows:
+    for item in items:
         try:
-            parsed[row] = parse(row)
+            parsed[item] = parse(item)
         except DataError as error:
-            faults[row] = str(error)
+            faults[item] = str(error)
         except KeyError as error:
-            faults[row] = f"a region has no {error}"
+            faults[item] = f"a region has no {error}"
         except (json.JSONDecodeError, RecursionError):
-            faults[row] = "a cell is not valid JSON, and may have been cut short"
-        except (ValueError, IndexError, TypeError, AttributeError, ArithmeticError):
-            faults[row] = "a region has a value that is empty or of the wrong type"
+            faults[item] = "a cell is not valid JSON, and may have been cut short"
+        except (ValueError, IndexError, TypeError, AttributeError, ArithmeticError, OSError):
+            faults[item] = "a region has a value that is empty or of the wrong type"
     if faults:
-        lines = first_few((f"{table.where(row)}: {fault}" for row, fault in faults.items()), len(faults))
-        refuse(DataError(f"Some rows do not hold regions as {tool} writes them:{lines}\nFix or remove those rows."))
+        lines = first_few((f"{where(item)}: {fault}" for item, fault in faults.items()), len(faults))
+        refuse(DataError(f"Some regions are not as {tool} writes them:{lines}\nFix or remove them."))
     return parsed

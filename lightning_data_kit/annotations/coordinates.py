@@ -32,12 +32,12 @@ class Written:
         numbers: Each box's four numbers.
         sizes: The (height, width) of each box's image.
         where: Names a box's line and image.
-        degrees: Each box's rotation about its centre. A rotated box gives the upright one around it.
+        degrees: Each box's clockwise rotation about its centre. A rotated box gives the upright one around it.
     """
 
     def __init__(self, numbers: NDArray, sizes: NDArray, where: Callable[[Any], str], degrees: NDArray) -> None:
         self._numbers, self._sizes, self._where = numbers, sizes, where
-        self._rotated = np.flatnonzero(degrees)
+        self._degrees, self._rotated = degrees, np.flatnonzero(degrees)
         self._radians = np.radians(degrees[self._rotated])
         self._extents = np.tile(sizes[:, ::-1], 2)
         self.notes: list[str] = []
@@ -118,16 +118,21 @@ class Written:
         kept, flat = np.flatnonzero(has_area & ~wrong), np.flatnonzero(~has_area & ~wrong)
         if clipped := (np.abs(corners - boxes) > 0.01).any(axis=1)[kept].sum():
             self.notes.append(f"clipped {clipped:,} boxes to their images")
-        if len(self._rotated):
-            self.notes.append(f"{len(self._rotated):,} rotated boxes give the upright box around them")
         if len(flat):
             listing = first_few(map(self._where, flat), len(flat), 3)
             self.notes.append(f"dropped {len(flat):,} boxes with no area:{listing}")
         return corners, kept, flat
 
-    def _in_pixels(self, box_format: str) -> NDArray:
+    def rotated_boxes(self, box_format: str) -> NDArray:
+        """Return the boxes in pixels and in torchvision's CXCYWHR, whose degrees go anticlockwise."""
+        return np.column_stack([from_corners(self._unrotated(box_format), "cxcywh"), -self._degrees])
+
+    def _unrotated(self, box_format: str) -> NDArray:
         boxes = to_corners(self._numbers, box_format.removesuffix("n"))
-        boxes = boxes * self._extents if box_format.endswith("n") else boxes
+        return boxes * self._extents if box_format.endswith("n") else boxes
+
+    def _in_pixels(self, box_format: str) -> NDArray:
+        boxes = self._unrotated(box_format)
         if len(rotated := self._rotated):
             boxes = boxes.copy()
             boxes[rotated] = around_rotated(boxes[rotated], self._radians)
@@ -200,25 +205,6 @@ def read_numbers(table: Table, names: Sequence[str]) -> tuple[NDArray[np.float64
         points = numbers[rows].reshape(-1, 4, 2)
         return np.hstack([points.min(axis=1), points.max(axis=1)]), rows
     return numbers[rows], rows
-
-
-def read_degrees(table: Table, names: Sequence[str], rows: Rows, has_degrees: bool) -> NDArray[np.float64]:
-    """Return the rotation of the boxes in some rows. Angles whose unit and pivot no format fixes must all be zero."""
-    if names and has_degrees:
-        return np.nan_to_num(numbers_in(table, names)[0][rows, 0], posinf=0, neginf=0)
-    for name in names:
-        is_set = np.asarray(pc.match_substring_regex(table.text(name), "^[^eE]*[1-9]").fill_null(False), bool)
-        if len(rotated := np.unique(rows[is_set[rows]])):
-            lines = (f"{table.where(row)}: {table.text(name)[row].as_py()}" for row in rotated.tolist())
-            refuse(
-                DataError(
-                    f"{len(rotated):,} boxes seem to be rotated by their {name!r}:{first_few(lines, len(rotated))}\n"
-                    "The file does not say whether that angle is in degrees or radians, or which point a box turns "
-                    "about. Write each box as its four corners or as the upright box around it, without the angle. If "
-                    "the boxes are upright as they are, pass columns={'angle': None}."
-                )
-            )
-    return np.zeros(len(rows))
 
 
 def numbers_in(table: Table, names: Sequence[str]) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:

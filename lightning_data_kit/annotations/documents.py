@@ -1,28 +1,27 @@
-"""Annotation files that are not tables: find them, read them within limits, and find the images that go with them."""
+"""Annotation files that are not tables: read them within limits, and find the images that go with them."""
 
 import contextlib
-import os
+import functools
+import json
 import posixpath
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lightning_data_kit.annotations.contents import Request, refuse_all
+from lightning_data_kit.annotations.contents import Annotations, Request, refuse_all
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Entry, Location, redact
 from lightning_data_kit.storage.remote import concurrently
-from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.files import suffixes
-from lightning_data_kit.storage.tables.formats import FORMATS
+from lightning_data_kit.storage.tables.reading import refuse_mixed_splits
 from lightning_data_kit.vision.folders import is_image_name
 
-MOST_MIB = {".json": 2048, ".xml": 8, ".yaml": 1, ".txt": 256}
+MOST_MIB = {".json": 2048, ".yaml": 1, ".txt": 256}
 """The largest file of each kind."""
 
-# Which format is read where there are several.
-_FOLDER_ORDER = ("", ".xml", ".yaml", ".json")
-_PATTERN_ORDER = (".yaml", ".xml", ".json", "")
+_HEAD = 1 << 16
+_PROBES_A_FOLDER, _MOST_PROBES = 4, 64
 
 
 @dataclass(repr=False)
@@ -41,22 +40,48 @@ class Document:
         """The folder that it lies in."""
         return self.location.at(posixpath.dirname(self.entry.name))
 
-    def read(self) -> bytes:
-        """Return its bytes."""
-        most = MOST_MIB.get(suffix_of(self.entry.name), MOST_MIB[".txt"])
-        if self.entry.size > most << 20:
-            raise DataError(f"{self} has {self.entry.size >> 20:,} MiB, and such a file may have {most:,}. Split it.")
+    @functools.cached_property
+    def head(self) -> str:
+        """Its start, by which formats recognise it. Only ASCII is sure to be right."""
+        start = self._bytes(_HEAD if self.entry.size > _HEAD else None)[:_HEAD]
+        return start.replace(b"\0", b"").decode("utf-8", "ignore").lstrip("\ufeff \t\r\n")
+
+    @property
+    def is_long(self) -> bool:
+        """Whether there may be more of it than its `head`."""
+        return not 0 < self.entry.size <= _HEAD
+
+    def read(self, most_mib: int | None = None) -> bytes:
+        """Return its bytes, unless there are more than a limit, which by default goes by its suffix."""
+        if self.entry.size > 1 << 20:
+            most = most_mib or MOST_MIB.get(suffix_of(self.entry.name), MOST_MIB[".txt"])
+            if self.entry.size > most << 20:
+                size = self.entry.size >> 20
+                raise DataError(f"{self} has {size:,} MiB, and such a file may have {most:,}. Split it.")
+        return self._bytes(None)
+
+    def text(self, most_mib: int | None = None) -> str:
+        """Return its text."""
+        try:
+            return self.read(most_mib).decode(self.encoding)
+        except UnicodeError as error:
+            raise DataError(
+                f"{self} is not text in that encoding. Pass its own, such as encoding='cp1252' or encoding='utf-16': "
+                f"{error}"
+            ) from None
+
+    def json(self) -> Any:
+        """Return its JSON."""
+        with self.parsing("JSON"):
+            return json.loads(self.text())
+
+    def _bytes(self, most: int | None) -> bytes:
         try:
             if self.location.is_local:
-                return self.location.read(self.entry.name)
-            return self.location.at(self.entry.name).read()
+                return self.location.read(self.entry.name, most)
+            return self.location.at(self.entry.name).read(most=most)
         except OSError as error:
             raise DataError(f"Could not read {self}: {redact(str(error))}") from None
-
-    def text(self) -> str:
-        """Return its text."""
-        with self.parsing("text in that encoding. Pass its own, such as encoding='cp1252' or encoding='utf-16'"):
-            return self.read().decode(self.encoding)
 
     @contextlib.contextmanager
     def parsing(self, kind: str, *others: type[Exception]) -> Iterator[None]:
@@ -77,43 +102,46 @@ def suffix_of(name: str) -> str:
     return "".join(suffixes(name)).replace(".yml", ".yaml")
 
 
-class Found(NamedTuple):
-    """The annotation files of one format, and the names of those beside them. Tables have the suffix ""."""
+class Format(NamedTuple):
+    """A format of annotation files.
 
+    Attributes:
+        name: For the list of what is read.
+        is_nested: Whether its files are looked for in subfolders too.
+        has_validation: Tells whether the files describe a dataset with a validation split of its own.
+        includes: The suffixes of further files that it reads by itself.
+    """
+
+    name: str
     suffix: str
-    documents: list[Document]
-    others: list[str]
+    recognises: Callable[[Document], bool]
+    read: Callable[[list[Document], Request], Annotations]
+    is_nested: bool = False
+    has_validation: Callable[[list[Document], Request], bool] | None = None
+    includes: tuple[str, ...] = ()
 
 
-def find_documents(data: Any, request: Request) -> Found:
-    """Return the files that ``data`` names. A folder that holds a table at its top stands for that table."""
-    items = data if isinstance(data, list | tuple) else [data]
-    if request.options.format or not items or not all(isinstance(item, str | os.PathLike) for item in items):
-        return Found("", [], [])
-    found = [_documents_at(Location.of(item, request.storage_options), request) for item in items]
-    suffix = next(suffix for suffix in _PATTERN_ORDER if any(own.suffix == suffix for own in found))
-    documents = [document for own in found if own.suffix == suffix for document in own.documents]
-    others = [str(document) for own in found if own.suffix != suffix for document in own.documents]
-    return Found(suffix, documents, others + [name for own in found for name in own.others])
+def probes(documents: Sequence[Document]) -> list[Document]:
+    """Return a few files of each folder to tell the format by, of those that are not empty if there are any."""
+    found, counts = [], Counter[str]()
+    for document in [document for document in documents if document.entry.size] or documents:
+        counts[folder := document.entry.name.rpartition("/")[0]] += 1
+        if counts[folder] <= _PROBES_A_FOLDER:
+            found.append(document)
+    return found[:_MOST_PROBES]
 
 
-def _documents_at(location: Location, request: Request) -> Found:
-    """Choose one format among the files of a folder or a pattern. Only XML is looked for in subfolders."""
-    if is_folder := location.is_folder():
-        entries = [it for it in location.walk() if "/" not in it.name or suffix_of(it.name) == ".xml"]
-        entries = [entry._replace(name=location.path(entry.name)) for entry in entries]
-    else:
-        files = TableData(location, None, request.options).files
-        location, entries = files[0].location, [file.entry for file in files]  # which differs for an archive
-    found = defaultdict(list)
-    for entry in entries:
-        suffix = suffix_of(entry.name)
-        if suffix in _PATTERN_ORDER[:-1]:
-            found[suffix].append(Document(location, entry, request.options.encoding))
-        elif suffixes(entry.name)[0][1:] in FORMATS.keys() - {"json"} or (len(entries) == 1 and not is_folder):
-            found[""].append(Document(location, entry, request.options.encoding))
-    suffix = next((suffix for suffix in (_FOLDER_ORDER if is_folder else _PATTERN_ORDER) if suffix in found), "")
-    return Found(suffix, found.pop(suffix, []), [str(other) for others in found.values() for other in others])
+def below_top(documents: Sequence[Document]) -> tuple[Location, dict[str, str]]:
+    """Return the folder that some files share, and each one's path below it, by its whole path."""
+    paths = [document.entry.name for document in documents]
+    top = posixpath.commonprefix([min(paths), max(paths)]).rpartition("/")[0]
+    return documents[0].location.at(top), {path: path[len(top) :].lstrip("/") for path in paths}
+
+
+def refuse_several_splits(documents: Sequence[Document]) -> None:
+    """Refuse files of one image each that lie in folders such as ``train`` and ``test``."""
+    top, names = below_top(documents)
+    refuse_mixed_splits(top, set(map(posixpath.dirname, names.values())))
 
 
 def read_each(read: Callable[[Document], Any], documents: Sequence[Document]) -> list[tuple[Document, Any]]:

@@ -8,7 +8,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 
-from lightning_data_kit.annotations.formats import Annotations
+from lightning_data_kit.annotations.contents import Annotations
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage.files import Location

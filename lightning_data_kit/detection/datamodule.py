@@ -9,7 +9,8 @@ from typing import Any, Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.annotations.formats import Annotations, Request, read_annotations, yolo
+from lightning_data_kit.annotations.contents import Annotations, Request
+from lightning_data_kit.annotations.finding import has_validation, read_annotations
 from lightning_data_kit.detection import classes as class_lists
 from lightning_data_kit.detection import overlap
 from lightning_data_kit.detection.assembler import DetectionAssembler
@@ -104,7 +105,7 @@ class DetectionDataModule(ImageDataModule):
             self._given_classes = class_lists.numbered(classes, background and not has_own)
         DetectionDataModule._check_own_arguments(self)
         cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)
-        if cuts_by_default and yolo.has_validation(annotations, self.storage_options):
+        if cuts_by_default and has_validation(annotations, self.storage_options):
             self.val = annotations
 
     @property

@@ -10,10 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lightning_data_kit.annotations import coordinates, matching
+from lightning_data_kit.annotations import matching
 from lightning_data_kit.annotations.columns import Columns, recognise
-from lightning_data_kit.annotations.contents import listed, not_read
-from lightning_data_kit.annotations.formats import Annotations
+from lightning_data_kit.annotations.contents import Annotations, listed, not_read
+from lightning_data_kit.annotations.finding import KNOWN_FORMATS
+from lightning_data_kit.annotations.objects import RowImages, TableObjects
 from lightning_data_kit.detection.classes import class_name, lookalikes, sorted_classes
 from lightning_data_kit.detection.source import BoxSource, ImageColumns, Provenance
 from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
@@ -39,6 +40,7 @@ class Reader:
     apply_exif: bool
     on_error: str
     split_columns: Collection[object]
+    targets: Collection[str] = ()
     notes: list[str] = field(default_factory=list)
 
     def labelled(
@@ -53,7 +55,8 @@ class Reader:
             unclaimed: For training data.
         """
         table, self.notes = annotations.table, list(annotations.notes)
-        columns = recognise(table, {**annotations.roles, **self.columns}, self.split_columns, need_boxes)
+        roles, targets = {**annotations.roles, **self.columns}, self.targets if need_boxes else ()
+        columns = recognise(table, roles, self.split_columns, targets, KNOWN_FORMATS if need_boxes else None)
         if annotations.is_users_table and need_boxes:
             self.notes += not_read("columns", columns.unused)
         _filled(table, columns.image, np.arange(len(table)), "an image's name in every row")
@@ -75,7 +78,7 @@ class Reader:
             own = {file: annotations.image_ids[name] for file, name in zip(files, written, strict=True)}
             unused = itertools.count(max((it for it in own.values() if isinstance(it, int)), default=-1) + 1)
             source.image_ids = np.array([own[name] if name in own else next(unused) for name in ids])
-        rows = self._add_boxes(source, annotations, columns, row_images)
+        rows = self._add_boxes(source, annotations, columns, row_images, targets)
         self._add_classes(source, table, columns, rows)
         return source
 
@@ -122,31 +125,20 @@ class Reader:
         return []
 
     def _add_boxes(
-        self, source: BoxSource, annotations: Annotations, columns: Columns, row_images: NDArray
+        self,
+        source: BoxSource,
+        annotations: Annotations,
+        columns: Columns,
+        row_images: NDArray,
+        targets: Collection[str],
     ) -> NDArray[np.int64]:
-        """Give a source its boxes, and return the row of each."""
+        """Give a source its boxes and shapes, and return the row of each."""
         table = annotations.table
-        numbers, rows = coordinates.read_numbers(table, columns.box)
-        usable = row_images[rows] >= 0
-        numbers, rows = numbers[usable], rows[usable]
-        images = row_images[rows]
-        boxes = coordinates.Written(
-            numbers,
-            source.sizes[images],
-            lambda box: f"{table.where(rows[box])} ({source.names[images[box]]})",
-            coordinates.read_degrees(table, columns.angles, rows, annotations.has_degrees),
+        objects = TableObjects(
+            annotations, columns, RowImages(row_images, source.sizes, source.names), self.box_format, targets
         )
-        if columns.size:
-            stated = coordinates.numbers_in(table, columns.size)[0][rows]
-            if columns.size_may_be_own and boxes.have_sizes(stated):
-                self.notes.append(
-                    f"{columns.size[1]!r} and {columns.size[0]!r} are the size of each box, not its image"
-                )
-            else:
-                boxes.check_sizes(stated)
-        box_format = annotations.box_format or self.box_format or annotations.usual_format or boxes.find_format(columns)
-        corners, kept, flat = boxes.corners(box_format, annotations.box_format is not None)
-        self.notes += boxes.notes
+        rows, kept, images = objects.rows, objects.kept, row_images[objects.rows]
+        self.notes += objects.notes
         if columns.label:
             boxless = np.asarray(table.text(columns.label).is_valid(), bool) & (row_images >= 0)
             boxless[rows] = False
@@ -155,9 +147,10 @@ class Reader:
                 self.notes += not_read(f"classes of {boxless.sum():,} rows without a box", names)
             kept = kept[_filled(table, columns.label, rows[kept], "a class in every row with a box")]
         kept = kept[np.argsort(images[kept], kind="stable")]
-        source.boxes = corners[kept]
+        source.boxes = objects.corners[kept]
+        source.shapes = objects.shapes(kept)
         source.offsets = np.append(0, np.cumsum(np.bincount(images[kept], minlength=len(source))))
-        source.provenance = Provenance(table.where, rows[kept], np.column_stack([rows, images])[flat])
+        source.provenance = Provenance(table.where, rows[kept], np.column_stack([rows, images])[objects.flat])
         return source.provenance.rows
 
     def _add_classes(self, source: BoxSource, table: Table, columns: Columns, rows: NDArray[np.int64]) -> None:

@@ -21,6 +21,7 @@ from lightning_data_kit.vision.decoding import Header, decode
 from lightning_data_kit.vision.identities import ImageFiles
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.shapes import Shapes
 from lightning_data_kit.vision.sources import ImageSource, Pixels
 
 _ROBOFLOW_COPY = r"\.rf\.[0-9A-Za-z]+\.\w+$"
@@ -52,6 +53,7 @@ class BoxSource(ImageSource):
     codes: NDArray[np.int32] = field(default_factory=lambda: np.empty(0, np.int32))  # each box's place in `classes`
     classes: NDArray[np.str_] = field(default_factory=lambda: np.empty(0, str))
     iscrowd: NDArray[np.bool_] | None = None
+    shapes: Shapes = field(default_factory=Shapes)  # a row for each box
     columns: Mapping[str, Any] = field(default_factory=dict)
     categories: dict[str, int] = field(default_factory=dict)  # the format's own id for each class, in its order
     image_ids: NDArray | None = None  # the format's own
@@ -74,6 +76,10 @@ class BoxSource(ImageSource):
         if self.image_ids is not None:
             fields["image_id"] = self.image_ids[index].item()
         return fields if self.iscrowd is None else {**fields, "iscrowd": self.iscrowd[own].astype(np.int64)}
+
+    def shapes_of(self, index: int) -> Shapes:
+        """Return the shapes of one image's boxes, in the same order and pixels, as views that must not be changed."""
+        return self.shapes[slice(*self.offsets[index : index + 2])]
 
     @property
     def cache_slot(self) -> str:
@@ -114,7 +120,8 @@ class BoxSource(ImageSource):
         marks = keyed(
             0, keyed(0, keyed(0, labels.classes + labels.samples.astype(np.uint64)) + boxes[:, 0]) + boxes[:, 1]
         )
-        return digest(hash_names(self.names), self.file_sizes, [marks.sum()])
+        shapes = (array.ravel().view(np.uint32).sum(dtype=np.uint64) for array in self.shapes.values())
+        return digest(hash_names(self.names), self.file_sizes, [marks.sum(), *shapes])
 
     def identity_basis(self, ignored: Collection[str]) -> Basis:
         """Know a sample by its image, so that it stays held out when its boxes are corrected."""

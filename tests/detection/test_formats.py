@@ -217,7 +217,7 @@ def test_results_have_the_ids_of_their_own_split(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda file: file["annotations"][1].pop("bbox"), r"bbox.*annotations\[1\]"),
+        (lambda file: file["annotations"][1].pop("bbox"), "annotation 1 has no `bbox`"),
         (lambda file: file["annotations"][1].update(image_id=1), "annotation 1 has image_id 1"),
         (lambda file: file["annotations"][1].update(category_id=1), "annotation 1 has category_id 1"),
         (lambda file: file["annotations"][2].update(bbox=[0, 0, 900, 9]), r"annotation 2 \(b.jpg\)"),

@@ -6,8 +6,9 @@ import json
 import pytest
 
 from lightning_data_kit import DataError
+from lightning_data_kit.annotations.contents import Request
 from lightning_data_kit.annotations.documents import resolve
-from lightning_data_kit.annotations.formats import Request, read_annotations
+from lightning_data_kit.annotations.finding import read_annotations
 from lightning_data_kit.storage.files import Location
 from tests.detection.test_annotations import CLEAN, HEADER, contents, rows
 from tests.detection.test_formats import (
@@ -107,7 +108,7 @@ def test_via_attributes_that_were_never_set(folder):
         (lambda f: write(f / "b.csv", f"{HEADER}\na.jpg,cat,1,2,3,4\nb.jpg,emu,,,,"), ["'emu'"]),
         (
             lambda f: coco(f, lambda file: file["annotations"][0].update(ignore=1)),
-            ["'ignore'", "'segmentation'", "'pets'"],
+            ["'ignore'", "masks are not read", "'pets'"],
         ),
         (lambda f: [voc(f), coco(f)], ["'part'", "instances_train.json"]),
         (lambda f: [coco(f), via(f)], ["via.csv"]),

@@ -67,6 +67,8 @@ def yolo(folder, line):
             ),
         ),
         lambda f: table(f, "x1,y1,x2,y2,x3,y3,x4,y4,angle", "50,10,55,12,50,70,45,68,5"),
+        lambda f: table(f, "cx,cy,w,h,angle", "50,40,60,10,-90"),
+        lambda f: table(f, "cx,cy,w,h,angle_rad", f"50,40,60,10,{math.pi / 2}"),
         lambda f: table(f, "x0,y0,x1,y1,x2,y2,x3,y3", "50,10,55,12,50,70,45,68"),
         lambda f: write(f / "vertex.csv", "TRAIN,a.png,bolt,.5,.125,.55,.2,.5,.875,.45,.8"),
         lambda f: yolo(f, "0 .5 .125 .55 .2 .5 .875 .45 .8"),
@@ -93,11 +95,11 @@ def test_rotation_agrees_with_painted_pixels_also_past_the_edge(folder):
 
 
 UNCERTAIN = [
-    lambda f, a: table(f, "cx,cy,w,h,angle", f"50,40,60,10,{a}"),
-    lambda f, a: table(f, "cx,cy,w,h,r", f"50,40,60,10,{a}"),
+    lambda f, a: table(f, "cx,cy,w,h,angle", f"50,40,60,10,{a}°"),
+    lambda f, a: table(f, "x1,y1,w,h,r", f"20,35,60,10,{a}"),
     lambda f, a: table(f, "xmin,ymin,xmax,ymax,Rotation (deg)", f"20,35,80,45,{a}°"),
     lambda f, a: table(f, "xmin,ymin,xmax,ymax,angle,theta", f"20,35,80,45,0,{a}"),
-    lambda f, a: pd.read_csv(table(f, "cx,cy,w,h,theta", f"50,40,60,10,{a}")).assign(image=str(f / "a.png")),
+    lambda f, a: pd.read_csv(table(f, "x1,y1,w,h,theta", f"20,35,60,10,{a}")).assign(image=str(f / "a.png")),
     lambda f, a: coco(f, {"bbox": [20, 35, 60, 10, a]}),
     lambda f, a: coco(f, {"angle": a}),
     lambda f, a: coco(f, {"attributes": {"rotation": a}, "segmentation": [[20, 35, 80, 35, 80, 45]]}),
@@ -125,4 +127,6 @@ def test_an_angle_is_never_the_class(folder):
     with pytest.raises(DataError, match="has no header"):
         module(write(path, "a.png,20,35,80,45,30,bolt")).setup()
     with pytest.raises(DataError, match="rotated"):
-        module(path, columns=["image", "cx", "cy", "w", "h", "angle", "class"]).setup()
+        module(
+            write(path, "a.png,50,40,60,10,1.5,bolt"), columns=["image", "cx", "cy", "w", "h", "angle", "class"]
+        ).setup()

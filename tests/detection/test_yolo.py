@@ -5,7 +5,8 @@ import PIL.Image
 import pytest
 
 from lightning_data_kit import DataError, DetectionDataModule
-from lightning_data_kit.annotations.formats import Request, read_annotations
+from lightning_data_kit.annotations.contents import Request
+from lightning_data_kit.annotations.finding import read_annotations
 from tests.detection.test_annotations import contents
 from tests.detection.test_formats import module, write
 from tests.servers import http_server, s3_server

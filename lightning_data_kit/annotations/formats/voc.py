@@ -1,20 +1,22 @@
 """Pascal VOC: an XML file for each image."""
 
 import math
-import posixpath
 import re
-from typing import NamedTuple, NoReturn
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from collections.abc import Collection
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
 
-from lightning_data_kit.annotations.contents import CORNERS, SIZE, Annotations, around, box_table, not_read
-from lightning_data_kit.annotations.documents import Document, images_near, read_each, resolve
+from lightning_data_kit.annotations import regions
+from lightning_data_kit.annotations.contents import CORNERS, SIZE, Annotations, Request, box_table, not_read
+from lightning_data_kit.annotations.documents import Document, Format, below_top, images_near, read_each, resolve
+from lightning_data_kit.annotations.xml_files import parse_xml
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.shapes import Outlines, Shapes
 
-_TOO_DEEP = "/".join("*" * 32)
-_DECLARED = re.compile(rb"""\s*<\?xml[^>]*\sencoding\s*=\s*["']([^"']+)""")
+_MOST_MIB = 8
 _ANGLES = ("angle", "rotation", "theta")
 _READ = {"name", "difficult", "bndbox", "robndbox", "attributes", "object", *_ANGLES}
+_NOT_PLAIN = {"robndbox", "attributes", *_ANGLES}
 _ROTATED_CORNERS = ("left_top", "right_top", "right_bottom", "left_bottom")
 
 
@@ -26,54 +28,102 @@ class _Box(NamedTuple):
 
 class _Contents(NamedTuple):
     filename: str
-    size: list[str | None]
-    objects: list[tuple[int, str | None, str | None, _Box]]  # the number, the class, whether it is difficult
-    other_fields: set[str]
+    rows: list[tuple]  # the object's number, and the cells of its row that follow the image's name
+    polygons: list[list]  # for each row
+    fields: set[str]
+    has_degrees: bool
 
 
-def read(documents: list[Document]) -> Annotations:
+def read(documents: list[Document], request: Request) -> Annotations:
     """Read VOC files. An image has its XML's name or, failing that, the one inside, which renaming leaves stale."""
-    top = posixpath.commonprefix([document.entry.name for document in documents]).rpartition("/")[0]
-    rows, other_names, fields, has_degrees = list[tuple](), {}, set[str](), True
-    for document, contents in read_each(_contents, documents):
-        file = document.entry.name[len(top) :].lstrip("/")
+    folder, files = below_top(documents)
+    rows, polygons, other_names, fields, has_degrees = list[tuple](), [], {}, set[str](), True
+    for document, contents in read_each(lambda document: _contents(document, request.targets), documents):
+        file = files[document.entry.name]
         name = file.rpartition(".")[0]
         other_names[name] = contents.filename or name
-        fields |= contents.other_fields
-        for number, label, difficult, box in contents.objects:
-            rows.append((f"{file} object {number}", name, *contents.size, label, *box.corners, difficult, box.angle))
-            has_degrees &= box.has_degrees
-        rows += [(file, name)] * (not contents.objects)
-    folder = documents[0].location.at(top)
+        fields |= contents.fields
+        has_degrees &= contents.has_degrees
+        rows += [(f"{file} object {row[0]}", name, *row[1:]) for row in contents.rows] or [(file, name)]
+        polygons += contents.polygons or [[]]
     table = box_table(rows, ("filename", *SIZE, "label", *CORNERS, "difficult", "angle"), folder)
-    notes = not_read("fields of the objects", fields)
-    if folder.at(resolve(folder, top, "../ImageSets")).is_open_folder():
+    notes = not_read("fields of the objects", fields - _READ - {"polygon"})
+    if folder.at(resolve(folder, folder.path(), "../ImageSets")).is_open_folder():
         notes.append("the splits in ImageSets are not read, so all of these XML files are used")
-    images = images_near(folder, "JPEGImages", "images")
-    return Annotations(table, images, other_names=other_names, notes=notes, has_degrees=has_degrees)
+    return Annotations(
+        table,
+        images_near(folder, "JPEGImages", "images"),
+        other_names=other_names,
+        notes=notes,
+        has_degrees=has_degrees,
+        shapes=Shapes(Outlines.of(polygons, [()] * len(polygons))) if any(polygons) else Shapes(),
+        held={target for tag, target in (("polygon", "masks"), ("robndbox", "rotated_boxes")) if tag in fields},
+    )
 
 
-def _contents(document: Document) -> _Contents:
-    root, objects, fields = _parsed(document), [], set[str]()
+def _contents(document: Document, targets: Collection[str]) -> _Contents:
+    root = parse_xml(document, _MOST_MIB)
     if root.tag != "annotation":
-        advice = "From CVAT, export COCO or Pascal VOC." if root.tag == "annotations" else "Leave it out."
-        raise DataError(f"{document} is not Pascal VOC: it begins with <{root.tag}>, not <annotation>. {advice}")
+        raise DataError(f"{document} is not Pascal VOC: it begins with <{root.tag}>, not <annotation>. Leave it out.")
     things = list(root.iter("object"))
     if not things and any(element.tag.casefold() in ("bndbox", "robndbox", "xmin") for element in root.iter()):
         raise DataError(f"{document} is not Pascal VOC: its boxes must each be in an <object>.")
+    size = next(iter(root.findall("size")), Element("size"))
+    width, height = size.findtext("width"), size.findtext("height")
+    rows, polygons, fields, has_degrees = [], [], set[str](), True
     for number, thing in enumerate(things, 1):
-        attributes = {it.findtext("name", ""): it.findtext("value") for it in thing.iterfind("attributes/attribute")}
+        tags = {child.tag for child in thing}
         try:
-            boxes = [_upright(box, thing, attributes.get("rotation")) for box in thing.findall("bndbox")]
-            boxes = boxes or list(map(_rotated, thing.findall("robndbox")))
+            boxes = _boxes(thing, tags)
+            outline = _polygons(thing, targets) if targets else []
         except ValueError:
-            raise DataError(f"{document} object {number} has no <robndbox> of numbers: cx, cy, w, h, angle.") from None
-        if not boxes or not all(any(box.corners) for box in boxes):
-            raise DataError(f"{document} object {number} has no <bndbox> with xmin, ymin, xmax and ymax.")
-        objects += [(number, thing.findtext("name"), thing.findtext("difficult"), box) for box in boxes]
-        fields |= {child.tag for child in thing} - _READ | attributes.keys() - {"rotation"}
-    size = [root.findtext(f"size/{name}") for name in ("width", "height")]
-    return _Contents(root.findtext("filename", "").strip(), size, objects, fields)
+            wanted = "<robndbox> of numbers: cx, cy, w, h, angle" if "robndbox" in tags else "<polygon> of numbers"
+            raise DataError(f"{document} object {number} has no {wanted}.") from None
+        for box in boxes or [_Box([])]:
+            if not any(box.corners):
+                raise DataError(f"{document} object {number} has no <bndbox> with xmin, ymin, xmax and ymax.")
+            label, difficult = thing.findtext("name"), thing.findtext("difficult")
+            rows.append((number, width, height, label, *box.corners, difficult, box.angle))
+            polygons.append(outline)
+            has_degrees &= box.has_degrees
+        fields |= tags
+    return _Contents(root.findtext("filename", "").strip(), rows, polygons, fields, has_degrees)
+
+
+def _boxes(thing: Element, tags: set[str]) -> list[_Box]:
+    """Return an object's boxes, and add the names of its attributes to its tags."""
+    boxes = thing.findall("bndbox")
+    if len(boxes) == 1 and len(boxes[0]) == 4 and tags.isdisjoint(_NOT_PLAIN):
+        return [_Box(list(map(boxes[0].findtext, CORNERS)))]
+    attributes = {it.findtext("name", ""): it.findtext("value") for it in thing.iterfind("attributes/attribute")}
+    tags.update(attributes)
+    upright = [_upright(box, thing, attributes.get("rotation")) for box in boxes]
+    return upright or list(map(_rotated, thing.findall("robndbox")))
+
+
+def _polygons(thing: Element, targets: Collection[str]) -> list:
+    """Return an object's <polygon> of x1, y1, x2 and so on, or else the corners of its <robndbox>."""
+    if outlines := thing.findall("polygon"):
+        points = [[(x, f"y{x.tag[1:]}") for x in outline if x.tag.startswith("x")] for outline in outlines]
+        return [
+            [(float(x.text or ""), float(outline.findtext(y, ""))) for x, y in own]
+            for outline, own in zip(outlines, points, strict=True)
+            if own
+        ]
+    box = thing.find("robndbox")
+    if box is None or not len(box) or "rotated_boxes" not in targets:
+        return []
+    if box.find("x_left_top") is not None:
+        return [_corners(box)]
+    corners, angle, has_degrees = _rotated(box)
+    if not has_degrees:
+        raise ValueError
+    left, top, right, bottom = (float(corner or "") for corner in corners)
+    return list(regions.rectangle(left, top, right, bottom, float(angle or 0)).polygons)
+
+
+def _corners(box: Element) -> list[list[float]]:
+    return [[float(box.findtext(f"{axis}_{name}", "")) for axis in "xy"] for name in _ROTATED_CORNERS]
 
 
 def _upright(box: Element, thing: Element, cvat_rotation: str | None) -> _Box:
@@ -88,40 +138,10 @@ def _upright(box: Element, thing: Element, cvat_rotation: str | None) -> _Box:
 def _rotated(box: Element) -> _Box:
     """Read a <robndbox>: four corners, or roLabelImg's centre, size and radians. More than a turn is not radians."""
     if box.find("x_left_top") is not None:
-        xs, ys = ([float(box.findtext(f"{axis}_{name}", "")) for name in _ROTATED_CORNERS] for axis in "xy")
-        return _Box(list(map(str, around(xs, ys))))
+        return _Box(list(map(str, regions.polygon(_corners(box)).box)))
     x, y, width, height, angle = (float(box.findtext(name, "")) for name in ("cx", "cy", "w", "h", "angle"))
     corners: list[str | None] = list(map(str, (x - width / 2, y - height / 2, x + width / 2, y + height / 2)))
     return _Box(corners, str(math.degrees(angle))) if abs(angle) < 6.3 else _Box(corners, str(angle), False)
 
 
-def _parsed(document: Document) -> Element:
-    def refuse_entities(*_: object) -> NoReturn:
-        raise DataError(f"{document} declares entities, which are never expanded. Remove its <!DOCTYPE>.")
-
-    builder, parser = TreeBuilder(), expat.ParserCreate()
-    parser.StartElementHandler, parser.EndElementHandler = builder.start, builder.end
-    parser.CharacterDataHandler, parser.EntityDeclHandler = builder.data, refuse_entities
-    content = _text(document)
-    with document.parsing("well-formed XML", expat.ExpatError, LookupError):
-        parser.Parse(content, True)
-        root = builder.close()
-        if root.find(_TOO_DEEP) is not None:
-            raise RecursionError
-    return root
-
-
-def _text(document: Document) -> str:
-    """Decode XML as it declares, unless the user knows better. expat does not know encodings such as GB2312."""
-    if document.encoding != "utf-8-sig":
-        return document.text()
-    content = document.read()
-    declared = match[1].decode("latin-1") if (match := _DECLARED.match(content)) else "utf-8-sig"
-    encoding = "utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else declared
-    try:
-        return content.decode(encoding)
-    except (UnicodeError, LookupError):
-        raise DataError(
-            f"{document} is not {encoding.removesuffix('-sig')} text. Name its real encoding in its <?xml ...?> line, "
-            "or pass it, such as encoding='gbk' or encoding='cp1252'."
-        ) from None
+FORMAT = Format("Pascal VOC XML", ".xml", lambda document: True, read, is_nested=True)

@@ -1,68 +1,54 @@
 """YOLO: a YAML that names the classes and each split's images, and a text file of boxes for each image."""
 
 import contextlib
-import os
 import posixpath
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any
 from urllib.parse import unquote
 
-from lightning_data_kit.annotations.contents import Annotations, Request, box_table, listed
-from lightning_data_kit.annotations.documents import Document, find_documents, read_each, resolve, suffix_of
-from lightning_data_kit.annotations.formats import yolo_lines
+import yaml
+
+from lightning_data_kit.annotations.contents import Annotations, Request, listed
+from lightning_data_kit.annotations.documents import Document, Format, read_each, resolve
 from lightning_data_kit.annotations.formats.yolo_dataset import SPLITS, Dataset, is_yolo_image
+from lightning_data_kit.annotations.formats.yolo_lines import read_labels
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Entry
-from lightning_data_kit.storage.tables.formats import FORMATS
 from lightning_data_kit.vision.folders import is_image_name
 
-_SIXTH = "sixth number"
-_NOT_LABELS = {"classes.txt", "labels.txt"}  # the class names, which labelling tools leave among the labels
+CLASS_LISTS = ("classes.txt", "labels.txt")
+"""The files of class names that labelling tools leave among the labels."""
 
 
-def has_validation(data: Any, storage_options: dict[str, Any] | None) -> bool:
-    """Tell whether annotations are a YAML with validation images of their own."""
-    if not isinstance(data, str | os.PathLike) or not data or (suffix := suffix_of(os.fspath(data)))[1:] in FORMATS:
-        return False
-    try:
-        if (found := find_documents(data, Request(storage_options=storage_options))).suffix != ".yaml":
-            return False
-        dataset = Dataset(found.documents[0])
-        train, val = (set(dataset.places(split).values()) for split in ("train", "val"))
-        return bool(val - train or (train and dataset.missing("val")))  # reading names what is missing
-    except (DataError, OSError):
-        # Reading reports the fault, unless only predictions are wanted. A server may be back by then, and its
-        # failure must not have chosen other validation images.
-        return suffix == ".yaml" and "://" in os.fspath(data)
-
-
-def read(document: Document, request: Request) -> Annotations:
+def read_dataset(dataset: Dataset, request: Request) -> Annotations:
     """Read one split of a dataset. An image without a label file has no objects."""
     notes: list[str] = []
-    dataset = Dataset(document)
-    categories = {name: number for number, name in dataset.classes().items()}
+    legend = dataset.legend("keypoints" in request.targets)
     dataset, places = _places(dataset, request, notes)
     paths, files = _labelled_images(dataset, places, request.split, notes)
-    documents = [Document(dataset.folder, file, document.encoding) for file in dict.fromkeys(files.values())]
-    texts = {file.entry.name: (str(file), text) for file, text in read_each(Document.text, documents)}
-    objects = yolo_lines.parse(texts, dataset, request.box_format)
-    top, rows = posixpath.commonprefix(paths).rpartition("/")[0], list[tuple]()
-    for path in paths:
-        name, lines = path[len(top) :].lstrip("/"), objects.get(files[path].name, ()) if path in files else ()
-        rows += [(line.place, name, line.label, *line.box, line.extra) for line in lines] or [(name, name)]
-    extras = {line.extra or 0 for lines in objects.values() for line in lines} - {0}
-    are_scores = all(0 < extra <= 1 for extra in extras)
-    if extras and are_scores:
-        notes.append("the sixth number of a line is taken for a confidence score, and not used")
-    if dataset.keypoint_values():
-        notes.append("keypoints are not read")
-    if (count := dataset.settings.get("nc") or str(len(categories))) != str(len(categories)):
-        notes.append(f"`nc` is {count}, but `names` has {len(categories):,} classes, and those are used")
-    table = box_table(rows, ("filename", "label", "cx", "cy", "w", "h", *[_SIXTH] * (not are_scores)), document)
-    roles = {} if are_scores else {"angle": _SIXTH}
-    return Annotations(table, dataset.folder, "cxcywhn", dataset.folder.at(top), categories, notes=notes, roles=roles)
+    documents = [Document(dataset.folder, file, dataset.encoding) for file in dict.fromkeys(files.values())]
+    texts = read_each(Document.text, documents)
+    numbers = {document.entry: number for number, (document, _) in enumerate(texts)}
+    top = posixpath.commonprefix([paths[0], paths[-1]]).rpartition("/")[0]
+    images = [(path[len(top) :].lstrip("/"), numbers.get(files[path], -1) if path in files else -1) for path in paths]
+    found = read_labels(images, [(str(document), text) for document, text in texts], legend, request)
+    found.folder, found.images, found.notes = dataset.folder, dataset.folder.at(top), notes + found.notes
+    if (count := dataset.settings.get("nc") or str(len(found.categories))) != str(len(found.categories)):
+        found.notes.append(f"`nc` is {count}, but `names` has {len(found.categories):,} classes, and those are used")
+    return found
+
+
+def _described(documents: list[Document]) -> Dataset:
+    document, *others = documents
+    if others:
+        raise DataError(f"{document} and {others[0]} both describe a dataset. Pass one of them.")
+    with document.parsing("YAML", yaml.YAMLError):
+        # This loader builds only text, lists and mappings, so a class called `no` or `007` also keeps its name.
+        settings = yaml.load(document.text(), yaml.BaseLoader)
+    if not isinstance(settings, dict) or not settings.keys() & {"names", "nc"}:
+        raise DataError(f"{document} is not the YAML of a YOLO dataset: it has no `names`.")
+    return Dataset(document, settings, document.folder, document.encoding)
 
 
 def _places(dataset: Dataset, request: Request, notes: list[str]) -> tuple[Dataset, list[str]]:
@@ -73,7 +59,7 @@ def _places(dataset: Dataset, request: Request, notes: list[str]) -> tuple[Datas
     if written and not missing:
         notes += [f"{argument}= is not used, because the paths in {document} exist"] * bool(request.images)
     elif request.images:
-        dataset = Dataset(document, request.images)
+        dataset = dataset.seen_from(request.images)
         if not written or dataset.missing(split):
             return dataset, [dataset.top]
     else:
@@ -115,7 +101,7 @@ def _labelled_images(
     note(set(paths) - set(files) if files else (), "images have no label file, and count as having no objects")
     note(others, "images without a label file are left out, as their formats are not read")
     spare = texts.keys() - {file.name for file in files.values()} - set(places)
-    spare = {path for path in spare if posixpath.basename(path).lower() not in _NOT_LABELS}
+    spare = {path for path in spare if posixpath.basename(path).lower() not in CLASS_LISTS}
     for other in SPLITS if spare else ():  # lists of images may share one folder of labels
         with contextlib.suppress(DataError):  # reading that split reports it, and until then more files are named
             own = set(dataset.places(other).values()) - set(places)
@@ -165,3 +151,13 @@ def _paired(images: list[str], texts: dict[str, Entry]) -> dict[str, Entry]:
 def _loosely(path: str) -> str:
     """Undo what other systems and downloads do to a name."""
     return unicodedata.normalize("NFC", unquote(path)).casefold()
+
+
+FORMAT = Format(
+    "the YAML of a YOLO dataset",
+    ".yaml",
+    lambda document: True,
+    lambda documents, request: read_dataset(_described(documents), request),
+    has_validation=lambda documents, request: _described(documents).has_validation(),
+    includes=(".txt", ".data"),
+)

@@ -1,97 +1,208 @@
 """The lines of YOLO label files: a class, and then a box, a polygon, or a box with keypoints or one more number."""
 
-import math
-from collections.abc import Mapping
-from typing import NamedTuple
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from lightning_data_kit.annotations.contents import around, refuse_all
-from lightning_data_kit.annotations.formats.yolo_dataset import Dataset
+from lightning_data_kit.annotations import keypoints
+from lightning_data_kit.annotations.contents import Annotations, Request, column_table, refuse_all, sentences
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.ragged import Ragged, offsets_of, ranges
+from lightning_data_kit.vision.shapes import Outlines, Shapes
 
+MOST_CLASSES = 100_000
+
+_SIXTH = "sixth number"
+_FILES_AT_ONCE = 4096
 _SAMPLED_LINES, _SAMPLED_POINTS = 200, 200
 _MARGIN = 0.1  # the share of its box by which a keypoint may lie outside it
 
 
-class Line(NamedTuple):
-    """An object. ``extra`` is a single number after its box."""
+@dataclass(frozen=True)
+class Legend:
+    """What the numbers in label files mean.
 
-    place: str
-    label: str
-    box: list[float]
-    extra: float | None
+    Attributes:
+        origin: What says so, for messages.
+        classes: The names by number. Without them, the numbers are the names.
+        keypoint_shape: How many keypoints follow a box, and how many numbers each has.
+    """
+
+    origin: object
+    classes: Mapping[int, str] | None
+    keypoint_shape: tuple[int, int] | None = None
+    keypoint_names: tuple[str, ...] = ()
+    keypoint_flip: tuple[int, ...] | None = None
 
 
-def parse(texts: Mapping[str, tuple[str, str]], dataset: Dataset, box_format: str | None) -> dict[str, list[Line]]:
-    """Return the objects of each label file, given its name and text. A polygon gives the box around it."""
-    classes, keypoints = dataset.classes(), dataset.keypoint_values()
-    has_keypoints = keypoints is not None or _are_keypoints(texts, dataset, box_format)
-    found: dict[str, list[Line]] = {path: [] for path in texts}
-    faults = []
-    for path, (name, text) in texts.items():
-        for number, line in enumerate(text.splitlines(), 1):
-            if not line.strip():
-                continue
-            place, (label, *values) = f"{name} line {number}", _numbers(line) or [0]
-            if len(values) < 4:
-                faults.append(f"{place} must be a class's number and a box or a polygon, not {line[:80]!r}.")
-            elif label not in classes:
-                faults.append(f"{place} has class {label:g}, which `names` in {dataset.document} lacks.")
-            elif keypoints is not None and len(values) not in (4, 4 + keypoints, 5 + keypoints):
-                faults.append(
-                    f"{place} has {len(values)} numbers after its class, but a box and the `kpt_shape` of "
-                    f"{dataset.document} make {4 + keypoints}. Fix `kpt_shape`, or remove it if these are polygons."
-                )
-            elif len(values) < 6 or has_keypoints:
-                found[path].append(
-                    Line(place, classes[int(label)], values[:4], values[4] if len(values) == 5 else None)
-                )
-            elif len(values) % 2:
-                faults.append(
-                    f"{place} has {len(values)} numbers after its class, which is neither a box nor a polygon. If they "
-                    f"are a box and keypoints, add `kpt_shape` to {dataset.document}."
-                )
-            else:
-                left, top, right, bottom = around(values[::2], values[1::2])
-                box = [(left + right) / 2, (top + bottom) / 2, right - left, bottom - top]
-                found[path].append(Line(place, classes[int(label)], box, None))
-    refuse_all(faults)
+class _Lines:
+    """The lines of some files that are not blank: each one's file, number and numbers. A word is infinity."""
+
+    def __init__(self, files: Sequence[tuple[str, str]]) -> None:
+        self._files = files
+        parts = [self._split(first) for first in range(0, len(files) or 1, _FILES_AT_ONCE)]
+        self.files, self.numbers = (np.concatenate([part[i] for part in parts]) for i in range(2))
+        self.values = Ragged.joined([part[2] for part in parts])
+        self.starts, self.counts = self.values.offsets[:-1], self.values.lengths - 1  # of numbers after the class
+
+    def _split(self, first: int) -> tuple[NDArray, NDArray, Ragged]:
+        each = [text.splitlines() for _, text in self._files[first : first + _FILES_AT_ONCE]]
+        counts = np.array(list(map(len, each)), np.int64)
+        lines = pc.utf8_trim_whitespace(pa.array(list(itertools.chain.from_iterable(each)), pa.large_string()))
+        kept = np.flatnonzero(pc.binary_length(lines))
+        words = pc.utf8_split_whitespace(lines.take(kept))
+        try:
+            values = words.values.cast(pa.float64()).to_numpy()
+        except pa.ArrowInvalid:
+            values = np.array(list(map(_number, words.values.to_pylist())))
+        files = np.repeat(np.arange(first, first + len(each)), counts)
+        return (
+            files[kept],
+            ranges(np.ones_like(counts), counts)[kept],
+            Ragged(values, np.array(words.offsets, np.int64)),
+        )
+
+    def column(self, place: int, count: int) -> NDArray:
+        """Return some numbers of each line, of which those past its end are not its own."""
+        return np.asarray(self.values.values.take(self.starts[:, None] + place + np.arange(count), mode="clip"))
+
+    def name(self, line: int) -> str:
+        return self._files[self.files[line]][0]
+
+    def text(self, line: int) -> str:
+        return self._files[self.files[line]][1].splitlines()[self.numbers[line] - 1]
+
+
+def read_labels(
+    images: Sequence[tuple[str, int]], files: Sequence[tuple[str, str]], legend: Legend, request: Request
+) -> Annotations:
+    """Make the table of some images. A polygon gives the box around it.
+
+    Args:
+        images: The name of each, and which of the files holds its labels, or -1.
+        files: The name and the text of each label file.
+    """
+    lines = _Lines(files)
+    shape = legend.keypoint_shape or _guessed_shape(lines, legend, request.box_format)
+    usable = _usable(lines, legend, shape is not None)
+    is_polygon = (lines.counts > 5) & usable & (shape is None)
+    sizes = np.where(is_polygon, lines.counts, 0)
+    points = Ragged(lines.values.values[ranges(lines.starts + 1, sizes)].reshape(-1, 2), offsets_of(sizes // 2))
+    low, high = points.reduced(np.minimum), points.reduced(np.maximum)
+    boxes = np.where(is_polygon[:, None], np.hstack([(low + high) / 2, high - low]), lines.column(1, 4))
+
+    by_file = Ragged(np.flatnonzero(usable), offsets_of(np.bincount(lines.files[usable], minlength=len(files) + 1)))
+    own = by_file[np.array([file for _, file in images], np.int64)]
+    rows, empty = own.values, np.flatnonzero(own.lengths == 0)
+    picked = pa.concat_arrays([pa.array(np.arange(len(rows))), pa.nulls(len(empty), pa.int64())])
+    numbers, codes = np.unique(lines.column(0, 1)[rows, 0].astype(np.int64), return_inverse=True)
+    classes = legend.classes or dict(enumerate(map(str, range(numbers.max(initial=-1) + 1))))
+    labels = pa.array([classes[number] for number in numbers.tolist()], pa.string()).take(codes)
+    cells = {"label": labels, **dict(zip(("cx", "cy", "w", "h"), boxes[rows].T, strict=True))}
+    extras = np.where(lines.counts == 5, lines.column(5, 1)[:, 0], 0)[rows]
+    if not (are_scores := bool(((extras >= 0) & (extras <= 1)).all())):
+        cells[_SIXTH] = extras
+    names = pa.array([name for name, _ in images], pa.string())
+    columns = {"filename": names.take(np.append(own.repeated(np.arange(len(images))), empty))}
+    columns |= {name: pc.take(column, picked) for name, column in cells.items()}
+    file_names = pa.array([name for name, _ in files], pa.string())
+    places = sentences(file_names.take(lines.files[rows]), " line ", lines.numbers[rows])
+    found = Annotations(
+        column_table(pa.concat_arrays([places, names.take(empty)]), columns, legend.origin),
+        box_format="cxcywhn",
+        categories={name: number for number, name in classes.items()},
+        roles={} if are_scores else {"angle": _SIXTH},
+    )
+    if are_scores and extras.any():
+        found.notes.append("the sixth number of a line is taken for a confidence score, and not used")
+    if shape:
+        found.held.add("keypoints")
+        if "keypoints" in request.targets:
+            found.shapes = _keypoints(lines, rows, shape, legend)
+    elif is_polygon.any():
+        found.held.add("rotated_boxes" if (sizes[is_polygon] == 8).all() else "masks")
+        if {"masks", "rotated_boxes"}.intersection(request.targets):
+            outlined = Ragged(points.values.astype(np.float32), points.offsets)[rows[is_polygon[rows]]]
+            found.shapes = Shapes(Outlines.of_polygons(Ragged(outlined, offsets_of(is_polygon[rows]))))
+            found.held -= {"rotated_boxes"}
     return found
 
 
-def _numbers(line: str) -> list[float]:
-    """Return a line's numbers, or none if it holds anything else. Only keypoints may be NaN."""
+def _usable(lines: _Lines, legend: Legend, has_keypoints: bool) -> NDArray[np.bool_]:
+    """Tell which lines are objects, and refuse the others. Only keypoints may be NaN."""
+    counts, labels, origin = lines.counts, lines.column(0, 1)[:, 0], legend.origin
+    has_words = Ragged(np.isinf(lines.values.values), lines.values.offsets).reduced(np.logical_or) > 0
+    is_broken = (counts < 4) | has_words | np.isnan(lines.column(0, 5)).any(axis=1)
+    is_unknown = ~np.isin(labels, list(legend.classes or range(MOST_CLASSES)))
+    stated = 4 + legend.keypoint_shape[0] * legend.keypoint_shape[1] if legend.keypoint_shape else None
+    misfits = (
+        ~np.isin(counts, (4, stated, stated + 1)) if stated else (counts > 5) & (counts % 2 > 0) & (not has_keypoints)
+    )
+
+    def fault(line: int) -> str:
+        if is_broken[line]:
+            return f"must be a class's number and a box or a polygon, not {lines.text(line)[:80]!r}."
+        if is_unknown[line]:
+            return f"has class {labels[line]:g}, which the names in {origin} lack."
+        if stated:
+            return (
+                f"has {counts[line]} numbers after its class, but a box and the `kpt_shape` of {origin} make "
+                f"{stated}. Fix `kpt_shape`, or remove it if these are polygons."
+            )
+        return (
+            f"has {counts[line]} numbers after its class, which is neither a box nor a polygon. If they are a box and "
+            "keypoints, give `kpt_shape` in the dataset's YAML."
+        )
+
+    wrong: NDArray[np.bool_] = is_broken | is_unknown | misfits
+    refuse_all([f"{lines.name(i)} line {lines.numbers[i]} {fault(i)}" for i in np.flatnonzero(wrong).tolist()])
+    return ~wrong
+
+
+def _keypoints(lines: _Lines, rows: NDArray, shape: tuple[int, int], legend: Legend) -> Shapes:
+    count, size = shape
+    points = lines.column(5, count * size)[rows].reshape(-1, count, size)
+    is_short = lines.counts[rows] < 4 + count * size
+    if (odd := is_short & (lines.counts[rows] > 5)).any():
+        raise DataError(f"{lines.name(rows[odd][0])} has lines with fewer than the {count} keypoints of the others.")
+    points[is_short] = 0
+    names = legend.keypoint_names or keypoints.numbered(count)
+    return Shapes(
+        None, keypoints.with_visibility(points), None, names, legend.keypoint_flip or keypoints.flip_of(names)
+    )
+
+
+def _number(word: str) -> float:
     try:
-        numbers = list(map(float, line.split()))
+        return float(word)
     except ValueError:
-        return []
-    return numbers if math.isfinite(sum(numbers[:5])) else []
+        return np.inf
 
 
-def _are_keypoints(texts: Mapping[str, tuple[str, str]], dataset: Dataset, box_format: str | None) -> bool:
-    """Tell keypoints from polygons where the YAML has no ``kpt_shape``. The format says polygons, so doubt asks."""
-    files = [(name, text) for name, text in texts.values() if text.strip()]
-    sampled = [
-        (name, np.array(numbers[1:]))
-        for name, text in files[:: len(files) // _SAMPLED_LINES + 1]
-        for numbers in map(_numbers, text.splitlines()[: _SAMPLED_LINES // len(files) + 1])
-        if len(numbers) > 6
-    ]
+def _guessed_shape(lines: _Lines, legend: Legend, box_format: str | None) -> tuple[int, int] | None:
+    """Tell keypoints from polygons where no ``kpt_shape`` is given. The format says polygons, so doubt asks."""
+    long = np.flatnonzero(lines.counts > 5)
+    sampled = [(lines.name(i), lines.values[i][1:]) for i in long[:: len(long) // _SAMPLED_LINES + 1].tolist()]
+    sampled = [(name, values) for name, values in sampled if not np.isinf(values).any()]
     for size in (3, 2):
         signs = [_keypoint_sign(values, size) for _, values in sampled]
         if signs.count(False) > 0.3 * len(signs) or signs.count(True) <= 0.3 * len(signs):
             continue
-        if box_format in ("cxcywhn", "xyxyn"):
-            return box_format == "cxcywhn"
         name, values = sampled[signs.index(True)]
+        count = len(values[4:]) // size
+        if box_format in ("cxcywhn", "xyxyn"):
+            return (count, size) if box_format == "cxcywhn" else None
         raise DataError(
-            f"Lines such as those of {name} look like a box and then keypoints, but {dataset.document} has no "
-            f"`kpt_shape`, which makes them polygons. For keypoints, add `kpt_shape: [{len(values[4:]) // size}, "
-            f"{size}]` to it or pass box_format='cxcywhn'. For polygons, pass box_format='xyxyn'."
+            f"Lines such as those of {name} look like a box and then keypoints, but {legend.origin} has no "
+            f"`kpt_shape`, which makes them polygons. For keypoints, put `kpt_shape: [{count}, {size}]` in the "
+            "dataset's YAML or pass box_format='cxcywhn'. For polygons, pass box_format='xyxyn'."
         )
-    return False
+    return None
 
 
 def _keypoint_sign(values: NDArray, size: int) -> bool | None:

@@ -6,6 +6,8 @@ from lightning_data_kit.storage.tables.files import RowFile
 from lightning_data_kit.storage.tables.layout import top_row
 from lightning_data_kit.vision.folders import is_image_name
 
+NAME = "the CSV of Vertex AI"
+
 _SPLITS = {"validation": "val", "validate": "val", "test": "test"} | dict.fromkeys(
     ["train", "training", "unassigned", ""], "train"
 )

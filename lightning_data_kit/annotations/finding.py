@@ -1,0 +1,161 @@
+"""Find the annotation files that an argument names, tell their format, and read them."""
+
+import os
+import posixpath
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from lightning_data_kit.annotations import vertex
+from lightning_data_kit.annotations.columns import has_no_header, headerless_names
+from lightning_data_kit.annotations.contents import Annotations, Request, listed
+from lightning_data_kit.annotations.documents import Document, Format, probes, suffix_of
+from lightning_data_kit.annotations.formats import DIALECTS, FORMATS
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.files import Entry, Location
+from lightning_data_kit.storage.tables import TableData
+from lightning_data_kit.storage.tables import formats as tables
+from lightning_data_kit.storage.tables.files import RowFile, suffixes
+from lightning_data_kit.storage.tables.table import joined
+from lightning_data_kit.vision.folders import is_image_name
+
+_NAMES = ["a table with a row for each object", *(it.name for it in [*FORMATS, *DIALECTS]), vertex.NAME]
+KNOWN_FORMATS = "Annotations must be one of these:" + "".join(f"\n  {name}" for name in _NAMES)
+
+_TABLE = ""
+_SUFFIXES = list(dict.fromkeys(it.suffix for it in FORMATS))
+# Which files are read where there are several kinds.
+_FOLDER_ORDER = list(dict.fromkeys([_TABLE, ".xml", ".yaml", ".json", *_SUFFIXES]))
+_PATTERN_ORDER = list(dict.fromkeys([".yaml", ".xml", ".json", _TABLE, *_SUFFIXES]))
+
+
+class _Found(NamedTuple):
+    """The files of one format, which is ``None`` for a table, and the names of other annotation files beside them."""
+
+    format: Format | None
+    documents: list[Document]
+    others: list[str]
+
+
+def read_annotations(data: Any, request: Request) -> Annotations:
+    """Read annotations in whichever format they are."""
+    found, documents, others = _find(data, request)
+    if found:
+        annotations = found.read(documents, request)
+    elif documents and all(is_image_name(document.entry.name) for document in documents):
+        raise DataError(f"{documents[0]} is an image, whose folder belongs in images=. {KNOWN_FORMATS}")
+    else:
+        try:
+            annotations = _read_table(data, request)
+        except DataError as error:
+            if documents and _is_table(documents[0].entry.name):
+                raise
+            raise DataError(f"{error}\n{KNOWN_FORMATS}") from None
+        others = [name for name in others if suffix_of(name) != ".json"]  # which is a table here
+    if others:
+        annotations.notes.append(listed("files of another format than the others are not read", others))
+    return annotations
+
+
+def has_validation(data: Any, storage_options: dict[str, Any] | None) -> bool:
+    """Tell whether annotations describe a dataset that has validation images of its own."""
+    if not isinstance(data, str | os.PathLike) or not data:
+        return False
+    if (suffix := suffix_of(os.fspath(data)))[1:] in tables.FORMATS:
+        return False
+    try:
+        found, documents, _ = _find(data, request := Request(storage_options=storage_options))
+        return bool(found and found.has_validation and found.has_validation(documents, request))
+    except (DataError, OSError):
+        # Reading reports the fault, unless only predictions are wanted. A server may be back by then, and its
+        # failure must not have chosen other validation images.
+        return suffix in (".yaml", ".data") and "://" in os.fspath(data)
+
+
+def _find(data: Any, request: Request) -> _Found:
+    items = data if isinstance(data, list | tuple) else [data]
+    if request.options.format or not items or not all(isinstance(item, str | os.PathLike) for item in items):
+        return _Found(None, [], [])
+    found = [_find_at(Location.of(item, request.storage_options), request) for item in items]
+    chosen = min((own.format for own in found), key=lambda it: _PATTERN_ORDER.index(it.suffix if it else _TABLE))
+    documents = [document for own in found if own.format is chosen for document in own.documents]
+    others = [str(document) for own in found if own.format is not chosen for document in own.documents]
+    return _Found(chosen, documents, others + [name for own in found for name in own.others])
+
+
+def _find_at(location: Location, request: Request) -> _Found:
+    """Look at a folder, a file or a pattern. An archive that holds no table is a folder."""
+    if location.is_folder():
+        return _in_folder(location, request)
+    archive = Location.of_folder(location.url, location.options)
+    is_archive = archive.url != location.url and suffixes(location.url)[0][1:] not in tables.FORMATS
+    if is_archive and location.is_file() and not any(_is_table(file.name) for file in archive.walk()):
+        found = _in_folder(archive, request)
+        if found.format:
+            return found
+    files = TableData(location, None, request.options).files
+    location, entries = files[0].location, [file.entry for file in files]  # which differs for an archive
+    found = _chosen(location, entries, None, request)
+    if not found.documents and len(entries) == 1:
+        return _Found(None, [Document(location, entries[0], request.options.encoding)], [])
+    return found
+
+
+def _in_folder(folder: Location, request: Request) -> _Found:
+    """A table at the top of a folder stands for it. Only some formats are looked for in subfolders."""
+    nested = tuple(it.suffix for it in FORMATS if it.is_nested)
+    top = folder.path("x")[:-1]
+    entries = [
+        Entry(top + name, size, version)
+        for name, size, version in folder.walk()
+        if "/" not in name or name.partition("?")[0].lower().endswith(nested)
+    ]
+    return _chosen(folder, entries, top, request)
+
+
+def _chosen(location: Location, entries: list[Entry], top: str | None, request: Request) -> _Found:
+    """Choose one format among some files. ``top`` is what the paths start with, if they are those of a folder."""
+    by_suffix = defaultdict(list)
+    for entry in entries:
+        if (suffix := suffix_of(entry.name)) in _SUFFIXES or _is_table(entry.name):
+            by_suffix[suffix if suffix in _SUFFIXES else _TABLE].append(
+                Document(location, entry, request.options.encoding)
+            )
+    order = _PATTERN_ORDER if top is None else _FOLDER_ORDER
+    kinds = [_recognised(suffix, by_suffix[suffix], top) for suffix in order if suffix in by_suffix]
+    known = [kind for kind in kinds if kind.format or (kind.documents and _is_table(kind.documents[0].entry.name))]
+    first, *rest = known or [_Found(None, by_suffix[".json"], [])]
+    used = first.format.includes if first.format else ()
+    others = [str(it) for kind in rest for it in kind.documents if suffix_of(it.entry.name) not in used]
+    return first._replace(others=others)
+
+
+def _recognised(suffix: str, documents: list[Document], top: str | None) -> _Found:
+    def is_at_top(document: Document) -> bool:
+        return top is None or posixpath.dirname(document.entry.name) == posixpath.dirname(top)
+
+    for document in probes(documents):
+        for found in FORMATS:
+            if found.suffix == suffix and (found.is_nested or is_at_top(document)) and found.recognises(document):
+                return _Found(found, documents if found.is_nested else list(filter(is_at_top, documents)), [])
+    return _Found(None, documents, [])
+
+
+def _is_table(name: str) -> bool:
+    return suffixes(name)[0][1:] in tables.FORMATS.keys() - {"json"}
+
+
+def _read_table(data: Any, request: Request) -> Annotations:
+    found = TableData(data, request.storage_options, request.options)
+    folders = {file.location.parent.url: file.location.parent for file in found.files}
+    folder = next(iter(folders.values())) if len(folders) == 1 else None
+    if found.files and request.options.column_names is None:
+        texts = [file for file in found.files if isinstance(file, RowFile)]
+        if texts == found.files and vertex.recognises(texts[0]):
+            return vertex.read(texts, folder)
+        if has_no_header(cells := found.first_row()):
+            names = headerless_names(cells, found.origin)
+            return _read_table(data, replace(request, options=replace(request.options, column_names=names)))
+    table = joined(list(found.blocks()))
+    dialect = next((dialect for dialect in DIALECTS if dialect.recognises(table)), None)
+    return replace(dialect.read(table, request) if dialect else Annotations(table, is_users_table=True), folder=folder)

@@ -19,7 +19,12 @@ from lightning_data_kit.storage.tables.files import RowFile, suffixes
 from lightning_data_kit.storage.tables.table import joined
 from lightning_data_kit.vision.folders import is_image_name
 
-_NAMES = ["a table with a row for each object", *(it.name for it in [*FORMATS, *DIALECTS]), vertex.NAME]
+_NAMES = [
+    "a table with a row for each object",
+    *(it.name for it in FORMATS),
+    *(it.name for it in DIALECTS),
+    vertex.NAME,
+]
 KNOWN_FORMATS = "Annotations must be one of these:" + "".join(f"\n  {name}" for name in _NAMES)
 
 _TABLE = ""

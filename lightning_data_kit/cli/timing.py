@@ -9,8 +9,8 @@ from collections.abc import Callable, Generator, Iterator
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.datamodule import DataModule
-from lightning_data_kit.detection.source import BoxSource
 from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.progress.schedule import Position

@@ -9,7 +9,7 @@ import pandas as pd
 import PIL.Image
 from numpy.typing import NDArray
 
-from lightning_data_kit.detection.source import BoxSource
+from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
 from lightning_data_kit.vision import drawing

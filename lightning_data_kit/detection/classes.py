@@ -1,21 +1,12 @@
 """What detection adds to a class list: the background, and the format's own category ids."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.labels.classes import ClassNumbers, found_classes, given_classes, sorted_classes, unknown_advice
-from lightning_data_kit.labels.spelling import lookalikes, spelled
-
-__all__ = ["lookalikes", "sorted_classes"]
 
 BACKGROUND = "__background__"
-
-
-def class_name(written: Any) -> str:
-    """Return a class's name. A file with decimal commas may write 1 as 1,0."""
-    return re.sub(r"^(-?\d+),0$", r"\1", spelled(written))
 
 
 def is_background(name: object) -> bool:

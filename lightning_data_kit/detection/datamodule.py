@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.contents import Annotations, Request
 from lightning_data_kit.annotations.finding import has_validation, read_annotations
+from lightning_data_kit.annotations.reading import Reader
+from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.detection import classes as class_lists
 from lightning_data_kit.detection import overlap
 from lightning_data_kit.detection.assembler import DetectionAssembler
 from lightning_data_kit.detection.batch import DetectionPacker, TargetFormat
 from lightning_data_kit.detection.checks import BoxInspector
 from lightning_data_kit.detection.predictions import predicted
-from lightning_data_kit.detection.reading import Reader
-from lightning_data_kit.detection.source import BoxSource
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.prediction_writer import Predicted

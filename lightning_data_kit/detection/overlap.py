@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from lightning_data_kit.detection.source import BoxSource
+from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.files import Location

@@ -15,7 +15,7 @@ from torchvision.ops import box_convert
 from lightning_data_kit import DataError
 from lightning_data_kit.annotations.contents import Request
 from lightning_data_kit.annotations.finding import read_annotations
-from lightning_data_kit.detection.reading import Reader
+from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.vision.rasterizing import rasterize
 from tests.detection.test_formats import write, write_csv
 
@@ -85,6 +85,8 @@ def test_coco_masks_of_every_kind_follow_their_boxes(folder):
     assert np.array_equal(masks(source, 1), noise.transpose(2, 0, 1))
     assert source.fields(0)["iscrowd"].tolist() == [0, 1, 0]
     assert source.fields(0)["boxes"][2].tolist() == [20, 30, 60, 50]
+    fewer = source.with_objects(np.array([False, True, True, True, False]))
+    assert np.array_equal(masks(fewer), masks(source)[1:]) and np.array_equal(masks(fewer, 1), masks(source, 1)[:1])
 
 
 def via(folder):

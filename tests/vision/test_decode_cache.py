@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from lightning_data_kit import Augment, DetectionDataModule, toy
-from lightning_data_kit.detection.source import BoxSource
+from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.storage.records import RecordFile
 from lightning_data_kit.testing import run_ranks
 

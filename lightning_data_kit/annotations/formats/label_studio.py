@@ -57,7 +57,7 @@ def read_table(table: Table, request: Request) -> Annotations:
 
 def read_json(documents: list[Document], request: Request) -> Annotations:
     """Read tasks as `read_table` reads rows. A model's predictions are not annotations."""
-    tasks, others = {}, set[str]()
+    tasks, others = dict[str, Any](), set[str]()
     for document in documents:
         file = document.json()
         tasks |= {f"{document} task {n}": task for n, task in enumerate(file if isinstance(file, list) else [file], 1)}

@@ -43,7 +43,7 @@ def read_csv(table: Table, request: Request) -> Annotations:
 
 def read_json(documents: list[Document], request: Request) -> Annotations:
     """Read an entry for each image. Version 1 numbers the regions in a mapping, and version 2 lists them."""
-    entries = {}
+    entries: dict[str, Any] = {}
     for document in documents:
         file = document.json()
         file = file.get("_via_img_metadata", file) if isinstance(file, dict) else file
@@ -69,7 +69,7 @@ def read_json(documents: list[Document], request: Request) -> Annotations:
 def _annotations(drawn: dict[Any, _Drawn], where: Callable[[Any], str], origin: Any, request: Request) -> Annotations:
     attributes = [it.attributes for it in drawn.values() if it.region and it.region.kind != "point"]
     key = _class_key(attributes, request.label, origin.runs[0].origin if isinstance(origin, Table) else origin)
-    images, places = defaultdict(list), {}
+    images, places = defaultdict(list), dict[str, Any]()
     for place, (image, region, own) in drawn.items():
         places.setdefault(image, place)
         values = own.get(key, []) if key else list(own)

@@ -37,7 +37,7 @@ class _Contents(NamedTuple):
 def read(documents: list[Document], request: Request) -> Annotations:
     """Read VOC files. An image has its XML's name or, failing that, the one inside, which renaming leaves stale."""
     folder, files = below_top(documents)
-    rows, polygons, other_names, fields, has_degrees = list[tuple](), [], {}, set[str](), True
+    rows, polygons, other_names, fields, has_degrees = list[tuple](), list[list](), {}, set[str](), True
     for document, contents in read_each(lambda document: _contents(document, request.targets), documents):
         file = files[document.entry.name]
         name = file.rpartition(".")[0]

@@ -64,7 +64,7 @@ class Dataset:
 
     def _classes(self) -> dict[int, str]:
         try:
-            names = self._setting("names") or map(str, range(min(int(self.settings.get("nc")), MOST_CLASSES)))
+            names = self._setting("names") or map(str, range(min(int(self.settings.get("nc", "")), MOST_CLASSES)))
             pairs = names.items() if isinstance(names, dict) else enumerate(names)
             classes = dict(sorted((int(number), str.strip(name)) for number, name in pairs))
         except (TypeError, ValueError):

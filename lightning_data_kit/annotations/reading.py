@@ -2,6 +2,7 @@
 
 import itertools
 import posixpath
+import re
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
@@ -15,11 +16,12 @@ from lightning_data_kit.annotations.columns import Columns, recognise
 from lightning_data_kit.annotations.contents import Annotations, listed, not_read
 from lightning_data_kit.annotations.finding import KNOWN_FORMATS
 from lightning_data_kit.annotations.objects import RowImages, TableObjects
-from lightning_data_kit.detection.classes import class_name, lookalikes, sorted_classes
-from lightning_data_kit.detection.source import BoxSource, ImageColumns, Provenance
+from lightning_data_kit.annotations.source import BoxSource, ImageColumns, Provenance
 from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse
+from lightning_data_kit.labels.classes import sorted_classes
+from lightning_data_kit.labels.spelling import lookalikes, spelled
 from lightning_data_kit.storage.files import Entry, Location
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.folders import Listing, files_key, scan_headers, why_unreadable
@@ -73,7 +75,7 @@ class Reader:
         source.endings = None if endings == list(ids) else np.array(endings, source.names.dtype)
         row_images = np.array([*(ids.get(name, -1) for name in files), -1], np.int64)[row_names]
         source.columns = ImageColumns(table, row_images, source.names, columns.label)
-        source.categories = {class_name(name): number for name, number in annotations.categories.items()}
+        source.categories = {_class_name(name): number for name, number in annotations.categories.items()}
         if annotations.image_ids:
             own = {file: annotations.image_ids[name] for file, name in zip(files, written, strict=True)}
             unused = itertools.count(max((it for it in own.values() if isinstance(it, int)), default=-1) + 1)
@@ -156,7 +158,7 @@ class Reader:
     def _add_classes(self, source: BoxSource, table: Table, columns: Columns, rows: NDArray[np.int64]) -> None:
         if columns.label:
             written, codes = _distinct(table.text(columns.label).take(rows))
-            source.classes, spellings = np.unique(np.array(list(map(class_name, written)), str), return_inverse=True)
+            source.classes, spellings = np.unique(np.array(list(map(_class_name, written)), str), return_inverse=True)
             source.codes = spellings.astype(np.int32)[codes]
             for group in lookalikes(source.classes.tolist()):
                 self.notes.append(f"{' and '.join(map(repr, group))} count as different classes")
@@ -167,6 +169,11 @@ class Reader:
         if columns.difficult and (difficult := _flags(table, columns.difficult, rows)).any():
             source.iscrowd = difficult if source.iscrowd is None else difficult | source.iscrowd
             self.notes.append(f"{difficult.sum():,} difficult objects have iscrowd=1, so that mAP ignores them")
+
+
+def _class_name(written: str) -> str:
+    """A file with decimal commas may write 1 as 1,0."""
+    return re.sub(r"^(-?\d+),0$", r"\1", spelled(written))
 
 
 def _filled(table: Table, column: str, rows: NDArray[np.int64], wanted: str) -> NDArray[np.bool_]:

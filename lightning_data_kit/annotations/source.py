@@ -19,6 +19,7 @@ from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.decoding import Header, decode
 from lightning_data_kit.vision.identities import ImageFiles
+from lightning_data_kit.vision.ragged import offsets_of
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.shapes import Shapes
@@ -80,6 +81,18 @@ class BoxSource(ImageSource):
     def shapes_of(self, index: int) -> Shapes:
         """Return the shapes of one image's boxes, in the same order and pixels, as views that must not be changed."""
         return self.shapes[slice(*self.offsets[index : index + 2])]
+
+    def with_objects(self, kept: NDArray[np.bool_]) -> "BoxSource":
+        """Return the source with all its images, and only some of its objects."""
+        return replace(
+            self,
+            offsets=offsets_of(kept)[self.offsets],
+            boxes=self.boxes[kept],
+            codes=self.codes[kept],
+            iscrowd=None if self.iscrowd is None else self.iscrowd[kept],
+            shapes=self.shapes[kept],
+            provenance=self.provenance and self.provenance._replace(rows=self.provenance.rows[kept]),
+        )
 
     @property
     def cache_slot(self) -> str:

@@ -9,7 +9,6 @@ import functools
 import getpass
 import os
 import secrets
-import shutil
 import tempfile
 import weakref
 import zipfile
@@ -72,7 +71,7 @@ class Cache:
     @functools.cached_property
     def _temporary(self) -> Path:
         folder, owner = Path(tempfile.mkdtemp(prefix="lightning_data_kit-")), os.getpid()
-        weakref.finalize(self, lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+        weakref.finalize(self, lambda: remove(folder) if os.getpid() == owner else None)  # not in a fork
         return folder
 
 

@@ -142,7 +142,7 @@ def test_a_given_vocabulary_and_a_function_that_returns_ids(tmp_path):
         (["b", "a", "b"], {"classes": ["c", "b", "a"]}, ["c", "b", "a"], [1, 2, 1]),
         (["b", None, "?"], {"skip_labels": ["", "?"]}, ["b"], [0]),
         ([0.5, 2, 3], {}, None, [0.5, 2, 3]),
-        (list(range(0, 300, 10)), {}, None, list(range(0, 300, 10))),
+        ([10, 200, 35], {}, None, [10, 200, 35]),
         ([1, 2, 3], {"task": "regression"}, None, [1, 2, 3]),
     ],
 )

@@ -16,7 +16,8 @@ import numpy as np
 import psutil
 
 from lightning_data_kit import SegmentationDataModule, write_shards
-from lightning_data_kit.engine.progress.schedule import Position
+from lightning_data_kit.datamodule import run_of
+from lightning_data_kit.engine.epochs import Position
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
 from lightning_data_kit.storage.tars.file import Tar
 
@@ -46,7 +47,7 @@ def requests(folder: Path) -> None:
             for rank in range(ranks):
                 loader = module.loader(split, rank=rank, world_size=ranks)
                 with mock.patch.object(Tar, "read", lambda _, start, stop: sizes.append(stop - start)):
-                    jobs = loader.assembler.jobs(loader.schedule.plan(Position()), rank, 0, 0)
+                    jobs = loader.assembler.jobs(loader.epochs.plan(Position()), rank, 0, 0)
                     share = sum(len(job.share.ids) for job in jobs) * sample_bytes
                 ratios.append(sum(sizes) / share)
                 every += sizes
@@ -58,7 +59,7 @@ def requests(folder: Path) -> None:
 def buffers(folder: Path) -> None:
     """Measure the memory of one rank that holds all it reads ahead, as it does for remote shards."""
     module = SegmentationDataModule(write(folder / "train", 20, 1000, 200_000), val=None, global_batch_size=1024)
-    plan, shards = module.train_dataloader().schedule.plan(Position()), module._source("train").store
+    plan, shards = module.train_dataloader().epochs.plan(Position()), run_of(module).source("train").store
     ids, process = plan.share(0, len(plan), 0).ids, psutil.Process()
     stretch = Stretch(ids, np.arange(0, len(ids) + 1, 32), np.ones((len(ids), 2), bool))
     before = process.memory_info().rss
@@ -72,7 +73,7 @@ def mixing(folder: Path) -> None:
         shards = write(folder / str(size), 100, 1000, size)
         for shuffle in (True, "global"):
             module = SegmentationDataModule(shards, val=None, global_batch_size=256, shuffle=shuffle)
-            plans = [module.train_dataloader().schedule.plan(Position(epoch)) for epoch in (0, 1)]
+            plans = [module.train_dataloader().epochs.plan(Position(epoch)) for epoch in (0, 1)]
             first, second = (plan.share(0, len(plan), 0).ids for plan in plans)
             classes = np.mean([len(set(batch)) for batch in first[: 390 * 256].reshape(-1, 256) // 1000])
             _, together = np.unique(np.argsort(first) // 256 * 1000 + np.argsort(second) // 256, return_counts=True)

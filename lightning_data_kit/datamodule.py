@@ -1,40 +1,47 @@
 """The base DataModule: the shared arguments, the hooks for subclasses, and Lightning's entry points."""
 
 import copy
-import functools
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self
 
+import lightning.pytorch as pl
 import numpy as np
 import PIL.Image
 import torch
-from torch.utils.data import default_collate
+from torch.utils.data import IterDataPipe
 
-from lightning_data_kit.engine.arguments import check_choice, check_count, shown
-from lightning_data_kit.engine.changes import Changing
-from lightning_data_kit.engine.loading.assembler import Assembler, Recipe, error_message
-from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
-from lightning_data_kit.engine.loading.loader import Feed, Loader
-from lightning_data_kit.engine.loading.transforms import Call, Transforms, as_steps, flattened
-from lightning_data_kit.engine.progress.schedule import Schedule
-from lightning_data_kit.engine.randomness import epoch_key
-from lightning_data_kit.engine.selection import sampling
+from lightning_data_kit.engine.arguments import savable, shown
+from lightning_data_kit.engine.changes import follow_assignment
+from lightning_data_kit.engine.datapipe import SamplesPipe
+from lightning_data_kit.engine.kind import Kind, split_being_read
+from lightning_data_kit.engine.loading.assembler import error_message
+from lightning_data_kit.engine.loading.loader import Loader
+from lightning_data_kit.engine.loading.transforms import Transform, Transforms
+from lightning_data_kit.engine.progress.callback import DataKitCallback
+from lightning_data_kit.engine.progress.internals import read_checkpoint
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.rebuilding import rebuilt
+from lightning_data_kit.engine.run import DEFAULT_BATCH_SIZE, Run
 from lightning_data_kit.engine.selection.sampling import BatchSamplerArgument, SamplerArgument
-from lightning_data_kit.engine.selection.sources import Lookup, Split
+from lightning_data_kit.engine.selection.sources import Lookup
 from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, is_auto
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import Inspector, Report
-from lightning_data_kit.order.orders import Order, shuffled
-from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.order.orders import Ids, listed
 from lightning_data_kit.storage.files import PathLike
-
-DEFAULT_BATCH_SIZE = 32
-
-_NOT_CACHE_FOLDERS = ("ram", "memory", "disk", "none", "false", "true", "off", "on")
+from lightning_data_kit.vision.transforms.adapters import adapted
 
 
-class DataModule(Changing):
+class AnyKind(Kind):
+    """Samples of any form, whose transforms may be those of albumentations or torchvision."""
+
+    def transforms(self, value: Any, argument: str) -> list[Transform]:
+        return super().transforms(adapted(value), argument)
+
+
+class DataModule(pl.LightningDataModule):
     """Gives any random-access data exact, level, repeatable and resumable epochs on any number of ranks.
 
     A subclass overrides `read`, and may override `augment`, `collate` and `augment_batch`. Those run on a copy of the
@@ -71,18 +78,13 @@ class DataModule(Changing):
         on_error: ``"skip"`` replaces an unreadable training sample and drops one from evaluation, up to 5% of a split.
         on_resume_conflict: ``"next_epoch"`` gives up the rest of a checkpoint's epoch if it cannot be run exactly.
         storage_options: For fsspec, when data is at a URL. They are never saved or logged.
-    """
 
-    _inspector = Inspector
-    _loader_type = Loader
-    _loading_arguments = frozenset(
-        {
-            *("batch_size", "global_batch_size", "eval_batch_size", "drop_last", "shuffle", "sampler", "batch_sampler"),
-            *("seed", "train_transforms", "eval_transforms", "batch_transforms"),
-            *("num_workers", "on_error", "on_resume_conflict"),
-        }
-    )
-    _sample_arguments = frozenset({"cache", "storage_options"})
+    Example:
+        >>> class Squares(DataModule):
+        ...     def read(self, data):
+        ...         return [(float(n), float(n * n)) for n in range(data)]
+        >>> inputs, targets = next(iter(Squares(100, batch_size=8, num_workers=0).train_dataloader()))
+    """
 
     def __init__(
         self,
@@ -115,7 +117,14 @@ class DataModule(Changing):
         on_resume_conflict: Literal["raise", "next_epoch"] = "raise",
         storage_options: dict[str, Any] | None = None,
     ) -> None:
+        self._run = Run(self)
         super().__init__()
+        frame = inspect.currentframe()
+        while frame and (caller := frame.f_back) and caller.f_locals.get("self") is self:
+            if caller.f_code.co_name != "__init__":
+                break
+            frame = caller  # out to the constructor that the user called
+        self.save_hyperparameters(frame=frame, logger=False)
         val = DEFAULT_VAL if is_auto(val) else val
         self.data, self.val, self.test, self.predict = data, val, test, predict
         self.stratify, self.group_by, self.order_by, self.split_column = stratify, group_by, order_by, split_column
@@ -127,9 +136,15 @@ class DataModule(Changing):
         self.batch_transforms = batch_transforms
         self.num_workers, self.cache, self.storage_options = num_workers, cache, storage_options
         self.on_error, self.on_resume_conflict = on_error, on_resume_conflict
-        self._check_arguments()
+        self._compose(AnyKind, Inspector)
         if "batch_size" in self.hparams and self.batch_size:
             self.hparams["batch_size"] = int(self.batch_size)  # where Lightning's batch size finder looks
+
+    # The hooks for subclasses.
+
+    def read(self, data: Any) -> Any:
+        """Return the samples of ``data``, ``val``, ``test`` or ``predict`` as a `Source`. By default they are one."""
+        return self._kind.read(data, split_being_read())
 
     def augment(self, sample: Any, rng: np.random.Generator) -> Any:
         """Return a training sample changed, after ``train_transforms``. Draws from ``rng`` repeat on any machine."""
@@ -137,11 +152,28 @@ class DataModule(Changing):
 
     def collate(self, samples: list[Any]) -> Any:
         """Return the samples as one batch. This runs in the workers."""
-        return default_collate(samples)
+        return self._kind.collate(samples)
 
     def augment_batch(self, batch: Any, generator: torch.Generator) -> Any:
         """Return a training batch changed, on the device, after ``batch_transforms``."""
         return batch
+
+    # Looking at the data.
+
+    def indices(self, split: str = "train") -> Ids:
+        """Return the ids of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``: the samples' numbers in its source."""
+        self._run.splits.check(split)
+        part = self._run.splits.find(split)
+        return np.empty(0, np.int64) if part is None else listed(part.ids)
+
+    def has_split(self, split: str) -> bool:
+        """Tell whether the arguments give this split."""
+        return split in self._run.splits
+
+    def datapipe(self, split: str = "train") -> IterDataPipe:
+        """Return a split's samples as they are read, with no shuffle, transforms or sharing among ranks."""
+        self._run.splits.check(split)
+        return SamplesPipe(self._run.splits[split])
 
     def batch_at(self, epoch: int, step: int, *, rank: int | None = None, world_size: int | None = None) -> Any:
         """Rebuild the training batch of any step, as a rank's loader yields it."""
@@ -149,24 +181,23 @@ class DataModule(Changing):
 
     def check(self) -> Report:
         """Read all the data, and report what is unreadable, mislabelled or on both sides of a split."""
-        return self._inspector(self).check()
+        return self._inspector(run_of(copy.copy(self))).check()  # the user's own keeps its arguments and its workers
 
     def preview(
         self, split: str = "train", *, epoch: int = 0, step: int = 0, path: PathLike | None = None
     ) -> PIL.Image.Image:
         """Draw the very batch that the model gets at a step, and write it to ``path`` if given. A notebook shows it."""
-        return self._inspector(self).preview(split, epoch, step, path)
+        return self._inspector(self._run).preview(split, epoch, step, path)
 
     def each_fold(self) -> Iterator[Self]:
         """Yield a DataModule for each of ``folds``. They share what has been read, and nothing that is fitted."""
         if self.folds is None:
             raise DataError("each_fold() needs folds, the number of them.")
-        self._source("train")
+        self._run.source("train")
         for fold in range(self.folds):
             module = copy.copy(self)
-            module._saved = module._earlier = module._learned_cache = None
+            run_of(module).start_over()
             module.fold = fold
-            module._save_argument("fold", fold)
             yield module
 
     def loader(
@@ -179,24 +210,26 @@ class DataModule(Changing):
     ) -> Loader:
         """Return a split's loader. What is not given comes from the running Trainer, else from the process group."""
         given: dict[str, Any] = {"rank": rank, "world_size": world_size, "device": device and torch.device(device)}
-        given = {name: value for name, value in given.items() if value is not None}
-        feed = Feed(
-            functools.partial(self._part, split),
-            functools.partial(self._checked_schedule, split),
-            functools.partial(self._assembler_of_rank, split),
-            self._epoch_key,
-            functools.partial(self._batch_transforms, split),
-        )
-        return self._loader_type(self, split, feed, given)
+        return Loader(self._run, split, {name: value for name, value in given.items() if value is not None})
+
+    # Lightning's entry points.
+
+    @property
+    def trainer(self) -> pl.Trainer | None:
+        """The Trainer that last ran this DataModule."""
+        return self._run.driver.trainer if self._run.driver else None
+
+    @trainer.setter
+    def trainer(self, trainer: pl.Trainer | None) -> None:
+        self._run.driver = None if trainer is None else DataKitCallback.attach(self._run, trainer)
 
     def prepare_data(self) -> None:
         """Scan the running stage's data once on each machine, where the other ranks wait without a time limit."""
-        link = self._run.running_link
-        self._read_stage(link.trainer.state.fn if link else "fit")
+        self._kind.prepare(driver.stage if (driver := self._run.running) else "fit")
 
     def setup(self, stage: str | None = None) -> None:
         """Read and split the data that a stage needs. Loaders and properties also do that when they are used."""
-        self._read_stage(stage or "fit")
+        self._kind.setup(getattr(stage, "value", stage) or "fit")
 
     def teardown(self, stage: str | None = None) -> None:
         """Stop all workers."""
@@ -205,15 +238,14 @@ class DataModule(Changing):
     def train_dataloader(self) -> Loader:
         """Return the training loader."""
         loader = self.loader("train")
-        if link := self._run.running_link:
-            link.schedule = loader.schedule
+        if driver := self._run.running:
+            driver.epochs = loader.epochs
         return loader
 
     def val_dataloader(self) -> Any:
         """Return the validation loader, or an empty list of loaders when there is no validation split to fit with."""
-        link = self._run.running_link
-        optional = link is None or link.trainer.state.fn == "fit"
-        return [] if optional and not self.has_split("val") else self.loader("val")
+        is_optional = (driver := self._run.running) is None or driver.stage == "fit"
+        return [] if is_optional and not self.has_split("val") else self.loader("val")
 
     def test_dataloader(self) -> Loader:
         """Return the test loader."""
@@ -223,114 +255,89 @@ class DataModule(Changing):
         """Return the prediction loader."""
         return self.loader("predict")
 
+    def state_dict(self) -> State:
+        """Return the position in the run, the splits' fingerprints and what was fitted, as a few plain values."""
+        return self._run.state()
+
+    def load_state_dict(self, state_dict: State) -> None:
+        """Take over what a run had fitted and, in a loop of your own, go on with the first batch it had not got."""
+        self._run.restore(state_dict)
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: Any, map_location: Any = None, weights_only: bool | None = None, **kwargs: Any
+    ) -> Self:
+        """Rebuild the DataModule of a checkpoint, as the subclass that it was.
+
+        With ``predict=``, the training files need not exist.
+
+        Args:
+            checkpoint_path: A path, URL or open file.
+            map_location: Ignored: a DataModule has no tensors on a device.
+            weights_only: As for ``torch.load``.
+            **kwargs: Arguments that replace the saved ones.
+
+        Raises:
+            ResumeError: If an argument that could not be saved, such as a function, a DataFrame or credentials, is
+                needed and is not given again.
+        """
+        module, state, missing = rebuilt(cls, read_checkpoint(checkpoint_path, weights_only), kwargs)
+        run = run_of(module)
+        run.not_given_again, run.unsaved = missing, run.unsaved | missing
+        run.restore(state)
+        return module
+
+    def _set_hparams(self, hp: Any) -> None:
+        """Filter every call of Lightning's ``save_hyperparameters``, a subclass's too."""
+        if isinstance(hp, Mapping):
+            hp, left_out = savable(hp)
+            if "_run" in vars(self):
+                self._run.unsaved |= left_out
+        super()._set_hparams(hp)
+
+    # Python's entry points.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_run" in vars(self):
+            follow_assignment(self._run, name, value)
+        super().__setattr__(name, value)
+
+    def __copy__(self) -> Self:
+        """Share what has been read, and leave out the Trainer, the loaders and their position."""
+        module = object.__new__(type(self))
+        getattr(module, "__setstate__", vars(module).update)(self.__getstate__())
+        vars(module).update(_run=self._run.copy_for(module), _hparams=copy.copy(self.hparams))
+        return module
+
+    def __getstate__(self) -> dict[str, Any]:
+        return dict(vars(self))
+
     def __str__(self) -> str:
         """Read the data, and say what it holds and how it is split."""
+        run = self._run
         try:
-            self._read_stage("fit")
-            self._learned  # noqa: B018
-            sizes = [f"{split}: {self._split_size(split)}" for split in SPLITS if self.has_split(split)]
-            lines = [*self._summaries.values(), ", ".join(sizes), self._parts.changes()]
+            self._kind.prepare("fit")
+            run.fitted()
+            sizes = [f"{split}: {run.splits.size_of(split)}" for split in SPLITS if self.has_split(split)]
+            lines = [*run.summaries.values(), ", ".join(sizes), run.splits.changes()]
         except (DataError, OSError) as error:
             lines = [f"The data cannot be read yet: {error_message(error)}"]
         return "\n".join([f"{type(self).__name__}({shown(self.data)})", *filter(None, lines)])
 
-    def __getstate__(self) -> dict[str, Any]:
-        """Leave the Trainer, the loaders and their position out of copies and pickles."""
-        kept = {name: value for name, value in vars(self).items() if name != "_parts"}
-        return {**kept, "_run": copy.copy(self._run), "_sources": dict(self._sources)}
+    # For the library's own DataModules.
 
-    # What a kind of data may override.
+    @property
+    def _kind(self) -> Kind:
+        return self._run.kind
 
-    def _assembler(self, recipe: Recipe) -> Assembler:
-        return Assembler(recipe)
+    def _compose(self, kind: type[Kind], inspector: type[Inspector], **fixed: Any) -> None:
+        """End a constructor: choose the parts, and check the arguments. The kind gets those that are no attributes."""
+        self._run.kind, self._inspector = kind(self, self._run, **fixed), inspector
+        self._run.forget_splits()
+        self._kind.check_arguments()
 
-    def _check_own_arguments(self) -> None:
-        """Refuse wrong values of a kind's loading arguments, when it is built and when one has been changed."""
 
-    def _split_size(self, split: str) -> str:
-        return f"{len(self._part(split).ids):,} samples"
-
-    def _global_size(self, split: str, world_size: int) -> int:
-        """Return the size of a global batch."""
-        if split != "train" and self.eval_batch_size:
-            return self.eval_batch_size * world_size
-        return self.global_batch_size or (self.batch_size or DEFAULT_BATCH_SIZE) * world_size
-
-    def _training_order(self, part: Split, epoch: int, key: int, size: int) -> Order | Batches:
-        """Return an epoch's order, which must follow from these arguments alone."""
-        if self.sampler is not None:
-            return sampling.sampled(self.sampler, part, epoch, key)
-        return shuffled(part.ids, key) if self.shuffle else part.ids
-
-    def _evaluation_order(self, part: Split, size: int, world_size: int) -> Order | Batches:
-        return part.ids
-
-    # The engine's side.
-
-    def _check_arguments(self) -> None:
-        for name in ("batch_size", "global_batch_size", "eval_batch_size"):
-            check_count(name, getattr(self, name))
-        check_count("num_workers", None if self.num_workers == "auto" else self.num_workers, least=0)
-        check_choice("shuffle", self.shuffle, (True, False, "global"))
-        check_choice("on_error", self.on_error, ("raise", "skip"))
-        check_choice("on_resume_conflict", self.on_resume_conflict, ("raise", "next_epoch"))
-        if isinstance(self.cache, str) and (self.cache.casefold() in _NOT_CACHE_FOLDERS or "://" in self.cache):
-            raise DataError(f"cache={shown(self.cache)} must be 'auto' for memory, a local folder's path, or False.")
-        for first, second in (("batch_size", "global_batch_size"), ("sampler", "batch_sampler")):
-            if getattr(self, first) is not None and getattr(self, second) is not None:
-                raise DataError(f"Give {first} or {second}, not both.")
-        if self.batch_sampler is not None and self.drop_last:
-            raise DataError("batch_sampler makes the batches, so drop_last has nothing to drop. Leave it out.")
-        self._parts  # noqa: B018  (checks the split settings)
-
-    def _checked_schedule(self, split: str, world_size: int) -> Schedule:
-        if set(self._changes) - {"checkpoint"}:
-            self._check_arguments()
-            self._check_own_arguments()
-        return self._schedule(split, world_size)
-
-    def _schedule(self, split: str, world_size: int) -> Schedule:
-        self._part(split)
-        arrange = functools.partial(self._arrange, split, world_size)
-        size = int(self._global_size(split, world_size))
-        return Schedule(split, arrange, self._seed, size, world_size, self.drop_last and split == "train")
-
-    def _arrange(self, split: str, world_size: int, epoch: int, size: int) -> Order | Batches:
-        part = self._part(split)
-        if split != "train":
-            return self._evaluation_order(part, size, world_size)
-        if self.batch_sampler is not None:
-            return sampling.batch_sampled(self.batch_sampler, part, epoch, self._epoch_key(epoch), world_size)
-        return self._training_order(part, epoch, self._epoch_key(epoch), size)
-
-    def _recipe(self, split: str) -> Recipe:
-        if not self._parts.is_separate(split):
-            self._parts.check(split)
-            self._parts.report_changes()
-        self._learned  # noqa: B018  (so that no worker has to learn it)
-        hooks, training = copy.copy(self), split == "train"
-        argument = "train_transforms" if training else "eval_transforms"
-        steps = as_steps(getattr(self, argument), argument)
-        if training and self._overrides("augment"):
-            steps.append(Call(hooks.augment, with_rng=True))
-        recipe = Recipe(split, self._part(split), steps, hooks.collate, self.on_error == "skip")
-        if training and self.batch_sampler is not None:
-            return recipe._replace(sampled=sampling.batch_sampled(self.batch_sampler, recipe.part, 0, 0, 1).order)
-        if training and not (self.sampler is None or isinstance(self.sampler, str)):
-            return recipe._replace(sampled=sampling.sampled(self.sampler, recipe.part, 0, 0))
-        return recipe
-
-    def _assembler_of_rank(self, split: str, rank: int) -> Assembler:
-        return self._assembler(self._recipe(split)._replace(rank=rank))
-
-    def _batch_transforms(self, split: str) -> BatchTransforms | None:
-        steps = flattened(self.batch_transforms)
-        has_any = split == "train" and (steps or self._overrides("augment_batch"))
-        return BatchTransforms(steps, self.augment_batch) if has_any else None
-
-    def _overrides(self, hook: str, base: type | None = None) -> bool:
-        return getattr(getattr(self, hook), "__func__", None) is not getattr(base or DataModule, hook)
-
-    def _epoch_key(self, epoch: int) -> int:
-        link = self._run.running_link
-        return epoch_key(self._seed(), 0 if link and link.overfits else epoch)
+def run_of(module: DataModule) -> Run:
+    """Return a DataModule's run. That is no public attribute, so that subclasses are free to use the name."""
+    run: Run = vars(module)["_run"]
+    return run

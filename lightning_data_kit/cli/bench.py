@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from lightning_data_kit.cli import config
 from lightning_data_kit.cli.timing import Stages, Timing, timed_loader, timed_stages
-from lightning_data_kit.datamodule import DataModule
+from lightning_data_kit.datamodule import DataModule, run_of
 from lightning_data_kit.engine.loading.placement import auto_workers
 from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.generic import StreamDataModule
@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     module, split = prepared(config.datamodule(args)), args.split
     with contextlib.closing(module.loader(split)) as loader:
         own, most = loader.worker_count(), auto_workers(1)
-    module._recipe(split)  # read and fit once, for all the copies
+    run_of(module).assembler(split).close()  # read and fit once, for all the copies
 
     stages = timed_stages(module, split, args.seconds)
     total = sum(stages.seconds.values())

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.datamodule import DataModule
+from lightning_data_kit.engine.epochs import Position
 from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.engine.loading.loader import Loader
-from lightning_data_kit.engine.progress.schedule import Position
 from lightning_data_kit.generic.assembler import SampleAssembler
 from lightning_data_kit.images.assembler import ImageAssembler
 from lightning_data_kit.vision.shard_source import ShardSource

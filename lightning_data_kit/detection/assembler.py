@@ -1,23 +1,20 @@
-"""The work of a worker on images with boxes."""
+"""What a worker does to an image with boxes before its transforms."""
 
 import numpy as np
 
-from lightning_data_kit.engine.loading.assembler import Recipe
 from lightning_data_kit.errors import DataError, suggestion
-from lightning_data_kit.images.assembler import ImageAssembler, ImageRecipe
 from lightning_data_kit.labels.classes import ClassNumbers
 from lightning_data_kit.vision.samples import Sample
 
 
-class DetectionAssembler(ImageAssembler):
+class NumberLabels:
     """Numbers each sample's labels before its transforms see them."""
 
-    def __init__(self, recipe: Recipe, images: ImageRecipe, classes: list[str] | None) -> None:
-        super().__init__(recipe, images)
+    def __init__(self, classes: list[str] | None) -> None:
         self._numbers = None if classes is None else ClassNumbers(classes)
         self._classes = classes or []
 
-    def prepare(self, sample: Sample) -> Sample:
+    def __call__(self, sample: Sample) -> Sample:
         if sample.get("boxes") is None:
             return {**sample, "boxes": np.empty((0, 4), np.float32), "labels": np.empty(0, np.int64)}
         if "labels" not in sample:

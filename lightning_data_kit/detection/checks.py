@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.images.checks import ImageInspector
+from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
 from lightning_data_kit.vision import drawing
 
@@ -27,7 +28,7 @@ class BoxInspector(ImageInspector):
         return Counter(np.asarray(sample.get("labels", ())).tolist())
 
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
-        classes = list(enumerate(self.module._learned["classes"] or ()))[self.module.background :]
+        classes = list(enumerate(self.run.fitted()["classes"] or ()))[self.module.background :]
         by_name = not found or isinstance(next(iter(found)), str)
         return {name if by_name else number: name for number, name in classes} or super().class_names(found)
 
@@ -38,7 +39,7 @@ class BoxInspector(ImageInspector):
             self.report.histograms.append(Chart.histogram("Boxes by the root of their area, in file pixels", sizes))
 
     def overlay(self, batch: Any, picture: PIL.Image.Image, number: int, zoom: float) -> None:
-        target, classes = batch.targets[number], self.module._learned["classes"]
+        target, classes = batch.targets[number], self.run.fitted()["classes"]
         labels = target["labels"].tolist()
         names = [classes[label] if classes else str(label) for label in labels]
         drawing.draw_boxes(picture, batch.corners(target["boxes"]) * zoom, labels, names)
@@ -66,7 +67,7 @@ class BoxInspector(ImageInspector):
             self.add("empty_box", "error", split, summary, advice, holders, map(place, holders, rows))
         again = pd.DataFrame(np.column_stack([images, source.codes, source.boxes.round()])).duplicated().to_numpy()
         warn("duplicate_box", again, "given again, with the same class and place", "Remove the repeats.")
-        canvas = self.module._canvas()
+        canvas = cast(ImageKind, self.run.kind).canvas
         zoom = 1 if canvas is None else (canvas / source.sizes).min(axis=1).clip(max=1)[images]
         fault = f"under {TINY} pixels wide or high{' at image_size' if canvas else ''}"
         advice = "Remove those that are slips of the mouse. For real objects, raise image_size."

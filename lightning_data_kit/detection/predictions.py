@@ -7,7 +7,7 @@ import pandas as pd
 
 from lightning_data_kit.annotations.contents import CORNERS
 from lightning_data_kit.detection.batch import DetectionBatch
-from lightning_data_kit.engine.prediction_writer import Predicted
+from lightning_data_kit.engine.predicted import Predicted
 
 
 def predicted(batch: DetectionBatch, output: Any, classes: list[str] | None, suffix: str) -> Predicted:

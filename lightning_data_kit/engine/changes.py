@@ -1,96 +1,84 @@
-"""The part of `DataModule` that makes a new value for an argument take effect, or refuses it."""
+"""Makes a new value for a constructor's argument take effect, or refuses it. A subclass's own arguments count too.
 
-import copy
+Loaders take up a change at their next pass. An argument of the library's that none of a `Kind`'s three sets lists
+decides what is read and fitted, so it starts a new experiment, and is refused in the middle of a fit.
+"""
+
 import functools
 import inspect
 import os
-from typing import Any, ClassVar
+from typing import Any
+
+import lightning.pytorch as pl
 
 from lightning_data_kit.engine.arguments import savable
-from lightning_data_kit.engine.checkpointing import Checkpointing
-from lightning_data_kit.engine.reading import SPLIT_SETTINGS
-from lightning_data_kit.engine.selection.splitting import is_separate
+from lightning_data_kit.engine.progress.internals import call_stack
+from lightning_data_kit.engine.run import Run
+from lightning_data_kit.engine.selection.splits import SPLITS, argument_of
+from lightning_data_kit.engine.selection.splitting import SPLIT_SETTINGS, is_separate
 from lightning_data_kit.errors import DataError
 
-_SPLIT_OF_ARGUMENT = {"data": "train", "val": "val", "test": "test", "predict": "predict"}
+_SPLIT_OF_ARGUMENT = {argument_of(split): split for split in SPLITS}
 _RIVALS = {"batch_size": "global_batch_size", "global_batch_size": "batch_size"}
 
 
-class Changing(Checkpointing):
-    """Follows assignments to the constructor's arguments, a subclass's own included.
+def follow_assignment(run: Run, name: str, value: Any) -> None:
+    """Get a run ready for an attribute that is about to be set on its DataModule."""
+    module = run.module
+    arguments, attributes = _arguments_of(type(module).__mro__), vars(module)
+    is_fixed = name in run.kind.fixed_arguments and arguments[name]
+    if name not in arguments or not (is_fixed or name in attributes) or _is_same(attributes.get(name, run), value):
+        return
+    if "read" in (callers := _running_methods(module)):
+        return
+    if is_fixed and not callers:
+        raise DataError(f"{name} cannot be changed once a {type(module).__name__} is built. Build another.")
+    if not is_fixed:
+        _forget_what_follows(run, name, value, is_own=not arguments[name])
+    if name in _RIVALS and value is not None:
+        setattr(module, _RIVALS[name], None)
+    if "__init__" not in callers:
+        run.changes += (name,)
+    if not callers:
+        _save_argument(run, name, value)
 
-    Loaders take up a change at their next pass. An argument of the library's that none of these sets lists decides
-    what is read and fitted, so it starts a new experiment, and is refused in the middle of a fit.
 
-    Attributes:
-        _loading_arguments: Those that only decide how batches are made.
-        _sample_arguments: Those with which the data is read again, for the same model. A subclass's own are such.
-        _fixed_arguments: Those that only the constructor takes.
-    """
+def _forget_what_follows(run: Run, name: str, value: Any, is_own: bool) -> None:
+    if name == "seed":
+        run.given_seed = None
+    if name in run.kind.loading_arguments:
+        return
+    is_split = name in SPLIT_SETTINGS or name in _SPLIT_OF_ARGUMENT
+    is_fitting = (driver := run.running) is not None and driver.epochs is not None and driver.stage == "fit"
+    same_model = not is_split and (is_own or name in run.kind.sample_arguments)
+    if is_fitting and not (is_split or same_model):
+        raise DataError(f"{name} decides what is read and fitted, so it cannot be changed in the middle of a fit.")
+    to_score = name == "predict" or (name in ("val", "test") and is_separate(value) and run.driver)
+    if is_fitting or (run.training_epochs and same_model):
+        run.earlier = run.splits.state
+    elif (not to_score and (run.saved is None or run.driver)) if is_split else run.saved is None:
+        run.start_over()
+    run.forget_splits()
+    kept = (split for split in run.sources if is_split and split != _SPLIT_OF_ARGUMENT.get(name))
+    run.sources = {split: run.sources[split] for split in kept}
 
-    _loading_arguments: ClassVar[frozenset[str]] = frozenset()
-    _sample_arguments: ClassVar[frozenset[str]] = frozenset()
-    _fixed_arguments: ClassVar[frozenset[str]] = frozenset()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        arguments, attributes = _arguments_of(type(self).__mro__), vars(self)
-        is_fixed = name in self._fixed_arguments and arguments[name]
-        is_change = name in arguments and (is_fixed or name in attributes) and "_changes" in attributes
-        if not is_change or _is_same(attributes.get(name, self), value) or "read" in (callers := self._own_callers()):
-            super().__setattr__(name, value)
-            return
-        if is_fixed and not callers:
-            raise DataError(f"{name} cannot be changed once a {type(self).__name__} is built. Build another.")
-        if not is_fixed:
-            self._forget_what_follows(name, value, is_own=not arguments[name])
-        super().__setattr__(name, value)
-        if name in _RIVALS and value is not None:
-            setattr(self, _RIVALS[name], None)
-        if "__init__" not in callers:
-            self._changes += (name,)
-        if not callers:
-            self._save_argument(name, value)
+def _save_argument(run: Run, name: str, value: Any) -> None:
+    """Put the new value in the hyperparameters, from which a checkpoint rebuilds the DataModule."""
+    parameters = inspect.signature(type(run.module)).parameters
+    name = next(iter(parameters), name) if name == "data" else name
+    if name in parameters or any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
+        kept, left_out = savable({name: value})
+        run.module.hparams.pop(name, None)
+        run.module.hparams.update(kept)
+        run.unsaved = run.unsaved - {name} | left_out
+        run.not_given_again -= {name}
 
-    def _forget_what_follows(self, name: str, value: Any, is_own: bool) -> None:
-        if name == "seed":
-            self._run.seed = None
-        if name in self._loading_arguments:
-            return
-        link, is_split = self._run.running_link, name in SPLIT_SETTINGS or name in _SPLIT_OF_ARGUMENT
-        is_fitting = link is not None and link.schedule is not None and link.trainer.state.fn == "fit"
-        same_model = not is_split and (is_own or name in self._sample_arguments)
-        if is_fitting and not (is_split or same_model):
-            raise DataError(f"{name} decides what is read and fitted, so it cannot be changed in the middle of a fit.")
-        to_score = name == "predict" or (name in ("val", "test") and is_separate(value) and self._run.link)
-        if is_fitting or (self._run.schedule is not None and same_model):
-            self._earlier = self._parts.state
-        elif is_split and not to_score and (self._saved is None or self._run.link):
-            self._saved = self._earlier = self._learned_cache = None
-        elif not is_split and self._saved is None:
-            self._earlier = self._learned_cache = None
-        vars(self).pop("_parts", None)
-        kept = (split for split in self._sources if is_split and split != _SPLIT_OF_ARGUMENT.get(name))
-        self._sources = {split: self._sources[split] for split in kept}
 
-    def _save_argument(self, name: str, value: Any) -> None:
-        """Put the new value in the hyperparameters, from which a checkpoint rebuilds the DataModule."""
-        parameters = inspect.signature(type(self)).parameters
-        name = next(iter(parameters), name) if name == "data" else name
-        if name in parameters or any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
-            kept, left_out = savable({name: value})
-            self._hparams = copy.copy(self.hparams)  # which copies of this DataModule share
-            self._hparams.pop(name, None)
-            self._hparams.update(kept)
-            self._unsaved = self._unsaved - {name} | left_out
-            self._not_given_again = self._not_given_again - {name}
-
-    def _own_callers(self) -> set[str]:
-        """Return the methods of this DataModule that are running."""
-        frame, names = inspect.currentframe(), set()
-        while frame := frame and frame.f_back:
-            if "self" in frame.f_code.co_varnames[:1] and frame.f_locals.get("self") is self:
-                names.add(frame.f_code.co_name)
-        return names - {"__setattr__"}
+def _running_methods(module: Any) -> set[str]:
+    """Return the methods of a DataModule that this call is made from."""
+    methods = (frame for frame in call_stack() if "self" in frame.f_code.co_varnames[:1])
+    return {frame.f_code.co_name for frame in methods if frame.f_locals.get("self") is module} - {"__setattr__"}
 
 
 @functools.cache
@@ -98,7 +86,7 @@ def _arguments_of(bases: tuple[Any, ...]) -> dict[str, bool]:
     """Return the arguments of a class and its bases, and whether each is the library's."""
     found: dict[str, bool] = {}
     for base in bases:
-        if issubclass(base, Changing) and "__init__" in vars(base):
+        if issubclass(base, pl.LightningDataModule) and "__init__" in vars(base):
             is_ours = base.__module__.startswith("lightning_data_kit.")
             found |= dict.fromkeys(list(inspect.signature(base.__init__).parameters)[1:], is_ours)
     return found

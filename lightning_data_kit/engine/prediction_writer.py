@@ -2,11 +2,9 @@
 
 import io
 import posixpath
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import lightning.pytorch as pl
-import numpy as np
 import pandas as pd
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
@@ -15,6 +13,7 @@ from lightning_data_kit.engine.input_files import find_input
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.mask_folder import MaskFolder
+from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.urls import is_web
@@ -22,13 +21,6 @@ from lightning_data_kit.storage.urls import is_web
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".json", ".jsonl")
 
 _STEPS_AT_ONCE = 32
-
-
-class Predicted(NamedTuple):
-    """A batch's predictions, ready to be written."""
-
-    rows: pd.DataFrame  # indexed by the id of each row's sample
-    files: tuple[tuple[str, bytes], ...] = ()  # by their names in the folder
 
 
 class PredictionWriter(pl.Callback):
@@ -72,9 +64,7 @@ class PredictionWriter(pl.Callback):
     ) -> None:
         if not isinstance(batch, Batch):
             raise DataError("PredictionWriter needs batches that know their samples' ids, as the ready kinds' do.")
-        module = _loader(trainer).module
-        own = getattr(module, "_predicted", None)
-        predicted = own(batch, outputs, self._suffix) if own else as_columns(batch, outputs)
+        predicted = _loader(trainer).run.kind.predictions(batch, outputs, self._suffix)
         if not (self._suffix or predicted.files):
             raise self._wrong_path()
         self._waiting.append(predicted)
@@ -131,20 +121,6 @@ class PredictionWriter(pl.Callback):
                 self._folder.add(pd.concat(rows), [file for batch in batches for file in batch.files])
             else:
                 self._rows += rows
-
-
-def as_columns(batch: Batch, output: Any) -> Predicted:
-    """Return a tensor or array, or a dict of them, as a row for each sample. Each further axis gives columns."""
-    ids = batch.ids.cpu().numpy()
-    columns: dict[str, Any] = {"id": ids} | ({"name": batch.names} if hasattr(batch, "names") else {})
-    for name, values in output.items() if isinstance(output, Mapping) else [("prediction", output)]:
-        if isinstance(values, torch.Tensor):
-            values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
-        if isinstance(values, tuple) or np.shape(values := np.array(values))[:1] != ids.shape:
-            raise DataError(f"predict_step must return {len(ids)} values, one for each sample, or a dict of such.")
-        flat = values.reshape(len(ids), -1).T
-        columns |= {name: flat[0]} if len(flat) == 1 else {f"{name}_{n}": column for n, column in enumerate(flat)}
-    return Predicted(pd.DataFrame(columns, ids))
 
 
 def _loader(trainer: pl.Trainer) -> Loader:

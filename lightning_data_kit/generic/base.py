@@ -3,11 +3,29 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning_data_kit.datamodule import DataModule
+from lightning_data_kit.datamodule import AnyKind, DataModule
 from lightning_data_kit.engine.loading.assembler import Recipe
+from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.collation import Stacker
 from lightning_data_kit.generic.transforms import routed
+
+
+class AnySamplesKind(AnyKind):
+    """Gives each transform the part of a sample that it is for, and stacks samples as torch does."""
+
+    loading_arguments = AnyKind.loading_arguments | {"collate_fn"}
+
+    def transforms(self, value: Any, argument: str) -> list[Transform]:
+        found = super().transforms(value, argument)
+        return found if argument == "batch_transforms" else list(map(routed, found))
+
+    def collate(self, samples: list[Any]) -> Any:
+        return (self.module.collate_fn or Stacker().samples)(samples)
+
+    def has_own_collate(self, recipe: Recipe) -> bool:
+        """Tell whether the user's code makes the batches."""
+        return recipe.own_collate or self.module.collate_fn is not None
 
 
 class AnySamplesDataModule(DataModule):
@@ -23,17 +41,3 @@ class AnySamplesDataModule(DataModule):
         if collate_fn is not None and not callable(collate_fn):
             raise DataError(f"collate_fn={collate_fn!r} must be a function of a list of samples.")
         self.collate_fn = collate_fn
-
-    def collate(self, samples: list[Any]) -> Any:
-        """Return the samples as one batch, made by ``collate_fn`` if there is one."""
-        return (self.collate_fn or Stacker().samples)(samples)
-
-    @property
-    def _has_own_collate(self) -> bool:
-        return self.collate_fn is not None or self._overrides("collate", AnySamplesDataModule)
-
-    def _recipe(self, split: str) -> Recipe:
-        recipe = super()._recipe(split)
-        hooked = recipe.training and self._overrides("augment")  # the hook, which comes last, takes whole samples
-        count = len(recipe.steps) - hooked
-        return recipe._replace(steps=[*map(routed, recipe.steps[:count]), *recipe.steps[count:]])

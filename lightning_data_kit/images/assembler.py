@@ -1,6 +1,7 @@
 """The work of a worker on images: decode small, fit to the canvas, and pack."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -10,11 +11,15 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, Recipe
 from lightning_data_kit.engine.loading.copying import copied
+from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.randomness import generator, own_random_state
 from lightning_data_kit.engine.selection.sources import names_of
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.images.shards import ReadAhead, shards_of
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.normalization import Normalization
@@ -22,6 +27,7 @@ from lightning_data_kit.vision.normalization_checks import looks_normalized, tra
 from lightning_data_kit.vision.resampling import Size, size_of
 from lightning_data_kit.vision.samples import Sample, tidied
 from lightning_data_kit.vision.sources import ImageSource, sample_of
+from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.fitting import Fitting
 from lightning_data_kit.vision.transforms.mixing import Mixing, Piece
 from lightning_data_kit.vision.transforms.tracing import UNKNOWN
@@ -36,30 +42,53 @@ class Fetched(NamedTuple):
     job: Job
 
 
-class ImageRecipe(NamedTuple):
-    """What an `ImageAssembler` needs beyond a `Recipe`."""
-
-    fitting: Fitting
-    evaluation: Fitting | None  # for training: what the other splits do, to compare their normalisation
-    packer: Packer
-    own_collate: bool
-    cache: DecodeCache | None
-    mixing: Mixing | None = None
-    step_canvas: Callable[[float], Size] | None = None  # given a number from 0 to 1
-
-
 class ImageAssembler(Assembler):
-    """Makes batches of image samples."""
+    """Makes batches of image samples.
 
-    def __init__(self, recipe: Recipe, images: ImageRecipe) -> None:
+    Args:
+        evaluation: For training: what the other splits do, to compare their normalisation.
+        mix_until: The first epoch without mosaics and mixup.
+        prepare: Returns a sample as the transforms are to see it.
+
+    Attributes:
+        cache: The decode cache, if there is one.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        fitting: Fitting,
+        packer: Packer,
+        evaluation: Fitting | None,
+        mix_until: float,
+        prepare: Callable[[Sample], Sample] | None,
+    ) -> None:
         super().__init__(recipe)
-        self.fitting, self.packer, self.cache = images.fitting, images.packer, images.cache
-        self._evaluation, self._own_collate = images.evaluation, images.own_collate
-        self._mixing, self._step_canvas = images.mixing, images.step_canvas
-        self.runs_user_code = self._own_collate or not (
+        self.fitting, self.packer, self._evaluation, self._prepare = fitting, packer, evaluation, prepare
+        self.cache: DecodeCache | None = None
+        self.mixing: Mixing | None = None
+        self._step_canvas: Callable[[float], Size] | None = None  # given a number from 0 to 1
+        if augment := planned_augment(recipe.steps):
+            if augment.multi_scale:
+                self._step_canvas = functools.partial(augment.step_canvas, fitting.canvas)  # type: ignore[arg-type]
+                self.fitting = dataclasses.replace(fitting, canvas=self._step_canvas(1))
+            if augment.mosaic or augment.mixup:
+                self.mixing = Mixing(self.fitting, augment, mix_until)
+        source: Any = self.source
+        self._read_ahead = None if (shards := shards_of(source)) is None else ReadAhead(shards, source.pixel_roles)
+        self.runs_user_code = self.recipe.own_collate or not (
             isinstance(self.source, ImageSource) and self.fitting.is_built_in
         )
         self._range_checks = 8  # an image may lack the dark or bright pixels that show how it is scaled
+
+    def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
+        if self._read_ahead is None:
+            return super().jobs(plan, rank, epoch, key)
+        return self._read_ahead.jobs(plan, rank, epoch, key, self.is_cached)
+
+    def close(self) -> None:
+        if self._read_ahead:
+            self._read_ahead.close()
 
     def fetch(self, index: int, job: Job) -> Fetched:
         if not isinstance(self.source, ImageSource):
@@ -74,17 +103,13 @@ class ImageAssembler(Assembler):
         """Tell which samples are decoded already, so that nothing need read ahead for them."""
         return np.array([self.cache is not None and index in self.cache.records for index in ids.tolist()], bool)
 
-    def prepare(self, sample: Sample) -> Sample:
-        """Return a tidy sample as the transforms are to see it."""
-        return sample
-
     def process(self, sample: Fetched, key: int) -> Sample:
         index, job = sample.id, sample.job
         (tidy, size), canvas = self._piece(sample), self._canvas(job)
         finished, matrix = None, UNKNOWN
-        if self._mixing and canvas and job.epoch < self._mixing.until:
+        if self.mixing and canvas and job.epoch < self.mixing.until:
             partners = self._partners(key, job)
-            finished = self._mixing.mixed((tidy, size), partners.__next__, canvas, generator(derive(key, "mixing")))
+            finished = self.mixing.mixed((tidy, size), partners.__next__, canvas, generator(derive(key, "mixing")))
         if finished is None:
             finished, matrix = self.fitting.apply(tidy, size, generator(key), canvas)
         if self._range_checks and finished["image"].dtype != np.uint8:
@@ -95,14 +120,15 @@ class ImageAssembler(Assembler):
         return {**finished, "id": index, "name": name, "original_size": size, "matrix": matrix}
 
     def gather(self, samples: Iterator[Sample], job: Job, ids: list[int], arena: Arena) -> Any:
-        if self._own_collate:
+        if self.recipe.own_collate:
             return super().gather(samples, job, ids, arena)
         packer = dataclasses.replace(self.packer, canvas=self._canvas(job)) if self._step_canvas else self.packer
         return packer.pack(samples, len(job.share.ids), arena)
 
     def _piece(self, fetched: Fetched) -> Piece:
         _, raw, size, _ = fetched
-        tidy = self.prepare(raw if size else tidied(raw))
+        tidy = raw if size else tidied(raw)
+        tidy = self._prepare(tidy) if self._prepare else tidy
         if size is None and self.needs_copies:  # a decoded sample is nobody else's
             tidy = copied(tidy)
         return tidy, size or size_of(tidy["image"])
@@ -132,3 +158,11 @@ class ImageAssembler(Assembler):
                 image = self._evaluation.apply(tidy, size, np.random.default_rng(0))[0]["image"]
             if image.dtype == np.uint8 or 0 <= image.min() <= image.max() <= 1:
                 raise train_eval_mismatch_error("train_transforms", "eval_transforms")
+
+
+def planned_augment(transforms: list[Transform]) -> Augment | None:
+    """Return the `Augment` that mixes samples or sizes the steps."""
+    found = [each for each in transforms if isinstance(each, Augment) and each.needs_plan]
+    if len(found) > 1:
+        raise DataError("Give mosaic, mixup and multi_scale to one Augment of train_transforms, not to several.")
+    return next(iter(found), None)

@@ -28,7 +28,7 @@ class ImageInspector(Inspector):
 
     def assembler(self, split: str) -> Assembler:
         if isinstance(assembler := super().assembler(split), ImageAssembler):
-            assembler.cache = assembler._mixing = None  # it is the files that are checked, each on its own
+            assembler.cache = assembler.mixing = None  # it is the files that are checked, each on its own
         return assembler
 
     def look(self, sample: Any) -> Look:
@@ -78,7 +78,7 @@ class ImageInspector(Inspector):
         page = drawing.sheet(images, captions(batch.names, targets.values()), functools.partial(self.overlay, batch))
         if (masks := _masks(batch)) is None:
             return page
-        ignored, classes = self.module.ignore_index, self.module._learned.get("classes") or ()
+        ignored, classes = self.module.ignore_index, self.run.fitted().get("classes") or ()
         names = {**dict(enumerate(classes)), ignored: f"ignored ({ignored})"}
         return drawing.with_legend(page, {it: names.get(it, str(it)) for it in np.unique(masks).tolist()}, ignored)
 

@@ -1,7 +1,6 @@
 """Check a DataModule's data and draw its batches. Each kind of data adds what is particular to it in a subclass."""
 
 import contextlib
-import copy
 import functools
 import itertools
 from collections import Counter
@@ -14,9 +13,11 @@ import numpy as np
 import PIL.Image
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, error_message
 from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
 from lightning_data_kit.engine.randomness import seed_globals
+from lightning_data_kit.engine.run import Run
 from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.engine.wording import counted
@@ -72,13 +73,12 @@ class Inspector:
     stray_copies = 0.0
     """The share of a split that may equal samples of another for a warning, and not yet an error."""
 
-    def __init__(self, module: Any) -> None:
-        self.module, self._skips = module, module.on_error == "skip"
-        self.report = Report(type(module).__name__)
+    def __init__(self, run: Run) -> None:
+        self.run, self.module, self._skips = run, run.module, run.module.on_error == "skip"
+        self.report = Report(type(run.module).__name__)
 
     def check(self) -> Report:
-        """Read everything, and return what was found."""
-        self.module = copy.copy(self.module)  # so that the user's own keeps its arguments and its workers
+        """Read everything, and return what was found. This changes the DataModule's arguments, so give it a copy."""
         surveys = self._surveys()
         for survey in surveys:
             with self._reporting(survey.split):
@@ -90,7 +90,7 @@ class Inspector:
             self.examine(labelled)
         for known, held_out in itertools.combinations([survey for survey in labelled if len(survey.ids)], 2):
             self._report_copies(known.split, held_out, self.copies(known, held_out))
-        self.module._run.close()
+        self.run.close()
         self.report.findings.sort(key=lambda finding: finding.severity)
         return self.report
 
@@ -115,8 +115,7 @@ class Inspector:
 
     def assembler(self, split: str) -> Assembler:
         """Return what reads a split."""
-        assembler: Assembler = self.module._assembler(self.module._recipe(split))
-        return assembler
+        return self.run.assembler(split)
 
     def look(self, sample: Any) -> Look:
         """Fingerprint a sample's inputs, and note its class."""
@@ -148,7 +147,7 @@ class Inspector:
 
     def source(self, split: str) -> Any:
         """Return the source that a split's samples come from."""
-        return self.module._part(split).source
+        return self.run.splits[split].source
 
     def ids(self, split: str) -> Ids:
         """Return a split's ids in order."""
@@ -178,7 +177,7 @@ class Inspector:
             "warning" if self._skips and len(faults) <= max(MOST_SKIPPED * self.report.samples[split], 1) else "error",
             split,
             f"{counted(len(faults), self.noun)} cannot be used",
-            "Mend or remove the files, or change the argument that is named.",
+            "Fix or remove the files, or change the argument that is named.",
             list(faults),
             map(Place, faults.values()),
         )
@@ -190,11 +189,11 @@ class Inspector:
         """Survey each split that can be read."""
         module, on_error = self.module, self.module.on_error
         if self._skips:  # which would hide the files that set-up leaves out
-            module.on_error, module._sources = "raise", {}
+            module.on_error, self.run.sources = "raise", {}
         with contextlib.suppress(DataError):  # reading will say so
             prepared(module)
-        for split in filter(module._parts.is_separate, SPLITS[1:]):  # so that no split's faults hide another's
-            self._tried(module._part, split)
+        for split in filter(self.run.splits.is_separate, SPLITS[1:]):  # so that no split's faults hide another's
+            self._tried(self.run.splits.require, split)
         surveys = [survey for split in SPLITS if (survey := self._tried(self._surveyed, split))]
         module.on_error = on_error
         return surveys
@@ -286,6 +285,6 @@ class Inspector:
 
 def prepared(module: Any) -> Any:
     """Return a DataModule after its own ``prepare_data``, which may fetch or write the files that it reads."""
-    if module._overrides("prepare_data"):
+    if overrides(module, "prepare_data"):
         module.prepare_data()
     return module

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import torch
 
-from lightning_data_kit.engine.prediction_writer import Predicted, as_columns
+from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.batch import SegmentationBatch
 from lightning_data_kit.vision.folders import is_image_name

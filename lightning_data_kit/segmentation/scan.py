@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from lightning_data_kit.engine.selection.sources import Source, describe
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.images.shard_datamodule import shards_of
+from lightning_data_kit.images.shards import shards_of
 from lightning_data_kit.order.hashing import derive, digest
 from lightning_data_kit.order.orders import Ids, permutation
 from lightning_data_kit.segmentation.mask_files import stored_mask

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -27,6 +27,7 @@ from lightning_data_kit.tabular import giveaways
 from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.columns import Mask
 from lightning_data_kit.tabular.features import NumberColumn, seconds
+from lightning_data_kit.tabular.kind import TableKind
 from lightning_data_kit.tabular.kinds import is_named_like_id
 from lightning_data_kit.tabular.rows import Rows
 
@@ -118,8 +119,7 @@ class TableInspector(Inspector):
         return table_picture(header, list(zip(*map(columns.__getitem__, header), strict=True)))
 
     def _rows(self, split: str) -> Rows:
-        rows: Rows = self.module._rows(split)
-        return rows
+        return cast(TableKind, self.run.kind).rows(split)
 
     def _compared(self, *splits: str) -> tuple[list[str], list[str]]:
         """Return the features, and the columns of text that are left out but tell rows apart, such as names."""

@@ -12,7 +12,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from lightning_data_kit.datamodule import DataModule
+from lightning_data_kit.datamodule import DataModule, run_of
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.randomness import own_random_state, random_state, seed_globals
 from lightning_data_kit.engine.selection.splits import SPLITS
@@ -112,7 +112,7 @@ def _check_no_leaks(make: Make, unbatch: Unbatch, expected: Steps) -> None:
     for split in expected.keys() - {"train"}:
         same = pooled(_epochs(module, split, unbatch)) == pooled(expected[split])
         require(same, f"No leaks: the {split} samples change with the training seed.")
-        if not module._parts.is_separate(split):
+        if not run_of(module).splits.is_separate(split):
             shared = np.intersect1d(module.indices("train"), module.indices(split))
             require(not len(shared), f"No leaks: ids {shared[:5]} are in both train and {split}.")
             same = _as_read(module, split, 1) == _as_read(module, split, 2)

@@ -38,9 +38,9 @@ class TextInspector(Inspector):
     noun, counts, stray_copies = "text", "Texts", 0.01
 
     def survey(self, split: str) -> Survey:
-        self.module._recipe(split)  # which refuses unknown labels and tokens
+        self.run.assembler(split)  # which refuses unknown labels and tokens
         texts, ids = self.source(split), self.ids(split)
-        survey, classes = Survey(split, ids), self.module._learned["classes"]
+        survey, classes = Survey(split, ids), self.run.fitted()["classes"]
         if classes and (targets := texts.targets.encoded(ids, classes)) is not None:
             survey.classes.update(dict(enumerate(np.bincount(targets[ids]).tolist())))
         blocks = np.array_split(ids, min(texts.tokens.lengths[ids].sum() // TOKENS_AT_ONCE + 1, len(ids)))
@@ -48,7 +48,7 @@ class TextInspector(Inspector):
         return survey
 
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
-        return dict(enumerate(self.module._learned["classes"] or ()))
+        return dict(enumerate(self.run.fitted()["classes"] or ()))
 
     def examine(self, surveys: list[Survey]) -> None:
         lengths = {survey.split: self.source(survey.split).tokens.lengths[survey.ids] for survey in surveys}

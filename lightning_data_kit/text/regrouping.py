@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_data_kit.engine.progress.schedule import Position, Schedule
+from lightning_data_kit.engine.epochs import Batching, IndexedEpochs, Position
 from lightning_data_kit.order.orders import Ids, Order, listed
 from lightning_data_kit.order.plan import Batches, Plan
 from lightning_data_kit.text.bucketing import Budget
@@ -20,8 +20,12 @@ Size = int | tuple[int, int | None, int]
 Stages = tuple[tuple[int, Size], ...]
 
 
-class Regrouping(Schedule):
+class Regrouping(IndexedEpochs):
     """Adds a stage when it goes on from a position that was reached at another size. Its ``layout`` is `Stages`."""
+
+    def __init__(self, batching: Batching, order: Callable[[int, Stages], Order | Batches], size: Size) -> None:
+        super().__init__(batching, order)
+        self.layout = ((0, size),)
 
     def plan(self, start: Position) -> Plan:
         return super().plan(self._onward(start))

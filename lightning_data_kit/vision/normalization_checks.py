@@ -4,10 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_data_kit.engine.loading.transforms import Call, as_steps
+from lightning_data_kit.engine.loading.transforms import Call, as_transforms
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Image
+from lightning_data_kit.vision.transforms.adapters import adapted
 from lightning_data_kit.vision.transforms.traits import members
 
 
@@ -31,7 +32,7 @@ class Pipeline(NamedTuple):
     @property
     def is_opaque(self) -> bool:
         """Whether the user's own code runs, which may normalise unseen."""
-        steps = as_steps(list(self.transforms.values()), "transforms")
+        steps = as_transforms(adapted(list(self.transforms.values())), "transforms")
         return self.has_hooks or any(isinstance(step, Call) for step in steps)
 
     def statistics(self) -> list[float] | None:

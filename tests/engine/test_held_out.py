@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 import lightning_data_kit as ldk
 from lightning_data_kit import ResumeError
 from lightning_data_kit.engine.selection import held_out
-from lightning_data_kit.images import shard_datamodule
+from lightning_data_kit.images import shards as image_shards
 from lightning_data_kit.vision import identities
 from tests.helpers import Rows, quiet_trainer
 
@@ -268,7 +268,7 @@ def shards(folder, numbers, each, keys=None):
 def test_shards_that_are_rewritten_and_grow_past_the_size_of_runs(tmp_path, monkeypatch, known_by):
     first, numbers = shards(tmp_path / "a", range(40), 7), range(49, 2, -1)
     before, state = members(first, range(40)), saved(first)
-    monkeypatch.setattr(shard_datamodule, "CUT_IN_RUNS_FROM", 0)
+    monkeypatch.setattr(image_shards, "CUT_IN_RUNS_FROM", 0)
     assert_kept(before, members(restored(shards(tmp_path / "b", numbers, 5), state), numbers))
 
 

@@ -14,7 +14,7 @@ from torchvision.datasets import ImageFolder
 
 from lightning_data_kit import DataError, DatasetDataModule, ResumeError
 from lightning_data_kit.engine.content import content_digest
-from lightning_data_kit.engine.progress.schedule import Position
+from lightning_data_kit.engine.epochs import Position
 from lightning_data_kit.testing import check_datamodule
 from tests.helpers import Model, Rows, flat, ids_of, quiet_trainer
 
@@ -258,7 +258,7 @@ def test_labels_are_found_for_stratify_and_the_balanced_sampler(data):
     for seed in range(3):
         assert np.bincount(labels[Module(data, stratify=True, split_seed=seed).indices("val")]).tolist() == [8, 2]
     module = Module(data, val=None, sampler="balanced")
-    assert 20 <= labels[module.train_dataloader().schedule.plan(Position()).share(0, 2, 0).ids].sum() <= 30
+    assert 20 <= labels[module.train_dataloader().epochs.plan(Position()).share(0, 2, 0).ids].sum() <= 30
     assert module.num_classes == 2
 
 

@@ -10,7 +10,8 @@ import torch
 from examples import segmentation, shard_classification
 from lightning_data_kit import Augment, DataError, ResumeError, SegmentationDataModule, write_shards
 from lightning_data_kit.cli import main as ldk
-from lightning_data_kit.images import shard_datamodule
+from lightning_data_kit.datamodule import run_of
+from lightning_data_kit.images import shards as image_shards
 from lightning_data_kit.storage.shards import table
 from lightning_data_kit.testing import check_datamodule, run_ranks
 from tests.helpers import quiet_trainer
@@ -106,7 +107,7 @@ def test_resumes_at_another_batch_size(tmp_path):
 def small_runs(monkeypatch):
     """Make 20 MiB behave as 640 would."""
     monkeypatch.setattr(table, "RUN_BYTES", table.RUN_BYTES // 32)
-    monkeypatch.setattr(shard_datamodule, "CUT_IN_RUNS_FROM", shard_datamodule.CUT_IN_RUNS_FROM // 32)
+    monkeypatch.setattr(image_shards, "CUT_IN_RUNS_FROM", image_shards.CUT_IN_RUNS_FROM // 32)
 
 
 @pytest.mark.parametrize("separate", [True, False])
@@ -135,7 +136,7 @@ def test_what_is_decoded_is_not_fetched_again(tmp_path):
 def test_more_data_moves_few_samples_of_a_cut_in_runs(tmp_path, small_runs):
     def held_out(**arguments):
         module = SegmentationDataModule(tmp_path, **arguments)
-        return {module._source("train").names[index] for index in module.indices("val")}
+        return {run_of(module).source("train").names[index] for index in module.indices("val")}
 
     padded_shards(tmp_path, 10, 200, 6000, first=1)
     before = held_out()

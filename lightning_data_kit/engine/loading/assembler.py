@@ -50,7 +50,9 @@ class Recipe(NamedTuple):
     collate: Callable[[list[Any]], Any]
     skip_errors: bool
     rank: int = 0
+    world_size: int = 1
     sampled: Order | None = None  # what the user's sampler draws, which may be less than the split
+    own_collate: bool = False  # whether `collate` is the user's
 
     @property
     def training(self) -> bool:
@@ -138,6 +140,14 @@ class Assembler:
     def gather(self, samples: Iterator[Any], job: Job, ids: list[int], arena: Arena) -> Any:
         """Make a batch, or a `Packed`, of the samples. Each one's id is added to ``ids`` as it is taken."""
         return self.recipe.collate(list(samples))
+
+    def worker_count(self, wanted: int) -> int:
+        """Return the number of workers to start, given the number that this rank would."""
+        return wanted
+
+    def for_worker(self, job: Job) -> Job:
+        """Return a job as it is to be sent to another process."""
+        return job
 
     def close(self) -> None:
         """Release what `jobs` holds in the loader's process."""

@@ -7,7 +7,7 @@ import torch
 from lightning.fabric.utilities import move_data_to_device
 
 from lightning_data_kit.engine.loading.batch import Batch
-from lightning_data_kit.engine.loading.transforms import as_steps, returned
+from lightning_data_kit.engine.loading.transforms import Transform, returned
 from lightning_data_kit.engine.randomness import seeded_on
 
 
@@ -16,6 +16,7 @@ class BatchTransforms(NamedTuple):
 
     steps: list[Callable[[Any], Any]]
     hook: Callable[[Any, torch.Generator], Any]
+    adapt: Callable[[Any, str], list[Transform]]  # for a batch that is not a `Batch`
 
     def apply(self, batch: Any, device: torch.device, key: int) -> Any:
         """Return a batch transformed, with the draws that follow from the key."""
@@ -29,6 +30,6 @@ class BatchTransforms(NamedTuple):
                 if isinstance(batch, Batch):
                     batch = returned(batch.transformed(step), step)
                 else:
-                    for adapted in as_steps(step, "batch_transforms"):
+                    for adapted in self.adapt(step, "batch_transforms"):
                         batch = adapted.apply_to_batch(batch)
         return batch

@@ -4,23 +4,24 @@ import contextlib
 import functools
 import logging
 import operator
-from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any, cast
 
 import torch
 
-from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
+from lightning_data_kit.engine.epochs import Epochs, Position
+from lightning_data_kit.engine.loading.assembler import Assembler, Loaded
 from lightning_data_kit.engine.loading.batch import Batch, Packed
 from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.devices import one_ahead, pinned
 from lightning_data_kit.engine.loading.placement import auto_workers, process_group_rank
 from lightning_data_kit.engine.loading.workers import InProcess, Runners
+from lightning_data_kit.engine.progress.callback import DataKitCallback
+from lightning_data_kit.engine.progress.clocks import Pass
 from lightning_data_kit.engine.progress.internals import calling_trainer, counted_batches, loop_setting_up
-from lightning_data_kit.engine.progress.run import Run
-from lightning_data_kit.engine.progress.schedule import Pass, Position, Schedule
 from lightning_data_kit.engine.progress.trainer_link import TrainerLink
 from lightning_data_kit.engine.ranks.callback import UnevenRanks
-from lightning_data_kit.engine.selection.sources import Split
+from lightning_data_kit.engine.run import Run
 from lightning_data_kit.engine.shared_seed import agreeing_on, check_same_seed, own_seed
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.hashing import derive
@@ -32,45 +33,46 @@ _BATCH_SIZES = {"batch_size", "global_batch_size", "eval_batch_size", "max_token
 _log = logging.getLogger("lightning_data_kit")
 
 
-class Feed(NamedTuple):
-    """What a DataModule tells the loader of one split. Each is asked late, because a checkpoint may change it."""
-
-    part: Callable[[], Split]
-    schedule: Callable[[int], Schedule]  # for a number of ranks
-    assembler: Callable[[int], Assembler]  # for a rank
-    epoch_key: Callable[[int], int]
-    batch_transforms: Callable[[], BatchTransforms | None]
-
-
 class Loader:
     """Yields one rank's model-ready batches of a split. ``len`` is the number of steps in a whole epoch.
 
     It is not a DataLoader, so Lightning never rebuilds it or shards it again. Inside a Trainer the epoch is the
-    Trainer's. In a loop of your own each pass over the training data is the next epoch; see `set_epoch`.
+    Trainer's. In a loop of your own each pass over the training data is the next epoch; see `set_epoch`. For a stream
+    of unknown length, ``len`` raises TypeError.
 
     Attributes:
         module: The DataModule that made it.
         skipped: What ``on_error="skip"`` has left out on this rank: the reason, by id.
+
+    Example:
+        >>> loader = DataModule(list(range(100)), val=None, batch_size=10, num_workers=0).loader("train")
+        >>> for epoch in range(2):
+        ...     for batch in loader:
+        ...         pass
     """
 
-    def __init__(self, module: Any, split: str, feed: Feed, given: dict[str, Any]) -> None:
+    def __init__(self, run: Run, split: str, given: dict[str, Any]) -> None:
         """Take the parts of the placement that are ``given``. The rest follow whoever runs the loader."""
-        self.module, self.split, self._feed, self._given = module, split, feed, given
+        self.run, self.module, self.split, self._given = run, run.module, split, given
         self._counted_by: TrainerLink | None = None  # the link to a Trainer that has asked for this loader
         self._join_trainer()
-        link = self._run.running_link
-        self._made_by_a_trainer = link is not None and link.is_trainers_own
-        self.placement = self._run.placement(**given)
-        self.schedule = feed.schedule(self.placement.world_size)
-        self._changes_seen = len(module._changes)
+        self._made_by_a_trainer = (link := self._link) is not None and link.is_trainers_own
+        self.placement = run.placement(**given)
+        self.epochs = run.epochs(split, self.placement.world_size)
+        self._changes_seen = len(run.changes)
         self.skipped: dict[int, str] = {}
         self._runners = Runners()
-        self._run.loaders.add(self)
+        run.loaders.add(self)
         self._follow()
+
+    def __bool__(self) -> bool:
+        return True
 
     def __len__(self) -> int:
         self._follow()
-        return len(self._next_schedule)
+        if (length := self._next_epochs.length) is None:
+            raise TypeError(f"The {self.split} stream's length is unknown.")
+        return length
 
     def __iter__(self) -> Iterator[Any]:
         """Yield one epoch. Nothing is read before the first batch is asked for, as Lightning requires."""
@@ -80,33 +82,35 @@ class Loader:
     @property
     def dataset(self) -> Any:
         """The split's ids. Lightning's batch size finder reads their number."""
-        return self._feed.part().ids
+        if not self.run.kind.has_random_access:
+            raise AttributeError("dataset")
+        return self.run.splits[self.split].ids
 
     @property
     def epoch(self) -> int:
         """The epoch of the next pass in a loop of your own, which is where a restored run goes on."""
-        return self._run.own_clock.upcoming(self._next_schedule).epoch
+        return self.run.clock.upcoming(self._next_epochs).epoch
 
     @functools.cached_property
     def assembler(self) -> Assembler:
         """What makes the batches. It is made late, as a checkpoint may bring its own classes until the first batch."""
-        return self._feed.assembler(self.placement.rank)
+        return self.run.assembler(self.split, self.placement.rank, self.placement.world_size)
 
     def worker_count(self) -> int:
         """Return the number of workers that a pass uses."""
-        if (wanted := self.module.num_workers) != "auto":
-            return int(wanted)
-        most = auto_workers(self.placement.local_processes) if self.assembler.wants_workers else 0
-        return min(most, operator.length_hint(self, most))
+        if (wanted := self.module.num_workers) == "auto":
+            most = auto_workers(self.placement.local_processes) if self.assembler.wants_workers else 0
+            wanted = min(most, operator.length_hint(self, most))
+        return self.assembler.worker_count(int(wanted))
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next pass in a loop of your own this epoch."""
         if self.split == "train":
-            self._run.own_clock.set_epoch(self._next_schedule, epoch)
+            self.run.clock.set_epoch(self._next_epochs, epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the DataModule's state. It is empty for a running Trainer's ``datamodule``, which saves its own."""
-        link = self._run.running_link
+        link = self._link
         return {} if link and link.is_trainers_own else self.module.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -116,19 +120,19 @@ class Loader:
 
     def batches_from(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         """Yield each batch from a position to the end of its epoch, with its number of samples. No clock moves."""
-        transforms, dtype = self._feed.batch_transforms(), self.placement.dtype
+        transforms, dtype = self.run.batch_transforms(self.split), self.placement.dtype
         with contextlib.closing(self._epoch(start)) as batches:
             for step, (batch, size) in enumerate(batches):
                 if transforms:
-                    batch = self._transformed(batch, transforms, self.schedule.after(start, step))
+                    batch = self._transformed(batch, transforms, self.epochs.after(start, step))
                 yield batch.cast(dtype) if dtype is not torch.float32 and isinstance(batch, Batch) else batch, size
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """Build the batch of one step, in this process."""
-        (loaded,) = InProcess(self.assembler).run([self._job_at(epoch, step)])
+        (loaded,) = InProcess(self.assembler).run([self.epochs.job_at(epoch, step, self.placement.rank)])
         (batch,) = self._unpacked(loaded)
-        if transforms := self._feed.batch_transforms():
-            return self._transformed(batch, transforms, self.schedule.after(Position(epoch), step))
+        if transforms := self.run.batch_transforms(self.split):
+            return self._transformed(batch, transforms, self.epochs.after(Position(epoch), step))
         return batch
 
     def close(self) -> None:
@@ -142,50 +146,49 @@ class Loader:
         return {**kept, "_runners": Runners(), "_counted_by": None}
 
     @property
-    def _run(self) -> Run:
-        run: Run = self.module._run
-        return run
+    def _link(self) -> TrainerLink | None:
+        return cast(TrainerLink | None, self.run.running)
 
     @property
     def _changes(self) -> set[str]:
-        """The arguments that have been set since the schedule was made, and ``"checkpoint"`` after a restore."""
-        return set(self.module._changes[self._changes_seen :])
+        """The arguments that have been set since the epochs were made, and ``"checkpoint"`` after a restore."""
+        return set(self.run.changes[self._changes_seen :])
 
     @property
     def _is_counted(self) -> bool:
-        return self._counted_by is not None and self._counted_by is self._run.running_link
+        return self._counted_by is not None and self._counted_by is self._link
 
     @property
-    def _next_schedule(self) -> Schedule:
-        """That of the next pass. One that is under way keeps its own."""
+    def _next_epochs(self) -> Epochs:
+        """Those of the next pass. One that is under way keeps its own."""
         is_stale = self._changes and not self._is_counted
-        return self._feed.schedule(self.placement.world_size) if is_stale else self.schedule
+        return self.run.epochs(self.split, self.placement.world_size) if is_stale else self.epochs
 
     def _join_trainer(self) -> Any:
         """Link the DataModule to a Trainer that is setting up its loaders, and return the loop that does so."""
         if loop := loop_setting_up():
-            TrainerLink.join(self.module, loop.trainer, is_sharded=self._given.get("world_size") != 1)
-            self._counted_by = self._run.link
+            is_sharded = self._given.get("world_size") != 1
+            self._counted_by = DataKitCallback.join(self.run, loop.trainer, is_sharded)
         return loop
 
     def _follow(self) -> None:
         """Take up the Trainer or the process group that has started since this loader was made."""
         loop = self._join_trainer()
-        now = self.placement if self._made_by_a_trainer else self._run.placement(**self._given)
+        now = self.placement if self._made_by_a_trainer else self.run.placement(**self._given)
         if now != self.placement or (loop and self._changes):
             self.placement = now
-            self._renew(self._feed.schedule(now.world_size))
+            self._renew(self.run.epochs(self.split, now.world_size))
         if loop and self._counted_by and self.split == "train" and loop is loop.trainer.fit_loop:
-            self._counted_by.schedule = self.schedule
+            self._counted_by.epochs = self.epochs
 
     def _follow_arguments(self) -> None:
         """Take up the arguments that have been set since the last pass."""
         if not (changes := self._changes):
             return
-        schedule = self._feed.schedule(self.placement.world_size)
+        epochs = self.run.epochs(self.split, self.placement.world_size)
         if self._counted_by and self._is_counted and "checkpoint" not in changes:
             trainer = self._counted_by.trainer
-            before, now = (counted_batches(trainer, each) for each in (self.schedule, schedule))
+            before, now = (counted_batches(trainer, each.length) for each in (self.epochs, epochs))
             if before != now and trainer.reload_dataloaders_every_n_epochs and changes <= _BATCH_SIZES:
                 return
             if before != now:
@@ -194,33 +197,29 @@ class Loader:
                     "the Trainer has counted them already. Set it in on_train_epoch_end, and pass "
                     "reload_dataloaders_every_n_epochs=1 to the Trainer."
                 )
-        self._renew(schedule)
+        self._renew(epochs)
 
-    def _renew(self, schedule: Schedule) -> None:
+    def _renew(self, epochs: Epochs) -> None:
         self.close()
-        if (
-            (link := self._run.running_link)
-            and self.split == "train"
-            and self._is_counted
-            and link.schedule is not None
-        ):
-            link.schedule = schedule
-        self.schedule, self._changes_seen = schedule, len(self.module._changes)
+        if (link := self._link) and self.split == "train" and self._is_counted and link.epochs:
+            link.epochs = epochs
+        self.epochs, self._changes_seen = epochs, len(self.run.changes)
 
     def _pass(self) -> Generator[Any, None, None]:
         self._follow()
         self._follow_arguments()
-        link = self._run.running_link
+        link = self._link
         is_shared = link is None and self.split == "train" and self.placement.world_size > 1
-        has_own_seed = self.module.seed is not None or self._run.seed is not None
+        has_own_seed = self.module.seed is not None or self.run.given_seed is not None
         with agreeing_on(own_seed() if is_shared and not has_own_seed else None) as is_kept:
             if (current := self._begin(link)) is None:
                 return
             with contextlib.closing(self.batches_from(current.start)) as batches:
-                for batch, size in batches:
+                sized = _one_behind(batches, link) if link and self.epochs.length is None else batches
+                for batch, size in sized:
                     current.taken += 1
                     if link:
-                        link.callback.batch_size = size
+                        link.work.batch_size = size
                     elif is_shared and current.taken == 2:  # no peek
                         is_kept.append(True)
                         self._check_seed(current.start.epoch)
@@ -228,35 +227,27 @@ class Loader:
 
     def _check_seed(self, epoch: int) -> None:
         if self.module.shuffle and self.placement.world_size == process_group_rank()[1]:
-            data = f"{type(self.module).__qualname__}/{self.schedule.size}/{operator.length_hint(self)}"
-            check_same_seed(f"{data}/{epoch}", self.module._seed())
+            data = f"{type(self.module).__qualname__}/{self.epochs.batching.size}/{operator.length_hint(self)}"
+            check_same_seed(f"{data}/{epoch}", self.run.seed)
 
     def _begin(self, link: TrainerLink | None) -> Pass | None:
         if link:
             UnevenRanks.join(link.trainer, self)
             start = link.start_of_pass(self)
-            return start and Pass(self.schedule, start)
+            return Pass(self.epochs, start) if start else None
         if self.split != "train":
-            return Pass(self.schedule, Position())
+            return Pass(self.epochs, Position())
         if (trainer := calling_trainer()) and trainer.training:
             self.set_epoch(trainer.current_epoch)
-        return self._run.own_clock.begin(self.schedule)
-
-    def _job_at(self, epoch: int, step: int) -> Job:
-        plan = self.schedule.plan(Position(epoch))
-        if not 0 <= step < len(plan):
-            raise IndexError(f"step={step} is outside the epoch, whose steps go from 0 to {len(plan) - 1}.")
-        return Job(plan.share(step, step + 1, self.placement.rank), epoch, self._feed.epoch_key(epoch))
+        return self.run.clock.begin(self.epochs)
 
     def _epoch(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         """Yield each untransformed batch from a position on, with its number of samples."""
-        plan = self.schedule.plan(start)
-        jobs = self.assembler.jobs(plan, self.placement.rank, start.epoch, self._feed.epoch_key(start.epoch))
-        return self._batches(jobs, len(plan))
-
-    def _batches(self, jobs: Iterator[Job], steps: int) -> Generator[tuple[Any, int], None, None]:
+        steps = -1 if self.epochs.length is None else self.epochs.steps_left(start) or -1
+        jobs = self.epochs.jobs(start, self.placement.rank, self.assembler)
         last: Iterable[tuple[Any, int]] = ()
-        with self._runners.borrowed(self.assembler, self.worker_count) as runner:
+        # Closed, or idle workers would keep a stream open after a loop is left early.
+        with contextlib.closing(jobs), self._runners.borrowed(self.assembler, self.worker_count) as runner:
             results = ((self._unpacked(loaded), loaded.sizes) for loaded in runner.run(jobs))
             device = self.placement.device
             for unpacked, sizes in one_ahead(results, device) if device.type == "cuda" else results:
@@ -276,7 +267,7 @@ class Loader:
         return map(pinned, batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
 
     def _transformed(self, batch: Any, transforms: BatchTransforms, at: Position) -> Any:
-        key = derive(self._feed.epoch_key(at.epoch), "batch", at.offset, self.placement.rank)
+        key = derive(self.run.epoch_key(at.epoch), "batch", at.offset, self.placement.rank)
         return transforms.apply(batch, self.placement.device, key)
 
     def _report(self, skipped: dict[int, str]) -> None:
@@ -288,3 +279,12 @@ class Loader:
                 f"More than {MOST_SKIPPED:.0%} of the {self.split} split cannot be read, which is past what "
                 f"on_error='skip' allows:{first_few(self.skipped.values(), len(self.skipped))}"
             )
+
+
+def _one_behind(batches: Iterable[tuple[Any, int]], link: TrainerLink) -> Iterator[tuple[Any, int | None]]:
+    """Pair each batch with the size of the one before it: Lightning runs one behind a loader that has no length."""
+    earlier = None
+    for batch, size in batches:
+        yield batch, earlier
+        earlier = size
+    link.work.batch_size = earlier

@@ -1,4 +1,4 @@
-"""The ``*_transforms`` arguments, as a flat list of steps that all get their randomness the same way."""
+"""The ``*_transforms`` arguments, as a flat list of transforms that all get their randomness the same way."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -34,10 +34,6 @@ class Transform(ABC):
         return False
 
 
-ADAPTERS: list[Callable[[list[Any]], list[Any]]] = []
-"""Each replaces the transforms that it recognises with steps. Floors above the engine add theirs."""
-
-
 class Call(Transform):
     """The user's own function of a sample, or of a sample and the generator."""
 
@@ -65,11 +61,9 @@ def flattened(transforms: Any) -> list[Any]:
     return [] if transforms is None else [transforms]
 
 
-def as_steps(transforms: Any, argument: str) -> list[Transform]:
-    """Return a transforms argument as steps."""
+def as_transforms(transforms: Any, argument: str) -> list[Transform]:
+    """Return a transforms argument as a flat list of `Transform`."""
     items = flattened(transforms)
-    for adapt in ADAPTERS:
-        items = adapt(items)
     for item in items:
         if isinstance(item, type) or not (isinstance(item, Transform) or callable(item)):
             raise DataError(f"{argument} holds {item!r}, which is not a transform. Pass an instance or a function.")

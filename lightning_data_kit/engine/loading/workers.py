@@ -50,7 +50,7 @@ class Workers:
     """
 
     def __init__(self, assembler: Assembler, count: int, buffers: BufferPool) -> None:
-        self._buffers = buffers
+        self._buffers, self._for_worker = buffers, assembler.for_worker
         self._segments: list[Segment | None] = [None] * (count * (_JOBS_AHEAD + 1))
         self._tasks = _Tasks()
         context: Any = copy.copy(multiprocessing.get_context())
@@ -72,7 +72,7 @@ class Workers:
     def run(self, jobs: Iterable[Job]) -> Iterator[Loaded]:
         """Yield each job's result. Its lent arrays are valid until the next one is asked for."""
         segments = self._segments
-        slotted = ((job, number % len(segments)) for number, job in enumerate(jobs))
+        slotted = ((self._for_worker(job), number % len(segments)) for number, job in enumerate(jobs))
         self._tasks.pending = ((job, slot, getattr(segments[slot], "token", None)) for job, slot in slotted)
         try:
             for slot, parcel, new_segment in self._loader:

@@ -3,11 +3,12 @@
 import dataclasses
 import functools
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_data_kit.engine.arguments import without_secrets
 from lightning_data_kit.engine.progress.fit_progress import FitProgress, Snapshot
@@ -17,24 +18,17 @@ from lightning_data_kit.engine.progress.optimizers import optimizer_settings, st
 from lightning_data_kit.engine.progress.resume import Resume, Starts
 from lightning_data_kit.engine.progress.saved_run import KEY, SavedRun, StoppedFit
 from lightning_data_kit.engine.progress.state import FORMAT, find_state
-
-if TYPE_CHECKING:
-    from lightning_data_kit.engine.progress.trainer_link import TrainerLink
+from lightning_data_kit.engine.progress.trainer_link import TrainerLink, TrainerWork
+from lightning_data_kit.engine.ranks.callback import UnevenRanks
+from lightning_data_kit.engine.run import Run
 
 
 class DataKitCallback(pl.Callback):
-    """Serves every DataModule that a Trainer runs. The first of them adds it, so users never do.
-
-    Attributes:
-        stage: Counts the Trainer's calls of fit, validate, test and predict.
-        batch_size: The number of samples in the batch that a loader has just yielded.
-    """
+    """Serves every DataModule that a Trainer runs. The first of them adds it, so users never do."""
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer, self.progress = trainer, FitProgress(trainer)
-        self.resume: Resume | None = None
-        self.stage = 0
-        self.batch_size: int | None = None
+        self.work = TrainerWork(self.progress)
         self._links: list[weakref.ref[TrainerLink]] = []  # a wrapper may make a new DataModule for each epoch
         self._saved: SavedRun | None = None
         self._stopped: StoppedFit | None = None
@@ -42,7 +36,7 @@ class DataKitCallback(pl.Callback):
         self._has_trained = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_links": [], "resume": None, "_stopped": None}
+        return {**vars(self), "_links": [], "work": dataclasses.replace(self.work, resume=None), "_stopped": None}
 
     @classmethod
     def of(cls, trainer: pl.Trainer) -> "DataKitCallback":
@@ -51,14 +45,40 @@ class DataKitCallback(pl.Callback):
         own._go_first()
         return own
 
-    @property
-    def links(self) -> list["TrainerLink"]:
-        """The links of the DataModules that this Trainer has run, and no other has since."""
-        return [link for each in self._links if (link := each()) and link.module._run.link is link]
+    @classmethod
+    def attach(cls, run: Run, trainer: pl.Trainer) -> TrainerLink:
+        """Link a DataModule to a Trainer that is about to run it."""
+        if not callbacks_of(trainer, UnevenRanks):
+            trainer.callbacks = [UnevenRanks(), *trainer.callbacks]  # type: ignore[attr-defined]
+        link = cls.of(trainer).link_to(run)
+        if trainer.state.fn == TrainerFn.FITTING and not is_overridden("validation_step", trainer.lightning_module):
+            link.turn_off_absent_validation()  # now, or Lightning warns of a loader that goes unused
+        return link
 
-    def add(self, link: "TrainerLink") -> None:
-        """Serve one more DataModule."""
-        self._links = [weakref.ref(each) for each in (*self.links, link)]
+    @classmethod
+    def join(cls, run: Run, trainer: pl.Trainer, is_sharded: bool) -> TrainerLink:
+        """Link a DataModule whose loader a Trainer is setting up, and restore it from that Trainer's checkpoint."""
+        if isinstance(link := run.driver, TrainerLink) and link.trainer is trainer and link.is_current:
+            return link
+        callback = cls.of(trainer)
+        link = run.driver = callback.link_to(run)
+        link.joined_in = callback.work.calls
+        if trainer.state.fn == TrainerFn.FITTING and is_sharded:
+            link.agree_across_ranks()
+        if state := callback.saved_run().take_for(run):
+            link.restore(state)
+        return link
+
+    @property
+    def links(self) -> list[TrainerLink]:
+        """The links of the DataModules that this Trainer has run, and no other has since."""
+        return [link for each in self._links if (link := each()) and link.run.driver is link]
+
+    def link_to(self, run: Run) -> TrainerLink:
+        """Return the link to a run, and serve it from now on."""
+        link = next((each for each in self.links if each.run is run), None) or TrainerLink(run, self.work)
+        self._links = [weakref.ref(each) for each in dict.fromkeys([*self.links, link])]
+        return link
 
     def saved_run(self) -> SavedRun:
         """Return what the running stage starts from, and get a fit ready to go on from there."""
@@ -71,7 +91,7 @@ class DataKitCallback(pl.Callback):
         return self._saved
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self.stage, self._saved = self.stage + 1, None
+        self.work.calls, self._saved = self.work.calls + 1, None
         if stage == TrainerFn.FITTING:
             self._set_up_fit()
         if self._own_link is None:
@@ -95,7 +115,7 @@ class DataKitCallback(pl.Callback):
         stopped, self._stopped, self._has_trained = self._stopped, None, True
         if self._optimizer_settings is None:  # this callback came with a loader, after the fit had started
             self._optimizer_settings = optimizer_settings(trainer)
-        if stopped and self.resume and self.resume.start:
+        if stopped and self.work.resume and self.work.resume.start:
             for new, old in zip(stateful_parts(trainer), stopped.optimizers, strict=False):
                 new.load_state_dict(old.state_dict())
 
@@ -104,9 +124,9 @@ class DataKitCallback(pl.Callback):
     ) -> None:
         own = self._own_link
         if own and find_state(checkpoint) is None:  # a subclass's state_dict does not call ours
-            checkpoint[FORMAT] = own.module._state()
-        others = [link for link in self.links if link is not own and (link.is_current or link.schedule is not None)]
-        checkpoint[KEY] = {"states": [link.module._state() for link in others]}
+            checkpoint[FORMAT] = own.run.state()
+        others = [link for link in self.links if link is not own and (link.is_current or link.epochs is not None)]
+        checkpoint[KEY] = {"states": [link.run.state() for link in others]}
         if self._has_trained or self.progress.fixed:
             checkpoint[KEY]["fit"] = self.progress.snapshot().as_dict()
 
@@ -121,16 +141,16 @@ class DataKitCallback(pl.Callback):
     def teardown(self, *_: Any, **__: Any) -> None:
         self._saved = None
         self.progress.gradients.close()
-        if self.resume:
-            self.resume.cancel()
+        if self.work.resume:
+            self.work.resume.cancel()
         for link in self.links:
             if link.is_current:
-                link.module._run.close()
+                link.run.close()
 
     def _tell_batch_size(self, *_: Any, **__: Any) -> None:
         """Spare Lightning its guess, which warns or goes wrong when targets differ in length."""
-        if self.batch_size is not None and (results := self.trainer._results) is not None:
-            results.batch_size, self.batch_size = float(self.batch_size), None  # type: ignore[assignment]
+        if self.work.batch_size is not None and (results := self.trainer._results) is not None:
+            results.batch_size, self.work.batch_size = float(self.work.batch_size), None  # type: ignore[assignment]
 
     def _count_in_floats(self, *_: Any, **__: Any) -> None:
         """Keep a synced mean exact. Lightning averages the ranks' sample counts, and truncates integer ones."""
@@ -144,7 +164,7 @@ class DataKitCallback(pl.Callback):
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = _count_in_floats
 
     @property
-    def _own_link(self) -> "TrainerLink | None":
+    def _own_link(self) -> TrainerLink | None:
         return next((link for link in self.links if link.is_trainers_own), None)
 
     def _go_first(self) -> None:
@@ -152,18 +172,18 @@ class DataKitCallback(pl.Callback):
         others = [each for each in trainer.callbacks if not isinstance(each, FitProgress | DataKitCallback)]
         trainer.callbacks = [self.progress, self, *others]
 
-    def _training_links(self) -> list["TrainerLink"]:
+    def _training_links(self) -> list[TrainerLink]:
         """Return the links of the training loaders, which the user's own iterable may hide."""
-        links = {link.module._run: link for link in self.links if link.is_current and link.schedule is not None}
+        links = {link.run: link for link in self.links if link.is_current and link.epochs is not None}
         loaders = [each for each in training_loaders(self.trainer) if getattr(each, "split", None) == "train"]
-        found = [links[run] for each in loaders if (run := getattr(each, "_run", None)) in links]
+        found = [links[run] for each in loaders if isinstance(run := getattr(each, "run", None), Run) and run in links]
         return list(dict.fromkeys(found or links.values()))
 
     def _set_up_fit(self) -> None:
         trainer, stopped = self.trainer, self._stopped
         if self._has_trained and callbacks_of(trainer, GradientAccumulationScheduler):
             trainer.accumulate_grad_batches = 1  # or it takes its own last value for the user's, and refuses
-        self.resume, self._has_trained = None, False
+        self.work.resume, self._has_trained = None, False
         self.progress.reset()
         for link in self.links:
             link.forget_fit()
@@ -180,7 +200,7 @@ class DataKitCallback(pl.Callback):
             monitors = snapshot.monitors and {**snapshot.monitors, "stopped_by": []}  # the user asks for more
             self._stopped = StoppedFit(
                 dataclasses.replace(snapshot, monitors=monitors),
-                [(link.module._identity(), link.position() or {}) for link in self._training_links()],
+                [(link.run.identity(), link.position() or {}) for link in self._training_links()],
                 trainer.lightning_module,
                 trainer.global_step,
                 self._optimizer_settings if by_max_steps else None,
@@ -188,10 +208,14 @@ class DataKitCallback(pl.Callback):
             )
 
     def _resume_from(self, snapshot: Snapshot | None, find_starts: Any) -> None:
-        if self.resume:
-            self.resume.cancel()
+        if self.work.resume:
+            self.work.resume.cancel()
         self.progress.fixed = None
-        self.resume = snapshot and Resume(self.progress, snapshot, find_starts, from_checkpoint=self._stopped is None)
+        self.work.resume = (
+            None
+            if snapshot is None
+            else Resume(self.progress, snapshot, find_starts, from_checkpoint=self._stopped is None)
+        )
 
     def _starts_in_checkpoint(self) -> Starts:
         return {link: link.resume_point() for link in self._training_links() if link.has_saved_position}
@@ -200,7 +224,7 @@ class DataKitCallback(pl.Callback):
         """Return where the loaders go on after the last fit, or nothing unless all have its data in its order."""
         links = self._training_links()
         starts = {link: link.continuation(*saved) for link, saved in zip(links, stopped.positions, strict=False)}
-        found = {link: position for link, position in starts.items() if position is not None}
+        found: Starts = {link: position for link, position in starts.items() if position is not None}
         return found if len(found) == len(links) == len(stopped.positions) else {}
 
     def _restore(self, restore_datamodule: Any) -> None:
@@ -209,12 +233,12 @@ class DataKitCallback(pl.Callback):
         if link and checkpoint:
             is_first = self._saved is None and checkpoint is starting_checkpoint(trainer)  # a Tuner restores its own
             saved = self.saved_run() if is_first else SavedRun(checkpoint)
-            if state := find_state(checkpoint) or saved.take_for(link.module):
+            if state := find_state(checkpoint) or saved.take_for(link.run):
                 if link.is_in_use:
                     saved.take(state)
                 link.restore(state)  # also when a subclass's load_state_dict does not call ours
                 if state is find_state(checkpoint) and checkpoint.get(FORMAT) is not state:
-                    checkpoint.setdefault(type(link.module).__qualname__, state)
+                    checkpoint.setdefault(type(link.run.module).__qualname__, state)
                 if is_first:  # under FSDP, estimated_stepping_batches has counted the batches before the restore
                     trainer.fit_loop._combined_loader = None
                 elif trainer.state.fn == TrainerFn.FITTING and (snapshot := saved.snapshot()):

@@ -92,9 +92,9 @@ def epoch_length(trainer: pl.Trainer) -> float | None:
     return math.inf if length is None else length
 
 
-def counted_batches(trainer: pl.Trainer, sized: Any) -> float:
+def counted_batches(trainer: pl.Trainer, length: int | None) -> float:
     """Return the number of a loader's batches that the running loop takes."""
-    stage, length = trainer.state.stage, sized_len(sized)
+    stage = trainer.state.stage
     assert stage is not None
     limit = getattr(trainer, f"limit_{stage.dataloader_prefix}_batches")
     return _parse_num_batches(stage, math.inf if length is None else length, limit)

@@ -3,12 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
 
+from lightning_data_kit.engine.epochs import Epochs, Position, batch_number
 from lightning_data_kit.engine.progress.catch_up import CatchUp, has_work
 from lightning_data_kit.engine.progress.fit_progress import FitProgress, Snapshot
 from lightning_data_kit.engine.progress.hooks import BATCH_END
@@ -22,13 +23,27 @@ from lightning_data_kit.engine.progress.internals import (
 )
 from lightning_data_kit.engine.progress.monitors import callbacks_of, restore_monitors
 from lightning_data_kit.engine.progress.optimizers import restore_schedules
-from lightning_data_kit.engine.progress.schedule import Position
 from lightning_data_kit.errors import ResumeError
 
-if TYPE_CHECKING:
-    from lightning_data_kit.engine.progress.trainer_link import TrainerLink
 
-Starts = dict["TrainerLink", Position]
+class Resumable(Protocol):
+    """A training loader's link to the Trainer, as a resume sees it."""
+
+    epochs: Epochs | None
+
+    @property
+    def saved_epoch(self) -> int:
+        """The epoch of the checkpoint's position."""
+
+    @property
+    def may_give_up_epoch(self) -> bool:
+        """Whether the rest of an epoch that cannot be run exactly may be skipped."""
+
+    def resume_at(self, place: Place, position: Position) -> None:
+        """Take note of the position that the fit's first batch has."""
+
+
+Starts = Mapping[Resumable, Position]
 
 
 class Resume:
@@ -101,8 +116,8 @@ class Resume:
         epoch, batch = self._saved.place[:2]
         if len(training_loaders(self._trainer)) == 1:
             link, position = next(iter(starts.items()))
-            assert link.schedule is not None
-            return math.inf if position.epoch > epoch else link.schedule.batch_number(position)
+            assert link.epochs is not None
+            return math.inf if position.epoch > epoch else batch_number(link.epochs, position)
         if not same_length:
             _give_up_or_refuse(starts, "its combined training loaders had another number of batches")
         given_up = any(position.epoch > max(epoch, link.saved_epoch) for link, position in starts.items())
@@ -157,7 +172,7 @@ class Resume:
 
 
 def _give_up_or_refuse(starts: Starts, cause: str) -> None:
-    if any(link.module.on_resume_conflict == "raise" for link in starts):
+    if not all(link.may_give_up_epoch for link in starts):
         raise ResumeError(
             f"The run cannot go on exactly, because when the checkpoint was saved {cause}.\nResume from another "
             "checkpoint, or pass on_resume_conflict='next_epoch' to go on with the next epoch."

@@ -6,6 +6,7 @@ from typing import Any
 from lightning_data_kit.engine.progress.fit_progress import Snapshot
 from lightning_data_kit.engine.progress.internals import Place, check_counters, internals
 from lightning_data_kit.engine.progress.state import FORMAT, State, find_state
+from lightning_data_kit.engine.run import Run
 
 KEY = f"{FORMAT}_run"
 """Where a checkpoint holds the fit's `Snapshot`, and the states of the DataModules that are not the Trainer's own."""
@@ -33,15 +34,15 @@ class SavedRun:
         self._taken |= {id(each) for each in self.states if _likeness(each, state) == _likeness(state, state)}
         return state
 
-    def take_for(self, module: Any) -> State | None:
+    def take_for(self, run: Run) -> State | None:
         """Return the state that a DataModule saved: of its class and not taken, the one most like it."""
-        names = {cls.__qualname__ for cls in type(module).__mro__}
+        names = {cls.__qualname__ for cls in type(run.module).__mro__}
         free = [each for each in self.states if id(each) not in self._taken]
         fitting = [each for each in free if each["class"] in names]
         if len({(each["class"], repr(each["data"])) for each in self.states}) == 1 == len(fitting) or not fitting:
             found = fitting[:1]  # without a look at the training data, which prediction does not need
         else:
-            identity = module._identity()
+            identity = run.identity()
             found = [max(fitting, key=lambda each: _likeness(each, identity))]
         self._taken.update(map(id, found))
         return found[0] if found else None

@@ -17,7 +17,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from lightning_data_kit.engine.progress.schedule import Position, Schedule
+from lightning_data_kit.engine.epochs import Epochs, Position
 from lightning_data_kit.errors import DataError, ResumeError
 
 FORMAT = "lightning_data_kit"
@@ -43,20 +43,29 @@ def checked_format(state: State) -> State:
     return state
 
 
-def saved_position(schedule: Schedule, position: Position, batches: int | None = None) -> State:
+def saved_position(epochs: Epochs, position: Position, batches: int | None = None) -> State:
     """Return a position as the state holds it."""
-    return {**dataclasses.asdict(position), "batches": batches, "order": position.offset and schedule.probe(position)}
+    return {**dataclasses.asdict(position), "batches": batches, "order": position.offset and epochs.probe(position)}
 
 
-def resume_point(saved: State, current: State, has_changed: bool, schedule: Schedule, on_conflict: str) -> Position:
-    """Return where a saved run goes on under today's schedule, given whether the data ``has_changed``."""
+def position_of(saved: State) -> Position:
+    """Return the position that `saved_position` was given, also from a state that has been through JSON."""
+    return Position(saved["epoch"], saved["offset"], _tuples(saved["layout"]))
+
+
+def _tuples(value: Any) -> Any:
+    return tuple(map(_tuples, value)) if isinstance(value, list | tuple) else value
+
+
+def resume_point(saved: State, current: State, has_changed: bool, epochs: Epochs, on_conflict: str) -> Position:
+    """Return where a saved run goes on under today's settings, given whether the data ``has_changed``."""
     if saved["position"] is None:
         return Position()
-    position = Position(*(saved["position"][field.name] for field in dataclasses.fields(Position)))
+    position = position_of(saved["position"])
     if not position.offset:
         return position
     changed = has_changed and f"the data has changed since.{differences(saved['data'], current['data'])}"
-    if conflict := changed or _conflict(saved, current, schedule, position):
+    if conflict := changed or _conflict(saved, current, epochs, position):
         if on_conflict == "next_epoch":
             return Position(position.epoch + 1)
         raise ResumeError(
@@ -64,22 +73,22 @@ def resume_point(saved: State, current: State, has_changed: bool, schedule: Sche
             "Restore what changed, resume from a checkpoint at the end of an epoch, or pass "
             "on_resume_conflict='next_epoch' to give up the rest of this one."
         )
-    return Position(position.epoch + 1) if schedule.steps_left(position) == 0 else position
+    return Position(position.epoch + 1) if epochs.steps_left(position) == 0 else position
 
 
-def _conflict(saved: State, current: State, schedule: Schedule, position: Position) -> str | None:
+def _conflict(saved: State, current: State, epochs: Epochs, position: Position) -> str | None:
     """Say why the rest of an epoch cannot be run."""
-    if (order := schedule.probe(position)) != saved["position"]["order"]:
+    if (order := epochs.probe(position)) != saved["position"]["order"]:
         return "that epoch now has another order." + differences(
             {**saved["order_settings"], "order": saved["position"]["order"]},
             {**current["order_settings"], "order": order},
         )
     try:
-        left = schedule.steps_left(position)
+        left = epochs.steps_left(position)
     except DataError:
-        return f"fewer samples are left in it than the {schedule.world_size} ranks that must each get one."
-    if left is not None and left > len(schedule):
-        return f"its remaining {left} batches are more than the {len(schedule)} of an epoch at today's batch size."
+        return f"fewer samples are left in it than the {epochs.batching.world_size} ranks that must each get one."
+    if left is not None and epochs.length is not None and left > epochs.length:
+        return f"its remaining {left} batches are more than the {epochs.length} of an epoch at today's batch size."
     return None
 
 

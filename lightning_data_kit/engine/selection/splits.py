@@ -17,9 +17,15 @@ from lightning_data_kit.errors import DataError, ResumeError, suggestion
 from lightning_data_kit.order.orders import Span, listed, probe
 
 SPLITS = ("train", "val", "test", "predict")
+SPLITS_OF_STAGE = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"], "predict": ["predict"]}
 
 SPLIT_STATE = ("data", "splits", "split_settings", "held_out", "probes")
 """The entries of a DataModule's state that `Splits.state` gives."""
+
+
+def argument_of(split: str) -> str:
+    """Return the name of the argument that gives a split."""
+    return "data" if split == "train" else split
 
 
 class _Cut(NamedTuple):
@@ -49,6 +55,21 @@ class Splits:
     ) -> None:
         self._source, self._settings, self._earlier, self._recorder = source, settings, earlier, recorder(settings)
         self._arguments = {"val": settings.val, "test": settings.test, "predict": predict}
+
+    def __contains__(self, split: str) -> bool:
+        return self.is_separate(split) or self.find(split) is not None
+
+    def require(self, split: str) -> Split:
+        """Return a split, which the arguments must give. ``splits[split]`` does the same."""
+        if (part := self.find(split)) is None:
+            raise DataError(f"There is no {split} split. Pass {split}= to the DataModule.")
+        return part
+
+    __getitem__ = require
+
+    def size_of(self, split: str) -> str:
+        """Say how large a split is."""
+        return f"{len(self[split].ids):,} samples"
 
     def is_separate(self, split: str) -> bool:
         """Tell whether a split is data of its own, so that the training data need not be read for it."""

@@ -2,8 +2,8 @@
 
 import functools
 import numbers
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -80,6 +80,11 @@ class SplitSettings:
     folds: int | None
     fold: int | None
     split_seed: int
+
+    @classmethod
+    def of(cls, module: Any) -> Self:
+        """Return a DataModule's."""
+        return cls(*(getattr(module, name) for name in SPLIT_SETTINGS))
 
     def __post_init__(self) -> None:
         for name, value in (("val", self.val), ("test", self.test)):
@@ -252,3 +257,6 @@ class SplitSettings:
                 f"group_by={self.group_by!r} contradicts the given splits, which separate group "
                 f"{values.iloc[torn[0]]!r}. Move that group to one split, or leave group_by out."
             )
+
+
+SPLIT_SETTINGS = [field.name for field in fields(SplitSettings)]

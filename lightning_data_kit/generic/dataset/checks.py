@@ -15,7 +15,7 @@ _TRIED = 3
 
 class _AnyDataset(SampleInspector):
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
-        listed = dict(enumerate(self.module._source("train").classes or ())) if "train" in self.report.samples else {}
+        listed = dict(enumerate(self.run.source("train").classes or ())) if "train" in self.report.samples else {}
         return listed if found and found.keys() <= listed.keys() else super().class_names(found)
 
 
@@ -24,7 +24,7 @@ class _ImageDataset(_AnyDataset, ImageInspector):
         return super().rgb({"image": image_in(sample)})
 
     def picture(self, split: str, index: int) -> Image:
-        with self.module._part(split).source.looking(index):
+        with self.source(split).looking(index):
             return super().picture(split, index)
 
 
@@ -32,10 +32,10 @@ class DatasetInspector(_AnyDataset):
     """Checks a map-style dataset, as images if its first sample that can be read holds one."""
 
     def check(self) -> Report:
-        return _ImageDataset(self.module).check() if self._holds_images() else super().check()
+        return _ImageDataset(self.run).check() if self._holds_images() else super().check()
 
     def _holds_images(self) -> bool:
         for index in range(_TRIED):
-            with contextlib.suppress(Exception), (source := self.module._source("train")).looking():
+            with contextlib.suppress(Exception), (source := self.run.source("train")).looking():
                 return image_in(source[index]) is not None
         return False

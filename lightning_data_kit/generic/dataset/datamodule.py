@@ -8,12 +8,42 @@ import pandas as pd
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.generic.base import AnySamplesDataModule
+from lightning_data_kit.generic.base import AnySamplesDataModule, AnySamplesKind
 from lightning_data_kit.generic.dataset.assembler import DatasetAssembler
 from lightning_data_kit.generic.dataset.checks import DatasetInspector
 from lightning_data_kit.generic.dataset.source import DatasetSource
 
 _HELD_OUT_LOOKED_AT = 8
+
+
+class DatasetKind(AnySamplesKind):
+    """Reads a map-style dataset, which must not augment the samples that are held out."""
+
+    def open(self, data: Any, split: str) -> DatasetSource:
+        return DatasetSource(self.module.read(data))
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if stage == "fit" and "val" in self.run.splits:
+            self._refuse_augmented("val")
+
+    def assembler(self, recipe: Recipe) -> Assembler:
+        if not recipe.training:
+            self._refuse_augmented(recipe.split)
+        return DatasetAssembler(recipe, self.has_own_collate(recipe))
+
+    def _refuse_augmented(self, split: str) -> None:
+        if self.run.splits.is_separate(split):
+            return
+        source: Any
+        source, held_out = self.run.splits[split]
+        ids = held_out.take(np.arange(min(len(held_out), _HELD_OUT_LOOKED_AT))).tolist()
+        if (index := source.first_random(ids)) is not None:
+            raise DataError(
+                f"The dataset is random: {describe(source, index)} differs from one seed to the next, so the {split} "
+                "split would be augmented. Move the dataset's random transform to train_transforms. If it has to "
+                f"stay, pass {split} as a dataset of its own, or {split}=None."
+            )
 
 
 class DatasetDataModule(AnySamplesDataModule):
@@ -24,18 +54,21 @@ class DatasetDataModule(AnySamplesDataModule):
     Args:
         data: Anything with ``__len__`` and ``__getitem__``: a torchvision or Hugging Face dataset, a map datapipe, a
             list, or your own. Leave its random transforms out of it, and pass them as ``train_transforms``.
-    """
 
-    _inspector = DatasetInspector
-    _loading_arguments = AnySamplesDataModule._loading_arguments | {"collate_fn"}
+    Example:
+        >>> dataset = torch.utils.data.TensorDataset(torch.randn(100, 8), torch.arange(100) % 2)
+        >>> dm = DatasetDataModule(dataset, val=0.1, test=0.1, stratify=True, batch_size=16)
+        >>> inputs, labels = next(iter(dm.val_dataloader()))
+    """
 
     def __init__(self, data: Any, **kwargs: Any) -> None:
         super().__init__(data, **kwargs)
+        self._compose(DatasetKind, DatasetInspector)
 
     @property
     def classes(self) -> list[Any]:
         """The class names that the dataset lists, or else the labels in it: all from 0 up, if they are numbers."""
-        source: Any = self._source("train")
+        source = self._run.source("train")
         if source.classes is not None:
             return list(source.classes)
         if source.labels is None or source.labels.dtype.kind == "f":
@@ -47,33 +80,3 @@ class DatasetDataModule(AnySamplesDataModule):
     def num_classes(self) -> int:
         """The number of `classes`."""
         return len(self.classes)
-
-    def setup(self, stage: str | None = None) -> None:
-        """Split the dataset, and see that it does not augment the samples that are held out."""
-        super().setup(stage)
-        if stage in (None, "fit") and self.has_split("val"):
-            self._refuse_augmented("val")
-
-    def _read(self, split: str, data: Any) -> DatasetSource:
-        return DatasetSource(self.read(data))
-
-    def _recipe(self, split: str) -> Recipe:
-        if split != "train":
-            self._refuse_augmented(split)
-        return super()._recipe(split)
-
-    def _assembler(self, recipe: Recipe) -> Assembler:
-        return DatasetAssembler(recipe, self._has_own_collate)
-
-    def _refuse_augmented(self, split: str) -> None:
-        if self._parts.is_separate(split):
-            return
-        source: Any
-        source, held_out = self._part(split)
-        ids = held_out.take(np.arange(min(len(held_out), _HELD_OUT_LOOKED_AT))).tolist()
-        if (index := source.first_random(ids)) is not None:
-            raise DataError(
-                f"The dataset is random: {describe(source, index)} differs from one seed to the next, so the {split} "
-                "split would be augmented. Move the dataset's random transform to train_transforms. If it has to "
-                f"stay, pass {split} as a dataset of its own, or {split}=None."
-            )

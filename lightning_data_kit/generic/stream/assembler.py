@@ -7,15 +7,24 @@ from lightning_data_kit.engine.loading.assembler import Job, Loaded, Recipe
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.generic.assembler import SampleAssembler, split_into_steps
 from lightning_data_kit.generic.collation import Stacker
+from lightning_data_kit.generic.stream.levelling import Shard, gathered, pickled
 
 
 class StreamAssembler(SampleAssembler):
     """Makes batches of the samples that its job carries, pickled if they have crossed to a worker."""
 
-    def __init__(self, recipe: Recipe, own_collate: bool) -> None:
+    def __init__(self, recipe: Recipe, own_collate: bool, shard: Shard) -> None:
         super().__init__(recipe, own_collate, datasets=None)
         self.wants_workers = bool(recipe.steps) or own_collate
         self.needs_copies = False  # each sample was copied as it was read
+        self._shard = shard
+
+    def worker_count(self, wanted: int) -> int:
+        # Ranks of a sharded stream that read ahead by different amounts would wait for each other for ever.
+        return min(gathered(wanted, self._shard))
+
+    def for_worker(self, job: Job) -> Job:
+        return Job(job.share, job.epoch, job.key, pickled(job.extra))
 
     def load(self, job: Job, arena: Arena) -> Loaded:
         if self.wants_workers:

@@ -4,17 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Timer
-
 from lightning_data_kit.engine.progress.state import State
-
-
-def goes_by_epochs_alone(trainer: Trainer) -> bool:
-    """Tell whether a Trainer is to stop after some epochs, and neither stops nor validates before one has ended."""
-    counts_batches = not all(isinstance(it, float) for it in (trainer.limit_train_batches, trainer.val_check_interval))
-    has_timer = any(isinstance(callback, Timer) for callback in trainer.callbacks)  # type: ignore[attr-defined]
-    return trainer.max_epochs != -1 and trainer.max_steps == -1 and not (counts_batches or has_timer)
 
 
 def stretch_of(epoch: int, length: int, saved: State | None, multiple: int) -> range:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.content import content_digest
@@ -57,6 +57,14 @@ class StreamSplits(Splits):
         starts_otherwise = is_cut and earlier["data"].get("first") != current["data"].get("first")
         if starts_otherwise and self._key is None and not all(it.has_key for it in self._stream("train").head()):
             raise changed_data_error(earlier, current, "without key= its samples are split by their content")
+
+    def size_of(self, split: str) -> str:
+        found = self.stream_of(split)
+        return "a stream" if found.is_whole else f"{found.high - found.low:.0%} of the stream"
+
+    def stream_of(self, split: str) -> "StreamSplit":
+        """Return the source of a split."""
+        return cast(StreamSplit, self[split].source)
 
     def changes(self) -> str:
         return ""

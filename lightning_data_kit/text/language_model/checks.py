@@ -1,6 +1,6 @@
 """Find passages that are in two splits, and draw windows as words."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import PIL.Image
@@ -8,6 +8,7 @@ import PIL.Image
 from lightning_data_kit.inspection import MOST_SAMPLES, Copies, Inspector, Place, Survey, copies, table_picture
 from lightning_data_kit.order.hashing import keyed
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
+from lightning_data_kit.text.language_model.kind import WindowKind
 from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, hashes_of
 
 _PASSAGE, _SMALL_VOCABULARY, _ONE_PASSAGE_IN = 32, 1000, 16
@@ -20,7 +21,7 @@ class WindowInspector(Inspector):
 
     def survey(self, split: str) -> Survey:
         """Keep the hashes of some passages. The hash picks them, so they are the same ones in every copy."""
-        self.module._recipe(split)
+        self.run.assembler(split)  # which refuses a vocabulary that does not fit
         corpus, ids = self.source(split), self.ids(split)
         hashes = hashes_of(corpus.types, self.module.vocab_size)
         length = _PASSAGE * (2 if self.module.vocab_size < _SMALL_VOCABULARY else 1)  # characters say less than words
@@ -41,7 +42,7 @@ class WindowInspector(Inspector):
         return Copies(ids[kept], known.marks[1][found[found >= 0][first[kept]]], np.ones(kept.sum(), bool))
 
     def place(self, split: str, index: int) -> Place:
-        tokens = self.module._encoded(self.module._part(split))[index]["inputs"][:_PASSAGE]
+        tokens = cast(WindowKind, self.run.kind).encoded(self.run.splits[split]).source[index]["inputs"][:_PASSAGE]
         return Place(f"window {index} ({' '.join(self.module.vocab.decode(tokens))!r:.80})")
 
     def draw(self, batch: Any) -> PIL.Image.Image:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torchvision.transforms import v2
 
-from lightning_data_kit.engine.loading.transforms import ADAPTERS
+from lightning_data_kit.engine.loading.transforms import flattened
 from lightning_data_kit.vision.transforms.albumentations_step import Albumentations
 from lightning_data_kit.vision.transforms.augment import CLASS_PATH, Augment
 from lightning_data_kit.vision.transforms.library_step import LibraryStep
@@ -38,10 +38,10 @@ def _is_saved_augment(transform: Any) -> bool:
     return isinstance(transform, Mapping) and transform.get("class_path") == CLASS_PATH
 
 
-def _adapt(transforms: list[Any]) -> list[Any]:
+def adapted(transforms: Any) -> list[Any]:
     """Wrap each run of one library's transforms in one step."""
     steps: list[Any] = []
-    for (library, is_compose), group in itertools.groupby(_unpacked(transforms), _kind):
+    for (library, is_compose), group in itertools.groupby(_unpacked(flattened(transforms)), _kind):
         run = list(group)
         if library is None:
             steps += [Augment(**item.get("init_args", {})) if _is_saved_augment(item) else item for item in run]
@@ -50,6 +50,3 @@ def _adapt(transforms: list[Any]) -> list[Any]:
         else:
             steps.append(library(run[0] if len(run) == 1 else v2.Compose(run)))
     return steps
-
-
-ADAPTERS.append(_adapt)

@@ -1,0 +1,208 @@
+"""The kind of data whose samples are images with boxes."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+import numpy as np
+
+from lightning_data_kit.annotations.contents import Annotations, Request
+from lightning_data_kit.annotations.finding import read_annotations
+from lightning_data_kit.annotations.reading import Reader
+from lightning_data_kit.annotations.source import BoxSource
+from lightning_data_kit.detection import classes as class_lists
+from lightning_data_kit.detection.assembler import NumberLabels
+from lightning_data_kit.detection.batch import DetectionPacker, TargetFormat
+from lightning_data_kit.detection.predictions import predicted
+from lightning_data_kit.engine.arguments import check_choice, shown
+from lightning_data_kit.engine.epochs import Batching
+from lightning_data_kit.engine.kind import Context
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.predicted import Predicted
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection import sources
+from lightning_data_kit.engine.selection.sources import Source, Split
+from lightning_data_kit.engine.selection.splits import argument_of
+from lightning_data_kit.errors import DataError, ResumeError
+from lightning_data_kit.images.kind import ImageKind
+from lightning_data_kit.order import samplers
+from lightning_data_kit.order.orders import Order, listed
+from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.tables.options import ReadOptions
+from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.box_formats import BoxFormat
+from lightning_data_kit.vision.folders import find_images
+from lightning_data_kit.vision.normalization import Normalization
+
+_ASPECT_BINS = 2.0 ** np.linspace(-1, 1, 7)
+
+
+class DetectionKind(ImageKind):
+    """Reads annotations, fits the list of classes, and packs boxes."""
+
+    loading_arguments = ImageKind.loading_arguments | {"target_format", "aspect_grouping", "repeat_threshold"}
+    fixed_arguments = frozenset({"annotations", "classes", "background"})
+    overlap_advice = (
+        "Remove them from one of the tables. If they are other images of the same names, pass {split}_images=."
+    )
+
+    def __init__(self, module: Any, run: Context, classes: Sequence[str | int] | None) -> None:
+        super().__init__(module, run)
+        self._given_classes = None
+        if classes is not None:
+            has_own = module.background and any(
+                map(class_lists.is_background, class_lists.numbered(classes, False)[:1])
+            )
+            self._given_classes = class_lists.numbered(classes, module.background and not has_own)
+
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        check_choice("target_format", self.module.target_format, get_args(TargetFormat))
+        check_choice("box_format", self.module.box_format, (None, *get_args(BoxFormat)))
+        check_choice("unlisted", self.module.unlisted, ("ignore", "background"))
+        for name in ("images", "val_images", "test_images"):
+            if not isinstance(getattr(self.module, name), str | os.PathLike | None):
+                raise DataError(f"{name}={shown(getattr(self.module, name))} must be the path or URL of one folder.")
+        if not isinstance(self.module.columns, Mapping | Sequence | None):
+            raise DataError(
+                f"columns={shown(self.module.columns)} must be a dict of columns by role, or a list of names."
+            )
+        if self.module.aspect_grouping and self.module.batch_sampler is not None:
+            raise DataError(
+                "aspect_grouping contradicts batch_sampler, which makes the batches. Leave one of them out."
+            )
+
+    def open(self, data: Any, split: str) -> Source:
+        source: Source = self.module.read(data)
+        if self._given_classes is not None and split != "predict":
+            class_lists.check_known(source, self._given_classes, "classes=")
+        return source
+
+    def read(self, data: Any, split: str) -> Source:
+        by_role = self.module.columns if isinstance(self.module.columns, Mapping) else {}
+        split_columns = self.module.group_by, self.module.order_by, self.module.split_column
+        reader = Reader(
+            by_role,
+            self.module.box_format,
+            self.module.unlisted,
+            self.module.apply_exif,
+            self.module.on_error,
+            split_columns,
+        )
+        if split == "predict" and (found := find_images(data, self.module.storage_options)):
+            source = reader.unlabelled(*found)
+        else:
+            images = self._images_of(split) or self._images_of("train")
+            unclaimed = self._not_held_out if split == "train" else None
+            annotations = self._annotations(data, split, str(by_role.get("label") or ""))
+            source = reader.labelled(annotations, images, split != "predict", unclaimed)
+        self.run.summarize(split, f"{shown(getattr(self.module, argument_of(split)))}: {reader.summary(source)}")
+        return source
+
+    def prepare(self, stage: str) -> None:
+        super().prepare(stage)
+        if stage == "fit":
+            self.run.fitted()
+
+    def fit(self) -> State:
+        self.refuse_overlap("test")
+        self.refuse_overlap("val")
+        classes = self._given_classes
+        labelled = [
+            self.run.source(s) for s in ("train", "val", "test") if s == "train" or self.run.splits.is_separate(s)
+        ]
+        if classes is None and all(hasattr(source, "classes") for source in labelled):
+            classes = class_lists.numbered(
+                class_lists.found_in(labelled, self.module.background), self.module.background
+            )
+        own_ids = (getattr(source, "categories", {}) for source in reversed(labelled))
+        categories = {name: number for own in own_ids for name, number in own.items()}
+        return {"classes": classes, "categories": categories, "background": self.module.background}
+
+    def restore(self, fitted: State) -> State:
+        saved, given = fitted["classes"], self._given_classes
+        if saved is not None and given not in (None, saved):
+            raise ResumeError(f"The checkpoint's classes are {saved}, but classes= gives {given}. Leave classes out.")
+        if given is None and fitted.get("background", self.module.background) != self.module.background:
+            raise ResumeError(
+                f"The checkpoint's labels are numbered with background={not self.module.background}. Pass that."
+            )
+        return fitted
+
+    def order(self, batching: Batching, epoch: int, size: int) -> Order | Batches:
+        module, part, key = self.module, self.run.splits[batching.split], batching.epoch_key(epoch)
+        order: Any
+        if batching.split == "train" and isinstance(module.sampler, str) and module.sampler == "repeat_factor":
+            ids = listed(part.ids)
+            labels = sources.labels_of(part.source, True, "sampler='repeat_factor'").among(ids)
+            factors = samplers.repeat_factors(labels, len(ids), self.module.repeat_threshold)
+            order = samplers.weighted(ids, factors, math.ceil(factors.sum()), key)
+        else:
+            order = super().order(batching, epoch, size)
+        if batching.split != "train" or not module.aspect_grouping:
+            return order
+        if (sizes := getattr(part.source, "sizes", None)) is None:
+            raise DataError("aspect_grouping needs the source's `sizes`: the (height, width) of each image.")
+        heights, widths = np.asarray(sizes).T
+        return samplers.bucketed(order, np.digitize(widths / heights, _ASPECT_BINS), size, key)
+
+    def assembler(self, recipe: Recipe) -> Assembler:
+        is_held_out = recipe.split in ("val", "test") and self.run.splits.is_separate(recipe.split)
+        if is_held_out and self.run.saved is not None and self._has_training_files():  # a checkpoint has replaced `fit`
+            self.refuse_overlap(recipe.split)
+        if (classes := self.run.fitted()["classes"]) is not None:
+            class_lists.check_known(recipe.part.source, classes, "the checkpoint")
+        return super().assembler(recipe)
+
+    def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
+        return predicted(batch, output, self.run.fitted()["classes"], suffix)
+
+    def packer(self, source: Source | None) -> Packer:
+        fitted = self.run.fitted()
+        categories = getattr(source, "categories", {}) or fitted.get("categories", {})  # a split's own file comes first
+        ids = np.array(class_lists.category_ids(fitted["classes"], categories)) if fitted["classes"] else None
+        return DetectionPacker(Normalization.of(self.module.normalize), self.canvas, self.module.target_format, ids)
+
+    def preparer(self) -> NumberLabels:
+        return NumberLabels(self.run.fitted()["classes"])
+
+    def files_of(self, part: Split) -> dict[str, str]:
+        if not isinstance(source := part.source, BoxSource):
+            return super().files_of(part)
+        names = source.names[listed(part.ids)].tolist()
+        return dict(zip(source.root.resolved(names), names, strict=True))
+
+    def _images_of(self, split: str) -> Location | None:
+        folder = {"val": self.module.val_images, "test": self.module.test_images}.get(split, self.module.images)
+        return Location.of_folder(folder, self.module.storage_options) if folder else None
+
+    def _annotations(self, data: Any, split: str, label: str) -> Annotations:
+        names = None if isinstance(self.module.columns, Mapping) else self.module.columns
+        options = ReadOptions.of(self.module.encoding, names, self.module.read_options)
+        request = Request(
+            split, self.module.storage_options, options, self._images_of(split), label, self.module.box_format
+        )
+        annotations = read_annotations(data, request)
+        if annotations.folder is None and isinstance(
+            path := getattr(self.module, argument_of(split)), str | os.PathLike
+        ):
+            own = Location.of(path, self.module.storage_options)  # which a subclass has read itself
+            annotations.folder = own if own.is_folder() else own.parent
+        return annotations
+
+    def _not_held_out(self, root: Location, names: list[str]) -> list[str]:
+        """Return those files below a folder that no separate validation or test data has."""
+        splits = self.run.splits
+        taken = {
+            path for split in ("val", "test") if splits.is_separate(split) for path in self.files_of(splits[split])
+        }
+        return [name for name, path in zip(names, root.resolved(names), strict=True) if path not in taken]
+
+    def _has_training_files(self) -> bool:
+        try:
+            self.run.splits.require("train")
+        except (DataError, OSError):
+            return False
+        return True

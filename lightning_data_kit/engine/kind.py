@@ -1,0 +1,196 @@
+"""The contract for a kind of data: all that differs between detection, tables, text and the rest."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, ClassVar, Protocol
+
+from torch.utils.data import default_collate
+
+from lightning_data_kit.engine.arguments import check_choice, check_count, shown
+from lightning_data_kit.engine.epochs import Batching, Epochs, IndexedEpochs
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.transforms import Transform, as_transforms
+from lightning_data_kit.engine.predicted import Predicted, as_columns
+from lightning_data_kit.engine.progress.clocks import Driver
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection import sampling
+from lightning_data_kit.engine.selection.sources import Source, Split
+from lightning_data_kit.engine.selection.splits import SPLITS_OF_STAGE, Splits
+from lightning_data_kit.engine.selection.splitting import SplitSettings
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.orders import Order, shuffled
+from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.storage.cache import Cache
+
+_split: ContextVar[str] = ContextVar("split", default="train")
+
+
+class Context(Protocol):
+    """What a kind may ask of the `Run` that it serves. The members are documented there."""
+
+    sources: dict[str, Source]
+    saved: State | None
+    shared: dict[str, Any]
+    driver: Driver | None
+
+    @property
+    def running(self) -> Driver | None: ...
+
+    @property
+    def splits(self) -> Splits: ...
+
+    @property
+    def training_epochs(self) -> Epochs | None: ...
+
+    def source(self, split: str) -> Any: ...
+
+    def fitted(self) -> State: ...
+
+    def epoch_key(self, epoch: int) -> int: ...
+
+    def batching(self, split: str, world_size: int) -> Batching: ...
+
+    def identity(self) -> State: ...
+
+    def summarize(self, topic: str, text: str) -> None: ...
+
+
+class Kind:
+    """Reads, fits, orders and assembles one kind of data. As it stands, it serves any source with random access.
+
+    A kind holds no seed and no position, never sees the Trainer, and must pickle. Its methods are in the order in
+    which a run calls them.
+
+    Attributes:
+        module: The DataModule, for its arguments and its public hooks.
+        loading_arguments: The arguments that only decide how batches are made.
+        sample_arguments: Those with which the data is read again, for the same model.
+        fixed_arguments: Those that only the constructor takes. All others decide what is read and fitted.
+        has_random_access: Whether `open` returns a `Source`.
+    """
+
+    loading_arguments: ClassVar[frozenset[str]] = frozenset(
+        {
+            *("batch_size", "global_batch_size", "eval_batch_size", "drop_last", "shuffle", "sampler", "batch_sampler"),
+            *("seed", "train_transforms", "eval_transforms", "batch_transforms"),
+            *("num_workers", "on_error", "on_resume_conflict"),
+        }
+    )
+    sample_arguments: ClassVar[frozenset[str]] = frozenset({"cache", "storage_options"})
+    fixed_arguments: ClassVar[frozenset[str]] = frozenset()
+    has_random_access: ClassVar[bool] = True
+
+    def __init__(self, module: Any, run: Context) -> None:
+        self.module, self.run = module, run
+
+    def check_arguments(self) -> None:
+        """Refuse wrong arguments, when the DataModule is built and when one has been changed."""
+        module = self.module
+        for name in ("batch_size", "global_batch_size", "eval_batch_size"):
+            check_count(name, getattr(module, name))
+        check_count("num_workers", None if module.num_workers == "auto" else module.num_workers, least=0)
+        check_choice("shuffle", module.shuffle, (True, False, "global"))
+        check_choice("on_error", module.on_error, ("raise", "skip"))
+        check_choice("on_resume_conflict", module.on_resume_conflict, ("raise", "next_epoch"))
+        Cache(module.cache)
+        for first, second in (("batch_size", "global_batch_size"), ("sampler", "batch_sampler")):
+            if getattr(module, first) is not None and getattr(module, second) is not None:
+                raise DataError(f"Give {first} or {second}, not both.")
+        if module.batch_sampler is not None and module.drop_last:
+            raise DataError("batch_sampler makes the batches, so drop_last has nothing to drop. Leave it out.")
+        SplitSettings.of(module)
+
+    def open(self, data: Any, split: str) -> Any:
+        """Return the source of an argument: call the DataModule's ``read``, and finish what that returns."""
+        return self.module.read(data)
+
+    def read(self, data: Any, split: str) -> Any:
+        """Do what the DataModule's ``read`` does unless a subclass overrides it."""
+        return data
+
+    def splits(self, earlier: State | None) -> Splits:
+        """Return what cuts the sources into splits, given those that the model has been trained with."""
+        return Splits(self.run.source, SplitSettings.of(self.module), self.module.predict, earlier)
+
+    def prepare(self, stage: str) -> None:
+        """Read what a stage needs. This runs once on each machine, and then in `setup`."""
+        for split in SPLITS_OF_STAGE[stage]:
+            self.run.splits.find(split)
+
+    def setup(self, stage: str) -> None:
+        """Get ready for a stage, on every rank."""
+        self.prepare(stage)
+
+    def fit(self) -> State:
+        """Return, as plain values, what is fitted to the training data and travels in the checkpoint."""
+        return {}
+
+    def restore(self, fitted: State) -> State:
+        """Return a checkpoint's `fit` result to use in place of a fresh one, or raise if an argument contradicts it."""
+        return fitted
+
+    def epochs(self, batching: Batching) -> Epochs:
+        """Return the epochs of a split."""
+        return IndexedEpochs(batching, functools.partial(self.order, batching))
+
+    def order(self, batching: Batching, epoch: int, size: Any) -> Order | Batches:
+        """Return an epoch's ids for global batches of a size: a sampler's, else those of `default_order`."""
+        module, part, key = self.module, self.run.splits[batching.split], batching.epoch_key(epoch)
+        if batching.split == "train" and module.batch_sampler is not None:
+            return sampling.batch_sampled(module.batch_sampler, part, epoch, key, batching.world_size)
+        if batching.split == "train" and module.sampler is not None:
+            return sampling.sampled(module.sampler, part, epoch, key)
+        return self.default_order(part, batching._replace(size=size), key)
+
+    def default_order(self, part: Split, batching: Batching, key: int) -> Order | Batches:
+        """Return the order that suits the storage. It must follow from these arguments and ``shuffle`` alone."""
+        return shuffled(part.ids, key) if batching.split == "train" and self.module.shuffle else part.ids
+
+    def transforms(self, value: Any, argument: str) -> list[Transform]:
+        """Return what a transforms argument holds."""
+        return as_transforms(value, argument)
+
+    def assembler(self, recipe: Recipe) -> Assembler:
+        """Return what makes the batches of a split, in the workers."""
+        return Assembler(recipe)
+
+    def collate(self, samples: list[Any]) -> Any:
+        """Do what the DataModule's ``collate`` does unless a subclass overrides it."""
+        return default_collate(samples)
+
+    def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
+        """Return what ``predict_step`` gave, as `PredictionWriter` is to write it to a file with this suffix."""
+        return as_columns(batch, output)
+
+    def order_settings(self) -> State:
+        """Return what decides the training order beside the seed, for the checkpoint."""
+        return {name: shown(getattr(self.module, name)) for name in ("shuffle", "sampler", "batch_sampler")}
+
+    def extra_state(self, position: State | None) -> State:
+        """Return further entries for the checkpoint, which come back in the run's ``saved``."""
+        return {}
+
+
+def overrides(module: Any, hook: str) -> bool:
+    """Tell whether a method of a DataModule is the user's own."""
+    method = getattr(module, hook)
+    is_bound = getattr(method, "__self__", None) is module
+    home = getattr(getattr(method, "__func__", None), "__globals__", {}).get("__name__", "")
+    return not (is_bound and home.startswith("lightning_data_kit."))
+
+
+def split_being_read() -> str:
+    """Return the split for which ``DataModule.read`` is running. That public hook takes only the data."""
+    return _split.get()
+
+
+@contextlib.contextmanager
+def reading(split: str) -> Iterator[None]:
+    """Make `split_being_read` return this split within the block."""
+    token = _split.set(split)
+    try:
+        yield
+    finally:
+        _split.reset(token)

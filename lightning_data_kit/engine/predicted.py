@@ -1,0 +1,32 @@
+"""A batch's predictions in the form that `PredictionWriter` writes."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+
+from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.errors import DataError
+
+
+class Predicted(NamedTuple):
+    """A batch's predictions, ready to be written."""
+
+    rows: pd.DataFrame  # indexed by the id of each row's sample
+    files: tuple[tuple[str, bytes], ...] = ()  # by their names in the folder
+
+
+def as_columns(batch: Batch, output: Any) -> Predicted:
+    """Return a tensor or array, or a dict of them, as a row for each sample. Each further axis gives columns."""
+    ids = batch.ids.cpu().numpy()
+    columns: dict[str, Any] = {"id": ids} | ({"name": batch.names} if hasattr(batch, "names") else {})
+    for name, values in output.items() if isinstance(output, Mapping) else [("prediction", output)]:
+        if isinstance(values, torch.Tensor):
+            values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+        if isinstance(values, tuple) or np.shape(values := np.array(values))[:1] != ids.shape:
+            raise DataError(f"predict_step must return {len(ids)} values, one for each sample, or a dict of such.")
+        flat = values.reshape(len(ids), -1).T
+        columns |= {name: flat[0]} if len(flat) == 1 else {f"{name}_{n}": column for n, column in enumerate(flat)}
+    return Predicted(pd.DataFrame(columns, ids))

@@ -1,0 +1,268 @@
+"""The one object that owns a DataModule's sources, seed, fitted state and position."""
+
+import copy
+import dataclasses
+import functools
+import weakref
+from typing import Any
+
+from lightning.pytorch.utilities import rank_zero_info
+
+from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.epochs import Batching, Epochs, Position
+from lightning_data_kit.engine.kind import Kind, overrides, reading
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
+from lightning_data_kit.engine.loading.placement import Placement, process_group_placement
+from lightning_data_kit.engine.loading.transforms import Call, flattened
+from lightning_data_kit.engine.progress import state as states
+from lightning_data_kit.engine.progress.clocks import Driver, OwnClock
+from lightning_data_kit.engine.progress.internals import calling_trainer, placement_in
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.randomness import default_seed, epoch_key
+from lightning_data_kit.engine.rebuilding import require_given
+from lightning_data_kit.engine.selection import sampling
+from lightning_data_kit.engine.selection.sources import Source
+from lightning_data_kit.engine.selection.splits import Splits, argument_of
+from lightning_data_kit.engine.wording import printable_lines
+from lightning_data_kit.errors import DataError
+
+DEFAULT_BATCH_SIZE = 32
+
+
+class Run:
+    """Asks a `Kind` for each thing when it is first needed, and keeps it. Loaders and Trainers depend on this.
+
+    A copy or a pickle leaves out the Trainer, the loaders and the position.
+
+    Attributes:
+        sources: Those that have been read, by split. Splits that are cut from the training data have none.
+        summaries: What was read and fitted, by topic.
+        saved: The state that was restored last.
+        earlier: The state whose splits the model has been trained with.
+        given_seed: That of a checkpoint or of rank 0, in place of the argument.
+        changes: The arguments that have been set since construction, and ``"checkpoint"`` for each restore.
+        unsaved: The arguments that the hyperparameters cannot hold.
+        not_given_again: Those that a checkpoint lacked, and without which only prediction can run.
+        driver: The Trainer that ran the DataModule last.
+        clock: Counts the epochs while no Trainer does.
+        shared: What the loaders share until they are closed, such as a decode cache.
+    """
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.kind = Kind(module, self)
+        self.sources: dict[str, Source] = {}
+        self.summaries: dict[str, str] = {}
+        self.saved: State | None = None
+        self.earlier: State | None = None
+        self.given_seed: int | None = None
+        self.changes: tuple[str, ...] = ()
+        self.unsaved: frozenset[str] = frozenset()
+        self.not_given_again: frozenset[str] = frozenset()
+        self._fitted: State | None = None
+        self._stand_still()
+
+    def __getstate__(self) -> State:
+        running = ("splits", "driver", "clock", "loaders", "shared")
+        kept = {name: value for name, value in vars(self).items() if name not in running}
+        return {**kept, "sources": dict(self.sources)}
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(state)
+        self._stand_still()
+
+    def copy_for(self, module: Any) -> "Run":
+        """Return the run of a DataModule's copy, which shares what has been read."""
+        run, kind = copy.copy(self), copy.copy(self.kind)
+        run.module, run.kind, kind.module, kind.run = module, kind, module, run
+        return run
+
+    # The data.
+
+    def source(self, split: str) -> Any:
+        """Return the source of ``"train"``, or of a split that is separate data."""
+        if split != "predict":
+            require_given(self.not_given_again)
+        if split not in self.sources:
+            data = getattr(self.module, argument_of(split))
+            with reading(split):
+                source = self.kind.open(data, split)
+            if self.kind.has_random_access:
+                self._check_source(source, data, argument_of(split))
+            self.sources[split] = source
+        return self.sources[split]
+
+    @functools.cached_property
+    def splits(self) -> Splits:
+        """Finds the samples of each split."""
+        return self.kind.splits(self.earlier)
+
+    def fitted(self) -> State:
+        """Return the classes, encoder or vocabulary: a checkpoint's, or else fitted now."""
+        if self._fitted is None:
+            self._fitted = self.kind.fit()
+        return self._fitted
+
+    def summarize(self, topic: str, text: str) -> None:
+        """Log what was read or fitted, and keep it for ``print``."""
+        self.summaries = {**self.summaries, topic: printable_lines(text)}
+        rank_zero_info(self.summaries[topic])
+
+    def forget_splits(self) -> None:
+        """Have the splits cut again."""
+        vars(self).pop("splits", None)
+
+    def start_over(self) -> None:
+        """Begin a new experiment, which owes nothing to a checkpoint or to earlier splits."""
+        self.saved = self.earlier = self._fitted = None
+        self.forget_splits()
+
+    # What a loader asks for.
+
+    @property
+    def seed(self) -> int:
+        """Decides order and augmentation."""
+        if self.given_seed is not None:
+            return self.given_seed
+        return default_seed() if self.module.seed is None else int(self.module.seed)
+
+    def epoch_key(self, epoch: int) -> int:
+        """Return the key from which an epoch's order and draws follow."""
+        return epoch_key(self.seed, 0 if (driver := self.running) and driver.overfits else epoch)
+
+    def batching(self, split: str, world_size: int) -> Batching:
+        """Return how a split is cut into steps on so many ranks."""
+        module = self.module
+        if split != "train" and module.eval_batch_size:
+            size = module.eval_batch_size * world_size
+        else:
+            size = module.global_batch_size or (module.batch_size or DEFAULT_BATCH_SIZE) * world_size
+        return Batching(split, int(size), world_size, module.drop_last and split == "train", self.epoch_key)
+
+    def epochs(self, split: str, world_size: int) -> Epochs:
+        """Return the epochs of a split, under the arguments as they are now."""
+        if set(self.changes) - {"checkpoint"}:
+            self.kind.check_arguments()
+        self.splits.require(split)
+        return self.kind.epochs(self.batching(split, world_size))
+
+    def assembler(self, split: str, rank: int = 0, world_size: int = 1) -> Assembler:
+        """Return what makes a split's batches. Hooks run on a copy of the DataModule."""
+        if not self.splits.is_separate(split):
+            self.splits.check(split)
+            self.splits.report_changes()
+        self.fitted()  # before the copy, so that no worker has to fit
+        module, part = copy.copy(self.module), self.splits[split]
+        argument = "train_transforms" if split == "train" else "eval_transforms"
+        steps, sampled = self.kind.transforms(getattr(module, argument), argument), None
+        if split == "train" and overrides(self.module, "augment"):
+            steps.append(Call(module.augment, with_rng=True))
+        if split == "train" and module.batch_sampler is not None:
+            sampled = sampling.batch_sampled(module.batch_sampler, part, 0, 0, 1).order
+        elif split == "train" and not isinstance(module.sampler, str | None):
+            sampled = sampling.sampled(module.sampler, part, 0, 0)
+        skip_errors, own_collate = module.on_error == "skip", overrides(self.module, "collate")
+        recipe = Recipe(split, part, steps, module.collate, skip_errors, rank, world_size, sampled, own_collate)
+        return self.kind.assembler(recipe)
+
+    def batch_transforms(self, split: str) -> BatchTransforms | None:
+        """Return what is done to each batch of a split on its device, if anything."""
+        steps = flattened(self.module.batch_transforms)
+        has_any = split == "train" and (steps or overrides(self.module, "augment_batch"))
+        return BatchTransforms(steps, self.module.augment_batch, self.kind.transforms) if has_any else None
+
+    # Who runs it.
+
+    @property
+    def running(self) -> Driver | None:
+        """The `driver`, while it is inside fit, validate, test or predict."""
+        return self.driver if self.driver and self.driver.is_running else None
+
+    @property
+    def training_epochs(self) -> Epochs | None:
+        """Those of the training loader, once there is one."""
+        if self.driver and self.driver.epochs:
+            return self.driver.epochs
+        return self.clock.latest.epochs if self.clock.latest else None
+
+    def placement(self, **given: Any) -> Placement:
+        """Return where a loader runs now: what is given, else the running Trainer's, else the process group's."""
+        if driver := self.running:
+            found = driver.placement()
+        elif trainer := calling_trainer():
+            found = placement_in(trainer)
+        else:  # after a Trainer has finished, its process group lives on, but a loop on one rank wants all the data
+            found = Placement() if self.driver else process_group_placement()
+        return dataclasses.replace(found, **given) if given else found
+
+    def close(self) -> None:
+        """Stop all workers, and free what the loaders share."""
+        for loader in list(self.loaders):
+            loader.close()
+        self.shared.clear()
+
+    # Checkpoints.
+
+    def identity(self) -> State:
+        """Return the ``data``, ``splits``, ``split_settings`` and ``order_settings`` of the state."""
+        return {**self.splits.identity, "order_settings": {"seed": self.seed, **self.kind.order_settings()}}
+
+    def state(self) -> State:
+        """Return all that a checkpoint holds."""
+        if self.saved is not None and "train" not in self.sources and self.training_epochs is None:
+            return copy.copy(self.saved)
+        position = self._position()
+        return {
+            "format": states.FORMAT,
+            "version": states.VERSION,
+            "class": type(self.module).__qualname__,
+            "seed": self.seed,
+            "unsaved": sorted(self.unsaved),
+            "learned": self.fitted(),
+            "position": position,
+            **self.identity(),
+            **self.splits.state,
+            **self.kind.extra_state(position),
+        }
+
+    def restore(self, state: State) -> None:
+        """Take over a saved state."""
+        self.saved = states.checked_format(state)
+        self._fitted = self.kind.restore(state["learned"])
+        self.earlier, self.changes = state, (*self.changes, "checkpoint")
+        self.forget_splits()
+        if self.module.seed is None:
+            self.given_seed = state["seed"]
+        self.clock = OwnClock(None if self.running else self.resume_point)
+
+    def resume_point(self, epochs: Epochs) -> Position:
+        """Return where the restored run goes on, or raise if it cannot."""
+        assert self.saved is not None
+        self.splits.check("train")
+        on_conflict = self.module.on_resume_conflict
+        return states.resume_point(self.saved, self.identity(), self.splits.has_changed, epochs, on_conflict)
+
+    def _position(self) -> State | None:
+        """Return the place to resume at, which is the restored one until something has been run."""
+        latest = self.clock.latest
+        if self.driver and (self.driver.is_running or self.driver.epochs or latest is None):
+            return self.driver.position()
+        if latest is None:
+            return self.saved and self.saved["position"]
+        return states.saved_position(latest.epochs, latest.epochs.after(latest.start, latest.taken))
+
+    def _stand_still(self) -> None:
+        self.driver: Driver | None = None
+        self.clock = OwnClock()
+        self.loaders: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.shared: dict[str, Any] = {}
+
+    def _check_source(self, source: Any, data: Any, argument: str) -> None:
+        if isinstance(source, str | bytes) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
+            raise DataError(
+                f"{type(self.module).__name__}.read gave {shown(source)} for {argument}. It must return the samples: "
+                "anything with __len__ and __getitem__."
+            )
+        if not len(source):
+            raise DataError(f"{argument}={shown(data)} holds no samples.")

@@ -1,0 +1,187 @@
+"""The kind of data whose samples are images, from any store."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+
+from lightning_data_kit.datamodule import AnyKind
+from lightning_data_kit.engine.arguments import check_count, shown
+from lightning_data_kit.engine.epochs import Batching
+from lightning_data_kit.engine.kind import overrides
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.transforms import Transform
+from lightning_data_kit.engine.loading.transport import Arena
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
+from lightning_data_kit.engine.selection.splits import Splits
+from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.images.assembler import ImageAssembler, planned_augment
+from lightning_data_kit.images.shards import SplitInRuns, shards_of
+from lightning_data_kit.order.orders import Order
+from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.order.runs import in_stretches, shuffled_in_runs
+from lightning_data_kit.storage.cache import Cache
+from lightning_data_kit.storage.files import redact
+from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.decode_cache import DecodeCache
+from lightning_data_kit.vision.normalization import Normalization
+from lightning_data_kit.vision.normalization_checks import Pipeline, check_same, train_eval_mismatch_error
+from lightning_data_kit.vision.resampling import Size
+from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.shard_source import ShardSource
+from lightning_data_kit.vision.sources import ImageSource
+from lightning_data_kit.vision.transforms.augment import Augment
+from lightning_data_kit.vision.transforms.fitting import Fitting
+
+
+class ImageKind(AnyKind):
+    """Decodes, transforms and packs images. A task overrides `packer` and `preparer`; the source brings the store."""
+
+    loading_arguments = AnyKind.loading_arguments | {"image_size", "normalize", "max_side"}
+    sample_arguments = AnyKind.sample_arguments | {"disk_cache_gb"}
+    overlap_advice: ClassVar[str] = (
+        "Narrow the training data to a subfolder, or its shards with a glob or a brace pattern."
+    )
+
+    @property
+    def canvas(self) -> Size | None:
+        """The ``image_size`` argument as (height, width)."""
+        size: Any = self.module.image_size
+        if size is None:
+            return None
+        sides = list(size) if isinstance(size, list | tuple) else [size, size]
+        if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and int(side) >= 1 for side in sides):
+            raise DataError(f"image_size={size!r} must be a whole number of pixels, a (height, width), or None.")
+        return int(sides[0]), int(sides[1])
+
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        check_count("max_side", self.module.max_side)
+        Packer(Normalization.of(self.module.normalize), self.canvas)  # which refuse what they cannot read
+
+    def splits(self, earlier: State | None) -> Splits:
+        return Splits(self.run.source, SplitInRuns.of(self.module), self.module.predict, earlier)
+
+    def prepare(self, stage: str) -> None:
+        super().prepare(stage)
+        if stage == "fit":
+            self.refuse_overlap("val")
+        if stage == "test" and "train" in self.run.sources:
+            self.refuse_overlap("test")
+
+    def setup(self, stage: str) -> None:
+        self._check_normalization(training=stage == "fit")
+        super().setup(stage)
+
+    def default_order(self, part: Split, batching: Batching, key: int) -> Order | Batches:
+        if (shards := shards_of(part.source)) is not None:
+            if batching.split != "train":
+                return in_stretches(part.ids, batching.size, batching.world_size)
+            if self.module.shuffle not in (False, "global"):
+                return shuffled_in_runs(part.ids, shards.run_starts, batching.size, key)
+        return super().default_order(part, batching, key)
+
+    def assembler(self, recipe: Recipe) -> Assembler:
+        self._check_normalization(recipe.training)
+        evaluation = None
+        if not recipe.training:
+            self._check_against_training()
+        elif self._evaluates():
+            evaluation = self._fitting(self.transforms(self.module.eval_transforms, "eval_transforms"), traced=False)
+        source, fitting = recipe.part.source, self._fitting(recipe.steps, traced=not recipe.training)
+        mix_until = self._first_unmixed_epoch(planned_augment(recipe.steps))
+        assembler = ImageAssembler(recipe, fitting, self.packer(source), evaluation, mix_until, self.preparer())
+        assembler.cache = self._decode_cache(recipe, assembler.fitting)
+        return assembler
+
+    def collate(self, samples: list[Sample]) -> Any:
+        packer = dataclasses.replace(self.packer(None), canvas=None)  # the samples have this step's size
+        return packer.pack(samples, len(samples), Arena()).unpack(torch.device("cpu"), BufferPool())[0]
+
+    def extra_state(self, position: State | None) -> State:
+        return {"normalization": self._pipelines()[0].statistics()}
+
+    def packer(self, source: Source | None) -> Packer:
+        """Return what makes a batch of a source's transformed samples."""
+        return Packer(Normalization.of(self.module.normalize), self.canvas, ignore_index=self.module.ignore_index)
+
+    def preparer(self) -> Callable[[Sample], Sample] | None:
+        """Return what is done to each sample before its transforms, if anything."""
+        return None
+
+    def files_of(self, part: Split) -> dict[str, str]:
+        """Return the files that a split reads, each by its real path and with its name for a message."""
+        origins = part.source.store.origins() if isinstance(part.source, ShardSource) else ()
+        return {origin: redact(origin) for origin in origins}
+
+    def refuse_overlap(self, split: str) -> None:
+        """Refuse separate held-out data whose files are trained on, unless it is, on purpose, the very same data."""
+        if not self.run.splits.is_separate(split):
+            return
+        train, held_out = self.run.splits["train"], self.run.splits[split]
+        trained = self.files_of(train)
+        shared = [name for path, name in self.files_of(held_out).items() if path in trained]
+        if shared and fingerprint(train.source) != fingerprint(held_out.source):
+            raise DataError(
+                f"{len(shared):,} files of {split}={shown(getattr(self.module, split))} are also trained on:"
+                f"{first_few(shared, len(shared))}\n{self.overlap_advice.format(split=split)}"
+            )
+
+    def _first_unmixed_epoch(self, augment: Augment | None) -> float:
+        if augment and self.canvas is None:
+            raise DataError(f"{augment!r} needs image_size.")
+        until = augment.mix_until if augment and (augment.mosaic or augment.mixup) else None
+        if until is None or until >= 0:
+            return math.inf if until is None else until
+        if self.run.driver is None:
+            rank_zero_warn(f"mix_until={until} counts from a Trainer's last epoch, so without one mixing never ends.")
+            return math.inf
+        if (epochs := self.run.driver.max_epochs) is None:
+            raise DataError(f"mix_until={until} counts from the Trainer's max_epochs. Set that, or give the epoch.")
+        return epochs + until
+
+    def _decode_cache(self, recipe: Recipe, fitting: Fitting) -> DecodeCache | None:
+        source, cache = recipe.part.source, self.module.cache
+        is_read_once = recipe.split in ("test", "predict") and Cache(cache).in_memory
+        if is_read_once or not isinstance(source, ImageSource):
+            return None
+        return DecodeCache.open(cache, source, fitting.working_settings, self.run.shared)
+
+    def _fitting(self, steps: list[Transform], traced: bool) -> Fitting:
+        return Fitting(steps, self.canvas, self.module.max_side, self.module.ignore_index, traced)
+
+    def _evaluates(self) -> bool:
+        return any(split in self.run.splits for split in ("predict", "val", "test"))
+
+    def _pipelines(self) -> tuple[Pipeline, Pipeline]:
+        """Return how training's images are normalised, and how evaluation's are."""
+        training = {"train_transforms": self.module.train_transforms, "batch_transforms": self.module.batch_transforms}
+        has_hooks = overrides(self.module, "augment") or overrides(self.module, "augment_batch")
+        evaluation = {"eval_transforms": self.module.eval_transforms}
+        return Pipeline(training, self.module.normalize, has_hooks), Pipeline(evaluation, self.module.normalize)
+
+    def _check_normalization(self, training: bool) -> None:
+        train, evaluation = self._pipelines()
+        train.check_once()
+        evaluation.check_once()
+        if train.normalizers and not evaluation.normalizers and self._evaluates():
+            raise train_eval_mismatch_error(train.normalizers[0][0], "eval_transforms")
+        per_sample = Pipeline(
+            {"train_transforms": self.module.train_transforms}, None, overrides(self.module, "augment")
+        )
+        if training and evaluation.normalizers and not train.normalizers and not per_sample.is_opaque:
+            raise train_eval_mismatch_error("eval_transforms", "train_transforms")
+
+    def _check_against_training(self) -> None:
+        """Compare evaluation with a checkpoint's training, or else with that of these arguments."""
+        train, evaluation = self._pipelines()
+        if self.run.saved is not None:
+            check_same(self.run.saved.get("normalization"), evaluation.statistics())
+        elif self.module.train_transforms or self.module.batch_transforms:
+            check_same(train.statistics(), evaluation.statistics())

@@ -1,0 +1,101 @@
+"""What image DataModules of any task do when their samples are in WebDataset shards: read in runs and ahead of need."""
+
+import weakref
+from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import tee
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_data_kit.engine.kind import Context
+from lightning_data_kit.engine.loading.assembler import Job
+from lightning_data_kit.engine.selection.sources import Source
+from lightning_data_kit.engine.selection.splitting import SplitSettings
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import Hashes, hash_names
+from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.order.plan import Plan, Share
+from lightning_data_kit.storage.cache import Cache
+from lightning_data_kit.storage.shards import Members, Shards, ShardsArgument, find_shards
+from lightning_data_kit.storage.shards.disk_cache import DiskCache
+from lightning_data_kit.storage.shards.read_ahead import Fetched, Stretch, read_ahead, samples_to_plan
+from lightning_data_kit.vision.batch import BOOKKEEPING
+from lightning_data_kit.vision.shard_source import ImageMembers, ShardSource
+
+CUT_IN_RUNS_FROM = 256 << 20
+_MOST_HELD_OUT_TOGETHER = 64
+
+
+def shards_of(source: Source) -> Shards | None:
+    """Return the shards that a source reads, if it reads any."""
+    return source.store if isinstance(source, ShardSource) and isinstance(source.store, Shards) else None
+
+
+class SplitInRuns(SplitSettings):
+    """Holds out whole runs of a large set, unless the user has said what a split must go by."""
+
+    def _groups(self, source: Source) -> Hashes | None:
+        shards = shards_of(source)
+        is_told = self.stratify or self.group_by or self.order_by or getattr(source, "groups", None) is not None
+        if shards is None or shards.size < CUT_IN_RUNS_FROM or is_told:
+            return super()._groups(source)
+        # A run of small samples can be a whole shard, and so a whole class.
+        lengths = np.diff(shards.run_starts, append=len(shards))
+        starts = np.flatnonzero(
+            (np.arange(len(shards)) - shards.run_starts.repeat(lengths)) % _MOST_HELD_OUT_TOGETHER == 0
+        )
+        return hash_names(shards.names.array.take(starts).to_pylist()).repeat(np.diff(starts, append=len(shards)))
+
+
+class ReadAhead:
+    """Fetches in the loader's process, so that a rank's requests are the same for any number of workers."""
+
+    def __init__(self, shards: Shards, pixel_roles: Sequence[str]) -> None:
+        self._shards, self._pixel_roles = shards, pixel_roles
+        self._readers: weakref.WeakSet[Generator[Fetched, None, None]] = weakref.WeakSet()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ReadAhead, (self._shards, self._pixel_roles)
+
+    def jobs(
+        self, plan: Plan, rank: int, epoch: int, key: int, is_cached: Callable[[Ids], NDArray[np.bool_]]
+    ) -> Iterator[Job]:
+        """Yield a rank's jobs, each with the bytes that it needs."""
+        is_pixels = np.isin(self._shards.members.roles, self._pixel_roles)
+        steps = max(samples_to_plan(self._shards) * plan.world_size // int(np.ptp(plan.edges(0, 1)) or 1), 1)
+        shares, upcoming = tee(plan.share(at, min(at + steps, len(plan)), rank) for at in range(0, len(plan), steps))
+        stretches = (Stretch(ids, offsets, ~(is_cached(ids)[:, None] & is_pixels)) for ids, _, offsets in upcoming)
+        self._readers.add(reader := read_ahead(self._shards, stretches))
+        for ids, positions, offsets in shares:
+            for start, stop in zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True):
+                share = Share(ids[start:stop], positions[start:stop], np.array([0, stop - start]))
+                yield Job(share, epoch, key, next(reader))
+
+    def close(self) -> None:
+        """Stop fetching."""
+        for reader in list(self._readers):
+            reader.close()
+
+
+def checked_extra_keys(extra_keys: Sequence[str]) -> list[str]:
+    """Return the ``extra_keys`` argument as a list."""
+    keys = [extra_keys] if isinstance(extra_keys, str) else list(extra_keys)
+    if taken := sorted({"image", "mask", *BOOKKEEPING}.intersection(keys)):
+        raise DataError(f"The batch has its own {taken[0]!r}. In extra_keys, write that member as '.{taken[0]}'.")
+    return keys
+
+
+def image_members(image_key: str | None, keys: Sequence[str], split: str) -> Members:
+    """Return the members of a sample that holds an image and those with these endings, which prediction may lack."""
+    suffixes = {"image": image_key} | {key: key for key in keys}
+    return ImageMembers(tuple(suffixes.items()), tuple(keys) if split == "predict" else ())
+
+
+def open_shards(module: Any, run: Context, data: ShardsArgument, split: str, members: Members) -> Shards:
+    """Find and index shards, with a DataModule's ``storage_options``, ``cache`` and ``disk_cache_gb``."""
+    files = find_shards(data, module.storage_options)
+    shards = Shards(files, members, DiskCache.open(Cache(module.cache), module.disk_cache_gb))
+    others = f" and {len(files) - 1:,} more" * (len(files) > 1)
+    run.summarize(split, f"{files[0]}{others}: {len(shards):,} samples, {shards.size / 2**20:,.0f} MiB")
+    return shards

@@ -1,0 +1,140 @@
+"""The kind of data whose samples are images with a mask of classes."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from numpy.typing import NDArray
+
+from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.kind import Context
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.predicted import Predicted
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.sources import Source
+from lightning_data_kit.errors import DataError, ResumeError
+from lightning_data_kit.images.kind import ImageKind
+from lightning_data_kit.images.shards import image_members, open_shards
+from lightning_data_kit.order.orders import listed
+from lightning_data_kit.segmentation import scan
+from lightning_data_kit.segmentation.batch import MaskPacker
+from lightning_data_kit.segmentation.folders import Folders, paired_folders
+from lightning_data_kit.segmentation.masks import MaskRules
+from lightning_data_kit.segmentation.predictions import predicted
+from lightning_data_kit.segmentation.source import MaskSource, PairMembers
+from lightning_data_kit.storage.shards import Shards
+from lightning_data_kit.storage.shards.finding import NoShardsError
+from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.folders import find_images, is_image_name
+from lightning_data_kit.vision.normalization import Normalization
+from lightning_data_kit.vision.shard_source import ShardSource, Store
+
+
+class SegmentationKind(ImageKind):
+    """Pairs images with masks, and knows what the masks' values mean."""
+
+    fixed_arguments = frozenset(
+        {"shards", "extra_keys", "num_classes", "classes", "palette", "mask_map", "ignore_index"}
+    )
+
+    def __init__(self, module: Any, run: Context, rules: MaskRules) -> None:
+        super().__init__(module, run)
+        self._rules = rules
+
+    def open(self, data: Any, split: str) -> Any:
+        if (module := self.module).images is not None:
+            if split == "train":
+                data = module.images, module.masks
+            if split != "predict" and isinstance(data, list | tuple) and len(data) == 2:
+                data = dict(zip(("images", "masks"), data, strict=True))
+        return module.read(data)
+
+    def read(self, data: Any, split: str) -> Source:
+        if data is None:
+            raise DataError("There is no training data. Give shards, or images and masks.")
+        if split == "predict":
+            return ShardSource(self._unlabelled(data))
+        store = self._folders(data, split) if isinstance(data, Mapping) else self._shards(data, split)
+        source = MaskSource(store, self._rules)
+        source.change_rules(is_binary=scan.is_binary(source), numberings=scan.numberings(source))
+        return source
+
+    def fit(self) -> State:
+        return {"num_classes": self._rules.num_classes, "classes": self._rules.names}
+
+    def restore(self, fitted: State) -> State:
+        given = self.fit()
+        for name, saved in fitted.items():
+            if saved is not None and given[name] not in (None, saved):
+                raise ResumeError(f"The checkpoint has {name}={saved}, but the arguments give {given[name]}.")
+        known = self.run.fitted()
+        return {name: known[name] if saved is None else saved for name, saved in fitted.items()}
+
+    def assembler(self, recipe: Recipe) -> Assembler:
+        self._with_known_classes(recipe.part.source)
+        return super().assembler(recipe)
+
+    def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
+        return predicted(batch, output, suffix)
+
+    def packer(self, source: Source | None) -> Packer:
+        return MaskPacker(Normalization.of(self.module.normalize), self.canvas, self.known_rules())
+
+    def known_rules(self) -> MaskRules:
+        """Return what the masks' values mean, by the arguments and by a scan or checkpoint so far."""
+        fitted = self.run.fitted()
+        return dataclasses.replace(self._rules, num_classes=fitted["num_classes"], names=fitted["classes"])
+
+    def count_classes(self) -> int:
+        """Return the number of classes. If it is not known, scan the masks, and keep the result for checkpoints."""
+        module, fitted = self.module, self.run.fitted()
+        if fitted["num_classes"] is None:
+            splits = ["train"] if module.data or module.images is not None else []
+            splits += filter(self.run.splits.is_separate, ("val", "test"))
+            sources = [self.run.source(split) for split in splits or ["train"]]
+            fitted["num_classes"] = scan.number_of_classes(sources, self.known_rules(), module.on_error == "skip")
+        return int(fitted["num_classes"])
+
+    def count_pixels(self) -> NDArray:
+        """Return the number of each class's pixels in the training split."""
+        rules = dataclasses.replace(self._rules, num_classes=self.count_classes())
+        source, ids = self.run.splits["train"]
+        skips = self.module.on_error == "skip"
+        return scan.count_classes(self._with_known_classes(source), listed(ids), rules, skips).pixels
+
+    def _shards(self, data: Any, split: str) -> Shards:
+        module = self.module
+        plain = image_members(module.image_key, module.extra_keys, split)
+        suffixes = (*plain.suffixes, ("mask", module.mask_key))
+        if split == "predict":
+            members = PairMembers(suffixes, plain.optional, unread=("mask",))
+        else:
+            members = PairMembers(suffixes, ("mask",) if module.on_error == "skip" else ())
+        return open_shards(module, self.run, data, split, members)
+
+    def _folders(self, data: Mapping[str, Any], split: str) -> Folders:
+        if data.keys() != {"images", "masks"}:
+            raise DataError(f"Folders for {split} must be a dict of 'images' and 'masks', not of {list(data)}.")
+        suffixes, skip = (self.module.image_suffix, self.module.mask_suffix), self.module.on_error == "skip"
+        folders = paired_folders(data["images"], data["masks"], *suffixes, self.module.storage_options, skip)
+        self.run.summarize(split, f"{shown(os.fspath(data['images']))}: {folders.summary()}")
+        return folders
+
+    def _unlabelled(self, data: Any) -> Store:
+        if isinstance(data, Mapping) and data.get("masks") is not None:
+            return self._folders(data, "predict")
+        data = data.get("images") if isinstance(data, Mapping) else data
+        if not is_image_name(str(data[0] if isinstance(data, list | tuple) and data else data)):
+            with contextlib.suppress(NoShardsError):
+                return self._shards(data, "predict")
+        if (found := find_images(data, self.module.storage_options)) is None:
+            raise DataError(f"predict={shown(data)} names neither shards nor images.")
+        return Folders({"image": found})
+
+    def _with_known_classes(self, source: Source) -> Source:
+        """Have a source check its masks against a number of classes that a scan or a checkpoint has brought."""
+        if isinstance(source, MaskSource):
+            source.change_rules(num_classes=self.run.fitted()["num_classes"])
+        return source

@@ -1,0 +1,201 @@
+"""The kind of data whose samples are texts with classes or scores."""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from lightning_data_kit.engine.arguments import check_choice, check_count, shown
+from lightning_data_kit.engine.epochs import Batching
+from lightning_data_kit.engine.kind import Context
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.sources import Split
+from lightning_data_kit.errors import DataError, ResumeError
+from lightning_data_kit.order.orders import Order, listed, shuffled
+from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.order.samplers import bucketed
+from lightning_data_kit.storage.tables import Table, first_row, read_table
+from lightning_data_kit.text import files
+from lightning_data_kit.text.assembler import EncodedTexts, Sample, collated, samples_of
+from lightning_data_kit.text.batch import TextBatch
+from lightning_data_kit.text.bucketing import Budget, by_length, in_turn
+from lightning_data_kit.text.regrouping import Size
+from lightning_data_kit.text.source import Texts
+from lightning_data_kit.text.targets import label_of
+from lightning_data_kit.text.token_kind import TokenKind
+from lightning_data_kit.text.tokenizing import SEP, Framing, Tokenizer
+from lightning_data_kit.text.tokens import Types, counts_of
+
+
+class TextKind(TokenKind):
+    """Reads texts from tables or folders, and batches those of alike lengths."""
+
+    loading_arguments = TokenKind.loading_arguments | {"max_tokens", "bucket"}
+    sample_arguments = TokenKind.sample_arguments | {"max_length"}
+    fixed_arguments = TokenKind.fixed_arguments | {"text", "target", "classes"}
+
+    def __init__(
+        self, module: Any, run: Context, tokenizer: Tokenizer, vocab: Any, classes: Sequence[Any] | None
+    ) -> None:
+        super().__init__(module, run, tokenizer, vocab)
+        self._given_classes = None if classes is None else [label_of(label) for label in classes]
+
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        for name in ("max_length", "max_tokens"):
+            check_count(name, getattr(self.module, name))
+        check_choice("task", self.module.task, (None, "classification", "regression"))
+        if len(self.module.text) > 2 or set(self.module.text) & set(self.module.target):
+            raise DataError(f"text={self.module.text} must be one column or two, and no target.")
+        if (given := self._given_classes) is not None and (
+            self.module.task == "regression" or len(self.module.target) > 1 or not 0 < len(set(given)) == len(given)
+        ):
+            raise DataError("classes must be the distinct labels of one target column.")
+        unsorted = self.module.shuffle and not self._sorts
+        if self.module.max_tokens and (
+            unsorted or self.module.sampler is not None or self.module.batch_sampler is not None
+        ):
+            raise DataError(
+                "max_tokens gives every epoch the same number of steps by sorting the same texts into buckets. "
+                "Leave out sampler, batch_sampler, bucket=False and shuffle='global', or use a batch size."
+            )
+        if self.module.max_tokens and self.module.drop_last:
+            raise DataError("max_tokens makes batches of many sizes, so drop_last has nothing to drop. Leave it out.")
+
+    def open(self, data: Any, split: str) -> Any:
+        table = self.module.read(data)
+        table = table if isinstance(table, Table) else read_table(_in_memory(table))
+        text, target, names = self.module.text, self.module.target, None
+        skip = ["-"] if target == ["gold_label"] else []
+        if isinstance(table, files.Documents):
+            if target and split != "predict" and "label" not in table.names:
+                raise DataError(
+                    f"{shown(data)} has no folder for each class. If its files are tables, pass "
+                    "read_options={'format': 'csv'}."
+                )
+            text, target, names, skip = ["text"], table.names[2:], table.column("file"), ["unsup"]
+        elif not text and len(text := [name for name in table.names if name not in target]) != 1:
+            raise DataError(f"Pass text=, the column of text: one of {', '.join(map(repr, text))}.")
+        skip = skip if self.module.skip_labels is None else as_names(self.module.skip_labels)
+        target = [] if split == "predict" else target
+        return Texts(table, text, target, skip, names, self.tokenizer, self._framing, self.module.cache is not False)
+
+    def read(self, data: Any, split: str) -> Any:
+        if (held := _in_memory(data)) is not data:
+            return read_table(held)
+        if self.module.line_pattern:
+            return files.read_lines(
+                files.text_files(data, self.module.encoding, self.module.storage_options), self.module.line_pattern
+            )
+        folder = files.folder_of(data, self.module.storage_options)
+        may_be_documents = not (self.module.column_names or self.module.read_options)
+        if folder and may_be_documents and (documents := files.read_documents(folder, self.module.encoding)):
+            return documents
+        options: Any = {name: getattr(self.module, name) for name in ("storage_options", "encoding", "read_options")}
+        names = self.module.column_names
+        if names and self.module.target and split == "predict":  # which may lack the targets
+            if ".tsv" in str(data):  # in a file of one column, no tab would outweigh the commas
+                options["read_options"] = {"sep": "\t", **(self.module.read_options or {})}
+            if len(first_row(folder or data, **options)) < len(names):
+                names = [name for name in names if name not in self.module.target]
+        return read_table(folder or data, column_names=names, **options)
+
+    def collate(self, samples: list[Sample]) -> TextBatch:
+        return collated(samples, self.vocab, self.tokenizer.padding)
+
+    def marks(self) -> list[str]:
+        return [
+            mark
+            for mark in (self.module.bos_token, self.module.eos_token, SEP if len(self.module.text) == 2 else None)
+            if mark
+        ]
+
+    def count(self, part: Any) -> tuple[Types, np.ndarray]:
+        codes, lengths, _, types = part.source.tokens
+        trained = np.zeros(len(lengths), bool)
+        trained[listed(part.ids)] = True
+        return types, counts_of(codes[np.repeat(trained, lengths)], len(types))
+
+    def fit_targets(self, part: Any) -> State:
+        return {"classes": self._given_classes or part.source.targets.classes(listed(part.ids), self.module.task)}
+
+    def describe(self, part: Any, fitted: State) -> str:
+        texts, classes = part.source, fitted["classes"]
+        lengths = texts.tokens.lengths[listed(part.ids)]
+        facts = [
+            f"{len(lengths):,} training texts of {lengths.mean():.0f} tokens on average, {lengths.max():,} at most"
+        ]
+        if texts.skipped:
+            facts.append(f"{texts.skipped:,} left out by skip_labels")
+        if texts.targets.names:
+            facts.append(f"{len(classes):,} classes ({', '.join(classes):.80})" if classes else "numbers as targets")
+        return "; ".join(facts)
+
+    def restore(self, fitted: State) -> State:
+        super().restore(fitted)
+        if self._given_classes not in (None, fitted["classes"]):
+            raise ResumeError(
+                f"classes={self._given_classes} differs from the checkpoint's, {fitted['classes']}. Leave it out."
+            )
+        return fitted
+
+    def tokenize(self) -> Any:
+        """Return the function that makes samples of new texts."""
+        return functools.partial(
+            samples_of, self.tokenizer, self._framing, self.checked_vocab(), len(self.module.text) or 1
+        )
+
+    def encoded(self, part: Any) -> Split:
+        targets = part.source.targets.encoded(listed(part.ids), self.run.fitted()["classes"])
+        texts = EncodedTexts(part.source, self.checked_vocab(), targets, self.tokenize(), self.tokenizer.padding)
+        return Split(texts, part.ids)
+
+    @property
+    def _framing(self) -> Framing:
+        return Framing(self.module.max_length, self.module.bos_token, self.module.eos_token)
+
+    @property
+    def _sorts(self) -> bool:
+        """Whether training is bucketed. The order of a sampler of the user's own is never changed."""
+        by_weight = isinstance(self.module.sampler, str | list | tuple | None) or hasattr(self.module.sampler, "ndim")
+        return self.module.bucket and self.module.shuffle is True and by_weight
+
+    def size(self, batching: Batching) -> Size:
+        split, size, world_size = batching[:3]
+        if not self.module.max_tokens or (split != "train" and self.module.eval_batch_size):
+            return int(size)
+        return (
+            int(self.module.max_tokens),
+            int(size) if self.module.batch_size or self.module.global_batch_size else None,
+            world_size,
+        )
+
+    def grouped(self, split: str, key: int, order: Order, size: Size) -> Order | Batches:
+        texts: Any = self.run.splits[split].source
+        sorts = self._sorts if split == "train" else self.module.bucket and split == "val"
+        if sorts and split == "val":
+            order = shuffled(order, key)  # so that any few batches are a fair sample
+        if isinstance(size, int):
+            return bucketed(order, texts.buckets, size, key) if sorts else order
+        budget, lengths = Budget(*size), texts.tokens.lengths
+        if lengths.max() > budget.tokens:
+            raise DataError(
+                f"{texts.where(lengths.argmax())} has {lengths.max():,} tokens, more than "
+                f"max_tokens={budget.tokens:,}. Raise that, or cut long texts with max_length."
+            )
+        return by_length(order, texts.buckets, budget, key) if sorts else in_turn(order, lengths, budget)
+
+
+def _in_memory(data: Any) -> Any:
+    """Make an Arrow table of a Hugging Face dataset or a list of dicts."""
+    if hasattr(data, "with_format") and hasattr(data, "num_rows") and not isinstance(data, Mapping):
+        return data.with_format("arrow")[:]
+    is_rows = isinstance(data, Sequence) and len(data) and isinstance(data[0], Mapping)
+    return pa.Table.from_pylist(list(data)) if is_rows else data
+
+
+def as_names(given: Any) -> list[Any]:
+    """Return one name, several or none as a list."""
+    return [] if given is None else [given] if isinstance(given, str | int) else list(given)

@@ -1,0 +1,105 @@
+"""The kind of data whose samples are windows of running text."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from lightning_data_kit.engine.arguments import check_count
+from lightning_data_kit.engine.epochs import Batching
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection.sources import Source, Split
+from lightning_data_kit.engine.selection.splits import Splits
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.orders import Ids, Order, Pick, listed
+from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.storage.tables.files import suffixes
+from lightning_data_kit.text.assembler import Sample, stacked
+from lightning_data_kit.text.files import text_files
+from lightning_data_kit.text.language_model.batch import LanguageModelBatch
+from lightning_data_kit.text.language_model.held_out import EndHeldOut, PassageRecorder
+from lightning_data_kit.text.language_model.source import Corpus, EncodedWindows
+from lightning_data_kit.text.regrouping import Size
+from lightning_data_kit.text.token_kind import TokenKind
+from lightning_data_kit.text.tokens import Types
+
+
+@dataclasses.dataclass(frozen=True)
+class _Streams:
+    """``range(total)`` cut into so many consecutive streams, and read across them. The first are one longer."""
+
+    total: int
+    rows: int
+
+    def __len__(self) -> int:
+        return self.total
+
+    def take(self, positions: Ids, /) -> Ids:
+        (step, row), (steps, longer) = np.divmod(positions, self.rows), divmod(self.total, self.rows)
+        return row * steps + np.minimum(row, longer) + step
+
+
+class WindowKind(TokenKind):
+    """Cuts text into windows, and holds out its end."""
+
+    sample_arguments = TokenKind.sample_arguments | {"sequence_length"}
+
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        check_count("sequence_length", self.module.sequence_length or 0)
+
+    def open(self, data: Any, split: str) -> Source:
+        self.check_arguments()
+        documents = self.module.read(data)
+        documents = [documents] if isinstance(documents, str) else documents
+        return Corpus(
+            documents, self.tokenizer, self.module.eos_token, int(self.module.sequence_length), self.module.cache
+        )
+
+    def read(self, data: Any, split: str) -> Any:
+        files = text_files(data, self.module.encoding, self.module.storage_options)
+        if tables := [file for file in files if suffixes(str(file))[0] in (".jsonl", ".ndjson", ".parquet")]:
+            raise DataError(f"{tables[0]} holds records, not plain text. Override read to yield the text of each.")
+        return files
+
+    def splits(self, earlier: State | None) -> Splits:
+        return Splits(self.run.source, EndHeldOut.of(self.module), self.module.predict, earlier, PassageRecorder)
+
+    def marks(self) -> list[str]:
+        return [self.module.eos_token] if self.module.eos_token else []
+
+    def count(self, part: Any) -> tuple[Types, np.ndarray]:
+        held_out = np.ones(len(part.source), bool)
+        held_out[listed(part.ids)] = False
+        return part.source.types, part.source.counts(np.flatnonzero(held_out))
+
+    def describe(self, part: Any, fitted: State) -> str:
+        return (
+            f"{len(part.ids):,} training windows of {self.module.sequence_length:,}, from {part.source.size:,} tokens"
+        )
+
+    def encoded(self, part: Any) -> Split:
+        return Split(EncodedWindows(part.source, self.checked_vocab()), part.ids)
+
+    def collate(self, samples: list[Sample]) -> LanguageModelBatch:
+        values = stacked(samples)
+        return LanguageModelBatch(*map(values.pop, ("id", "inputs", "targets"))).replace(**values)
+
+    def size(self, batching: Batching) -> Size:
+        split, size, world_size = batching[:3]
+        if size < world_size and self._is_continuous(split):
+            raise DataError(f"A global batch of {size} has no row for each of {world_size} ranks to go on with.")
+        return int(size)
+
+    def _is_continuous(self, split: str) -> bool:
+        return not self.module.shuffle and (
+            split in ("val", "test") or (split == "train" and self.module.sampler is None)
+        )
+
+    def grouped(self, split: str, key: int, order: Order, size: Any) -> Order | Batches:
+        if not self._is_continuous(split):
+            return order
+        ids = np.sort(order) if isinstance(order, np.ndarray) else order
+        # With cuts of its own, because evening out the last two batches would move windows to other rows.
+        stop = len(ids) // size * size if self.module.drop_last and split == "train" else len(ids)
+        return Batches(Pick(ids, _Streams(len(ids), size)), np.append(np.arange(0, stop, size), stop))

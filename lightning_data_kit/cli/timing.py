@@ -109,9 +109,9 @@ class _Stopwatch(contextlib.ExitStack):
         elif isinstance(source, BoxSource):
             self._watch("read", source.root, "read")
         self._watch("augment", assembler, "process")
-        self._watch("augment", loader, "_transformed")
+        self._watch("augment", loader, "transformed")
         self._watch("hand-over", assembler, "gather")
-        self._watch("hand-over", loader, "_unpacked")
+        self._watch("hand-over", loader, "unpacked")
         if isinstance(assembler, SampleAssembler):  # which calls its steps itself, and collates in `load`
             steps: Any = [SimpleNamespace(apply=self.timed("augment", step.apply)) for step in assembler.recipe.steps]
             assembler.recipe = assembler.recipe._replace(steps=steps)

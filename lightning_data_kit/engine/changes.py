@@ -61,6 +61,7 @@ def _forget_what_follows(run: Run, name: str, value: Any, is_own: bool) -> None:
     run.forget_splits()
     kept = (split for split in run.sources if is_split and split != _SPLIT_OF_ARGUMENT.get(name))
     run.sources = {split: run.sources[split] for split in kept}
+    run.summaries = {topic: text for topic, text in run.summaries.items() if topic in run.sources}
 
 
 def _save_argument(run: Run, name: str, value: Any) -> None:

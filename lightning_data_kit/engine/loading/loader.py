@@ -124,16 +124,29 @@ class Loader:
         with contextlib.closing(self._epoch(start)) as batches:
             for step, (batch, size) in enumerate(batches):
                 if transforms:
-                    batch = self._transformed(batch, transforms, self.epochs.after(start, step))
+                    batch = self.transformed(batch, transforms, self.epochs.after(start, step))
                 yield batch.cast(dtype) if dtype is not torch.float32 and isinstance(batch, Batch) else batch, size
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """Build the batch of one step, in this process."""
         (loaded,) = InProcess(self.assembler).run([self.epochs.job_at(epoch, step, self.placement.rank)])
-        (batch,) = self._unpacked(loaded)
+        (batch,) = self.unpacked(loaded)
         if transforms := self.run.batch_transforms(self.split):
-            return self._transformed(batch, transforms, self.epochs.after(Position(epoch), step))
+            return self.transformed(batch, transforms, self.epochs.after(Position(epoch), step))
         return batch
+
+    def unpacked(self, loaded: Loaded) -> Iterable[Any]:
+        """Return the batches of a job's result, pinned or on the device."""
+        if loaded.skipped:
+            self._report(loaded.skipped)
+        payload, device = loaded.payload, self.placement.device
+        batches = payload.unpack(device, self._runners.buffers) if isinstance(payload, Packed) else [payload]
+        return map(pinned, batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
+
+    def transformed(self, batch: Any, transforms: BatchTransforms, at: Position) -> Any:
+        """Return a batch after the batch transforms, with the draws of its position."""
+        key = derive(self.run.epoch_key(at.epoch), "batch", at.offset, self.placement.rank)
+        return transforms.apply(batch, self.placement.device, key)
 
     def close(self) -> None:
         """Stop the workers and free their memory. Another pass starts new ones."""
@@ -248,7 +261,7 @@ class Loader:
         last: Iterable[tuple[Any, int]] = ()
         # Closed, or idle workers would keep a stream open after a loop is left early.
         with contextlib.closing(jobs), self._runners.borrowed(self.assembler, self.worker_count) as runner:
-            results = ((self._unpacked(loaded), loaded.sizes) for loaded in runner.run(jobs))
+            results = ((self.unpacked(loaded), loaded.sizes) for loaded in runner.run(jobs))
             device = self.placement.device
             for unpacked, sizes in one_ahead(results, device) if device.type == "cuda" else results:
                 batches = zip(unpacked, sizes, strict=True)
@@ -258,17 +271,6 @@ class Loader:
                     break
                 yield from batches
         yield from last
-
-    def _unpacked(self, loaded: Loaded) -> Iterable[Any]:
-        if loaded.skipped:
-            self._report(loaded.skipped)
-        payload, device = loaded.payload, self.placement.device
-        batches = payload.unpack(device, self._runners.buffers) if isinstance(payload, Packed) else [payload]
-        return map(pinned, batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
-
-    def _transformed(self, batch: Any, transforms: BatchTransforms, at: Position) -> Any:
-        key = derive(self.run.epoch_key(at.epoch), "batch", at.offset, self.placement.rank)
-        return transforms.apply(batch, self.placement.device, key)
 
     def _report(self, skipped: dict[int, str]) -> None:
         for index in skipped.keys() - self.skipped.keys():

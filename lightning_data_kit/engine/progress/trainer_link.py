@@ -169,6 +169,8 @@ class TrainerLink:
 
     def _after(self, epochs: Epochs, start: Position, steps: int, epoch: int | None = None) -> Position:
         """Return the position that some steps lead to. A CombinedLoader starts a short loader's epoch again."""
+        if not steps:
+            return start
         epoch = start.epoch if epoch is None else epoch
         left = epochs.steps_left(start) if start.epoch == epoch else 0
         if left is None or steps <= left:

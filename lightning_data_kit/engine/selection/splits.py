@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.progress.state import State, differences
@@ -55,6 +55,7 @@ class Splits:
     ) -> None:
         self._source, self._settings, self._earlier, self._recorder = source, settings, earlier, recorder(settings)
         self._arguments = {"val": settings.val, "test": settings.test, "predict": predict}
+        self._is_reported = False
 
     def __contains__(self, split: str) -> bool:
         return self.is_separate(split) or self.find(split) is not None
@@ -139,9 +140,9 @@ class Splits:
         """Say what has become of the splits since the earlier ones, if anything has."""
         if self._earlier is None or not self._cut.is_followed or not self.has_changed:
             return ""
-        before = {split: text.partition(" ")[0] for split, text in self._earlier["splits"].items()}
+        before = self._earlier_sizes()
         sizes = ", ".join(
-            f"{split} {len(ids):,} (was {before.get(split, 0)})" for split, ids in self._cut.splits.items()
+            f"{split} {len(ids):,} (was {before.get(split, 0):,})" for split, ids in self._cut.splits.items()
         )
         return (
             f"The data has changed since the splits were cut, and has {self.identity['data']['samples']:,} samples "
@@ -150,10 +151,16 @@ class Splits:
         )
 
     def report_changes(self) -> None:
-        """Log the `changes`, once."""
-        if not vars(self).get("_is_reported") and (changes := self.changes()):
-            rank_zero_info(changes)
+        """Log the `changes`, once, as a warning if a split has lost most of its samples."""
+        if not self._is_reported and (changes := self.changes()):
+            sizes = self._earlier_sizes()
+            has_lost_most = any(2 * len(ids) < sizes.get(split, 0) for split, ids in self._cut.splits.items())
+            (rank_zero_warn if has_lost_most else rank_zero_info)(changes)
         self._is_reported = True
+
+    def _earlier_sizes(self) -> dict[str, int]:
+        assert self._earlier is not None
+        return {split: int(text.partition(" ")[0].replace(",", "")) for split, text in self._earlier["splits"].items()}
 
     @property
     def _has_record(self) -> bool:

@@ -84,7 +84,7 @@ def _on_stages(module: DataModule, stages: Stages) -> Iterator[str]:
         yield "Reading takes most of the time, and workers do not read a stream. Move its decoding to the transforms."
     if not isinstance(images, ImageAssembler):
         return
-    if slowest == "augment" and not images.fitting.is_built_in:
+    if slowest == "augment" and not images.pipeline.is_built_in:
         yield "Transforms take most of the time. Use Augment for those that it has, or shrink first with max_side."
     if slowest == "read" and "decode" in stages.seconds:
         yield "Reading takes most of the time. Copy the data to a local disk, or pack small files with `ldk shard`."

@@ -1,30 +1,28 @@
-"""The batch of a detection DataModule, and its packing."""
+"""The batch of a detection DataModule."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_convert
-from torchvision import tv_tensors
 
-from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import all_to_device, to_device
-from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.batch import ImageBatch, PackedImages, Packer
+from lightning_data_kit.vision.batch import ImageBatch, map_back
 from lightning_data_kit.vision.box_formats import from_corners, to_corners
+from lightning_data_kit.vision.fields import Schema
+from lightning_data_kit.vision.fields.boxes import areas, shorter_sides
+from lightning_data_kit.vision.fields.class_mask import ClassMask
+from lightning_data_kit.vision.fields.values import Ragged, as_numpy, per_image
+from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Size
-from lightning_data_kit.vision.samples import Sample, hulls, moved_corners, moved_points, select_boxes
-from lightning_data_kit.vision.spatial import refuse_left_behind, spatial_fields
-from lightning_data_kit.vision.transforms.torchvision_steps import with_corners
+from lightning_data_kit.vision.samples import Sample
 
 TargetFormat = Literal["xyxy", "xywh", "cxcywh"]
 
-_STANDARD = {"boxes", "labels", "iscrowd", "image_id"}
-_MAPPED_BACK = ("boxes", "area", "keypoints", "masks", "mask")
+_PACKED = {"labels", "iscrowd", "image_id"}
 
 
 class _InOriginalPixels(list):
@@ -39,14 +37,32 @@ class DetectionBatch(ImageBatch):
             (float32 [n], in pixels of the batch's image) and ``image_id`` (COCO's own if it is a number, else the
             sample's id).
         target_format: What the four numbers of a box are. ``"cxcywh"`` is in fractions of the batch's image size.
+
+    Example:
+        >>> images, targets = batch
+        >>> losses = model(images, targets)
+        >>> results = batch.to_coco(model.eval()(images))
     """
 
     on_host = (*ImageBatch.on_host, "target_format", "_image_ids", "_category_ids")
 
     targets: list[dict[str, Any]]
-    target_format: TargetFormat
     _image_ids: list[int | str]
-    _category_ids: NDArray[np.int64] | None
+
+    def __init__(
+        self,
+        schema: Schema,
+        normalization: Normalization,
+        target_format: TargetFormat,
+        category_ids: NDArray[np.int64] | None,
+    ) -> None:
+        super().__init__(schema, normalization)
+        self.target_format, self._category_ids = target_format, category_ids
+
+    @property
+    def image_ids(self) -> list[int | str]:
+        """Each image's id in the annotations, or else its sample's id."""
+        return self._image_ids
 
     def to_original(self, boxes_per_image: Sequence[Any], box_format: TargetFormat | None = None) -> list[Any]:
         """Map boxes from the batch's images to xyxy in each file's own pixels.
@@ -98,7 +114,7 @@ class DetectionBatch(ImageBatch):
         ):
             raise DataError("Detections must have one label and one score for each box.")
         corners, labels, scores = (
-            np.concatenate([_numbers(torch.as_tensor(own[name])) for own in found])
+            np.concatenate([as_numpy(torch.as_tensor(own[name])) for own in found])
             for name in ("boxes", "labels", "scores")
         )
         known = self._category_ids
@@ -109,105 +125,68 @@ class DetectionBatch(ImageBatch):
     def corners(self, boxes: torch.Tensor, box_format: TargetFormat | None = None) -> NDArray[np.float64]:
         """Return boxes in ``target_format``, or another, as xyxy in the pixels of the batch's images."""
         layout = box_format or self.target_format
-        numbers = _numbers(boxes).reshape(-1, 4)
-        return to_corners(numbers, layout) * _units(layout, self._size)
+        numbers = as_numpy(boxes).reshape(-1, 4)
+        return to_corners(numbers, layout) * _units(layout, self.image_size)
 
-    def _original(self, index: int, item: Mapping[str, Any], box_format: TargetFormat | None) -> dict[str, Any]:
-        back, size = np.linalg.inv(self.matrix(index)).astype(float), self.original_sizes[index].tolist()
-        if tuple(size) != self._size or not np.allclose(back, np.eye(3)):
-            others = spatial_fields(item, self._size, _MAPPED_BACK)
-            refuse_left_behind(others, "to_original", "Map such a field yourself, by batch.matrix(index).")
-        given = {name: torch.as_tensor(item[name]) for name in _MAPPED_BACK if item.get(name) is not None}
-        before = self.corners(given["boxes"], box_format)
-        after = np.clip(hulls(moved_corners(before, back)), 0, size[::-1] * 2)
-        numbers = {"boxes": after}
-        if "area" in given:  # it changes as its box's does, so a mask's area stays a mask's
-            old, new = (np.prod(corners[:, 2:] - corners[:, :2], axis=1) for corners in (before, after))
-            numbers["area"] = _numbers(given["area"]) * np.divide(new, old, out=np.zeros_like(new), where=old > 0)
-        if "keypoints" in given:
-            numbers["keypoints"] = moved_points(_numbers(given["keypoints"]), back, (size[0], size[1]))
-        mapped = {name: torch.from_numpy(own).float().to(given[name].device) for name, own in numbers.items()}
-        for name in given.keys() & {"mask", "masks"}:
-            mapped[name] = self._resampled_to_original(index, given[name], self.ignore_index if name == "mask" else 0)
-        return {**item, **mapped}
-
-    def _unmoved_by_torchvision(self) -> list[tuple[str, Any]]:
-        found = (field for target in self.targets for field in spatial_fields(target, self._size, _STANDARD))
-        return list(dict(found).items())
-
-    def _targets_for_torchvision(self) -> Any:
-        corners = np.concatenate([self.corners(target["boxes"]) for target in self.targets])
-        boxes = tv_tensors.BoundingBoxes(corners, format="XYXY", canvas_size=self._size)
-        return {"boxes": boxes, "labels": torch.arange(len(boxes))}
-
-    def _with_targets_from_torchvision(self, targets: Any, transform: Any) -> "DetectionBatch":
-        size, targets = self._size, with_corners(targets, transform)
-        corners = np.clip(targets["boxes"].numpy(), 0, size[::-1] * 2)
-        kept = (corners[:, 2:] > corners[:, :2]).all(axis=1)
-        rows, corners, changed, first = targets["labels"].numpy()[kept], corners[kept], [], 0
-        for target in self.targets:
-            count = len(target["boxes"])
-            own = (rows >= first) & (rows < first + count)
-            picked = select_boxes(target, rows[own] - first)
-            geometry = _geometry(corners[own], self.target_format, size)
-            changed.append(picked | {name: torch.from_numpy(v).to(self.images.device) for name, v in geometry.items()})
-            first += count
-        return self.replace(targets=changed)
-
-
-class _Targets(NamedTuple):
-    counts: list[int]
-    joined: dict[str, NDArray]  # each standard field of all the images
-    image_ids: list[Any]  # the annotations' own, or None
-    others: list[dict[str, Any]]
-
-
-@dataclass
-class DetectionPacker(Packer):
-    """Carries a batch's targets as a few arrays, which the loader cuts into views."""
-
-    batch_type: ClassVar[type[ImageBatch]] = DetectionBatch
-
-    target_format: TargetFormat
-    category_ids: NDArray[np.int64] | None
-
-    def pack_targets(self, samples: list[Sample], canvas: Size, arena: Arena) -> _Targets:
-        if lacking := [name for name in ("boxes", "labels") if any(name not in sample for sample in samples)]:
+    def pack_values(self, targets: list[Sample]) -> Any:
+        if lacking := [name for name in ("boxes", "labels") if any(name not in target for target in targets)]:
             raise DataError(f"A sample has lost its {lacking[0]!r}. A transform must return the whole sample.")
-        boxes = np.concatenate([np.asarray(sample["boxes"], np.float32).reshape(-1, 4) for sample in samples])
-        counts = [len(sample["boxes"]) for sample in samples]
-        crowds = [sample.get("iscrowd", np.zeros(count)) for sample, count in zip(samples, counts, strict=True)]
-        joined = _geometry(boxes, self.target_format, canvas)
-        for name, values in (("labels", [sample["labels"] for sample in samples]), ("iscrowd", crowds)):
-            joined[name] = np.concatenate(values).astype(np.int64)
-        others = [{name: value for name, value in sample.items() if name not in _STANDARD} for sample in samples]
-        return _Targets(counts, joined, [sample.get("image_id") for sample in samples], others)
+        crowds = [own["iscrowd"] if "iscrowd" in own else np.zeros(len(own["boxes"])) for own in targets]
+        joined = {"labels": np.concatenate([own["labels"] for own in targets]), "iscrowd": np.concatenate(crowds)}
+        packed = {*_PACKED, *self.schema.fields}
+        others = [{name: value for name, value in own.items() if name not in packed} for own in targets]
+        return joined, [own.get("image_id") for own in targets], others
 
-    def finish_targets(self, packed: PackedImages, device: torch.device, buffers: BufferPool) -> dict[str, Any]:
-        counts, joined, image_ids, others = packed.targets
-        image_ids = packed.ids.tolist() if None in image_ids else image_ids
-        numbers = own if (own := np.array(image_ids)).dtype.kind == "i" else packed.ids.copy()
-        parts = {name: to_device(values, device).split(counts) for name, values in joined.items()}
+    def with_targets(self, columns: dict[str, Any], values: Any, ids: NDArray[np.int64]) -> Self:
+        (joined, image_ids, others), (corners, counts), device = values, columns.pop("boxes"), self.images.device
+        image_ids = ids.tolist() if None in image_ids else image_ids
+        numbers = own if (own := np.array(image_ids)).dtype.kind == "i" else ids.copy()
+        rows = self._geometry(corners) | {name: column.astype(np.int64) for name, column in joined.items()}
+        parts = {name: per_image(Ragged(column, counts), device) for name, column in rows.items()}
         parts["image_id"] = to_device(numbers, device).unbind()
-        targets = [dict(zip(parts, values, strict=True)) for values in zip(*parts.values(), strict=True)]
+        targets = [dict(zip(parts, target, strict=True)) for target in zip(*parts.values(), strict=True)]
         if any(others):
             others = all_to_device([default_convert(other) for other in others], device)
             targets = [other | target for other, target in zip(others, targets, strict=True)]
-        ids = {"_image_ids": image_ids, "_category_ids": self.category_ids}
-        return {"targets": targets, "target_format": self.target_format, **ids}
+        for name, column in columns.items():
+            for target, value in zip(targets, per_image(column, device), strict=True):
+                if value is not None:
+                    target[name] = value
+        return self.replace(targets=targets, _image_ids=image_ids)
 
+    def columns(self) -> Mapping[str, Any]:
+        names = dict.fromkeys(name for target in self.targets for name in target)
+        columns = {name: [target.get(name) for target in self.targets] for name in names}
+        return columns | {"boxes": [torch.from_numpy(self.corners(target["boxes"])) for target in self.targets]}
 
-def _numbers(values: torch.Tensor) -> NDArray[np.float64]:
-    return values.detach().cpu().double().numpy()
+    def with_columns(self, changed: dict[str, Any]) -> Self:
+        targets, device = [], self.images.device
+        for index, target in enumerate(self.targets):
+            moved = {name: column[index] for name, column in changed.items()}
+            corners = moved.pop("boxes")
+            target = target | {name: torch.as_tensor(value).to(target[name]) for name, value in moved.items()}
+            target |= {name: to_device(value, device) for name, value in self._geometry(corners).items()}
+            targets.append(self.schema.select(target, np.flatnonzero(shorter_sides(corners) > 0)))
+        return self.replace(targets=targets)
+
+    def _geometry(self, corners: NDArray) -> dict[str, NDArray]:
+        boxes = from_corners(corners, self.target_format) / _units(self.target_format, self.image_size)
+        sides = corners[:, 2:] - corners[:, :2]
+        return {"boxes": boxes.astype(np.float32), "area": np.prod(sides, axis=1, dtype=np.float32)}
+
+    def _original(self, index: int, item: Mapping[str, Any], box_format: TargetFormat | None) -> dict[str, Any]:
+        boxes, warp = torch.as_tensor(item["boxes"]), self.warp(index)
+        before = self.corners(boxes, box_format)
+        after = self.schema.fields["boxes"].warp(before, warp.inverse())
+        numbers = {"boxes": after}
+        if item.get("area") is not None:  # it changes as its box's does, so a mask's area stays a mask's
+            old, new = areas(before), areas(after)
+            growth = np.divide(new, old, out=np.zeros_like(new), where=old > 0)
+            numbers["area"] = as_numpy(torch.as_tensor(item["area"])) * growth
+        schema = Schema({"masks": ClassMask(0), **self.schema.fields})  # as Mask R-CNN predicts them
+        mapped = map_back({**item, "boxes": None}, schema, warp)
+        return mapped | {name: torch.from_numpy(own).float().to(boxes.device) for name, own in numbers.items()}
 
 
 def _units(layout: str, size: Size) -> Any:
     return size[::-1] * 2 if layout == "cxcywh" else 1
-
-
-def _geometry(corners: NDArray, layout: str, size: Size) -> dict[str, NDArray]:
-    boxes = from_corners(corners, layout) / _units(layout, size)
-    return {
-        "boxes": boxes.astype(np.float32),
-        "area": np.prod(corners[:, 2:] - corners[:, :2], axis=1, dtype=np.float32),
-    }

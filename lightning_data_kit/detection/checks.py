@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
-import PIL.Image
 from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.source import BoxSource
@@ -37,12 +36,6 @@ class BoxInspector(ImageInspector):
         sizes = {it.split: self._examine_boxes(it, source) for it, source in sources if isinstance(source, BoxSource)}
         if any(map(len, sizes.values())):
             self.report.histograms.append(Chart.histogram("Boxes by the root of their area, in file pixels", sizes))
-
-    def overlay(self, batch: Any, picture: PIL.Image.Image, number: int, zoom: float) -> None:
-        target, classes = batch.targets[number], self.run.fitted()["classes"]
-        labels = target["labels"].tolist()
-        names = [classes[label] if classes else str(label) for label in labels]
-        drawing.draw_boxes(picture, batch.corners(target["boxes"]) * zoom, labels, names)
 
     def _examine_boxes(self, survey: Survey, source: BoxSource) -> NDArray:
         """Report a split's bad boxes, and return the sizes of all its boxes."""

@@ -13,7 +13,7 @@ from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.detection import classes as class_lists
 from lightning_data_kit.detection.assembler import NumberLabels
-from lightning_data_kit.detection.batch import DetectionPacker, TargetFormat
+from lightning_data_kit.detection.batch import DetectionBatch, TargetFormat
 from lightning_data_kit.detection.predictions import predicted
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.epochs import Batching
@@ -31,10 +31,10 @@ from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables.options import ReadOptions
-from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.box_formats import BoxFormat
 from lightning_data_kit.vision.folders import find_images
 from lightning_data_kit.vision.normalization import Normalization
+from lightning_data_kit.vision.packing import Packer
 
 _ASPECT_BINS = 2.0 ** np.linspace(-1, 1, 7)
 
@@ -163,7 +163,9 @@ class DetectionKind(ImageKind):
         fitted = self.run.fitted()
         categories = getattr(source, "categories", {}) or fitted.get("categories", {})  # a split's own file comes first
         ids = np.array(class_lists.category_ids(fitted["classes"], categories)) if fitted["classes"] else None
-        return DetectionPacker(Normalization.of(self.module.normalize), self.canvas, self.module.target_format, ids)
+        normalization = Normalization.of(self.module.normalize)
+        template = DetectionBatch(self.schema(), normalization, self.module.target_format, ids)
+        return Packer(template, self.canvas)
 
     def preparer(self) -> NumberLabels:
         return NumberLabels(self.run.fitted()["classes"])

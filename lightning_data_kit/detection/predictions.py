@@ -15,7 +15,7 @@ def predicted(batch: DetectionBatch, output: Any, classes: list[str] | None, suf
     ids = batch.ids.cpu().numpy()
     if suffix == ".json":
         results = pd.DataFrame(batch.to_coco(output), columns=["image_id", "category_id", "bbox", "score"])
-        return Predicted(results.set_axis(results["image_id"].map(dict(zip(batch._image_ids, ids, strict=True)))))
+        return Predicted(results.set_axis(results["image_id"].map(dict(zip(batch.image_ids, ids, strict=True)))))
     images, corners, labels, scores = batch.detections(output)
     rows = pd.DataFrame(corners, images, list(CORNERS))
     rows.insert(0, "label", np.array(classes)[labels] if classes else labels)

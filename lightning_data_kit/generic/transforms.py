@@ -11,8 +11,8 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.functions import OnSample, replaced
 from lightning_data_kit.vision.samples import is_image_sample
 from lightning_data_kit.vision.spatial import HOW_TO_MOVE, image_size, is_picture, refuse_left_behind, spatial_fields
-from lightning_data_kit.vision.transforms.library_step import LibraryStep
-from lightning_data_kit.vision.transforms.torchvision_steps import TorchvisionV1, TorchvisionV2, tv_tensors_in
+from lightning_data_kit.vision.transforms.library import LibraryTransform
+from lightning_data_kit.vision.transforms.torchvision import TorchvisionV1, TorchvisionV2, tv_tensors_in
 
 _GEOMETRY = {"boxes", "mask", "keypoints"}
 _FOR_TUPLES = f"Make the sample a dict, or (image, dict), in a function before it. {HOW_TO_MOVE}"
@@ -58,7 +58,7 @@ class OnImage(Transform):
 
     def _has_targets(self, sample: Mapping[str, Any]) -> bool:
         step = self._step
-        return bool(_GEOMETRY & sample.keys() or (isinstance(step, LibraryStep) and step.declared(sample)))
+        return bool(_GEOMETRY & sample.keys() or (isinstance(step, LibraryTransform) and step.declared(sample)))
 
     def _check(self, sample: Any, image: Any, moved: Collection[Any], advice: str) -> None:
         if self._step.moves:

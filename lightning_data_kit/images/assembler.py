@@ -1,4 +1,4 @@
-"""The work of a worker on images: decode small, fit to the canvas, and pack."""
+"""The work of a worker on images: decode small, transform, resize, and pack."""
 
 import dataclasses
 import functools
@@ -20,16 +20,16 @@ from lightning_data_kit.images.shards import ReadAhead, shards_of
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
-from lightning_data_kit.vision.batch import Packer
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.normalization_checks import looks_normalized, train_eval_mismatch_error, twice
+from lightning_data_kit.vision.packing import Packer
 from lightning_data_kit.vision.resampling import Size, size_of
-from lightning_data_kit.vision.samples import Sample, tidied
+from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, sample_of
 from lightning_data_kit.vision.transforms.augment import Augment
-from lightning_data_kit.vision.transforms.fitting import Fitting
 from lightning_data_kit.vision.transforms.mixing import Mixing, Piece
+from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.tracing import UNKNOWN
 
 
@@ -57,27 +57,27 @@ class ImageAssembler(Assembler):
     def __init__(
         self,
         recipe: Recipe,
-        fitting: Fitting,
+        pipeline: ImagePipeline,
         packer: Packer,
-        evaluation: Fitting | None,
+        evaluation: ImagePipeline | None,
         mix_until: float,
         prepare: Callable[[Sample], Sample] | None,
     ) -> None:
         super().__init__(recipe)
-        self.fitting, self.packer, self._evaluation, self._prepare = fitting, packer, evaluation, prepare
+        self.pipeline, self.packer, self._evaluation, self._prepare = pipeline, packer, evaluation, prepare
         self.cache: DecodeCache | None = None
         self.mixing: Mixing | None = None
         self._step_canvas: Callable[[float], Size] | None = None  # given a number from 0 to 1
         if augment := planned_augment(recipe.steps):
             if augment.multi_scale:
-                self._step_canvas = functools.partial(augment.step_canvas, fitting.canvas)  # type: ignore[arg-type]
-                self.fitting = dataclasses.replace(fitting, canvas=self._step_canvas(1))
+                self._step_canvas = functools.partial(augment.step_canvas, pipeline.canvas)  # type: ignore[arg-type]
+                self.pipeline = dataclasses.replace(pipeline, canvas=self._step_canvas(1))
             if augment.mosaic or augment.mixup:
-                self.mixing = Mixing(self.fitting, augment, mix_until)
+                self.mixing = Mixing(self.pipeline, augment, mix_until)
         source: Any = self.source
         self._read_ahead = None if (shards := shards_of(source)) is None else ReadAhead(shards, source.pixel_roles)
         self.runs_user_code = self.recipe.own_collate or not (
-            isinstance(self.source, ImageSource) and self.fitting.is_built_in
+            isinstance(self.source, ImageSource) and self.pipeline.is_built_in
         )
         self._range_checks = 8  # an image may lack the dark or bright pixels that show how it is scaled
 
@@ -94,7 +94,7 @@ class ImageAssembler(Assembler):
         if not isinstance(self.source, ImageSource):
             return Fetched(index, self.source[index], None, job)
         if (pixels := self.cache.get(index) if self.cache else None) is None:
-            pixels = self.source.pixels(index, self.fitting.working_size, job.extra)
+            pixels = self.source.pixels(index, self.pipeline.working_size, job.extra)
             if self.cache:
                 self.cache.put(index, pixels)
         return Fetched(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels.size, job)
@@ -105,16 +105,16 @@ class ImageAssembler(Assembler):
 
     def process(self, sample: Fetched, key: int) -> Sample:
         index, job = sample.id, sample.job
-        (tidy, size), canvas = self._piece(sample), self._canvas(job)
+        (valid, size), canvas = self._piece(sample), self._canvas(job)
         finished, matrix = None, UNKNOWN
         if self.mixing and canvas and job.epoch < self.mixing.until:
             partners = self._partners(key, job)
-            finished = self.mixing.mixed((tidy, size), partners.__next__, canvas, generator(derive(key, "mixing")))
+            finished = self.mixing.mixed((valid, size), partners.__next__, canvas, generator(derive(key, "mixing")))
         if finished is None:
-            finished, matrix = self.fitting.apply(tidy, size, generator(key), canvas)
+            finished, matrix = self.pipeline.apply(valid, size, generator(key), canvas)
         if self._range_checks and finished["image"].dtype != np.uint8:
             self._range_checks -= 1
-            self._check_range(finished, tidy, size)
+            self._check_range(finished, valid, size)
         names = names_of(self.source)
         name = str(index if names is None else names[index])
         return {**finished, "id": index, "name": name, "original_size": size, "matrix": matrix}
@@ -127,16 +127,16 @@ class ImageAssembler(Assembler):
 
     def _piece(self, fetched: Fetched) -> Piece:
         _, raw, size, _ = fetched
-        tidy = raw if size else tidied(raw)
-        tidy = self._prepare(tidy) if self._prepare else tidy
+        valid = raw if size else self.pipeline.schema.validate(raw)
+        valid = self._prepare(valid) if self._prepare else valid
         if size is None and self.needs_copies:  # a decoded sample is nobody else's
-            tidy = copied(tidy)
-        return tidy, size or size_of(tidy["image"])
+            valid = copied(valid)
+        return valid, size or size_of(valid["image"])
 
     def _canvas(self, job: Job) -> Size | None:
         """Return the size of a step's images, which follows from where its global batch begins."""
         if self._step_canvas is None:
-            return self.fitting.canvas
+            return self.pipeline.canvas
         return self._step_canvas(derive(job.key, "canvas", int(job.share.positions[0]) - self.recipe.rank) / 2**64)
 
     def _partners(self, key: int, job: Job) -> Iterator[Piece]:
@@ -147,15 +147,15 @@ class ImageAssembler(Assembler):
             assert found
             yield self._piece(found[1])
 
-    def _check_range(self, finished: Sample, tidy: Sample, size: Size) -> None:
+    def _check_range(self, finished: Sample, valid: Sample, size: Size) -> None:
         """Catch the user's own function normalising, which no look at the arguments can."""
         if not looks_normalized(finished["image"]):
             return
-        if self.packer.normalization != Normalization():
+        if self.packer.template.normalization != Normalization():
             raise twice("normalize, and by a transform that takes them outside 0 to 1")
-        if self._evaluation and not looks_normalized(tidy["image"]):
+        if self._evaluation and not looks_normalized(valid["image"]):
             with own_random_state():
-                image = self._evaluation.apply(tidy, size, np.random.default_rng(0))[0]["image"]
+                image = self._evaluation.apply(valid, size, np.random.default_rng(0))[0]["image"]
             if image.dtype == np.uint8 or 0 <= image.min() <= image.max() <= 1:
                 raise train_eval_mismatch_error("train_transforms", "eval_transforms")
 

@@ -17,8 +17,9 @@ from lightning_data_kit.inspection.plain_samples import class_of, content_hash
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.vision import drawing, likeness
 from lightning_data_kit.vision.batch import ImageBatch
+from lightning_data_kit.vision.fields import STANDARD_SCHEMA
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.samples import as_image, is_image_sample, tidied
+from lightning_data_kit.vision.samples import as_image, is_image_sample
 
 
 class ImageInspector(Inspector):
@@ -37,7 +38,9 @@ class ImageInspector(Inspector):
 
     def rgb(self, sample: Any) -> Image:
         """Return a sample's picture as uint8 RGB."""
-        image = as_image((sample if is_image_sample(sample) else tidied(sample))["image"])  # which says what it lacks
+        if not is_image_sample(sample):
+            STANDARD_SCHEMA.validate(sample)  # which says what it lacks
+        image = as_image(sample["image"])
         if image.dtype != np.uint8:
             image = np.nan_to_num(image, posinf=0, neginf=0)  # such as a satellite's gaps
             image = ((image - image.min()) * (255 / (np.ptp(image) or 1))).astype(np.uint8)
@@ -74,20 +77,14 @@ class ImageInspector(Inspector):
         if not isinstance(batch, ImageBatch):
             return super().draw(batch)
         targets = batch.targets if isinstance(getattr(batch, "targets", None), Mapping) else {}
-        images = batch._normalization.undo(batch.images[:MOST_SAMPLES].float())
-        page = drawing.sheet(images, captions(batch.names, targets.values()), functools.partial(self.overlay, batch))
+        images = batch.normalization.undo(batch.images[:MOST_SAMPLES].float())
+        ignored, classes = batch.ignore_index, self.run.fitted().get("classes") or ()
+        draw_targets = functools.partial(batch.draw_targets, classes=classes)
+        page = drawing.sheet(images, captions(batch.names, targets.values()), draw_targets)
         if (masks := _masks(batch)) is None:
             return page
-        ignored, classes = self.module.ignore_index, self.run.fitted().get("classes") or ()
         names = {**dict(enumerate(classes)), ignored: f"ignored ({ignored})"}
         return drawing.with_legend(page, {it: names.get(it, str(it)) for it in np.unique(masks).tolist()}, ignored)
-
-    def overlay(self, batch: Any, picture: PIL.Image.Image, number: int, zoom: float) -> None:
-        """Draw a sample's targets on its picture, which is so many times the size of its image."""
-        if (masks := _masks(batch)) is not None:
-            drawing.draw_mask(picture, masks[number], self.module.ignore_index)
-        if isinstance(targets := getattr(batch, "targets", None), Mapping) and "keypoints" in targets:
-            drawing.draw_points(picture, targets["keypoints"][number].numpy(force=True), zoom)
 
     def _each(self, function: Callable[..., Any], title: str, ids: dict[str, Ids]) -> list[Any]:
         """Call a function, in workers, with one picture of each of these splits at a time."""

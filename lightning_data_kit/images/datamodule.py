@@ -1,12 +1,13 @@
 """The base of DataModules whose samples are images."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
+from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Field
 from lightning_data_kit.vision.normalization import NormalizeArgument
-from lightning_data_kit.vision.transforms.augment import DEFAULT_IGNORE_INDEX
 
 
 class ImageDataModule(DataModule):
@@ -30,6 +31,8 @@ class ImageDataModule(DataModule):
     """
 
     ignore_index: int = DEFAULT_IGNORE_INDEX
+    extra_fields: Mapping[str, Field] = {}
+    """A subclass's own fields that move with the image, by their names in a sample."""
 
     def __init__(
         self,

@@ -28,20 +28,23 @@ from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.runs import in_stretches, shuffled_in_runs
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import redact
-from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.decode_cache import DecodeCache
+from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
+from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.normalization_checks import Pipeline, check_same, train_eval_mismatch_error
+from lightning_data_kit.vision.packing import Packer
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.sources import ImageSource
 from lightning_data_kit.vision.transforms.augment import Augment
-from lightning_data_kit.vision.transforms.fitting import Fitting
+from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 
 
 class ImageKind(AnyKind):
-    """Decodes, transforms and packs images. A task overrides `packer` and `preparer`; the source brings the store."""
+    """Decodes, transforms and packs images. A task overrides `schema`, `packer` and `preparer`."""
 
     loading_arguments = AnyKind.loading_arguments | {"image_size", "normalize", "max_side"}
     sample_arguments = AnyKind.sample_arguments | {"disk_cache_gb"}
@@ -63,7 +66,8 @@ class ImageKind(AnyKind):
     def check_arguments(self) -> None:
         super().check_arguments()
         check_count("max_side", self.module.max_side)
-        Packer(Normalization.of(self.module.normalize), self.canvas)  # which refuse what they cannot read
+        # These refuse what they cannot read.
+        Packer(ImageBatch(STANDARD_SCHEMA, Normalization.of(self.module.normalize)), self.canvas)
 
     def splits(self, earlier: State | None) -> Splits:
         return Splits(self.run.source, SplitInRuns.of(self.module), self.module.predict, earlier)
@@ -93,11 +97,11 @@ class ImageKind(AnyKind):
         if not recipe.training:
             self._check_against_training()
         elif self._evaluates():
-            evaluation = self._fitting(self.transforms(self.module.eval_transforms, "eval_transforms"), traced=False)
-        source, fitting = recipe.part.source, self._fitting(recipe.steps, traced=not recipe.training)
+            evaluation = self._pipeline(self.transforms(self.module.eval_transforms, "eval_transforms"), traced=False)
+        source, pipeline = recipe.part.source, self._pipeline(recipe.steps, traced=not recipe.training)
         mix_until = self._first_unmixed_epoch(planned_augment(recipe.steps))
-        assembler = ImageAssembler(recipe, fitting, self.packer(source), evaluation, mix_until, self.preparer())
-        assembler.cache = self._decode_cache(recipe, assembler.fitting)
+        assembler = ImageAssembler(recipe, pipeline, self.packer(source), evaluation, mix_until, self.preparer())
+        assembler.cache = self._decode_cache(recipe, assembler.pipeline)
         return assembler
 
     def collate(self, samples: list[Sample]) -> Any:
@@ -105,11 +109,15 @@ class ImageKind(AnyKind):
         return packer.pack(samples, len(samples), Arena()).unpack(torch.device("cpu"), BufferPool())[0]
 
     def extra_state(self, position: State | None) -> State:
-        return {"normalization": self._pipelines()[0].statistics()}
+        return {"normalization": self._normalizers()[0].statistics()}
+
+    def schema(self) -> Schema:
+        """Return the fields that move with a sample's image."""
+        return STANDARD_SCHEMA.with_fields({"mask": ClassMask(self.module.ignore_index), **self.module.extra_fields})
 
     def packer(self, source: Source | None) -> Packer:
         """Return what makes a batch of a source's transformed samples."""
-        return Packer(Normalization.of(self.module.normalize), self.canvas, ignore_index=self.module.ignore_index)
+        return Packer(ImageBatch(self.schema(), Normalization.of(self.module.normalize)), self.canvas)
 
     def preparer(self) -> Callable[[Sample], Sample] | None:
         """Return what is done to each sample before its transforms, if anything."""
@@ -146,20 +154,20 @@ class ImageKind(AnyKind):
             raise DataError(f"mix_until={until} counts from the Trainer's max_epochs. Set that, or give the epoch.")
         return epochs + until
 
-    def _decode_cache(self, recipe: Recipe, fitting: Fitting) -> DecodeCache | None:
+    def _decode_cache(self, recipe: Recipe, pipeline: ImagePipeline) -> DecodeCache | None:
         source, cache = recipe.part.source, self.module.cache
         is_read_once = recipe.split in ("test", "predict") and Cache(cache).in_memory
         if is_read_once or not isinstance(source, ImageSource):
             return None
-        return DecodeCache.open(cache, source, fitting.working_settings, self.run.shared)
+        return DecodeCache.open(cache, source, pipeline.working_settings, self.run.shared)
 
-    def _fitting(self, steps: list[Transform], traced: bool) -> Fitting:
-        return Fitting(steps, self.canvas, self.module.max_side, self.module.ignore_index, traced)
+    def _pipeline(self, steps: list[Transform], traced: bool) -> ImagePipeline:
+        return ImagePipeline(steps, self.canvas, self.module.max_side, self.schema(), traced)
 
     def _evaluates(self) -> bool:
         return any(split in self.run.splits for split in ("predict", "val", "test"))
 
-    def _pipelines(self) -> tuple[Pipeline, Pipeline]:
+    def _normalizers(self) -> tuple[Pipeline, Pipeline]:
         """Return how training's images are normalised, and how evaluation's are."""
         training = {"train_transforms": self.module.train_transforms, "batch_transforms": self.module.batch_transforms}
         has_hooks = overrides(self.module, "augment") or overrides(self.module, "augment_batch")
@@ -167,7 +175,7 @@ class ImageKind(AnyKind):
         return Pipeline(training, self.module.normalize, has_hooks), Pipeline(evaluation, self.module.normalize)
 
     def _check_normalization(self, training: bool) -> None:
-        train, evaluation = self._pipelines()
+        train, evaluation = self._normalizers()
         train.check_once()
         evaluation.check_once()
         if train.normalizers and not evaluation.normalizers and self._evaluates():
@@ -180,7 +188,7 @@ class ImageKind(AnyKind):
 
     def _check_against_training(self) -> None:
         """Compare evaluation with a checkpoint's training, or else with that of these arguments."""
-        train, evaluation = self._pipelines()
+        train, evaluation = self._normalizers()
         if self.run.saved is not None:
             check_same(self.run.saved.get("normalization"), evaluation.statistics())
         elif self.module.train_transforms or self.module.batch_transforms:

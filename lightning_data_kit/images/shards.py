@@ -20,7 +20,7 @@ from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.shards import Members, Shards, ShardsArgument, find_shards
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
 from lightning_data_kit.storage.shards.read_ahead import Fetched, Stretch, read_ahead, samples_to_plan
-from lightning_data_kit.vision.batch import BOOKKEEPING
+from lightning_data_kit.vision.packing import BOOKKEEPING
 from lightning_data_kit.vision.shard_source import ImageMembers, ShardSource
 
 CUT_IN_RUNS_FROM = 256 << 20

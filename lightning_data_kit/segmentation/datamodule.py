@@ -13,7 +13,7 @@ from lightning_data_kit.segmentation.kind import SegmentationKind
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.storage.shards import ShardsArgument
-from lightning_data_kit.vision.transforms.augment import DEFAULT_IGNORE_INDEX
+from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX
 
 
 class SegmentationDataModule(ImageDataModule):

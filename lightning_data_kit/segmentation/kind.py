@@ -19,16 +19,17 @@ from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.images.shards import image_members, open_shards
 from lightning_data_kit.order.orders import listed
 from lightning_data_kit.segmentation import scan
-from lightning_data_kit.segmentation.batch import MaskPacker
+from lightning_data_kit.segmentation.batch import SegmentationBatch, SegmentationMask
 from lightning_data_kit.segmentation.folders import Folders, paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.predictions import predicted
 from lightning_data_kit.segmentation.source import MaskSource, PairMembers
 from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.finding import NoShardsError
-from lightning_data_kit.vision.batch import Packer
+from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.folders import find_images, is_image_name
 from lightning_data_kit.vision.normalization import Normalization
+from lightning_data_kit.vision.packing import Packer
 from lightning_data_kit.vision.shard_source import ShardSource, Store
 
 
@@ -79,8 +80,11 @@ class SegmentationKind(ImageKind):
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
         return predicted(batch, output, suffix)
 
+    def schema(self) -> Schema:
+        return super().schema().with_fields({"mask": SegmentationMask(self.known_rules())})
+
     def packer(self, source: Source | None) -> Packer:
-        return MaskPacker(Normalization.of(self.module.normalize), self.canvas, self.known_rules())
+        return Packer(SegmentationBatch(self.schema(), Normalization.of(self.module.normalize)), self.canvas)
 
     def known_rules(self) -> MaskRules:
         """Return what the masks' values mean, by the arguments and by a scan or checkpoint so far."""

@@ -1,66 +1,97 @@
-"""Batches of images: packed as uint8 planes by a worker, and finished as floats by the loader."""
+"""The batch of an image DataModule."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Self
 
-import cv2
 import numpy as np
+import PIL.Image
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
-from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from lightning_data_kit.engine.loading.batch import Batch, Packed
-from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.devices import all_to_device, to_device
-from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.fields import Overlay, Schema, Warp
+from lightning_data_kit.vision.fields.values import OBJECT_LABELS, pad_rows, per_image
 from lightning_data_kit.vision.normalization import Normalization
-from lightning_data_kit.vision.resampling import Image, Matrix, Size, able_to_hold, size_of
-from lightning_data_kit.vision.samples import Sample, as_image
-from lightning_data_kit.vision.spatial import refuse_left_behind, spatial_fields
-from lightning_data_kit.vision.transforms.augment import DEFAULT_IGNORE_INDEX
-from lightning_data_kit.vision.transforms.torchvision_steps import FOR_BATCHES, filling_images_only
-from lightning_data_kit.vision.transforms.traits import may_move
-
-BOOKKEEPING = ("id", "name", "original_size", "matrix")
-"""What the library adds to a finished sample, for its batch."""
+from lightning_data_kit.vision.resampling import Matrix, Size
+from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.spatial import refuse_left_behind
+from lightning_data_kit.vision.transforms.torchvision_batches import transform_batch
 
 
 class ImageBatch(Batch):
     """Unpacks as ``images, targets``.
 
+    A subclass lays its targets out differently by overriding `pack_values`, `with_targets`, `columns` and
+    `with_columns`. A *column* is one name's values, indexed by image.
+
     Attributes:
         images: float32 of shape [B, C, H, W], from 0 to 1 unless ``normalize`` or a transform says otherwise.
-        targets: The samples' other fields, collated into one dict.
+        targets: The samples' other fields, stacked into one dict. ``boxes``, and all that has a row for each box, are
+            padded to the most that an image has: ``labels`` with -1, and the rest with 0.
+        object_mask: If there are boxes, bool of shape [B, N], which is false for padding.
         names: Each sample's file name or shard key.
         original_sizes: The (height, width) of each image in its file, as int64 of shape [B, 2].
         ignore_index: The value that marks a mask's pixels to leave out of a loss.
+
+    Example:
+        >>> images, targets = batch
+        >>> boxes = targets["boxes"][0][batch.object_mask[0]]  # the first image's
     """
 
     fields: ClassVar[tuple[str, ...]] = ("images", "targets")
     model_inputs = ("images",)
-    on_host: ClassVar[tuple[str, ...]] = ("names", "original_sizes", "_matrices", "_normalization")
+    on_host: ClassVar[tuple[str, ...]] = ("names", "original_sizes", "_matrices", "_normalization", "_schema")
 
     images: torch.Tensor
     targets: Any
+    object_mask: torch.Tensor | None = None
     names: list[str]
     original_sizes: torch.Tensor
-    ignore_index: int
     _matrices: NDArray[np.float64]
-    _normalization: Normalization
+
+    def __init__(self, schema: Schema, normalization: Normalization) -> None:
+        self._schema, self._normalization = schema, normalization
+        self.ignore_index = int(schema.fields["mask"].fill)
+
+    @property
+    def schema(self) -> Schema:
+        """Which of the targets are fields that move with the images."""
+        return self._schema
+
+    @property
+    def normalization(self) -> Normalization:
+        """What ``normalize`` has done to the images."""
+        return self._normalization
+
+    @property
+    def image_size(self) -> Size:
+        """The images' (height, width)."""
+        return self.images.shape[-2], self.images.shape[-1]
 
     def matrix(self, index: int) -> Matrix:
         """Return the 3x3 matrix from the pixels (x, y) of a sample's file to those of its image in the batch."""
         if np.isnan(matrix := self._matrices[index]).any():
             raise DataError(
-                f"There is no way back to the pixels of {self.names[index]!r}: a transform moved them in a way that "
-                "cannot be followed. Training transforms other than Augment are never followed."
+                f"Cannot map back to the original coordinates of {self.names[index]!r}: a transform moved its pixels "
+                "in a way that cannot be traced. Training transforms other than Augment are never traced."
             )
         return np.array(matrix)
+
+    def warp(self, index: int) -> Warp:
+        """Return the map from a sample's file onto its image in the batch."""
+        height, width = self.original_sizes[index].tolist()
+        return Warp(self.matrix(index), (height, width), self.image_size)
+
+    def to_original(self, predictions: Any) -> list[Any]:
+        """Map a dict for each image, of any of ``boxes``, ``keypoints``, ``mask`` and so on, to its file's pixels."""
+        if isinstance(predictions, Mapping) or len(predictions) != len(self.ids):
+            raise DataError(f"predictions must be a list with a dict for each of the batch's {len(self.ids)} images.")
+        return [map_back(own, self.schema, self.warp(index)) for index, own in enumerate(predictions)]
 
     def transformed(self, transform: Callable[[Any], Any]) -> Any:
         """Apply one batch transform. A torchvision v2 transform moves the targets with the images."""
@@ -68,159 +99,96 @@ class ImageBatch(Batch):
             return functools.reduce(lambda batch, step: batch.transformed(step), transform, self)
         if not isinstance(transform, v2.Transform):
             return super().transformed(transform)
-        own, images = self._normalization, self.images
-        if may_move(transform):
-            refuse_left_behind(self._unmoved_by_torchvision(), type(transform).__name__, FOR_BATCHES)
+        own, images = self.normalization, self.images
         if own != Normalization():  # colour transforms clamp to 0 and 1, and padding is black
             images = own.undo(images)
-        images, targets = filling_images_only(transform)(tv_tensors.Image(images), self._targets_for_torchvision())
-        images = images.as_subclass(torch.Tensor)
+        images, changed = transform_batch(transform, images, self.columns(), self.schema)
         if own != Normalization():
             images = v2.functional.normalize(images, list(own.mean), list(own.std))
-        moved = self.replace(images=images, _matrices=self._matrices * np.nan)
-        return moved._with_targets_from_torchvision(targets, transform)
+        return self.replace(images=images).with_matrices(self._matrices * np.nan).with_columns(changed)
 
-    @property
-    def _size(self) -> Size:
-        return self.images.shape[-2], self.images.shape[-1]
+    def draw_targets(self, picture: PIL.Image.Image, index: int, zoom: float, classes: Sequence[str] = ()) -> None:
+        """Draw a sample's fields on its picture, which is ``zoom`` times the size of its image."""
+        columns = self.columns()
+        target = {name: columns[name][index] for name in columns.keys() & {*self.schema.fields, "labels"}}
+        target = {name: own.numpy(force=True) for name, own in target.items() if isinstance(own, torch.Tensor)}
+        labels, names = [], []
+        if "boxes" in target:
+            target = self.schema.drop_empty(target)
+            labels = target.get("labels", np.zeros(len(target["boxes"]))).astype(int).tolist()
+            names = [classes[label] if classes else str(label) * ("labels" in target) for label in labels]
+        for name, field in self.schema.fields_in(target).items():
+            field.draw(target[name], Overlay(picture, zoom, labels, names))
 
-    def _resampled_to_original(self, index: int, planes: torch.Tensor, fill: int) -> torch.Tensor:
-        """Return planes that cover a sample's image, at any resolution, at the size of its file.
+    def with_matrices(self, matrices: NDArray[np.float64]) -> Self:
+        """Return the batch with each sample's `matrix`, which is NaN where it is not known."""
+        return self.replace(_matrices=matrices)
 
-        Floating-point values are interpolated. Others take the nearest, and ``fill`` where a crop has cut them off.
-        """
-        (height, width), device = self.original_sizes[index].tolist(), planes.device
-        if not planes.numel():
-            return planes.new_empty((*planes.shape[:-2], height, width))
-        to_unit = np.diag([2 / self._size[1], 2 / self._size[0], 1]) @ self.matrix(index)
-        (a, b, c), (d, e, f) = to_unit[:2].tolist()
-        x, y = torch.arange(width, device=device) + 0.5, torch.arange(height, device=device)[:, None] + 0.5
-        grid = torch.stack([a * x + b * y + c - 1, d * x + e * y + f - 1], dim=-1)
-        is_score = planes.is_floating_point()
-        stacked = planes.reshape(1, -1, *planes.shape[-2:]).float()
-        mode = "bilinear" if is_score else "nearest"
-        sampled = torch.nn.functional.grid_sample(stacked, grid[None], mode, "border", align_corners=False)
-        fill = 0 if is_score or planes.dtype == torch.bool else fill
-        sampled = sampled.masked_fill_((grid.abs() > 1).any(dim=-1), fill)
-        return sampled.reshape(*planes.shape[:-2], height, width).to(planes.dtype)
+    def pack_values(self, targets: list[Sample]) -> Any:
+        """Return, in the worker, all that is outside the schema, as `with_targets` takes it."""
+        per_object = [self.schema.per_object(target) for target in targets]
+        counts = [len(target["boxes"]) if own else 0 for target, own in zip(targets, per_object, strict=True)]
+        values: dict[str, Any] = dict.fromkeys(name for target in targets for name in target)
+        padded = set()
+        for name in values:
+            column = [target.get(name) for target in targets]
+            rows = zip(column, per_object, counts, strict=True)
+            has_rows = all(name in own or (value is None and not count) for value, own, count in rows)
+            if has_rows and any(name in own for own in per_object):
+                padded.add(name)
+            if name not in self.schema.fields:
+                values[name] = _stack(name, pad_rows(column, OBJECT_LABELS.get(name, 0)) if name in padded else column)
+        return values, padded, np.arange(max(counts)) < np.array(counts)[:, None]
 
-    def _unmoved_by_torchvision(self) -> list[tuple[str, Any]]:
-        found = spatial_fields(self.targets, self._size, {"mask"}, len(self.images))
-        return [field for field in found if not isinstance(field[1], tv_tensors.TVTensor)]
+    def with_targets(self, columns: dict[str, Any], values: Any, ids: NDArray[np.int64]) -> Self:
+        """Return the batch with the fields that were unpacked, and the result of `pack_values`."""
+        (targets, padded, object_mask), device = values, self.images.device
+        targets = all_to_device(targets, device)
+        for name, column in columns.items():
+            column = per_image(column, device)
+            targets[name] = _stack(name, pad_rows(column) if name in padded else column)
+        if "boxes" not in columns:
+            return self.replace(targets=targets)
+        return self.replace(targets=targets, object_mask=to_device(object_mask, device))
 
-    def _targets_for_torchvision(self) -> Any:
-        return {name: self._with_inside(value) if name == "mask" else value for name, value in self.targets.items()}
+    def columns(self) -> Mapping[str, Any]:
+        """Return the targets by name, with boxes as xyxy in pixels."""
+        return self.targets if isinstance(self.targets, Mapping) else {}
 
-    def _with_targets_from_torchvision(self, targets: Any, transform: Any) -> "ImageBatch":
-        plain = {n: v.as_subclass(torch.Tensor) if isinstance(v, torch.Tensor) else v for n, v in targets.items()}
-        if "mask" in targets:
-            plain["mask"] = self._ignored_outside(targets["mask"])
-        return self.replace(targets=plain)
-
-    def _with_inside(self, masks: torch.Tensor) -> tuple[tv_tensors.Mask, tv_tensors.Mask]:
-        """Add masks of ones, whose zeros afterwards show what a transform has filled in with its default of class 0."""
-        return tv_tensors.Mask(masks), tv_tensors.Mask(torch.ones_like(masks, dtype=torch.uint8))
-
-    def _ignored_outside(self, pair: Sequence[torch.Tensor]) -> torch.Tensor:
-        """Return the masks of a transformed `_with_inside`, with ``ignore_index`` wherever they were filled in."""
-        masks, inside = (mask.as_subclass(torch.Tensor) for mask in pair)
-        wide_enough = torch.promote_types(masks.dtype, torch.uint8 if 0 <= self.ignore_index < 256 else torch.int32)
-        return masks.to(wide_enough).masked_fill(inside == 0, self.ignore_index)
-
-
-@dataclass
-class Packer:
-    """Packs finished samples into a batch. A kind of data overrides the two methods for its targets."""
-
-    batch_type: ClassVar[type[ImageBatch]] = ImageBatch
-
-    normalization: Normalization
-    canvas: Size | None
-    ignore_index: int = field(default=DEFAULT_IGNORE_INDEX, kw_only=True)
-
-    def pack(self, samples: Iterable[Sample], most: int, arena: Arena) -> "PackedImages":
-        """Pack up to ``most`` samples. With a fixed canvas each image is written as it comes, while it is in cache."""
-        canvas = self.canvas
-        if canvas is None:
-            samples = list(samples)
-            heights, widths = zip(*(size_of(as_image(sample["image"])) for sample in samples), strict=True)
-            canvas = max(heights), max(widths)
-        planes, rest = None, []
-        for number, sample in enumerate(samples):
-            image = as_image(sample["image"])
-            if planes is None:
-                planes = arena.empty((most, image.shape[2], *canvas), image.dtype)
-            _write(image, planes[number], sample.get("name"))
-            rest.append({name: value for name, value in sample.items() if name != "image"})
-            if sample.get("mask") is not None:
-                rest[-1]["mask"] = _padded(sample["mask"], canvas, self.ignore_index)
-        assert planes is not None
-        ids, names, sizes, matrices = ([sample.pop(name) for sample in rest] for name in BOOKKEEPING)
-        targets = self.pack_targets(rest, canvas, arena)
-        return PackedImages(
-            self, planes[: len(rest)], np.array(ids), names, np.array(sizes), np.array(matrices), targets
-        )
-
-    def pack_targets(self, samples: list[Sample], canvas: Size, arena: Arena) -> Any:
-        """Return, in the worker, a compact form of all that the samples hold beside their images."""
-        try:
-            return default_collate(samples)
-        except RuntimeError as error:
-            shapes = {name: {getattr(own.get(name), "shape", None) for own in samples} for name in samples[0]}
-            uneven = ", ".join(repr(name) for name, found in shapes.items() if len(found) > 1) or "fields"
-            raise DataError(
-                f"The samples' {uneven} cannot be stacked ({error}). Give them one shape, or override collate."
-            ) from error
-
-    def finish_targets(self, packed: "PackedImages", device: torch.device, buffers: BufferPool) -> dict[str, Any]:
-        """Return, in the loader's process, the batch's further attributes."""
-        return {"targets": all_to_device(packed.targets, device)}
+    def with_columns(self, changed: dict[str, Any]) -> Self:
+        """Return the batch with some of its `columns` changed. Objects whose boxes have no area become padding."""
+        targets, fields = {**self.targets, **changed}, self.schema.fields_in(changed)
+        for name in fields:
+            if isinstance(changed[name], list):
+                targets[name] = torch.stack([torch.as_tensor(own) for own in changed[name]]).to(self.targets[name])
+        if "boxes" not in changed:
+            return self.replace(targets=targets)
+        kept = (targets["boxes"][..., 2:] > targets["boxes"][..., :2]).all(dim=-1)
+        for name in self.schema.per_object({name: targets[name][0] for name in targets.keys() & {*fields, "labels"}}):
+            targets[name] = targets[name].clone()
+            targets[name][~kept] = OBJECT_LABELS.get(name, 0)
+        return self.replace(targets=targets, object_mask=kept)
 
 
-@dataclass
-class PackedImages(Packed):
-    """A batch on its way from a worker."""
-
-    packer: Packer
-    planes: Image
-    ids: NDArray[np.int64]
-    names: list[str]
-    sizes: NDArray[np.int64]
-    matrices: NDArray[np.float64]
-    targets: Any
-
-    def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[ImageBatch]:
-        normalization = self.packer.normalization
-        return [
-            self.packer.batch_type().replace(
-                images=normalization.apply(self.planes, device, buffers),
-                **self.packer.finish_targets(self, device, buffers),
-                ids=to_device(self.ids, device),
-                names=self.names,
-                original_sizes=torch.from_numpy(self.sizes),
-                ignore_index=self.packer.ignore_index,
-                _matrices=self.matrices,
-                _normalization=normalization,
-            )
-        ]
+def map_back(prediction: Mapping[str, Any], schema: Schema, warp: Warp) -> dict[str, Any]:
+    """Return one image's predictions in its file's pixels. One that is spatial, but not in the schema, is refused."""
+    if warp.size != warp.canvas or not np.allclose(warp.matrix, np.eye(3)):
+        advice = "Map such a field yourself, by batch.matrix(index)."
+        refuse_left_behind(schema.undeclared(prediction, warp.canvas), "to_original", advice)
+    fields = schema.fields_in(prediction).items()
+    return {**prediction, **{name: own.to_original(torch.as_tensor(prediction[name]), warp) for name, own in fields}}
 
 
-def _padded(mask: Image, canvas: Size, fill: int) -> Image:
-    """Return a mask in the top left of the canvas."""
-    if size_of(mask) == canvas:
-        return mask
-    widths = [(0, side - own) for side, own in zip(canvas, mask.shape, strict=False)] + [(0, 0)] * (mask.ndim - 2)
-    return np.pad(able_to_hold(mask, fill), widths, constant_values=fill)
-
-
-def _write(image: Image, planes: Image, name: Any) -> None:
-    """Write an HWC image into the top left of CHW planes, and pad the rest with zeros."""
-    height, width, channels = image.shape
-    if (channels, image.dtype) != (len(planes), planes.dtype) or height > planes.shape[1] or width > planes.shape[2]:
+def _stack(name: str, column: Any) -> Any:
+    if isinstance(column, torch.Tensor):
+        return column
+    if any(value is None for value in column):
+        raise DataError(f"Only some of a batch's samples have {name!r}. Give it to all, or override collate.")
+    if isinstance(column[0], np.ndarray) and column[0].dtype.kind in "US":
+        return [value.tolist() for value in column]
+    try:
+        return torch.stack(list(column)) if type(column[0]) is torch.Tensor else default_collate(column)
+    except RuntimeError as error:
         raise DataError(
-            f"The image of {name!r} is {image.dtype} {list(image.shape)}, which does not fit its batch of "
-            f"{planes.dtype} {[*planes.shape[1:], len(planes)]}. Transforms must give all images one type and depth."
-        )
-    cv2.split(image, list(planes[:, :height, :width]))
-    planes[:, height:] = 0
-    planes[:, :height, width:] = 0
+            f"The samples' {name!r} cannot be stacked ({error}). Give them one shape, or override collate."
+        ) from error

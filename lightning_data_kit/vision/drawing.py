@@ -5,7 +5,6 @@ import io
 import math
 from collections.abc import Callable, Mapping, Sequence
 
-import cv2
 import numpy as np
 import PIL.Image
 import PIL.ImageDraw
@@ -15,7 +14,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.inspection import printable
 from lightning_data_kit.inspection.pictures import INK, MOST_SAMPLES, PAPER, font
 
-Overlay = Callable[[PIL.Image.Image, int, float], None]
+DrawTargets = Callable[[PIL.Image.Image, int, float], None]
 """Draws on the picture of the batch's sample of this number, which is so many times the size of its image."""
 
 _TILE = 256
@@ -33,7 +32,7 @@ def colour(number: int) -> tuple[int, int, int]:
     return red, green, blue
 
 
-def sheet(images: torch.Tensor, captions: Sequence[str], overlay: Overlay | None = None) -> PIL.Image.Image:
+def sheet(images: torch.Tensor, captions: Sequence[str], overlay: DrawTargets | None = None) -> PIL.Image.Image:
     """Return the first of some [B, C, H, W] images in a grid. Those that are not within 0 to 1 are scaled to it."""
     images = images[:MOST_SAMPLES].detach().float().cpu().nan_to_num()
     if images.min() < -0.01 or images.max() > 1.01:
@@ -55,33 +54,6 @@ def sheet(images: torch.Tensor, captions: Sequence[str], overlay: Overlay | None
     return page
 
 
-def draw_boxes(picture: PIL.Image.Image, boxes: NDArray, labels: Sequence[int], names: Sequence[str]) -> None:
-    """Outline xyxy boxes in their classes' colours, each with its name."""
-    pen, face = PIL.ImageDraw.Draw(picture), font()
-    for box, label, name in zip(boxes.tolist(), labels, map(printable, names), strict=True):
-        pen.rectangle(box, outline=colour(label), width=2)
-        corner = max(min(box[0] + 1, picture.width - face.getlength(name)), 0), max(box[1] - 13, 0)
-        pen.rectangle(pen.textbbox(corner, name, face), colour(label))
-        pen.text(corner, name, (0, 0, 0), face)
-
-
-def draw_points(picture: PIL.Image.Image, points: NDArray, zoom: float) -> None:
-    """Mark the keypoints that are in sight, each in the colour of its number."""
-    pen = PIL.ImageDraw.Draw(picture)
-    for place in np.ndindex(points.shape[:-1]):
-        if points[place][2:].all():
-            pen.circle(((points[place][:2] + 0.5) * zoom).tolist(), 3, colour(place[-1] if place else 0), INK)
-
-
-def draw_mask(picture: PIL.Image.Image, mask: NDArray, ignore_index: int) -> None:
-    """Tint each pixel in its class's colour, and hatch those that are ignored."""
-    mask = cv2.resize(mask.astype(np.float32), picture.size, interpolation=cv2.INTER_NEAREST_EXACT).astype(int)
-    classes, codes = np.unique(mask, return_inverse=True)
-    tint = np.array([colour(number) for number in classes.tolist()], np.uint8)[codes]
-    tint[mask == ignore_index] = _hatched(mask.shape)[mask == ignore_index]
-    picture.paste(PIL.Image.blend(picture, PIL.Image.fromarray(tint), 0.5))
-
-
 def with_legend(page: PIL.Image.Image, names: Mapping[int, str], ignore_index: int) -> PIL.Image.Image:
     """Return a page with the colours of these classes below it."""
     face, x, y, entries = font(), _GAP, page.height, []
@@ -93,7 +65,7 @@ def with_legend(page: PIL.Image.Image, names: Mapping[int, str], ignore_index: i
     longer = PIL.Image.new("RGB", (page.width, y + _CAPTION + _GAP), PAPER)
     longer.paste(page)
     for x, y, number, name in entries:
-        swatch = PIL.Image.fromarray(_hatched((_SWATCH, _SWATCH))) if number == ignore_index else colour(number)
+        swatch = PIL.Image.fromarray(hatched((_SWATCH, _SWATCH))) if number == ignore_index else colour(number)
         longer.paste(swatch, (x, y, x + _SWATCH, y + _SWATCH))
         PIL.ImageDraw.Draw(longer).text((x + _SWATCH + _GAP, y), name, INK, face)
     return longer
@@ -110,6 +82,7 @@ def thumbnail(image: NDArray, box: NDArray | None = None) -> bytes:
     return out.getvalue()
 
 
-def _hatched(size: tuple[int, ...]) -> NDArray[np.uint8]:
+def hatched(size: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Return the RGB stripes that mark ignored pixels."""
     stripes = np.indices(size).sum(axis=0) % _HATCH < _HATCH // 2
     return np.repeat(stripes[..., None] * np.uint8(255), 3, axis=2)

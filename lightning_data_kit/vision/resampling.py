@@ -30,9 +30,14 @@ def scaled(size: Size, factor: float) -> Size:
 
 def letterbox(size: Size, canvas: Size) -> Matrix:
     """Return the matrix that fits an image into the middle of a canvas, on whole pixels and without distortion."""
+    across, down, left, top = letterbox_terms(size, canvas)
+    return np.array([[across, 0, left], [0, down, top], [0, 0, 1]])
+
+
+def letterbox_terms(size: Size, canvas: Size) -> tuple[float, float, float, float]:
+    """Return the `letterbox`'s factors and offsets, each for x and then y."""
     inner = scaled(size, min(canvas[0] / size[0], canvas[1] / size[1]))
-    left, top = (canvas[1] - inner[1]) // 2, (canvas[0] - inner[0]) // 2
-    return np.array([[inner[1] / size[1], 0, left], [0, inner[0] / size[0], top], [0, 0, 1]])
+    return inner[1] / size[1], inner[0] / size[0], (canvas[1] - inner[1]) // 2, (canvas[0] - inner[0]) // 2
 
 
 def size_of(image: Image) -> Size:
@@ -48,7 +53,7 @@ def resize(image: Image, size: Size) -> Image:
     return image if size_of(image) == size else _with_channels(cv2.resize(image, size[::-1]))
 
 
-def warp(
+def warp_image(
     image: Image, size: Size, matrix: Matrix, canvas: Size, colour: NDArray | None = None, onto: Image | None = None
 ) -> Image:
     """Draw an image on a new black canvas in one bilinear step.
@@ -68,8 +73,8 @@ def warp(
     if b or c:
         image = image if colour is None else cv2.transform(image, colour)
         steps = on_pixel_centres([[a * across, b * down, x], [c * across, d * down, y]])
-        turned = _with_channels(cv2.warpAffine(image, steps, canvas[::-1]))
-        return turned if onto is None else cv2.add(onto, turned, dst=onto)
+        rotated = _with_channels(cv2.warpAffine(image, steps, canvas[::-1]))
+        return rotated if onto is None else cv2.add(onto, rotated, dst=onto)
     out = np.zeros((*canvas, image.shape[2]), image.dtype) if onto is None else onto
     left, right = sorted(min(max(round(edge), 0), canvas[1]) for edge in (x, x + a * size[1]))
     top, bottom = sorted(min(max(round(edge), 0), canvas[0]) for edge in (y, y + d * size[0]))
@@ -86,7 +91,7 @@ def warp(
 
 def warp_mask(mask: Image, matrix: Matrix, canvas: Size, fill: int) -> Image:
     """Draw a mask on a new canvas of ``fill``. Each pixel takes its nearest value, so no class is invented."""
-    mask = able_to_hold(mask, fill)
+    mask = mask.astype(type_to_hold(mask.dtype, fill), copy=False)
     steps = on_pixel_centres(matrix)
     if mask.dtype in (np.uint8, np.uint16, np.int16):
         return cv2.warpAffine(mask, steps, canvas[::-1], flags=cv2.INTER_NEAREST, borderValue=[fill] * 4)
@@ -94,9 +99,9 @@ def warp_mask(mask: Image, matrix: Matrix, canvas: Size, fill: int) -> Image:
     return wide.astype(mask.dtype)
 
 
-def able_to_hold(mask: Image, value: int) -> Image:
-    """Return a mask in an integer type that also holds this value."""
-    return mask.astype(np.promote_types(mask.dtype, np.min_scalar_type(value)), copy=False)
+def type_to_hold(dtype: np.dtype, value: float) -> np.dtype:
+    """Return the narrowest type that holds both a mask of this type and this value."""
+    return np.promote_types(dtype, np.min_scalar_type(value))
 
 
 def on_pixel_centres(matrix: Matrix | list[list[float]]) -> Matrix:

@@ -47,7 +47,7 @@ class ImageSource(ABC):
         """
 
     def fields(self, index: int, extra: Any = None) -> Sample:
-        """Return the rest of a sample, in new arrays and in the form that `tidied` gives."""
+        """Return the rest of a sample, in new arrays and in the form that `Schema.validate` gives."""
         return {}
 
     def image_bytes(self, index: int) -> bytes:

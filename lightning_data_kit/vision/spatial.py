@@ -21,9 +21,6 @@ from torchvision import tv_tensors
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.resampling import Size
 
-STANDARD_FIELDS = frozenset({"image", "mask", "boxes", "keypoints"})
-"""The fields of an image sample that every transform moves."""
-
 HOW_TO_MOVE = (
     "Beside 'image', the fields 'mask', 'boxes' (xyxy) and 'keypoints' always move, and a function before the "
     "transform can convert a field to one of those. For others, use albumentations with "

@@ -69,7 +69,7 @@ def test_the_way_back_through_a_crop(make, transforms, corner):
 
 
 def test_there_is_no_way_back_through_a_crop_too_small_to_follow(make):
-    with pytest.raises(DataError, match="no way back"):
+    with pytest.raises(DataError, match="Cannot map back"):
         first(make(eval_transforms=A.Crop(0, 0, 20, 20)), "val").matrix(0)
 
 

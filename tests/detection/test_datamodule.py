@@ -152,7 +152,7 @@ def test_to_original(make, table, arguments):
 
 def test_there_is_no_silently_wrong_way_back(make):
     batch = first(make(train_transforms=A.RandomCrop(50, 50)))
-    with pytest.raises(DataError, match="no way back"):
+    with pytest.raises(DataError, match="Cannot map back"):
         batch.to_original(batch.targets)
 
 

@@ -215,7 +215,7 @@ def test_preview_draws_the_batch_of_that_step(clean_shapes, tmp_path):
     )
     picture, batch = module.preview(epoch=2, step=3, path=tmp_path / "batch.png"), module.batch_at(2, 3)
     tile = np.array(PIL.Image.open(tmp_path / "batch.png"))[6:262, 6:262]
-    pixels = batch._normalization.undo(batch.images)[0].permute(1, 2, 0).numpy() * 255
+    pixels = batch.normalization.undo(batch.images)[0].permute(1, 2, 0).numpy() * 255
     assert (np.abs(tile - pixels) < 1).all(axis=2).mean() > 0.9
     left, _, right, bottom = batch.targets[0]["boxes"][-1].int().tolist()
     assert tuple(tile[bottom - 1, (left + right) // 2]) == drawing.colour(batch.targets[0]["labels"][-1].item())

@@ -8,7 +8,7 @@ import simplejpeg
 
 from lightning_data_kit import DataError, read_image
 from lightning_data_kit.vision.decoding import decode, read_header
-from lightning_data_kit.vision.transforms.fitting import Fitting
+from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 
 RAMP = np.dstack(np.broadcast_arrays(np.arange(64)[None] * 4, np.arange(48)[:, None] * 5, 90)).astype(np.uint8)
 
@@ -110,5 +110,5 @@ def test_real_files_match_pillow(real_data):
 def test_a_reduced_jpeg_is_not_resampled_whatever_its_sides(height):
     noise = np.random.default_rng(0).integers(0, 256, (height, 256, 3), np.uint8)
     data = encoded(PIL.Image.fromarray(noise), "JPEG")
-    image, _ = decode(data, Fitting([], (64, 64), None, 255, traced=False).working_size)
+    image, _ = decode(data, ImagePipeline([], (64, 64), None).working_size)
     assert np.array_equal(image, simplejpeg.decode_jpeg(data, min_width=64)[: round(height / 4)])

@@ -9,8 +9,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lightning_data_kit import Augment, DataError, ImageDataModule
-from lightning_data_kit.vision.resampling import letterbox, warp
-from lightning_data_kit.vision.transforms.fitting import Fitting
+from lightning_data_kit.vision.fields import STANDARD_SCHEMA
+from lightning_data_kit.vision.resampling import letterbox, warp_image
+from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 
 
 def painted(size=(90, 120)):
@@ -66,7 +67,7 @@ def test_shrinking_does_not_alias(shrink, angle):
     stripes = np.zeros((side, side, 3), np.uint8)
     stripes[:, ::2] = 255
     augment, rng = Augment(rotate=(angle, angle)), np.random.default_rng(0)
-    image = augment.onto({"image": stripes}, (side, side), (64, 64), rng, 255)[0]["image"]
+    image = augment.onto({"image": stripes}, (side, side), (64, 64), rng, STANDARD_SCHEMA)[0]["image"]
     assert image[16:-16, 16:-16].std() < 22  # one bilinear step gives about 70
 
 
@@ -75,7 +76,7 @@ def test_shrinking_does_not_alias(shrink, angle):
     [(Augment(scale=0.2), (270, 480)), (Augment(hflip=0.5), (288, 512)), (Augment(scale=(1, 1.4)), (323, 573))],
 )
 def test_a_halving_just_short_of_the_output_serves_only_where_pixels_are_resampled_anyway(augment, working):
-    assert Fitting([augment], (512, 512), None, 255, traced=False).working_size((1080, 1920)) == working
+    assert ImagePipeline([augment], (512, 512), None).working_size((1080, 1920)) == working
 
 
 class Shifts(v2.RandomHorizontalFlip):
@@ -121,7 +122,7 @@ def test_a_transform_that_others_share_is_never_changed():
 
 def test_the_letterbox_is_centred_and_its_padding_keeps_out_of_the_colour():
     colour = np.hstack([np.eye(3), np.full((3, 1), 50.0)])
-    image = warp(np.full((10, 20, 3), 100, np.uint8), (10, 20), letterbox((10, 20), (40, 40)), (40, 40), colour)
+    image = warp_image(np.full((10, 20, 3), 100, np.uint8), (10, 20), letterbox((10, 20), (40, 40)), (40, 40), colour)
     assert image[:, 0, 0].tolist() == [0] * 10 + [150] * 20 + [0] * 10
 
 

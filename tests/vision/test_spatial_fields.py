@@ -230,9 +230,9 @@ def test_v2_on_a_wrapped_sample_moves_what_is_wrapped_and_refuses_the_rest():
 
 
 def test_batch_transforms_refuse_what_they_would_leave_behind():
-    flip, points = v2.RandomHorizontalFlip(1), {"image": IMAGE, "keypoints": np.ones((3, 2, 3))}
+    flip, points = v2.RandomHorizontalFlip(1), {"image": IMAGE, "landmarks": np.ones((3, 2, 3))}
     for kind, sample in ((ImageDataModule, points), (Boxes, points | BOXES), (Masks, points | {"mask": MASKS[0]})):
-        with pytest.raises(DataError, match=r"without its 'keypoints.*train_transforms"):
+        with pytest.raises(DataError, match=r"without its 'landmarks.*train_transforms"):
             first(kind, sample, batch_transforms=flip)
     image = torch.from_numpy(IMAGE).permute(2, 0, 1)
     for name, sample in {"sample[1]": (image, MASKS[0]), "bbox": {"x": image, "bbox": [1, 2, 3, 4]}}.items():

@@ -1,4 +1,4 @@
-"""Recognise albumentations' and torchvision's transforms in a transforms argument, and make steps of them."""
+"""Recognise albumentations' and torchvision's transforms in a transforms argument, and wrap them."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -8,10 +8,10 @@ import torch
 from torchvision.transforms import v2
 
 from lightning_data_kit.engine.loading.transforms import flattened
-from lightning_data_kit.vision.transforms.albumentations_step import Albumentations
+from lightning_data_kit.vision.transforms.albumentations import Albumentations
 from lightning_data_kit.vision.transforms.augment import CLASS_PATH, Augment
-from lightning_data_kit.vision.transforms.library_step import LibraryStep
-from lightning_data_kit.vision.transforms.torchvision_steps import TorchvisionV1, TorchvisionV2
+from lightning_data_kit.vision.transforms.library import LibraryTransform
+from lightning_data_kit.vision.transforms.torchvision import TorchvisionV1, TorchvisionV2
 
 
 def _unpacked(transforms: Iterable[Any]) -> Iterator[Any]:
@@ -20,8 +20,8 @@ def _unpacked(transforms: Iterable[Any]) -> Iterator[Any]:
         yield from _unpacked(transform) if type(transform) is torch.nn.Sequential else [transform]
 
 
-def library_of(transform: Any) -> type[LibraryStep] | None:
-    """Return the kind of step that runs a transform, or ``None`` if it is not another library's."""
+def library_of(transform: Any) -> type[LibraryTransform] | None:
+    """Return the adapter that runs a transform, or ``None`` if it is not another library's."""
     modules = [base.__module__ for base in type(transform).__mro__]
     if any(module.startswith("albumentations.") for module in modules):
         return Albumentations
@@ -30,7 +30,7 @@ def library_of(transform: Any) -> type[LibraryStep] | None:
     return TorchvisionV1 if any(module.startswith("torchvision.transforms.") for module in modules) else None
 
 
-def _kind(transform: Any) -> tuple[type[LibraryStep] | None, bool]:
+def _kind(transform: Any) -> tuple[type[LibraryTransform] | None, bool]:
     return library_of(transform), hasattr(transform, "is_check_shapes")
 
 
@@ -39,14 +39,14 @@ def _is_saved_augment(transform: Any) -> bool:
 
 
 def adapted(transforms: Any) -> list[Any]:
-    """Wrap each run of one library's transforms in one step."""
-    steps: list[Any] = []
+    """Wrap each run of one library's transforms in one adapter."""
+    wrapped: list[Any] = []
     for (library, is_compose), group in itertools.groupby(_unpacked(flattened(transforms)), _kind):
         run = list(group)
         if library is None:
-            steps += [Augment(**item.get("init_args", {})) if _is_saved_augment(item) else item for item in run]
+            wrapped += [Augment(**item.get("init_args", {})) if _is_saved_augment(item) else item for item in run]
         elif library is Albumentations:
-            steps += map(library, run) if is_compose else [library(run)]  # a Compose has box filters of its own
+            wrapped += map(library, run) if is_compose else [library(run)]  # a Compose has box filters of its own
         else:
-            steps.append(library(run[0] if len(run) == 1 else v2.Compose(run)))
-    return steps
+            wrapped.append(library(run[0] if len(run) == 1 else v2.Compose(run)))
+    return wrapped

@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.resampling import Image, Matrix, Size, letterbox, size_of
-from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, tidied, warped
-from lightning_data_kit.vision.spatial import HOW_TO_MOVE, STANDARD_FIELDS, refuse_left_behind, spatial_fields
+from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
+from lightning_data_kit.vision.resampling import Image, Matrix, Size, letterbox_terms, size_of, warp_image
+from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample
+from lightning_data_kit.vision.spatial import HOW_TO_MOVE, refuse_left_behind
 
 CLASS_PATH = "lightning_data_kit.Augment"
-DEFAULT_IGNORE_INDEX = 255
 
 Range = tuple[float, float]
 
@@ -50,13 +50,12 @@ class Draw(NamedTuple):
     """One sample's random choices."""
 
     matrix: Matrix
-    mirrored: bool
     values: dict[str, float]
 
 
 @dataclass(repr=False)
 class Augment(Transform):
-    """Random flips, zoom, crop, shift, turn and colour, for images with their boxes, masks and keypoints.
+    """Random flips, zoom, crop, shift, rotation and colour jitter, for images and their targets.
 
     As the last of ``train_transforms`` it does all its geometry and the letterbox in one resample, from a JPEG decoded
     no larger than needed. Elsewhere in a list, or called on a sample, it keeps the image's size.
@@ -64,23 +63,27 @@ class Augment(Transform):
     A range is ``(low, high)``, or one number for that much to either side of no change.
 
     Args:
-        hflip: The chance of a left-right flip.
-        vflip: The chance of a top-bottom flip.
+        hflip: The probability of a left-right flip.
+        vflip: The probability of a top-bottom flip.
         scale: The range of the zoom about the middle, where 1 just fits the output.
         crop: The range of the share of the image's area that a random window keeps. The window has the output's shape
             where it can, and is enlarged to fit without distortion.
-        translate: The range of the shift along each axis, as a share of the output's size.
-        rotate: The range of the turn, in degrees anticlockwise.
+        translate: The translation range along each axis, as a share of the output's size.
+        rotate: The rotation range, in degrees anticlockwise.
         brightness: The range of the factor on all values.
         contrast: The range of the factor on the distance from the image's mean grey.
         saturation: The range of the factor on the distance from each pixel's grey.
-        hue: The range of the turn of the colour wheel, as a share of a full turn, up to 0.5.
-        mosaic: The chance that a sample is laid corner to corner with three others from the training split.
-        mixup: The chance that it is blended with another, which may be a mosaic too.
+        hue: The range of the hue shift, as a share of the colour wheel, up to 0.5.
+        mosaic: The probability that a sample is laid corner to corner with three others of the training split.
+        mixup: The probability that it is blended with another, which may be a mosaic too.
         mix_until: The first epoch without mosaic and mixup. A negative number counts from the Trainer's ``max_epochs``.
         multi_scale: The range of the factor on ``image_size`` that each step draws. Sides become multiples of 32.
         min_visibility: The share of its area that a box must keep inside the image, or be dropped.
         keypoint_pairs: Keypoints that trade places in a mirror image, such as the left and the right eye.
+
+    Example:
+        >>> augment = Augment(hflip=0.5, scale=(0.8, 1.2), rotate=10, brightness=0.2)
+        >>> data = DetectionDataModule("annotations.json", image_size=512, train_transforms=augment)
     """
 
     hflip: float = 0.0
@@ -151,16 +154,16 @@ class Augment(Transform):
             raise DataError("mosaic, mixup and multi_scale work only in the train_transforms of an image DataModule.")
         if not is_image_sample(sample):
             return self.apply({"image": as_image(sample)}, rng)["image"]
-        sample = tidied(sample)
+        sample = STANDARD_SCHEMA.validate(sample)
         size = size_of(sample["image"])
-        return self.onto(sample, size, size, rng, DEFAULT_IGNORE_INDEX)[0]
+        return self.onto(sample, size, size, rng, STANDARD_SCHEMA)[0]
 
     def onto(
-        self, sample: Sample, size: Size, canvas: Size, rng: np.random.Generator, ignore_index: int
+        self, sample: Sample, size: Size, canvas: Size, rng: np.random.Generator, schema: Schema
     ) -> tuple[Sample, Matrix]:
         """Augment a sample from the frame ``size`` onto a canvas. Return it and the matrix that moved it."""
         draw = self.draw(size, canvas, rng)
-        return self.moved(sample, size, draw, canvas, ignore_index), draw.matrix
+        return self.moved(sample, size, draw, canvas, schema), draw.matrix
 
     def draw(self, size: Size, canvas: Size, rng: np.random.Generator) -> Draw:
         """Choose how the frame ``size`` goes onto a canvas, and how its colours change."""
@@ -174,26 +177,25 @@ class Augment(Transform):
         a, b, c, d = cos * flip_x, sin * flip_y, -sin * flip_x, cos * flip_y
         x, y = canvas[1] / 2, canvas[0] / 2
         window = _window(size, canvas, value["crop"])
-        (across, _, left), (_, down, top), _ = letterbox(window, canvas).tolist()
+        across, down, left, top = letterbox_terms(window, canvas)
         # From the canvas's middle to where the image's corner lies once its window is letterboxed.
         left -= x + across * int(next(draws) * (size[1] - window[1] + 1))
         top -= y + down * int(next(draws) * (size[0] - window[0] + 1))
         x, y = x + shift[0] + a * left + b * top, y + shift[1] + c * left + d * top
         matrix = np.array([[a * across, b * down, x], [c * across, d * down, y], [0, 0, 1]])
-        return Draw(matrix, flip_x != flip_y, value)
+        return Draw(matrix, value)
 
     def moved(
-        self, sample: Sample, size: Size, draw: Draw, canvas: Size, ignore_index: int, onto: Image | None = None
+        self, sample: Sample, size: Size, draw: Draw, canvas: Size, schema: Schema, onto: Image | None = None
     ) -> Sample:
         """Return a sample as a draw has it, on a new canvas or on the free part of one."""
         if self.moves:
-            refuse_left_behind(spatial_fields(sample, size, STANDARD_FIELDS), self)
+            refuse_left_behind(schema.undeclared(sample, size), self)
         elif size != canvas:
-            check_resizable(sample, size)
-        if draw.mirrored and self.keypoint_pairs and sample.get("keypoints") is not None:
-            sample = {**sample, "keypoints": _swapped(sample["keypoints"], self.keypoint_pairs)}
-        colour = _colour(sample["image"], draw.values)
-        return warped(sample, size, draw.matrix, canvas, ignore_index, colour, self.min_visibility, onto)
+            check_resizable(sample, size, schema)
+        image = warp_image(sample["image"], size, draw.matrix, canvas, _colour(sample["image"], draw.values), onto)
+        warp = Warp(draw.matrix, size, canvas, self.min_visibility, self.keypoint_pairs)
+        return schema.warp({**sample, "image": image}, warp)
 
     @property
     def zoom_limits(self) -> tuple[float, float]:
@@ -217,9 +219,9 @@ class Augment(Transform):
         return min(canvas[0] / window[0], canvas[1] / window[1]) * scale
 
 
-def check_resizable(sample: Sample, size: Size) -> None:
-    """Refuse a sample with a spatial field that would not be fitted to another size with its image."""
-    refuse_left_behind(spatial_fields(sample, size, STANDARD_FIELDS), "Resizing to image_size or max_side", _TO_FIT)
+def check_resizable(sample: Sample, size: Size, schema: Schema) -> None:
+    """Refuse a sample with a spatial field that would not be resized with its image."""
+    refuse_left_behind(schema.undeclared(sample, size), "Resizing to image_size or max_side", _TO_FIT)
 
 
 def _range(name: str, given: Any, neutral: float, least: float, most: float) -> Range:
@@ -240,13 +242,6 @@ def _window(size: Size, canvas: Size, share: float) -> Size:
     area = share * size[0] * size[1]
     height = min(max(math.sqrt(area * canvas[0] / canvas[1]), area / size[1]), size[0])
     return max(round(height), 1), max(min(round(area / height), size[1]), 1)
-
-
-def _swapped(points: NDArray, pairs: Sequence[tuple[int, int]]) -> NDArray:
-    order = np.arange(points.shape[-2])
-    for first, second in pairs:
-        order[[first, second]] = second, first
-    return points[..., order, :]
 
 
 def _colour(image: Image, value: dict[str, float]) -> NDArray | None:

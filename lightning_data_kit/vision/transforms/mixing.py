@@ -1,21 +1,20 @@
 """Training samples made of several: mosaics of four, and blends of two."""
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import cv2
 import numpy as np
-import torch
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.resampling import Matrix, Size, scaled
-from lightning_data_kit.vision.samples import Sample, per_box_fields
+from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.transforms.augment import Augment
-from lightning_data_kit.vision.transforms.fitting import Fitting
+from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 
 Piece = tuple[Sample, Size]
-"""A tidy sample as it was decoded, and the frame of its boxes."""
+"""A valid sample as it was decoded, and the frame of its fields."""
 
 _MEETING_POINT = 0.25, 0.75  # where a mosaic's images may meet, in shares of the canvas
 _BLEND = 0.4, 0.6
@@ -27,12 +26,12 @@ class Mixing:
     Each image goes through the transforms before that `Augment` on its own, and the mixture through those after it.
     """
 
-    def __init__(self, fitting: Fitting, augment: Augment, until: float) -> None:
+    def __init__(self, pipeline: ImagePipeline, augment: Augment, until: float) -> None:
         """Take the split's transforms, that `Augment`, and the first epoch without mixing."""
-        place = next(place for place, step in enumerate(fitting.steps) if step is augment)
-        self._before = dataclasses.replace(fitting, steps=fitting.steps[: place + 1])
-        self._after = dataclasses.replace(fitting, steps=fitting.steps[place + 1 :], max_side=None)
-        self._augment, self.until = augment, until
+        place = next(place for place, own in enumerate(pipeline.transforms) if own is augment)
+        self._before = dataclasses.replace(pipeline, transforms=pipeline.transforms[: place + 1])
+        self._after = dataclasses.replace(pipeline, transforms=pipeline.transforms[place + 1 :], max_side=None)
+        self._augment, self._schema, self.until = augment, pipeline.schema, until
 
     def mixed(
         self, first: Piece, partner: Callable[[], Piece], canvas: Size, rng: np.random.Generator
@@ -40,7 +39,7 @@ class Mixing:
         """Return a finished mixture of a sample and its partners, or ``None`` if the draws leave it alone."""
         mosaic, mixup, second_mosaic, blend = rng.random(4).tolist()
         augment = self._augment
-        _check(first[0], augment)
+        _check(first[0], augment, self._schema)
         if mosaic >= augment.mosaic and mixup >= augment.mixup:
             return None
 
@@ -53,7 +52,7 @@ class Mixing:
         if mixup < augment.mixup:
             other, share = layer(partner(), second_mosaic), _between(_BLEND, blend)
             image = cv2.addWeighted(sample["image"], share, other["image"], 1 - share, 0)
-            sample = {**_joined([sample, other]), "image": image.reshape(sample["image"].shape)}
+            sample = {**self._schema.join([sample, other]), "image": image.reshape(sample["image"].shape)}
         return self._after.apply(sample, canvas, rng, canvas)[0]
 
     def _mosaic(self, pieces: list[Piece], canvas: Size, rng: np.random.Generator) -> Sample:
@@ -65,11 +64,8 @@ class Mixing:
             sample, size, _ = self._before.prepared(*piece, rng)
             placed = draw._replace(matrix=draw.matrix @ _at_corner(size, canvas, x, y, corner))
             onto = parts[0]["image"] if parts else np.zeros((*canvas, sample["image"].shape[2]), sample["image"].dtype)
-            parts.append(self._augment.moved(sample, size, placed, canvas, self._before.ignore_index, onto))
-        sample = _joined(parts)
-        for part in parts[1:] if sample.get("mask") is not None else ():
-            sample["mask"] = np.where(part["mask"] == self._before.ignore_index, sample["mask"], part["mask"])
-        return sample
+            parts.append(self._augment.moved(sample, size, placed, canvas, self._schema, onto))
+        return self._schema.join(parts)
 
 
 def _between(bounds: tuple[float, float], draw: float) -> float:
@@ -82,28 +78,14 @@ def _at_corner(size: Size, canvas: Size, x: int, y: int, corner: int) -> Matrix:
     return np.array([[width / size[1], 0, left], [0, height / size[0], top], [0, 0, 1]])
 
 
-def _check(sample: Sample, augment: Augment) -> None:
+def _check(sample: Sample, augment: Augment, schema: Schema) -> None:
     """Refuse targets that would describe only one of the images."""
-    has_boxes, has_mask = (sample.get(name) is not None for name in ("boxes", "mask"))
-    if augment.mixup and (has_mask or not has_boxes):
-        raise DataError("Augment(mixup=) is for samples with boxes and no mask. Blend others in augment_batch.")
-    if not (has_boxes or has_mask):
+    has_boxes, per_image = sample.get("boxes") is not None, schema.per_image_fields(sample)
+    pixels = [name for name, field in per_image.items() if field.primitive(sample[name]) in ("mask", "image")]
+    if augment.mixup and (pixels or not has_boxes):
+        unmixable = next(iter(pixels), "mask")
+        raise DataError(f"Augment(mixup=) is for samples with boxes and no {unmixable}. Blend others in augment_batch.")
+    if not (has_boxes or pixels):
         raise DataError("Augment(mosaic=) is for samples with boxes or a mask.")
-    if sample.get("keypoints") is not None and not (has_boxes and sample["keypoints"].ndim == 3):
-        raise DataError("Images with keypoints can only be mixed if each box has its own: (boxes, points, 2 or 3).")
-
-
-def _joined(parts: Sequence[Sample]) -> Sample:
-    """Return the first sample with the boxes, and every per-box field, of all."""
-    filled = [part for part in parts if part.get("boxes") is not None and len(part["boxes"])]
-    joined = dict(parts[0])
-    per_box = [set(per_box_fields(part)) for part in filled]
-    for name in set.intersection(*per_box) if filled else ():
-        values = [part[name] for part in filled]
-        if isinstance(values[0], list):
-            joined[name] = list(itertools.chain(*values))
-        else:
-            joined[name] = torch.cat(values) if isinstance(values[0], torch.Tensor) else np.concatenate(values)
-    if lacking := {name for own in per_box for name in own if any(name not in part for part in filled)}:
-        raise DataError(f"Only some of the samples that are mixed have {min(lacking)!r}. Give it to all with boxes.")
-    return joined
+    if others := [name for name in per_image if name not in pixels]:
+        raise DataError(f"Images with {others[0]} can only be mixed if each box has its own, in the first dimension.")

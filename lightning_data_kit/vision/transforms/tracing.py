@@ -10,8 +10,13 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_data_kit.vision.fields import Schema
+from lightning_data_kit.vision.fields.boxes import clip_boxes, hulls, move_corners, shorter_sides
+from lightning_data_kit.vision.fields.values import OBJECT_LABELS
 from lightning_data_kit.vision.resampling import Matrix, Size, size_of
-from lightning_data_kit.vision.samples import Sample, hulls, moved_corners, select_boxes
+from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.transforms.library import LibraryTransform
+from lightning_data_kit.vision.transforms.primitives import from_primitives, to_primitives
 
 UNKNOWN = np.full((3, 3), np.nan)
 """The matrix of a sample whose way back to the file is not known."""
@@ -23,39 +28,37 @@ _MARKERS = np.array(
 )
 
 
-def trace_along(run: Callable[[Sample], Sample], sample: Sample) -> tuple[Sample, Matrix]:
-    """Run a transform that reads no per-box field, with the markers among the sample's own boxes."""
-    markers, own = _markers(size_of(sample["image"])), sample.get("boxes")
-    boxes = markers if own is None else np.vstack([own, markers])
-    count = len(boxes) - len(markers)
-    geometry = {name: sample[name] for name in sample.keys() & {"image", "mask", "keypoints"}}
-    if (points := geometry.get("keypoints")) is not None:  # keep them from being taken for a per-box field
-        geometry["keypoints"] = points.reshape(-1, points.shape[-1])
-    moved = run({**geometry, "boxes": boxes, "rows": np.arange(len(boxes))})
-    rows, boxes = moved.pop("rows"), moved.pop("boxes")
-    if points is not None:
-        moved["keypoints"] = moved["keypoints"].reshape(points.shape)
-    sample, real = {**sample, **moved}, rows < count
-    if own is not None:
-        sample = {**select_boxes(sample, rows[real]), "boxes": boxes[real]}
-    return sample, _fitted(markers, rows[~real] - count, boxes[~real])
+def trace_along(
+    transform: LibraryTransform, sample: Sample, schema: Schema, rng: np.random.Generator
+) -> tuple[Sample, Matrix]:
+    """Run a library's transform on the schema's fields, with the markers among the sample's own boxes."""
+    markers, given = _markers(size_of(sample["image"])), to_primitives(sample, schema, transform.may_fill)
+    own = given["boxes"][1] if "boxes" in given else markers[:0]
+    moved, _ = transform.move(sample["image"], {**given, "boxes": ("boxes", np.vstack([own, markers]))}, {}, rng)
+    rows, boxes = np.asarray(moved["rows"], np.intp), np.asarray(moved["boxes"], np.float32)
+    real = rows < len(own)
+    sample = from_primitives(sample, schema, given, {**moved, "rows": rows[real], "boxes": boxes[real]})
+    boxes = clip_boxes(boxes, size_of(sample["image"]))
+    shown = ~real & (shorter_sides(boxes) > 0)
+    return schema.validate(sample), _solve(markers, rows[shown] - len(own), boxes[shown])
 
 
-def trace_apart(run: Callable[[Sample], Sample], sample: Sample) -> tuple[Sample, Matrix]:
+def trace_apart(run: Callable[[Sample], Sample], sample: Sample, schema: Schema) -> tuple[Sample, Matrix]:
     """Run the user's function, and run it again on the markers alone, which it must not mix with real boxes."""
     size, probe, rows = size_of(sample["image"]), None, np.arange(len(_MARKERS))
     if sample.get("boxes") is not None:
-        probe = {**select_boxes(sample, np.arange(0)), "image": sample["image"].copy(), "boxes": _markers(size)}
-        probe.update(
-            {name: np.ones(len(_MARKERS), np.int64) for name in probe.keys() & {"labels", "iscrowd"}}, rows=rows
-        )
+        probe = {**schema.select(sample, np.arange(0)), "image": sample["image"].copy(), "boxes": _markers(size)}
+        probe.update({name: np.ones(len(_MARKERS), np.int64) for name in probe.keys() & OBJECT_LABELS}, rows=rows)
+        for name, field in schema.fields_in(sample).items():
+            if field.per_object and name != "boxes":  # a row for each marker, or none if there is none to copy
+                probe[name] = field.select(sample[name], rows * 0) if len(sample[name]) else None
     sample = run(sample)
     with contextlib.suppress(Exception):  # it may want more of a box than a marker has
         if probe:
             probe = run(probe)
             rows = probe.get("rows", rows)
             kept_in_step = len(rows) == len(probe["boxes"])
-            return sample, _fitted(_markers(size), rows, probe["boxes"]) if kept_in_step else UNKNOWN
+            return sample, _solve(_markers(size), rows, probe["boxes"]) if kept_in_step else UNKNOWN
     return sample, np.eye(3) if size_of(sample["image"]) == size else UNKNOWN
 
 
@@ -66,7 +69,7 @@ def _markers(size: Size) -> NDArray:
     return np.hstack([corners, corners + sides]).astype(np.float32)
 
 
-def _fitted(markers: NDArray, rows: NDArray, after: NDArray) -> Matrix:
+def _solve(markers: NDArray, rows: NDArray, after: NDArray) -> Matrix:
     """Return the map that takes these rows of the markers to where they are afterwards."""
     once = np.bincount(rows)[rows] == 1  # a mirrored border makes copies
     before, after = markers[rows[once]].astype(float), after[once].astype(float)
@@ -76,4 +79,4 @@ def _fitted(markers: NDArray, rows: NDArray, after: NDArray) -> Matrix:
     source, target = (np.column_stack([(b[:, :2] + b[:, 2:]) / 2, np.ones(len(b))]) for b in (before, after))
     solution, _, rank, _ = np.linalg.lstsq(source, target)
     matrix: Matrix = solution.T.astype(float)
-    return matrix if rank == 3 and np.allclose(hulls(moved_corners(before, matrix)), after, atol=0.1) else UNKNOWN
+    return matrix if rank == 3 and np.allclose(hulls(move_corners(before, matrix)), after, atol=0.1) else UNKNOWN

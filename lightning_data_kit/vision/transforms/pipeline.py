@@ -1,7 +1,6 @@
 """Take an image sample through its transforms and onto the output canvas, keeping track of where its pixels went."""
 
 import copy
-import functools
 import math
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ import numpy as np
 from lightning_data_kit.engine.loading.copying import copied
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.randomness import own_random_state
+from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
 from lightning_data_kit.vision.resampling import (
     SHARP_UP_TO,
     Matrix,
@@ -19,12 +19,12 @@ from lightning_data_kit.vision.resampling import (
     scaled,
     scaling,
     size_of,
-    warp_mask,
+    warp_image,
 )
-from lightning_data_kit.vision.samples import Sample, moved_targets, tidied, warped
+from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.transforms.augment import Augment, check_resizable
-from lightning_data_kit.vision.transforms.library_step import LibraryStep
-from lightning_data_kit.vision.transforms.torchvision_steps import TorchvisionV1
+from lightning_data_kit.vision.transforms.library import LibraryTransform
+from lightning_data_kit.vision.transforms.torchvision import TorchvisionV1
 from lightning_data_kit.vision.transforms.tracing import UNKNOWN, trace_along, trace_apart
 
 _NO_CHANGE = Augment()
@@ -33,32 +33,32 @@ _SHORT_BY_AT_MOST = 1.1
 
 
 @dataclass
-class Fitting:
-    """One split's way from a decoded sample to one of the output's size.
+class ImagePipeline:
+    """Transforms and resizes one split's decoded samples.
 
     Attributes:
-        steps: The transforms.
+        transforms: The split's own, in order.
         canvas: ``image_size``, at its largest if steps differ, or ``None`` to keep each image's size.
         max_side: The longest side that the transforms see.
-        ignore_index: What a mask is padded with.
+        schema: The fields that move with the image.
         traced: Whether to find out how other libraries' transforms move the pixels.
     """
 
-    steps: list[Transform]
+    transforms: list[Transform]
     canvas: Size | None
     max_side: int | None
-    ignore_index: int
-    traced: bool
+    schema: Schema = STANDARD_SCHEMA
+    traced: bool = False
 
     def __post_init__(self) -> None:
-        last = self.steps[-1] if self.steps else None
+        last = self.transforms[-1] if self.transforms else None
         self._fused = last if isinstance(last, Augment) else None
-        self._earlier = self.steps[:-1] if self._fused else self.steps
+        self._earlier = self.transforms[:-1] if self._fused else self.transforms
 
     @property
     def is_built_in(self) -> bool:
         """Whether no code of the user's or of another library runs."""
-        return all(type(step) is Augment for step in self.steps)
+        return all(type(transform) is Augment for transform in self.transforms)
 
     @property
     def working_settings(self) -> str:
@@ -87,21 +87,22 @@ class Fitting:
         """Return the finished sample and the matrix from the file's pixels to its own.
 
         Args:
-            sample: A tidy sample whose image has the working size.
-            size: The frame of its boxes, keypoints and mask.
+            sample: A valid sample whose image has the working size.
+            size: The frame of its fields.
             rng: The sample's generator.
             canvas: This step's, if steps differ.
         """
         sample, size, matrix = self.prepared(sample, size, rng)
         canvas = canvas or self.canvas or (size if self._earlier else self._capped(size))
         if self._fused:
-            sample, moved = self._fused.onto(sample, size, canvas, rng, self.ignore_index)
+            sample, moved = self._fused.onto(sample, size, canvas, rng, self.schema)
         elif size == size_of(sample["image"]) == canvas:
             moved = np.eye(3)
         else:
-            check_resizable(sample, size)
+            check_resizable(sample, size, self.schema)
             moved = letterbox(size, canvas)
-            sample = warped(sample, size, moved, canvas, self.ignore_index)
+            image = warp_image(sample["image"], size, moved, canvas)
+            sample = self.schema.warp({**sample, "image": image}, Warp(moved, size, canvas))
         return sample, moved if matrix is None else moved @ matrix
 
     def prepared(self, sample: Sample, size: Size, rng: np.random.Generator) -> tuple[Sample, Size, Matrix | None]:
@@ -109,8 +110,8 @@ class Fitting:
         if not self._earlier:
             return sample, size, None
         sample, matrix = self._at_working_size(sample, size)
-        for step in self._earlier:
-            sample, moved = self._through(step, sample, rng)
+        for transform in self._earlier:
+            sample, moved = self._through(transform, sample, rng)
             matrix = moved @ matrix
         return sample, size_of(sample["image"]), matrix
 
@@ -123,30 +124,29 @@ class Fitting:
         matrix = scaling(size, working)
         sample = {**sample, "image": resize(sample["image"], working)}
         if working != size:
-            check_resizable(sample, size)
-            if sample.get("mask") is not None:
-                sample["mask"] = warp_mask(sample["mask"], matrix, working, self.ignore_index)
-            sample = moved_targets(sample, matrix, working)
+            check_resizable(sample, size, self.schema)
+            sample = self.schema.warp(sample, Warp(matrix, size, working))
         return sample, matrix
 
-    def _through(self, step: Transform, sample: Sample, rng: np.random.Generator) -> tuple[Sample, Matrix]:
-        if isinstance(step, Augment):
+    def _through(self, transform: Transform, sample: Sample, rng: np.random.Generator) -> tuple[Sample, Matrix]:
+        schema = self.schema
+        if isinstance(transform, Augment):
             size = size_of(sample["image"])
-            return step.onto(sample, size, size, rng, self.ignore_index)
+            return transform.onto(sample, size, size, rng, schema)
 
-        def run(sample: Sample, rng: np.random.Generator = rng) -> Sample:
-            if isinstance(step, LibraryStep):
-                return tidied(step.on_sample(sample, rng, self.ignore_index))
-            return tidied(step.apply(sample, rng))
+        def run(sample: Sample) -> Sample:
+            if isinstance(transform, LibraryTransform):
+                return schema.validate(transform.on_sample(sample, rng, schema))
+            return schema.validate(transform.apply(sample, rng))
 
         if not self.traced:
             return run(sample), UNKNOWN
-        if not isinstance(step, LibraryStep) or isinstance(step, TorchvisionV1):
-            return trace_apart(run, sample)
-        if not step.declared(sample):
-            step.check(sample)
-            return trace_along(run, sample)
+        if not isinstance(transform, LibraryTransform) or isinstance(transform, TorchvisionV1):
+            return trace_apart(run, sample, schema)
+        if not transform.declared(sample, schema):
+            transform.check(sample, schema)
+            return trace_along(transform, sample, schema, rng)
         with own_random_state():  # further fields would be out of step with the markers, so those go first, alone
-            traced, matrix = trace_along(functools.partial(run, rng=copy.deepcopy(rng)), copied(sample))
+            traced, matrix = trace_along(transform, copied(sample), schema, copy.deepcopy(rng))
         sample = run(sample)
         return sample, matrix if np.array_equal(traced["image"], sample["image"]) else UNKNOWN

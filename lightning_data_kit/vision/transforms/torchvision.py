@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import torch
-from numpy.typing import NDArray
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from lightning_data_kit.vision.resampling import size_of
+from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
+from lightning_data_kit.vision.resampling import Image, Size, size_of
 from lightning_data_kit.vision.samples import Sample
-from lightning_data_kit.vision.spatial import STANDARD_FIELDS, image_size, refuse_left_behind, spatial_fields
-from lightning_data_kit.vision.transforms.library_step import LibraryStep
+from lightning_data_kit.vision.spatial import image_size, refuse_left_behind, spatial_fields
+from lightning_data_kit.vision.transforms.library import LibraryTransform
+from lightning_data_kit.vision.transforms.primitives import Primitives
 from lightning_data_kit.vision.transforms.traits import may_move, members
 
 FOR_BATCHES = (
@@ -28,7 +29,7 @@ _WRAP = (
 _IMAGES = (tv_tensors.Image, tv_tensors.Video, PIL.Image.Image)
 
 
-class TorchvisionV2(LibraryStep):
+class TorchvisionV2(LibraryTransform):
     """A list of torchvision v2 transforms. They draw from torch's global generator, which the engine seeds."""
 
     def __init__(self, transform: Any) -> None:
@@ -36,13 +37,14 @@ class TorchvisionV2(LibraryStep):
         self._on_sample = filling_images_only(transform)
         self._in_turn = [(step, _follows_types(step) and may_move(step)) for step in _in_turn(transform)]
 
-    def declared(self, sample: Mapping[str, Any]) -> list[str]:
-        return [name for name, value in sample.items() if name not in STANDARD_FIELDS and tv_tensors_in(value)]
+    def declared(self, sample: Mapping[str, Any], schema: Schema = STANDARD_SCHEMA) -> list[str]:
+        others = (name for name in sample if name != "image" and name not in schema.fields)
+        return [name for name in others if tv_tensors_in(sample[name])]
 
-    def check(self, sample: Sample) -> None:
+    def check(self, sample: Sample, schema: Schema) -> None:
         if self.moves:
-            found = spatial_fields(sample, size_of(sample["image"]), STANDARD_FIELDS)
-            wrapped = {id(value) for name in self.declared(sample) for value in tv_tensors_in(sample[name])}
+            found = schema.undeclared(sample, size_of(sample["image"]))
+            wrapped = {id(value) for name in self.declared(sample, schema) for value in tv_tensors_in(sample[name])}
             refuse_left_behind([field for field in found if id(field[1]) not in wrapped], self)
 
     def on_other(self, sample: Any, rng: np.random.Generator) -> Any:
@@ -59,42 +61,54 @@ class TorchvisionV2(LibraryStep):
             sample = step(sample)
         return sample
 
-    def _run(self, given: dict[str, NDArray], declared: Sample, rng: np.random.Generator) -> tuple[Sample, Sample]:
-        size = size_of(given["image"])
-        target: dict[str, Any] = {}
-        if "boxes" in given:
-            target["boxes"] = tv_tensors.BoundingBoxes(given["boxes"], format="XYXY", canvas_size=size)
-            target["labels"] = torch.arange(len(given["boxes"]))  # the field that SanitizeBoundingBoxes filters
-        for name, mask in given.items():
-            if name in ("mask", "inside"):
-                target[name] = tv_tensors.Mask(mask if mask.dtype == np.uint8 else mask.astype(np.int32))
-        if "keypoints" in given:
-            target["keypoints"] = tv_tensors.KeyPoints(given["keypoints"].copy(), canvas_size=size)
+    def move(
+        self, image: Image, given: Primitives, declared: Sample, rng: np.random.Generator
+    ) -> tuple[Sample, Sample]:
+        target = wrap(given, size_of(image))
         if declared:
             target["declared"] = tv_tensors_in(declared)
-        image, target = self._on_sample(tv_tensors.Image(torch.from_numpy(given["image"]).permute(2, 0, 1)), target)
+        moved, target = self._on_sample(tv_tensors.Image(_channels_first(image)), target)
         if declared:
-            moved = iter(target.pop("declared"))
-            declared = tree_map_only(tv_tensors.TVTensor, lambda _: next(moved), declared)
-        return {**with_corners(target, self.transform), "image": image, "rows": target.get("labels")}, declared
+            wrapped = iter(target.pop("declared"))
+            declared = tree_map_only(tv_tensors.TVTensor, lambda _: next(wrapped), declared)
+        for name, (primitive, value) in given.items():
+            if primitive == "mask" and value.ndim == 3:
+                target[name] = target[name].permute(1, 2, 0)
+        return {**with_corners(target, self.transform), "image": moved, "rows": target.get("labels")}, declared
 
 
-class TorchvisionV1(LibraryStep):
+class TorchvisionV1(LibraryTransform):
     """A transform of ``torchvision.transforms``, which knows of nothing but the image."""
 
-    def check(self, sample: Sample) -> None:
+    def check(self, sample: Sample, schema: Schema) -> None:
         if self.moves:
-            standard = [(name, None) for name in ("boxes", "mask", "keypoints") if sample.get(name) is not None]
-            refuse_left_behind(standard, self, "Use torchvision.transforms.v2.")
-        super().check(sample)
+            refuse_left_behind(schema.fields_in(sample).items(), self, "Use torchvision.transforms.v2.")
+        super().check(sample, schema)
 
-    def _run(self, given: dict[str, NDArray], declared: Sample, rng: np.random.Generator) -> tuple[Sample, Sample]:
-        image: Any = given["image"]
+    def move(
+        self, image: Image, given: Primitives, declared: Sample, rng: np.random.Generator
+    ) -> tuple[Sample, Sample]:
         if image.dtype != np.uint8:
-            image = torch.from_numpy(image).permute(2, 0, 1)
+            moved = self.transform(_channels_first(image))
         else:
-            image = PIL.Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-        return {**given, "image": self.transform(image), "rows": np.arange(len(given.get("boxes", ())))}, declared
+            moved = self.transform(PIL.Image.fromarray(image[..., 0] if image.shape[2] == 1 else image))
+        values = {name: value for name, (_, value) in given.items()}
+        return {**values, "image": moved, "rows": np.arange(len(values.get("boxes", ())))}, declared
+
+
+def wrap(given: Primitives, size: Size) -> dict[str, Any]:
+    """Return the primitives of a sample or a batch as ``tv_tensors``."""
+    target: dict[str, Any] = {}
+    for name, (primitive, value) in given.items():
+        if primitive == "boxes":
+            target[name] = tv_tensors.BoundingBoxes(value, format="XYXY", canvas_size=size)
+            target["labels"] = torch.arange(len(value))  # the field that SanitizeBoundingBoxes filters
+        elif primitive == "points":
+            target[name] = tv_tensors.KeyPoints(value.copy(), canvas_size=size)
+        else:
+            kind = tv_tensors.Mask if primitive == "mask" else tv_tensors.Image
+            target[name] = list(map(kind, value)) if isinstance(value, list) else kind(_channels_first(value))
+    return target
 
 
 def tv_tensors_in(value: Any) -> list[Any]:
@@ -121,11 +135,16 @@ def passed_over(sample: Any, batched: bool = False) -> list[tuple[str, Any]]:
 
 
 def filling_images_only(transform: Any) -> Any:
-    """Return a v2 transform, or a copy that keeps its plain ``fill`` out of masks, where a colour would be a class."""
-    if any(map(_fills_with_a_colour, members(transform))):
-        transform = copy.deepcopy(transform)
-        for member in filter(_fills_with_a_colour, members(transform)):
-            member._fill = {**member._fill, tv_tensors.Mask: 0}
+    """Return a v2 transform, or a shallow copy that keeps its plain ``fill``, a colour, out of masks."""
+    if not any(map(_fills_with_a_colour, members(transform))):
+        return transform
+    if isinstance(transform, torch.nn.Sequential):
+        return torch.nn.Sequential(*map(filling_images_only, transform))
+    attributes = vars(transform := copy.copy(transform))
+    if _fills_with_a_colour(transform):  # torchvision has no public way to change a fill
+        attributes["_fill"] = {**attributes["_fill"], tv_tensors.Mask: 0}
+    if hasattr(transform, "transforms"):
+        attributes["transforms"] = list(map(filling_images_only, transform.transforms))
     return transform
 
 
@@ -139,6 +158,14 @@ def with_corners(targets: Any, transform: Any) -> Any:
         **targets,
         "boxes": v2.functional.convert_bounding_box_format(boxes.as_subclass(torch.Tensor), layout, "XYXY"),
     }
+
+
+def _channels_first(pixels: Any) -> Any:
+    if isinstance(pixels, torch.Tensor):
+        return pixels
+    if pixels.dtype != np.uint8 and pixels.dtype.kind != "f":
+        pixels = pixels.astype(np.int32)
+    return torch.from_numpy(pixels).permute(2, 0, 1) if pixels.ndim == 3 else torch.from_numpy(pixels)
 
 
 def _fills_with_a_colour(transform: Any) -> bool:

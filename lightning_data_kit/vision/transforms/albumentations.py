@@ -14,17 +14,21 @@ from numpy.typing import NDArray
 from torchvision import tv_tensors
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.resampling import size_of
-from lightning_data_kit.vision.samples import Sample, as_image, hidden_outside
-from lightning_data_kit.vision.spatial import STANDARD_FIELDS, image_size
-from lightning_data_kit.vision.transforms.library_step import LibraryStep
+from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
+from lightning_data_kit.vision.fields.keypoints import hide_outside
+from lightning_data_kit.vision.resampling import Image, size_of
+from lightning_data_kit.vision.samples import Sample, as_image
+from lightning_data_kit.vision.spatial import image_size
+from lightning_data_kit.vision.transforms.library import LibraryTransform
+from lightning_data_kit.vision.transforms.primitives import Primitives
 from lightning_data_kit.vision.transforms.traits import members
 
 _KINDS = ("image", "images", "mask", "masks", "bboxes", "keypoints")
+_KIND_OF = {"points": "keypoints", "boxes": "bboxes", "mask": "mask", "image": "image"}
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio", "check_each_transform")
 
 
-class Albumentations(LibraryStep):
+class Albumentations(LibraryTransform):
     """A Compose of albumentations, or of its successor under the same name, or a list of their transforms.
 
     It also moves ``masks``, the ``additional_targets``, and ``bboxes`` in the format of the user's ``bbox_params``.
@@ -32,18 +36,18 @@ class Albumentations(LibraryStep):
 
     def __init__(self, transform: Any) -> None:
         super().__init__(transform)
-        self._composed: dict[frozenset[str], Any] = {}
+        self._composed: dict[frozenset[tuple[str, str]], Any] = {}
         self._params = {name: own.params for name, own in getattr(transform, "processors", {}).items()}
         self._kinds = {
             name: kind
             for member in members(transform)
             for name, kind in getattr(member, "additional_targets", {}).items()
-            if name not in STANDARD_FIELDS and kind in _KINDS
+            if name != "image" and kind in _KINDS
         }
 
-    def declared(self, sample: Mapping[str, Any]) -> list[str]:
-        names = [name for name in self._kinds if sample.get(name) is not None]
-        if "masks" not in names and _are_masks_of(sample.get("masks"), sample["image"]):
+    def declared(self, sample: Mapping[str, Any], schema: Schema = STANDARD_SCHEMA) -> list[str]:
+        names = [name for name in self._kinds if sample.get(name) is not None and name not in schema.fields]
+        if "masks" not in (*names, *schema.fields) and _are_masks_of(sample.get("masks"), sample["image"]):
             names.append("masks")
         boxes = [name for name in names if self._kinds.get(name) == "bboxes"]
         if "bboxes" in self._params and sample.get("boxes") is None:
@@ -58,27 +62,32 @@ class Albumentations(LibraryStep):
         return [name for name in names if name not in boxes]
 
     def on_other(self, sample: Any, rng: np.random.Generator) -> Any:
-        return self._run({"image": as_image(sample)}, {}, rng)[0]["image"]
+        return self.move(as_image(sample), {}, {}, rng)[0]["image"]
 
-    def _run(self, given: dict[str, NDArray], declared: Sample, rng: np.random.Generator) -> tuple[Sample, Sample]:
-        if (fields := frozenset([*given, *declared])) not in self._composed:
-            self._composed[fields] = self._compose(fields)
-        compose = self._composed[fields]
+    def move(
+        self, image: Image, given: Primitives, declared: Sample, rng: np.random.Generator
+    ) -> tuple[Sample, Sample]:
+        inputs = {name: self._as_input(name, value) for name, value in declared.items()}
+        kinds = {name: self._kinds.get(name, name) for name in declared}
+        keys = {name: _key(name, _KIND_OF[primitive]) for name, (primitive, _) in given.items()}
+        for name, (primitive, value) in given.items():
+            inputs[keys[name]] = _numbered(value) if primitive in ("points", "boxes") else value
+            kinds[keys[name]] = _KIND_OF[primitive]
+        if (signature := frozenset([*kinds.items(), *keys.items()])) not in self._composed:
+            self._composed[signature] = self._compose(kinds, "boxes" in given)
+        compose = self._composed[signature]
         # Its own `set_random_seed` gives every transform the same stream, which ties their decisions together.
         compose.set_random_state(rng, random.Random(int(rng.integers(1 << 62))))
-        inputs = {name: value for name, value in given.items() if name in ("image", "mask", "inside")}
-        for ours, theirs in (("boxes", "bboxes"), ("keypoints", "keypoints")):
-            if ours in given:
-                inputs[theirs] = _numbered(given[ours])
-        further = {name: self._as_input(name, value) for name, value in declared.items()}
-        result: dict[str, Any] = compose(**inputs, **further)
-        declared = {name: self._as_output(name, value, result, "boxes" in given) for name, value in declared.items()}
-        if "boxes" in given:
-            boxes = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
-            result.update(boxes=boxes[:, :4], rows=boxes[:, 4])
-        if "keypoints" in given:
-            result["keypoints"] = _in_their_places(result["keypoints"], len(given["keypoints"]), result["image"])
-        return result, declared
+        result: dict[str, Any] = compose(image=image, **inputs)
+        moved = {"image": result["image"]}
+        for name, (primitive, value) in given.items():
+            moved[name] = after = result[keys[name]]
+            if primitive == "boxes":
+                boxes = np.asarray(after, np.float32).reshape(-1, 5)
+                moved.update(boxes=boxes[:, :4], rows=boxes[:, 4])
+            elif primitive == "points":
+                moved[name] = _in_their_places(after, len(value), result["image"])
+        return moved, {name: self._as_output(name, value, result, "boxes" in given) for name, value in declared.items()}
 
     def _as_input(self, name: str, value: Any) -> Any:
         kind = self._kinds.get(name, name)
@@ -101,7 +110,7 @@ class Albumentations(LibraryStep):
             if points.size:
                 placed = _in_their_places(after, points[..., 0].size, result["image"])
                 points[..., self._xy] = placed.reshape(*points.shape[:-1], 2)
-            return points if self._xy[0] or not points.size else hidden_outside(points, size)
+            return points if self._xy[0] or not points.size else hide_outside(points, size)
         if after is None:  # no masks, which albumentations cannot stack
             return np.zeros((0, *size), np.asarray(before).dtype) if hasattr(before, "shape") else before
         if kind == "image" and has_boxes and isinstance(after, torch.Tensor):
@@ -117,21 +126,26 @@ class Albumentations(LibraryStep):
         """The columns of x and y in the keypoints among the ``additional_targets``."""
         return [1, 0] if getattr(self._params.get("keypoints"), "format", None) == "yx" else [0, 1]
 
-    def _compose(self, fields: frozenset[str]) -> Any:
+    def _compose(self, kinds: dict[str, str], has_boxes: bool) -> Any:
         library = importlib.import_module("albumentations")
         own = copy.deepcopy(self.transform)
-        kinds = {name: kind for name, kind in {**self._kinds, "inside": "mask"}.items() if name in fields}
-        options = {"additional_targets": kinds, "is_check_shapes": getattr(own, "is_check_shapes", True)}
+        additional = {name: kind for name, kind in kinds.items() if name != kind and kind in _KINDS}
+        options = {"additional_targets": additional, "is_check_shapes": getattr(own, "is_check_shapes", True)}
         theirs = self._params.get("bboxes")
-        if "boxes" in fields:
+        if has_boxes:
             filters = {name: getattr(theirs, name) for name in _BOX_FILTERS if hasattr(theirs, name)}
             options["bbox_params"] = library.BboxParams("pascal_voc", filter_invalid_bboxes=True, **filters)
-        elif "bboxes" in {*fields, *kinds.values()}:
+        elif "bboxes" in kinds.values():
             options["bbox_params"] = theirs
-        if "keypoints" in {*fields, *kinds.values()}:
+        if "keypoints" in kinds.values():
             options["keypoint_params"] = library.KeypointParams("xy", remove_invisible=False)
         with warnings.catch_warnings(action="ignore"):  # that a list of colour transforms has no use for boxes
             return library.Compose(getattr(own, "transforms", own), p=getattr(own, "p", 1.0), **options)
+
+
+def _key(name: str, kind: str) -> str:
+    """Return what a field is called in a Compose, where some names, such as ``masks``, have a meaning of their own."""
+    return kind if kind in (name, "bboxes") else f"{name} as {kind}"
 
 
 def _are_masks_of(masks: Any, image: Any) -> bool:

@@ -1,0 +1,154 @@
+"""The contract for one kind of target, such as boxes or a class mask."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import PIL.Image
+import torch
+from numpy.typing import NDArray
+
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.transport import Arena
+from lightning_data_kit.vision.fields.values import Ragged, as_numpy, concatenate, take_rows
+from lightning_data_kit.vision.resampling import Matrix, Size
+
+Primitive = Literal["points", "boxes", "mask", "image"]
+"""What albumentations and torchvision can move."""
+
+
+class Warp(NamedTuple):
+    """An affine map from one image onto another.
+
+    Attributes:
+        matrix: Maps continuous (x, y), in which the first pixel covers 0 to 1.
+        size: The (height, width) that it maps from.
+        canvas: The (height, width) that it maps onto.
+        min_visibility: The share of its area that an object must keep. ``None`` keeps every object.
+        keypoint_pairs: Keypoints that trade places if it mirrors.
+    """
+
+    matrix: Matrix
+    size: Size
+    canvas: Size
+    min_visibility: float | None = 0
+    keypoint_pairs: Sequence[tuple[int, int]] = ()
+
+    @property
+    def rotates(self) -> bool:
+        """Whether upright edges stop being upright."""
+        return bool(self.matrix[0, 1] or self.matrix[1, 0])
+
+    @property
+    def mirrors(self) -> bool:
+        """Whether left and right trade places."""
+        return bool(np.linalg.det(self.matrix) < 0)
+
+    def inverse(self) -> "Warp":
+        """Return the way back, which drops no object."""
+        return Warp(np.linalg.inv(self.matrix).astype(float), self.canvas, self.size, None)
+
+
+class Overlay(NamedTuple):
+    """A preview's picture of one image, ``zoom`` times its size, and the class number and name of each object."""
+
+    picture: PIL.Image.Image
+    zoom: float
+    labels: list[int]
+    names: list[str]
+
+
+class Field(ABC):
+    """How one kind of target moves with its image, gets into a batch, and is drawn.
+
+    Only `warp` and `draw` have no default. The defaults suit an array whose `primitive` is points. A field holds
+    settings but no data, must pickle, and never changes a value in place.
+
+    Example:
+        A point for each box::
+
+            class Centres(Field):
+                per_object = True
+
+                def warp(self, points, warp):
+                    return move_points(points, warp.matrix)
+
+                def draw(self, points, overlay):
+                    PIL.ImageDraw.Draw(overlay.picture).point((points * overlay.zoom).ravel().tolist())
+
+            schema = STANDARD_SCHEMA.with_fields({"centres": Centres()})
+    """
+
+    per_object = False
+    """Whether a value has a row for each of the sample's ``boxes``, which is dropped with its box."""
+    fill: float = 0
+    """What a field of pixels holds where the image is padding."""
+
+    def validate(self, value: Any, size: Size) -> Any:
+        """Return what a source or a transform gave in the field's own form, or raise a `DataError`."""
+        return np.array(np.asarray(value), np.float32)
+
+    # Geometry: Augment, the letterbox, mosaics and predictions.
+
+    @abstractmethod
+    def warp(self, value: Any, warp: Warp) -> Any:
+        """Return a value on the warp's canvas, with all its rows."""
+
+    def bounds(self, value: Any, canvas: Size) -> NDArray | None:
+        """Return the xyxy box around each object, if the field knows their outlines. Rotated boxes shrink to these."""
+        return None
+
+    def to_original(self, prediction: torch.Tensor, warp: Warp) -> torch.Tensor:
+        """Take a prediction back from the warp's canvas."""
+        return torch.from_numpy(self.warp(as_numpy(prediction), warp.inverse())).float().to(prediction.device)
+
+    # Objects that are dropped, and samples that are mixed.
+
+    def is_per_object(self, value: Any, count: int) -> bool:
+        """Tell whether a value has a row for each of so many objects."""
+        return self.per_object
+
+    def select(self, value: Any, rows: NDArray[np.intp]) -> Any:
+        """Return these objects' rows."""
+        return take_rows(value, rows)
+
+    def join(self, values: Sequence[Any]) -> Any:
+        """Return one value for images that share a canvas: all their objects, or the pixels that each covers."""
+        return concatenate(values)
+
+    # albumentations and torchvision.
+
+    def primitive(self, value: Any) -> Primitive:
+        """Return what other libraries are to take a value for."""
+        return "points"
+
+    def to_primitive(self, value: Any) -> Any:
+        """Return a value as its `primitive`.
+
+        Points are an array of [n, 2], in pixel numbers. A sample's pixels are an array of [H, W] or [H, W, C], and a
+        batch's are a tensor of [B, ..., H, W].
+        """
+        return value.reshape(-1, 2)
+
+    def from_primitive(self, value: Any, moved: Any, size: Size) -> Any:
+        """Return a value, given what a library made of its `to_primitive`, in an image that now has this size."""
+        return moved.reshape(value.shape)
+
+    # From the worker to the batch.
+
+    def finish(self, value: Any, canvas: Size) -> Any:
+        """Return a sample's value after its last transform, as `pack` takes it. A `DataError` names the sample."""
+        return np.asarray(value)
+
+    def pack(self, values: list[Any], canvas: Size, arena: Arena) -> Any:
+        """Return, in the worker, a batch's values as a few arrays."""
+        return Ragged.of(values)
+
+    def unpack(self, packed: Any, device: torch.device, buffers: BufferPool) -> Any:
+        """Return a stacked tensor, a list with a tensor for each image, or a `Ragged`. The arena is only lent."""
+        return packed
+
+    @abstractmethod
+    def draw(self, value: NDArray, overlay: Overlay) -> None:
+        """Draw one image's value, in the form that its batch has."""

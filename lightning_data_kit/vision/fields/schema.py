@@ -1,0 +1,128 @@
+"""Which of a sample's names is which field, and what is done to all of a sample's fields at once."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.fields.boxes import Boxes, shorter_sides
+from lightning_data_kit.vision.fields.class_mask import ClassMask
+from lightning_data_kit.vision.fields.field import Field, Warp
+from lightning_data_kit.vision.fields.keypoints import Keypoints
+from lightning_data_kit.vision.fields.values import OBJECT_LABELS, concatenate, has_object_rows, take_rows
+from lightning_data_kit.vision.resampling import Size, size_of
+from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample
+from lightning_data_kit.vision.spatial import image_size, spatial_fields
+
+DEFAULT_IGNORE_INDEX = 255
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The fields that move with a sample's ``image``, by name. Any other name holds a plain value.
+
+    A sample's objects are the rows of its ``boxes``.
+    """
+
+    fields: Mapping[str, Field]
+
+    def with_fields(self, fields: Mapping[str, Field]) -> "Schema":
+        """Return a schema with these further fields, which replace any of the same name."""
+        return Schema({**self.fields, **fields})
+
+    def fields_in(self, sample: Mapping[str, Any]) -> dict[str, Field]:
+        """Return the fields that a sample has."""
+        return {name: field for name, field in self.fields.items() if sample.get(name) is not None}
+
+    def undeclared(self, sample: Mapping[str, Any], size: Size, batch_size: int = 0) -> list[tuple[str, Any]]:
+        """Return the path and value of all that looks spatial but is not in the schema, and so would not move."""
+        labels = () if sample.get("boxes") is None else OBJECT_LABELS
+        return spatial_fields(sample, size, ("image", *self.fields, *labels), batch_size)
+
+    def validate(self, sample: Any) -> Sample:
+        """Check what a source or a transform gave, and return it with its image and fields as arrays."""
+        if not is_image_sample(sample):
+            found = f"keys {list(sample)}" if isinstance(sample, Mapping) else f"a {type(sample).__name__}"
+            raise DataError(f"A sample must be a dict with an 'image', not {found}.")
+        valid = {**sample, "image": as_image(sample["image"])}
+        size, per_object = size_of(valid["image"]), []
+        for name, field in self.fields_in(valid).items():
+            valid[name] = field.validate(valid[name], size)
+            per_object += [name] * field.per_object
+        if valid.get("boxes") is None:
+            if per_object:
+                raise DataError(f"{per_object[0]!r} has a row for each object, so the sample needs 'boxes' too.")
+            return valid
+        for name in valid.keys() & OBJECT_LABELS:
+            is_untyped = isinstance(valid[name], list | tuple) and not valid[name]
+            valid[name] = np.array(np.asarray(valid[name]), np.int64 if is_untyped else None).reshape(-1)
+            per_object.append(name)
+        for name in per_object:
+            if len(valid[name]) != (count := len(valid["boxes"])):
+                raise DataError(f"There are {count} boxes but {len(valid[name])} {name}. Filter them together.")
+        return self.drop_empty(valid)
+
+    def warp(self, sample: Sample, warp: Warp) -> Sample:
+        """Move a sample's fields, but not its image. Objects that leave the canvas are dropped."""
+        sample, fields = dict(sample), self.fields_in(sample)
+        for name, field in fields.items():
+            sample[name] = field.warp(sample[name], warp)
+        if "boxes" not in fields:
+            return sample
+        for name, field in fields.items() if warp.rotates else ():
+            if (tight := field.bounds(sample[name], warp.canvas)) is not None:
+                sample["boxes"] = np.where(shorter_sides(sample["boxes"])[:, None] > 0, tight, 0).astype(np.float32)
+        return self.drop_empty(sample)
+
+    def per_object(self, sample: Mapping[str, Any]) -> list[str]:
+        """Return the names of the fields and plain values that have a row for each box."""
+        if sample.get("boxes") is None:
+            return []
+        count, size = len(sample["boxes"]), image_size(sample.get("image"))
+        names = [name for name, field in self.fields_in(sample).items() if field.is_per_object(sample[name], count)]
+        plain = (name for name in sample if name != "image" and name not in self.fields)
+        return names + [name for name in plain if has_object_rows(sample[name], count, size)]
+
+    def select(self, sample: Sample, rows: NDArray[np.intp]) -> Sample:
+        """Return a sample with only these objects."""
+        selected = dict(sample)
+        if rows.tolist() == list(range(len(sample["boxes"]))):
+            return selected
+        for name in self.per_object(sample):
+            select = self.fields[name].select if name in self.fields else take_rows
+            selected[name] = select(sample[name], rows)
+        return selected
+
+    def drop_empty(self, sample: Sample) -> Sample:
+        """Return a sample without the objects whose boxes have no area."""
+        boxes = sample["boxes"]
+        empty = boxes[:, 2:] <= boxes[:, :2]
+        return self.select(sample, np.flatnonzero(~empty.any(axis=1))) if np.count_nonzero(empty) else sample
+
+    def join(self, parts: Sequence[Sample]) -> Sample:
+        """Return the first of some samples on one canvas, with the objects and the masks of all."""
+        joined = dict(parts[0])
+        filled = [part for part in parts if part.get("boxes") is not None and len(part["boxes"])]
+        per_object = [set(self.per_object(part)) for part in filled]
+        if lacking := {name for own in per_object for name in own if any(name not in part for part in filled)}:
+            raise DataError(f"Only some of the mixed samples have {min(lacking)!r}. Give it to all with boxes.")
+        for name in set.intersection(*per_object) if filled else ():
+            join = self.fields[name].join if name in self.fields else concatenate
+            joined[name] = join([part[name] for part in filled])
+        for name, field in self.per_image_fields(parts[0]).items():
+            joined[name] = field.join([part[name] for part in parts])
+        return joined
+
+    def per_image_fields(self, sample: Sample) -> dict[str, Field]:
+        """Return a sample's fields that describe the image as a whole, and not its objects."""
+        fields = self.fields_in(sample)
+        if "boxes" not in fields:
+            return fields
+        return {name: own for name, own in fields.items() if not own.is_per_object(sample[name], len(sample["boxes"]))}
+
+
+STANDARD_SCHEMA = Schema({"mask": ClassMask(DEFAULT_IGNORE_INDEX), "boxes": Boxes(), "keypoints": Keypoints()})
+"""The fields that any image sample may have."""

@@ -1,0 +1,110 @@
+"""From samples to a batch: a worker packs them as a few compact arrays, and the loader finishes those on its device."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lightning_data_kit.engine.loading.batch import Packed
+from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.transport import Arena
+from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.batch import ImageBatch
+from lightning_data_kit.vision.fields.values import per_image
+from lightning_data_kit.vision.resampling import Image, Size, size_of
+from lightning_data_kit.vision.samples import Sample, as_image
+
+BOOKKEEPING = ("id", "name", "original_size", "matrix")
+"""What the library adds to a transformed sample, for its batch."""
+
+
+@dataclass
+class Packer:
+    """Packs transformed samples.
+
+    Attributes:
+        template: A batch without data, of the class and with the settings that each batch is to have.
+        canvas: The images' size, or ``None`` to pad them to the largest.
+    """
+
+    template: ImageBatch
+    canvas: Size | None
+
+    def pack(self, samples: Iterable[Sample], most: int, arena: Arena) -> "PackedImages":
+        """Pack up to ``most`` samples. With a fixed canvas each image is written as it comes, while it is in cache."""
+        canvas, fields = self.canvas, self.template.schema.fields
+        if canvas is None:
+            samples = list(samples)
+            heights, widths = zip(*(size_of(as_image(sample["image"])) for sample in samples), strict=True)
+            canvas = max(heights), max(widths)
+        planes, targets = None, []
+        for number, sample in enumerate(samples):
+            image = as_image(sample["image"])
+            if planes is None:
+                planes = arena.empty((most, image.shape[2], *canvas), image.dtype)
+            _write(image, planes[number], sample.get("name"))
+            targets.append(self._finished(sample, canvas))
+        assert planes is not None
+        ids, names, sizes, matrices = ([target.pop(name) for target in targets] for name in BOOKKEEPING)
+        values, columns = self.template.pack_values(targets), {}
+        for name, field in fields.items():
+            if holders := [index for index, target in enumerate(targets) if target.get(name) is not None]:
+                columns[name] = holders, field.pack([targets[index][name] for index in holders], canvas, arena)
+        arrays = planes[: len(targets)], np.array(ids), np.array(sizes), np.array(matrices)
+        return PackedImages(self.template, *arrays, names, columns, values)
+
+    def _finished(self, sample: Sample, canvas: Size) -> Sample:
+        target = {name: value for name, value in sample.items() if name != "image"}
+        for name, field in self.template.schema.fields_in(target).items():
+            try:
+                target[name] = field.finish(target[name], canvas)
+            except DataError as error:
+                raise DataError(f"The {name} of {sample['name']!r} cannot be used: {error}") from None
+        return target
+
+
+@dataclass
+class PackedImages(Packed):
+    """A batch on its way from a worker."""
+
+    template: ImageBatch
+    planes: Image
+    ids: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    matrices: NDArray[np.float64]
+    names: list[str]
+    columns: dict[str, tuple[list[int], Any]]  # for each field, the samples that have it, and what it packed
+    values: Any
+
+    def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[ImageBatch]:
+        columns = {}
+        for name, (holders, packed) in self.columns.items():
+            columns[name] = self.template.schema.fields[name].unpack(packed, device, buffers)
+            if len(holders) < len(self.names):
+                found = dict(zip(holders, per_image(columns[name], device), strict=True))
+                columns[name] = [found.get(index) for index in range(len(self.names))]
+        batch = self.template.replace(
+            images=self.template.normalization.apply(self.planes, device, buffers),
+            ids=to_device(self.ids, device),
+            names=self.names,
+            original_sizes=torch.from_numpy(self.sizes),
+        )
+        return [batch.with_matrices(self.matrices).with_targets(columns, self.values, self.ids)]
+
+
+def _write(image: Image, planes: Image, name: Any) -> None:
+    """Write an HWC image into the top left of CHW planes, and pad the rest with zeros."""
+    height, width, channels = image.shape
+    if (channels, image.dtype) != (len(planes), planes.dtype) or height > planes.shape[1] or width > planes.shape[2]:
+        raise DataError(
+            f"The image of {name!r} is {image.dtype} {list(image.shape)}, which does not fit its batch of "
+            f"{planes.dtype} {[*planes.shape[1:], len(planes)]}. Transforms must give all images one type and depth."
+        )
+    cv2.split(image, list(planes[:, :height, :width]))
+    planes[:, height:] = 0
+    planes[:, :height, width:] = 0

@@ -1,0 +1,83 @@
+"""Run a torchvision v2 transform on a whole batch, with one draw for its images and all their fields."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+from torchvision import tv_tensors
+
+from lightning_data_kit.vision.fields import Schema
+from lightning_data_kit.vision.fields.values import as_numpy
+from lightning_data_kit.vision.spatial import refuse_left_behind
+from lightning_data_kit.vision.transforms.primitives import Primitives, fill_padding, track_padding
+from lightning_data_kit.vision.transforms.torchvision import FOR_BATCHES, filling_images_only, with_corners, wrap
+from lightning_data_kit.vision.transforms.traits import may_fill, may_move
+
+
+def transform_batch(
+    transform: Any, images: torch.Tensor, columns: Mapping[str, Any], schema: Schema
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """Return the transformed images, and the columns that have changed.
+
+    Pixels stay on their device. Points and boxes come back as an array for each image, with all their rows: a box that
+    is to be dropped has no area.
+    """
+    size, has_boxes = (images.shape[-2], images.shape[-1]), columns.get("boxes") is not None
+    schema = Schema({name: own for name, own in schema.fields_in(columns).items() if _is_complete(columns[name])})
+    if may_move(transform):
+        found = schema.undeclared(columns, size, len(images))
+        unmoved = [own for own in found if has_boxes or not isinstance(own[1], tv_tensors.TVTensor)]
+        refuse_left_behind(unmoved, type(transform).__name__, FOR_BATCHES)
+    # Without boxes, whose rows torchvision takes as its labels, it gets the plain values too: CutMix mixes them.
+    others = {} if has_boxes else {name: value for name, value in columns.items() if name not in schema.fields}
+    given, coordinates = _to_primitives(columns, schema)
+    if may_fill(transform):
+        given = track_padding(given, size, images.device)
+    images, moved = filling_images_only(transform)(tv_tensors.Image(images), others | wrap(given, size))
+    images, moved = tree_map_only(torch.Tensor, _plain, (images, with_corners(moved, transform)))
+    size, changed = (images.shape[-2], images.shape[-1]), {name: moved[name] for name in others}
+    if has_boxes:
+        boxes = torch.zeros(len(given["boxes"][1]), 4, dtype=moved["boxes"].dtype)
+        moved["boxes"] = boxes.index_put_((moved["labels"],), moved["boxes"])
+    for name, field in schema.fields.items():
+        if name in coordinates:
+            values, counts = coordinates[name]
+            parts = zip(values, moved[name].split(counts), strict=True)
+            changed[name] = [field.from_primitive(value, part.numpy(), size) for value, part in parts]
+            continue
+        stacks = []
+        for before, after in zip(_stacks(columns[name]), moved[name], strict=True):
+            after = fill_padding(after, moved, field.fill) if given[name][0] == "mask" else after
+            stacks.append(field.from_primitive(before, after, size))
+        changed[name] = stacks[0] if isinstance(columns[name], torch.Tensor) else [stack[0] for stack in stacks]
+    return images, changed
+
+
+def _to_primitives(columns: Mapping[str, Any], schema: Schema) -> tuple[Primitives, dict[str, tuple[list, list[int]]]]:
+    """Return the primitives, and for those that join all images' coordinates, each image's value and share of them."""
+    given: Primitives = {}
+    coordinates = {}
+    for name, field in schema.fields.items():
+        primitive = field.primitive(columns[name][0])
+        if primitive in ("mask", "image"):
+            given[name] = primitive, [field.to_primitive(stack) for stack in _stacks(columns[name])]
+        else:
+            values = [as_numpy(value) for value in columns[name]]
+            parts = [field.to_primitive(value) for value in values]
+            given[name] = primitive, np.concatenate(parts)
+            coordinates[name] = values, [len(part) for part in parts]
+    return given, coordinates
+
+
+def _is_complete(column: Any) -> bool:
+    return isinstance(column, torch.Tensor) or all(isinstance(value, torch.Tensor) for value in column)
+
+
+def _stacks(column: Any) -> list[torch.Tensor]:
+    return [column] if isinstance(column, torch.Tensor) else [value[None] for value in column]
+
+
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor)

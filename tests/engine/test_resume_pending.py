@@ -2,12 +2,14 @@
 
 import functools
 import itertools
+import os
 import random
 import shutil
 
 import lightning.pytorch as pl
 import pytest
 import torch
+import torchmetrics
 from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
 
 from lightning_data_kit import ResumeError
@@ -59,6 +61,24 @@ class Plateaus(Model):
         ]
 
 
+class Measuring(Plateaus):
+    """Monitors a torchmetrics object, and notes each epoch's values."""
+
+    def __init__(self):
+        super().__init__("mean")
+        self.mean = torchmetrics.MeanMetric()
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.mean.update(batch["id"] * (self.current_epoch + 1))
+        self.log("mean", self.mean, on_step=False, on_epoch=True)
+        self.log("total", batch["id"].sum().float(), on_step=False, on_epoch=True, reduce_fx="sum", sync_dist=True)
+        return loss
+
+    def on_train_epoch_end(self):
+        self.ends.append([self.trainer.callback_metrics[name].item() for name in ("mean", "total")])
+
+
 class Manual(Plateaus):
     """Steps after every fourth batch, so the gradients of an epoch's last two reach into the next."""
 
@@ -108,6 +128,7 @@ SETUPS = {
         functools.partial(Plateaus, "train_loss"),
         {"accumulate_grad_batches": 4, "val_check_interval": 1},
     ),
+    "metric object": (Measuring, {"accumulate_grad_batches": 2}),
     "scheduled accumulation": (Plateaus, {"schedule": {0: 2, 1: 4, 2: 3}}),
     "stops early": (Plateaus, {"val_check_interval": 3, "patience": 3}),
     "manual": (Manual, {}),
@@ -190,7 +211,7 @@ def assert_same(resumed, unbroken, note, but=()):
 
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-EVERY = int(__import__("os").environ.get("EVERY", 0))
+EVERY = bool(os.environ.get("LDK_TEST_EVERY_RESUME"))  # else a sample of the places, which is ten times as quick
 
 
 def some(items, count, seed):
@@ -220,7 +241,7 @@ def test_through_one_exception_after_another(tmp_path, setup):
             except Stop:
                 path = tmp_path / "a.ckpt"
             except ResumeError:
-                assert setup == "manual, no validation"
+                assert setup.startswith("manual") and stops[-2][0] == "on_before_backward"
                 resumed = None
                 break
         if resumed:
@@ -239,6 +260,14 @@ def test_after_max_steps(tmp_path, setup):
         stopped.trainer.fit(stopped, Numbers(29, batch_size=4))
         assert stopped.trained == unbroken.trained
         assert_same(stopped, unbroken, steps, but)
+
+
+def test_the_epochs_values_survive_two_stops_in_one_accumulation_window(tmp_path):
+    path = tmp_path / "a.ckpt"
+    for start, batches in ((None, 3), (path, 1)):
+        with pytest.raises(Stop):
+            fit("metric object", tmp_path, [Raiser(path, "on_train_batch_start", batches)], start)
+    assert fit("metric object", tmp_path, path=path).ends == fit("metric object", tmp_path).ends
 
 
 def test_an_ordinary_checkpoint_keeps_the_plateau_step(tmp_path):
@@ -286,7 +315,7 @@ def test_half_added_gradients_that_cannot_be_rebuilt_are_refused(tmp_path):
 def test_on_two_ranks(tmp_path):
     def check():
         ddp = {"devices": 2, "strategy": "ddp"}
-        for setup in ("training loss", "manual, no validation"):
+        for setup in ("training loss", "metric object", "manual, no validation"):
             saver = LateSaver(tmp_path / setup)
             unbroken = fit(setup, tmp_path / setup, [saver], **ddp)
             ends = [path for path in saver.saved if "train_batch_end" in path.name]

@@ -83,7 +83,7 @@ def fit(data, path=None, **arguments):
 def test_resumes_after_max_steps_and_from_any_step(tmp_path, kind):
     saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
     unbroken = fit(DATA[kind](), callbacks=[saver], enable_checkpointing=True)
-    for step in range(1, 9) if os.environ.get("EVERY") else (4, 5, 6):
+    for step in range(1, 9) if os.environ.get("LDK_TEST_EVERY_RESUME") else (4, 5, 6):
         resumed = fit(DATA[kind](), tmp_path / f"step={step}.ckpt")
         assert resumed.trained == unbroken.trained[step:], step
         assert torch.equal(resumed.weight, unbroken.weight)

@@ -15,9 +15,10 @@ from typing import Any
 import lightning.pytorch as pl
 
 from lightning_data_kit.engine.progress import hooks
+from lightning_data_kit.engine.progress.epoch_sums import EpochSums, RunningSums
 from lightning_data_kit.engine.progress.hooks import BATCH_END, EPOCH_END, VALIDATION_END
 from lightning_data_kit.engine.progress.internals import Place, call_stack, internals
-from lightning_data_kit.engine.progress.monitors import EpochSums, Sums, save_monitors
+from lightning_data_kit.engine.progress.monitors import save_monitors
 from lightning_data_kit.engine.progress.optimizers import ManualGradients, save_schedules
 from lightning_data_kit.engine.progress.state import State
 
@@ -70,7 +71,7 @@ class FitProgress(pl.Callback):
         self._hook: str | None = None  # the last one called
         self._first_batch = self.validated = self._global_step = self._logger_step = 0
         # The sums and the logger's step before this batch, and before all whose gradients are not applied yet.
-        self._before_batch: tuple[Sums, int] = ({}, 0)
+        self._before_batch = RunningSums({}, []), 0
         self._before_window = self._before_batch
         self._expected: Place | None = None
 

@@ -13,8 +13,9 @@ from lightning_data_kit.generic import StreamDataModule
 from lightning_data_kit.images.assembler import ImageAssembler
 from lightning_data_kit.inspection import aligned
 from lightning_data_kit.inspection.inspector import prepared
+from lightning_data_kit.storage.budget import allowance
+from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.limits import free_memory
-from lightning_data_kit.storage.records import MEMORY_SHARE
 
 Runs = dict[int, Timing]  # by the number of workers
 
@@ -71,7 +72,7 @@ def _on_settings(module: DataModule, split: str, own: int, runs: Runs, cached: R
         yield f"Set num_workers={best}: it was {gain:.1f} times as fast, for one rank with no model beside it."
     if cached and (gain := cached[own].rate / runs[own].rate) > _WORTH_IT:
         needed = cached[own].cached_bytes * len(module.indices(split))
-        if needed > MEMORY_SHARE * free_memory() and module.cache in ("auto", True, False):
+        if needed > allowance(free_memory()) and Cache(module.cache or True).in_memory:
             yield f"Set cache to a folder on a fast disk: the {needed / 2**30:,.1f} GiB of images exceed its memory."
         elif not module.cache:
             yield f"Set cache='auto': later epochs were {gain:.1f} times as fast."

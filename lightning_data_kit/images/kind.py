@@ -155,8 +155,8 @@ class ImageKind(AnyKind):
         return epochs + until
 
     def _decode_cache(self, recipe: Recipe, pipeline: ImagePipeline) -> DecodeCache | None:
-        source, cache = recipe.part.source, self.module.cache
-        is_read_once = recipe.split in ("test", "predict") and Cache(cache).in_memory
+        source, cache = recipe.part.source, Cache(self.module.cache)
+        is_read_once = recipe.split in ("test", "predict") and cache.in_memory
         if is_read_once or not isinstance(source, ImageSource):
             return None
         return DecodeCache.open(cache, source, pipeline.working_settings, self.run.shared)

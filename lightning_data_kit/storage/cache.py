@@ -48,6 +48,7 @@ class Cache:
             raise DataError(
                 f"cache={redact(repr(argument))} must be 'auto' for memory, a local folder's path, or False."
             )
+        self.argument = argument
         self.enabled, self.in_memory = bool(argument), argument in ("auto", True)
         is_given = is_path and argument not in ("auto", "folder", "")
         self._given = Path(argument).expanduser().absolute() if is_given else None

@@ -25,7 +25,6 @@ if sys.platform != "win32":
     import fcntl
     from multiprocessing.reduction import DupFd
 
-MEMORY_SHARE = 1 / 3
 DISK_LEFT_FREE = 1 << 30
 
 _MOST_ARRAYS = 4

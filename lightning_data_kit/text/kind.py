@@ -16,6 +16,7 @@ from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.order.orders import Order, listed, shuffled
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.samplers import bucketed
+from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.tables import Table, first_row, read_table
 from lightning_data_kit.text import files
 from lightning_data_kit.text.assembler import EncodedTexts, Sample, collated, samples_of
@@ -80,7 +81,7 @@ class TextKind(TokenKind):
             raise DataError(f"Pass text=, the column of text: one of {', '.join(map(repr, text))}.")
         skip = skip if self.module.skip_labels is None else as_names(self.module.skip_labels)
         target = [] if split == "predict" else target
-        return Texts(table, text, target, skip, names, self.tokenizer, self._framing, self.module.cache is not False)
+        return Texts(table, text, target, skip, names, self.tokenizer, self._framing, Cache(self.module.cache).enabled)
 
     def read(self, data: Any, split: str) -> Any:
         if (held := _in_memory(data)) is not data:

@@ -26,26 +26,19 @@ class DecodeCache:
     def __init__(self, records: RecordFile) -> None:
         self.records = records
 
-    @staticmethod
-    def key(source: Any, settings: str) -> str:
-        """Return a name that changes with the files, with the settings, and with the libraries that decode."""
-        return (
-            f"{derive(_FORMAT, cv2.__version__, simplejpeg.__version__, source.cache_key, len(source), settings):016x}"
-        )
-
     @classmethod
-    def open(cls, where: Any, source: Any, settings: str, held: dict[str, Any] | None = None) -> "DecodeCache | None":
+    def open(cls, cache: Cache, source: Any, settings: str, held: dict[str, Any]) -> "DecodeCache | None":
         """Return the cache that a ``cache`` argument asks for, if the source can have one.
 
         Args:
             settings: All that the working size depends on.
             held: Where the caller keeps its open caches. Each lasts until it is dropped there and by its loaders.
         """
-        cache, held = Cache(where), {} if held is None else held
         if not (cache.enabled and getattr(source, "cache_key", None)) or sys.platform == "win32":
             return None
-        key = cls.key(source, settings)
-        if (name := f"{where}/{key}") not in held:
+        decoders = _FORMAT, cv2.__version__, simplejpeg.__version__
+        key = f"{derive(*decoders, source.cache_key, len(source), settings):016x}"
+        if (name := f"{cache.argument}/{key}") not in held:
             try:
                 if cache.in_memory:
                     in_use = [other.records for other in held.values() if isinstance(other, cls)]

@@ -45,7 +45,7 @@ class Corpus:
         self, documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, length: int, cache: Any
     ) -> None:
         self._cache = Cache(cache)  # which keeps a temporary folder alive
-        with _writing():
+        with _writing_to(cache):
             folder = self._cache.folder("text")
         build = functools.partial(_written, documents, tokenizer, eos, folder)
         if self._cache.enabled and tokenizer.key and (files := _versions(documents)):
@@ -110,21 +110,21 @@ class EncodedWindows:
 
 
 @contextlib.contextmanager
-def _writing() -> Iterator[None]:
+def _writing_to(folder: object) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
             raise
         raise DataError(
-            f"Could not write the tokens to their cache: {error}. Pass cache= a folder with room."
+            f"Could not write the tokens to {folder}: {error}. Pass cache= a folder with room."
         ) from error
 
 
 def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, folder: Path) -> Arrays:
     """Write the codes to a file named by its content, which ranks and runs can share, and which is never stale."""
     lexicon, state, dtype = Lexicon(), hashlib.sha256(), np.dtype(np.uint32)
-    with _writing(), tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
+    with _writing_to(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
         with (path := Path(partial, "tokens")).open("wb") as out:
             for codes in _tokenized(documents, tokenizer, eos, lexicon):
                 out.write(codes.data)

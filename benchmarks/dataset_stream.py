@@ -41,10 +41,12 @@ def write_photos(folder: str) -> str:
     return f"{folder}/{{0..3}}.tar"
 
 
-def compare(title: str, theirs: Any, ours: Any, transform: Any = None) -> None:
+def compare(title: str, theirs: Any, ours: Any, transform: Any = None, **options: Any) -> None:
     for workers in (0, 1, 2):
         plain = DataLoader(theirs, 32, num_workers=workers, persistent_workers=workers > 0)
-        module = StreamDataModule(ours, val=None, buffer_size=BUFFER, train_transforms=transform, num_workers=workers)
+        module = StreamDataModule(
+            ours, val=None, buffer_size=BUFFER, train_transforms=transform, num_workers=workers, **options
+        )
         loaders = {"DataLoader": plain, "kit": module.train_dataloader()}
         rates = race({name: functools.partial(epoch, loader) for name, loader in loaders.items()}, rounds=3)
         report(f"{title}, batches of 32, {workers} workers", rates)
@@ -53,6 +55,7 @@ def compare(title: str, theirs: Any, ours: Any, transform: Any = None) -> None:
 
 def main() -> None:
     compare("rows of 20 numbers", BufferedShuffleDataset(Rows(), BUFFER), Rows())
+    compare("the same, not copied", BufferedShuffleDataset(Rows(), BUFFER), Rows(), copy_samples=False)
     transform = v2.Compose([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), *TO_FLOAT])
     with tempfile.TemporaryDirectory() as folder:
         shards = wds.WebDataset(write_photos(folder), shardshuffle=4)

@@ -40,16 +40,14 @@ class SampleAssembler(Assembler):
     """Makes the batches of one or more steps from samples of any form.
 
     Args:
-        own_collate: Whether the recipe's ``collate`` is the user's.
         datasets: Those that read the samples, or ``None`` if the samples come with the job.
     """
 
     runs_user_code = False  # `draws` does the seeding
 
-    def __init__(self, recipe: Recipe, own_collate: bool, datasets: list[Any] | None) -> None:
+    def __init__(self, recipe: Recipe, datasets: list[Any] | None) -> None:
         super().__init__(recipe)
-        functions = [step for step in recipe.steps if not getattr(step, "takes_rng", True)]
-        self.own_collate = own_collate
+        functions = [step for step in recipe.steps if not step.takes_rng]
         self.draws = Draws([*(datasets or ()), *functions], can_reread=datasets is not None)
         self._loader_process = os.getpid()
 
@@ -60,7 +58,7 @@ class SampleAssembler(Assembler):
                 samples = self._seeded_samples(job, samples)
             steps = split_into_steps(job, samples)
             sizes = list(map(len, steps))
-            if self.own_collate:
+            if self.recipe.own_collate:
                 return Loaded(PackedSteps(self._collated(job, steps)), sizes, job.skipped)
         return Loaded(self.stacked(steps, Stacker.samples, arena), sizes, job.skipped)  # copying may use all threads
 

@@ -23,9 +23,9 @@ class AnySamplesKind(AnyKind):
     def collate(self, samples: list[Any]) -> Any:
         return (self.module.collate_fn or Stacker().samples)(samples)
 
-    def has_own_collate(self, recipe: Recipe) -> bool:
-        """Tell whether the user's code makes the batches."""
-        return recipe.own_collate or self.module.collate_fn is not None
+    def with_collate_fn(self, recipe: Recipe) -> Recipe:
+        """Return the recipe, with a ``collate_fn`` counted as the user's own ``collate``."""
+        return recipe._replace(own_collate=recipe.own_collate or self.module.collate_fn is not None)
 
 
 class AnySamplesDataModule(DataModule):

@@ -32,7 +32,7 @@ _GLOBALS = (
 
 
 class Draws:
-    """Gives the draws that seeding ``random``, NumPy and torch before every sample would, at a fraction of the cost.
+    """Gives the same random numbers as seeding ``random``, NumPy and torch before every sample, but faster.
 
     Seeding all three takes longer than reading a small sample. So the first job seeds all and notes which are used.
     Later jobs seed those and watch the others, and a job that draws from another after all is made again.

@@ -206,6 +206,29 @@ def test_a_stream_may_reuse_its_buffers(zeros, slots):
     assert sorted(flat(batch["id"].flatten().tolist() for batch in batches)) == list(range(20))
 
 
+@pytest.mark.parametrize("copy_samples", [True, False])
+def test_a_transform_that_works_in_place_leaves_a_stream_in_memory_alone(copy_samples):
+    data = [torch.zeros(2) for _ in range(9)]
+    module = Module(data, val=None, copy_samples=copy_samples, train_transforms=lambda x: x.add_(1))
+    assert torch.cat(list(module.train_dataloader())).sum() == 18
+    assert not torch.stack(data).any()
+
+
+def test_copy_samples_can_be_turned_off_between_epochs():
+    data = [torch.zeros(2)]
+    module = Module(data, val=None, collate_fn=list)
+    assert next(iter(module.train_dataloader()))[0] is not data[0]
+    module.copy_samples = False
+    assert next(iter(module.train_dataloader()))[0] is data[0]
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 700), st.integers(1, 9), st.booleans())
+def test_jobs_of_many_steps_give_the_same_batches_as_single_ones(length, size, drop_last):
+    make = functools.partial(Module, rows(length), val=None, batch_size=size, drop_last=drop_last and length > 9)
+    assert ids_of(make().train_dataloader()) == ids_of(make(train_transforms=jitter).train_dataloader())
+
+
 class KeepsItsFile(IterableDataset):
     def __init__(self, rewinds):
         self.file, self.rewinds = io.StringIO("".join(f"{number}\n" for number in range(3000))), rewinds

@@ -83,7 +83,7 @@ class Assembler:
         self.recipe = recipe
         self.source = recipe.part.source
         self.needs_copies = any(step.may_write for step in recipe.steps)
-        self._takes_rng = any(getattr(step, "takes_rng", True) for step in recipe.steps)
+        self._takes_rng = any(step.takes_rng for step in recipe.steps)
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
         """Yield a rank's jobs. This runs in the loader's process, a few jobs ahead of the training step."""

@@ -17,6 +17,8 @@ class Transform(ABC):
 
     may_write = True
     """Whether it may change a sample in place, and so must be given a copy."""
+    takes_rng = True
+    """Whether `apply` uses its ``rng``. If no transform does, none is made."""
     moves = False
     """Whether it is an image transform that may move pixels."""
 

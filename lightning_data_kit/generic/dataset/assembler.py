@@ -26,12 +26,12 @@ class DatasetAssembler(SampleAssembler):
 
     source: DatasetSource
 
-    def __init__(self, recipe: Recipe, own_collate: bool) -> None:
-        super().__init__(recipe, own_collate, recipe.part.source.draws.owners)  # type: ignore[attr-defined]
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe, recipe.part.source.draws.owners)  # type: ignore[attr-defined]
         self._base, self._ids_in_base = unwrapped(self.source.dataset)
         self._has_getitems = _reads_batches(self._base)
         self._is_deterministic = not self.source.draws.has_own_generators
-        self._is_tensors = type(self._base) is TensorDataset and not (recipe.steps or own_collate)
+        self._is_tensors = type(self._base) is TensorDataset and not (recipe.steps or recipe.own_collate)
         self.wants_workers = not self._is_tensors
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:

@@ -24,7 +24,7 @@ class _ImageDataset(_AnyDataset, ImageInspector):
         return super().rgb({"image": image_in(sample)})
 
     def picture(self, split: str, index: int) -> Image:
-        with self.source(split).looking(index):
+        with self.source(split).isolated(index):
             return super().picture(split, index)
 
 
@@ -36,6 +36,6 @@ class DatasetInspector(_AnyDataset):
 
     def _holds_images(self) -> bool:
         for index in range(_TRIED):
-            with contextlib.suppress(Exception), (source := self.run.source("train")).looking():
+            with contextlib.suppress(Exception), (source := self.run.source("train")).isolated():
                 return image_in(source[index]) is not None
         return False

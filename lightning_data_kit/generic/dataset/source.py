@@ -25,7 +25,7 @@ _LABEL_FIELDS = ("label", "labels", "target")
 
 
 class DatasetSource:
-    """The `Source` over a dataset. What takes a look at the dataset's samples is found when it is first asked for."""
+    """The `Source` over a dataset. Whatever needs samples to be read is computed lazily."""
 
     def __init__(self, dataset: Any) -> None:
         is_sized = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -68,12 +68,12 @@ class DatasetSource:
     def _digests(self, ids: list[int], key: int) -> dict[int, str | None]:
         """Fingerprint samples as they are under one seed."""
         distinct = list(dict.fromkeys(ids))
-        with self.looking(key):
+        with self.isolated(key):
             return dict(zip(distinct, each_digest(self.dataset, distinct), strict=True))
 
     def sample_digests(self, ids: Iterable[int]) -> Generator[str | None, None, None]:
         """Fingerprint samples by their names, or else by reading them."""
-        with self.looking():
+        with self.isolated():
             yield from each_digest(self.dataset if self.names is None else self.names, ids)
 
     @functools.cached_property
@@ -83,7 +83,7 @@ class DatasetSource:
 
     @functools.cached_property
     def groups(self) -> Any:
-        """Which samples a Subset repeats, if any, so that no fraction parts the copies."""
+        """Which samples a Subset repeats, if any, so that the copies stay in one split."""
         base, ids = unwrapped(self.dataset)
         return ids % len(base) if ids is not None and len(pd.unique(ids)) < len(ids) else None
 
@@ -117,17 +117,17 @@ class DatasetSource:
         """Return one field of every sample, without reading them all where the dataset is a table."""
         if (stored := _gathered(self.dataset, functools.partial(_column, field))) is not None:
             return stored
-        with self.looking():
+        with self.isolated():
             return _plain([self.dataset[index][field] for index in range(len(self))])
 
     @functools.cached_property
     def _first(self) -> Any:
-        with self.looking():
+        with self.isolated():
             return self.dataset[0]
 
     @contextlib.contextmanager
-    def looking(self, key: int = 0) -> Iterator[None]:
-        """Read in this process, and then forget any file that the dataset opened, lest forked workers share it."""
+    def isolated(self, key: int = 0) -> Iterator[None]:
+        """Read in this process, seeded. Then restore the attributes, so that workers inherit no open file."""
         before = [(vars(dataset), dict(vars(dataset))) for dataset in _nested(self.dataset)]
         try:
             with self.draws.isolated():

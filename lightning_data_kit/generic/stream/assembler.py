@@ -9,19 +9,28 @@ from lightning_data_kit.generic.assembler import SampleAssembler, split_into_ste
 from lightning_data_kit.generic.collation import Stacker
 from lightning_data_kit.generic.stream.levelling import Shard, gathered, pickled
 
+_MOST_STEPS_A_JOB = 16
+
 
 class StreamAssembler(SampleAssembler):
-    """Makes batches of the samples that its job carries, pickled if they have crossed to a worker."""
+    """Makes batches of the samples that its job carries, pickled if they have crossed to a worker.
 
-    def __init__(self, recipe: Recipe, own_collate: bool, shard: Shard) -> None:
-        super().__init__(recipe, own_collate, datasets=None)
-        self.wants_workers = bool(recipe.steps) or own_collate
-        self.needs_copies = False  # each sample was copied as it was read
+    Args:
+        are_copies: Whether the samples were copied as they were read, so that transforms may change them in place.
+    """
+
+    def __init__(self, recipe: Recipe, shard: Shard, are_copies: bool) -> None:
+        super().__init__(recipe, datasets=None)
+        self.wants_workers = bool(recipe.steps) or recipe.own_collate
+        self.needs_copies = self.needs_copies and not are_copies
         self._shard = shard
 
     def worker_count(self, wanted: int) -> int:
         # Ranks of a sharded stream that read ahead by different amounts would wait for each other for ever.
-        return min(gathered(wanted, self._shard))
+        count = min(gathered(wanted, self._shard))
+        only_stacks_here = not (count or self.wants_workers) and self.recipe.world_size == 1
+        self.steps_per_job = _MOST_STEPS_A_JOB if only_stacks_here else 1
+        return count
 
     def for_worker(self, job: Job) -> Job:
         return Job(job.share, job.epoch, job.key, pickled(job.extra))

@@ -29,6 +29,8 @@ class StreamDataModule(AnySamplesDataModule):
         steps_per_epoch: Cut training into epochs of this many steps. Each goes on where the last one stopped, and a
             stream that ends starts again.
         sharded: The streams give each rank different samples.
+        copy_samples: Copy each sample as it is read. ``False`` is faster, and safe only if the stream never writes
+            again to a tensor, array or dict that it has yielded.
 
     Example:
         >>> def rows():
@@ -47,10 +49,12 @@ class StreamDataModule(AnySamplesDataModule):
         key: int | str | Callable | None = None,  # in this order, or LightningCLI takes "id" for the built-in
         steps_per_epoch: int | None = None,
         sharded: bool = False,
+        copy_samples: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)
         self.buffer_size, self.key, self.steps_per_epoch, self.sharded = buffer_size, key, steps_per_epoch, sharded
+        self.copy_samples = copy_samples
         self._compose(StreamKind, StreamInspector)
 
     def indices(self, split: str = "train") -> Ids:

@@ -1,5 +1,6 @@
 """The epochs of a stream, whose length may be known only once it has been read."""
 
+import time
 from collections.abc import Generator
 from itertools import islice
 from typing import Any
@@ -15,6 +16,7 @@ from lightning_data_kit.order.orders import Span
 from lightning_data_kit.order.plan import Plan
 
 _ENDLESS = 1 << 60
+_SECONDS_A_JOB = 0.005
 
 
 class StreamEpochs:
@@ -29,22 +31,26 @@ class StreamEpochs:
         return None if (samples := self._declared(None)) is None else len(self._plan(0, samples))
 
     def jobs(self, start: Position, rank: int, assembler: Assembler | None = None) -> Generator[Job, None, None]:
-        """Cut the order into steps, reading far enough ahead to even out the last of them."""
-        batching, offset = self.batching, start.offset
+        """Cut the order into jobs, reading far enough ahead to even out the last steps. Quick steps share a job."""
+        batching, offset, steps = self.batching, start.offset, 1
         order = self._orders.order(batching, start, (rank, batching.world_size) if self._sharded else WHOLE)
-        key, ahead = batching.epoch_key(start.epoch), BATCHES_IN_A_TAIL * batching.size
+        key = batching.epoch_key(start.epoch)
         pending: list[Any] = []
         while True:
+            started, ahead = time.perf_counter(), (steps - 1 + BATCHES_IN_A_TAIL) * batching.size
             pending.extend(islice(order, ahead - len(pending)))
+            is_quick = time.perf_counter() - started < _SECONDS_A_JOB
             self._note_read(start.epoch, offset + len(pending), ended=len(pending) < ahead)
             plan = self._plan(offset, offset + len(pending))
-            if not len(plan):
+            if not (steps := min(steps, len(plan))):
                 return
-            share, stop = plan.share(0, 1, rank), int(plan.edges(1, 1)[0])
-            numbers, samples = zip(*(pending[place] for place in (share.positions - offset).tolist()), strict=True)
+            share, stop = plan.share(0, steps, rank), int(plan.edges(steps, steps)[0])
+            taken = [pending[place] for place in (share.positions - offset).tolist()]
             del pending[: stop - offset]
             offset = stop
-            yield Job(share._replace(ids=np.array(numbers)), start.epoch, key, samples)
+            ids = np.array([number for number, _ in taken])
+            yield Job(share._replace(ids=ids), start.epoch, key, [sample for _, sample in taken])
+            steps = min(2 * steps, assembler.steps_per_job) if assembler and is_quick else max(steps // 2, 1)
 
     def job_at(self, epoch: int, step: int, rank: int) -> Job:
         if step < 0 or (job := next(islice(self.jobs(Position(epoch), rank), step, None), None)) is None:

@@ -50,7 +50,10 @@ class StreamKind(AnySamplesKind):
         super().check_arguments()
 
     def open(self, data: Any, split: str) -> Stream:
-        return Stream(self.module.read(data), argument_of(split), decode_in_workers=self.module.key is None)
+        module = self.module
+        return Stream(
+            module.read(data), argument_of(split), decode_in_workers=module.key is None, copies=module.copy_samples
+        )
 
     def splits(self, earlier: State | None) -> Splits:
         module, with_paths = self.module, self.orders.version == 1
@@ -70,7 +73,7 @@ class StreamKind(AnySamplesKind):
     def assembler(self, recipe: Recipe) -> Assembler:
         steps = [*map(Call, self.orders.split(recipe.split).stream.decoding), *recipe.steps]
         shard = (recipe.rank, recipe.world_size) if self.module.sharded else WHOLE
-        return StreamAssembler(recipe._replace(steps=steps), self.has_own_collate(recipe), shard)
+        return StreamAssembler(self.with_collate_fn(recipe._replace(steps=steps)), shard, self.module.copy_samples)
 
     def order_settings(self) -> State:
         module, version = self.module, self.orders.version

@@ -23,6 +23,10 @@ def buffered_shuffle(samples: Iterable[T], buffer_size: int = DEFAULT_BUFFER_SIZ
     """Yield each sample once, in an order that depends on the seed and the buffer's size alone.
 
     The buffer is full before the first sample comes out, and one as large as the data gives a full permutation.
+
+    Example:
+        >>> list(buffered_shuffle(range(10), buffer_size=4, seed=1))
+        [0, 2, 4, 5, 3, 7, 6, 9, 1, 8]
     """
     check_count("buffer_size", buffer_size)
     samples, key = iter(samples), derive("buffer", seed)
@@ -43,6 +47,11 @@ class BufferedShuffleDataset(IterableDataset):
         dataset: Any iterable that can be started again.
         buffer_size: The number of samples to hold.
         seed: ``None`` takes ``seed_everything``'s seed, else 0.
+
+    Example:
+        >>> loader = torch.utils.data.DataLoader(BufferedShuffleDataset(range(100), buffer_size=10), batch_size=8)
+        >>> len(list(loader))
+        13
     """
 
     def __init__(self, dataset: Iterable[Any], buffer_size: int = DEFAULT_BUFFER_SIZE, seed: int | None = None) -> None:

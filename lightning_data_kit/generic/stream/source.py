@@ -33,8 +33,8 @@ _MOST_AT_ONCE = 512
 _QUICK_READ = 0.002  # seconds
 
 
-class Glimpse(NamedTuple):
-    """What is kept of a sample, to tell whether it comes again."""
+class SampleDigest(NamedTuple):
+    """A sample's fingerprint, and whether it has a webdataset key."""
 
     digest: str
     has_key: bool
@@ -48,7 +48,7 @@ class Stream:
         is_endless: Whether it is known to have no end.
     """
 
-    def __init__(self, data: Any, argument: str, decode_in_workers: bool) -> None:
+    def __init__(self, data: Any, argument: str, decode_in_workers: bool, copies: bool) -> None:
         if isinstance(data, Iterator) and not isinstance(data, IterableDataset):
             raise DataError(
                 f"{argument}={shown(data)} can be read only once. Pass the function that makes it, uncalled."
@@ -60,7 +60,8 @@ class Stream:
             )
         self.argument, self.is_endless = argument, is_endless(data)
         self._data, self.decoding = without_decoding(data) if decode_in_workers else (data, [])
-        self._heads: dict[Shard, list[Glimpse]] = {}
+        self._copies = copies
+        self._heads: dict[Shard, list[SampleDigest]] = {}
         self._repeats: dict[Shard, bool] = {}
         self._passes = 0
 
@@ -77,11 +78,11 @@ class Stream:
             self.head(shard)
         return enumerate(self._read(self._samples(epoch, key, shard, once, open_tars), key, epoch))
 
-    def head(self, shard: Shard = WHOLE) -> list[Glimpse]:
+    def head(self, shard: Shard = WHOLE) -> list[SampleDigest]:
         """Return the first few samples, under one seed."""
         if shard not in self._heads:
-            head = list(islice(self._glimpses(shard, 0), _HEAD))
-            if self._keeps_an_iterator and head != list(islice(self._glimpses(shard, 0), _HEAD)):
+            head = list(islice(self._digests(shard, 0), _HEAD))
+            if self._keeps_an_iterator and head != list(islice(self._digests(shard, 0), _HEAD)):
                 raise DataError(
                     f"The {self.argument} stream does not start from its beginning each time, so samples would be "
                     "lost. Make its iterators and open its files inside __iter__, or inside the generator function."
@@ -92,14 +93,14 @@ class Stream:
     @functools.cached_property
     def fingerprint_with_paths(self) -> str:
         """The fingerprint of the first samples as a state of version 1 holds it."""
-        return content_digest(list(map(_glimpse, islice(self._read(self._samples(0, 0, WHOLE), 0, 0), _HEAD))))
+        return content_digest(list(map(_digest, islice(self._read(self._samples(0, 0, WHOLE), 0, 0), _HEAD))))
 
     def repeats(self, shard: Shard) -> bool:
         """Tell whether the first samples are there under another seed too, if perhaps in other places."""
         if shard not in self._repeats:
             missing = set(self.head(shard))
-            for glimpse in islice(self._glimpses(shard, 1), _SEARCHED):
-                if not (missing := missing - {glimpse}):
+            for digest in islice(self._digests(shard, 1), _SEARCHED):
+                if not (missing := missing - {digest}):
                     break
             self._repeats[shard] = not missing
         return self._repeats[shard]
@@ -122,14 +123,14 @@ class Stream:
     def _keeps_an_iterator(self) -> bool:
         return any(isinstance(value, Iterator) for value in reachable([self._data]))
 
-    def _glimpses(self, shard: Shard, draws: int) -> Iterator[Glimpse]:
-        return map(_glimpse, map(_without_path, self._read(self._samples(0, 0, shard), draws, draws)))
+    def _digests(self, shard: Shard, draws: int) -> Iterator[SampleDigest]:
+        return map(_digest, map(_without_path, self._read(self._samples(0, 0, shard), draws, draws)))
 
     def _samples(self, epoch: int, key: int, shard: Shard, once: bool = False, open_tars: int = 1) -> Iterator[Any]:
         data = self._data if isinstance(self._data, Iterable) else self._data()
         stream = prepared(data, epoch, key, shard, once, open_tars)
         for sample in stream:
-            yield copied(sample)  # the stream may write the next sample into the same memory
+            yield copied(sample) if self._copies else sample  # the stream may write the next one into the same memory
 
     def _read(self, samples: Iterator[Any], key: int, epoch: int) -> Iterator[Any]:
         """Read in chunks, which grow while they are quick, because swapping the generators' states is not."""
@@ -176,8 +177,8 @@ def _state_for(generator: Any, epoch: int) -> Any:
     return swap_state(generator, state)
 
 
-def _glimpse(sample: Any) -> Glimpse:
-    return Glimpse(content_digest(sample), own_key(sample) is not None)
+def _digest(sample: Any) -> SampleDigest:
+    return SampleDigest(content_digest(sample), own_key(sample) is not None)
 
 
 def _without_path(sample: Any) -> Any:

@@ -20,7 +20,7 @@ from lightning_data_kit.vision.folders import is_image_name
 MOST_MIB = {".json": 2048, ".yaml": 1, ".txt": 256}
 """The largest file of each kind."""
 
-_HEAD = 1 << 16
+_HEAD, _LINE = 1 << 16, 400
 _PROBES_A_FOLDER, _MOST_PROBES = 4, 64
 
 
@@ -45,6 +45,11 @@ class Document:
         """Its start, by which formats recognise it. Only ASCII is sure to be right."""
         start = self._bytes(_HEAD if self.entry.size > _HEAD else None)[:_HEAD]
         return start.replace(b"\0", b"").decode("utf-8", "ignore").lstrip("\ufeff \t\r\n")
+
+    @property
+    def first_line(self) -> str:
+        """The start of its first line that is not blank."""
+        return self.head[:_LINE].replace("\r", "\n").partition("\n")[0].strip()
 
     @property
     def is_long(self) -> bool:
@@ -121,14 +126,14 @@ class Format(NamedTuple):
     includes: tuple[str, ...] = ()
 
 
-def probes(documents: Sequence[Document]) -> list[Document]:
-    """Return a few files of each folder to tell the format by, of those that are not empty if there are any."""
+def probes(documents: Sequence[Document], most: int | None = _MOST_PROBES) -> list[Document]:
+    """Return a few files of each folder to tell the format by, from the top down. Empty ones tell nothing."""
     found, counts = [], Counter[str]()
     for document in [document for document in documents if document.entry.size] or documents:
         counts[folder := document.entry.name.rpartition("/")[0]] += 1
         if counts[folder] <= _PROBES_A_FOLDER:
             found.append(document)
-    return found[:_MOST_PROBES]
+    return sorted(found, key=lambda document: document.entry.name.count("/"))[:most]
 
 
 def below_top(documents: Sequence[Document]) -> tuple[Location, dict[str, str]]:

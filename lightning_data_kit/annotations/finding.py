@@ -1,7 +1,6 @@
 """Find the annotation files that an argument names, tell their format, and read them."""
 
 import os
-import posixpath
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -128,22 +127,32 @@ def _chosen(location: Location, entries: list[Entry], top: str | None, request: 
             )
     order = _PATTERN_ORDER if top is None else _FOLDER_ORDER
     kinds = [_recognised(suffix, by_suffix[suffix], top) for suffix in order if suffix in by_suffix]
-    known = [kind for kind in kinds if kind.format or (kind.documents and _is_table(kind.documents[0].entry.name))]
-    first, *rest = known or [_Found(None, by_suffix[".json"], [])]
+    if not (known := [kind for kind in kinds if kind.format or _are_tables(kind.documents)]):
+        return _Found(None, by_suffix[".json"], [])
+    first = known[0]
     used = first.format.includes if first.format else ()
-    others = [str(it) for kind in rest for it in kind.documents if suffix_of(it.entry.name) not in used]
-    return first._replace(others=others)
+    others = [it for kind in known[1:] for it in kind.documents if suffix_of(it.entry.name) not in used]
+    others += [
+        it for kind in kinds if kind not in known for it in kind.documents if suffix_of(it.entry.name) == ".json"
+    ]
+    return first._replace(others=first.others + list(map(str, others)))
+
+
+def _are_tables(documents: list[Document]) -> bool:
+    name = documents[0].entry.name if documents else ""
+    return _is_table(name) or (suffix_of(name) == ".json" and documents[0].head.startswith("["))
 
 
 def _recognised(suffix: str, documents: list[Document], top: str | None) -> _Found:
     def is_at_top(document: Document) -> bool:
-        return top is None or posixpath.dirname(document.entry.name) == posixpath.dirname(top)
+        return top is None or "/" not in document.entry.name[len(top) :]
 
     for document in probes(documents):
         for found in FORMATS:
             if found.suffix == suffix and (found.is_nested or is_at_top(document)) and found.recognises(document):
-                return _Found(found, documents if found.is_nested else list(filter(is_at_top, documents)), [])
-    return _Found(None, documents, [])
+                own = [it for it in documents if found.is_nested or is_at_top(it)]
+                return _Found(found, own, [str(it) for it in documents if not (found.is_nested or is_at_top(it))])
+    return _Found(None, list(filter(is_at_top, documents)), [])
 
 
 def _is_table(name: str) -> bool:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from lightning_data_kit.annotations.contents import Annotations
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse
-from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.files import Entry, Location
 from lightning_data_kit.storage.remote import RefusedError, concurrently
 from lightning_data_kit.vision.folders import Listing
 
@@ -40,9 +40,11 @@ def find_files(
     else:
         listing, written = _own_folder(annotations.folder, written)
     is_common = bool(annotations.images) or written is not as_written
-    if annotations.other_names:
+    found = [listing.matches(name) for name in written]
+    if annotations.other_names and not all(found):
         written = _with_other_names(listing, written, annotations.other_names)
-    files = _matched(listing, written, where)
+        found = [listing.matches(name) for name in written]
+    files = _matched(listing, written, found, where)
     if folder := _unwritten_folder(written, files):
         return listing.below(folder), [name.removeprefix(folder) for name in files], is_common
     return listing, files, is_common
@@ -79,10 +81,14 @@ def _own_folder(beside: Location | None, written: list[str]) -> tuple[Listing, l
     That is the folder that the table lies in, unless its names are paths that lead to files elsewhere.
     """
     base = beside or Location.of(".")
+
+    def whole(name: str) -> str:
+        return os.path.normpath(os.path.join(base.path(), name.replace("\\", os.sep)))
+
     if base.is_local and written:
-        paths = [os.path.normpath(os.path.join(base.path(), name.replace("\\", os.sep))) for name in written]
-        leads_out = beside is None or not paths[0].startswith(os.path.join(base.path(), ""))
-        if leads_out and os.path.isfile(paths[0]):
+        leads_out = beside is None or not whole(written[0]).startswith(os.path.join(base.path(), ""))
+        if leads_out and os.path.isfile(whole(written[0])):
+            paths = list(map(whole, written))
             root = os.path.commonpath({os.path.dirname(path) for path in paths if os.path.isfile(path)})
             names = [path.removeprefix(os.path.join(root, "")).replace(os.sep, "/") for path in paths]
             return _named_folders(Location.of(root), names), names  # all that they share may be the whole disk
@@ -94,7 +100,7 @@ def _own_folder(beside: Location | None, written: list[str]) -> tuple[Listing, l
 def _searched(root: Location, written: list[str]) -> Listing:
     """List a folder that the user did not give, but only as far as needed if every name is a path below it."""
     with contextlib.suppress(RefusedError):  # a wrong guess at a folder
-        if written and (listing := _named_folders(root, written)).entries.keys() >= set(written):
+        if written and "." in written[0] and (listing := _named_folders(root, written)).entries.keys() >= set(written):
             return listing
     return Listing(root, root.walk())
 
@@ -103,7 +109,11 @@ def _named_folders(root: Location, names: list[str]) -> Listing:
     """List just the folders below the root that some paths lie in."""
     folders = sorted(folder for folder in set(map(posixpath.dirname, names)) if not _LEADS_OUT.search(folder))
     listed = zip(folders, concurrently(root.files, folders, threads=not root.is_local), strict=True)
-    return Listing(root, (it._replace(name=posixpath.join(folder, it.name)) for folder, some in listed for it in some))
+    return Listing(root, (_below(folder, it) for folder, some in listed for it in some))
+
+
+def _below(folder: str, file: Entry) -> Entry:
+    return Entry(f"{folder}/{file.name}", file.size, file.version) if folder else file
 
 
 def _with_other_names(listing: Listing, written: list[str], other_names: Mapping[str, str]) -> list[str]:
@@ -114,8 +124,7 @@ def _with_other_names(listing: Listing, written: list[str], other_names: Mapping
     return [name if counts[own] == 1 else first for first, name, own in zip(written, names, files, strict=True)]
 
 
-def _matched(listing: Listing, written: list[str], where: Callable[[int], str]) -> list[str]:
-    found = [listing.matches(name) for name in written]
+def _matched(listing: Listing, written: list[str], found: list[list[str]], where: Callable[[int], str]) -> list[str]:
     if missing := [i for i, files in enumerate(found) if not files]:
         lines = first_few((f"{where(i)}: {written[i]!r}" for i in missing), len(missing))
         error = DataError(

@@ -35,12 +35,12 @@ class Region(NamedTuple):
     runs: Any = ()
     points: Mapping[str, Point] = {}
     label: str | None = None
-    group: Any = None
+    group: str | None = None
     difficult: bool = False
 
     def named(self, label: Any, group: Any = None) -> "Region":
         """Return it with a class."""
-        return self._replace(label=None if label is None else str(label), group=group)
+        return self._replace(label=None if label is None else str(label), group=None if group is None else str(group))
 
 
 def _around(points: Iterable[Point]) -> list[float]:

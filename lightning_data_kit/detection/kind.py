@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, get_args
 
 import numpy as np
@@ -186,7 +187,8 @@ class DetectionKind(ImageKind):
         request = Request(
             split, self.module.storage_options, options, self._images_of(split), label, self.module.box_format
         )
-        annotations = read_annotations(data, request)
+        classes = (self._given_classes or [])[self.module.background :]
+        annotations = read_annotations(data, replace(request, classes=classes))
         if annotations.folder is None and isinstance(
             path := getattr(self.module, argument_of(split)), str | os.PathLike
         ):

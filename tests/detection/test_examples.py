@@ -5,7 +5,7 @@ import math
 import pandas as pd
 import pytest
 
-from examples import demo, detection, detection_kitti
+from examples import demo, detection, detection_widerface
 from lightning_data_kit import Augment, DetectionDataModule, toy
 from lightning_data_kit.testing import run_ranks
 from tests.helpers import quiet_trainer
@@ -47,15 +47,15 @@ def test_other_libraries_transforms_in_yaml(tmp_path, pytestconfig):
 
 def test_a_subclass_that_reads_its_own_format(tmp_path, pytestconfig):
     table = pd.read_csv(toy.shapes(tmp_path, 20, 64))
-    (labels := tmp_path / "label_2").mkdir()
-    for name, rows in table.groupby("filename"):
-        lines = [f"{row[1]} 0 0 0 {' '.join(map(str, row[2:]))} 1 1 1 0 0 9 0" for row in rows.to_numpy()]
-        lines += ["DontCare -1 -1 -10 1 1 9 9 -1 -1 -1 -1000 -1000 -1000 -10", "Tram 0 2 0 1 1 9 9 1 1 1 0 0 9 0"]
-        (labels / name).with_suffix(".txt").write_text("\n".join(lines[-1:] if name == "00000.jpg" else lines))
+    lines = ["00000.jpg", "0", "0 0 0 0 0 0 0 0 0 0"]
+    for name, rows in table[table["filename"] != "00000.jpg"].groupby("filename"):
+        faces = [f"{x} {y} {right - x} {bottom - y} 0 0 0 0 0 0 " for _, _, x, y, right, bottom in rows.to_numpy()]
+        lines += [name, str(len(faces) + 2), *faces, "1 1 9 9 2 0 0 0 0 0", "1 1 9 9 0 0 0 1 0 0"]
+    (labels := tmp_path / "faces.txt").write_text("\n".join(lines))
     arguments = [f"--config={pytestconfig.rootpath}/examples/detection.yaml", f"--data.annotations={labels}"]
-    arguments += [f"--data.images={tmp_path}/images", "--data.most_occluded=1", "--trainer.accelerator=cpu"]
-    run = detection_kitti.main(["fit", *arguments, f"--trainer.default_root_dir={tmp_path}", "--trainer.max_steps=1"])
-    assert run.datamodule.classes[1:] == list(toy.SHAPES)
+    arguments += [f"--data.images={tmp_path}/images", "--data.most_blurred=1", "--trainer.accelerator=cpu"]
+    run = detection_widerface.main(["fit", *arguments, f"--trainer.default_root_dir={tmp_path}", "--trainer.max_steps=1"])
+    assert run.datamodule.classes[1:] == ["face"]
     source = run.datamodule.read(labels)
     assert (len(source), len(source.boxes)) == (20, (table["filename"] != "00000.jpg").sum())
 

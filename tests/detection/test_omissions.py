@@ -201,7 +201,7 @@ def test_every_format_is_read_from_a_servers_root(folder, make):
     ("name", "arguments", "message"),
     [
         ("images/a.jpg", {}, "is an image"),
-        ("labels", {}, "the YAML of a YOLO dataset"),
+        ("images", {}, "the YAML of a YOLO dataset"),
         ("data.yaml", {"classes": {0: "dog", 1: "cat"}}, "must be a list"),
     ],
 )

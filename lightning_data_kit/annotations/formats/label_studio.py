@@ -102,6 +102,8 @@ def _annotations(
 def _image_of(task: dict[str, Any]) -> str:
     paths = [_path(value) for value in task["data"].values() if isinstance(value, str)]
     names = list(filter(is_image_name, paths)) or list(filter(is_image_name, [task.get("file_upload") or ""]))
+    if not names:  # an address need not end like an image's name
+        names = [_path(task["data"]["image"])] if "image" in task["data"] else paths
     if len(names) != 1:
         raise DataError(f"its `data` must name one image, but has {names or 'none'}")
     return names[0]

@@ -1,6 +1,7 @@
 """The VGG Image Annotator's JSON export, its project file, and its CSV, in whose cells the same JSON stands."""
 
 import json
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.storage.tables import Table
 
 _EXPORT = re.compile(r'"(_via_img_metadata|_via_settings|shape_attributes)"\s*:|"regions"\s*:\s*(\[\s*\]|\{\s*\})')
+_CLOSED = 0.1  # a line whose ends are this share of its size apart is an outline
 _SHAPE = "region_shape_attributes"
 _TEXT_OR_UNDEFINED = re.compile(r'("(?:\\.|[^"\\])*")|\bundefined\b')  # VIA's word for an attribute never set
 
@@ -100,8 +102,9 @@ def _region(shape: dict[str, Any]) -> Region:
         return regions.rectangle(x, y, x + width, y + height)
     if "all_points_x" in shape:
         points = list(zip(shape["all_points_x"], shape["all_points_y"], strict=True))
-        is_line = shape["name"] == "polyline" and len(points) < 3  # people outline objects with that tool too
-        return regions.line(points) if is_line else regions.polygon(points)
+        line = regions.line(points)
+        is_closed = math.dist(points[0], points[-1]) < _CLOSED * math.dist(line.box[:2], line.box[2:])
+        return line if shape["name"] == "polyline" and not is_closed else regions.polygon(points)
     if shape["name"] not in ("circle", "ellipse"):
         raise DataError(f"a region of the shape {shape['name']!r} has no 'all_points_x'")
     a, b = (shape["r"],) * 2 if shape["name"] == "circle" else (shape["rx"], shape["ry"])

@@ -89,7 +89,7 @@ def _labelled_images(
         shown = ", ".join(repr(dataset.folder.at(place)) for place in places[:3])
         raise DataError(f"There are no images in {shown}, which is read for {split} in {dataset.document}.")
     if not files and split != "predict":
-        expected = dataset.folder.at(_label_paths(paths[0])[0])
+        expected = dataset.folder.at(label_paths(paths[0])[0])
         raise DataError(
             f"No image of {dataset.document} has labels. Those of {dataset.folder.at(paths[0])} would be {expected}."
         )
@@ -112,11 +112,12 @@ def _labelled_images(
 
 
 def _in_labels(path: str) -> str:
-    """Return a path with ``labels`` in place of its last folder called ``images``."""
-    return "/labels/".join(f"/{path}".rsplit("/images/", 1))[1:]
+    """Return a path with ``labels`` in place of its last folder called ``images``, or else ``JPEGImages``."""
+    path = f"/{path}"
+    return "/labels/".join(path.rsplit("/images/" if "/images/" in path else "/JPEGImages/", 1))[1:]
 
 
-def _label_paths(image: str) -> list[str]:
+def label_paths(image: str) -> list[str]:
     """Return where an image's labels may be: below ``labels``, or beside it."""
     beside = f"{image.rpartition('.')[0]}.txt"
     return [_in_labels(beside), beside]
@@ -127,7 +128,7 @@ def _text_files(dataset: Dataset, places: list[str], images: list[str]) -> dict[
     known = set(images)
     trees = {_in_labels(f"{place}/")[:-1] for place in places if place not in known}
     trees = {tree for tree in trees - set(places) if dataset.folder.at(tree).is_folder()}
-    folders = {posixpath.dirname(path) for image in images for path in _label_paths(image)}
+    folders = {posixpath.dirname(path) for image in images for path in label_paths(image)}
     listings = [(tree, dataset.folder.at(tree).walk()) for tree in trees]
     walked = tuple(f"{tree}/" for tree in trees)
     listings += [(it, dataset.folder.at(it).files()) for it in folders if not f"{it}/".startswith(walked)]
@@ -138,12 +139,12 @@ def _text_files(dataset: Dataset, places: list[str], images: list[str]) -> dict[
 def _paired(images: list[str], texts: dict[str, Entry]) -> dict[str, Entry]:
     """Give each image the label file of its name or else, if that is unambiguous, of another spelling of it."""
     exact = {f"{path[:-4]}.txt": file for path, file in texts.items()}
-    files = {image: exact[path] for image in images for path in reversed(_label_paths(image)) if path in exact}
+    files = {image: exact[path] for image in images for path in reversed(label_paths(image)) if path in exact}
     spare, wanting = defaultdict(list), defaultdict(set)
     for path in texts.keys() - {file.name for file in files.values()}:
         spare[_loosely(path)].append(texts[path])
     for image in (image for image in images if spare and image not in files):
-        for path in (*_label_paths(image), _in_labels(f"{image}.txt"), f"{image}.txt"):
+        for path in (*label_paths(image), _in_labels(f"{image}.txt"), f"{image}.txt"):
             wanting[_loosely(path)].add(image)
     return {own.pop(): spare[key][0] for key, own in wanting.items() if len(own) == len(spare[key]) == 1} | files
 

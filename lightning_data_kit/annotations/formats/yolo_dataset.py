@@ -140,7 +140,7 @@ class Dataset:
         if missing := [name for name, path in zip(names, paths, strict=True) if path is None]:
             raise DataError(
                 f"{listing} lists images that do not exist:{first_few(missing, len(missing))}\n"
-                "Fix or remove those lines."
+                "Fix or remove those lines, or pass the folder of the images as images=."
             )
         return list(filter(None, paths))
 

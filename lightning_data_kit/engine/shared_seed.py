@@ -14,7 +14,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from lightning_data_kit.engine.loading.placement import process_group_rank
+from lightning_data_kit.engine.loading.placement import process_group_rank, process_group_store
 from lightning_data_kit.errors import DataError
 
 SECONDS_TO_WAIT = 10.0
@@ -53,7 +53,7 @@ def agreeing_on(seed: int | None) -> Iterator[list[bool]]:
     finally:
         if found == offer and not is_kept and _is_in_group():
             with contextlib.suppress(dist.DistError):
-                if _swap(_store(), key, offer, _VACANT) == _VACANT:
+                if _swap(process_group_store(), key, offer, _VACANT) == _VACANT:
                     del _agreed[seed]  # type: ignore[arg-type]
 
 
@@ -63,11 +63,11 @@ def check_same_seed(name: str, seed: int) -> None:
         return
     _passes[name] += 1
     with contextlib.suppress(dist.DistError):  # the store's host has finished
-        if (first := _swap(_store(), f"pass/{name}/{_passes[name]}", "", str(seed))) != str(seed):
+        if (first := _swap(process_group_store(), f"pass/{name}/{_passes[name]}", "", str(seed))) != str(seed):
             raise DataError(
                 f"Rank {dist.get_rank()} shuffles with seed {seed} and another rank with {first}, so some samples "
                 "would be read twice and others never. Pass the same seed= on every rank, or leave it out and call "
-                "seed_everything on every rank."
+                "seed_everything on every rank, each time with a seed that the rank has not had before."
             )
 
 
@@ -75,7 +75,7 @@ def _exchange(key: str, seed: int, offer: str) -> str:
     """Settle a key's value: rank 0's seed, or the offer of a rank that has waited too long for it."""
     rank = dist.get_rank()
     try:
-        store, deadline = _store(), time.monotonic() + SECONDS_TO_WAIT * bool(rank)
+        store, deadline = process_group_store(), time.monotonic() + SECONDS_TO_WAIT * bool(rank)
         found = _swap(store, key, "", _VACANT)
         while found == _VACANT and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -94,11 +94,6 @@ def _exchange(key: str, seed: int, offer: str) -> str:
 
 def _is_in_group() -> bool:
     return process_group_rank()[1] > 1 and get_worker_info() is None
-
-
-def _store() -> Any:
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives the ranks
-    return dist.PrefixStore(f"lightning_data_kit/{attempt}", dist.distributed_c10d._get_default_store())
 
 
 def _swap(store: Any, key: str, expected: str, desired: str) -> str:

@@ -42,7 +42,8 @@ class SubsetSampler(DistributedSampler):
         if (rank is None) != (world_size is None) or not 0 <= (rank or 0) < (1 if world_size is None else world_size):
             raise DataError(f"Give both rank={rank} and world_size={world_size} or neither, the rank from 0 up.")
         self.indices = np.asarray(indices, np.int64)
-        self.seed, self._own_seed = seed, own_seed()
+        self.seed: int | None = seed  # type: ignore[assignment]
+        self._own_seed = own_seed()
         self.shuffle, self.pad, self.epoch = shuffle, pad, 0
         self._given_rank = None if rank is None or world_size is None else (rank, world_size)
 

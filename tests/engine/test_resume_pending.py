@@ -10,7 +10,12 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torchmetrics
-from lightning.pytorch.callbacks import EarlyStopping, GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    StochasticWeightAveraging,
+)
 
 from lightning_data_kit import ResumeError
 from lightning_data_kit.testing import run_ranks
@@ -285,6 +290,18 @@ def test_an_ordinary_checkpoint_keeps_the_plateau_step(tmp_path):
         trainer.fit(Flat(), Numbers(), ckpt_path=path, weights_only=True)
         path = trainer.checkpoint_callback.best_model_path
     assert trainer.optimizers[0].param_groups[0]["lr"] == 0.0125
+
+
+def test_weight_averaging_goes_on_in_the_middle_of_an_epoch(tmp_path):
+    def train(path=None):
+        saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+        callbacks = [StochasticWeightAveraging(0.03, swa_epoch_start=2, annealing_epochs=3), saver]
+        trainer = quiet_trainer(max_epochs=4, callbacks=callbacks, enable_checkpointing=True)
+        trainer.fit(model := Model(), Numbers(29, batch_size=4), ckpt_path=path)
+        return model.weight.tolist()
+
+    unbroken = train()
+    assert [train(tmp_path / f"step={step}.ckpt") for step in (9, 12, 21)] == [unbroken] * 3
 
 
 def test_an_epoch_end_hook_that_needs_the_epochs_outputs_is_skipped(tmp_path):

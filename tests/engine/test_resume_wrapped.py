@@ -6,6 +6,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_data_kit import ResumeError, StreamDataModule
@@ -105,6 +106,17 @@ def test_a_second_fit_with_max_steps_raised(kind):
         model.trainer.fit(model, *data)
     assert model.trained == unbroken.trained
     assert torch.equal(model.weight, unbroken.weight)
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "handed"])
+def test_a_fit_after_lr_find_is_whole_and_resumes(tmp_path, kind):
+    model, data = Summing(), DATA[kind]()
+    trainer = quiet_trainer(max_epochs=3, max_steps=4, default_root_dir=tmp_path)
+    Tuner(trainer).lr_find(model, *data, num_training=15, update_attr=False)
+    model.trained.clear()
+    trainer.fit(model, *data)
+    trainer.save_checkpoint(tmp_path / "a.ckpt")
+    assert model.trained + fit(DATA[kind](), tmp_path / "a.ckpt").trained == fit(DATA[kind]()).trained
 
 
 def test_a_second_fit_on_other_data_and_settings_starts_afresh():

@@ -92,11 +92,6 @@ def publish_binding() -> None:
             process_group_store().set(f"cpus/{torch.distributed.get_rank()}", value)
 
 
-def exchange_bindings(_: Any) -> None:
-    """Call `publish_binding`."""
-    publish_binding()
-
-
 def auto_workers(local_processes: int) -> int:
     """Share the CPUs that this process may really use among the ranks that may use them too."""
     if multiprocessing.current_process().daemon:  # it may have no children

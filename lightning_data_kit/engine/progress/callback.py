@@ -12,7 +12,13 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_data_kit.engine.arguments import without_secrets
 from lightning_data_kit.engine.progress.fit_progress import FitProgress, Snapshot
-from lightning_data_kit.engine.progress.internals import counters_at, internals, starting_checkpoint, training_loaders
+from lightning_data_kit.engine.progress.internals import (
+    counters_at,
+    internals,
+    put_first,
+    starting_checkpoint,
+    training_loaders,
+)
 from lightning_data_kit.engine.progress.monitors import callbacks_of
 from lightning_data_kit.engine.progress.optimizers import optimizer_settings, stateful_parts
 from lightning_data_kit.engine.progress.resume import Resume, Starts
@@ -42,14 +48,14 @@ class DataKitCallback(pl.Callback):
     def of(cls, trainer: pl.Trainer) -> "DataKitCallback":
         """Return a Trainer's callback, put ahead of the user's."""
         own: DataKitCallback = next(iter(callbacks_of(trainer, cls)), None) or cls(trainer)
-        own._go_first()
+        put_first(trainer, [own.progress, own])
         return own
 
     @classmethod
     def attach(cls, run: Run, trainer: pl.Trainer) -> TrainerLink:
         """Link a DataModule to a Trainer that is about to run it."""
         if not callbacks_of(trainer, UnevenRanks):
-            trainer.callbacks = [UnevenRanks(), *trainer.callbacks]  # type: ignore[attr-defined]
+            put_first(trainer, [UnevenRanks()])
         link = cls.of(trainer).link_to(run)
         if trainer.state.fn == TrainerFn.FITTING and not is_overridden("validation_step", trainer.lightning_module):
             link.turn_off_absent_validation()  # now, or Lightning warns of a loader that goes unused
@@ -59,7 +65,10 @@ class DataKitCallback(pl.Callback):
     def join(cls, run: Run, trainer: pl.Trainer, is_sharded: bool) -> TrainerLink:
         """Link a DataModule whose loader a Trainer is setting up, and restore it from that Trainer's checkpoint."""
         if isinstance(link := run.driver, TrainerLink) and link.trainer is trainer and link.is_current:
-            return link
+            # A callback that came during a Tuner's trial is dropped with the trial's own.
+            is_served = link.work.progress in callbacks_of(trainer, FitProgress)
+            if is_served or link.is_trainers_own:
+                return link
         callback = cls.of(trainer)
         link = run.driver = callback.link_to(run)
         link.joined_in = callback.work.calls
@@ -166,11 +175,6 @@ class DataKitCallback(pl.Callback):
     @property
     def _own_link(self) -> TrainerLink | None:
         return next((link for link in self.links if link.is_trainers_own), None)
-
-    def _go_first(self) -> None:
-        trainer: Any = self.trainer
-        others = [each for each in trainer.callbacks if not isinstance(each, FitProgress | DataKitCallback)]
-        trainer.callbacks = [self.progress, self, *others]
 
     def _training_links(self) -> list[TrainerLink]:
         """Return the links of the training loaders, which the user's own iterable may hide."""

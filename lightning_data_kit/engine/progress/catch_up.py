@@ -1,5 +1,7 @@
 """Runs what was still to come after a checkpoint's last batch: validation, hooks and scheduler steps."""
 
+from typing import Any
+
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.utilities import rank_zero_warn
@@ -72,7 +74,7 @@ class CatchUp:
         loop.epoch_loop._batches_that_stepped += 1
         loop.epoch_progress.increment_completed()
 
-    def _listeners(self, hook_name: str) -> list[object]:
+    def _listeners(self, hook_name: str) -> list[Any]:
         saved, trainer = self._saved, self._trainer
         if hook_name == saved.hook and saved.to_call is not None:
             return hooks.named(trainer, hook_name, saved.to_call)

@@ -123,9 +123,11 @@ def _saved(meta: Any, value: Any, count: torch.Tensor | None) -> State:
 
 def _share(ranks: list[State], key: str, rank: int, world_size: int) -> State:
     """Return a rank's part of an entry that another number of ranks has saved. A metric's states cannot be divided."""
-    if "value" in (first := ranks[0][key]):
+    first = ranks[0][key]
+    if "value" in first:
         return _pooled(ranks, key, world_size)
-    return ranks[rank].get(key, first) if rank < len(ranks) else {**first, "states": {}}
+    own = ranks[rank] if rank < len(ranks) else {}
+    return {**first, "states": own[key]["states"] if key in own else {}}
 
 
 def _pooled(ranks: list[State], key: str, shares: int) -> State:

@@ -17,7 +17,7 @@ import lightning.pytorch as pl
 from lightning_data_kit.engine.progress import hooks
 from lightning_data_kit.engine.progress.epoch_sums import EpochSums, RunningSums
 from lightning_data_kit.engine.progress.hooks import BATCH_END, EPOCH_END, VALIDATION_END
-from lightning_data_kit.engine.progress.internals import Place, call_stack, internals
+from lightning_data_kit.engine.progress.internals import FitPosition, call_stack, epoch_number, internals
 from lightning_data_kit.engine.progress.monitors import save_monitors
 from lightning_data_kit.engine.progress.optimizers import ManualGradients, save_schedules
 from lightning_data_kit.engine.progress.state import State
@@ -29,7 +29,7 @@ EPOCH_START, BATCH_START = "on_train_epoch_start", "on_train_batch_start"
 class Snapshot:
     """The state of a fit beyond the data position and what Lightning saves. A checkpoint holds it as a dict."""
 
-    place: Place  # after the last batch whose gradients are not lost
+    place: FitPosition  # after the last batch whose gradients are not lost
     length: float | None = None  # batches in an epoch
     hook: str | None = None  # where the rest begins: BATCH_START for the schedulers, and None with the next batch
     to_call: list[str] | None = None  # the listeners that this hook had not been called on; None for all
@@ -48,7 +48,7 @@ class Snapshot:
     @classmethod
     def from_dict(cls, saved: State) -> "Snapshot":
         """Undo `as_dict`."""
-        return cls(**{**saved, "place": Place(*saved["place"])})
+        return cls(**{**saved, "place": FitPosition(*saved["place"])})
 
 
 class FitProgress(pl.Callback):
@@ -73,7 +73,7 @@ class FitProgress(pl.Callback):
         # The sums and the logger's step before this batch, and before all whose gradients are not applied yet.
         self._before_batch = RunningSums({}, []), 0
         self._before_window = self._before_batch
-        self._expected: Place | None = None
+        self._expected: FitPosition | None = None
 
     def enter(self, snapshot: Snapshot) -> None:
         """Take up a saved fit, whose counters have just been set."""
@@ -81,11 +81,11 @@ class FitProgress(pl.Callback):
         self._epoch, self._first_batch = snapshot.place[:2]
         self._logger_step = self._loop._batches_that_stepped - snapshot.batch_done
 
-    def expect(self, place: Place) -> None:
+    def expect(self, place: FitPosition) -> None:
         """Make it an error if the next batch is not at this place."""
         self._expected = place
 
-    def place(self) -> Place:
+    def place(self) -> FitPosition:
         """Return the place after the last batch whose gradients a checkpoint would not lose."""
         return self.fixed.place if self.fixed else self._places()[0]
 
@@ -127,7 +127,7 @@ class FitProgress(pl.Callback):
         return snapshot if unfinished else dataclasses.replace(snapshot, hook=None)
 
     def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        epoch = trainer.fit_loop.epoch_progress.current.processed
+        epoch = epoch_number(trainer)
         self.validated *= epoch == self._epoch
         self.fixed, self._hook, self._epoch, self._first_batch = None, EPOCH_START, epoch, 0
         self.gradients.first_batch = None
@@ -135,7 +135,7 @@ class FitProgress(pl.Callback):
     def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, batch: Any, batch_idx: int) -> None:
         loop = self._loop
         self.fixed, self._hook = None, BATCH_START
-        self._epoch, done = trainer.fit_loop.epoch_progress.current.processed, loop.batch_progress.current.processed
+        self._epoch, done = epoch_number(trainer), loop.batch_progress.current.processed
         self._global_step, self._logger_step = trainer.global_step, loop._batches_that_stepped
         if self._expected:
             expected, self._expected = self._expected, None
@@ -187,16 +187,16 @@ class FitProgress(pl.Callback):
         progress = self._loop.batch_progress.current
         return bool(self.trainer.global_step > self._global_step or progress.ready == progress.processed)
 
-    def _places(self) -> tuple[Place, int, State | None]:
+    def _places(self) -> tuple[FitPosition, int, State | None]:
         """Return the place to resume at, the number of this epoch's batches that have run, and gradients to save."""
         trainer = self.trainer
         with internals():
             progress = self._loop.batch_progress
             done, total = progress.current.processed, progress.total.processed
             if self._hook in (None, EPOCH_START):
-                epoch = trainer.fit_loop.epoch_progress.current.processed
+                epoch = epoch_number(trainer)
                 batch = self._first_batch if epoch == self._epoch else 0
-                return Place(epoch, batch, total), batch, self.gradients.save(mid_batch=False)[1]
+                return FitPosition(epoch, batch, total), batch, self.gradients.save(mid_batch=False)[1]
             mid_batch = progress.current.ready > done and not self._has_stepped
             if progress.current.ready > done and not mid_batch:
                 done, total = done + 1, total + 1
@@ -209,7 +209,7 @@ class FitProgress(pl.Callback):
         if not (is_last or self._is_manual):
             back = max(done - done % trainer.accumulate_grad_batches, min(self._first_batch, done))
         back = done if back is None else back
-        return Place(self._epoch, back, total - done + back, is_last), done, gradients
+        return FitPosition(self._epoch, back, total - done + back, is_last), done, gradients
 
     def _rest_of_hook(self, frames: list[FrameType], failed: bool) -> tuple[Any, list[str]]:
         """Return who is running the last hook, if anyone, and who is yet to. One that failed in it is to run again."""

@@ -15,6 +15,7 @@ from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch.core.saving import _load_state
 from lightning.pytorch.loops.loop import _Loop
 from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batches
+from lightning.pytorch.tuner.lr_finder import _LRCallback
 
 from lightning_data_kit.engine.loading.placement import Placement
 from lightning_data_kit.engine.progress.state import FORMAT, State
@@ -25,8 +26,8 @@ TESTED_LIGHTNING = ">=2.6.0,<2.7"
 _COUNTERS = ("ready", "started", "processed", "completed")
 
 
-class Place(NamedTuple):
-    """A place in a fit, as Lightning counts."""
+class FitPosition(NamedTuple):
+    """How far a fit has come, in Lightning's epochs and batches."""
 
     epoch: int
     batch: int  # batches done in that epoch
@@ -106,7 +107,7 @@ def is_cycling(trainer: pl.Trainer, loader: Any) -> bool:
     return any(done and each is loader for each, done in zip(training_loaders(trainer), consumed, strict=False))
 
 
-def counters_at(place: Place) -> dict[str, State]:
+def counters_at(place: FitPosition) -> dict[str, State]:
     """Return the fit loop's counters between two batches, as a checkpoint holds them."""
     begun = place.epoch + bool(place.batch)
     epochs = dict(zip(_COUNTERS, (begun, begun, place.epoch, place.epoch), strict=True))
@@ -118,15 +119,29 @@ def counters_at(place: Place) -> dict[str, State]:
     }
 
 
+def epoch_number(trainer: pl.Trainer) -> int:
+    """Return the number of epochs whose batches have all run. ``current_epoch`` lags behind it after a restore."""
+    counters: Any = trainer.fit_loop.epoch_progress.current
+    with internals():
+        return int(counters.processed)
+
+
+def put_first(trainer: Any, callbacks: list[pl.Callback]) -> None:
+    """Put callbacks ahead of the others, but behind that of ``lr_find``, which reads its results from the first."""
+    others = [each for each in trainer.callbacks if each not in callbacks]
+    tuners = [each for each in others if isinstance(each, _LRCallback)]
+    trainer.callbacks = [*tuners, *callbacks, *(each for each in others if each not in tuners)]
+
+
 def check_counters(loop_state: State) -> None:
     """Refuse a fit loop's state whose counters are not those that `set_counters` sets."""
     with internals():
-        for name, counters in counters_at(Place(0, 0, 0)).items():
+        for name, counters in counters_at(FitPosition(0, 0, 0)).items():
             if loop_state[name].keys() != counters.keys() or loop_state[name]["current"].keys() != set(_COUNTERS):
                 raise KeyError(name)
 
 
-def set_counters(trainer: pl.Trainer, place: Place) -> None:
+def set_counters(trainer: pl.Trainer, place: FitPosition) -> None:
     """Put the fit loop at a place. Its own counters disagree after a last batch, an exception or ``max_steps``."""
     loop = trainer.fit_loop
     with internals():

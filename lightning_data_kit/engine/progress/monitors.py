@@ -10,9 +10,9 @@ from lightning.pytorch.utilities import rank_zero_info
 from lightning_data_kit.engine.progress.state import State
 
 
-def callbacks_of(trainer: pl.Trainer, kind: type) -> list[Any]:
-    """Return the Trainer's callbacks of one class."""
-    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]  # type: ignore[attr-defined]
+def callbacks_of(trainer: pl.Trainer, *kinds: type) -> list[Any]:
+    """Return the Trainer's callbacks of these classes."""
+    return [callback for callback in trainer.callbacks if isinstance(callback, kinds)]  # type: ignore[attr-defined]
 
 
 def has_plateau_scheduler(trainer: pl.Trainer) -> bool:
@@ -22,7 +22,7 @@ def has_plateau_scheduler(trainer: pl.Trainer) -> bool:
 
 def monitored_names(trainer: pl.Trainer) -> set[str]:
     """Return the logged names that a scheduler, EarlyStopping or ModelCheckpoint goes by."""
-    callbacks = callbacks_of(trainer, EarlyStopping) + callbacks_of(trainer, ModelCheckpoint)
+    callbacks = callbacks_of(trainer, EarlyStopping, ModelCheckpoint)
     return {each.monitor for each in (*trainer.lr_scheduler_configs, *callbacks) if each.monitor}
 
 

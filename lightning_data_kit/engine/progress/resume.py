@@ -4,17 +4,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import lightning.pytorch as pl
-from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from lightning.pytorch.callbacks import GradientAccumulationScheduler, StochasticWeightAveraging
 
 from lightning_data_kit.engine.epochs import Epochs, Position, batch_number
 from lightning_data_kit.engine.progress.catch_up import CatchUp, has_work
 from lightning_data_kit.engine.progress.fit_progress import FitProgress, Snapshot
 from lightning_data_kit.engine.progress.hooks import BATCH_END
 from lightning_data_kit.engine.progress.internals import (
-    Place,
+    FitPosition,
     check_counters,
     epoch_length,
     internals,
@@ -39,7 +39,7 @@ class Resumable(Protocol):
     def may_give_up_epoch(self) -> bool:
         """Whether the rest of an epoch that cannot be run exactly may be skipped."""
 
-    def resume_at(self, place: Place, position: Position) -> None:
+    def resume_at(self, place: FitPosition, position: Position) -> None:
         """Take note of the position that the fit's first batch has."""
 
 
@@ -63,13 +63,14 @@ class Resume:
     ) -> None:
         self._from_checkpoint = from_checkpoint
         self._progress, self._trainer, self._saved, self._find_starts = progress, progress.trainer, saved, find_starts
-        self._loop: Any = self._trainer.fit_loop
+        self._loop = cast(Any, self._trainer.fit_loop)
         self._is_planned = self._gives_up_epoch = self.has_run = False
-        self.start: Place | None = None
+        self.start: FitPosition | None = None
         check_counters(self._loop.state_dict())
         progress.fixed = saved
         # Lightning has no hook between restoring its counters and deciding from them whether to run at all.
-        self._loop.__class__, self._loop.resume = _resuming(type(self._loop)), self
+        self._loop.resume = self
+        self._loop.__class__ = _resuming(self._loop.__class__)
 
     @property
     def is_waiting(self) -> bool:
@@ -106,8 +107,8 @@ class Resume:
         if self._gives_up_epoch:
             saved = dataclasses.replace(saved, hook=saved.hook or BATCH_END, to_call=saved.to_call or [])
             saved.batch_done = bool(saved.validated) and saved.batch_done
-        self._saved = dataclasses.replace(saved, place=Place(epoch, batch, total, is_last))
-        self.start = Place(epoch + 1, 0, total) if is_last else Place(epoch, batch, total)
+        self._saved = dataclasses.replace(saved, place=FitPosition(epoch, batch, total, is_last))
+        self.start = FitPosition(epoch + 1, 0, total) if is_last else FitPosition(epoch, batch, total)
         for link, position in starts.items():
             link.resume_at(self.start, Position(epoch + 1) if is_last else position)
 
@@ -127,7 +128,7 @@ class Resume:
         """Show ``train_dataloader`` the epoch that it is asked for."""
         epoch, _, total, is_last = self._saved.place
         if self._from_checkpoint:
-            set_counters(self._trainer, Place(epoch + 1, 0, total) if is_last else self._saved.place)
+            set_counters(self._trainer, FitPosition(epoch + 1, 0, total) if is_last else self._saved.place)
 
     def must_run(self) -> bool:
         """Put the loop at the start, and tell whether it has to run even if no batch is left."""
@@ -152,9 +153,9 @@ class Resume:
                 restore_monitors(trainer, saved.monitors)
         if saved.schedules:
             restore_schedules(trainer, saved.schedules)
-        if saved.place.batch:  # Lightning does not start such an epoch again
-            for scheduler in callbacks_of(trainer, GradientAccumulationScheduler):
-                scheduler.on_train_epoch_start(trainer)
+        if saved.place.batch:  # Lightning does not start such an epoch again, and these two set themselves up then
+            for callback in callbacks_of(trainer, GradientAccumulationScheduler, StochasticWeightAveraging):
+                callback.on_train_epoch_start(trainer, trainer.lightning_module)
         progress.enter(saved)
         progress.sums.restore(saved.sums)
         progress.gradients.restore(saved.gradients or {})

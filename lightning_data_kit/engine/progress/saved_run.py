@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_data_kit.engine.progress.fit_progress import Snapshot
-from lightning_data_kit.engine.progress.internals import Place, check_counters, internals
+from lightning_data_kit.engine.progress.internals import FitPosition, check_counters, internals
 from lightning_data_kit.engine.progress.state import FORMAT, State, find_state
 from lightning_data_kit.engine.run import Run
 
@@ -58,7 +58,7 @@ class SavedRun:
         with internals():  # a checkpoint with no more than the positions
             first = min(positions, key=lambda position: position["epoch"])
             batch, total = (self._loop["epoch_loop.batch_progress"][part]["processed"] for part in ("current", "total"))
-        return Snapshot(Place(first["epoch"], max(batch, 1) if first["offset"] else 0, first["batches"] or total))
+        return Snapshot(FitPosition(first["epoch"], max(batch, 1) if first["offset"] else 0, first["batches"] or total))
 
 
 def _likeness(first: State, second: State) -> list[bool]:

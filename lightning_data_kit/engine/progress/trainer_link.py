@@ -10,7 +10,13 @@ from lightning_data_kit.engine.epochs import Epochs, Position
 from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.loading.placement import Placement
 from lightning_data_kit.engine.progress.fit_progress import FitProgress
-from lightning_data_kit.engine.progress.internals import Place, internals, is_cycling, placement_in, training_loaders
+from lightning_data_kit.engine.progress.internals import (
+    FitPosition,
+    epoch_number,
+    is_cycling,
+    placement_in,
+    training_loaders,
+)
 from lightning_data_kit.engine.progress.monitors import callbacks_of
 from lightning_data_kit.engine.progress.resume import Resume
 from lightning_data_kit.engine.progress.state import State, position_of, saved_position
@@ -42,7 +48,7 @@ class TrainerLink:
         self.epochs: Epochs | None = None
         self.joined_in: int | None = None
         self._restored: State | None = None  # the position in this fit's checkpoint
-        self._resumed: tuple[Place, Position] | None = None  # where this fit began
+        self._resumed: tuple[FitPosition, Position] | None = None  # where this fit began
 
     @property
     def is_trainers_own(self) -> bool:
@@ -127,7 +133,7 @@ class TrainerLink:
             return None
         return position if not position.offset or self.epochs.probe(position) == saved["order"] else None
 
-    def resume_at(self, place: Place, position: Position) -> None:
+    def resume_at(self, place: FitPosition, position: Position) -> None:
         self._resumed = place, position
 
     def start_of_pass(self, loader: Any) -> Position | None:
@@ -138,8 +144,7 @@ class TrainerLink:
         if resume and resume.is_waiting:
             resume.plan()
         # A loader of unknown length is started before Lightning has its counters.
-        with internals():
-            epoch = self.trainer.fit_loop.epoch_progress.current.processed
+        epoch = epoch_number(self.trainer)
         start = resume and resume.start
         epoch = start.epoch if resume and start and resume.is_waiting else epoch
         beginning = Position(epoch) if is_training else Position()

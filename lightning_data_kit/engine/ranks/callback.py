@@ -10,6 +10,8 @@ from lightning_utilities import apply_to_collection
 
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.placement import process_group_rank, publish_binding
+from lightning_data_kit.engine.progress.internals import put_first
+from lightning_data_kit.engine.progress.monitors import callbacks_of
 from lightning_data_kit.engine.ranks.all_gather import checked_all_gather
 from lightning_data_kit.engine.ranks.collectives import data_parallel_group
 from lightning_data_kit.engine.ranks.metrics import Sizes, compute_unfinished, syncing_lists
@@ -33,10 +35,8 @@ class UnevenRanks(pl.Callback):
             trainer.predict_dataloaders,
         ]
         apply_to_collection(loaders, type(loader), handed.append)
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        if trainer.world_size > 1 and loader in handed and not any(isinstance(other, cls) for other in callbacks):
-            # Last, because lr_find reads its results from the first callback.
-            trainer.callbacks = [*callbacks, cls()]  # type: ignore[attr-defined]
+        if trainer.world_size > 1 and loader in handed and not callbacks_of(trainer, cls):
+            put_first(trainer, [cls()])
             _start(trainer)
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

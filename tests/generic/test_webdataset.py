@@ -289,8 +289,11 @@ def test_a_resampled_shard_is_not_read_beside_itself(shards):
     assert labels_of(module.train_dataloader()) == [list(range(15))] * 2
 
 
-def test_a_run_that_read_its_shards_one_after_another_goes_on_so(shards, monkeypatch):
-    monkeypatch.chdir(Path(shards).parent)
+def test_a_run_that_read_its_shards_one_after_another_goes_on_so(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with wds.ShardWriter("%d.tar", maxcount=15, verbose=0) as writer:  # no PNG, whose bytes depend on Pillow's build
+        for number in range(37):
+            writer.write({"__key__": f"s{number}", "cls": number})
     stored = json.loads(Path(__file__).with_name("stream-state-v1.json").read_text())
     pipeline = wds.WebDataset("{0..2}.tar", shardshuffle=3).decode().to_tuple("cls")
     module = StreamDataModule(pipeline, val=None, buffer_size=4, batch_size=4, num_workers=0)

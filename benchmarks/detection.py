@@ -49,7 +49,7 @@ def work_of(annotations: Path, options: argparse.Namespace) -> peers.Work:
     ids = list(range(len(source))) * -(-options.samples // len(source))  # small sets are gone through several times
     fields = [source.fields(index) for index in ids]
     return peers.Work(
-        [source.root.path(source.names[index]) for index in ids],
+        [source.store.roots["image"].path(source.names[index]) for index in ids],
         [own["boxes"] for own in fields],
         [np.searchsorted(np.sort(source.classes), own["labels"]) + 1 for own in fields],
         [tuple(source.sizes[index]) for index in ids],

@@ -3,7 +3,7 @@
 import itertools
 import posixpath
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -23,8 +23,10 @@ from lightning_data_kit.inspection import refuse
 from lightning_data_kit.labels.classes import sorted_classes
 from lightning_data_kit.labels.spelling import lookalikes, spelled
 from lightning_data_kit.storage.files import Entry, Location
+from lightning_data_kit.storage.store import Store
 from lightning_data_kit.storage.tables import Table
-from lightning_data_kit.vision.folders import Listing, files_key, scan_headers, why_unreadable
+from lightning_data_kit.vision.folders import Listing, scan_headers, why_unreadable
+from lightning_data_kit.vision.stores.folders import Folders
 
 ONLY_CLASS = "object"
 
@@ -56,11 +58,7 @@ class Reader:
             need_boxes: Whether a mere list of images is an error.
             unclaimed: For training data.
         """
-        table, self.notes = annotations.table, list(annotations.notes)
-        roles, targets = {**annotations.roles, **self.columns}, self.targets if need_boxes else ()
-        columns = recognise(table, roles, self.split_columns, targets, KNOWN_FORMATS if need_boxes else None)
-        if annotations.is_users_table and need_boxes:
-            self.notes += not_read("columns", columns.unused)
+        table, columns = annotations.table, self.find_columns(annotations, need_boxes)
         _filled(table, columns.image, np.arange(len(table)), "an image's name in every row")
         written, row_names = _distinct(table.text(columns.image))
         listing, files, is_common = matching.find_files(
@@ -74,15 +72,31 @@ class Reader:
         endings = matching.split_names(list(ids), dict(zip(files, written, strict=True)), is_common)
         source.endings = None if endings == list(ids) else np.array(endings, source.names.dtype)
         row_images = np.array([*(ids.get(name, -1) for name in files), -1], np.int64)[row_names]
-        source.columns = ImageColumns(table, row_images, source.names, columns.label)
-        source.categories = {_class_name(name): number for name, number in annotations.categories.items()}
         if annotations.image_ids:
             own = {file: annotations.image_ids[name] for file, name in zip(files, written, strict=True)}
             unused = itertools.count(max((it for it in own.values() if isinstance(it, int)), default=-1) + 1)
             source.image_ids = np.array([own[name] if name in own else next(unused) for name in ids])
-        rows = self._add_boxes(source, annotations, columns, row_images, targets)
-        self._add_classes(source, table, columns, rows)
+        self.add_objects(source, annotations, columns, row_images, need_boxes)
         return source
+
+    def find_columns(self, annotations: Annotations, need_boxes: bool) -> Columns:
+        """Find each role's column, and start the summary."""
+        self.notes = list(annotations.notes)
+        roles, targets = {**annotations.roles, **self.columns}, self.targets if need_boxes else ()
+        advice = KNOWN_FORMATS if need_boxes else None
+        columns = recognise(annotations.table, roles, self.split_columns, targets, advice)
+        if annotations.is_users_table and need_boxes:
+            self.notes += not_read("columns", columns.unused)
+        return columns
+
+    def add_objects(
+        self, source: BoxSource, annotations: Annotations, columns: Columns, row_images: NDArray, need_boxes: bool
+    ) -> None:
+        """Give a source the objects of a table, given the id of each row's image, or -1."""
+        source.columns = ImageColumns(annotations.table, row_images, source.names, columns.label)
+        source.categories = {_class_name(name): number for name, number in annotations.categories.items()}
+        rows = self._add_boxes(source, annotations, columns, row_images, self.targets if need_boxes else ())
+        self._add_classes(source, annotations.table, columns, rows)
 
     def unlabelled(self, root: Location, entries: list[Entry]) -> BoxSource:
         """Return a source of these files, without boxes."""
@@ -96,17 +110,15 @@ class Reader:
                 )
             self.notes.append(f"skipped {len(bad):,} unreadable images:{listing}")
             entries, headers = list(itertools.compress(entries, headers[:, 0])), np.delete(headers, bad, 0)
+        return self.of_store(Folders({"image": (root, entries)}), [entry.name for entry in entries], headers)
+
+    def of_store(self, store: Store, names: Sequence[str], headers: NDArray[np.int32]) -> BoxSource:
+        """Return a source of a store's images, without boxes."""
         if not self.apply_exif:
             headers[:, :2] = np.where(headers[:, 2:] > 4, headers[:, 1::-1], headers[:, :2])
             headers[:, 2] = 1
-        return BoxSource(
-            root,
-            np.array([entry.name for entry in entries], np.dtypes.StringDType()),
-            headers,
-            np.array([entry.size for entry in entries], np.int64),
-            f"{files_key(root, entries)}-{self.apply_exif}",
-            np.zeros(len(entries) + 1, np.int64),
-        )
+        texts = np.array(names, np.dtypes.StringDType())
+        return BoxSource(store, texts, headers, f"{store.key}-{self.apply_exif}", np.zeros(len(names) + 1, np.int64))
 
     def summary(self, source: BoxSource) -> str:
         """Say what was read, and what was fixed or left out."""

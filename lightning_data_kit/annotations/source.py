@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,9 +15,9 @@ from lightning_data_kit.engine.selection.identities import Basis
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes, digest, hash_names, keyed
 from lightning_data_kit.order.splits import Labels
-from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.store import Store
 from lightning_data_kit.storage.tables import Table
-from lightning_data_kit.vision.decoding import Header, decode
+from lightning_data_kit.vision.decoding import Header
 from lightning_data_kit.vision.identities import ImageFiles
 from lightning_data_kit.vision.ragged import offsets_of
 from lightning_data_kit.vision.resampling import Size
@@ -38,16 +38,17 @@ class Provenance(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class BoxSource(ImageSource):
-    """Image ``i`` is the file ``names[i]`` below ``root``, with the boxes from ``offsets[i]`` to ``offsets[i + 1]``.
+    """Image ``i`` is sample ``i`` of ``store``, with the boxes from ``offsets[i]`` to ``offsets[i + 1]``.
 
-    Images are sorted by name, so ids do not depend on the order of the table's rows. A sample's ``labels`` are class
-    names, which the DataModule numbers.
+    A folder's images are sorted by name, so ids do not depend on the order of the table's rows. A sample's ``labels``
+    are class names, which the DataModule numbers.
     """
 
-    root: Location
+    pixel_roles: ClassVar[tuple[str, ...]] = ("image", "json")  # what need not be fetched once `pixels` is cached
+
+    store: Store = field()
     names: NDArray
     headers: NDArray[np.int32]
-    file_sizes: NDArray[np.int64]
     cache_key: str
     offsets: NDArray[np.int64]
     boxes: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 4), np.float32))
@@ -60,16 +61,22 @@ class BoxSource(ImageSource):
     image_ids: NDArray | None = None  # the format's own
     provenance: Provenance | None = None
     endings: NDArray | None = None  # of the names, where splits go by less than the whole
+    original_sizes: NDArray | None = None  # of images that were stored smaller
 
     def __len__(self) -> int:
         return len(self.names)
 
     def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
-        header = Header(*self.headers[index].tolist())
-        return Pixels(*decode(self.image_bytes(index), wanted, header, lambda: self.is_full_range))
+        data = (extra or {}).get((index, "image")) or self.image_bytes(index)
+        return self.decode(data, wanted, Header(*self.headers[index].tolist()))
 
     def image_bytes(self, index: int) -> bytes:
-        return self.root.read(self.names[index])
+        if (data := self.store.read_image(index)) is None:
+            raise DataError(f"it has no image in {self.store.place(index)}")
+        return data
+
+    def original_size(self, index: int) -> Size | None:
+        return None if self.original_sizes is None else tuple(self.original_sizes[index].tolist())
 
     def fields(self, index: int, extra: Any = None) -> Sample:
         own = slice(*self.offsets[index : index + 2])
@@ -97,7 +104,7 @@ class BoxSource(ImageSource):
     @property
     def cache_slot(self) -> str:
         """Names the files, whatever their state."""
-        return digest(hash_names([repr(self.root)]), hash_names(self.names))
+        return self.store.slot
 
     @property
     def sizes(self) -> NDArray[np.int32]:
@@ -134,7 +141,7 @@ class BoxSource(ImageSource):
             0, keyed(0, keyed(0, labels.classes + labels.samples.astype(np.uint64)) + boxes[:, 0]) + boxes[:, 1]
         )
         shapes = (array.ravel().view(np.uint32).sum(dtype=np.uint64) for array in self.shapes.values())
-        return digest(hash_names(self.names), self.file_sizes, [marks.sum(), *shapes])
+        return digest(hash_names(self.names), self.store.sizes["image"].astype(np.int64), [marks.sum(), *shapes])
 
     def identity_basis(self, ignored: Collection[str]) -> Basis:
         """Know a sample by its image, so that it stays held out when its boxes are corrected."""
@@ -146,11 +153,7 @@ class BoxSource(ImageSource):
 
     def _files(self) -> ImageFiles:
         names = self.names.tolist()
-        return ImageFiles(names, self.file_sizes, self.image_bytes, self.cache_key, self.root.is_local)
-
-    def paths(self) -> list[str]:
-        """Return where each image lies, in a form that is the same by whichever link or folder it was reached."""
-        return self.root.resolved(self.names.tolist())
+        return ImageFiles(names, self.store.sizes["image"], self.image_bytes, self.cache_key, self.store.is_local)
 
 
 class ImageColumns(Mapping[str, Any]):

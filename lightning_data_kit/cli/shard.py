@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_data_kit.segmentation.folders import Folders, paired_folders
+from lightning_data_kit.segmentation.folders import paired_folders
 from lightning_data_kit.storage.shards import write_shards
+from lightning_data_kit.vision.stores.folders import Folders
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

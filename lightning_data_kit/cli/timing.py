@@ -107,7 +107,7 @@ class _Stopwatch(contextlib.ExitStack):
         if isinstance(source, ShardSource):
             self._watch("read", source, "member")
         elif isinstance(source, BoxSource):
-            self._watch("read", source.root, "read")
+            self._watch("read", source, "image_bytes")
         self._watch("augment", assembler, "process")
         self._watch("augment", loader, "transformed")
         self._watch("hand-over", assembler, "gather")

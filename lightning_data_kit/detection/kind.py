@@ -36,6 +36,7 @@ from lightning_data_kit.vision.box_formats import BoxFormat
 from lightning_data_kit.vision.folders import find_images
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.packing import Packer
+from lightning_data_kit.vision.stores.folders import Folders
 
 _ASPECT_BINS = 2.0 ** np.linspace(-1, 1, 7)
 
@@ -172,10 +173,10 @@ class DetectionKind(ImageKind):
         return NumberLabels(self.run.fitted()["classes"])
 
     def files_of(self, part: Split) -> dict[str, str]:
-        if not isinstance(source := part.source, BoxSource):
+        if not (isinstance(source := part.source, BoxSource) and isinstance(source.store, Folders)):
             return super().files_of(part)
         names = source.names[listed(part.ids)].tolist()
-        return dict(zip(source.root.resolved(names), names, strict=True))
+        return dict(zip(source.store.roots["image"].resolved(names), names, strict=True))
 
     def _images_of(self, split: str) -> Location | None:
         folder = {"val": self.module.val_images, "test": self.module.test_images}.get(split, self.module.images)

@@ -24,7 +24,7 @@ from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.normalization_checks import looks_normalized, train_eval_mismatch_error, twice
 from lightning_data_kit.vision.packing import Packer
-from lightning_data_kit.vision.resampling import Size, size_of
+from lightning_data_kit.vision.resampling import Size, scaling, size_of
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, sample_of
 from lightning_data_kit.vision.transforms.augment import Augment
@@ -117,6 +117,8 @@ class ImageAssembler(Assembler):
             self._check_range(finished, valid, size)
         names = names_of(self.source)
         name = str(index if names is None else names[index])
+        if isinstance(self.source, ImageSource) and (original := self.source.original_size(index)):
+            matrix, size = matrix @ scaling(original, size), original
         return {**finished, "id": index, "name": name, "original_size": size, "matrix": matrix}
 
     def gather(self, samples: Iterator[Sample], job: Job, ids: list[int], arena: Arena) -> Any:

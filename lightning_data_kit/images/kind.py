@@ -25,7 +25,7 @@ from lightning_data_kit.images.assembler import ImageAssembler, planned_augment
 from lightning_data_kit.images.shards import SplitInRuns, shards_of
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
-from lightning_data_kit.order.runs import in_stretches, shuffled_in_runs
+from lightning_data_kit.order.runs import in_stretches
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import redact
 from lightning_data_kit.vision.batch import ImageBatch
@@ -37,8 +37,7 @@ from lightning_data_kit.vision.normalization_checks import Pipeline, check_same,
 from lightning_data_kit.vision.packing import Packer
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
-from lightning_data_kit.vision.shard_source import ShardSource
-from lightning_data_kit.vision.sources import ImageSource
+from lightning_data_kit.vision.sources import ImageSource, store_of
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 
@@ -84,11 +83,11 @@ class ImageKind(AnyKind):
         super().setup(stage)
 
     def default_order(self, part: Split, batching: Batching, key: int) -> Order | Batches:
-        if (shards := shards_of(part.source)) is not None:
-            if batching.split != "train":
-                return in_stretches(part.ids, batching.size, batching.world_size)
-            if self.module.shuffle not in (False, "global"):
-                return shuffled_in_runs(part.ids, shards.run_starts, batching.size, key)
+        if batching.split != "train" and shards_of(part.source) is not None:
+            return in_stretches(part.ids, batching.size, batching.world_size)
+        is_shuffled = batching.split == "train" and self.module.shuffle not in (False, "global")
+        if is_shuffled and (store := store_of(part.source)) is not None:
+            return store.shuffled(part.ids, batching.size, key)
         return super().default_order(part, batching, key)
 
     def assembler(self, recipe: Recipe) -> Assembler:
@@ -125,7 +124,7 @@ class ImageKind(AnyKind):
 
     def files_of(self, part: Split) -> dict[str, str]:
         """Return the files that a split reads, each by its real path and with its name for a message."""
-        origins = part.source.store.origins() if isinstance(part.source, ShardSource) else ()
+        origins = () if (store := store_of(part.source)) is None else store.origins()
         return {origin: redact(origin) for origin in origins}
 
     def refuse_overlap(self, split: str) -> None:

@@ -21,7 +21,8 @@ from lightning_data_kit.storage.shards import Members, Shards, ShardsArgument, f
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
 from lightning_data_kit.storage.shards.read_ahead import Fetched, Stretch, read_ahead, samples_to_plan
 from lightning_data_kit.vision.packing import BOOKKEEPING
-from lightning_data_kit.vision.shard_source import ImageMembers, ShardSource
+from lightning_data_kit.vision.shard_source import ImageMembers
+from lightning_data_kit.vision.sources import store_of
 
 CUT_IN_RUNS_FROM = 256 << 20
 _MOST_HELD_OUT_TOGETHER = 64
@@ -29,7 +30,7 @@ _MOST_HELD_OUT_TOGETHER = 64
 
 def shards_of(source: Source) -> Shards | None:
     """Return the shards that a source reads, if it reads any."""
-    return source.store if isinstance(source, ShardSource) and isinstance(source.store, Shards) else None
+    return store if isinstance(store := store_of(source), Shards) else None
 
 
 class SplitInRuns(SplitSettings):

@@ -1,20 +1,17 @@
 """Pair a folder of images with a folder of masks."""
 
-import os
 import posixpath
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from lightning_data_kit.errors import DataError, first_few
-from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.segmentation.pairing import grouped, matching, separated
 from lightning_data_kit.storage.files import Entry, Location, PathLike
-from lightning_data_kit.storage.shards.table import Names
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES
-from lightning_data_kit.vision.folders import files_key, is_image_name
+from lightning_data_kit.vision.folders import is_image_name
+from lightning_data_kit.vision.stores.folders import Folders
 
 Listed = tuple[Location, list[Entry]]
 
@@ -23,50 +20,17 @@ _UNSUPPORTED = (".gif", ".npy", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".ppm
 _SUFFIX_ADVICE = "Say what their names end in with image_suffix= and mask_suffix=."
 
 
-class Folders:
-    """Reads a file for each sample and role.
+class PairedFolders(Folders):
+    """Images with masks, and the ``unused`` masks that pair with no image."""
 
-    Args:
-        files: For each role, the folder and each sample's file below it.
-        unused: The masks that pair with no image.
-    """
-
-    def __init__(self, files: dict[str, tuple[Location, Sequence[Entry | None]]], unused: Sequence[Entry] = ()) -> None:
-        self.roots = {role: root for role, (root, _) in files.items()}
-        self.files = {
-            role: Names(pa.array([file and os.fsencode(file.name) for file in some]))
-            for role, (_, some) in files.items()
-        }
-        self.sizes = {role: np.array([file.size if file else -1 for file in some]) for role, (_, some) in files.items()}
-        self.is_local = all(root.is_local for root in self.roots.values())
+    def __init__(self, files: dict[str, tuple[Location, Sequence[Entry | None]]], unused: Sequence[Entry]) -> None:
+        super().__init__(files)
         self._left_out = f"; left out {len(unused):,} masks that pair with no image:" * bool(unused)
         self._left_out += first_few((file.name for file in unused), len(unused))
-        present = [(root, [file for file in some if file]) for root, some in files.values()]
-        self.names = Names(pa.array([os.fsencode(file.name).decode(errors="replace") for file in present[0][1]]))
-        self.key = "".join(files_key(root, some) for root, some in present)
-        self.fingerprint = digest(hash_names(self.names), *([file.size for file in some] for _, some in present))
 
     def summary(self) -> str:
         """Say how many images have masks, and name the masks that are left out."""
         return f"{np.count_nonzero(self.sizes['mask'] >= 0):,} images with masks{self._left_out}"
-
-    def name(self, index: int, role: str) -> str | None:
-        """Return the name of a sample's file below its folder."""
-        name = self.files[role][index]
-        return name and os.fsdecode(name)
-
-    def read(self, index: int, role: str) -> bytes | None:
-        """Return the bytes of a sample's file, or ``None`` if it has none."""
-        root, name = self.roots[role], self.name(index, role)
-        return None if name is None else root.read(name)
-
-    def origins(self) -> list[str]:
-        """Return one spelling for each image's file."""
-        return self.roots["image"].resolved(map(os.fsdecode, self.files["image"][:]))
-
-    def place(self, index: int) -> str:
-        """Name the folders, for a message."""
-        return " and ".join(dict.fromkeys(map(str, self.roots.values())))
 
 
 def paired_folders(
@@ -76,7 +40,7 @@ def paired_folders(
     mask_suffix: str | None = None,
     storage_options: dict[str, Any] | None = None,
     may_lack_masks: bool = False,
-) -> Folders:
+) -> PairedFolders:
     """Pair each image with the mask of the same subfolder and stem, or of the same stem but for a suffix or prefix.
 
     A suffix is the end of a file's name, with or without its extension. Masks that no image has are left out and named.
@@ -108,7 +72,7 @@ def paired_folders(
         )
     if unused and not may_lack_masks:
         _check_formats(sorted(set(beside_images) - {*image_files, *mask_files}), unused, image_suffix, mask_suffix)
-    return Folders({"image": (image_root, [image for image, _ in pairs]), "mask": (mask_root, chosen)}, unused)
+    return PairedFolders({"image": (image_root, [image for image, _ in pairs]), "mask": (mask_root, chosen)}, unused)
 
 
 def _check_any(kind: str, files: list[Entry], suffix: str | None, root: Location, listed: list[Entry]) -> None:

@@ -20,17 +20,19 @@ from lightning_data_kit.images.shards import image_members, open_shards
 from lightning_data_kit.order.orders import listed
 from lightning_data_kit.segmentation import scan
 from lightning_data_kit.segmentation.batch import SegmentationBatch, SegmentationMask
-from lightning_data_kit.segmentation.folders import Folders, paired_folders
+from lightning_data_kit.segmentation.folders import paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.predictions import predicted
 from lightning_data_kit.segmentation.source import MaskSource, PairMembers
 from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.finding import NoShardsError
+from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.folders import find_images, is_image_name
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.packing import Packer
-from lightning_data_kit.vision.shard_source import ShardSource, Store
+from lightning_data_kit.vision.shard_source import ShardSource
+from lightning_data_kit.vision.stores.folders import Folders
 
 
 class SegmentationKind(ImageKind):

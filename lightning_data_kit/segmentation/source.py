@@ -7,8 +7,9 @@ from typing import Any
 from lightning_data_kit.segmentation.masks import MaskRules, at_image_size
 from lightning_data_kit.storage.shards import Members, Shards
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
+from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.resampling import Image, Size
-from lightning_data_kit.vision.shard_source import IMAGE_TIERS, IMAGE_WORDS, ImageMembers, ShardSource, Store, worded
+from lightning_data_kit.vision.shard_source import IMAGE_TIERS, IMAGE_WORDS, ImageMembers, ShardSource, worded
 from lightning_data_kit.vision.sources import Pixels
 
 MASK_WORDS = (

@@ -3,22 +3,18 @@
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, TypeVar
-
-import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
+from typing import Any, ClassVar, TypeVar
 
 from lightning_data_kit.engine.selection.identities import Basis
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes
 from lightning_data_kit.storage.shards import Members, Shards
-from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
+from lightning_data_kit.storage.shards.encoding import decoded
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
-from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, decode
+from lightning_data_kit.storage.store import Store
+from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES
 from lightning_data_kit.vision.identities import ImageFiles
-from lightning_data_kit.vision.pixel_checks import BANDS_ADVICE, SCALE_ADVICE
-from lightning_data_kit.vision.resampling import Size, resize, size_of
+from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, Pixels
 
@@ -53,31 +49,6 @@ class ImageMembers(Members):
         return f"Mend the shard, or say with {argument}= what the member's name ends in."
 
 
-class Store(Protocol):
-    """Files by sample and role. `Shards` is one."""
-
-    @property
-    def names(self) -> Sequence[str]: ...
-
-    @property
-    def key(self) -> str: ...
-
-    @property
-    def fingerprint(self) -> str: ...
-
-    @property
-    def sizes(self) -> Mapping[str, NDArray[np.integer]]: ...
-
-    @property
-    def is_local(self) -> bool: ...
-
-    def read(self, index: int, role: str) -> bytes | None: ...
-
-    def place(self, index: int) -> str: ...
-
-    def origins(self) -> list[str]: ...
-
-
 class ShardSource(ImageSource):
     """The images of some shards, with their other members as fields.
 
@@ -90,6 +61,8 @@ class ShardSource(ImageSource):
     pixel_roles: ClassVar[tuple[str, ...]] = ("image",)
     """The members that `pixels` reads, which need not be fetched once it is cached."""
 
+    store: Store
+
     def __init__(self, store: Store) -> None:
         self.store, self.cache_key, self.fingerprint = store, store.key, store.fingerprint
 
@@ -101,12 +74,10 @@ class ShardSource(ImageSource):
         """Each sample's key."""
         return self.store.names
 
-    @functools.cached_property
+    @property
     def columns(self) -> Mapping[str, Any]:
-        """``"shard"``, the file name of each sample's shard, for ``group_by`` and the like."""
-        if not isinstance(shards := self.store, Shards):
-            return {}
-        return {"shard": pd.Categorical([file.name for file in shards.files]).repeat(np.diff(shards.edges))}
+        """The store's columns, for ``group_by`` and the like. Shards have ``"shard"``."""
+        return self.store.columns
 
     def identity_basis(self, ignored: Collection[str]) -> Basis:
         """Know a sample by its image, so that it stays held out when its labels are corrected."""
@@ -138,7 +109,7 @@ class ShardSource(ImageSource):
             raise DataError(f"its {role} in {self.store.place(index)} cannot be used: {error}") from None
 
     def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
-        return self.decode_member(index, "image", extra, lambda data: _pixels(data, wanted, lambda: self.is_full_range))
+        return self.decode_member(index, "image", extra, lambda data: self.decode(data, wanted))
 
     def image_bytes(self, index: int) -> bytes:
         return self.member(index, "image")
@@ -146,23 +117,9 @@ class ShardSource(ImageSource):
     def fields(self, index: int, extra: Any = None) -> Sample:
         """Return the members that are not pixels, decoded by their extensions. Those that it lacks are ``None``."""
         if not isinstance(shards := self.store, Shards):
-            return {}
+            return self.store.values(index)
         fields = dict.fromkeys(role for role in shards.sizes if role not in self.pixel_roles)
         for role in fields:
             if shards.sizes[role][index] >= 0:
                 fields[role] = self.decode_member(index, role, extra, functools.partial(decoded, role))
         return fields
-
-
-def _pixels(data: bytes, wanted: Callable[[Size], Size] | None, is_full_range: Callable[[], bool]) -> Pixels:
-    if not data.startswith(NPY_MAGIC):
-        return Pixels(*decode(data, wanted, None, is_full_range))
-    image = decoded("npy", data)
-    if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,)) or not image.size:
-        raise DataError(
-            f"it is {image.dtype} {list(image.shape)}, not uint8 of (height, width) or (height, width, 3). "
-            + (BANDS_ADVICE if image.dtype == np.uint8 else SCALE_ADVICE)
-        )
-    size = size_of(image)
-    image = np.ascontiguousarray(np.broadcast_to(np.atleast_3d(image), (*size, 3)))
-    return Pixels(resize(image, wanted(size) if wanted else size), size)

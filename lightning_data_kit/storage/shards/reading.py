@@ -1,24 +1,29 @@
 """Read the members of any sample of some shards."""
 
+import functools
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.orders import Order
+from lightning_data_kit.order.runs import shuffled_in_runs
 from lightning_data_kit.storage.remote import RefusedError
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
 from lightning_data_kit.storage.shards.index import distrust_index
 from lightning_data_kit.storage.shards.pairing import Members
 from lightning_data_kit.storage.shards.table import Names, forget_table, stored_table, table_key
+from lightning_data_kit.storage.store import Store
 from lightning_data_kit.storage.tars.copies import local_copy
 from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.storage.tars.listing import HEADER, is_undated
 
 
-class Shards:
+class Shards(Store):
     """The samples of some shards. It holds no file open, and pickles without its table.
 
     Args:
@@ -29,13 +34,10 @@ class Shards:
 
     Attributes:
         readable: Each shard, or the local copy that is read in its place.
-        names: Each sample's key. A key that several shards have is given as ``shard/key``.
         edges: Shard ``i`` holds the samples from ``edges[i]`` up to ``edges[i + 1]``.
         run_starts: The first sample of each run: neighbours in one shard that are worth one request.
         offsets, sizes: By role, where each sample's member lies in its shard. A missing one has size -1.
         size: The size of all the shards, uncompressed.
-        fingerprint: Follows the samples' names and sizes, and not where the shards are.
-        key: Follows the files and their dates too.
     """
 
     def __init__(
@@ -46,7 +48,7 @@ class Shards:
         if fingerprint not in (None, facts.fingerprint):
             forget_table(self.key)
             raise DataError(f"{files[0]} or a shard given with it has changed since this run began. Start again.")
-        self.names, self.fingerprint = Names(table["name"]), facts.fingerprint
+        self._names, self._fingerprint = Names(table["name"]), facts.fingerprint
         self.edges = np.cumsum([0, *facts.counts])
         self.run_starts = np.flatnonzero(table["starts_run"].to_numpy(zero_copy_only=False))
         self.offsets, self.sizes, self._checks = (
@@ -63,7 +65,26 @@ class Shards:
         return len(self.names)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Shards, (self.files, self.members, self.cache, self.fingerprint)
+        return type(self), (self.files, self.members, self.cache, self.fingerprint)
+
+    @property
+    def names(self) -> Names:
+        """Each sample's key. A key that several shards have is given as ``shard/key``."""
+        return self._names
+
+    @property
+    def fingerprint(self) -> str:
+        """Follows the samples' names and sizes, and not where the shards are."""
+        return self._fingerprint
+
+    @functools.cached_property
+    def columns(self) -> Mapping[str, Any]:
+        """``"shard"``, the file name of each sample's shard."""
+        return {"shard": pd.Categorical([file.name for file in self.files]).repeat(np.diff(self.edges))}
+
+    def shuffled(self, ids: Order, batch_size: int, key: int) -> Order:
+        """Return the ids so that each rank reads whole runs."""
+        return shuffled_in_runs(ids, self.run_starts, batch_size, key)
 
     @property
     def is_local(self) -> bool:

@@ -1,10 +1,15 @@
 """What detection adds to a class list: the background, and the format's own category ids."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.labels.classes import ClassNumbers, found_classes, given_classes, sorted_classes, unknown_advice
+from lightning_data_kit.labels.mapping import LabelMap
 
 BACKGROUND = "__background__"
 
@@ -28,6 +33,21 @@ def found_in(sources: Sequence[Any], background: bool = True) -> list[str]:
             "with label_map, or pass background=False."
         )
     return list(dict.fromkeys(n for n in listed if n in used or not (background and is_background(n))) | used)
+
+
+def relabelled(source: BoxSource, label_map: LabelMap) -> BoxSource:
+    """Return a source with its classes renamed and merged, and without the boxes of dropped ones. Images all stay."""
+    labels = source.classes.tolist()
+    categories = {name: source.categories[label] for name, label in label_map.origins(source.categories).items()}
+    classes = sorted_classes(label_map.kept(labels))
+    codes = ClassNumbers(classes)(map(label_map, labels)).astype(np.int32)[source.codes]
+    return replace(source, codes=codes, classes=np.array(classes, str), categories=categories).with_objects(codes >= 0)
+
+
+def label_counts(source: BoxSource) -> dict[str, int]:
+    """Count the boxes of each class, also of one that the format only lists."""
+    counts = np.bincount(source.codes, minlength=len(source.classes)).tolist()
+    return dict.fromkeys(source.categories, 0) | dict(zip(source.classes.tolist(), counts, strict=True))
 
 
 def category_ids(classes: list[str], categories: dict[str, int]) -> list[int]:

@@ -29,6 +29,8 @@ class DetectionDataModule(ImageDataModule):
         val_images: The folder for separate validation annotations. By default ``images``.
         test_images: The folder for separate test annotations. By default ``images``.
         classes: The class names in the order of their numbers. By default COCO's or YOLO's, else sorted.
+        label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``.
+            Images stay without their boxes.
         background: Keep label 0 for the background, and count it in ``classes`` and ``num_classes``.
         target_format: Pixel ``"xyxy"`` or ``"xywh"``, or ``"cxcywh"`` in fractions of the output size.
         columns: The columns that the header does not give away, by role (``image``, ``label``, ``box``, ``xmin``,
@@ -55,6 +57,7 @@ class DetectionDataModule(ImageDataModule):
         val_images: PathLike | None = None,
         test_images: PathLike | None = None,
         classes: Sequence[str | int] | None = None,
+        label_map: dict[Any, Any] | None = None,
         background: bool = True,
         target_format: TargetFormat = "xyxy",
         columns: dict[str, str | list[str] | None] | list[str] | None = None,
@@ -73,7 +76,7 @@ class DetectionDataModule(ImageDataModule):
         self.columns, self.box_format, self.unlisted, self.apply_exif = columns, box_format, unlisted, apply_exif
         self.aspect_grouping, self.repeat_threshold = aspect_grouping, repeat_threshold
         self.encoding, self.read_options = encoding, read_options
-        self._compose(DetectionKind, BoxInspector, classes=classes)
+        self._compose(DetectionKind, BoxInspector, classes=classes, label_map=label_map)
         cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)
         if cuts_by_default and has_validation(annotations, self.storage_options):
             self.val = annotations

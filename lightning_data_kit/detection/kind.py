@@ -22,11 +22,14 @@ from lightning_data_kit.engine.kind import Context
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.relabelling import FoundLabels
 from lightning_data_kit.engine.selection import sources
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import argument_of
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.images.kind import ImageKind
+from lightning_data_kit.labels.classes import is_same_list
+from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches
@@ -45,13 +48,15 @@ class DetectionKind(ImageKind):
     """Reads annotations, fits the list of classes, and packs boxes."""
 
     loading_arguments = ImageKind.loading_arguments | {"target_format", "aspect_grouping", "repeat_threshold"}
-    fixed_arguments = frozenset({"annotations", "classes", "background"})
+    fixed_arguments = frozenset({"annotations", "classes", "label_map", "background"})
     overlap_advice = (
         "Remove them from one of the tables. If they are other images of the same names, pass {split}_images=."
     )
 
-    def __init__(self, module: Any, run: Context, classes: Sequence[str | int] | None) -> None:
+    def __init__(self, module: Any, run: Context, classes: Sequence[str | int] | None, label_map: Any) -> None:
         super().__init__(module, run)
+        self.label_map = LabelMap(label_map)
+        self._found = FoundLabels("boxes")
         self._given_classes = None
         if classes is not None:
             has_own = module.background and any(
@@ -78,6 +83,11 @@ class DetectionKind(ImageKind):
 
     def open(self, data: Any, split: str) -> Source:
         source: Source = self.module.read(data)
+        if self.label_map and split != "predict":
+            if not isinstance(source, BoxSource):
+                raise DataError("label_map needs `read` to end with super().read(table). Map your own samples there.")
+            self._found.add(self.run, self.label_map, split, class_lists.label_counts(source))
+            source = class_lists.relabelled(source, self.label_map)
         if self._given_classes is not None and split != "predict":
             class_lists.check_known(source, self._given_classes, "classes=")
         return source
@@ -112,6 +122,7 @@ class DetectionKind(ImageKind):
         self.refuse_overlap("test")
         self.refuse_overlap("val")
         classes = self._given_classes
+        self._found.check(self.run, self.label_map, classes)
         labelled = [
             self.run.source(s) for s in ("train", "val", "test") if s == "train" or self.run.splits.is_separate(s)
         ]
@@ -121,17 +132,23 @@ class DetectionKind(ImageKind):
             )
         own_ids = (getattr(source, "categories", {}) for source in reversed(labelled))
         categories = {name: number for own in own_ids for name, number in own.items()}
-        return {"classes": classes, "categories": categories, "background": self.module.background}
+        return {
+            "classes": classes,
+            "categories": categories,
+            "background": self.module.background,
+            **self.label_map.state,
+        }
 
     def restore(self, fitted: State) -> State:
         saved, given = fitted["classes"], self._given_classes
-        if saved is not None and given not in (None, saved):
+        self.label_map.check_resumed(fitted.get("label_map"), saved)
+        if saved is not None and given is not None and not is_same_list(given, saved):
             raise ResumeError(f"The checkpoint's classes are {saved}, but classes= gives {given}. Leave classes out.")
         if given is None and fitted.get("background", self.module.background) != self.module.background:
             raise ResumeError(
                 f"The checkpoint's labels are numbered with background={not self.module.background}. Pass that."
             )
-        return fitted
+        return fitted | self.label_map.state
 
     def order(self, batching: Batching, epoch: int, size: int) -> Order | Batches:
         module, part, key = self.module, self.run.splits[batching.split], batching.epoch_key(epoch)

@@ -64,7 +64,13 @@ class ClassNumbers:
         return np.array([known[it] if it in known else known.get(label_key(it), -1) for it in labels], np.int64)
 
 
-def unknown_advice(labels: Iterable[Any]) -> str:
+def is_same_list(given: Iterable[Any], saved: Iterable[Any]) -> bool:
+    """Tell whether two class lists number the same labels alike."""
+    return list(map(label_key, given)) == list(map(label_key, saved))
+
+
+def unknown_advice(labels: Iterable[Any], can_list: bool = True) -> str:
     """Say what to do about labels that are not in the class list."""
     example = dict.fromkeys(sorted_classes(labels)[:5])
-    return f"Drop them with label_map={example}, or name a class in place of None. Or list all in classes=[...]."
+    advice = f"Drop such labels with label_map={example}, or merge them by naming a class in place of None."
+    return advice + " To keep them, list all classes with classes=[...]." * can_list

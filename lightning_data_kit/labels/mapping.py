@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -56,6 +56,11 @@ class LabelMap:
         """Whether any label is dropped."""
         return None in self.entries.values()
 
+    @property
+    def state(self) -> dict[str, Any]:
+        """What a kind adds to its fitted state."""
+        return {"label_map": self.entries} if self else {}
+
     def kept(self, labels: Iterable[Any]) -> list[str]:
         """Return the class of each label that is not dropped."""
         return [name for name in map(self, labels) if name is not None]
@@ -105,16 +110,19 @@ class LabelMap:
         self._check_values({*map(label_key, labels), *map(label_key, classes or ())})
 
     def check_resumed(self, saved: Mapping[str, str | None] | None, classes: Iterable[Any] | None) -> None:
-        """Refuse to give a label another class than a checkpoint did. Entries for labels new to it may be added."""
+        """Refuse to give a label another class than a checkpoint did.
+
+        Entries for labels that are not among its ``classes``, if it has such a list, may be added.
+        """
         before = LabelMap(saved)
-        known = [*before.entries, *(classes or ())]
+        known = [*before.entries, *(self.entries if classes is None else classes)]
         if changed := [label for label in known if label_key(before(label)) != label_key(self(label))]:
             raise ResumeError(
                 f"The checkpoint was trained with label_map={before or None}, but label_map={self or None} gives "
                 f"{changed[0]!r} another class. Pass the saved one, or load the model's weights alone."
             )
 
-    def summary(self, counts: Mapping[Any, int] | None = None, noun: str = "") -> str:
+    def summary(self, counts: Mapping[Any, int] | None = None) -> str:
         """Say what the map does, and to how many samples or boxes if the ``counts`` of the labels are given."""
         totals: Counter[str | None] = Counter()
         for label, count in (counts or {}).items():
@@ -125,7 +133,7 @@ class LabelMap:
             if counts is None or totals[key]
         ]
         more = f" and {len(parts) - _MOST_SHOWN:,} more" * (len(parts) > _MOST_SHOWN)
-        return f"label_map{noun and f', in {noun}'}: {', '.join(parts[:_MOST_SHOWN])}{more}" if parts else ""
+        return ", ".join(parts[:_MOST_SHOWN]) + more
 
     def _key_of(self, label: Any) -> str | None:
         key = label_key(label)
@@ -143,10 +151,9 @@ class LabelMap:
                 raise DataError(f"label_map gives {key!r} the class {name}, beside {word!r}. In YAML, quote {word!r}.")
 
 
-def refuse_without_classes(label_map: LabelMap, target: str) -> None:
+def refuse_without_classes() -> NoReturn:
     """Refuse a map where there is a regression target, or none."""
-    if label_map:
-        raise DataError(f"label_map is for classes, but {target}. Leave it out, or pass task='classification'.")
+    raise DataError("label_map needs a target of classes. If the target's numbers are, pass task='classification'.")
 
 
 def _is_class(value: Any) -> bool:

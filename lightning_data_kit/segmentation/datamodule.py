@@ -30,6 +30,8 @@ class SegmentationDataModule(ImageDataModule):
         classes: The class names, in the order of their numbers.
         palette: For colour masks, each class's (red, green, blue), in class order.
         mask_map: Renumbers the masks' values, or the palette's classes. Those that it lacks stay as they are.
+        label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``. A dropped class becomes
+            ``ignore_index``. ``classes`` and ``num_classes`` then describe the masks before this map.
         ignore_index: The value of pixels that no loss should count, such as padding.
         image_key: What the image's name ends in within a shard, such as ``"left.jpg"``. By default a usual name.
         mask_key: The same for the mask, such as ``"fine.png"``.
@@ -55,6 +57,7 @@ class SegmentationDataModule(ImageDataModule):
         classes: Sequence[str] | None = None,
         palette: Sequence[Sequence[int]] | None = None,
         mask_map: dict[int, int] | None = None,
+        label_map: dict[Any, Any] | None = None,
         ignore_index: int = DEFAULT_IGNORE_INDEX,
         image_key: str | None = None,
         mask_key: str | None = None,
@@ -72,7 +75,7 @@ class SegmentationDataModule(ImageDataModule):
             raise DataError("Give either shards, or both images and masks. Images without masks go in predict.")
         self.image_key, self.extra_keys, self.disk_cache_gb = image_key, checked_extra_keys(extra_keys), disk_cache_gb
         rules = MaskRules.of(num_classes, classes, palette, mask_map, ignore_index)
-        self._compose(SegmentationKind, MaskInspector, rules=rules)
+        self._compose(SegmentationKind, MaskInspector, rules=rules, label_map=label_map)
 
     @property
     def num_classes(self) -> int:

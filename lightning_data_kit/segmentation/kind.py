@@ -17,6 +17,7 @@ from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.images.shards import image_members, open_shards
+from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order.orders import listed
 from lightning_data_kit.segmentation import scan
 from lightning_data_kit.segmentation.batch import SegmentationBatch, SegmentationMask
@@ -39,12 +40,13 @@ class SegmentationKind(ImageKind):
     """Pairs images with masks, and knows what the masks' values mean."""
 
     fixed_arguments = frozenset(
-        {"shards", "extra_keys", "num_classes", "classes", "palette", "mask_map", "ignore_index"}
+        {"shards", "extra_keys", "num_classes", "classes", "palette", "mask_map", "label_map", "ignore_index"}
     )
 
-    def __init__(self, module: Any, run: Context, rules: MaskRules) -> None:
+    def __init__(self, module: Any, run: Context, rules: MaskRules, label_map: Any) -> None:
         super().__init__(module, run)
-        self._rules = rules
+        self.label_map = LabelMap(label_map)
+        self._rules = rules.relabelled(self.label_map)
 
     def open(self, data: Any, split: str) -> Any:
         if (module := self.module).images is not None:
@@ -52,7 +54,13 @@ class SegmentationKind(ImageKind):
                 data = module.images, module.masks
             if split != "predict" and isinstance(data, list | tuple) and len(data) == 2:
                 data = dict(zip(("images", "masks"), data, strict=True))
-        return module.read(data)
+        source = module.read(data)
+        if self.label_map and split != "predict":
+            if not isinstance(source, MaskSource):
+                raise DataError("label_map is for mask files. Map the masks of your own samples in `read`.")
+            summary = f"label_map: {self.label_map.summary()}, which leaves {self._rules.num_classes:,} classes"
+            self.run.summarize("label_map", summary)
+        return source
 
     def read(self, data: Any, split: str) -> Source:
         if data is None:
@@ -65,12 +73,13 @@ class SegmentationKind(ImageKind):
         return source
 
     def fit(self) -> State:
-        return {"num_classes": self._rules.num_classes, "classes": self._rules.names}
+        return {"num_classes": self._rules.num_classes, "classes": self._rules.names, **self.label_map.state}
 
     def restore(self, fitted: State) -> State:
+        self.label_map.check_resumed(fitted.get("label_map"), None)
         given = self.fit()
-        for name, saved in fitted.items():
-            if saved is not None and given[name] not in (None, saved):
+        for name in ("num_classes", "classes"):
+            if (saved := fitted[name]) is not None and given[name] not in (None, saved):
                 raise ResumeError(f"The checkpoint has {name}={saved}, but the arguments give {given[name]}.")
         known = self.run.fitted()
         return {name: known[name] if saved is None else saved for name, saved in fitted.items()}

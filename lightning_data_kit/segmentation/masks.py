@@ -3,7 +3,7 @@
 import functools
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import cv2
@@ -11,6 +11,7 @@ import numpy as np
 
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.segmentation.mask_files import Stored, stored_mask, whole_numbers
 from lightning_data_kit.segmentation.palettes import Numbering, check_palette
 from lightning_data_kit.vision.resampling import Image, Size, size_of
@@ -75,6 +76,21 @@ class MaskRules:
                     f"from 0 to {(count or MOST_CLASSES) - 1}. Change them, or num_classes."
                 )
         return cls(codes, tuple(sorted(pairs.items())), int(ignore_index), count, names)
+
+    def relabelled(self, label_map: LabelMap) -> "MaskRules":
+        """Return the rules with ``label_map`` folded into ``mask_map``, so that a pixel is still looked up once."""
+        if not label_map:
+            return self
+        if self.num_classes is None:
+            raise DataError("label_map renumbers the classes, so pass the masks' own: classes, or num_classes.")
+        before = self.names or list(map(str, range(self.num_classes)))
+        names, after = label_map.renumbering(before)
+        ignored, stored = self.ignore_index, dict(self.mask_map)
+        if any(new == ignored != old for old, new in enumerate(after)) or ignored == WHITE < self.num_classes:
+            raise DataError(f"With label_map, ignore_index={ignored} would also be a class. Pass ignore_index=-100.")
+        new = {old: number for old, number in enumerate(after) if number >= 0 and old != ignored}
+        pairs = {value: new.get(stored.get(value, value), ignored) for value in {*range(self.num_classes), *stored}}
+        return replace(self, mask_map=tuple(sorted(pairs.items())), num_classes=len(names), names=names)
 
     @property
     def leaves_white_open(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from lightning_data_kit.datamodule import DataModule
+from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.storage.tables import cells
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.checks import TableInspector
@@ -34,7 +35,8 @@ class TabularDataModule(DataModule):
         min_count: A category in fewer training rows shares code 0 with unseen ones. 2, or 1 below 100 rows.
         scale_target: Standardise regression targets. `decode` turns predictions back.
         classes: The labels in the order of their numbers. By default those of ``data``, sorted.
-        label_map: Other spellings of labels, each with the label that it stands for.
+        label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``.
+            Dropped rows are in no split.
         weight: A column of sample weights, for ``batch.weight``.
         encoding: Of text files. UTF-8 by default.
         column_names: The columns' names, for files without a header.
@@ -88,7 +90,7 @@ class TabularDataModule(DataModule):
             min_count=min_count,
             scale_target=scale_target,
             classes=None if classes is None else list(classes),
-            label_map=dict(label_map or {}),
+            label_map=LabelMap(label_map).entries,
         )
         self._compose(TableKind, TableInspector, settings=settings, missing=missing_cells, options=options)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import operator
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -13,8 +14,11 @@ from lightning_data_kit.engine.kind import Context, Kind
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import Source, Split
+from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import ResumeError
+from lightning_data_kit.labels.mapping import LabelMap, refuse_without_classes
 from lightning_data_kit.order.orders import Order, probe
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.tables import TableData
@@ -26,7 +30,7 @@ from lightning_data_kit.tabular.fitting import EncoderFitter
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.settings import Settings
 from lightning_data_kit.tabular.source import TableSource
-from lightning_data_kit.tabular.targets import first_target
+from lightning_data_kit.tabular.targets import ClassTarget, dropped_rows, first_target, label_counts, task_of
 
 T = TypeVar("T")
 
@@ -44,6 +48,8 @@ class TableKind(Kind):
     def __init__(self, module: Any, run: Context, settings: Settings, missing: list[Any], options: ReadOptions) -> None:
         super().__init__(module, run)
         self._settings, self._missing, self._options = settings, missing, options
+        self.label_map = LabelMap(settings.label_map)
+        self._found = FoundLabels("rows")
         self._derived: dict[str, tuple[tuple[object, ...], Any]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -56,7 +62,18 @@ class TableKind(Kind):
 
     def open(self, data: Any, split: str) -> Source:
         table = self.module.read(data)
-        return table if isinstance(table, TableSource) else self.read(table, split)
+        source = cast(TableSource, table if isinstance(table, TableSource) else self.read(table, split))
+        if self.label_map and split != "predict":
+            if not self._settings.targets or (split == "train" and task_of(source, self._settings) == "regression"):
+                refuse_without_classes()
+            columns = map(source.column, self._settings.targets)
+            self._found.add(self.run, self.label_map, split, sum(map(label_counts, columns), Counter()))
+        return source
+
+    def splits(self, earlier: State | None) -> Splits:
+        if not self.label_map.drops:
+            return super().splits(earlier)
+        return SplitsWithoutDropped(self, earlier, functools.partial(dropped_rows, settings=self._settings))
 
     def read(self, data: Any, split: str) -> Source:
         options = self._options
@@ -74,6 +91,7 @@ class TableKind(Kind):
             self.run.fitted()
 
     def fit(self) -> State:
+        self._found.check(self.run, self.label_map, self._settings.classes)  # the encoder holds it
         source, ids = _table(self.run.splits["train"])
         split_columns = [name for name in (self.module.split_column, self.module.group_by) if isinstance(name, str)]
 
@@ -102,7 +120,11 @@ class TableKind(Kind):
             self._settings = dataclasses.replace(self._settings, task=encoder.task)
             if isinstance(source := self.run.sources.get("train"), TableSource):
                 source.find_labels = functools.partial(first_target, self._settings)
-        return fitted
+        for target in (it for it in encoder.targets if isinstance(it, ClassTarget)):
+            if self.label_map or None in target.label_map.values():  # else the encoder's own map does all
+                self.label_map.check_resumed(target.label_map, target.classes)
+                target.label_map = self.label_map.entries
+        return {"encoder": encoder.state()} if self.label_map else fitted
 
     def default_order(self, part: Split, batching: Batching, key: int) -> Order | Batches:
         source, ids = _table(part)

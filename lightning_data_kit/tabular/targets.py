@@ -36,6 +36,9 @@ class ClassTarget:
     classes: list[Any]
     label_map: dict[str, str | None]
 
+    def __post_init__(self) -> None:
+        self.label_map = {label: name or None for label, name in self.label_map.items()}  # once saved as ""
+
     def __str__(self) -> str:
         return f"{self.name} ({len(self.classes):,} classes: {some_of(self.classes, 6)})"
 
@@ -164,6 +167,17 @@ def label_counts(column: Column) -> Counter[str]:
         if len(found) > _MOST_CLASSES:
             raise DataError(f"The target {column.name!r} has over {_MOST_CLASSES:,} labels. Is it task='regression'?")
     return +found
+
+
+def dropped_rows(source: TableSource, settings: Settings) -> NDArray[np.bool_]:
+    """Tell for each row whether ``label_map`` drops any of its labels."""
+    dropped, label_map = np.zeros(len(source), bool), LabelMap(settings.label_map)
+    for column in map(source.column, settings.targets):
+        as_written = _holds_text(column)
+        for part in column:
+            labels, rows = _labels(part, label_map, as_written)
+            dropped[part.rows] |= _among(labels, [None])[rows]
+    return dropped
 
 
 def _found_classes(column: Column, label_map: LabelMap) -> list[str]:

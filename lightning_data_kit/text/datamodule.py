@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.labels.classes import as_values
 from lightning_data_kit.text.base import TokenDataModule
 from lightning_data_kit.text.batch import TextBatch
 from lightning_data_kit.text.checks import TextInspector
 from lightning_data_kit.text.kind import TextKind, as_names
-from lightning_data_kit.text.targets import shown_classes
 
 
 class TextDataModule(TokenDataModule):
@@ -22,8 +22,10 @@ class TextDataModule(TokenDataModule):
         data: A table (a DataFrame, or a path, glob, folder or URL), or a folder with a folder of files for each class.
         text: The column of text, or two for a pair, which become one sequence. A folder of files needs none.
         target: The column of classes or scores, or several columns of numbers. In a folder, the class is the folder.
-        task: Needed only where numbers could be either. By default fractions are scores, and all else is classes.
+        task: Needed only where numbers could be either, as a rating from 1 to 5 could.
         classes: All classes, in the order of their ids. By default those of the training split, sorted.
+        label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``.
+            Dropped texts are in no split.
         skip_labels: Leave out the samples with these labels. By default IMDb's folder ``unsup``, and ``-`` in SNLI's
             ``gold_label``.
         max_length: Cut each sequence to so many tokens, special ones included.
@@ -52,6 +54,7 @@ class TextDataModule(TokenDataModule):
         *,
         task: Literal["classification", "regression"] | None = None,
         classes: Sequence[Any] | None = None,
+        label_map: dict[Any, Any] | None = None,
         skip_labels: Sequence[Any] | None = None,
         max_length: int | None = None,
         max_tokens: int | None = None,
@@ -71,12 +74,12 @@ class TextDataModule(TokenDataModule):
         if max_tokens and kwargs.get("batch_size") is None:
             self.batch_size = None
             self.hparams.pop("batch_size", None)  # or a checkpoint would give the default back as a cap
-        self._compose_tokens(TextKind, TextInspector, classes=classes)
+        self._compose_tokens(TextKind, TextInspector, classes=classes, label_map=label_map)
 
     @property
     def classes(self) -> list[Any] | None:
         """The label of each class id, or ``None`` if the targets are numbers or there are none."""
-        return self._run.fitted()["classes"] and shown_classes(self._run.fitted()["classes"])
+        return self._run.fitted()["classes"] and as_values(self._run.fitted()["classes"])
 
     @property
     def num_classes(self) -> int:

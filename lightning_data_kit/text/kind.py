@@ -5,14 +5,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.epochs import Batching
 from lightning_data_kit.engine.kind import Context
 from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import Split
+from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import DataError, ResumeError
+from lightning_data_kit.labels.classes import given_classes, is_same_list
+from lightning_data_kit.labels.mapping import LabelMap, refuse_without_classes
+from lightning_data_kit.labels.spelling import label_key
 from lightning_data_kit.order.orders import Order, listed, shuffled
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.samplers import bucketed
@@ -24,7 +30,7 @@ from lightning_data_kit.text.batch import TextBatch
 from lightning_data_kit.text.bucketing import Budget, by_length, in_turn
 from lightning_data_kit.text.regrouping import Size
 from lightning_data_kit.text.source import Texts
-from lightning_data_kit.text.targets import label_of
+from lightning_data_kit.text.targets import Targets
 from lightning_data_kit.text.token_kind import TokenKind
 from lightning_data_kit.text.tokenizing import SEP, Framing, Tokenizer
 from lightning_data_kit.text.tokens import Types, counts_of
@@ -35,13 +41,15 @@ class TextKind(TokenKind):
 
     loading_arguments = TokenKind.loading_arguments | {"max_tokens", "bucket"}
     sample_arguments = TokenKind.sample_arguments | {"max_length"}
-    fixed_arguments = TokenKind.fixed_arguments | {"text", "target", "classes"}
+    fixed_arguments = TokenKind.fixed_arguments | {"text", "target", "classes", "label_map"}
 
     def __init__(
-        self, module: Any, run: Context, tokenizer: Tokenizer, vocab: Any, classes: Sequence[Any] | None
+        self, module: Any, run: Context, tokenizer: Tokenizer, vocab: Any, classes: Sequence[Any] | None, label_map: Any
     ) -> None:
         super().__init__(module, run, tokenizer, vocab)
-        self._given_classes = None if classes is None else [label_of(label) for label in classes]
+        self._given_classes = None if classes is None else list(map(label_key, given_classes(classes)))
+        self.label_map = LabelMap(label_map)
+        self._found = FoundLabels("texts")
 
     def check_arguments(self) -> None:
         super().check_arguments()
@@ -50,10 +58,8 @@ class TextKind(TokenKind):
         check_choice("task", self.module.task, (None, "classification", "regression"))
         if len(self.module.text) > 2 or set(self.module.text) & set(self.module.target):
             raise DataError(f"text={self.module.text} must be one column or two, and no target.")
-        if (given := self._given_classes) is not None and (
-            self.module.task == "regression" or len(self.module.target) > 1 or not 0 < len(set(given)) == len(given)
-        ):
-            raise DataError("classes must be the distinct labels of one target column.")
+        if self._given_classes and (self.module.task == "regression" or len(self.module.target) > 1):
+            raise DataError("classes= is for one target with task='classification'.")
         unsorted = self.module.shuffle and not self._sorts
         if self.module.max_tokens and (
             unsorted or self.module.sampler is not None or self.module.batch_sampler is not None
@@ -80,8 +86,17 @@ class TextKind(TokenKind):
         elif not text and len(text := [name for name in table.names if name not in target]) != 1:
             raise DataError(f"Pass text=, the column of text: one of {', '.join(map(repr, text))}.")
         skip = skip if self.module.skip_labels is None else as_names(self.module.skip_labels)
-        target = [] if split == "predict" else target
-        return Texts(table, text, target, skip, names, self.tokenizer, self._framing, Cache(self.module.cache).enabled)
+        targets = Targets(table, [] if split == "predict" else target, skip, self.label_map)
+        if self.label_map and split != "predict":
+            if len(targets.names) != 1:
+                refuse_without_classes()
+            self._found.add(self.run, self.label_map, split, targets.label_counts())
+        return Texts(table, text, targets, names, self.tokenizer, self._framing, Cache(self.module.cache).enabled)
+
+    def splits(self, earlier: State | None) -> Splits:
+        if not self.label_map.drops:
+            return super().splits(earlier)
+        return SplitsWithoutDropped(self, earlier, lambda texts: pd.isna(texts.targets.labels()))
 
     def read(self, data: Any, split: str) -> Any:
         if (held := _in_memory(data)) is not data:
@@ -120,7 +135,12 @@ class TextKind(TokenKind):
         return types, counts_of(codes[np.repeat(trained, lengths)], len(types))
 
     def fit_targets(self, part: Any) -> State:
-        return {"classes": self._given_classes or part.source.targets.classes(listed(part.ids), self.module.task)}
+        self._found.check(self.run, self.label_map, self._given_classes)
+        task = self.module.task or _declared_task(self.module)
+        classes = self._given_classes or part.source.targets.classes(listed(part.ids), task)
+        if self.label_map and not classes:
+            refuse_without_classes()
+        return {"classes": classes, **self.label_map.state}
 
     def describe(self, part: Any, fitted: State) -> str:
         texts, classes = part.source, fitted["classes"]
@@ -136,11 +156,12 @@ class TextKind(TokenKind):
 
     def restore(self, fitted: State) -> State:
         super().restore(fitted)
-        if self._given_classes not in (None, fitted["classes"]):
+        self.label_map.check_resumed(fitted.get("label_map"), fitted["classes"])
+        if self._given_classes and not is_same_list(self._given_classes, fitted["classes"] or ()):
             raise ResumeError(
                 f"classes={self._given_classes} differs from the checkpoint's, {fitted['classes']}. Leave it out."
             )
-        return fitted
+        return fitted | self.label_map.state
 
     def tokenize(self) -> Any:
         """Return the function that makes samples of new texts."""
@@ -187,6 +208,13 @@ class TextKind(TokenKind):
                 f"max_tokens={budget.tokens:,}. Raise that, or cut long texts with max_length."
             )
         return by_length(order, texts.buckets, budget, key) if sorts else in_turn(order, lengths, budget)
+
+
+def _declared_task(module: Any) -> str | None:
+    """A Hugging Face dataset says that a column holds classes by listing their names."""
+    features = getattr(module.data, "features", None)
+    is_listed = isinstance(features, Mapping) and any(hasattr(features.get(name), "names") for name in module.target)
+    return "classification" if is_listed else None
 
 
 def _in_memory(data: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -32,8 +31,7 @@ class Texts:
     Args:
         table: What was read.
         text: The names of the one or two columns of text.
-        target: The names of the target columns, if any.
-        skip: Rows with one of these labels are left out.
+        targets: The target columns, if any, which say what rows are samples.
         names: A distinct name for each row, if they have any.
         tokenizer: Splits the texts, which ``framing`` then makes sequences.
         may_cache: Whether the tokens may be kept for other ranks and runs.
@@ -43,20 +41,19 @@ class Texts:
         self,
         table: Table,
         text: Sequence[str],
-        target: Sequence[str],
-        skip: Sequence[Any],
+        targets: Targets,
         names: pa.ChunkedArray | None,
         tokenizer: Tokenizer,
         framing: Framing,
         may_cache: bool,
     ) -> None:
         self._table, self._tokenizer, self._framing, self._may_cache = table, tokenizer, framing, may_cache
-        if lists := [name for name in (*text, *target) if pa.types.is_nested(table.column(name).type)]:
+        if lists := [name for name in (*text, *targets.names) if pa.types.is_nested(table.column(name).type)]:
             raise DataError(
                 f"Column {lists[0]!r} holds lists or records. Join a text's tokens with spaces, and give each of "
                 "several labels a column of 0 and 1."
             )
-        self.targets = Targets(table, target, skip)
+        self.targets = targets
         self._rows = self.targets.rows
         self.skipped = len(table) - len(self._rows)
         self.text = [self._kept(table.text(name).fill_null("").cast(pa.large_string())) for name in text]
@@ -101,6 +98,8 @@ class Texts:
         """What ``stratify=True`` and ``sampler="balanced"`` go by."""
         if len(self.targets.names) != 1:
             return None
+        if self.targets.label_map:
+            return self.targets.labels()
         numbers = self._table.try_numbers(name := self.targets.names[0])[0][self._rows]
         return self.columns[name].to_numpy() if np.isnan(numbers).any() else numbers
 

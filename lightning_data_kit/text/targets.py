@@ -8,7 +8,8 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lightning_data_kit.labels.classes import ClassNumbers, as_values, found_classes, unknown_advice
+from lightning_data_kit.labels.classes import ClassNumbers, found_classes, unknown_advice
+from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.labels.spelling import label_key, missing_markers
 from lightning_data_kit.labels.tasks import task_of_numbers
 from lightning_data_kit.order.orders import Ids
@@ -16,8 +17,6 @@ from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.text.files import Documents
 
 _FIX = "Fix these rows, or leave them out with skip_labels (an empty cell is '')."
-
-label_of, shown_classes = label_key, as_values
 
 
 class Targets:
@@ -28,12 +27,23 @@ class Targets:
         rows: Each sample's row in the table.
     """
 
-    def __init__(self, table: Table, names: Sequence[str], skip: Sequence[Any]) -> None:
+    def __init__(self, table: Table, names: Sequence[str], skip: Sequence[Any], label_map: LabelMap) -> None:
+        self.label_map = label_map
         self._table, self.names, self.rows = table, [table.find(name) for name in names], np.arange(len(table))
         skipped = {label_key(label) for label in skip}
         for name in self.names if skipped else ():
-            codes, labels = self._factorized(name)
+            codes, labels = self._factorized(name, mapped=False)
             self.rows = self.rows[np.array([label not in skipped for label in labels], bool)[codes]]
+
+    def label_counts(self) -> dict[str, int]:
+        """Count the samples of each label, before the map."""
+        codes, labels = self._factorized(self.names[0], mapped=False)
+        return {label: count for label, count in zip(labels, np.bincount(codes).tolist(), strict=False) if count}
+
+    def labels(self) -> NDArray:
+        """Return each sample's class, or ``None`` where the map drops it."""
+        codes, labels = self._factorized(self.names[0])
+        return np.array(labels, object)[codes]
 
     def classes(self, ids: Ids, task: str | None) -> list[str] | None:
         """Return the sorted classes of these samples, or ``None`` if their targets are numbers."""
@@ -70,10 +80,12 @@ class Targets:
             raise self._table.error(name, self.rows[unknown], "finite numbers", _FIX)
         return values
 
-    def _factorized(self, name: str) -> tuple[Ids, list[str]]:
-        """Return each sample's code, and the distinct labels."""
+    def _factorized(self, name: str, mapped: bool = True) -> tuple[Ids, list[Any]]:
+        """Return each sample's code, and the distinct labels or, if they are ``mapped``, the class of each."""
         encoded = self._table.text(name).fill_null("").combine_chunks().dictionary_encode()
         codes, labels = pd.factorize(np.array([label_key(text) for text in encoded.dictionary.to_pylist()], object))
+        if mapped and self.label_map:
+            labels = np.array([name and label_key(name) for name in map(self.label_map, labels)], object)
         return codes[encoded.indices.to_numpy()[self.rows]], labels.tolist()
 
     def _task(self, name: str) -> str:
@@ -83,8 +95,8 @@ class Targets:
         values, unread = self._table.try_numbers(name)
         is_number = np.isfinite(values[self.rows])
         numbers, others = values[self.rows[is_number]], self.rows[~is_number]
-        if not len(others):
-            return task_of_numbers(name, [numbers], len(numbers))
+        if self.label_map or not len(others):
+            return task_of_numbers(name, [numbers], len(numbers), bool(self.label_map))
         if len(numbers) and ((numbers % 1).any() or len(others) < len(self.rows) / 10 or not len(unread)):
             advice = f"{_FIX} If they are classes, pass task='classification'."
             raise self._table.error(name, others, "a number in every row, as it does in others", advice)

@@ -3,15 +3,20 @@
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
+from lightning_data_kit.engine.kind import Context
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import describe
+from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.base import AnySamplesDataModule, AnySamplesKind
 from lightning_data_kit.generic.dataset.assembler import DatasetAssembler
 from lightning_data_kit.generic.dataset.checks import DatasetInspector
+from lightning_data_kit.generic.dataset.relabelling import RelabelledSource, classes_of
 from lightning_data_kit.generic.dataset.source import DatasetSource
+from lightning_data_kit.labels.mapping import LabelMap
 
 _HELD_OUT_LOOKED_AT = 8
 
@@ -19,8 +24,37 @@ _HELD_OUT_LOOKED_AT = 8
 class DatasetKind(AnySamplesKind):
     """Reads a map-style dataset, which must not augment the samples that are held out."""
 
+    fixed_arguments = frozenset({"label_map"})
+
+    def __init__(self, module: Any, run: Context, label_map: Any) -> None:
+        super().__init__(module, run)
+        self.label_map = self._given_map = LabelMap(label_map)
+        self._found = FoundLabels("samples")
+
     def open(self, data: Any, split: str) -> DatasetSource:
-        return DatasetSource(self.module.read(data))
+        source = DatasetSource(self.module.read(data))
+        if not self.label_map or split == "predict":
+            return source
+        training = source if split == "train" else self.run.source("train").original
+        relabelled = RelabelledSource(source, training, self._given_map)
+        self.label_map = relabelled.label_map
+        self._found.add(self.run, self.label_map, split, relabelled.label_counts)
+        return relabelled
+
+    def splits(self, earlier: State | None) -> Splits:
+        if not self.label_map.drops:
+            return super().splits(earlier)
+        return SplitsWithoutDropped(self, earlier, lambda source: source.dropped)
+
+    def fit(self) -> State:
+        if self.label_map:
+            self.run.source("train")  # which puts class names in place of the map's numbers
+            self._found.check(self.run, self.label_map, None)
+        return self._given_map.state
+
+    def restore(self, fitted: State) -> State:
+        self._given_map.check_resumed(fitted.get("label_map"), None)
+        return fitted
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -54,6 +88,8 @@ class DatasetDataModule(AnySamplesDataModule):
     Args:
         data: Anything with ``__len__`` and ``__getitem__``: a torchvision or Hugging Face dataset, a map datapipe, a
             list, or your own. Leave its random transforms out of it, and pass them as ``train_transforms``.
+        label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``.
+            Dropped samples are in no split.
 
     Example:
         >>> dataset = torch.utils.data.TensorDataset(torch.randn(100, 8), torch.arange(100) % 2)
@@ -61,20 +97,15 @@ class DatasetDataModule(AnySamplesDataModule):
         >>> inputs, labels = next(iter(dm.val_dataloader()))
     """
 
-    def __init__(self, data: Any, **kwargs: Any) -> None:
+    def __init__(self, data: Any, *, label_map: dict[Any, Any] | None = None, **kwargs: Any) -> None:
         super().__init__(data, **kwargs)
-        self._compose(DatasetKind, DatasetInspector)
+        self._compose(DatasetKind, DatasetInspector, label_map=label_map)
 
     @property
     def classes(self) -> list[Any]:
         """The class names that the dataset lists, or else the labels in it: all from 0 up, if they are numbers."""
-        source = self._run.source("train")
-        if source.classes is not None:
-            return list(source.classes)
-        if source.labels is None or source.labels.dtype.kind == "f":
-            raise DataError("The dataset lists no classes, and its samples have no class labels.")
-        labels = pd.Series(list(source.labels)).explode().dropna().infer_objects()
-        return list(range(labels.max() + 1)) if pd.api.types.is_integer_dtype(labels) else sorted(labels.unique())
+        self._run.fitted()
+        return classes_of(self._run.source("train"))
 
     @property
     def num_classes(self) -> int:

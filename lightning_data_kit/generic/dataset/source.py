@@ -21,7 +21,7 @@ from lightning_data_kit.order.hashing import derive
 _FINGERPRINTED = 4
 _SEEDS_TRIED = 3
 _LABEL_ATTRIBUTES = ("targets", "labels", "_labels")
-_LABEL_FIELDS = ("label", "labels", "target")
+LABEL_FIELDS = ("label", "labels", "target")
 
 
 class DatasetSource:
@@ -92,7 +92,7 @@ class DatasetSource:
         """The labels that the dataset lists, or else each sample's second item or label field."""
         if (listed := _gathered(self.dataset, _labels)) is not None:
             return listed
-        fields = [name for name in _LABEL_FIELDS if name in self.columns]
+        fields = [name for name in LABEL_FIELDS if name in self.columns]
         is_tuple = isinstance(self._first, tuple | list) and len(self._first) > 1
         return self.column(fields[0] if fields else 1) if fields or is_tuple else None
 
@@ -101,7 +101,7 @@ class DatasetSource:
         """The class names that the dataset lists, if it does."""
         for dataset in _nested(self.dataset):
             features = getattr(dataset, "features", None)
-            labels = [features[name] for name in _LABEL_FIELDS if isinstance(features, Mapping) and name in features]
+            labels = [features[name] for name in LABEL_FIELDS if isinstance(features, Mapping) and name in features]
             found = getattr(labels[0], "names", None) if labels else getattr(dataset, "classes", None)
             if found is not None:
                 return list(found)

@@ -1,5 +1,6 @@
 """Class lists: given or found, their order, and the number of each label."""
 
+import functools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
@@ -55,13 +56,19 @@ class ClassNumbers:
     """Finds labels in a class list. An exact match comes first, so a stored list keeps its numbering."""
 
     def __init__(self, classes: Sequence[Any]) -> None:
-        self._numbers = {label_key(name): number for number, name in enumerate(classes)}
-        self._numbers |= {str(name): number for number, name in enumerate(classes)}
+        self._numbers = {str(name): number for number, name in enumerate(classes)}
+
+    @functools.cached_property
+    def _by_key(self) -> dict[str, int]:
+        return {label_key(name): number for name, number in self._numbers.items()}
 
     def __call__(self, labels: Iterable[Any]) -> NDArray[np.int64]:
         """Return each label's class number, or -1."""
         known = self._numbers
-        return np.array([known[it] if it in known else known.get(label_key(it), -1) for it in labels], np.int64)
+        return np.array([known[it] if it in known else self._find(it) for it in labels], np.int64)
+
+    def _find(self, label: Any) -> int:
+        return self._by_key.get(label_key(label), -1) if label not in (None, "") else -1
 
 
 def is_same_list(given: Iterable[Any], saved: Iterable[Any]) -> bool:

@@ -70,7 +70,8 @@ class LabelMap:
 
         That is the class itself if others are merged into it, and else the first that is given its name.
         """
-        names, chosen = {label: self(label) for label in listed}, {}
+        names = {label: self(label) for label in listed}
+        chosen: dict[str, str] = {}
         for label in sorted(names, key=lambda label: label_key(names[label]) != label_key(label)):
             chosen.setdefault(label_key(names[label]), label)
         return {name: label for label, name in names.items() if name and chosen[label_key(name)] == label}

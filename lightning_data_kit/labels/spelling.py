@@ -15,7 +15,7 @@ def spelled(label: Any) -> str:
     """Return a label as text. pandas writes 1 as 1.0 in a column with missing values, and macOS splits accents off."""
     text = label.strip() if isinstance(label, str) else cells.trimmed_text(label)
     text = unicodedata.normalize("NFC", text).replace("\N{NO-BREAK SPACE}", " ")
-    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+    return whole[1] if "." in text and (whole := _WHOLE.fullmatch(text)) else text
 
 
 def label_key(label: Any) -> str:
@@ -26,9 +26,9 @@ def label_key(label: Any) -> str:
 
 def lookalikes(names: Iterable[str], ignored: str = r"[\s._-]") -> list[list[str]]:
     """Return the groups of names that differ only in case, width or what a pattern matches. Letters may well do so."""
-    groups = defaultdict(list)
+    groups, pattern = defaultdict(list), re.compile(ignored)
     for name in names:
-        groups[re.sub(ignored, "", unicodedata.normalize("NFKC", name).casefold())].append(name)
+        groups[pattern.sub("", unicodedata.normalize("NFKC", name).casefold())].append(name)
     return [group for plain, group in groups.items() if len(group) > 1 and len(plain) > 1]
 
 

@@ -163,7 +163,7 @@ def label_counts(column: Column) -> Counter[str]:
     for part in column:
         labels, rows = part.words(as_written=as_written)
         for label, count in zip(labels.to_pylist(), np.bincount(rows).tolist(), strict=False):
-            found[label] += count
+            found[label] = found.get(label, 0) + count
         if len(found) > _MOST_CLASSES:
             raise DataError(f"The target {column.name!r} has over {_MOST_CLASSES:,} labels. Is it task='regression'?")
     return +found
@@ -200,7 +200,8 @@ def _holds_text(column: Column) -> bool:
 def _labels(part: ColumnPart, label_map: LabelMap, as_written: bool) -> tuple[list[str | None], NDArray[np.integer]]:
     """Return the class of each distinct label of a part, and each row's number in them."""
     labels, rows = part.words(as_written=as_written)
-    return list(map(label_map, labels.to_pylist())), rows
+    words = labels.to_pylist()
+    return list(map(label_map, words)) if label_map else words, rows
 
 
 def _among(labels: Sequence[str | None], wanted: Iterable[str | None]) -> NDArray[np.bool_]:

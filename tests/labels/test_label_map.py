@@ -279,3 +279,19 @@ def test_numbers_that_are_declared_as_classes_need_no_task(tmp_path):
     assert TextDataModule(tmp_path, val=None).classes == [0, 1, 2]
     assert TextDataModule(tmp_path, val=None, label_map={1: None}).classes == [0, 2]
     assert text(pd.Categorical([1, 2, 3] * 3), val=None).classes == [1, 2, 3]
+
+
+class OpensLazily:
+    targets, file = (0, 1, 2) * 3, None
+
+    def __len__(self):
+        return len(self.targets)
+
+    def __getitem__(self, index):
+        self.file = "open"
+        return index, self.targets[index]
+
+
+def test_a_mapped_dataset_keeps_no_file_open_for_workers_to_share():
+    DatasetDataModule(data := OpensLazily(), label_map={2: 1}).setup("fit")
+    assert data.file is None

@@ -66,8 +66,8 @@ class RelabelledSource(DatasetSource):
     def columns(self) -> Mapping[str, Any]:
         return self.original.columns
 
-    def looking(self, key: int = 0) -> Any:
-        return self.original.looking(key)
+    def isolated(self, key: int = 0) -> Any:
+        return self.original.isolated(key)
 
 
 class _Relabelled(Dataset):

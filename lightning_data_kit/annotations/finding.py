@@ -61,6 +61,19 @@ def read_annotations(data: Any, request: Request) -> Annotations:
     return annotations
 
 
+def is_annotation_name(name: str) -> bool:
+    """Tell whether a file's name ends like a table's or like that of another format."""
+    return suffixes(name)[0][1:] in tables.FORMATS or suffix_of(name) in _SUFFIXES
+
+
+def has_format(data: Any, request: Request) -> bool:
+    """Tell whether ``data`` names annotation files other than tables."""
+    try:
+        return _find(data, request).format is not None
+    except DataError:
+        return False
+
+
 def has_validation(data: Any, storage_options: dict[str, Any] | None) -> bool:
     """Tell whether annotations describe a dataset that has validation images of its own."""
     if not isinstance(data, str | os.PathLike) or not data:

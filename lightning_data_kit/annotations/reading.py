@@ -120,11 +120,11 @@ class Reader:
         texts = np.array(names, np.dtypes.StringDType())
         return BoxSource(store, texts, headers, f"{store.key}-{self.apply_exif}", np.zeros(len(names) + 1, np.int64))
 
-    def summary(self, source: BoxSource) -> str:
+    def summary(self, source: BoxSource, noun: str = "boxes") -> str:
         """Say what was read, and what was fixed or left out."""
         counts, classes = f"{len(source):,} images", sorted_classes(source.classes)
         if classes:
-            counts += f", {len(source.boxes):,} boxes of {', '.join(classes[:8])}{', ...' if classes[8:] else ''}"
+            counts += f", {len(source.boxes):,} {noun} of {', '.join(classes[:8])}{', ...' if classes[8:] else ''}"
         return "\n- ".join([counts, *self.notes])
 
     def _unlisted(self, listing: Listing, named: set[str], anywhere: bool, unclaimed: Unclaimed) -> list[str]:

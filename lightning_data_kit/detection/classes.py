@@ -8,15 +8,17 @@ import numpy as np
 
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.errors import DataError, suggestion
-from lightning_data_kit.labels.classes import ClassNumbers, found_classes, given_classes, sorted_classes, unknown_advice
+from lightning_data_kit.labels.classes import (
+    ClassNumbers,
+    found_classes,
+    given_classes,
+    is_background,
+    sorted_classes,
+    unknown_advice,
+)
 from lightning_data_kit.labels.mapping import LabelMap
 
 BACKGROUND = "__background__"
-
-
-def is_background(name: object) -> bool:
-    """Tell whether a class is named like the background, as LabelMe's ``_background_`` is."""
-    return str(name).strip("_").casefold() == "background"
 
 
 def found_in(sources: Sequence[Any], background: bool = True) -> list[str]:

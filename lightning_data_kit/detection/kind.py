@@ -28,7 +28,7 @@ from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import argument_of
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.images.kind import ImageKind
-from lightning_data_kit.labels.classes import is_same_list
+from lightning_data_kit.labels.classes import is_background, is_same_list
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed
@@ -59,9 +59,7 @@ class DetectionKind(ImageKind):
         self._found = FoundLabels("boxes")
         self._given_classes = None
         if classes is not None:
-            has_own = module.background and any(
-                map(class_lists.is_background, class_lists.numbered(classes, False)[:1])
-            )
+            has_own = module.background and any(map(is_background, class_lists.numbered(classes, False)[:1]))
             self._given_classes = class_lists.numbered(classes, module.background and not has_own)
 
     def check_arguments(self) -> None:
@@ -107,7 +105,7 @@ class DetectionKind(ImageKind):
             source = reader.unlabelled(*found)
         else:
             images = self._images_of(split) or self._images_of("train")
-            unclaimed = self._not_held_out if split == "train" else None
+            unclaimed = self.not_held_out if split == "train" else None
             annotations = self._annotations(data, split, str(by_role.get("label") or ""))
             source = reader.labelled(annotations, images, split != "predict", unclaimed)
         self.run.summarize(split, f"{shown(getattr(self.module, argument_of(split)))}: {reader.summary(source)}")
@@ -213,14 +211,6 @@ class DetectionKind(ImageKind):
             own = Location.of(path, self.module.storage_options)  # which a subclass has read itself
             annotations.folder = own if own.is_folder() else own.parent
         return annotations
-
-    def _not_held_out(self, root: Location, names: list[str]) -> list[str]:
-        """Return those files below a folder that no separate validation or test data has."""
-        splits = self.run.splits
-        taken = {
-            path for split in ("val", "test") if splits.is_separate(split) for path in self.files_of(splits[split])
-        }
-        return [name for name, path in zip(names, root.resolved(names), strict=True) if path not in taken]
 
     def _has_training_files(self) -> bool:
         try:

@@ -27,7 +27,7 @@ from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.runs import in_stretches
 from lightning_data_kit.storage.cache import Cache
-from lightning_data_kit.storage.files import redact
+from lightning_data_kit.storage.files import Location, redact
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
@@ -126,6 +126,14 @@ class ImageKind(AnyKind):
         """Return the files that a split reads, each by its real path and with its name for a message."""
         origins = () if (store := store_of(part.source)) is None else store.origins()
         return {origin: redact(origin) for origin in origins}
+
+    def not_held_out(self, root: Location, names: list[str]) -> list[str]:
+        """Return those files below a folder that no separate validation or test data has."""
+        splits = self.run.splits
+        taken = {
+            path for split in ("val", "test") if splits.is_separate(split) for path in self.files_of(splits[split])
+        }
+        return [name for name, path in zip(names, root.resolved(names), strict=True) if path not in taken]
 
     def refuse_overlap(self, split: str) -> None:
         """Refuse separate held-out data whose files are trained on, unless it is, on purpose, the very same data."""

@@ -44,6 +44,11 @@ def found_classes(labels: Iterable[Any], origin: str) -> list[str]:
     return names
 
 
+def is_background(name: object) -> bool:
+    """Tell whether a class is named like the background, as LabelMe's ``_background_`` is."""
+    return str(name).strip("_").casefold() == "background"
+
+
 def as_values(names: Sequence[str]) -> list[Any]:
     """Return class names as booleans or numbers if they all are, and are spelled as Python spells those."""
     if set(names) <= {"True", "False"}:

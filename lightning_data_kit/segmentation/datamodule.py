@@ -1,14 +1,17 @@
 """`SegmentationDataModule`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
+from lightning_data_kit.annotations.finding import has_validation
+from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.images.datamodule import ImageDataModule
 from lightning_data_kit.images.shards import checked_extra_keys
 from lightning_data_kit.segmentation.checks import MaskInspector
+from lightning_data_kit.segmentation.drawn import names_annotations
 from lightning_data_kit.segmentation.kind import SegmentationKind
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.storage.files import PathLike
@@ -17,7 +20,7 @@ from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX
 
 
 class SegmentationDataModule(ImageDataModule):
-    """Images with masks, from WebDataset shards or from folders, as batches that unpack as ``images, masks``.
+    """Images with masks, from WebDataset shards, folders or annotations, as batches of ``images, masks``.
 
     ``val`` and ``test`` may be further shards, or folders as ``{"images": ..., "masks": ...}``. ``predict`` may be
     either of those, or a folder, a glob or a list of images.
@@ -25,7 +28,8 @@ class SegmentationDataModule(ImageDataModule):
     Args:
         shards: A tar, a folder of tars, a glob, a brace pattern, an fsspec URL, or a list of those.
         images: In place of ``shards``, a folder of images, or a zip or tar of one.
-        masks: The folder of their masks, which may be the same one.
+        masks: The folder of their masks, which may be the same one. Or annotations with polygons or run lengths,
+            such as COCO JSON, a folder of LabelMe files, or Kaggle's CSV.
         num_classes: The number of classes. By default that of ``classes`` or ``palette``, or else found by a scan.
         classes: The class names, in the order of their numbers.
         palette: For colour masks, each class's (red, green, blue), in class order.
@@ -39,6 +43,9 @@ class SegmentationDataModule(ImageDataModule):
         disk_cache_gb: The most GiB of remote shards to keep on this machine, unless ``cache=False``.
         image_suffix: What the images' names end in within a folder, such as ``"_leftImg8bit"``.
         mask_suffix: The same for the masks, such as ``"_gtFine_labelIds"``.
+        columns: For annotations in a table, the columns that are not detected, by role (``image``, ``label``,
+            ``polygon``, ``rle`` or ``rle_rows``).
+        unlisted: ``"background"`` trains on the images that the annotations do not name, as images without objects.
 
     Example:
         >>> dm = SegmentationDataModule("s3://bucket/train/*.tar", num_classes=19, image_size=512)  # doctest: +SKIP
@@ -51,7 +58,7 @@ class SegmentationDataModule(ImageDataModule):
         self,
         shards: ShardsArgument | None = None,
         images: PathLike | None = None,
-        masks: PathLike | None = None,
+        masks: Any = None,
         *,
         num_classes: int | None = None,
         classes: Sequence[str] | None = None,
@@ -65,17 +72,23 @@ class SegmentationDataModule(ImageDataModule):
         disk_cache_gb: float = 32,
         image_suffix: str | None = None,
         mask_suffix: str | None = None,
+        columns: dict[str, str | list[str] | None] | None = None,
+        unlisted: Literal["ignore", "background"] = "ignore",
         **kwargs: Any,
     ) -> None:
         super().__init__(shards, **kwargs)
         self.images, self.masks, self.palette, self.mask_map = images, masks, palette, mask_map
         self.ignore_index, self.mask_key = ignore_index, mask_key
         self.image_suffix, self.mask_suffix = image_suffix, mask_suffix
+        self.columns, self.unlisted = columns, unlisted
         if (images is None) != (masks is None) or (shards and images is not None):
             raise DataError("Give either shards, or both images and masks. Images without masks go in predict.")
         self.image_key, self.extra_keys, self.disk_cache_gb = image_key, checked_extra_keys(extra_keys), disk_cache_gb
         rules = MaskRules.of(num_classes, classes, palette, mask_map, ignore_index)
         self._compose(SegmentationKind, MaskInspector, rules=rules, label_map=label_map)
+        cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)
+        if cuts_by_default and names_annotations(masks) and has_validation(masks, self.storage_options):
+            self.val = masks
 
     @property
     def num_classes(self) -> int:
@@ -85,7 +98,7 @@ class SegmentationDataModule(ImageDataModule):
     @property
     def classes(self) -> list[str]:
         """The class names, or their numbers as text if none were given."""
-        return list(self._run.fitted()["classes"] or map(str, range(self.num_classes)))
+        return self._kind.class_names()
 
     @property
     def mask_rules(self) -> MaskRules:

@@ -8,7 +8,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.annotations.contents import Request
+from lightning_data_kit.annotations.finding import has_format, read_annotations
+from lightning_data_kit.annotations.reading import Reader
+from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.kind import Context
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.predicted import Predicted
@@ -19,12 +22,13 @@ from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.images.shards import image_members, open_shards
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order.orders import listed
-from lightning_data_kit.segmentation import scan
+from lightning_data_kit.segmentation import drawn, scan
 from lightning_data_kit.segmentation.batch import SegmentationBatch, SegmentationMask
 from lightning_data_kit.segmentation.folders import paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.predictions import predicted
 from lightning_data_kit.segmentation.source import MaskSource, PairMembers
+from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.finding import NoShardsError
 from lightning_data_kit.storage.store import Store
@@ -48,10 +52,18 @@ class SegmentationKind(ImageKind):
         self.label_map = LabelMap(label_map)
         self._rules = rules.relabelled(self.label_map)
 
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        check_choice("unlisted", self.module.unlisted, ("ignore", "background"))
+        if not isinstance(self.module.columns, Mapping | None):
+            raise DataError(f"columns={shown(self.module.columns)} must be a dict of columns by role.")
+
     def open(self, data: Any, split: str) -> Any:
         if (module := self.module).images is not None:
             if split == "train":
                 data = module.images, module.masks
+            if split != "predict" and drawn.names_annotations(data):
+                data = module.images, data
             if split != "predict" and isinstance(data, list | tuple) and len(data) == 2:
                 data = dict(zip(("images", "masks"), data, strict=True))
         source = module.read(data)
@@ -67,10 +79,18 @@ class SegmentationKind(ImageKind):
             raise DataError("There is no training data. Give shards, or images and masks.")
         if split == "predict":
             return ShardSource(self._unlabelled(data))
-        store = self._folders(data, split) if isinstance(data, Mapping) else self._shards(data, split)
+        store = self._pairs(data, split) if isinstance(data, Mapping) else self._shards(data, split)
+        if isinstance(store, drawn.DrawnSource):
+            return store
         source = MaskSource(store, self._rules)
         source.change_rules(is_binary=scan.is_binary(source), numberings=scan.numberings(source))
         return source
+
+    def prepare(self, stage: str) -> None:
+        super().prepare(stage)
+        for source in list(self.run.sources.values()) if stage == "fit" else ():
+            if isinstance(source, drawn.DrawnSource):
+                self._with_known_classes(source)
 
     def fit(self) -> State:
         return {"num_classes": self._rules.num_classes, "classes": self._rules.names, **self.label_map.state}
@@ -104,13 +124,20 @@ class SegmentationKind(ImageKind):
 
     def count_classes(self) -> int:
         """Return the number of classes. If it is not known, scan the masks, and keep the result for checkpoints."""
-        module, fitted = self.module, self.run.fitted()
+        fitted = self.run.fitted()
         if fitted["num_classes"] is None:
-            splits = ["train"] if module.data or module.images is not None else []
-            splits += filter(self.run.splits.is_separate, ("val", "test"))
-            sources = [self.run.source(split) for split in splits or ["train"]]
-            fitted["num_classes"] = scan.number_of_classes(sources, self.known_rules(), module.on_error == "skip")
+            self._name_classes()
+        if fitted["num_classes"] is None:
+            skips = self.module.on_error == "skip"
+            fitted["num_classes"] = scan.number_of_classes(self._labelled(), self.known_rules(), skips)
         return int(fitted["num_classes"])
+
+    def class_names(self) -> list[str]:
+        """Return the names of the classes, which are their numbers unless arguments or annotations give others."""
+        count, fitted = self.count_classes(), self.run.fitted()
+        if fitted["classes"] is None and self.run.saved is None and self._may_be_drawn(self.module.masks):
+            self._name_classes()
+        return list(fitted["classes"] or map(str, range(count)))
 
     def count_pixels(self) -> NDArray:
         """Return the number of each class's pixels in the training split."""
@@ -118,6 +145,18 @@ class SegmentationKind(ImageKind):
         source, ids = self.run.splits["train"]
         skips = self.module.on_error == "skip"
         return scan.count_classes(self._with_known_classes(source), listed(ids), rules, skips).pixels
+
+    def _labelled(self) -> list[Source]:
+        splits = ["train"] if self.module.data or self.module.images is not None else []
+        splits += filter(self.run.splits.is_separate, ("val", "test"))
+        return [self.run.source(split) for split in splits or ["train"]]
+
+    def _name_classes(self) -> None:
+        """Fit the classes of all splits that are annotations, so that each has one number."""
+        fitted = self.run.fitted()
+        if sources := [source for source in self._labelled() if isinstance(source, drawn.DrawnSource)]:
+            names = drawn.class_names(sources, fitted["num_classes"])
+            fitted.update(classes=names, num_classes=len(names))
 
     def _shards(self, data: Any, split: str) -> Shards:
         module = self.module
@@ -129,6 +168,44 @@ class SegmentationKind(ImageKind):
             members = PairMembers(suffixes, ("mask",) if module.on_error == "skip" else ())
         return open_shards(module, self.run, data, split, members)
 
+    def _pairs(self, data: Mapping[str, Any], split: str) -> Folders | drawn.DrawnSource:
+        """A folder is one of mask files if it can be, as those may have annotations of any kind beside them."""
+        if data.keys() == {"images", "masks"} and drawn.names_annotations(data["masks"]):
+            return self._drawn(data, split)
+        try:
+            return self._folders(data, split)
+        except DataError as error:
+            if "images" not in data or not self._may_be_drawn(data.get("masks")):
+                raise
+            as_files = str(error)
+        try:
+            return self._drawn(data, split)
+        except DataError as error:
+            raise DataError(f"{error}\nNor can it be read as a folder of mask files: {as_files}") from None
+
+    def _may_be_drawn(self, masks: Any) -> bool:
+        return drawn.names_annotations(masks) or has_format(masks, Request(storage_options=self.module.storage_options))
+
+    def _drawn(self, data: Mapping[str, Any], split: str) -> drawn.DrawnSource:
+        module, origin = self.module, shown(data["masks"])
+        images, columns = Location.of_folder(data["images"], module.storage_options), module.columns or {}
+        label, classes = str(columns.get("label") or ""), (self._rules.names or [])[1:]
+        request = Request(
+            split,
+            module.storage_options,
+            images=images,
+            label=label,
+            targets=["masks"],
+            classes=classes,
+            in_layers=True,
+        )
+        split_columns = module.group_by, module.order_by, module.split_column
+        reader = Reader(columns, None, module.unlisted, True, module.on_error, split_columns, request.targets)
+        unclaimed = self.not_held_out if split == "train" else None
+        objects = reader.labelled(read_annotations(data["masks"], request), images, True, unclaimed)
+        self.run.summarize(split, f"{origin}: {reader.summary(objects, 'objects')}")
+        return drawn.DrawnSource(objects, origin, self._rules)
+
     def _folders(self, data: Mapping[str, Any], split: str) -> Folders:
         if data.keys() != {"images", "masks"}:
             raise DataError(f"Folders for {split} must be a dict of 'images' and 'masks', not of {list(data)}.")
@@ -139,7 +216,8 @@ class SegmentationKind(ImageKind):
 
     def _unlabelled(self, data: Any) -> Store:
         if isinstance(data, Mapping) and data.get("masks") is not None:
-            return self._folders(data, "predict")
+            pairs = self._pairs(data, "predict")
+            return pairs.store if isinstance(pairs, drawn.DrawnSource) else pairs
         data = data.get("images") if isinstance(data, Mapping) else data
         if not is_image_name(str(data[0] if isinstance(data, list | tuple) and data else data)):
             with contextlib.suppress(NoShardsError):
@@ -150,6 +228,11 @@ class SegmentationKind(ImageKind):
 
     def _with_known_classes(self, source: Source) -> Source:
         """Have a source check its masks against a number of classes that a scan or a checkpoint has brought."""
-        if isinstance(source, MaskSource):
+        if isinstance(source, drawn.DrawnSource):
+            if self.run.fitted()["classes"] is None:
+                self._name_classes()
+            source.change_rules(num_classes=self.count_classes(), names=self.run.fitted()["classes"])
+            source.numbers  # noqa: B018
+        elif isinstance(source, MaskSource):
             source.change_rules(num_classes=self.run.fitted()["num_classes"])
         return source

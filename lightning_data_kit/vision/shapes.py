@@ -113,6 +113,11 @@ class Shapes:
         found = {"masks": self.masks, "keypoints": self.keypoints, "rotated_boxes": self.rotated_boxes}
         return {name: value for name, value in found.items() if value is not None}
 
+    def arrays(self) -> list[NDArray]:
+        """Return its `values`, and the offsets that share them out among the objects."""
+        lists = [] if self.masks is None else [self.masks.polygons, self.masks.polygons.values, self.masks.runs]
+        return [*self.values(), *(own.offsets for own in lists)]
+
     def values(self) -> list[NDArray]:
         """Return the arrays of all its numbers."""
         masks = [] if self.masks is None else [self.masks.points, self.masks.runs.values]

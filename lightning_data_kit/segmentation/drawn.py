@@ -1,0 +1,131 @@
+"""Masks that are drawn from annotations: polygons, or run lengths."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_data_kit.annotations.finding import is_annotation_name
+from lightning_data_kit.annotations.reading import ONLY_CLASS
+from lightning_data_kit.annotations.source import BoxSource
+from lightning_data_kit.errors import DataError, suggestion
+from lightning_data_kit.labels.classes import ClassNumbers, found_classes, is_background
+from lightning_data_kit.order.hashing import digest, hash_names
+from lightning_data_kit.segmentation.masks import MOST_CLASSES, MaskRules
+from lightning_data_kit.segmentation.source import MaskSource
+from lightning_data_kit.vision.rasterizing import paint, runs_of
+from lightning_data_kit.vision.resampling import Image
+
+_BACKGROUND = "background"
+_IGNORED = "__ignore__"  # LabelMe's class for pixels that no loss should count
+
+
+class _Images:
+    """The images of some annotations, as a store."""
+
+    def __init__(self, objects: BoxSource, origin: str) -> None:
+        self._objects, self._origin = objects, origin
+        self.names, self.sizes, self.is_local = objects.names, {"image": objects.file_sizes}, objects.root.is_local
+        self.fingerprint = objects.fingerprint
+        classes = hash_names(objects.classes)[objects.codes]
+        self.key = f"{objects.cache_key}-{digest(objects.offsets, classes, *objects.shapes.arrays())}"
+
+    def read(self, index: int, role: str) -> bytes | None:
+        return self._objects.image_bytes(index) if role == "image" else None
+
+    def place(self, index: int) -> str:
+        return self._origin
+
+    def origins(self) -> list[str]:
+        return self._objects.paths()
+
+
+class DrawnSource(MaskSource):
+    """Images whose objects are painted on class 0, each over those before it.
+
+    Args:
+        objects: With masks.
+        origin: What messages call the annotations.
+    """
+
+    def __init__(self, objects: BoxSource, origin: str, rules: MaskRules) -> None:
+        if rules.palette or rules.mask_map:
+            raise DataError(f"palette and mask_map are for mask files, but {origin} has classes by name. Use classes=.")
+        self.objects = objects
+        self.labels, self.groups, self.split_names = objects.labels, objects.groups, objects.split_names
+        super().__init__(_Images(objects, origin), rules)  # type: ignore[arg-type]
+
+    @functools.cached_property
+    def columns(self) -> Mapping[str, Any]:
+        """The annotations' columns, with a value for each image."""
+        return self.objects.columns
+
+    def change_rules(self, **changes: Any) -> None:
+        super().change_rules(**changes)
+        self.cache_key += f" {self.rules.names}"
+        vars(self).pop("numbers", None)
+
+    @functools.cached_property
+    def numbers(self) -> NDArray[np.integer]:
+        """The number that each of the annotations' classes is painted with."""
+        names, labels = self.rules.names or class_names([self], self.rules.num_classes), self.objects.classes.tolist()
+        if labels == [ONLY_CLASS] and len(names) == 2:
+            return np.ones(1, np.uint8)
+        numbers = ClassNumbers(names)(labels)
+        for place, label in enumerate(labels):
+            if numbers[place] < 0 and label != _IGNORED and not is_background(label):
+                raise DataError(
+                    f"{self.store.place(0)} has the class {label!r}, which the classes lack. {suggestion(label, names)}"
+                )
+            if numbers[place] == 0 and not is_background(label):
+                raise DataError(
+                    f"Class 0 is for the pixels outside all objects. Put 'background' before {label!r} in classes=."
+                )
+            if numbers[place] == self.rules.ignore_index:
+                raise DataError(f"{label!r} would be {numbers[place]}, which is ignore_index. Pass ignore_index=-100.")
+            if numbers[place] < 0:
+                numbers[place] = self.rules.ignore_index if label == _IGNORED else 0
+        return numbers.astype(np.uint8 if 0 <= numbers.min(initial=0) <= numbers.max(initial=0) < 256 else np.int32)
+
+    def mask(self, index: int, extra: Any = None) -> Image:
+        objects = self.objects
+        height, width = objects.sizes[index].tolist()
+        outlines, codes = objects.shapes_of(index).masks, objects.codes[slice(*objects.offsets[index : index + 2])]
+        assert outlines is not None
+        mask = np.zeros((height, width), self.numbers.dtype)
+        for runs, number in zip(runs_of(outlines, (height, width)), self.numbers[codes], strict=True):
+            paint(mask, runs, number)
+        return mask
+
+    stored_values = mask
+
+
+def names_annotations(data: Any) -> bool:
+    """Tell whether an argument is a table, or is named like files of annotations. A folder may hold those too."""
+    if isinstance(data, list | tuple):
+        return bool(data) and all(map(names_annotations, data))
+    if not isinstance(data, str | os.PathLike):
+        return hasattr(data, "__arrow_c_stream__")
+    return is_annotation_name(os.fspath(data).partition("::")[0])
+
+
+def class_names(sources: Sequence[DrawnSource], count: int | None) -> list[str]:
+    """Return the background, the classes that the annotations list, and then their others, sorted.
+
+    Classes that are only known by numbers from 1 keep those numbers. ``count`` is the argument ``num_classes``.
+    """
+    listed = dict.fromkeys(name for source in sources for name in source.objects.categories)
+    used = {name for source in sources for name in source.objects.classes.tolist()}
+    names = [*listed, *found_classes(used - listed.keys(), "The class column")]
+    names = [name for name in names if name != _IGNORED and not is_background(name)]
+    if not listed and all(name.isdecimal() and name[0] != "0" and int(name) < MOST_CLASSES for name in names):
+        names = list(map(str, range(1, max([*map(int, names), (count or 1) - 1]) + 1)))
+    if count not in (None, len(names) + 1):
+        raise DataError(
+            f"num_classes={count}, but the annotations make {len(names) + 1} classes: the background and "
+            f"{', '.join(map(repr, names[:20]))}. Leave num_classes out, or list them all in classes=."
+        )
+    return [_BACKGROUND, *names]

@@ -23,8 +23,8 @@ class DetectionDataModule(ImageDataModule):
     A subclass's `read` may hand on to ours a DataFrame that it made of a format of its own.
 
     Args:
-        annotations: A table file or a DataFrame with a row for each box, COCO JSON, a folder of Pascal VOC XML, the
-            YAML of a YOLO dataset, or the CSV of VIA, Label Studio or Vertex AI.
+        annotations: A table file or a DataFrame with a row for each box, COCO, Pascal VOC, YOLO, Darknet, KITTI, DOTA,
+            or the export of LabelMe, CVAT, Label Studio, VIA, Create ML or Vertex AI.
         images: The folder of the images. By default that of the annotations.
         val_images: The folder for separate validation annotations. By default ``images``.
         test_images: The folder for separate test annotations. By default ``images``.

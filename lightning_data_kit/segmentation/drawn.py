@@ -23,26 +23,6 @@ _BACKGROUND = "background"
 _IGNORED = "__ignore__"  # LabelMe's class for pixels that no loss should count
 
 
-class _Images:
-    """The images of some annotations, as a store."""
-
-    def __init__(self, objects: BoxSource, origin: str) -> None:
-        self._objects, self._origin = objects, origin
-        self.names, self.sizes, self.is_local = objects.names, {"image": objects.file_sizes}, objects.root.is_local
-        self.fingerprint = objects.fingerprint
-        classes = hash_names(objects.classes)[objects.codes]
-        self.key = f"{objects.cache_key}-{digest(objects.offsets, classes, *objects.shapes.arrays())}"
-
-    def read(self, index: int, role: str) -> bytes | None:
-        return self._objects.image_bytes(index) if role == "image" else None
-
-    def place(self, index: int) -> str:
-        return self._origin
-
-    def origins(self) -> list[str]:
-        return self._objects.paths()
-
-
 class DrawnSource(MaskSource):
     """Images whose objects are painted on class 0, each over those before it.
 
@@ -54,18 +34,22 @@ class DrawnSource(MaskSource):
     def __init__(self, objects: BoxSource, origin: str, rules: MaskRules) -> None:
         if rules.palette or rules.mask_map:
             raise DataError(f"palette and mask_map are for mask files, but {origin} has classes by name. Use classes=.")
-        self.objects = objects
+        if not len(objects):
+            raise DataError(f"{origin} names no images.")
+        self.objects, self._origin = objects, origin
         self.labels, self.groups, self.split_names = objects.labels, objects.groups, objects.split_names
-        super().__init__(_Images(objects, origin), rules)  # type: ignore[arg-type]
+        self._content = digest(objects.offsets, hash_names(objects.classes)[objects.codes], *objects.shapes.arrays())
+        super().__init__(objects.store, rules)
+        self.fingerprint = objects.fingerprint
 
-    @functools.cached_property
+    @property
     def columns(self) -> Mapping[str, Any]:
         """The annotations' columns, with a value for each image."""
         return self.objects.columns
 
     def change_rules(self, **changes: Any) -> None:
         super().change_rules(**changes)
-        self.cache_key += f" {self.rules.names}"
+        self.cache_key += f" {self.rules.names} {self._content}"
         vars(self).pop("numbers", None)
 
     @functools.cached_property
@@ -78,7 +62,7 @@ class DrawnSource(MaskSource):
         for place, label in enumerate(labels):
             if numbers[place] < 0 and label != _IGNORED and not is_background(label):
                 raise DataError(
-                    f"{self.store.place(0)} has the class {label!r}, which the classes lack. {suggestion(label, names)}"
+                    f"{self._origin} has the class {label!r}, which the classes lack. {suggestion(label, names)}"
                 )
             if numbers[place] == 0 and not is_background(label):
                 raise DataError(

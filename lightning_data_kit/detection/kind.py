@@ -203,7 +203,7 @@ class DetectionKind(ImageKind):
         request = Request(
             split, self.module.storage_options, options, self._images_of(split), label, self.module.box_format
         )
-        classes = (self._given_classes or [])[self.module.background :]
+        classes = [] if self.label_map else (self._given_classes or [])[self.module.background :]
         annotations = read_annotations(data, replace(request, classes=classes))
         if annotations.folder is None and isinstance(
             path := getattr(self.module, argument_of(split)), str | os.PathLike

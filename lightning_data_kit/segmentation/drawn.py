@@ -13,13 +13,14 @@ from lightning_data_kit.annotations.reading import ONLY_CLASS
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.labels.classes import ClassNumbers, found_classes, is_background
+from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.segmentation.masks import MOST_CLASSES, MaskRules
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.vision.rasterizing import paint, runs_of
 from lightning_data_kit.vision.resampling import Image
 
-_BACKGROUND = "background"
+BACKGROUND = "background"
 _IGNORED = "__ignore__"  # LabelMe's class for pixels that no loss should count
 
 
@@ -31,12 +32,10 @@ class DrawnSource(MaskSource):
         origin: What messages call the annotations.
     """
 
-    def __init__(self, objects: BoxSource, origin: str, rules: MaskRules) -> None:
-        if rules.palette or rules.mask_map:
-            raise DataError(f"palette and mask_map are for mask files, but {origin} has classes by name. Use classes=.")
+    def __init__(self, objects: BoxSource, origin: str, rules: MaskRules, label_map: LabelMap) -> None:
         if not len(objects):
             raise DataError(f"{origin} names no images.")
-        self.objects, self._origin = objects, origin
+        self.objects, self._origin, self._label_map = objects, origin, label_map
         self.labels, self.groups, self.split_names = objects.labels, objects.groups, objects.split_names
         self._content = digest(objects.offsets, hash_names(objects.classes)[objects.codes], *objects.shapes.arrays())
         super().__init__(objects.store, rules)
@@ -49,13 +48,14 @@ class DrawnSource(MaskSource):
 
     def change_rules(self, **changes: Any) -> None:
         super().change_rules(**changes)
-        self.cache_key += f" {self.rules.names} {self._content}"
+        self.cache_key += f" {self.rules.names} {self._label_map} {self._content}"
         vars(self).pop("numbers", None)
 
     @functools.cached_property
     def numbers(self) -> NDArray[np.integer]:
         """The number that each of the annotations' classes is painted with."""
-        names, labels = self.rules.names or class_names([self], self.rules.num_classes), self.objects.classes.tolist()
+        names = self.rules.names or class_names([self], self.rules.num_classes, self._label_map)
+        labels = [self._label_map(label) or _IGNORED for label in self.objects.classes.tolist()]
         if labels == [ONLY_CLASS] and len(names) == 2:
             return np.ones(1, np.uint8)
         numbers = ClassNumbers(names)(labels)
@@ -96,13 +96,13 @@ def names_annotations(data: Any) -> bool:
     return is_annotation_name(os.fspath(data).partition("::")[0])
 
 
-def class_names(sources: Sequence[DrawnSource], count: int | None) -> list[str]:
+def class_names(sources: Sequence[DrawnSource], count: int | None, label_map: LabelMap) -> list[str]:
     """Return the background, the classes that the annotations list, and then their others, sorted.
 
     Classes that are only known by numbers from 1 keep those numbers. ``count`` is the argument ``num_classes``.
     """
-    listed = dict.fromkeys(name for source in sources for name in source.objects.categories)
-    used = {name for source in sources for name in source.objects.classes.tolist()}
+    listed = dict.fromkeys(name for source in sources for name in label_map.origins(source.objects.categories))
+    used = {name for source in sources for name in label_map.kept(source.objects.classes)}
     names = [*listed, *found_classes(used - listed.keys(), "The class column")]
     names = [name for name in names if name != _IGNORED and not is_background(name)]
     if not listed and all(name.isdecimal() and name[0] != "0" and int(name) < MOST_CLASSES for name in names):
@@ -112,4 +112,4 @@ def class_names(sources: Sequence[DrawnSource], count: int | None) -> list[str]:
             f"num_classes={count}, but the annotations make {len(names) + 1} classes: the background and "
             f"{', '.join(map(repr, names[:20]))}. Leave num_classes out, or list them all in classes=."
         )
-    return [_BACKGROUND, *names]
+    return [BACKGROUND, *names]

@@ -50,7 +50,11 @@ class SegmentationKind(ImageKind):
     def __init__(self, module: Any, run: Context, rules: MaskRules, label_map: Any) -> None:
         super().__init__(module, run)
         self.label_map = LabelMap(label_map)
-        self._rules = rules.relabelled(self.label_map)
+        self._given_rules = rules
+        if self.label_map and not rules.names and self._may_be_drawn(module.masks):
+            self._rules = dataclasses.replace(rules, num_classes=None)  # until the annotations have named the classes
+        else:
+            self._rules = rules.relabelled(self.label_map)
 
     def check_arguments(self) -> None:
         super().check_arguments()
@@ -70,7 +74,8 @@ class SegmentationKind(ImageKind):
         if self.label_map and split != "predict":
             if not isinstance(source, MaskSource):
                 raise DataError("label_map is for mask files. Map the masks of your own samples in `read`.")
-            summary = f"label_map: {self.label_map.summary()}, which leaves {self._rules.num_classes:,} classes"
+            summary, count = f"label_map: {self.label_map.summary()}", self._rules.num_classes
+            summary += f", which leaves {count:,} classes" if count else ""
             self.run.summarize("label_map", summary)
         return source
 
@@ -82,7 +87,7 @@ class SegmentationKind(ImageKind):
         store = self._pairs(data, split) if isinstance(data, Mapping) else self._shards(data, split)
         if isinstance(store, drawn.DrawnSource):
             return store
-        source = MaskSource(store, self._rules)
+        source = MaskSource(store, self._given_rules.relabelled(self.label_map))
         source.change_rules(is_binary=scan.is_binary(source), numberings=scan.numberings(source))
         return source
 
@@ -155,7 +160,8 @@ class SegmentationKind(ImageKind):
         """Fit the classes of all splits that are annotations, so that each has one number."""
         fitted = self.run.fitted()
         if sources := [source for source in self._labelled() if isinstance(source, drawn.DrawnSource)]:
-            names = drawn.class_names(sources, fitted["num_classes"])
+            self.label_map.check([*own.objects.categories, *own.objects.classes, drawn.BACKGROUND] for own in sources)
+            names = drawn.class_names(sources, fitted["num_classes"], self.label_map)
             fitted.update(classes=names, num_classes=len(names))
 
     def _shards(self, data: Any, split: str) -> Shards:
@@ -188,8 +194,10 @@ class SegmentationKind(ImageKind):
 
     def _drawn(self, data: Mapping[str, Any], split: str) -> drawn.DrawnSource:
         module, origin = self.module, shown(data["masks"])
+        if self._given_rules.palette or self._given_rules.mask_map:
+            raise DataError(f"palette and mask_map are for mask files, but {origin} names its classes. Use label_map.")
         images, columns = Location.of_folder(data["images"], module.storage_options), module.columns or {}
-        label, classes = str(columns.get("label") or ""), (self._rules.names or [])[1:]
+        label, classes = str(columns.get("label") or ""), (self._given_rules.names or [])[1:]
         request = Request(
             split,
             module.storage_options,
@@ -204,7 +212,7 @@ class SegmentationKind(ImageKind):
         unclaimed = self.not_held_out if split == "train" else None
         objects = reader.labelled(read_annotations(data["masks"], request), images, True, unclaimed)
         self.run.summarize(split, f"{origin}: {reader.summary(objects, 'objects')}")
-        return drawn.DrawnSource(objects, origin, self._rules)
+        return drawn.DrawnSource(objects, origin, self._rules, self.label_map)
 
     def _folders(self, data: Mapping[str, Any], split: str) -> Folders:
         if data.keys() != {"images", "masks"}:

@@ -54,7 +54,9 @@ def test_a_subclass_that_reads_its_own_format(tmp_path, pytestconfig):
     (labels := tmp_path / "faces.txt").write_text("\n".join(lines))
     arguments = [f"--config={pytestconfig.rootpath}/examples/detection.yaml", f"--data.annotations={labels}"]
     arguments += [f"--data.images={tmp_path}/images", "--data.most_blurred=1", "--trainer.accelerator=cpu"]
-    run = detection_widerface.main(["fit", *arguments, f"--trainer.default_root_dir={tmp_path}", "--trainer.max_steps=1"])
+    run = detection_widerface.main(
+        ["fit", *arguments, f"--trainer.default_root_dir={tmp_path}", "--trainer.max_steps=1"]
+    )
     assert run.datamodule.classes[1:] == ["face"]
     source = run.datamodule.read(labels)
     assert (len(source), len(source.boxes)) == (20, (table["filename"] != "00000.jpg").sum())

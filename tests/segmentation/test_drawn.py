@@ -91,6 +91,16 @@ def test_classes_that_are_none(folder, label, value):
     assert np.array_equal(masks_of(data)["a.png"], SHAPE * value) and data.num_classes == 2
 
 
+@pytest.mark.parametrize("classes", [None, ["background", "bolt", "nut", "screw"]])
+@pytest.mark.parametrize(("name", "value"), [("bolt", 1), ("background", 0), (None, 255)])
+def test_label_map(folder, classes, name, value):
+    path = labelme(folder, labels=["bolt", "nut", "screw"])
+    data = module(folder, path, classes=classes, label_map={"screw": name})
+    assert np.array_equal(masks_of(data)["a.png"], SHAPE * value) and data.classes == ["background", "bolt", "nut"]
+    with pytest.raises(DataError, match="matches no label"):
+        module(folder, path, classes=classes, label_map={"skrew": name}).setup("fit")
+
+
 def test_cached_masks_follow_the_annotations(folder):
     for labels, value in ((["bolt", "nut"], 2), (["nut", "bolt"], 1)):
         data = module(folder, labelme(folder, labels=labels), cache=folder.with_name("cache"))
@@ -130,4 +140,6 @@ def test_the_contract(tmp_path):
     for number in range(30):
         PIL.Image.new("RGB", (100, 80), (number, 0, 0)).save(tmp_path / f"{number}.png")
         labelme(tmp_path, str(number))
-    check_datamodule(lambda **kwargs: SegmentationDataModule(images=tmp_path, masks=tmp_path, **kwargs), world_sizes=(2,))
+    check_datamodule(
+        lambda **kwargs: SegmentationDataModule(images=tmp_path, masks=tmp_path, **kwargs), world_sizes=(2,)
+    )

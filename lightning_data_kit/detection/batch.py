@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_convert
 
+from lightning_data_kit.detection import hugging_face
 from lightning_data_kit.engine.loading.devices import all_to_device, to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.batch import ImageBatch, map_back
@@ -100,6 +101,20 @@ class DetectionBatch(ImageBatch):
             for image, category, box, score in found
             if category >= 0  # the background, or a class that these annotations do not know
         ]
+
+    def to_transformers(self) -> dict[str, Any]:
+        """Return the ``pixel_values``, ``pixel_mask`` and ``labels`` of DETR and its like. Crowds are left out."""
+        return hugging_face.model_inputs(self)
+
+    def from_transformers(self, results: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        """Return detections in the form of ``targets``, for a metric, `to_original`, `to_coco` or `PredictionWriter`.
+
+        Args:
+            results: What the processor's ``post_process_object_detection`` returns without ``target_sizes``.
+        """
+        corners = hugging_face.corners_in_batch(self.pixel_mask, results)
+        boxes = (to_device(self._geometry(own)["boxes"], self.images.device) for own in corners)
+        return [{**result, "boxes": own} for result, own in zip(results, boxes, strict=True)]
 
     def detections(self, outputs: Sequence[Any], box_format: TargetFormat | None = None) -> tuple[NDArray, ...]:
         """Return, for all of `to_coco`'s detections, the image's place in the batch, the xyxy box, label and score."""

@@ -60,7 +60,7 @@ class BoxInspector(ImageInspector):
             self.add("empty_box", "error", split, summary, advice, holders, map(place, holders, rows))
         again = pd.DataFrame(np.column_stack([images, source.codes, source.boxes.round()])).duplicated().to_numpy()
         warn("duplicate_box", again, "given again, with the same class and place", "Remove the repeats.")
-        canvas = cast(ImageKind, self.run.kind).canvas
+        canvas = cast(ImageKind, self.run.kind).canvas() if self.module.resize == "letterbox" else None
         zoom = 1 if canvas is None else (canvas / source.sizes).min(axis=1).clip(max=1)[images]
         fault = f"under {TINY} pixels wide or high{' at image_size' if canvas else ''}"
         advice = "Remove those that are slips of the mouse. For real objects, raise image_size."

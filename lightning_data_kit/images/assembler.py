@@ -21,6 +21,7 @@ from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.vision.decode_cache import DecodeCache
+from lightning_data_kit.vision.footprints import footprint
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.normalization_checks import looks_normalized, train_eval_mismatch_error, twice
 from lightning_data_kit.vision.packing import Packer
@@ -111,7 +112,9 @@ class ImageAssembler(Assembler):
             partners = self._partners(key, job)
             finished = self.mixing.mixed((valid, size), partners.__next__, canvas, generator(derive(key, "mixing")))
         if finished is None:
-            finished, matrix = self.pipeline.apply(valid, size, generator(key), canvas)
+            finished, matrix, real = self.pipeline.placed(valid, size, generator(key), canvas)
+        else:
+            real = footprint(whole := size_of(finished["image"]), np.eye(3), whole)
         if self._range_checks and finished["image"].dtype != np.uint8:
             self._range_checks -= 1
             self._check_range(finished, valid, size)
@@ -119,12 +122,16 @@ class ImageAssembler(Assembler):
         name = str(index if names is None else names[index])
         if isinstance(self.source, ImageSource) and (original := self.source.original_size(index)):
             matrix, size = matrix @ scaling(original, size), original
-        return {**finished, "id": index, "name": name, "original_size": size, "matrix": matrix}
+        return {**finished, "id": index, "name": name, "original_size": size, "matrix": matrix, "footprint": real}
 
     def gather(self, samples: Iterator[Sample], job: Job, ids: list[int], arena: Arena) -> Any:
         if self.recipe.own_collate:
             return super().gather(samples, job, ids, arena)
-        packer = dataclasses.replace(self.packer, canvas=self._canvas(job)) if self._step_canvas else self.packer
+        packer = (
+            dataclasses.replace(self.packer, canvas=self._canvas(job))
+            if self._step_canvas and self.packer.canvas
+            else self.packer
+        )
         return packer.pack(samples, len(job.share.ids), arena)
 
     def _piece(self, fetched: Fetched) -> Piece:

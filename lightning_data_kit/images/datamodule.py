@@ -1,13 +1,14 @@
 """The base of DataModules whose samples are images."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Field
 from lightning_data_kit.vision.normalization import NormalizeArgument
+from lightning_data_kit.vision.transforms.resizing import ResizeMode
 
 
 class ImageDataModule(DataModule):
@@ -18,8 +19,14 @@ class ImageDataModule(DataModule):
 
     Args:
         data: The training data, in the form that `read` takes.
-        image_size: A side, or (height, width), to letterbox each image to. ``None`` keeps each image's size and pads
-            to the largest in the batch.
+        image_size: A side, or (height, width), to bring each image to. ``None`` keeps each image's size and pads to
+            the largest in the batch.
+        resize: How: ``"letterbox"`` shrinks or enlarges to fit, and pads; ``"stretch"`` distorts; ``"cover"`` fills the
+            output and cuts off the rest; ``"crop"`` takes a window at the file's own scale; and ``"shortest_side"``
+            gives that side ``image_size``, or less so that the longest is within ``max_side``.
+        eval_image_size: The same for validation, test and prediction. ``"auto"`` is ``image_size``, or under
+            ``resize="crop"`` each image's own size.
+        pad_to: Pad each batch at the bottom and the right to a multiple of this number, or to this (height, width).
         normalize: ``"imagenet"``, or a (mean, std) of values from 0 to 1, for every split.
         max_side: Shrink larger images to this longest side before the transforms see them.
 
@@ -39,10 +46,14 @@ class ImageDataModule(DataModule):
         data: Any = None,
         *,
         image_size: int | tuple[int, int] | None = None,
+        resize: ResizeMode = "letterbox",
+        eval_image_size: int | tuple[int, int] | Literal["auto"] | None = "auto",
+        pad_to: int | tuple[int, int] | None = None,
         normalize: NormalizeArgument = None,
         max_side: int | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)
         self.image_size, self.normalize, self.max_side = image_size, normalize, max_side
+        self.resize, self.eval_image_size, self.pad_to = resize, eval_image_size, pad_to
         self._compose(ImageKind, ImageInspector)

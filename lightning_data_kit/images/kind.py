@@ -1,16 +1,14 @@
 """The kind of data whose samples are images, from any store."""
 
-import dataclasses
 import math
-import numbers
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any, ClassVar, get_args
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_data_kit.datamodule import AnyKind
-from lightning_data_kit.engine.arguments import check_count, shown
+from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.epochs import Batching
 from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
@@ -20,6 +18,7 @@ from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
 from lightning_data_kit.engine.selection.splits import Splits
+from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.images.assembler import ImageAssembler, planned_augment
 from lightning_data_kit.images.shards import SplitInRuns, shards_of
@@ -40,33 +39,43 @@ from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, store_of
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
+from lightning_data_kit.vision.transforms.resizing import Resize, ResizeMode, checked_size
 
 
 class ImageKind(AnyKind):
-    """Decodes, transforms and packs images. A task overrides `schema`, `packer` and `preparer`."""
+    """Decodes, transforms and packs images. A task overrides `schema`, `empty_batch` and `preparer`."""
 
-    loading_arguments = AnyKind.loading_arguments | {"image_size", "normalize", "max_side"}
+    loading_arguments = AnyKind.loading_arguments | {
+        "image_size",
+        "resize",
+        "eval_image_size",
+        "pad_to",
+        "normalize",
+        "max_side",
+    }
     sample_arguments = AnyKind.sample_arguments | {"disk_cache_gb"}
     overlap_advice: ClassVar[str] = (
         "Narrow the training data to a subfolder, or its shards with a glob or a brace pattern."
     )
 
-    @property
-    def canvas(self) -> Size | None:
-        """The ``image_size`` argument as (height, width)."""
-        size: Any = self.module.image_size
-        if size is None:
-            return None
-        sides = list(size) if isinstance(size, list | tuple) else [size, size]
-        if len(sides) != 2 or not all(isinstance(side, numbers.Integral) and int(side) >= 1 for side in sides):
-            raise DataError(f"image_size={size!r} must be a whole number of pixels, a (height, width), or None.")
-        return int(sides[0]), int(sides[1])
+    def canvas(self, training: bool = True) -> Size | None:
+        """Return ``image_size`` or ``eval_image_size`` as (height, width)."""
+        module = self.module
+        if not (training or is_auto(module.eval_image_size)):
+            return checked_size("eval_image_size", module.eval_image_size)
+        return checked_size("image_size", module.image_size) if training or module.resize != "crop" else None
 
     def check_arguments(self) -> None:
         super().check_arguments()
         check_count("max_side", self.module.max_side)
-        # These refuse what they cannot read.
-        Packer(ImageBatch(STANDARD_SCHEMA, Normalization.of(self.module.normalize)), self.canvas)
+        Normalization.of(self.module.normalize)
+        checked_size("pad_to", self.module.pad_to)
+        check_choice("resize", resize := self.module.resize, get_args(ResizeMode))
+        sizes = list(filter(None, (self.canvas(), self.canvas(training=False))))
+        if resize != "letterbox" and not sizes:
+            raise DataError(f"resize={resize!r} needs image_size.")
+        if resize == "shortest_side" and any(height != width for height, width in sizes):
+            raise DataError("resize='shortest_side' takes one number as image_size, and max_side as the cap.")
 
     def splits(self, earlier: State | None) -> Splits:
         return Splits(self.run.source, SplitInRuns.of(self.module), self.module.predict, earlier)
@@ -96,15 +105,19 @@ class ImageKind(AnyKind):
         if not recipe.training:
             self._check_against_training()
         elif self._evaluates():
-            evaluation = self._pipeline(self.transforms(self.module.eval_transforms, "eval_transforms"), traced=False)
-        source, pipeline = recipe.part.source, self._pipeline(recipe.steps, traced=not recipe.training)
+            evaluation = self._pipeline(self.transforms(self.module.eval_transforms, "eval_transforms"), False, False)
+        source, pipeline = recipe.part.source, self._pipeline(recipe.steps, recipe.training, not recipe.training)
         mix_until = self._first_unmixed_epoch(planned_augment(recipe.steps))
-        assembler = ImageAssembler(recipe, pipeline, self.packer(source), evaluation, mix_until, self.preparer())
+        canvas = None if self.module.resize == "shortest_side" else pipeline.canvas
+        packer = Packer(self.empty_batch(source), canvas, self.module.pad_to)
+        assembler = ImageAssembler(recipe, pipeline, packer, evaluation, mix_until, self.preparer())
+        if assembler.mixing and self.module.resize in ("shortest_side", "crop"):
+            raise DataError(f"Images cannot be mixed under resize={self.module.resize!r}. Use 'letterbox'.")
         assembler.cache = self._decode_cache(recipe, assembler.pipeline)
         return assembler
 
     def collate(self, samples: list[Sample]) -> Any:
-        packer = dataclasses.replace(self.packer(None), canvas=None)  # the samples have this step's size
+        packer = Packer(self.empty_batch(None), None, self.module.pad_to)  # the samples have this step's size
         return packer.pack(samples, len(samples), Arena()).unpack(torch.device("cpu"), BufferPool())[0]
 
     def extra_state(self, position: State | None) -> State:
@@ -114,9 +127,9 @@ class ImageKind(AnyKind):
         """Return the fields that move with a sample's image."""
         return STANDARD_SCHEMA.with_fields({"mask": ClassMask(self.module.ignore_index), **self.module.extra_fields})
 
-    def packer(self, source: Source | None) -> Packer:
-        """Return what makes a batch of a source's transformed samples."""
-        return Packer(ImageBatch(self.schema(), Normalization.of(self.module.normalize)), self.canvas)
+    def empty_batch(self, source: Source | None) -> ImageBatch:
+        """Return a batch without data, of the class and with the settings that a source's batches are to have."""
+        return ImageBatch(self.schema(), Normalization.of(self.module.normalize))
 
     def preparer(self) -> Callable[[Sample], Sample] | None:
         """Return what is done to each sample before its transforms, if anything."""
@@ -149,7 +162,7 @@ class ImageKind(AnyKind):
             )
 
     def _first_unmixed_epoch(self, augment: Augment | None) -> float:
-        if augment and self.canvas is None:
+        if augment and self.canvas() is None:
             raise DataError(f"{augment!r} needs image_size.")
         until = augment.mix_until if augment and (augment.mosaic or augment.mixup) else None
         if until is None or until >= 0:
@@ -168,8 +181,10 @@ class ImageKind(AnyKind):
             return None
         return DecodeCache.open(cache, source, pipeline.working_settings, self.run.shared)
 
-    def _pipeline(self, steps: list[Transform], traced: bool) -> ImagePipeline:
-        return ImagePipeline(steps, self.canvas, self.module.max_side, self.schema(), traced)
+    def _pipeline(self, steps: list[Transform], training: bool, traced: bool) -> ImagePipeline:
+        mode = "letterbox" if self.module.resize == "crop" and not training else self.module.resize
+        resize = Resize(mode, is_random=training)
+        return ImagePipeline(steps, self.canvas(training), self.module.max_side, self.schema(), traced, resize)
 
     def _evaluates(self) -> bool:
         return any(split in self.run.splits for split in ("predict", "val", "test"))

@@ -63,6 +63,10 @@ class SegmentationBatch(ImageBatch):
         field = self.schema.fields["mask"]
         return [field.to_original(own, self.warp(index)) for index, own in enumerate(predictions)]
 
+    def to_transformers(self) -> dict[str, Any]:
+        """Return the ``pixel_values`` and ``labels`` of SegFormer and its like."""
+        return super().to_transformers() | ({} if self.masks is None else {"labels": self.masks})
+
     def pack_values(self, targets: list[Sample]) -> dict[str, list[Any]]:
         names = (name for name in targets[0] if name not in self.schema.fields)
         return {name: [target.get(name) for target in targets] for name in names}

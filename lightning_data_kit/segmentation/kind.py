@@ -35,7 +35,6 @@ from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.folders import find_images, is_image_name
 from lightning_data_kit.vision.normalization import Normalization
-from lightning_data_kit.vision.packing import Packer
 from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.stores.folders import Folders
 
@@ -119,8 +118,8 @@ class SegmentationKind(ImageKind):
     def schema(self) -> Schema:
         return super().schema().with_fields({"mask": SegmentationMask(self.known_rules())})
 
-    def packer(self, source: Source | None) -> Packer:
-        return Packer(SegmentationBatch(self.schema(), Normalization.of(self.module.normalize)), self.canvas)
+    def empty_batch(self, source: Source | None) -> SegmentationBatch:
+        return SegmentationBatch(self.schema(), Normalization.of(self.module.normalize))
 
     def known_rules(self) -> MaskRules:
         """Return what the masks' values mean, by the arguments and by a scan or checkpoint so far."""

@@ -15,12 +15,15 @@ from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.devices import all_to_device, to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import Overlay, Schema, Warp
+from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.fields.values import OBJECT_LABELS, pad_rows, per_image
+from lightning_data_kit.vision.footprints import pixel_masks
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Matrix, Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.spatial import refuse_left_behind
 from lightning_data_kit.vision.transforms.torchvision_batches import transform_batch
+from lightning_data_kit.vision.transforms.traits import may_move
 
 
 class ImageBatch(Batch):
@@ -45,7 +48,14 @@ class ImageBatch(Batch):
 
     fields: ClassVar[tuple[str, ...]] = ("images", "targets")
     model_inputs = ("images",)
-    on_host: ClassVar[tuple[str, ...]] = ("names", "original_sizes", "_matrices", "_normalization", "_schema")
+    on_host: ClassVar[tuple[str, ...]] = (
+        "names",
+        "original_sizes",
+        "_matrices",
+        "_footprints",
+        "_normalization",
+        "_schema",
+    )
 
     images: torch.Tensor
     targets: Any
@@ -53,6 +63,7 @@ class ImageBatch(Batch):
     names: list[str]
     original_sizes: torch.Tensor
     _matrices: NDArray[np.float64]
+    _footprints: NDArray[np.float64]
 
     def __init__(self, schema: Schema, normalization: Normalization) -> None:
         self._schema, self._normalization = schema, normalization
@@ -72,6 +83,15 @@ class ImageBatch(Batch):
     def image_size(self) -> Size:
         """The images' (height, width)."""
         return self.images.shape[-2], self.images.shape[-1]
+
+    @functools.cached_property
+    def pixel_mask(self) -> torch.Tensor:
+        """bool of shape [B, H, W], which is false for padding. It is made when it is first used."""
+        return to_device(pixel_masks(self._footprints, self.image_size), self.images.device)
+
+    def to_transformers(self) -> dict[str, Any]:
+        """Return the keyword arguments of a Hugging Face model."""
+        return {"pixel_values": self.images}
 
     def matrix(self, index: int) -> Matrix:
         """Return the 3x3 matrix from the pixels (x, y) of a sample's file to those of its image in the batch."""
@@ -102,10 +122,15 @@ class ImageBatch(Batch):
         own, images = self.normalization, self.images
         if own != Normalization():  # colour transforms clamp to 0 and 1, and padding is black
             images = own.undo(images)
-        images, changed = transform_batch(transform, images, self.columns(), self.schema)
+        columns, schema = self.columns(), self.schema
+        if may_move(transform) and schema.fields_in(columns):  # CutMix, which is for batches without, refuses masks
+            columns = {**columns, "pixel_mask": self.pixel_mask.to(torch.uint8)}
+            schema = schema.with_fields({"pixel_mask": ClassMask(0)})
+        images, changed = transform_batch(transform, images, columns, schema)
+        real = {"pixel_mask": changed.pop("pixel_mask").bool()} if "pixel_mask" in changed else {}
         if own != Normalization():
             images = v2.functional.normalize(images, list(own.mean), list(own.std))
-        return self.replace(images=images).with_matrices(self._matrices * np.nan).with_columns(changed)
+        return self.replace(images=images, _matrices=self._matrices * np.nan, **real).with_columns(changed)
 
     def draw_targets(self, picture: PIL.Image.Image, index: int, zoom: float, classes: Sequence[str] = ()) -> None:
         """Draw a sample's fields on its picture, which is ``zoom`` times the size of its image."""
@@ -120,9 +145,9 @@ class ImageBatch(Batch):
         for name, field in self.schema.fields_in(target).items():
             field.draw(target[name], Overlay(picture, zoom, labels, names))
 
-    def with_matrices(self, matrices: NDArray[np.float64]) -> Self:
-        """Return the batch with each sample's `matrix`, which is NaN where it is not known."""
-        return self.replace(_matrices=matrices)
+    def with_geometry(self, matrices: NDArray[np.float64], footprints: NDArray[np.float64]) -> Self:
+        """Return the batch with each sample's `matrix`, which is NaN where it is not known, and its `Footprint`."""
+        return self.replace(_matrices=matrices, _footprints=footprints)
 
     def pack_values(self, targets: list[Sample]) -> Any:
         """Return, in the worker, all that is outside the schema, as `with_targets` takes it."""

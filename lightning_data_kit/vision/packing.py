@@ -18,8 +18,9 @@ from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields.values import per_image
 from lightning_data_kit.vision.resampling import Image, Size, size_of
 from lightning_data_kit.vision.samples import Sample, as_image
+from lightning_data_kit.vision.transforms.resizing import padded_size
 
-BOOKKEEPING = ("id", "name", "original_size", "matrix")
+BOOKKEEPING = ("id", "name", "original_size", "matrix", "footprint")
 """What the library adds to a transformed sample, for its batch."""
 
 
@@ -30,10 +31,12 @@ class Packer:
     Attributes:
         template: A batch without data, of the class and with the settings that each batch is to have.
         canvas: The images' size, or ``None`` to pad them to the largest.
+        pad_to: A multiple, or a size, to pad that to.
     """
 
     template: ImageBatch
     canvas: Size | None
+    pad_to: int | Size | None = None
 
     def pack(self, samples: Iterable[Sample], most: int, arena: Arena) -> "PackedImages":
         """Pack up to ``most`` samples. With a fixed canvas each image is written as it comes, while it is in cache."""
@@ -42,6 +45,7 @@ class Packer:
             samples = list(samples)
             heights, widths = zip(*(size_of(as_image(sample["image"])) for sample in samples), strict=True)
             canvas = max(heights), max(widths)
+        canvas = padded_size(canvas, self.pad_to)
         planes, targets = None, []
         for number, sample in enumerate(samples):
             image = as_image(sample["image"])
@@ -50,13 +54,14 @@ class Packer:
             _write(image, planes[number], sample.get("name"))
             targets.append(self._finished(sample, canvas))
         assert planes is not None
-        ids, names, sizes, matrices = ([target.pop(name) for target in targets] for name in BOOKKEEPING)
+        ids, names, sizes, matrices, footprints = ([target.pop(name) for target in targets] for name in BOOKKEEPING)
         values, columns = self.template.pack_values(targets), {}
         for name, field in fields.items():
             if holders := [index for index, target in enumerate(targets) if target.get(name) is not None]:
                 columns[name] = holders, field.pack([targets[index][name] for index in holders], canvas, arena)
         arrays = planes[: len(targets)], np.array(ids), np.array(sizes), np.array(matrices)
-        return PackedImages(self.template, *arrays, names, columns, values)
+        relative = np.array(footprints) / canvas[::-1]
+        return PackedImages(self.template, *arrays, relative, names, columns, values)
 
     def _finished(self, sample: Sample, canvas: Size) -> Sample:
         target = {name: value for name, value in sample.items() if name != "image"}
@@ -77,6 +82,7 @@ class PackedImages(Packed):
     ids: NDArray[np.int64]
     sizes: NDArray[np.int64]
     matrices: NDArray[np.float64]
+    footprints: NDArray[np.float64]
     names: list[str]
     columns: dict[str, tuple[list[int], Any]]  # for each field, the samples that have it, and what it packed
     values: Any
@@ -94,7 +100,7 @@ class PackedImages(Packed):
             names=self.names,
             original_sizes=torch.from_numpy(self.sizes),
         )
-        return [batch.with_matrices(self.matrices).with_targets(columns, self.values, self.ids)]
+        return [batch.with_geometry(self.matrices, self.footprints).with_targets(columns, self.values, self.ids)]
 
 
 def _write(image: Image, planes: Image, name: Any) -> None:

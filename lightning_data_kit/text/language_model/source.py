@@ -116,9 +116,7 @@ def _writing_to(folder: object) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
             raise
-        raise DataError(
-            f"Could not write the tokens to {folder}: {error}. Pass cache= a folder with room."
-        ) from error
+        raise DataError(f"Could not write the tokens to {folder}: {error}. Pass cache= a folder with room.") from error
 
 
 def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, folder: Path) -> Arrays:

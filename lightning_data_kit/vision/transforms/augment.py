@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
-from lightning_data_kit.vision.resampling import Image, Matrix, Size, letterbox_terms, size_of, warp_image
+from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of, warp_image
 from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample
 from lightning_data_kit.vision.spatial import HOW_TO_MOVE, refuse_left_behind
+from lightning_data_kit.vision.transforms.resizing import LETTERBOX, Resize
 
 CLASS_PATH = "lightning_data_kit.Augment"
 
@@ -65,7 +66,7 @@ class Augment(Transform):
     Args:
         hflip: The probability of a left-right flip.
         vflip: The probability of a top-bottom flip.
-        scale: The range of the zoom about the middle, where 1 just fits the output.
+        scale: The range of the zoom about the middle, where 1 is the size that ``resize`` gives.
         crop: The range of the share of the image's area that a random window keeps. The window has the output's shape
             where it can, and is enlarged to fit without distortion.
         translate: The translation range along each axis, as a share of the output's size.
@@ -159,13 +160,19 @@ class Augment(Transform):
         return self.onto(sample, size, size, rng, STANDARD_SCHEMA)[0]
 
     def onto(
-        self, sample: Sample, size: Size, canvas: Size, rng: np.random.Generator, schema: Schema
+        self,
+        sample: Sample,
+        size: Size,
+        canvas: Size,
+        rng: np.random.Generator,
+        schema: Schema,
+        resize: Resize = LETTERBOX,
     ) -> tuple[Sample, Matrix]:
         """Augment a sample from the frame ``size`` onto a canvas. Return it and the matrix that moved it."""
-        draw = self.draw(size, canvas, rng)
+        draw = self.draw(size, canvas, rng, resize)
         return self.moved(sample, size, draw, canvas, schema), draw.matrix
 
-    def draw(self, size: Size, canvas: Size, rng: np.random.Generator) -> Draw:
+    def draw(self, size: Size, canvas: Size, rng: np.random.Generator, resize: Resize = LETTERBOX) -> Draw:
         """Choose how the frame ``size`` goes onto a canvas, and how its colours change."""
         draws = iter(rng.random(16).tolist())  # as many whatever is switched on, so that no setting moves another
         value = {name: low + (high - low) * next(draws) for name, (low, high) in self._ranges.items()}
@@ -177,11 +184,15 @@ class Augment(Transform):
         a, b, c, d = cos * flip_x, sin * flip_y, -sin * flip_x, cos * flip_y
         x, y = canvas[1] / 2, canvas[0] / 2
         window = _window(size, canvas, value["crop"])
-        across, down, left, top = letterbox_terms(window, canvas)
-        # From the canvas's middle to where the image's corner lies once its window is letterboxed.
+        across, down, left, top = resize.terms(window, canvas)
+        # From the canvas's middle to where the image's corner lies once its window is resized.
         left -= x + across * int(next(draws) * (size[1] - window[1] + 1))
         top -= y + down * int(next(draws) * (size[0] - window[0] + 1))
         x, y = x + shift[0] + a * left + b * top, y + shift[1] + c * left + d * top
+        if resize.slides:
+            spare = zoom * across * window[1] - canvas[1], zoom * down * window[0] - canvas[0]
+            slide = (next(draws) - 0.5, next(draws) - 0.5) if resize.is_random else (0, 0)
+            x, y = round(x + spare[0] * slide[0]), round(y + spare[1] * slide[1])
         matrix = np.array([[a * across, b * down, x], [c * across, d * down, y], [0, 0, 1]])
         return Draw(matrix, value)
 
@@ -212,11 +223,10 @@ class Augment(Transform):
         """Whether it moves pixels off their grid, so that decoding to just the output's size would save no step."""
         return any(self._ranges[name] != (same, same) for name, same in _KEEPS_THE_GRID.items())
 
-    def needed_zoom(self, size: Size, canvas: Size) -> float:
+    def needed_zoom(self, size: Size, canvas: Size, resize: Resize = LETTERBOX) -> float:
         """Return the share of an image's resolution that the output needs."""
         share, scale = self.zoom_limits
-        window = _window(size, canvas, share)
-        return min(canvas[0] / window[0], canvas[1] / window[1]) * scale
+        return resize.needed_zoom(_window(size, canvas, share), canvas) * scale
 
 
 def check_resizable(sample: Sample, size: Size, schema: Schema) -> None:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from lightning_data_kit.engine.loading.copying import copied
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.randomness import own_random_state
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
+from lightning_data_kit.vision.footprints import Footprint, footprint
 from lightning_data_kit.vision.resampling import (
     SHARP_UP_TO,
     Matrix,
@@ -24,6 +25,7 @@ from lightning_data_kit.vision.resampling import (
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.transforms.augment import Augment, check_resizable
 from lightning_data_kit.vision.transforms.library import LibraryTransform
+from lightning_data_kit.vision.transforms.resizing import LETTERBOX, Resize
 from lightning_data_kit.vision.transforms.torchvision import TorchvisionV1
 from lightning_data_kit.vision.transforms.tracing import UNKNOWN, trace_along, trace_apart
 
@@ -42,6 +44,7 @@ class ImagePipeline:
         max_side: The longest side that the transforms see.
         schema: The fields that move with the image.
         traced: Whether to find out how other libraries' transforms move the pixels.
+        resize: How an image meets the canvas.
     """
 
     transforms: list[Transform]
@@ -49,6 +52,7 @@ class ImagePipeline:
     max_side: int | None
     schema: Schema = STANDARD_SCHEMA
     traced: bool = False
+    resize: Resize = LETTERBOX
 
     def __post_init__(self) -> None:
         last = self.transforms[-1] if self.transforms else None
@@ -64,7 +68,8 @@ class ImagePipeline:
     def working_settings(self) -> str:
         """All that `working_size` depends on."""
         augment = self._fused or _NO_CHANGE
-        return repr((self.max_side, None if self._earlier else (self.canvas, augment.zoom_limits, augment.resamples)))
+        output = self.canvas, self.resize.mode, augment.zoom_limits, augment.resamples
+        return repr((self.max_side, None if self._earlier else output))
 
     def working_size(self, size: Size) -> Size:
         """Return the size to decode an image to. It follows from the settings, never from a random draw."""
@@ -72,7 +77,7 @@ class ImagePipeline:
         if self._earlier:
             return capped
         augment = self._fused or _NO_CHANGE
-        zoom = augment.needed_zoom(size, self.canvas or capped)
+        zoom = augment.needed_zoom(size, *self._output(size, self.canvas))
         if zoom * SHARP_UP_TO >= 1:
             return size
         most = _SHORT_BY_AT_MOST if augment.resamples else 1
@@ -92,18 +97,24 @@ class ImagePipeline:
             rng: The sample's generator.
             canvas: This step's, if steps differ.
         """
+        return self.placed(sample, size, rng, canvas)[:2]
+
+    def placed(
+        self, sample: Sample, size: Size, rng: np.random.Generator, canvas: Size | None
+    ) -> tuple[Sample, Matrix, Footprint]:
+        """Return what `apply` does, and where on its canvas the image lies."""
         sample, size, matrix = self.prepared(sample, size, rng)
-        canvas = canvas or self.canvas or (size if self._earlier else self._capped(size))
-        if self._fused:
-            sample, moved = self._fused.onto(sample, size, canvas, rng, self.schema)
-        elif size == size_of(sample["image"]) == canvas:
+        canvas, how = self._output(size, canvas or self.canvas)
+        if not self._fused and size == size_of(sample["image"]) == canvas and how.zoom == 1:
             moved = np.eye(3)
+        elif self._fused or how.mode != "letterbox":
+            sample, moved = (self._fused or _NO_CHANGE).onto(sample, size, canvas, rng, self.schema, how)
         else:
             check_resizable(sample, size, self.schema)
             moved = letterbox(size, canvas)
             image = warp_image(sample["image"], size, moved, canvas)
             sample = self.schema.warp({**sample, "image": image}, Warp(moved, size, canvas))
-        return sample, moved if matrix is None else moved @ matrix
+        return sample, moved if matrix is None else moved @ matrix, footprint(size, moved, canvas)
 
     def prepared(self, sample: Sample, size: Size, rng: np.random.Generator) -> tuple[Sample, Size, Matrix | None]:
         """Run all the transforms but a last `Augment`. Return the sample, its frame, and what moved it."""
@@ -114,6 +125,14 @@ class ImagePipeline:
             sample, moved = self._through(transform, sample, rng)
             matrix = moved @ matrix
         return sample, size_of(sample["image"]), matrix
+
+    def _output(self, size: Size, image_size: Size | None) -> tuple[Size, Resize]:
+        """Return the canvas for what has come through the earlier transforms, and how it gets there."""
+        own = size if self._earlier else self._capped(size)
+        if image_size is None:
+            return own, LETTERBOX
+        how = replace(self.resize, zoom=max(own) / max(size)) if self.resize.mode == "crop" else self.resize
+        return how.canvas(size, image_size, self.max_side), how
 
     def _capped(self, size: Size) -> Size:
         return scaled(size, self.max_side / max(size)) if self.max_side and max(size) > self.max_side else size

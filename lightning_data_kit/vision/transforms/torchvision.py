@@ -1,7 +1,7 @@
 """Run torchvision's transforms, v2 and older, with every field kept in step."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -136,16 +136,34 @@ def passed_over(sample: Any, batched: bool = False) -> list[tuple[str, Any]]:
 
 def filling_images_only(transform: Any) -> Any:
     """Return a v2 transform, or a shallow copy that keeps its plain ``fill``, a colour, out of masks."""
-    if not any(map(_fills_with_a_colour, members(transform))):
+
+    def changed(member: Any) -> dict[str, Any]:  # torchvision has no public way to change a fill
+        return {"_fill": {**vars(member)["_fill"], tv_tensors.Mask: 0}}
+
+    return _with_changed_members(transform, _fills_with_a_colour, changed)
+
+
+def sparing_masks(transform: Any) -> Any:
+    """Return a v2 transform, or a shallow copy whose ``SanitizeBoundingBoxes`` takes no mask's rows for objects."""
+
+    def changed(member: Any) -> dict[str, Any]:
+        return {"transform": lambda it, params: it if isinstance(it, tv_tensors.Mask) else member.transform(it, params)}
+
+    return _with_changed_members(transform, lambda member: isinstance(member, v2.SanitizeBoundingBoxes), changed)
+
+
+def _with_changed_members(transform: Any, is_wanted: Callable[[Any], bool], changed: Callable[[Any], dict]) -> Any:
+    """Return a transform in which some members are copies with other attributes."""
+    if not any(map(is_wanted, members(transform))):
         return transform
     if isinstance(transform, torch.nn.Sequential):
-        return torch.nn.Sequential(*map(filling_images_only, transform))
-    attributes = vars(transform := copy.copy(transform))
-    if _fills_with_a_colour(transform):  # torchvision has no public way to change a fill
-        attributes["_fill"] = {**attributes["_fill"], tv_tensors.Mask: 0}
+        return torch.nn.Sequential(*(_with_changed_members(member, is_wanted, changed) for member in transform))
+    attributes = vars(copied := copy.copy(transform))
+    if is_wanted(transform):
+        attributes.update(changed(transform))
     if hasattr(transform, "transforms"):
-        attributes["transforms"] = list(map(filling_images_only, transform.transforms))
-    return transform
+        attributes["transforms"] = [_with_changed_members(it, is_wanted, changed) for it in transform.transforms]
+    return copied
 
 
 def with_corners(targets: Any, transform: Any) -> Any:

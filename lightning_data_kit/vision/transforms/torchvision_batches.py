@@ -12,7 +12,13 @@ from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.fields.values import as_numpy
 from lightning_data_kit.vision.spatial import refuse_left_behind
 from lightning_data_kit.vision.transforms.primitives import Primitives, fill_padding, track_padding
-from lightning_data_kit.vision.transforms.torchvision import FOR_BATCHES, filling_images_only, with_corners, wrap
+from lightning_data_kit.vision.transforms.torchvision import (
+    FOR_BATCHES,
+    filling_images_only,
+    sparing_masks,
+    with_corners,
+    wrap,
+)
 from lightning_data_kit.vision.transforms.traits import may_fill, may_move
 
 
@@ -35,7 +41,7 @@ def transform_batch(
     given, coordinates = _to_primitives(columns, schema)
     if may_fill(transform):
         given = track_padding(given, size, images.device)
-    images, moved = filling_images_only(transform)(tv_tensors.Image(images), others | wrap(given, size))
+    images, moved = sparing_masks(filling_images_only(transform))(tv_tensors.Image(images), others | wrap(given, size))
     images, moved = tree_map_only(torch.Tensor, _plain, (images, with_corners(moved, transform)))
     size, changed = (images.shape[-2], images.shape[-1]), {name: moved[name] for name in others}
     if has_boxes:

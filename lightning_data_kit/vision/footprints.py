@@ -1,0 +1,34 @@
+"""Where in its batch each image is real, and not padding."""
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from lightning_data_kit.vision.resampling import Matrix, Size
+
+Footprint = NDArray[np.float64]
+"""Five points (x, y): the four corners of an image, and the far corner of its own canvas, which cuts it off."""
+
+_SUBPIXEL_BITS = 4
+
+
+def footprint(size: Size, matrix: Matrix, canvas: Size) -> Footprint:
+    """Return the footprint of an image that a matrix has put on a canvas."""
+    (a, b, x), (c, d, y) = matrix[:2].tolist()
+    a, c, b, d = a * size[1], c * size[1], b * size[0], d * size[0]
+    return np.array([(x, y), (x + a, y + c), (x + a + b, y + c + d), (x + b, y + d), canvas[::-1]])
+
+
+def pixel_masks(footprints: NDArray[np.float64], size: Size) -> NDArray[np.bool_]:
+    """Return masks of shape [B, H, W], given footprints in fractions of that size."""
+    masks = np.zeros((len(footprints), *size), np.uint8)
+    for mask, points in zip(masks, footprints * size[::-1], strict=True):
+        corners, (width, height) = points[:4], points[4].round().astype(int)
+        own = mask[:height, :width]
+        if corners[0, 1] == corners[1, 1]:
+            (left, top), (right, bottom) = np.sort(corners[::2], axis=0).round().clip(0).astype(int)
+            own[top:bottom, left:right] = 1
+        else:
+            centres = ((corners - 0.5) * (1 << _SUBPIXEL_BITS)).round().astype(np.int32)
+            cv2.fillConvexPoly(own, centres, 1, shift=_SUBPIXEL_BITS)
+    return masks.view(np.bool_)

@@ -27,7 +27,7 @@ def main():
     args = parser.parse_args()
     size = {"shortest_edge": args.shortest_side, "longest_edge": args.shortest_side * 1333 // 800}
     processor = AutoImageProcessor.from_pretrained(MODEL, size=size)
-    model = AutoModelForObjectDetection.from_pretrained(MODEL).eval()
+    model = AutoModelForObjectDetection.from_pretrained(MODEL, use_kernels=False).eval()
     data = ldk.DetectionDataModule(
         args.folder / "labels",
         args.folder / "images",

@@ -6,7 +6,6 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterator
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from lightning_data_kit.annotations.source import BoxSource
@@ -112,9 +111,7 @@ class _Stopwatch(contextlib.ExitStack):
         self._watch("augment", loader, "transformed")
         self._watch("hand-over", assembler, "gather")
         self._watch("hand-over", loader, "unpacked")
-        if isinstance(assembler, SampleAssembler):  # which calls its steps itself, and collates in `load`
-            steps: Any = [SimpleNamespace(apply=self.timed("augment", step.apply)) for step in assembler.recipe.steps]
-            assembler.recipe = assembler.recipe._replace(steps=steps)
+        if isinstance(assembler, SampleAssembler):  # which may read a whole step, and collates in `load`
             self._watch("read", assembler, "read_at_once")
             self._watch("hand-over", assembler, "load")
 

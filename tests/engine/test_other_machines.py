@@ -46,6 +46,16 @@ def test_a_large_dataset_does_not_hang_a_spawned_worker_that_dies_at_its_start(t
     assert result.stdout.count("died at its start") == 2, result.stderr
 
 
+def test_a_script_that_ends_with_live_workers_exits(tmp_path):
+    script = (
+        "from lightning_data_kit import DatasetDataModule\n"
+        "loader = DatasetDataModule(list(range(10)), batch_size=4, num_workers=1).train_dataloader()\n"
+        "print(len(list(loader)))"
+    )
+    result = run_script(script, tmp_path, "fork")
+    assert (result.returncode, result.stdout) == (0, "2\n") and "Traceback" not in result.stderr
+
+
 def test_programs_and_forks_of_a_worker_end_on_sigterm():
     def exit_codes(_):
         program = subprocess.Popen(["sleep", "5"])

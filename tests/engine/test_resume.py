@@ -218,7 +218,7 @@ def test_resuming_late_in_a_billion_samples_reads_only_what_is_left():
     stopped = make()
     loader = stopped.loader("train", rank=5, world_size=1024)
     next(iter(loader))
-    stopped._run.own_clock.latest.taken = len(loader) - 2
+    stopped._run.clock.latest.taken = len(loader) - 2
     resumed = make()
     resumed.load_state_dict(stopped.state_dict())
     rest = ids_of(resumed.loader("train", rank=5, world_size=1024))

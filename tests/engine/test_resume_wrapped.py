@@ -10,6 +10,7 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_data_kit import ResumeError, StreamDataModule
+from lightning_data_kit.datamodule import AnyKind
 from lightning_data_kit.testing import run_ranks
 from tests.helpers import Model, Numbers, Rows, flat, ids_of, quiet_trainer
 
@@ -135,12 +136,17 @@ def test_combined_loaders_of_another_length_are_refused(tmp_path):
 
 @pytest.mark.parametrize("weights_only", [False, True])
 def test_evaluation_restores_the_state_before_the_first_batch(tmp_path, weights_only):
+    class Shifts(AnyKind):
+        def fit(self):
+            return {"shift": self.module.seed or 0}
+
     class Learning(Numbers):
-        def _learn(self):
-            return {"shift": self.seed or 0}
+        def __init__(self, **arguments):
+            super().__init__(**arguments)
+            self._compose(Shifts, self._inspector)
 
         def collate(self, samples):
-            return super().collate([{**sample, "id": self._learned["shift"]} for sample in samples])
+            return super().collate([{**sample, "id": self._run.fitted()["shift"]} for sample in samples])
 
     path = tmp_path / "a.ckpt"
     fit([Wrapper(Learning(test=0.2, seed=7))], max_steps=1).trainer.save_checkpoint(path, weights_only)

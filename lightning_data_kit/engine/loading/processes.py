@@ -9,6 +9,7 @@ import sys
 import threading
 from collections.abc import Callable
 from multiprocessing.reduction import ForkingPickler
+from multiprocessing.util import Finalize
 from typing import Any
 
 from lightning_data_kit.errors import DataError
@@ -58,6 +59,8 @@ class WorkerProcess(multiprocessing.Process):
             super().start()
         except (EOFError, ConnectionError) as error:  # of a fork server, which imports the main module too
             raise _failed_start() from error
+        # At exit, Python signals its daemons without calling `terminate`, and then waits for them.
+        Finalize(self, self._must_end.set, exitpriority=0)
         self._call = None
         if self._pickled is None:
             return

@@ -1,9 +1,9 @@
 """What a reader is asked, and what it gives: a table of boxes, and the facts that a table has no place for."""
 
-import itertools
 import json
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import pyarrow as pa
@@ -130,9 +130,10 @@ def box_table(rows: Sequence[tuple], columns: Sequence[str], origin: Any, decima
         origin: The file, folder or table that the rows were read from.
         decimal: The decimal mark of numbers that are still text.
     """
-    places, *cells = list(itertools.zip_longest(*rows)) or [()]
-    cells += [(None,) * len(rows)] * (len(columns) - len(cells))
-    return column_table(places, dict(zip(columns, cells, strict=False)), origin, decimal)
+    gaps = (None,) * len(columns)
+    whole = [row if len(row) > len(columns) else row + gaps for row in rows]
+    places, *cells = (list(map(itemgetter(place), whole)) for place in range(len(columns) + 1))
+    return column_table(places, dict(zip(columns, cells, strict=True)), origin, decimal)
 
 
 def column_table(places: Any, columns: Mapping[str, Any], origin: Any, decimal: Any = "point") -> Table:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
@@ -29,7 +29,7 @@ class _Box(NamedTuple):
 class _Contents(NamedTuple):
     filename: str
     rows: list[tuple]  # the object's number, and the cells of its row that follow the image's name
-    polygons: list[list]  # for each row
+    polygons: list[Sequence]  # for each row
     fields: set[str]
     has_degrees: bool
 
@@ -37,7 +37,7 @@ class _Contents(NamedTuple):
 def read(documents: list[Document], request: Request) -> Annotations:
     """Read VOC files. An image has its XML's name or, failing that, the one inside, which renaming leaves stale."""
     folder, files = below_top(documents)
-    rows, polygons, other_names, fields, has_degrees = list[tuple](), list[list](), {}, set[str](), True
+    rows, polygons, other_names, fields, has_degrees = list[tuple](), list[Sequence](), {}, set[str](), True
     for document, contents in read_each(lambda document: _contents(document, request.targets), documents):
         file = files[document.entry.name]
         name = file.rpartition(".")[0]
@@ -45,7 +45,7 @@ def read(documents: list[Document], request: Request) -> Annotations:
         fields |= contents.fields
         has_degrees &= contents.has_degrees
         rows += [(f"{file} object {row[0]}", name, *row[1:]) for row in contents.rows] or [(file, name)]
-        polygons += contents.polygons or [[]]
+        polygons += contents.polygons or [()]
     table = box_table(rows, ("filename", *SIZE, "label", *CORNERS, "difficult", "angle"), folder)
     notes = not_read("fields of the objects", fields - _READ - {"polygon"})
     if folder.at(resolve(folder, folder.path(), "../ImageSets")).is_open_folder():
@@ -70,12 +70,12 @@ def _contents(document: Document, targets: Collection[str]) -> _Contents:
         raise DataError(f"{document} is not Pascal VOC: its boxes must each be in an <object>.")
     size = next(iter(root.findall("size")), Element("size"))
     width, height = size.findtext("width"), size.findtext("height")
-    rows, polygons, fields, has_degrees = [], [], set[str](), True
+    rows, polygons, fields, has_degrees = [], list[Sequence](), set[str](), True
     for number, thing in enumerate(things, 1):
         tags = {child.tag for child in thing}
         try:
             boxes = _boxes(thing, tags)
-            outline = _polygons(thing, targets) if targets else []
+            outline = _polygons(thing, targets) if targets else ()
         except ValueError:
             wanted = "<robndbox> of numbers: cx, cy, w, h, angle" if "robndbox" in tags else "<polygon> of numbers"
             raise DataError(f"{document} object {number} has no {wanted}.") from None

@@ -63,6 +63,7 @@ class Annotations:
         roles: The columns by role, where their names do not tell. The user's ``columns`` win.
         usual_format: What a box's four numbers are unless the user says.
         has_degrees: Whether the format fixes the table's angles to be degrees, clockwise about each box's centre.
+        has_customs: Whether pixels that fit as centres too may be taken for corners, as is the custom in tables.
         is_users_table: Whether the columns are the user's own, and not made by a reader.
         shapes: Each row's outlines and keypoints, as far as the request needs them, in the units of the boxes. Rows
             without a box may be left off the end.
@@ -81,6 +82,7 @@ class Annotations:
     roles: dict[str, str | None] = field(default_factory=dict)
     usual_format: str | None = None
     has_degrees: bool = False
+    has_customs: bool = True
     is_users_table: bool = False
     shapes: Shapes = field(default_factory=Shapes)
     held: set[str] = field(default_factory=set)

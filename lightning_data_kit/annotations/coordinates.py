@@ -76,7 +76,7 @@ class Written:
             )
         )
 
-    def find_format(self, columns: Columns) -> str:
+    def find_format(self, columns: Columns, has_customs: bool) -> str:
         """Return the one format that the header allows and in which the boxes fit their images."""
         if not len(self._numbers):
             return "xyxy"
@@ -84,6 +84,8 @@ class Written:
             return self._fitting([f"{layout}n" for layout in columns.layouts])
         if len(columns.layouts) == 1:
             return columns.layouts[0]
+        if not has_customs:
+            return self._fitting(list(columns.layouts))
         # In pixels, x and y are a corner by custom, so a tie does not count for centres.
         found = self._fitting([layout for layout in columns.layouts if layout != "cxcywh"])
         if found == "xywh":

@@ -23,6 +23,8 @@ _NAMES = [
     *(it.name for it in FORMATS),
     *(it.name for it in DIALECTS),
     vertex.NAME,
+    "WebDataset shards with a .json of boxes for each image",
+    "Parquet or a Hugging Face dataset with embedded images",
 ]
 KNOWN_FORMATS = "Annotations must be one of these:" + "".join(f"\n  {name}" for name in _NAMES)
 

@@ -61,7 +61,12 @@ class TableObjects:
         self._degrees = read_degrees(annotations, columns, self.rows, has_centres, "rotated_boxes" in wanted)
         self._boxes = coordinates.Written(numbers[has_image], self._sizes, self._where(self.rows), self._degrees)
         self._stated = self._stated_sizes()
-        self._format = self._unit or box_format or annotations.usual_format or self._boxes.find_format(columns)
+        self._format = (
+            self._unit
+            or box_format
+            or annotations.usual_format
+            or self._boxes.find_format(columns, annotations.has_customs)
+        )
         self.corners, self.kept, self.flat = self._boxes.corners(self._format, self._unit is not None)
         self.notes += self._boxes.notes + self._left_out()
 

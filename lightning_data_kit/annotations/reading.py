@@ -46,6 +46,7 @@ class Reader:
     split_columns: Collection[object]
     targets: Collection[str] = ()
     notes: list[str] = field(default_factory=list)
+    unused: list[str] = field(default_factory=list)  # the columns that have no role
 
     def labelled(
         self, annotations: Annotations, images: Location | None, need_boxes: bool, unclaimed: Unclaimed | None
@@ -85,6 +86,7 @@ class Reader:
         roles, targets = {**annotations.roles, **self.columns}, self.targets if need_boxes else ()
         advice = KNOWN_FORMATS if need_boxes else None
         columns = recognise(annotations.table, roles, self.split_columns, targets, advice)
+        self.unused = columns.unused
         if annotations.is_users_table and need_boxes:
             self.notes += not_read("columns", columns.unused)
         return columns
@@ -101,16 +103,24 @@ class Reader:
     def unlabelled(self, root: Location, entries: list[Entry]) -> BoxSource:
         """Return a source of these files, without boxes."""
         headers = scan_headers(root, entries := sorted(entries))
-        if len(bad := np.flatnonzero(headers[:, 0] == 0)):
-            listing = first_few((f"{entries[i].name}: {why_unreadable(root, entries[i].name)}" for i in bad), len(bad))
-            if self.on_error != "skip" or len(bad) > max(MOST_SKIPPED * len(entries), 1):
-                raise DataError(
-                    f"{len(bad):,} images in {root} cannot be read:{listing}\nFix or remove them. on_error='skip' "
-                    f"leaves out up to {MOST_SKIPPED:.0%}."
-                )
-            self.notes.append(f"skipped {len(bad):,} unreadable images:{listing}")
-            entries, headers = list(itertools.compress(entries, headers[:, 0])), np.delete(headers, bad, 0)
+        is_readable = headers[:, 0] > 0
+        self.notes += self.tolerate(
+            is_readable, root, lambda at: f"{entries[at].name}: {why_unreadable(root, entries[at].name)}"
+        )
+        entries, headers = list(itertools.compress(entries, is_readable)), headers[is_readable]
         return self.of_store(Folders({"image": (root, entries)}), [entry.name for entry in entries], headers)
+
+    def tolerate(self, is_readable: NDArray[np.bool_], place: object, fault: Callable[[int], str]) -> list[str]:
+        """Refuse unreadable images, or return a line for the summary if so few may be skipped."""
+        if not len(bad := np.flatnonzero(~is_readable)):
+            return []
+        listing = first_few(map(fault, bad.tolist()), len(bad))
+        if self.on_error != "skip" or len(bad) > max(MOST_SKIPPED * len(is_readable), 1):
+            raise DataError(
+                f"{len(bad):,} images in {place} cannot be read:{listing}\nFix or remove them. on_error='skip' "
+                f"leaves out up to {MOST_SKIPPED:.0%}."
+            )
+        return [f"skipped {len(bad):,} unreadable images:{listing}"]
 
     def of_store(self, store: Store, names: Sequence[str], headers: NDArray[np.int32]) -> BoxSource:
         """Return a source of a store's images, without boxes."""

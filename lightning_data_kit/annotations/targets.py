@@ -17,6 +17,10 @@ _LARGEST_FRACTION = 1.5
 _WORDS = {"masks": "polygons or run lengths", "keypoints": "keypoints", "rotated_boxes": "angles, polygons or masks"}
 
 
+class NoTargetError(DataError):
+    """The annotations have nothing of a target that is asked for."""
+
+
 class Objects(NamedTuple):
     """The objects that are kept.
 
@@ -62,7 +66,7 @@ def targets_of(shapes: Shapes, objects: Objects, wanted: Collection[str], origin
         "rotated_boxes": masks.are_drawn.any() or objects.has_angles,
     }
     if count and (absent := [target for target in wanted if not is_there[target]]):
-        raise DataError(
+        raise NoTargetError(
             f"{absent[0].replace('_', ' ').capitalize()} are asked for, but the objects of {origin} have no "
             f"{_WORDS[absent[0]]}. Pass annotations that have them or, for a table, name their column in columns=."
         )

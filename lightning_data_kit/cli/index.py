@@ -8,6 +8,8 @@ from tqdm.auto import tqdm
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.shards import find_shards
 from lightning_data_kit.storage.shards.index import write_index
+from lightning_data_kit.storage.tars.file import Tar
+from lightning_data_kit.vision.stores.summaries import write_summary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,9 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--storage-options", type=json.loads, metavar="JSON", help="for fsspec, with URLs")
 
 
+def _index(file: Tar) -> int:
+    count = write_index(file)
+    write_summary(file)
+    return count
+
+
 def run(args: argparse.Namespace) -> None:
     """Index the shards."""
     files = find_shards(args.shards, args.storage_options)
-    counts = concurrently(write_index, files, threads=not files[0].location.is_local)
+    counts = concurrently(_index, files, threads=not files[0].location.is_local)
     members = sum(tqdm(counts, "Indexing shards", len(files), unit="shard", delay=0.5))
     print(f"Indexed {members:,} members in {len(files):,} shards")

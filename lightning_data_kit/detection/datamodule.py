@@ -24,7 +24,8 @@ class DetectionDataModule(ImageDataModule):
 
     Args:
         annotations: A table file or a DataFrame with a row for each box, COCO, Pascal VOC, YOLO, Darknet, KITTI, DOTA,
-            or the export of LabelMe, CVAT, Label Studio, VIA, Create ML or Vertex AI.
+            or the export of LabelMe, CVAT, Label Studio, VIA, Create ML or Vertex AI. Or data that holds its images:
+            WebDataset shards, Parquet, or a Hugging Face ``Dataset`` or ``DatasetDict``.
         images: The folder of the images. By default that of the annotations.
         val_images: The folder for separate validation annotations. By default ``images``.
         test_images: The folder for separate test annotations. By default ``images``.
@@ -43,6 +44,7 @@ class DetectionDataModule(ImageDataModule):
             default the mean share of the classes.
         encoding: Of the annotation files, if it is not UTF-8.
         read_options: For the table reader, where it cannot tell a file's dialect.
+        disk_cache_gb: The most GiB of remote shards, or of Parquet's row groups, to keep on this machine.
 
     Example:
         >>> dm = DetectionDataModule("labels.csv", "images/", image_size=512, batch_size=16)  # doctest: +SKIP
@@ -68,6 +70,7 @@ class DetectionDataModule(ImageDataModule):
         repeat_threshold: float | None = None,
         encoding: str | None = None,
         read_options: dict[str, Any] | None = None,
+        disk_cache_gb: float = 32,
         **kwargs: Any,
     ) -> None:
         super().__init__(annotations, **kwargs)
@@ -75,7 +78,7 @@ class DetectionDataModule(ImageDataModule):
         self.background, self.target_format = background, target_format
         self.columns, self.box_format, self.unlisted, self.apply_exif = columns, box_format, unlisted, apply_exif
         self.aspect_grouping, self.repeat_threshold = aspect_grouping, repeat_threshold
-        self.encoding, self.read_options = encoding, read_options
+        self.encoding, self.read_options, self.disk_cache_gb = encoding, read_options, disk_cache_gb
         self._compose(DetectionKind, BoxInspector, classes=classes, label_map=label_map)
         cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)
         if cuts_by_default and has_validation(annotations, self.storage_options):

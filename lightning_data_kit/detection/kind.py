@@ -12,6 +12,7 @@ from lightning_data_kit.annotations.contents import Annotations, Request
 from lightning_data_kit.annotations.finding import read_annotations
 from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.annotations.source import BoxSource
+from lightning_data_kit.annotations.stored import read_store
 from lightning_data_kit.detection import classes as class_lists
 from lightning_data_kit.detection.assembler import NumberLabels
 from lightning_data_kit.detection.batch import DetectionBatch, TargetFormat
@@ -100,7 +101,15 @@ class DetectionKind(ImageKind):
             self.module.on_error,
             split_columns,
         )
-        if split == "predict" and (found := find_images(data, self.module.storage_options)):
+        store, notes = None, list[str]()
+        if not self._images_of(split) or not isinstance(data, str | os.PathLike | list | tuple) or split == "predict":
+            may_lack = split == "predict" or self.module.unlisted == "background"
+            pictures = {"image": by_role.get("image")}
+            store, notes = self.open_store(data, split, pictures, needs_catalog=True, may_lack_labels=may_lack)
+        if store is not None:
+            source = read_store(store, reader, split != "predict")
+            reader.notes += notes
+        elif split == "predict" and (found := find_images(data, self.module.storage_options)):
             source = reader.unlabelled(*found)
         else:
             images = self._images_of(split) or self._images_of("train")

@@ -1,7 +1,7 @@
 """The kind of data whose samples are images, from any store."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, get_args
 
 import torch
@@ -27,6 +27,7 @@ from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.runs import in_stretches
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import Location, redact
+from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
@@ -37,6 +38,7 @@ from lightning_data_kit.vision.packing import Packer
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, store_of
+from lightning_data_kit.vision.stores import StoreRequest, open_store
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.resizing import Resize, ResizeMode, checked_size
@@ -147,6 +149,15 @@ class ImageKind(AnyKind):
             path for split in ("val", "test") if splits.is_separate(split) for path in self.files_of(splits[split])
         }
         return [name for name, path in zip(names, root.resolved(names), strict=True) if path not in taken]
+
+    def open_store(
+        self, data: Any, split: str, pictures: Mapping[str, str | None], **wishes: Any
+    ) -> tuple[Store | None, list[str]]:
+        """Open data that holds its own images, if it does, with lines for the summary. See `StoreRequest`."""
+        module = self.module
+        request = StoreRequest(data, split, pictures, storage_options=module.storage_options, **wishes)
+        request.cache, request.disk_cache_gb = Cache(module.cache), module.disk_cache_gb
+        return open_store(request), request.notes
 
     def refuse_overlap(self, split: str) -> None:
         """Refuse separate held-out data whose files are trained on, unless it is, on purpose, the very same data."""

@@ -26,7 +26,8 @@ class SegmentationDataModule(ImageDataModule):
     either of those, or a folder, a glob or a list of images.
 
     Args:
-        shards: A tar, a folder of tars, a glob, a brace pattern, an fsspec URL, or a list of those.
+        shards: A tar, a folder of tars, a glob, a brace pattern, an fsspec URL, or a list of those. Or Parquet
+            with embedded images, or a Hugging Face ``Dataset`` or ``DatasetDict``.
         images: In place of ``shards``, a folder of images, or a zip or tar of one.
         masks: The folder of their masks, which may be the same one. Or annotations with polygons or run lengths,
             such as COCO JSON, a folder of LabelMe files, or Kaggle's CSV.
@@ -37,7 +38,8 @@ class SegmentationDataModule(ImageDataModule):
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``. A dropped class becomes
             ``ignore_index``. ``classes`` and ``num_classes`` then describe the masks before this map.
         ignore_index: The value of pixels that no loss should count, such as padding.
-        image_key: What the image's name ends in within a shard, such as ``"left.jpg"``. By default a usual name.
+        image_key: What the image's name ends in within a shard, such as ``"left.jpg"``, or its column.
+            By default a usual name.
         mask_key: The same for the mask, such as ``"fine.png"``.
         extra_keys: Further members of a shard to carry into the batch, such as ``"json"``.
         disk_cache_gb: The most GiB of remote shards to keep on this machine, unless ``cache=False``.
@@ -56,7 +58,7 @@ class SegmentationDataModule(ImageDataModule):
 
     def __init__(
         self,
-        shards: ShardsArgument | None = None,
+        shards: ShardsArgument | Any = None,
         images: PathLike | None = None,
         masks: Any = None,
         *,

@@ -81,9 +81,10 @@ class SegmentationKind(ImageKind):
     def read(self, data: Any, split: str) -> Source:
         if data is None:
             raise DataError("There is no training data. Give shards, or images and masks.")
+        table = self._table(data, split)
         if split == "predict":
-            return ShardSource(self._unlabelled(data))
-        store = self._pairs(data, split) if isinstance(data, Mapping) else self._shards(data, split)
+            return ShardSource(table or self._unlabelled(data))
+        store = table or (self._pairs(data, split) if isinstance(data, Mapping) else self._shards(data, split))
         if isinstance(store, drawn.DrawnSource):
             return store
         source = MaskSource(store, self._given_rules.relabelled(self.label_map))
@@ -162,6 +163,16 @@ class SegmentationKind(ImageKind):
             self.label_map.check([*own.objects.categories, *own.objects.classes, drawn.BACKGROUND] for own in sources)
             names = drawn.class_names(sources, fitted["num_classes"], self.label_map)
             fitted.update(classes=names, num_classes=len(names))
+
+    def _table(self, data: Any, split: str) -> Store | None:
+        """Open Parquet or a Hugging Face dataset."""
+        module = self.module
+        pictures = {"image": module.image_key} | ({} if split == "predict" else {"mask": module.mask_key})
+        skips = module.on_error == "skip"
+        store, notes = self.open_store(data, split, pictures, values=module.extra_keys, may_lack_labels=skips)
+        if store is not None:
+            self.run.summarize(split, "\n- ".join([f"{store.place(0)}: {len(store.names):,} samples", *notes]))
+        return store
 
     def _shards(self, data: Any, split: str) -> Shards:
         module = self.module

@@ -44,6 +44,7 @@ class Usage(NamedTuple):
 KINDS = {
     "decoded": Kind("decoded images", r"H{16}(-H{16})?\.ldk-cache", "."),
     "shards": Kind("parts of remote shards", r"H{32}\.shard1", "shards"),
+    "row-groups": Kind("row groups of Parquet images", r"H{16}\.(rows1|lock)", "row-groups"),
     "unpacked": Kind("unpacked shards", r"H{32}\.(tar|lock)|H{16}\.lock"),
     "tables": Kind("large tables, parsed", r"H{24}(\.(lock|partial|old))?", "lightning_data_kit-tables"),
     "text": Kind("tokenised text", r"H{32}\.tokens|(corpus|texts)-\d+-H{16}\.(npz|lock)", "."),

@@ -94,9 +94,22 @@ def store_of(source: object) -> Store | None:
 def header_of(data: bytes) -> Header:
     """Return the header of an image file or npy array, or zeros if it is neither."""
     try:
-        return Header(*size_of(_array_image(data)), 1) if data.startswith(NPY_MAGIC) else read_header(io.BytesIO(data))
+        return _header(data)
     except DataError:
         return Header(0, 0, 0)
+
+
+def why_no_image(data: bytes) -> str:
+    """Say what is wrong with a file for which `header_of` gave zeros."""
+    try:
+        _header(data)
+    except DataError as error:
+        return str(error)
+    return "it changed during the scan"
+
+
+def _header(data: bytes) -> Header:
+    return Header(*size_of(_array_image(data)), 1) if data.startswith(NPY_MAGIC) else read_header(io.BytesIO(data))
 
 
 def _array_image(data: bytes) -> Image:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Order
@@ -94,6 +95,15 @@ class Shards(Store):
     def shard_of(self, index: int) -> int:
         """Return the number of the shard that holds a sample."""
         return int(self.edges.searchsorted(index, "right")) - 1
+
+    def members_in(self, number: int) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
+        """Return the offset and the header's checksum of each member that is read of one shard."""
+        own = slice(*self.edges[number : number + 2])
+        sizes, offsets, checks = (
+            np.concatenate([values[own] for values in by_role.values()])
+            for by_role in (self.sizes, self.offsets, self._checks)
+        )
+        return offsets[sizes >= 0], checks[sizes >= 0]
 
     def place(self, index: int) -> str:
         """Name the shard that holds a sample, for a message."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import re
 import tarfile
@@ -20,6 +21,9 @@ from lightning_data_kit.storage.shards.encoding import members_of
 from lightning_data_kit.storage.shards.finding import find_shards
 from lightning_data_kit.storage.shards.index import INDEX_SUFFIX, write_index
 from lightning_data_kit.storage.tars.listing import HEADER
+
+METADATA_KEY = "__meta__/dataset"
+"""The key of the JSON member that describes a whole set. WebDataset passes over names of this form."""
 
 _PART = re.compile(r"[^/\0]+")
 _LATEST_DATE = 1 << 30  # in 2004, so that tar does not warn of dates in the future
@@ -40,6 +44,7 @@ def write_shards(
     prefix: str = "shard",
     shuffle: bool = True,
     seed: int = 0,
+    metadata: Mapping[str, Any] | None = None,
 ) -> list[Path]:
     """Write samples as WebDataset tars, each with its index beside it, and return the tars' paths.
 
@@ -56,6 +61,7 @@ def write_shards(
         prefix: The shards are called ``{prefix}-000000.tar`` and so on.
         shuffle: Whether to shuffle the samples.
         seed: Decides their order.
+        metadata: What holds for the whole set, such as its classes. Each shard ends with it, as JSON.
 
     Raises:
         DataError: If ``out`` has shards with this prefix already, or a sample cannot be written.
@@ -76,8 +82,13 @@ def write_shards(
         count = -(-len(keys) // samples_per_shard) if samples_per_shard else int(-(-size // (shard_mb * 2**20)))
         parts = np.array_split(np.array(keys, object), min(count, len(keys)))
         names = [f"{prefix}-{number:06d}.tar" for number in range(len(parts))]
+        ending = {}
+        if metadata is not None:
+            text = json.dumps(metadata).encode()
+            ending[METADATA_KEY] = [_Member("json", len(text), spool.tell())]
+            spool.write(text)
         for name, part in zip(tqdm(names, "Writing shards", unit="shard", delay=0.5), parts, strict=True):
-            _write(Path(work, f"{name}.part"), {key: spooled[key] for key in part}, spool)
+            _write(Path(work, f"{name}.part"), {key: spooled[key] for key in part} | ending, spool)
         _refuse_to_overwrite(folder, prefix)
         for name in names:
             os.replace(Path(work, f"{name}.part{INDEX_SUFFIX}"), folder / f"{name}{INDEX_SUFFIX}")

@@ -40,7 +40,7 @@ DEFAULT_ROWS = {
 
 
 def generated(rows: int, numeric: int, categorical: int, seed: int = 0) -> pd.DataFrame:
-    """Make a table whose first column has gaps, and whose target follows from two columns."""
+    """Make a table whose first column has missing values, and whose target follows from two columns."""
     rng = np.random.default_rng(seed)
     columns: dict[str, Any] = {f"x{i}": rng.standard_normal(rows, np.float32).round(4) for i in range(numeric)}
     for i in range(categorical):
@@ -203,7 +203,7 @@ def measured(name: str, work: Callable[..., None], *arguments: Any) -> None:
 def first_batch(path: str, target: str) -> None:
     in_new_process(measured, "kit, with an empty cache", with_kit, path, target)
     in_new_process(measured, "pandas + ColumnTransformer", with_scikit_learn, path, target, True)
-    in_new_process(measured, "the same without filling gaps", with_scikit_learn, path, target, False)
+    in_new_process(measured, "the same without imputing", with_scikit_learn, path, target, False)
 
 
 def large(path: str, target: str) -> None:

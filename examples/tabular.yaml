@@ -1,4 +1,4 @@
-# Kaggle's Titanic. Names, tickets and ids are left out, and the gaps in Age are filled, without being asked.
+# Kaggle's Titanic. Names, tickets and ids are left out, and missing ages are filled, without being asked.
 seed_everything: 0
 trainer:
   max_epochs: 15

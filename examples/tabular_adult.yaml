@@ -1,4 +1,4 @@
-# UCI Adult: no header, "?" for gaps, and a test file whose labels end in a full stop.
+# UCI Adult: no header, "?" for missing values, and a test file whose labels end in a full stop.
 seed_everything: 0
 trainer:
   max_epochs: 5

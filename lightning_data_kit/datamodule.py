@@ -163,8 +163,8 @@ class DataModule(pl.LightningDataModule):
     def indices(self, split: str = "train") -> Ids:
         """Return the ids of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``: the samples' numbers in its source."""
         self._run.splits.check(split)
-        part = self._run.splits.find(split)
-        return np.empty(0, np.int64) if part is None else listed(part.ids)
+        subset = self._run.splits.find(split)
+        return np.empty(0, np.int64) if subset is None else listed(subset.ids)
 
     def has_split(self, split: str) -> bool:
         """Tell whether the arguments give this split."""

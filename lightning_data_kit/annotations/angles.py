@@ -23,7 +23,7 @@ def read_degrees(
     """Return the clockwise rotation of the boxes in some rows about their centres.
 
     Args:
-        has_centres: Whether the boxes are written by their centres, which they then turn about.
+        has_centres: Whether the boxes are written by their centres, which they then rotate about.
         need_direction: Whether the direction matters, as it does not for the upright box around an object.
     """
     table, names = annotations.table, columns.angles
@@ -39,7 +39,7 @@ def read_degrees(
             refuse(
                 DataError(
                     f"{len(rotated):,} boxes seem to be rotated by their {name!r}:{first_few(lines, len(rotated))}\n"
-                    "The file does not say that angle's unit and direction, or which point a box turns about. If that "
+                    "The file does not say that angle's unit and direction, or a box's centre of rotation. If that "
                     f"is its centre, pass columns={{'degrees_cw': {name!r}}} for degrees that go clockwise on the "
                     "screen, as in OpenCV and CVAT, or 'degrees_ccw' as in torchvision and Detectron2, or "
                     "'radians_cw' as in MMRotate and ultralytics, or 'radians_ccw'. Otherwise write each box as its "

@@ -158,7 +158,7 @@ def recognise(
 
 
 def has_no_header(cells: Sequence[str]) -> bool:
-    """Tell whether a file's first row is a RetinaNet row: a name, four numbers or gaps, and a class."""
+    """Tell whether a file's first row is a RetinaNet row: a name, four numbers or empty cells, and a class."""
     numbers = [_NUMBER.fullmatch(cell.strip()) for cell in cells[1:5]]
     is_box = len(cells) >= 5 and (all(numbers) or is_image_name(cells[0]))
     return bool(cells) and (is_box or ("." in cells[0] and not any(cells[1:])))

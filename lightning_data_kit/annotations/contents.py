@@ -132,8 +132,8 @@ def box_table(rows: Sequence[tuple], columns: Sequence[str], origin: Any, decima
         origin: The file, folder or table that the rows were read from.
         decimal: The decimal mark of numbers that are still text.
     """
-    gaps = (None,) * len(columns)
-    whole = [row if len(row) > len(columns) else row + gaps for row in rows]
+    padding = (None,) * len(columns)
+    whole = [row if len(row) > len(columns) else row + padding for row in rows]
     places, *cells = (list(map(itemgetter(place), whole)) for place in range(len(columns) + 1))
     return column_table(places, dict(zip(columns, cells, strict=True)), origin, decimal)
 

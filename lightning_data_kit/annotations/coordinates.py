@@ -14,7 +14,7 @@ from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.box_formats import Layout, around_rotated, from_corners, to_corners
 
-Rows = NDArray[np.int64]
+RowNumbers = NDArray[np.int64]
 
 OVERSHOOT = 0.1
 """The share of an image's side by which a box may stick out and be clipped. Two pixels are always allowed."""
@@ -55,7 +55,7 @@ class Written:
         return bool(fits > max(telling.sum() / 2, (np.abs(stated - self._sizes) <= 1).all(axis=1).sum()))
 
     def check_sizes(self, stated: NDArray) -> None:
-        """Refuse boxes that were drawn on an image of another (height, width). Fractions only mind a turn."""
+        """Refuse boxes that were drawn on an image of another (height, width). Fractions only mind a rotation."""
         real = self._sizes
         differs = (stated > 0).all(axis=1) & (np.abs(stated - real) > 1).any(axis=1)
         if np.abs(self._numbers).max(initial=0) <= 2:
@@ -92,7 +92,7 @@ class Written:
             self._check_not_centres()
         return found
 
-    def corners(self, box_format: str, is_fixed: bool) -> tuple[NDArray[np.float32], Rows, Rows]:
+    def corners(self, box_format: str, is_fixed: bool) -> tuple[NDArray[np.float32], RowNumbers, RowNumbers]:
         """Return the boxes as xyxy pixels within their images, which of them to keep, and which have no area.
 
         Args:
@@ -191,7 +191,7 @@ class Written:
         return bool(fractional.any())
 
 
-def read_numbers(table: Table, names: Sequence[str]) -> tuple[NDArray[np.float64], Rows]:
+def read_numbers(table: Table, names: Sequence[str]) -> tuple[NDArray[np.float64], RowNumbers]:
     """Return every box's four numbers as written, and its row. A row may hold no box, or several in one cell."""
     if not names:
         return np.empty((0, 4)), np.empty(0, np.int64)
@@ -200,8 +200,8 @@ def read_numbers(table: Table, names: Sequence[str]) -> tuple[NDArray[np.float64
     numbers, is_read = numbers_in(table, names)
     has_box, is_number = is_read & ~np.isnan(numbers).all(axis=1), np.isfinite(numbers)
     for name, own in zip(names, is_number.T, strict=True):
-        if len(gaps := np.flatnonzero(has_box & ~own)):
-            refuse(table.error(name, gaps, "a number in every row with a box", "Leave them all empty for no box."))
+        if len(empty := np.flatnonzero(has_box & ~own)):
+            refuse(table.error(name, empty, "a number in every row with a box", "Leave them all empty for no box."))
     rows = np.flatnonzero(is_number.all(axis=1))
     if len(names) == 8:
         points = numbers[rows].reshape(-1, 4, 2)
@@ -223,7 +223,7 @@ def numbers_in(table: Table, names: Sequence[str]) -> tuple[NDArray[np.float64],
     return np.column_stack(columns), is_read
 
 
-def _from_cells(table: Table, name: str) -> tuple[NDArray[np.float64], Rows]:
+def _from_cells(table: Table, name: str) -> tuple[NDArray[np.float64], RowNumbers]:
     """Read cells such as ``[1, 2, 3, 4]``, ``1 2 3 4;5 6 7 8`` and ``no_box``, or a DataFrame's lists."""
     column = table.column(name).combine_chunks()
     if not pa.types.is_nested(column.type):

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from lightning_data_kit.cli import config
-from lightning_data_kit.cli.timing import Stages, Timing, timed_loader, timed_stages
+from lightning_data_kit.cli.timing import StageTimes, Timing, timed_loader, timed_stages
 from lightning_data_kit.datamodule import DataModule, run_of
 from lightning_data_kit.engine.loading.placement import auto_workers
 from lightning_data_kit.engine.selection.splits import SPLITS
@@ -78,7 +78,7 @@ def _on_settings(module: DataModule, split: str, own: int, runs: Runs, cached: R
             yield f"Set cache='auto': later epochs were {gain:.1f} times as fast."
 
 
-def _on_stages(module: DataModule, stages: Stages) -> Iterator[str]:
+def _on_stages(module: DataModule, stages: StageTimes) -> Iterator[str]:
     total, images = sum(stages.seconds.values()), stages.assembler
     slowest = next((stage for stage, spent in stages.seconds.items() if spent > _MOSTLY * total), None)
     if isinstance(module, StreamDataModule) and slowest == "read":

@@ -21,7 +21,7 @@ from lightning_data_kit.vision.sources import ImageSource
 STAGES = ("read", "decode", "augment", "hand-over")
 
 
-class Stages(NamedTuple):
+class StageTimes(NamedTuple):
     """What some steps took in one process."""
 
     seconds: dict[str, float]  # by stage
@@ -38,7 +38,7 @@ class Timing(NamedTuple):
     cached_bytes: int = 0  # for each sample
 
 
-def timed_stages(module: DataModule, split: str, seconds: float) -> Stages:
+def timed_stages(module: DataModule, split: str, seconds: float) -> StageTimes:
     """Make batches for about so long, without workers or the decode cache."""
     with _loader(module, split, 0) as loader, _Stopwatch() as clock:
         clock.attach(loader)
@@ -49,10 +49,12 @@ def timed_stages(module: DataModule, split: str, seconds: float) -> Stages:
             clock.seconds.clear()
             taken = _for_a_while(clock.timed("read", sizes.__next__), seconds, wait)
         spent = {stage: clock.seconds[stage] for stage in STAGES if clock.seconds[stage]}
-        return Stages(spent, len(taken), sum(taken), wait, loader.assembler)
+        return StageTimes(spent, len(taken), sum(taken), wait, loader.assembler)
 
 
-def timed_loader(module: DataModule, split: str, workers: int, seconds: float, stages: Stages, cached: bool) -> Timing:
+def timed_loader(
+    module: DataModule, split: str, workers: int, seconds: float, stages: StageTimes, cached: bool
+) -> Timing:
     """Time a loader without the decode cache, or over the steps of ``stages`` again and again once they are cached."""
     with _loader(module, split, workers, cached) as loader:
         steps = min(stages.steps, len(loader)) if cached else None

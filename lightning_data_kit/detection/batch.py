@@ -16,7 +16,7 @@ from lightning_data_kit.vision.box_formats import from_corners, to_corners
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.fields.boxes import areas, shorter_sides
 from lightning_data_kit.vision.fields.class_mask import ClassMask
-from lightning_data_kit.vision.fields.values import Ragged, as_numpy, per_image
+from lightning_data_kit.vision.fields.values import ObjectRows, as_numpy, per_image
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
@@ -157,7 +157,7 @@ class DetectionBatch(ImageBatch):
         image_ids = ids.tolist() if None in image_ids else image_ids
         numbers = own if (own := np.array(image_ids)).dtype.kind == "i" else ids.copy()
         rows = self._geometry(corners) | {name: column.astype(np.int64) for name, column in joined.items()}
-        parts = {name: per_image(Ragged(column, counts), device) for name, column in rows.items()}
+        parts = {name: per_image(ObjectRows(column, counts), device) for name, column in rows.items()}
         parts["image_id"] = to_device(numbers, device).unbind()
         targets = [dict(zip(parts, target, strict=True)) for target in zip(*parts.values(), strict=True)]
         if any(others):

@@ -34,7 +34,7 @@ class DetectionDataModule(ImageDataModule):
             Images stay without their boxes.
         background: Keep label 0 for the background, and count it in ``classes`` and ``num_classes``.
         target_format: Pixel ``"xyxy"`` or ``"xywh"``, or ``"cxcywh"`` in fractions of the output size.
-        columns: The columns that the header does not give away, by role (``image``, ``label``, ``box``, ``xmin``,
+        columns: Column names, if they are not detected, by role (``image``, ``label``, ``box``, ``xmin``,
             ``angle``, ``image_width`` and so on), or a list of names for a file without a header.
         box_format: The four numbers of a box in the table, with a final ``n`` for fractions of the image's size.
         unlisted: ``"background"`` trains on the images that no row names, as images without objects.

@@ -157,18 +157,18 @@ class DetectionKind(ImageKind):
         return fitted | self.label_map.state
 
     def order(self, batching: Batching, epoch: int, size: int) -> Order | Batches:
-        module, part, key = self.module, self.run.splits[batching.split], batching.epoch_key(epoch)
+        module, subset, key = self.module, self.run.splits[batching.split], batching.epoch_key(epoch)
         order: Any
         if batching.split == "train" and isinstance(module.sampler, str) and module.sampler == "repeat_factor":
-            ids = listed(part.ids)
-            labels = sources.labels_of(part.source, True, "sampler='repeat_factor'").among(ids)
+            ids = listed(subset.ids)
+            labels = sources.labels_of(subset.source, True, "sampler='repeat_factor'").among(ids)
             factors = samplers.repeat_factors(labels, len(ids), self.module.repeat_threshold)
             order = samplers.weighted(ids, factors, math.ceil(factors.sum()), key)
         else:
             order = super().order(batching, epoch, size)
         if batching.split != "train" or not module.aspect_grouping:
             return order
-        if (sizes := getattr(part.source, "sizes", None)) is None:
+        if (sizes := getattr(subset.source, "sizes", None)) is None:
             raise DataError("aspect_grouping needs the source's `sizes`: the (height, width) of each image.")
         heights, widths = np.asarray(sizes).T
         return samplers.bucketed(order, np.digitize(widths / heights, _ASPECT_BINS), size, key)
@@ -178,7 +178,7 @@ class DetectionKind(ImageKind):
         if is_held_out and self.run.saved is not None and self._has_training_files():  # a checkpoint has replaced `fit`
             self.refuse_overlap(recipe.split)
         if (classes := self.run.fitted()["classes"]) is not None:
-            class_lists.check_known(recipe.part.source, classes, "the checkpoint")
+            class_lists.check_known(recipe.subset.source, classes, "the checkpoint")
         return super().assembler(recipe)
 
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
@@ -194,10 +194,10 @@ class DetectionKind(ImageKind):
     def preparer(self) -> NumberLabels:
         return NumberLabels(self.run.fitted()["classes"])
 
-    def files_of(self, part: Split) -> dict[str, str]:
-        if not (isinstance(source := part.source, BoxSource) and isinstance(source.store, Folders)):
-            return super().files_of(part)
-        names = source.names[listed(part.ids)].tolist()
+    def files_of(self, subset: Split) -> dict[str, str]:
+        if not (isinstance(source := subset.source, BoxSource) and isinstance(source.store, Folders)):
+            return super().files_of(subset)
+        names = source.names[listed(subset.ids)].tolist()
         return dict(zip(source.store.roots["image"].resolved(names), names, strict=True))
 
     def _images_of(self, split: str) -> Location | None:

@@ -14,8 +14,8 @@ _IDS_AT_ONCE = 1 << 12
 class SamplesPipe(IterDataPipe):
     """Yields each sample of a split once, in the order of `DataModule.indices`, as its source gives it."""
 
-    def __init__(self, part: Split) -> None:
-        self._source, self._ids = part
+    def __init__(self, subset: Split) -> None:
+        self._source, self._ids = subset
 
     def __len__(self) -> int:
         return len(self._ids)

@@ -137,16 +137,16 @@ class Kind:
 
     def order(self, batching: Batching, epoch: int, size: Any) -> Order | Batches:
         """Return an epoch's ids for global batches of a size: a sampler's, else those of `default_order`."""
-        module, part, key = self.module, self.run.splits[batching.split], batching.epoch_key(epoch)
+        module, subset, key = self.module, self.run.splits[batching.split], batching.epoch_key(epoch)
         if batching.split == "train" and module.batch_sampler is not None:
-            return sampling.batch_sampled(module.batch_sampler, part, epoch, key, batching.world_size)
+            return sampling.batch_sampled(module.batch_sampler, subset, epoch, key, batching.world_size)
         if batching.split == "train" and module.sampler is not None:
-            return sampling.sampled(module.sampler, part, epoch, key)
-        return self.default_order(part, batching._replace(size=size), key)
+            return sampling.sampled(module.sampler, subset, epoch, key)
+        return self.default_order(subset, batching._replace(size=size), key)
 
-    def default_order(self, part: Split, batching: Batching, key: int) -> Order | Batches:
+    def default_order(self, subset: Split, batching: Batching, key: int) -> Order | Batches:
         """Return the order that suits the storage. It must follow from these arguments and ``shuffle`` alone."""
-        return shuffled(part.ids, key) if batching.split == "train" and self.module.shuffle else part.ids
+        return shuffled(subset.ids, key) if batching.split == "train" and self.module.shuffle else subset.ids
 
     def transforms(self, value: Any, argument: str) -> list[Transform]:
         """Return what a transforms argument holds."""

@@ -58,12 +58,12 @@ class SplitsWithoutDropped(Splits):
         self._kept: dict[str, Split] = {}
 
     def find(self, split: str) -> Split | None:
-        if (part := super().find(split)) is None or split == "predict":
-            return part
+        if (subset := super().find(split)) is None or split == "predict":
+            return subset
         if split not in self._kept:
-            ids = np.sort(listed(part.ids))
+            ids = np.sort(listed(subset.ids))
             dropped = self._dropped(split if self.is_separate(split) else "train")[ids]
             if dropped.all():
                 raise DataError(f"label_map drops all {len(ids):,} samples of the {split} split.")
-            self._kept[split] = Split(part.source, ids[~dropped])
+            self._kept[split] = Split(subset.source, ids[~dropped])
         return self._kept[split]

@@ -153,24 +153,24 @@ class Run:
             self.splits.check(split)
             self.splits.report_changes()
         self.fitted()  # before the copy, so that no worker has to fit
-        module, part = copy.copy(self.module), self.splits[split]
+        module, subset = copy.copy(self.module), self.splits[split]
         argument = "train_transforms" if split == "train" else "eval_transforms"
-        steps, sampled = self.kind.transforms(getattr(module, argument), argument), None
+        transforms, sampled = self.kind.transforms(getattr(module, argument), argument), None
         if split == "train" and overrides(self.module, "augment"):
-            steps.append(Call(module.augment, with_rng=True))
+            transforms.append(Call(module.augment, with_rng=True))
         if split == "train" and module.batch_sampler is not None:
-            sampled = sampling.batch_sampled(module.batch_sampler, part, 0, 0, 1).order
+            sampled = sampling.batch_sampled(module.batch_sampler, subset, 0, 0, 1).order
         elif split == "train" and not isinstance(module.sampler, str | None):
-            sampled = sampling.sampled(module.sampler, part, 0, 0)
+            sampled = sampling.sampled(module.sampler, subset, 0, 0)
         skip_errors, own_collate = module.on_error == "skip", overrides(self.module, "collate")
-        recipe = Recipe(split, part, steps, module.collate, skip_errors, rank, world_size, sampled, own_collate)
+        recipe = Recipe(split, subset, transforms, module.collate, skip_errors, rank, world_size, sampled, own_collate)
         return self.kind.assembler(recipe)
 
     def batch_transforms(self, split: str) -> BatchTransforms | None:
         """Return what is done to each batch of a split on its device, if anything."""
-        steps = flattened(self.module.batch_transforms)
-        has_any = split == "train" and (steps or overrides(self.module, "augment_batch"))
-        return BatchTransforms(steps, self.module.augment_batch, self.kind.transforms) if has_any else None
+        transforms = flattened(self.module.batch_transforms)
+        has_any = split == "train" and (transforms or overrides(self.module, "augment_batch"))
+        return BatchTransforms(transforms, self.module.augment_batch, self.kind.transforms) if has_any else None
 
     # Who runs it.
 

@@ -47,14 +47,14 @@ class SampleAssembler(Assembler):
 
     def __init__(self, recipe: Recipe, datasets: list[Any] | None) -> None:
         super().__init__(recipe)
-        functions = [step for step in recipe.steps if not step.takes_rng]
+        functions = [transform for transform in recipe.transforms if not transform.takes_rng]
         self.draws = Draws([*(datasets or ()), *functions], can_reread=datasets is not None)
         self._loader_process = os.getpid()
 
     def load(self, job: Job, arena: Arena) -> Loaded:
         with self.draws.isolated():
             samples = self.read_at_once(job)
-            if samples is None or self.recipe.steps:
+            if samples is None or self.recipe.transforms:
                 samples = self._seeded_samples(job, samples)
             steps = split_into_steps(job, samples)
             sizes = list(map(len, steps))

@@ -21,49 +21,51 @@ _FOR_TUPLES = f"Make the sample a dict, or (image, dict), in a function before i
 class OnImage(Transform):
     """An image transform on an ``(image, label)`` tuple or a row. Spatial fields move with the image or are refused."""
 
-    def __init__(self, step: Transform) -> None:
-        self._step, self.may_write = step, step.may_write
-        self.takes_rng = not isinstance(step, TorchvisionV1 | TorchvisionV2)
+    def __init__(self, transform: Transform) -> None:
+        self._transform, self.may_write = transform, transform.may_write
+        self.takes_rng = not isinstance(transform, TorchvisionV1 | TorchvisionV2)
 
     def apply(self, sample: Any, rng: np.random.Generator) -> Any:
-        step = self._step
+        transform = self._transform
         if type(sample) is tuple and len(sample) == 2 and type(sample[1]) is int:  # the usual case, made quick
-            return step.apply(sample[0], rng), sample[1]
+            return transform.apply(sample[0], rng), sample[1]
         if not isinstance(sample, Mapping | tuple | list):
-            return step.apply(sample, rng)
-        if isinstance(step, TorchvisionV2) and self._is_wrapped(sample):
-            return step.on_whole(sample)
+            return transform.apply(sample, rng)
+        if isinstance(transform, TorchvisionV2) and self._is_wrapped(sample):
+            return transform.on_whole(sample)
         return self._on_row(sample, rng) if isinstance(sample, Mapping) else self._on_tuple(sample, rng)
 
     def _on_row(self, row: Mapping[str, Any], rng: np.random.Generator) -> Any:
         if is_image_sample(row) and self._has_targets(row):
-            return self._step.apply(row, rng)
+            return self._transform.apply(row, rng)
         name = _image_field(row)
         self._check(row, row[name], {name}, HOW_TO_MOVE)
-        return {**row, name: self._step.apply(row[name], rng)}
+        return {**row, name: self._transform.apply(row[name], rng)}
 
     def _on_tuple(self, sample: Any, rng: np.random.Generator) -> Any:
         image, target = sample[0], sample[1] if len(sample) > 1 else ()
         keys = getattr(sample, "_fields", (0, 1))
         if isinstance(target, Mapping) and "image" not in target and self._has_targets({**target, "image": image}):
             self._check(sample, image, keys[:2], _FOR_TUPLES)
-            target = self._step.apply({**target, "image": image}, rng)
+            target = self._transform.apply({**target, "image": image}, rng)
             return replaced(sample, target.pop("image"), target)
         if _is_mask_of(target, image):
             self._check(sample, image, keys[:2], _FOR_TUPLES)
-            moved = self._step.apply({"image": image, "mask": np.asarray(target).squeeze().copy()}, rng)
+            moved = self._transform.apply({"image": image, "mask": np.asarray(target).squeeze().copy()}, rng)
             return replaced(sample, moved["image"], moved["mask"].reshape(*np.shape(target)[:-2], *moved["mask"].shape))
         self._check(sample, image, keys[:1], _FOR_TUPLES)
-        return replaced(sample, self._step.apply(image, rng))
+        return replaced(sample, self._transform.apply(image, rng))
 
     def _has_targets(self, sample: Mapping[str, Any]) -> bool:
-        step = self._step
-        return bool(_GEOMETRY & sample.keys() or (isinstance(step, LibraryTransform) and step.declared(sample)))
+        transform = self._transform
+        return bool(
+            _GEOMETRY & sample.keys() or (isinstance(transform, LibraryTransform) and transform.declared(sample))
+        )
 
     def _check(self, sample: Any, image: Any, moved: Collection[Any], advice: str) -> None:
-        if self._step.moves:
+        if self._transform.moves:
             size = image_size(image["image"] if is_image_sample(image) else image)
-            refuse_left_behind(spatial_fields(sample, size, moved), self._step, advice)
+            refuse_left_behind(spatial_fields(sample, size, moved), self._transform, advice)
 
     def _is_wrapped(self, sample: Any) -> bool:
         """Tell whether ``tv_tensors`` say what a sample's fields are, and not their names or their order."""
@@ -78,9 +80,9 @@ class OnImage(Transform):
         return bool(tv_tensors_in(sample[1:])) and not is_plain
 
 
-def routed(step: Transform) -> Transform:
-    """Wrap a step of a transforms argument."""
-    return OnSample(step.function) if isinstance(step, Call) else OnImage(step)
+def routed(transform: Transform) -> Transform:
+    """Wrap a member of a transforms argument."""
+    return OnSample(transform.function) if isinstance(transform, Call) else OnImage(transform)
 
 
 def _is_mask_of(target: Any, image: Any) -> bool:

@@ -69,7 +69,7 @@ class ImageAssembler(Assembler):
         self.cache: DecodeCache | None = None
         self.mixing: Mixing | None = None
         self._step_canvas: Callable[[float], Size] | None = None  # given a number from 0 to 1
-        if augment := planned_augment(recipe.steps):
+        if augment := planned_augment(recipe.transforms):
             if augment.multi_scale:
                 self._step_canvas = functools.partial(augment.step_canvas, pipeline.canvas)  # type: ignore[arg-type]
                 self.pipeline = dataclasses.replace(pipeline, canvas=self._step_canvas(1))

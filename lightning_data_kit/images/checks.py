@@ -42,7 +42,7 @@ class ImageInspector(Inspector):
             STANDARD_SCHEMA.validate(sample)  # which says what it lacks
         image = as_image(sample["image"])
         if image.dtype != np.uint8:
-            image = np.nan_to_num(image, posinf=0, neginf=0)  # such as a satellite's gaps
+            image = np.nan_to_num(image, posinf=0, neginf=0)  # such as a satellite's missing values
             image = ((image - image.min()) * (255 / (np.ptp(image) or 1))).astype(np.uint8)
         return np.ascontiguousarray(image[..., :3] if image.shape[2] > 2 else image[..., [0, 0, 0]])
 

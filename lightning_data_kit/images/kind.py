@@ -33,7 +33,7 @@ from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
 from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.normalization import Normalization
-from lightning_data_kit.vision.normalization_checks import Pipeline, check_same, train_eval_mismatch_error
+from lightning_data_kit.vision.normalization_checks import Normalizers, check_same, train_eval_mismatch_error
 from lightning_data_kit.vision.packing import Packer
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
@@ -93,13 +93,13 @@ class ImageKind(AnyKind):
         self._check_normalization(training=stage == "fit")
         super().setup(stage)
 
-    def default_order(self, part: Split, batching: Batching, key: int) -> Order | Batches:
-        if batching.split != "train" and shards_of(part.source) is not None:
-            return in_stretches(part.ids, batching.size, batching.world_size)
+    def default_order(self, subset: Split, batching: Batching, key: int) -> Order | Batches:
+        if batching.split != "train" and shards_of(subset.source) is not None:
+            return in_stretches(subset.ids, batching.size, batching.world_size)
         is_shuffled = batching.split == "train" and self.module.shuffle not in (False, "global")
-        if is_shuffled and (store := store_of(part.source)) is not None:
-            return store.shuffled(part.ids, batching.size, key)
-        return super().default_order(part, batching, key)
+        if is_shuffled and (store := store_of(subset.source)) is not None:
+            return store.shuffled(subset.ids, batching.size, key)
+        return super().default_order(subset, batching, key)
 
     def assembler(self, recipe: Recipe) -> Assembler:
         self._check_normalization(recipe.training)
@@ -108,8 +108,8 @@ class ImageKind(AnyKind):
             self._check_against_training()
         elif self._evaluates():
             evaluation = self._pipeline(self.transforms(self.module.eval_transforms, "eval_transforms"), False, False)
-        source, pipeline = recipe.part.source, self._pipeline(recipe.steps, recipe.training, not recipe.training)
-        mix_until = self._first_unmixed_epoch(planned_augment(recipe.steps))
+        source, pipeline = recipe.subset.source, self._pipeline(recipe.transforms, recipe.training, not recipe.training)
+        mix_until = self._first_unmixed_epoch(planned_augment(recipe.transforms))
         canvas = None if self.module.resize == "shortest_side" else pipeline.canvas
         packer = Packer(self.empty_batch(source), canvas, self.module.pad_to)
         assembler = ImageAssembler(recipe, pipeline, packer, evaluation, mix_until, self.preparer())
@@ -137,9 +137,9 @@ class ImageKind(AnyKind):
         """Return what is done to each sample before its transforms, if anything."""
         return None
 
-    def files_of(self, part: Split) -> dict[str, str]:
+    def files_of(self, subset: Split) -> dict[str, str]:
         """Return the files that a split reads, each by its real path and with its name for a message."""
-        origins = () if (store := store_of(part.source)) is None else store.origins()
+        origins = () if (store := store_of(subset.source)) is None else store.origins()
         return {origin: redact(origin) for origin in origins}
 
     def not_held_out(self, root: Location, names: list[str]) -> list[str]:
@@ -186,26 +186,26 @@ class ImageKind(AnyKind):
         return epochs + until
 
     def _decode_cache(self, recipe: Recipe, pipeline: ImagePipeline) -> DecodeCache | None:
-        source, cache = recipe.part.source, Cache(self.module.cache)
+        source, cache = recipe.subset.source, Cache(self.module.cache)
         is_read_once = recipe.split in ("test", "predict") and cache.in_memory
         if is_read_once or not isinstance(source, ImageSource):
             return None
         return DecodeCache.open(cache, source, pipeline.working_settings, self.run.shared)
 
-    def _pipeline(self, steps: list[Transform], training: bool, traced: bool) -> ImagePipeline:
+    def _pipeline(self, transforms: list[Transform], training: bool, traced: bool) -> ImagePipeline:
         mode = "letterbox" if self.module.resize == "crop" and not training else self.module.resize
         resize = Resize(mode, is_random=training)
-        return ImagePipeline(steps, self.canvas(training), self.module.max_side, self.schema(), traced, resize)
+        return ImagePipeline(transforms, self.canvas(training), self.module.max_side, self.schema(), traced, resize)
 
     def _evaluates(self) -> bool:
         return any(split in self.run.splits for split in ("predict", "val", "test"))
 
-    def _normalizers(self) -> tuple[Pipeline, Pipeline]:
+    def _normalizers(self) -> tuple[Normalizers, Normalizers]:
         """Return how training's images are normalised, and how evaluation's are."""
         training = {"train_transforms": self.module.train_transforms, "batch_transforms": self.module.batch_transforms}
         has_hooks = overrides(self.module, "augment") or overrides(self.module, "augment_batch")
         evaluation = {"eval_transforms": self.module.eval_transforms}
-        return Pipeline(training, self.module.normalize, has_hooks), Pipeline(evaluation, self.module.normalize)
+        return Normalizers(training, self.module.normalize, has_hooks), Normalizers(evaluation, self.module.normalize)
 
     def _check_normalization(self, training: bool) -> None:
         train, evaluation = self._normalizers()
@@ -213,7 +213,7 @@ class ImageKind(AnyKind):
         evaluation.check_once()
         if train.normalizers and not evaluation.normalizers and self._evaluates():
             raise train_eval_mismatch_error(train.normalizers[0][0], "eval_transforms")
-        per_sample = Pipeline(
+        per_sample = Normalizers(
             {"train_transforms": self.module.train_transforms}, None, overrides(self.module, "augment")
         )
         if training and evaluation.normalizers and not train.normalizers and not per_sample.is_opaque:

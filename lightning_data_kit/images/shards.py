@@ -38,8 +38,8 @@ class SplitInRuns(SplitSettings):
 
     def _groups(self, source: Source) -> Hashes | None:
         shards = shards_of(source)
-        is_told = self.stratify or self.group_by or self.order_by or getattr(source, "groups", None) is not None
-        if shards is None or shards.size < CUT_IN_RUNS_FROM or is_told:
+        is_specified = self.stratify or self.group_by or self.order_by or getattr(source, "groups", None) is not None
+        if shards is None or shards.size < CUT_IN_RUNS_FROM or is_specified:
             return super()._groups(source)
         # A run of small samples can be a whole shard, and so a whole class.
         lengths = np.diff(shards.run_starts, append=len(shards))

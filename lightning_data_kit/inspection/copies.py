@@ -4,19 +4,19 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-Places = NDArray[np.int64]
+Matches = NDArray[np.int64]
 
 _NEIGHBOURS = range(-3, 3)
 _CHANCE = 1e-4
 
 
-def equal(known: NDArray, asked: NDArray) -> Places:
+def equal(known: NDArray, asked: NDArray) -> Matches:
     """Return for each asked hash the place of an equal known one, or -1."""
     first = np.flatnonzero(~pd.Index(known).duplicated())
     return np.append(first, -1)[pd.Index(known[first]).get_indexer(asked)]
 
 
-def nearest(known: NDArray, asked: NDArray, most_bits: int) -> Places:
+def nearest(known: NDArray, asked: NDArray, most_bits: int) -> Matches:
     """Return for each asked sketch the place of the closest known one, or -1 if more than so many bits differ.
 
     A sketch is a row of unsigned integers, in which alike things share most bits. The known ones are sorted by each

@@ -1,4 +1,4 @@
-"""What can be told of a sample of no known kind: its inputs and its class."""
+"""What can be inferred about a sample of no known kind: its inputs and its class."""
 
 import numbers
 from collections.abc import Mapping

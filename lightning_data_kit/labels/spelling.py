@@ -36,5 +36,5 @@ def missing_markers(labels: Iterable[str]) -> list[str]:
     """Return the labels that programs write for a missing value. Among codes like DE and US, NA is not one."""
     labels = list(labels)
     among_codes = sum(len(label) == 2 and label.isupper() for label in labels) >= min(len(labels), 3)
-    markers = {*cells.GAP_WORDS, "?", ""} - {"none"}
+    markers = {*cells.MISSING_WORDS, "?", ""} - {"none"}
     return [label for label in labels if label.casefold() in markers and not (label == "NA" and among_codes)]

@@ -1,4 +1,4 @@
-"""Cut samples into parts by the hashes of their names, so that order does not matter and new data moves few."""
+"""Cut samples into splits by the hashes of their names, so that order does not matter and new data moves few."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes, uniform
 from lightning_data_kit.order.orders import Ids
 
-Splits = NDArray[np.int16]
+SplitNumbers = NDArray[np.int16]
 
 _TENTHS = 10
 _LEAST_STRATUM = 10
@@ -46,39 +46,39 @@ class Labels(NamedTuple):
 
 def cut_at_random(
     keys: Hashes, shares: Sequence[float], *, grouped: bool = False, labels: Labels | None = None, train: int = -1
-) -> Splits:
-    """Give each sample the number of a part.
+) -> SplitNumbers:
+    """Give each sample the number of a split.
 
     Args:
         keys: A hash for each sample. Samples are lined up by it, and the line is cut.
-        shares: The share of each part, in the order of the line. A part with any share gets at least one sample.
+        shares: The share of each split, in the order of the line. A split with any share gets at least one sample.
         grouped: Whether keys repeat. Samples with one key stay together.
-        labels: Classes to spread evenly over the parts. Each class reaches as many parts as it can.
-        train: The part that has first claim on a class.
+        labels: Classes to spread evenly over the splits. Each class reaches as many splits as it can.
+        train: The split that has first claim on a class.
     """
     if not grouped and labels is None:
-        ends = part_ends(len(keys), shares)
+        ends = split_ends(len(keys), shares)
         inner = ends[ends < len(keys)]
-        parts = np.zeros(len(keys), np.int16)
+        assigned = np.zeros(len(keys), np.int16)
         for threshold in np.partition(keys, inner)[inner]:
-            parts += keys >= threshold
-        return parts
+            assigned += keys >= threshold
+        return assigned
     unit_keys, units, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     line = np.arange(len(sizes))
     if labels is not None:
         held, strata = _strata(labels, units, sizes)
         line = _interleave(strata, sizes, uniform(unit_keys))
-    parts = np.empty(len(sizes), np.int16)
-    parts[line] = _numbered(_line_ends(sizes[line], shares))
+    assigned = np.empty(len(sizes), np.int16)
+    assigned[line] = _numbered(_line_ends(sizes[line], shares))
     targets = np.asarray(shares) * len(keys)
-    _fill_empty(parts, sizes, targets)
+    _fill_empty(assigned, sizes, targets)
     if labels is not None:
-        _spread_rare(parts, held, sizes, targets, train)
-    return parts[units]
+        _spread_rare(assigned, held, sizes, targets, train)
+    return assigned[units]
 
 
-def cut_in_time(times: NDArray, shares: Sequence[float]) -> Splits:
-    """Give the earliest samples to part 0, the next to part 1, and so on. Samples of one time stay together."""
+def cut_in_time(times: NDArray, shares: Sequence[float]) -> SplitNumbers:
+    """Give the earliest samples to split 0, the next to split 1, and so on. Samples of one time stay together."""
     _, units, sizes = np.unique(times, return_inverse=True, return_counts=True)
     return _numbered(_leave_none_empty(_line_ends(sizes, shares), shares, len(sizes)))[units]
 
@@ -99,8 +99,8 @@ def join_groups(first: Hashes, second: Hashes) -> Hashes:
     return keys
 
 
-def part_ends(count: int, shares: Sequence[float]) -> Ids:
-    """Return where each part ends on a line of ``count`` places."""
+def split_ends(count: int, shares: Sequence[float]) -> Ids:
+    """Return where each split ends on a line of ``count`` places."""
     return _leave_none_empty(np.floor(np.cumsum(shares) * count + 0.5).astype(np.int64), shares, count)
 
 
@@ -113,27 +113,27 @@ def _require_enough(count: int, shares: Sequence[float] | NDArray) -> None:
 
 
 def _leave_none_empty(ends: Ids, shares: Sequence[float], count: int) -> Ids:
-    """Move the ends so that each part with a share has a place."""
+    """Move the ends so that each split with a share has a place."""
     _require_enough(count, shares)
     wanted = np.cumsum(np.asarray(shares) > 0)
     spare = np.maximum.accumulate(np.clip(ends - wanted, 0, count - wanted[-1]))
     return spare + wanted
 
 
-def _fill_empty(parts: Splits, sizes: Ids, targets: NDArray) -> None:
-    """Give each empty part with a share, in place, the spare unit that is nearest to its size."""
-    _require_enough(len(parts), targets)
-    for part in np.flatnonzero(targets):
-        if not (counts := np.bincount(parts, minlength=len(targets)))[part]:
-            parts[np.argmin(np.where(counts[parts] > 1, np.abs(sizes - targets[part]), np.inf))] = part
+def _fill_empty(assigned: SplitNumbers, sizes: Ids, targets: NDArray) -> None:
+    """Give each empty split with a share, in place, the spare unit that is nearest to its size."""
+    _require_enough(len(assigned), targets)
+    for split in np.flatnonzero(targets):
+        if not (counts := np.bincount(assigned, minlength=len(targets)))[split]:
+            assigned[np.argmin(np.where(counts[assigned] > 1, np.abs(sizes - targets[split]), np.inf))] = split
 
 
 def _line_ends(sizes: Ids, shares: Sequence[float]) -> Ids:
-    """Cut a line of units of these sizes. A unit goes to the part in which its middle lies."""
+    """Cut a line of units of these sizes. A unit goes to the split in which its middle lies."""
     return np.searchsorted(np.cumsum(sizes) - sizes / 2, np.cumsum(shares) * sizes.sum(), side="right")
 
 
-def _numbered(ends: Ids) -> Splits:
+def _numbered(ends: Ids) -> SplitNumbers:
     return np.repeat(np.arange(len(ends), dtype=np.int16), np.diff(ends, prepend=0))
 
 
@@ -172,26 +172,26 @@ def _interleave(strata: Ids, sizes: Ids, draws: NDArray[np.float64]) -> Ids:
     return by_stratum[np.argsort(place / np.repeat(np.add.reduceat(size, first), counts), kind="stable")]
 
 
-def _spread_rare(parts: Splits, held: Labels, unit_sizes: Ids, targets: NDArray, train: int) -> None:
-    """Move units that fit, in place, to parts that lack one of their classes and from parts that can spare them."""
+def _spread_rare(assigned: SplitNumbers, held: Labels, unit_sizes: Ids, targets: NDArray, train: int) -> None:
+    """Move units that fit, in place, to splits that lack one of their classes and from splits that can spare them."""
     if not len(held.classes):
         return
     counts = np.zeros((held.classes.max() + 1, len(targets)), np.int64)
-    np.add.at(counts, (held.classes, parts[held.samples]), 1)
-    sizes = np.bincount(parts, minlength=len(targets))
+    np.add.at(counts, (held.classes, assigned[held.samples]), 1)
+    sizes = np.bincount(assigned, minlength=len(targets))
     usual = unit_sizes.mean()
     by_class = np.argsort(held.classes, kind="stable")
     class_edges = np.append(0, np.cumsum(counts.sum(axis=1)))
-    unit_edges = np.searchsorted(held.samples, np.arange(len(parts) + 1))
-    for part in sorted(np.flatnonzero(targets), key=lambda part: (part != train, -part)):
-        for lacking in np.flatnonzero((counts[:, part] == 0) & (counts.max(axis=1) > (part != train))):
+    unit_edges = np.searchsorted(held.samples, np.arange(len(assigned) + 1))
+    for split in sorted(np.flatnonzero(targets), key=lambda split: (split != train, -split)):
+        for lacking in np.flatnonzero((counts[:, split] == 0) & (counts.max(axis=1) > (split != train))):
             for unit in held.samples[by_class[class_edges[lacking] : class_edges[lacking + 1]]]:
-                if counts[lacking, part]:
+                if counts[lacking, split]:
                     break
-                classes, origin = held.classes[unit_edges[unit] : unit_edges[unit + 1]], parts[unit]
-                fits = unit_sizes[unit] <= max(targets[part], usual)
-                if sizes[origin] > 1 and (part == train or (fits and counts[classes, origin].min() > 1)):
-                    parts[unit] = part
-                    for moved, change in ((origin, -1), (part, 1)):
+                classes, origin = held.classes[unit_edges[unit] : unit_edges[unit + 1]], assigned[unit]
+                fits = unit_sizes[unit] <= max(targets[split], usual)
+                if sizes[origin] > 1 and (split == train or (fits and counts[classes, origin].min() > 1)):
+                    assigned[unit] = split
+                    for moved, change in ((origin, -1), (split, 1)):
                         counts[classes, moved] += change
                         sizes[moved] += change

@@ -110,7 +110,7 @@ class SegmentationKind(ImageKind):
         return {name: known[name] if saved is None else saved for name, saved in fitted.items()}
 
     def assembler(self, recipe: Recipe) -> Assembler:
-        self._with_known_classes(recipe.part.source)
+        self._with_known_classes(recipe.subset.source)
         return super().assembler(recipe)
 
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:

@@ -199,7 +199,7 @@ def at_image_size(mask: Image, size: Size, place: str) -> Image:
         return cv2.resize(mask, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
     raise DataError(
         f"its image is {size[1]}x{size[0]} but its mask in {place} is {own[1]}x{own[0]}. "
-        + ("Is one of them turned by EXIF?" if own == size[::-1] else "Crop, pad or resize one of them to fit.")
+        + ("Is one of them rotated by EXIF?" if own == size[::-1] else "Crop, pad or resize one of them to fit.")
     )
 
 

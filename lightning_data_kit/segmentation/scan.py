@@ -96,7 +96,7 @@ def number_of_classes(sources: Sequence[Source], rules: MaskRules, skip: bool) -
         raise DataError(
             f"The masks' classes seem to end at {count - 1}, but {describe(source, int(found.example[value]))} holds "
             f"{value}, as only {pixels[value]:,} pixels in {masks[value]:,} masks do. If it is a class, pass "
-            f"num_classes={met[-1] + 1}. If not, mend those masks or pass mask_map={{{value}: {rules.ignore_index}}}."
+            f"num_classes={met[-1] + 1}. If not, fix those masks or pass mask_map={{{value}: {rules.ignore_index}}}."
         )
     rank_zero_info(f"num_classes={count}: the masks hold {np.array2string(met, separator=', ', threshold=24)}")
     return count

@@ -24,7 +24,7 @@ Its date is the last moment at which the folder was found without a job.
 KEPT_DAYS = 30
 
 
-class Kind(NamedTuple):
+class CacheKind(NamedTuple):
     """Files of one sort."""
 
     holds: str
@@ -42,17 +42,17 @@ class Usage(NamedTuple):
 
 
 KINDS = {
-    "decoded": Kind("decoded images", r"H{16}(-H{16})?\.ldk-cache", "."),
-    "shards": Kind("parts of remote shards", r"H{32}\.shard1", "shards"),
-    "row-groups": Kind("row groups of Parquet images", r"H{16}\.(rows1|lock)", "row-groups"),
-    "unpacked": Kind("unpacked shards", r"H{32}\.(tar|lock)|H{16}\.lock"),
-    "tables": Kind("large tables, parsed", r"H{24}(\.(lock|partial|old))?", "lightning_data_kit-tables"),
-    "text": Kind("tokenised text", r"H{32}\.tokens|(corpus|texts)-\d+-H{16}\.(npz|lock)", "."),
-    "tar-indexes": Kind("indexes of shards", r"H{32}\.(arrow|lock)"),
-    "shard-tables": Kind("samples of sets of shards", r"H{32}\.(arrow|lock)"),
-    "image-sizes": Kind("sizes of images", r"\d+-H{16}\.(npz|lock)"),
-    "image-hashes": Kind("hashes of images", r"\d+-H{16}\.(npz|lock)"),
-    "masks": Kind("class counts of masks", r"(counts|white|palettes)-H{16}\.(npz|lock)"),
+    "decoded": CacheKind("decoded images", r"H{16}(-H{16})?\.ldk-cache", "."),
+    "shards": CacheKind("parts of remote shards", r"H{32}\.shard1", "shards"),
+    "row-groups": CacheKind("row groups of Parquet images", r"H{16}\.(rows1|lock)", "row-groups"),
+    "unpacked": CacheKind("unpacked shards", r"H{32}\.(tar|lock)|H{16}\.lock"),
+    "tables": CacheKind("large tables, parsed", r"H{24}(\.(lock|partial|old))?", "lightning_data_kit-tables"),
+    "text": CacheKind("tokenised text", r"H{32}\.tokens|(corpus|texts)-\d+-H{16}\.(npz|lock)", "."),
+    "tar-indexes": CacheKind("indexes of shards", r"H{32}\.(arrow|lock)"),
+    "shard-tables": CacheKind("samples of sets of shards", r"H{32}\.(arrow|lock)"),
+    "image-sizes": CacheKind("sizes of images", r"\d+-H{16}\.(npz|lock)"),
+    "image-hashes": CacheKind("hashes of images", r"\d+-H{16}\.(npz|lock)"),
+    "masks": CacheKind("class counts of masks", r"(counts|white|palettes)-H{16}\.(npz|lock)"),
 }
 _SAFE_IN_USE = ("decoded", "shards")  # a job that loses these decodes or fetches again
 _TABLE_FILES = {"cells", "sizes", "index.json", "value.json", "ids", "numeric", "categorical", "target", "weight"}

@@ -20,7 +20,7 @@ _SYSTEM_FOLDERS = ("__MACOSX", "lost+found", "System Volume Information", "$RECY
 _FILE_SUFFIX = re.compile(r"\.[a-z][a-z\d]*$", re.IGNORECASE)
 
 
-class Contents(NamedTuple):
+class FolderContents(NamedTuple):
     """What a folder holds, hidden names too."""
 
     files: list[Entry]
@@ -54,13 +54,13 @@ def details(place: Address) -> dict[str, Any]:
     return found
 
 
-def contents(folder: Address) -> Contents:
+def contents(folder: Address) -> FolderContents:
     """List one folder as it is now."""
     fs, path = folder.connect()
     if folder.is_local:
         return with_retries(folder, lambda: _local_contents(path))
     fs.invalidate_cache(path)
-    found, top = Contents([], []), f"{path.strip('/')}/".lstrip("/")
+    found, top = FolderContents([], []), f"{path.strip('/')}/".lstrip("/")
     for info in ask(folder, "ls", detail=True):
         if not (name := info["name"].strip("/")).startswith(top) or name == "":  # the folder's own marker
             continue
@@ -71,12 +71,12 @@ def contents(folder: Address) -> Contents:
     return found
 
 
-def contents_if_any(folder: Address) -> Contents:
+def contents_if_any(folder: Address) -> FolderContents:
     """List a folder that need not be there."""
     try:
         return contents(folder)
     except MissingError:
-        return Contents([], [])
+        return FolderContents([], [])
 
 
 def walk(root: Address) -> list[Entry]:
@@ -116,7 +116,7 @@ def dangling(path: str) -> str:
     return f"{path} is a link to {os.readlink(path)}, which does not exist. Restore that, or remove the link."
 
 
-def _matches(folder: Address, parts: list[str], found: Contents, entered: frozenset[str]) -> Iterator[Entry]:
+def _matches(folder: Address, parts: list[str], found: FolderContents, entered: frozenset[str]) -> Iterator[Entry]:
     part, rest = parts[0], parts[1:]
 
     def fits(name: str) -> bool:
@@ -155,8 +155,8 @@ def _refuse_lost_folders(folder: Address, files: list[Entry]) -> None:
             raise DataError(dangling(path) if folder.is_local else f"In {folder}, {path!r} is a link to nothing.")
 
 
-def _local_contents(path: str) -> Contents:
-    found = Contents([], [])
+def _local_contents(path: str) -> FolderContents:
+    found = FolderContents([], [])
     with os.scandir(path) as items:
         for item in items:
             if item.is_symlink() and not os.path.exists(item):

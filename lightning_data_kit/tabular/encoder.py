@@ -25,14 +25,14 @@ from lightning_data_kit.tabular.columns import ColumnPart
 from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Scaling
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.source import TableSource
-from lightning_data_kit.tabular.store import Shapes, for_columns
+from lightning_data_kit.tabular.store import ArraySpecs, for_columns
 from lightning_data_kit.tabular.targets import ClassTarget, ValueTarget, some_of, weights
 
 FORMAT = "lightning_data_kit.TabularEncoder"
 VERSION = 2
 
 
-class _Job(NamedTuple):
+class _ColumnTask(NamedTuple):
     """Encode a column into some places in the rows of one of a batch's arrays."""
 
     parts: Iterator[ColumnPart]
@@ -170,7 +170,7 @@ class TabularEncoder:
     def __repr__(self) -> str:
         """Say what each column became."""
         groups = {
-            kind: [column.name + " (gaps)" * column.gaps for column in self.numbers if column.kind == kind]
+            kind: [column.name + " (missing values)" * column.gaps for column in self.numbers if column.kind == kind]
             for kind in ("numeric", "boolean", "date", "time")
         }
         groups |= {
@@ -190,7 +190,7 @@ class TabularEncoder:
 
     def rows(self, source: TableSource, labelled: bool) -> Rows:
         """Encode a whole source, once for all the ranks of a machine if it is large."""
-        shapes: Shapes = {
+        shapes: ArraySpecs = {
             "numeric": ((len(source), len(self._number_features)), np.dtype(np.float32)),
             "categorical": ((len(source), len(self.categories)), np.min_scalar_type(-max(self._sizes, default=1))),
         }
@@ -212,8 +212,8 @@ class TabularEncoder:
     def _sizes(self) -> list[int]:
         return [len(column.values) + 1 for column in self.categories]
 
-    def _encoded_parts(self, source: TableSource, shapes: Shapes) -> Iterator[dict[str, NDArray]]:
-        def fill(job: _Job) -> None:
+    def _encoded_parts(self, source: TableSource, shapes: ArraySpecs) -> Iterator[dict[str, NDArray]]:
+        def fill(job: _ColumnTask) -> None:
             np.atleast_2d(arrays[job.array].T)[job.places] = job.encode(next(job.parts))
 
         jobs = list(self._jobs(source, shapes))
@@ -222,22 +222,22 @@ class TabularEncoder:
             for_columns(fill, jobs, stop - start)
             yield arrays
 
-    def _jobs(self, source: TableSource, shapes: Shapes) -> Iterator[_Job]:
+    def _jobs(self, source: TableSource, shapes: ArraySpecs) -> Iterator[_ColumnTask]:
         def parts(name: str) -> Iterator[ColumnPart]:
             return iter(source.column(name, self.missing))
 
         places = {feature: place for place, feature in enumerate(self._number_features)}
         for it in self.numbers:
-            yield _Job(parts(it.name), it.encode, "numeric", [places[it.name, suffix] for suffix in it.suffixes])
+            yield _ColumnTask(parts(it.name), it.encode, "numeric", [places[it.name, suffix] for suffix in it.suffixes])
         for place, category in enumerate(self.categories):
-            yield _Job(parts(category.name), category.encode, "categorical", place)
+            yield _ColumnTask(parts(category.name), category.encode, "categorical", place)
         for place, target in enumerate(self.targets if "target" in shapes else []):
             try:
-                yield _Job(parts(target.name), target.encode, "target", place)
+                yield _ColumnTask(parts(target.name), target.encode, "target", place)
             except DataError as error:
                 raise DataError(f"{error} Data without a target goes in predict=.") from None
         if self.weight and "weight" in shapes:
-            yield _Job(parts(self.weight), weights, "weight", 0)
+            yield _ColumnTask(parts(self.weight), weights, "weight", 0)
 
 
 def _number_column(saved: dict[str, Any], version: int) -> NumberColumn:

@@ -26,15 +26,15 @@ class Moments:
     """The count, mean and spread of numbers that come in parts, and a sample of them for quantiles."""
 
     def __init__(self) -> None:
-        self.count, self.gaps, self.mean, self.squares = 0, 0, 0.0, 0.0
+        self.count, self.missing, self.mean, self.squares = 0, 0, 0.0, 0.0
         self.least, self.most = np.inf, -np.inf
         self._sampled: list[Floats] = []
 
     def add(self, values: Floats, sampled: NDArray[np.int64] | slice = np.s_[:]) -> None:
         """Take in numbers and NaN. The sample gets those at some places."""
         self._sampled.append(values[sampled])
-        if gaps := int(np.count_nonzero(absent := np.isnan(values))):
-            values, self.gaps = values[~absent], self.gaps + gaps
+        if missing := int(np.count_nonzero(absent := np.isnan(values))):
+            values, self.missing = values[~absent], self.missing + missing
         if len(values):
             least, most = values.min(), values.max()
             self.least, self.most = min(self.least, least), max(self.most, most)
@@ -53,12 +53,12 @@ class Moments:
     def sample(self) -> Floats:
         """The sampled numbers."""
         values = np.concatenate(self._sampled)
-        return (values[~np.isnan(values)] if self.gaps else values).clip(-_LARGEST, _LARGEST)
+        return (values[~np.isnan(values)] if self.missing else values).clip(-_LARGEST, _LARGEST)
 
 
 @dataclass
 class Scaling:
-    """Fills the gaps in a column of numbers and scales it: by a line, or through knots to a normal distribution."""
+    """Imputes and scales a column of numbers: by a line, or through knots to a normal distribution."""
 
     fill: float = 0.0
     center: float = 0.0
@@ -68,13 +68,13 @@ class Scaling:
 
     @classmethod
     def fitted(cls, moments: Moments, scale: Scale) -> Self:
-        """Fit to a column as it is once its gaps hold the median."""
+        """Fit to a column as it is once its missing values hold the median."""
         sample = moments.sample
         fill = float(np.median(sample) if len(sample) else moments.mean)
         if scale is None or moments.least >= moments.most:
             return cls(fill, fill if scale else 0.0)
-        added = round(moments.gaps * len(sample) / moments.count)
-        moments.merge(moments.gaps, fill)
+        added = round(moments.missing * len(sample) / moments.count)
+        moments.merge(moments.missing, fill)
         deviation = float(np.sqrt(moments.squares / moments.count)) or 1.0
         if scale == "standard" or not len(sample):
             return cls(fill, float(moments.mean), deviation)
@@ -105,7 +105,7 @@ class NumberColumn:
     name: str
     kind: str
     scaling: Scaling
-    gaps: bool  # whether it has a missing indicator
+    gaps: bool  # whether it has a missing indicator; saved encoders hold this name
     cycles: list[str] = field(default_factory=list)
     date_format: DateFormat = field(default_factory=DateFormat)
 

@@ -123,11 +123,11 @@ class EncoderFitter:
                 return "an id"
         scaling = Scaling.fitted(moments, None if kind == "boolean" else self._settings.scale)
         if kind != "date":
-            return NumberColumn(column.name, kind, scaling, bool(moments.gaps), ["day"] * (kind == "time"))
+            return NumberColumn(column.name, kind, scaling, bool(moments.missing), ["day"] * (kind == "time"))
         cycles, form = ["year", "month", "week", *["day"] * timed], column.date_format()
         if form.first_year is None and moments.count:  # other files may have two-digit years
             form = dataclasses.replace(form, first_year=first_year_around(int(moments.least), int(moments.most)))
-        return NumberColumn(column.name, kind, scaling, bool(moments.gaps), cycles, form)
+        return NumberColumn(column.name, kind, scaling, bool(moments.missing), cycles, form)
 
     def _categories(self, column: Column, asked_for: bool) -> CategoryColumn | str:
         for counted in self._running_counts(column):
@@ -194,7 +194,7 @@ def _holds_times(column: Column) -> bool:
     part = next((part for part in column if part.array.null_count < len(part.array)), None)
     if part is None or not (part.is_text or pa.types.is_time(part.array.type)):
         return False
-    return dates.are_times(cells.without_gap_words(cells.as_text(part.words()[0][:_TIMES_TRIED])))
+    return dates.are_times(cells.without_missing_words(cells.as_text(part.words()[0][:_TIMES_TRIED])))
 
 
 def _with_orders_merged(counted: pa.Table) -> pa.Table:

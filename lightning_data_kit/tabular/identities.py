@@ -83,8 +83,8 @@ def _cell_hashes(part: ColumnPart) -> Hashes:
 
 
 def _word_hashes(words: pa.Array) -> Hashes:
-    """Hash a number by its value, whether or not a stray word has made text of its column, and every gap as 0."""
-    words = cells.without_gap_words(words).fill_null("")
+    """Hash a number by its value, whether or not a stray word has made text of its column, and a missing one as 0."""
+    words = cells.without_missing_words(words).fill_null("")
     is_number, hashes = cells.matching(words, _NUMBER), np.zeros(len(words), np.uint64)
     is_word = ~is_number & (np.asarray(pc.binary_length(words)) > 0)
     hashes[is_number] = hash_numbers(np.asarray(words.filter(is_number).cast(pa.float64())))

@@ -126,21 +126,21 @@ class TableKind(Kind):
                 target.label_map = self.label_map.entries
         return {"encoder": encoder.state()} if self.label_map else fitted
 
-    def default_order(self, part: Split, batching: Batching, key: int) -> Order | Batches:
-        source, ids = _table(part)
+    def default_order(self, subset: Split, batching: Batching, key: int) -> Order | Batches:
+        source, ids = _table(subset)
         if batching.split != "train" or not self.module.shuffle:
             return orders.in_file_order(source, ids)
         if self.module.shuffle != "global" and orders.is_large(source):
             return orders.disk_order(source, ids, key)
         if len(ids) in orders.SMALL_SIZES:
             return self._kept("shuffle", orders.SmallShuffle, ids).shuffled(key)
-        return super().default_order(part, batching, key)
+        return super().default_order(subset, batching, key)
 
     def assembler(self, recipe: Recipe) -> Assembler:
         if recipe.training and self.run.splits.is_separate("val"):
             self.rows("val")  # a fault in it should not wait for the end of the first epoch
-        source, rows = _table(recipe.part)[0], self.rows(recipe.split)
-        if recipe.steps or recipe.own_collate:
+        source, rows = _table(recipe.subset)[0], self.rows(recipe.split)
+        if recipe.transforms or recipe.own_collate:
             return RowAssembler(recipe, rows)
         return (DiskAssembler if source.store.on_disk and orders.is_large(source) else TableAssembler)(recipe, rows)
 
@@ -167,5 +167,5 @@ class TableKind(Kind):
         return cast(T, self._derived[name][1])
 
 
-def _table(part: Split) -> tuple[TableSource, Order]:
-    return cast(TableSource, part.source), part.ids
+def _table(subset: Split) -> tuple[TableSource, Order]:
+    return cast(TableSource, subset.source), subset.ids

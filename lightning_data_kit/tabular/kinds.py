@@ -11,7 +11,7 @@ from lightning_data_kit.storage.tables import cells, dates
 from lightning_data_kit.storage.tables.layout import UNNAMED
 from lightning_data_kit.tabular.columns import Column, ColumnPart, Mask
 
-Kind = Literal["numeric", "boolean", "date", "categorical", "nested", "empty"]
+ColumnKind = Literal["numeric", "boolean", "date", "categorical", "nested", "empty"]
 
 _STRAY_SHARE = 0.05
 _FEW_WORDS = 3
@@ -31,7 +31,7 @@ _ID = re.compile(rf".*id|id .+|.*identifier|(.+ )?(idx|key|pk|no|nr)|index|row( 
 _NO_ID = re.compile(r".*(paid|acid|humid|valid|liquid|solid|fluid|lipid|grid|covid|hybrid|\b(bid|mid|aid|kid))")
 
 
-def kind_of(column: Column, training: Mask | None = None, *, labels: bool = False) -> Kind:
+def kind_of(column: Column, training: Mask | None = None, *, labels: bool = False) -> ColumnKind:
     """Infer a column's kind. Like the decimal mark, it is part of how the file is written, so every row counts.
 
     A column that is numbers but for a few stray cells is numeric, so that reading it fails at those cells. So is one
@@ -91,7 +91,7 @@ class _Tally:
         counts = np.bincount(codes, minlength=len(distinct))
         trained = counts if training is None else np.bincount(codes[training[part.rows]], minlength=len(distinct))
         looked_at = np.linspace(0, len(distinct) - 1, min(len(distinct), _LOOKED_AT)).astype(int)
-        text = cells.without_gap_words(cells.as_text(distinct.take(looked_at)))
+        text = cells.without_missing_words(cells.as_text(distinct.take(looked_at)))
         weight = counts[looked_at] * (counts.sum() / max(counts[looked_at].sum(), 1))
         number = cells.looks_numeric(text) | cells.matching(text, cells.INFINITY)
         boolean = cells.matching(text, "^(True|False)$")
@@ -104,7 +104,7 @@ class _Tally:
                 kept.update(text.filter(found).to_pylist())
         self._trains_on_text |= bool(trained[looked_at][boolean | date | word].any())
 
-    def kind(self, labels: bool) -> Kind:
+    def kind(self, labels: bool) -> ColumnKind:
         filled, numbers = self.rows.total(), self.rows["number"]
         if not filled:
             return "empty"

@@ -138,7 +138,7 @@ class _SplitColumns(Mapping[str, pd.Series]):
 def _parsed_text(column: Column, parts: list[ColumnPart]) -> pd.Series:
     """Parse the numbers and dates that would be out of order as text."""
     found = [part.words(as_written=True) for part in parts]
-    sample = cells.without_gap_words(cells.as_text(found[0][0])).drop_null()
+    sample = cells.without_missing_words(cells.as_text(found[0][0])).drop_null()
     is_formatted = cells.matching(sample, ",") | amounts.is_amount(sample)
     if (
         cells.looks_numeric(sample).all()

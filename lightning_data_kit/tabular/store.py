@@ -25,7 +25,7 @@ _THREADED_FROM = 1 << 13  # rows
 _MOST_THREADS = 8
 
 T = TypeVar("T")
-Shapes = dict[str, tuple[tuple[int, ...], np.dtype]]
+ArraySpecs = dict[str, tuple[tuple[int, ...], np.dtype]]
 
 
 def for_columns(work: Callable[[Any], T], columns: Iterable[Any], rows: int) -> list[T]:
@@ -100,7 +100,7 @@ class TableStore:
         return json.loads((self._cache.get((self._key, key), fill) / "value.json").read_text())
 
     def kept_arrays(
-        self, key: Callable[[], object], shapes: Shapes, pieces: Iterable[Mapping[str, NDArray]]
+        self, key: Callable[[], object], shapes: ArraySpecs, pieces: Iterable[Mapping[str, NDArray]]
     ) -> Mapping[str, NDArray | MappedArray]:
         """Join arrays from pieces of their rows. For a table in the cache they are built once, and mapped."""
 
@@ -182,7 +182,7 @@ def _numbers(text: pa.Array, decimal: cells.Decimal, missing: Sequence[str]) -> 
     """Return text as integers if that loses nothing, else as floats, or ``None`` if it may be codes or words."""
 
     def filled(text: pa.Array) -> pa.Array:
-        return cells.without_gap_words(cells.without(text, missing))
+        return cells.without_missing_words(cells.without(text, missing))
 
     numbers = plain = cells.plain_numbers(text, decimal)
     if plain is None and cells.plain_numbers(filled(text[:64]), decimal) is not None:

@@ -22,7 +22,7 @@ from lightning_data_kit.tabular.settings import Settings
 from lightning_data_kit.tabular.source import TableSource
 
 _MOST_CLASSES = 1 << 20
-_GAP_ADVICE = "Remove the rows that have none, or give them as predict=."
+_MISSING_ADVICE = "Remove the rows that have none, or give them as predict=."
 _WORD_ADVICE = (
     "Fix these cells or, if the target holds classes, pass task='classification' or list them in classes=[...]."
 )
@@ -47,7 +47,7 @@ class ClassTarget:
         labels, rows = _labels(part, LabelMap(self.label_map), self._as_written)
         codes = self._numbers(labels).astype(np.int32)
         if unknown := {labels[at] for at in np.flatnonzero(codes < 0)} - {None}:
-            part.refuse(_among(labels, [""])[rows], "a label in every row", _GAP_ADVICE)
+            part.refuse(_among(labels, [""])[rows], "a label in every row", _MISSING_ADVICE)
             wrong = _among(labels, unknown)[rows]
             advice = unknown_advice(labels[at] for at in np.unique(rows[wrong]))
             part.refuse(wrong, f"one of the classes {some_of(list(map(repr, self.classes)))}", advice)
@@ -101,7 +101,7 @@ class ValueTarget:
 def filled_numbers(part: ColumnPart) -> Floats:
     """Return cells that must all be numbers."""
     values = part.numbers(_WORD_ADVICE)
-    part.refuse(~(np.abs(values) <= np.finfo(np.float32).max), "a finite number in every row", _GAP_ADVICE)
+    part.refuse(~(np.abs(values) <= np.finfo(np.float32).max), "a finite number in every row", _MISSING_ADVICE)
     return values
 
 
@@ -185,7 +185,7 @@ def _found_classes(column: Column, label_map: LabelMap) -> list[str]:
     found = set(label_map.kept(counts))
     strays = [] if is_text else _words_among_numbers(found - set(label_map.entries.values()))
     if doubtful := strays or missing_markers(found):
-        advice = f"{_GAP_ADVICE} {unknown_advice(doubtful)}"
+        advice = f"{_MISSING_ADVICE} {unknown_advice(doubtful)}"
         for part in column:
             labels, rows = _labels(part, label_map, is_text)
             part.refuse(_among(labels, [""])[rows], "a label in every row", advice)

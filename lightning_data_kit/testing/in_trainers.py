@@ -13,7 +13,7 @@ from lightning_data_kit.testing.ranks import run_ranks
 from lightning_data_kit.testing.seen import Make, Step, Steps, Unbatch, joined, pooled, require, see
 
 
-class _Recorder(pl.LightningModule):
+class _RecordingModel(pl.LightningModule):
     """Notes every batch, logs a mean over the samples, and saves a checkpoint after its first step."""
 
     def __init__(self, unbatch: Unbatch, checkpoint: Path | None) -> None:
@@ -76,9 +76,9 @@ def _all_stages(
     make: Make, unbatch: Unbatch, splits: list[str], world_size: int, checkpoint: Path, first: bool
 ) -> tuple[Steps, dict[str, float]]:
     """Return a rank's steps and logged means. The first run has a worker, and the later ones begin with a resume."""
-    model = _Recorder(unbatch, checkpoint)
+    model = _RecordingModel(unbatch, checkpoint)
     if not first:
-        resumed = _Recorder(unbatch, None)
+        resumed = _RecordingModel(unbatch, None)
         _trainer(world_size, use_distributed_sampler=False).fit(resumed, datamodule=make(), ckpt_path=checkpoint)
         model.steps["resumed"] = resumed.steps["train"]
     module, means = make(num_workers=1 if first else 0), {}

@@ -49,7 +49,8 @@ class EachSample(Assembler):
     """Makes batches one text at a time, for the user's transforms or ``collate``."""
 
     def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe._replace(steps=[_Retokenizing(step, recipe.part.source) for step in recipe.steps]))
+        transforms = [_Retokenizing(transform, recipe.subset.source) for transform in recipe.transforms]
+        super().__init__(recipe._replace(transforms=transforms))
 
 
 class _Retokenizing(Transform):
@@ -57,11 +58,11 @@ class _Retokenizing(Transform):
 
     may_write = False  # a sample's arrays are made for it
 
-    def __init__(self, step: Transform, source: Any) -> None:
-        self._step, self._source = step, source
+    def __init__(self, transform: Transform, source: Any) -> None:
+        self._transform, self._source = transform, source
 
     def apply(self, sample: Sample, rng: np.random.Generator) -> Sample:
-        if not isinstance(changes := self._step.apply(dict(sample), rng), Mapping):
+        if not isinstance(changes := self._transform.apply(dict(sample), rng), Mapping):
             raise DataError(f"A transform must return the sample, a dict, not a {type(changes).__name__}.")
         changed = {**sample, **changes}
         if "text" in sample and changed["text"] != sample["text"]:

@@ -28,7 +28,7 @@ from lightning_data_kit.text import files
 from lightning_data_kit.text.assembler import EncodedTexts, Sample, collated, samples_of
 from lightning_data_kit.text.batch import TextBatch
 from lightning_data_kit.text.bucketing import Budget, by_length, in_turn
-from lightning_data_kit.text.regrouping import Size
+from lightning_data_kit.text.regrouping import BatchSize
 from lightning_data_kit.text.source import Texts
 from lightning_data_kit.text.targets import Targets
 from lightning_data_kit.text.token_kind import TokenKind
@@ -128,23 +128,23 @@ class TextKind(TokenKind):
             if mark
         ]
 
-    def count(self, part: Any) -> tuple[Types, np.ndarray]:
-        codes, lengths, _, types = part.source.tokens
+    def count(self, subset: Any) -> tuple[Types, np.ndarray]:
+        codes, lengths, _, types = subset.source.tokens
         trained = np.zeros(len(lengths), bool)
-        trained[listed(part.ids)] = True
+        trained[listed(subset.ids)] = True
         return types, counts_of(codes[np.repeat(trained, lengths)], len(types))
 
-    def fit_targets(self, part: Any) -> State:
+    def fit_targets(self, subset: Any) -> State:
         self._found.check(self.run, self.label_map, self._given_classes)
         task = self.module.task or _declared_task(self.module)
-        classes = self._given_classes or part.source.targets.classes(listed(part.ids), task)
+        classes = self._given_classes or subset.source.targets.classes(listed(subset.ids), task)
         if self.label_map and not classes:
             refuse_without_classes()
         return {"classes": classes, **self.label_map.state}
 
-    def describe(self, part: Any, fitted: State) -> str:
-        texts, classes = part.source, fitted["classes"]
-        lengths = texts.tokens.lengths[listed(part.ids)]
+    def describe(self, subset: Any, fitted: State) -> str:
+        texts, classes = subset.source, fitted["classes"]
+        lengths = texts.tokens.lengths[listed(subset.ids)]
         facts = [
             f"{len(lengths):,} training texts of {lengths.mean():.0f} tokens on average, {lengths.max():,} at most"
         ]
@@ -169,10 +169,10 @@ class TextKind(TokenKind):
             samples_of, self.tokenizer, self._framing, self.checked_vocab(), len(self.module.text) or 1
         )
 
-    def encoded(self, part: Any) -> Split:
-        targets = part.source.targets.encoded(listed(part.ids), self.run.fitted()["classes"])
-        texts = EncodedTexts(part.source, self.checked_vocab(), targets, self.tokenize(), self.tokenizer.padding)
-        return Split(texts, part.ids)
+    def encoded(self, subset: Any) -> Split:
+        targets = subset.source.targets.encoded(listed(subset.ids), self.run.fitted()["classes"])
+        texts = EncodedTexts(subset.source, self.checked_vocab(), targets, self.tokenize(), self.tokenizer.padding)
+        return Split(texts, subset.ids)
 
     @property
     def _framing(self) -> Framing:
@@ -184,7 +184,7 @@ class TextKind(TokenKind):
         by_weight = isinstance(self.module.sampler, str | list | tuple | None) or hasattr(self.module.sampler, "ndim")
         return self.module.bucket and self.module.shuffle is True and by_weight
 
-    def size(self, batching: Batching) -> Size:
+    def size(self, batching: Batching) -> BatchSize:
         split, size, world_size = batching[:3]
         if not self.module.max_tokens or (split != "train" and self.module.eval_batch_size):
             return int(size)
@@ -194,7 +194,7 @@ class TextKind(TokenKind):
             world_size,
         )
 
-    def grouped(self, split: str, key: int, order: Order, size: Size) -> Order | Batches:
+    def grouped(self, split: str, key: int, order: Order, size: BatchSize) -> Order | Batches:
         texts: Any = self.run.splits[split].source
         sorts = self._sorts if split == "train" else self.module.bucket and split == "val"
         if sorts and split == "val":

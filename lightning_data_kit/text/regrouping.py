@@ -15,15 +15,15 @@ from lightning_data_kit.order.orders import Ids, Order, listed
 from lightning_data_kit.order.plan import Batches, Plan
 from lightning_data_kit.text.bucketing import Budget
 
-Size = int | tuple[int, int | None, int]
+BatchSize = int | tuple[int, int | None, int]
 """A global batch size, or a `Budget` as the plain tuple that a checkpoint can hold."""
-Stages = tuple[tuple[int, Size], ...]
+Stages = tuple[tuple[int, BatchSize], ...]
 
 
 class Regrouping(IndexedEpochs):
     """Adds a stage when it goes on from a position that was reached at another size. Its ``layout`` is `Stages`."""
 
-    def __init__(self, batching: Batching, order: Callable[[int, Stages], Order | Batches], size: Size) -> None:
+    def __init__(self, batching: Batching, order: Callable[[int, Stages], Order | Batches], size: BatchSize) -> None:
         super().__init__(batching, order)
         self.layout = ((0, size),)
 
@@ -40,7 +40,7 @@ class Regrouping(IndexedEpochs):
         return dataclasses.replace(at, layout=(*at.layout, (at.offset, size)))
 
 
-def regrouped(order: Order, stages: Stages, group: Callable[[Order, Size], Order | Batches]) -> Order | Batches:
+def regrouped(order: Order, stages: Stages, group: Callable[[Order, BatchSize], Order | Batches]) -> Order | Batches:
     """Group an order, and then at each further stage what was left of it."""
     result = group(order, stages[0][1])
     for (_, before), (offset, size) in itertools.pairwise(stages):
@@ -52,7 +52,7 @@ def regrouped(order: Order, stages: Stages, group: Callable[[Order, Size], Order
     return result
 
 
-def _serves(batches: Any, before: Size, size: Size) -> bool:
+def _serves(batches: Any, before: BatchSize, size: BatchSize) -> bool:
     """Tell whether only the ranks have changed, and each batch has a text for all of them."""
     if not (isinstance(before, tuple) and isinstance(size, tuple)):
         return False

@@ -19,7 +19,7 @@ from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.text import hugging_face
 from lightning_data_kit.text.assembler import EachSample, WholeSteps
-from lightning_data_kit.text.regrouping import Regrouping, Size, Stages, regrouped
+from lightning_data_kit.text.regrouping import BatchSize, Regrouping, Stages, regrouped
 from lightning_data_kit.text.tokenizing import NAMED, Function, Tokenizer
 from lightning_data_kit.text.tokens import Types
 from lightning_data_kit.text.vocab import Vocab
@@ -42,26 +42,26 @@ class TokenKind(Kind, ABC):
         """Return the special tokens that are put into the text."""
 
     @abstractmethod
-    def count(self, part: Any) -> tuple[Types, np.ndarray]:
+    def count(self, subset: Any) -> tuple[Types, np.ndarray]:
         """Return the distinct tokens of the training source, and how often the training split holds each."""
 
     @abstractmethod
-    def describe(self, part: Any, fitted: State) -> str:
+    def describe(self, subset: Any, fitted: State) -> str:
         """Say in a line what the training split holds."""
 
     @abstractmethod
-    def encoded(self, part: Any) -> Split:
+    def encoded(self, subset: Any) -> Split:
         """Return a split with its source as ids of today's vocabulary."""
 
     @abstractmethod
-    def size(self, batching: Batching) -> Size:
+    def size(self, batching: Batching) -> BatchSize:
         """Return the size of a global batch, in samples or in tokens."""
 
     @abstractmethod
     def grouped(self, split: str, key: int, order: Order, size: Any) -> Order | Batches:
         """Rearrange an epoch's order, or the rest of one, for global batches of a size."""
 
-    def fit_targets(self, part: Any) -> State:
+    def fit_targets(self, subset: Any) -> State:
         """Return what is fitted beside the vocabulary."""
         return {}
 
@@ -95,14 +95,14 @@ class TokenKind(Kind, ABC):
             )
 
     def fit(self) -> State:
-        part = self.run.splits["train"]
-        fitted = {"version": _VERSION, "tokenizer": self.tokenizer.name, "vocab": None, **self.fit_targets(part)}
+        subset = self.run.splits["train"]
+        fitted = {"version": _VERSION, "tokenizer": self.tokenizer.name, "vocab": None, **self.fit_targets(subset)}
         if (vocab := self.tokenizer.vocab) is None:
-            vocab = self._built_vocab(part) if self._given_vocab is None else self._loaded_vocab(self._given_vocab)
+            vocab = self._built_vocab(subset) if self._given_vocab is None else self._loaded_vocab(self._given_vocab)
             self._parsed = vocab.dumps(), vocab  # this one still has the counts of the tokens that it left out
             fitted["vocab"] = self._parsed[0]
         self.run.summarize(
-            "fitted", f"{type(self.module).__name__}: {self.describe(part, fitted)}; a vocabulary of {len(vocab):,}."
+            "fitted", f"{type(self.module).__name__}: {self.describe(subset, fitted)}; a vocabulary of {len(vocab):,}."
         )
         return fitted
 
@@ -123,8 +123,8 @@ class TokenKind(Kind, ABC):
         return Regrouping(batching, functools.partial(self._staged_order, batching), self.size(batching))
 
     def assembler(self, recipe: Recipe) -> Assembler:
-        recipe = recipe._replace(part=self.encoded(recipe.part))
-        return EachSample(recipe) if recipe.steps or recipe.own_collate else WholeSteps(recipe)
+        recipe = recipe._replace(subset=self.encoded(recipe.subset))
+        return EachSample(recipe) if recipe.transforms or recipe.own_collate else WholeSteps(recipe)
 
     def _staged_order(self, batching: Batching, epoch: int, stages: Stages) -> Order | Batches:
         if isinstance(order := self.order(batching, epoch, batching.size), Batches):
@@ -132,8 +132,8 @@ class TokenKind(Kind, ABC):
         key = batching.epoch_key(epoch) if batching.split == "train" else derive(batching.split)
         return regrouped(order, stages, functools.partial(self.grouped, batching.split, key))
 
-    def _built_vocab(self, part: Split) -> Vocab:
-        types, counts = self.count(part)
+    def _built_vocab(self, subset: Split) -> Vocab:
+        types, counts = self.count(subset)
         if any(isinstance(token, int) for token in types):
             raise DataError("The tokenizer returns ids, so pass vocab=: its tokens in order, or their number.")
         freqs = {str(token): count for token, count in zip(types, counts.tolist(), strict=True) if count}

@@ -116,7 +116,7 @@ class ImageBatch(Batch):
     def transformed(self, transform: Callable[[Any], Any]) -> Any:
         """Apply one batch transform. A torchvision v2 transform moves the targets with the images."""
         if type(transform) is torch.nn.Sequential:
-            return functools.reduce(lambda batch, step: batch.transformed(step), transform, self)
+            return functools.reduce(lambda batch, member: batch.transformed(member), transform, self)
         if not isinstance(transform, v2.Transform):
             return super().transformed(transform)
         own, images = self.normalization, self.images

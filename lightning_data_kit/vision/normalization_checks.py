@@ -12,7 +12,7 @@ from lightning_data_kit.vision.transforms.adapters import adapted
 from lightning_data_kit.vision.transforms.traits import members
 
 
-class Pipeline(NamedTuple):
+class Normalizers(NamedTuple):
     """What the arguments show of how one split's images are normalised."""
 
     transforms: dict[str, Any]  # by argument
@@ -32,11 +32,11 @@ class Pipeline(NamedTuple):
     @property
     def is_opaque(self) -> bool:
         """Whether the user's own code runs, which may normalise unseen."""
-        steps = as_transforms(adapted(list(self.transforms.values())), "transforms")
-        return self.has_hooks or any(isinstance(step, Call) for step in steps)
+        found = as_transforms(adapted(list(self.transforms.values())), "transforms")
+        return self.has_hooks or any(isinstance(transform, Call) for transform in found)
 
     def statistics(self) -> list[float] | None:
-        """Return the three means and deviations that the images get, or ``None`` if they cannot be told."""
+        """Return the three means and deviations that the images get, or ``None`` if they are unknown."""
         own: Any = next((member for _, member in self.normalizers if type(member).__name__ == "Normalize"), None)
         if own is None and (self.normalize is not None or not self.is_opaque):
             own = Normalization.of(self.normalize)

@@ -46,7 +46,7 @@ class ImageMembers(Members):
 
     def advice(self, role: str) -> str:
         argument = f"{role}_key" if role in ("image", "mask") else "extra_keys"
-        return f"Mend the shard, or say with {argument}= what the member's name ends in."
+        return f"Fix the shard, or say with {argument}= what the member's name ends in."
 
 
 class ShardSource(ImageSource):

@@ -75,7 +75,7 @@ class _Fields(msgspec.Struct):
     annotations: list[msgspec.Raw] | None = None
 
 
-class _Contents:
+class _CocoContents:
     """What some files hold together. Their annotations are numbered on from file to file, and so are their images."""
 
     def __init__(self) -> None:
@@ -133,7 +133,7 @@ def recognises(document: Document) -> bool:
 
 def read(documents: list[Document], request: Request) -> Annotations:
     """Read COCO files."""
-    contents = _Contents()
+    contents = _CocoContents()
     for document in documents:
         contents.add(document, request.split)
     names = list(map(_name, contents.images))
@@ -155,7 +155,7 @@ def read(documents: list[Document], request: Request) -> Annotations:
     return annotations
 
 
-def _table(contents: _Contents, names: list[str], request: Request, origin: Document) -> Annotations:
+def _table(contents: _CocoContents, names: list[str], request: Request, origin: Document) -> Annotations:
     """Make a row of each annotation, and then of each image that has none."""
     boxes, faults = contents.boxes, dict[int, str]()
     images, labels = np.array(contents.box_images, np.int64), pa.array(contents.labels, pa.string())

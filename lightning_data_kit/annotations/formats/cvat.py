@@ -25,7 +25,7 @@ _SHAPES = {"box", "polygon", "polyline", "points", "ellipse", "mask", "skeleton"
 _SPLITS = {"validation": "val", "valid": "val", "val": "val", "test": "test", "testing": "test"}
 
 
-class _Image(NamedTuple):
+class _CvatImage(NamedTuple):
     name: str
     size: list[str | None]  # width, height
     shapes: list[Element]
@@ -36,7 +36,7 @@ def read(documents: list[Document], request: Request) -> Annotations:
     """Read the shapes of each image or frame. A project's subsets become the column ``split``."""
     top, files = below_top(documents)
     refuse_mixed_splits(top, files.values())
-    images, labels = dict[str, _Image](), list[Element]()
+    images, labels = dict[str, _CvatImage](), list[Element]()
     for document in documents:
         root = parse_xml(document, _MOST_MIB)
         if root.tag != "annotations":
@@ -83,11 +83,11 @@ def read(documents: list[Document], request: Request) -> Annotations:
     return found
 
 
-def _images(root: Element) -> Iterator[_Image]:
+def _images(root: Element) -> Iterator[_CvatImage]:
     """Yield the images, and the frames in which a track is to be seen."""
     for image in root.findall("image"):
         size = [image.get("width"), image.get("height")]
-        yield _Image(image.get("name", ""), size, list(image), image.get("subset", ""))
+        yield _CvatImage(image.get("name", ""), size, list(image), image.get("subset", ""))
     frames = defaultdict(list)
     for track in root.findall("track"):
         for shape in track:
@@ -96,7 +96,7 @@ def _images(root: Element) -> Iterator[_Image]:
                 frames[track.get("task_id"), shape.get("frame", ""), track.get("subset", "")].append(shape)
     size = [root.findtext(f"meta//original_size/{side}") for side in ("width", "height")]
     for (_, frame, subset), shapes in frames.items():
-        yield _Image(f"frame_{frame.zfill(6)}", size, shapes, subset)
+        yield _CvatImage(f"frame_{frame.zfill(6)}", size, shapes, subset)
 
 
 def _region(shape: Element, size: list[str | None]) -> Region:

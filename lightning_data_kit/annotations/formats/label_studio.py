@@ -164,7 +164,7 @@ def _region(shape: str | None, value: dict[str, Any], width: float, height: floa
     angle = math.radians(value.get("rotation") or 0)
     if shape == "polygon":
         return regions.polygon([(float(x) / 100, float(y) / 100) for x, y in value["points"]])
-    if shape == "rectangle":  # which turns clockwise about its first corner, in pixels
+    if shape == "rectangle":  # which rotates clockwise about its first corner, in pixels
         cos, sin, aspect = math.cos(angle), math.sin(angle), (width / height if angle else 1)
         sides = [(0, 0), (value["width"], 0), (value["width"], value["height"]), (0, value["height"])]
         xs = [(value["x"] + across * cos - down * sin / aspect) / 100 for across, down in sides]

@@ -30,7 +30,7 @@ _OWN_FIELDS = re.compile(r'"shapes"\s*:\s*\[|"imageData"\s*:')
 _READ = {"label", "points", "group_id", "shape_type", "mask", "difficult", "direction"}
 
 
-class _File(msgspec.Struct, rename="camel"):
+class _LabelMeFile(msgspec.Struct, rename="camel"):
     """Without the copy of the image that a file may hold."""
 
     shapes: Any = None
@@ -61,17 +61,17 @@ def read(documents: list[Document], request: Request) -> Annotations:
     return drawings.annotations(top, folder=_images(top, *own[0]), other_names=other_names, notes=notes)
 
 
-def _decoded(document: Document) -> _File:
+def _decoded(document: Document) -> _LabelMeFile:
     with document.parsing("JSON"):
-        file = msgspec.json.decode(document.text(), type=_File | list[msgspec.Raw])
-    return file if isinstance(file, _File) else _File()
+        file = msgspec.json.decode(document.text(), type=_LabelMeFile | list[msgspec.Raw])
+    return file if isinstance(file, _LabelMeFile) else _LabelMeFile()
 
 
 def _is_set(value: Any) -> bool:
     return any(value.values()) if isinstance(value, dict) else bool(value)
 
 
-def _images(top: Location, document: Document, file: _File) -> Location:
+def _images(top: Location, document: Document, file: _LabelMeFile) -> Location:
     """Follow the path from a file to its image, where the files lie in one folder."""
     written = posixpath.dirname(str(file.image_path or "").replace("\\", "/"))
     if written and document.folder.path() == top.path():
@@ -81,13 +81,13 @@ def _images(top: Location, document: Document, file: _File) -> Location:
     return images_near(top, "images", "JPEGImages") if document.folder.path() == top.path() else top
 
 
-def _drawn(file: _File) -> tuple[list[float | None], list[Region]]:
+def _drawn(file: _LabelMeFile) -> tuple[list[float | None], list[Region]]:
     size = [float(side) if side else None for side in (file.image_width, file.image_height)]
     drawn = [_region(shape, file).named(shape["label"], shape.get("group_id")) for shape in file.shapes]
     return size, [it._replace(difficult=bool(own.get("difficult"))) for it, own in zip(drawn, file.shapes, strict=True)]
 
 
-def _region(shape: dict[str, Any], file: _File) -> Region:
+def _region(shape: dict[str, Any], file: _LabelMeFile) -> Region:
     kind, points = shape.get("shape_type") or "polygon", shape["points"]
     if kind == "polygon":
         return regions.polygon(points)

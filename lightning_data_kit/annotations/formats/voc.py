@@ -26,7 +26,7 @@ class _Box(NamedTuple):
     has_degrees: bool = True  # about its centre
 
 
-class _Contents(NamedTuple):
+class _VocFile(NamedTuple):
     filename: str
     rows: list[tuple]  # the object's number, and the cells of its row that follow the image's name
     polygons: list[Sequence]  # for each row
@@ -61,7 +61,7 @@ def read(documents: list[Document], request: Request) -> Annotations:
     )
 
 
-def _contents(document: Document, targets: Collection[str]) -> _Contents:
+def _contents(document: Document, targets: Collection[str]) -> _VocFile:
     root = parse_xml(document, _MOST_MIB)
     if root.tag != "annotation":
         raise DataError(f"{document} is not Pascal VOC: it begins with <{root.tag}>, not <annotation>. Leave it out.")
@@ -87,7 +87,7 @@ def _contents(document: Document, targets: Collection[str]) -> _Contents:
             polygons.append(outline)
             has_degrees &= box.has_degrees
         fields |= tags
-    return _Contents(root.findtext("filename", "").strip(), rows, polygons, fields, has_degrees)
+    return _VocFile(root.findtext("filename", "").strip(), rows, polygons, fields, has_degrees)
 
 
 def _boxes(thing: Element, tags: set[str]) -> list[_Box]:
@@ -136,7 +136,7 @@ def _upright(box: Element, thing: Element, cvat_rotation: str | None) -> _Box:
 
 
 def _rotated(box: Element) -> _Box:
-    """Read a <robndbox>: four corners, or roLabelImg's centre, size and radians. More than a turn is not radians."""
+    """Read a <robndbox>: four corners, or roLabelImg's centre, size and radians. Over 2 pi is not radians."""
     if box.find("x_left_top") is not None:
         return _Box(list(map(str, regions.polygon(_corners(box)).box)))
     x, y, width, height, angle = (float(box.findtext(name, "")) for name in ("cx", "cy", "w", "h", "angle"))

@@ -24,7 +24,7 @@ _SUBSTITUTES = 10
 
 @dataclass
 class Job:
-    """What a worker is told to load: all that it needs to know of the run."""
+    """What a worker is to load: all that it needs to know of the run."""
 
     share: Share
     epoch: int
@@ -45,8 +45,8 @@ class Recipe(NamedTuple):
     """What an assembler is to do with one split."""
 
     split: str
-    part: Split
-    steps: list[Transform]
+    subset: Split
+    transforms: list[Transform]
     collate: Callable[[list[Any]], Any]
     skip_errors: bool
     rank: int = 0
@@ -61,7 +61,7 @@ class Recipe(NamedTuple):
 
     def spare(self, key: int) -> int:
         """Return the id of a further sample that training may see, as a substitute or to mix in."""
-        ids = self.part.ids if self.sampled is None else self.sampled
+        ids = self.subset.ids if self.sampled is None else self.sampled
         return int(ids.take(np.array([key % len(ids)]))[0])
 
 
@@ -81,9 +81,9 @@ class Assembler:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.source = recipe.part.source
-        self.needs_copies = any(step.may_write for step in recipe.steps)
-        self._takes_rng = any(step.takes_rng for step in recipe.steps)
+        self.source = recipe.subset.source
+        self.needs_copies = any(it.may_write for it in recipe.transforms)
+        self._takes_rng = any(it.takes_rng for it in recipe.transforms)
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
         """Yield a rank's jobs. This runs in the loader's process, a few jobs ahead of the training step."""
@@ -133,8 +133,8 @@ class Assembler:
         if self.needs_copies:
             sample = copied(sample)
         rng: Any = generator(key) if self._takes_rng else None
-        for step in self.recipe.steps:
-            sample = step.apply(sample, rng)
+        for transform in self.recipe.transforms:
+            sample = transform.apply(sample, rng)
         return sample
 
     def gather(self, samples: Iterator[Any], job: Job, ids: list[int], arena: Arena) -> Any:

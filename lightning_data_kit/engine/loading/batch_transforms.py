@@ -14,7 +14,7 @@ from lightning_data_kit.engine.randomness import seeded_on
 class BatchTransforms(NamedTuple):
     """The ``batch_transforms`` argument, and the subclass's hook that follows them."""
 
-    steps: list[Callable[[Any], Any]]
+    transforms: list[Callable[[Any], Any]]
     hook: Callable[[Any, torch.Generator], Any]
     adapt: Callable[[Any, str], list[Transform]]  # for a batch that is not a `Batch`
 
@@ -26,10 +26,10 @@ class BatchTransforms(NamedTuple):
             def augment_batch(batch: Any) -> Any:
                 return self.hook(batch, generator)
 
-            for step in (*self.steps, augment_batch):
+            for transform in (*self.transforms, augment_batch):
                 if isinstance(batch, Batch):
-                    batch = returned(batch.transformed(step), step)
+                    batch = returned(batch.transformed(transform), transform)
                 else:
-                    for adapted in self.adapt(step, "batch_transforms"):
+                    for adapted in self.adapt(transform, "batch_transforms"):
                         batch = adapted.apply_to_batch(batch)
         return batch

@@ -32,7 +32,7 @@ class Transform(ABC):
 
     @property
     def is_augmentation(self) -> bool:
-        """Whether the step is known to be random, so that evaluation must refuse it."""
+        """Whether it is known to be random, so that evaluation must refuse it."""
         return False
 
 

@@ -49,7 +49,7 @@ def identified(source: Source) -> Identified | None:
 
 
 def hash_numbers(values: NDArray[np.float64]) -> Hashes:
-    """Hash a gap as 0, and fractions at float32's precision, since saving a file may change their last digits."""
+    """Hash NaN as 0, and fractions at float32's precision, since saving a file may change their last digits."""
     with np.errstate(over="ignore"):
         rounded = np.where(values == np.rint(values), values, values.astype(np.float32)) + 0.0
     return np.where(np.isnan(values), np.uint64(0), keyed(1, rounded.view(np.uint64)))

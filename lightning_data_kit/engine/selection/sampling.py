@@ -33,36 +33,36 @@ _HISTORIES: weakref.WeakKeyDictionary[Any, list[_Numbers]] = weakref.WeakKeyDict
 """What each epoch of a sampler starts with, so that no pass is replayed twice."""
 
 
-def sampled(sampler: Any, part: Split, epoch: int, key: int) -> Order:
+def sampled(sampler: Any, subset: Split, epoch: int, key: int) -> Order:
     """Return one epoch's order under a sampler. Torch's own samplers are replaced by equivalents that never change."""
-    ids = listed(part.ids)
+    ids = listed(subset.ids)
     if isinstance(sampler, str):
         if sampler != "balanced":
             raise DataError(f"sampler={sampler!r} is unknown. Pass 'balanced', a weight for each sample, or a sampler.")
-        labels = sources.labels_of(part.source, True, "sampler='balanced'", ids).among(ids)
+        labels = sources.labels_of(subset.source, True, "sampler='balanced'", ids).among(ids)
         return samplers.weighted(ids, samplers.balanced_weights(labels, len(ids)), len(ids), key)
     if isinstance(sampler, list | tuple) or hasattr(sampler, "ndim"):
-        return samplers.weighted(ids, _weights(sampler, part, ids), len(ids), key)
+        return samplers.weighted(ids, _weights(sampler, subset, ids), len(ids), key)
     if isinstance(sampler, type) or not isinstance(sampler, Iterable):
         if not callable(sampler):
             raise DataError(f"sampler={sampler!r} must be 'balanced', weights, a sampler, or a sampler's class.")
         with own_random_state():
             seed_globals(0)
             built = sampler(
-                range(len(ids)) if sampler is torch_data.SubsetRandomSampler else _Samples(part.source, ids)
+                range(len(ids)) if sampler is torch_data.SubsetRandomSampler else _Samples(subset.source, ids)
             )
         return Pick(ids, sampled(built, Split(range(len(ids)), np.arange(len(ids))), epoch, key))
-    return _from_instance(sampler, part, ids, epoch, key)
+    return _from_instance(sampler, subset, ids, epoch, key)
 
 
-def batch_sampled(batch_sampler: Any, part: Split, epoch: int, key: int, world_size: int) -> Batches:
+def batch_sampled(batch_sampler: Any, subset: Split, epoch: int, key: int, world_size: int) -> Batches:
     """Return one epoch's global batches under a batch sampler."""
     if type(batch_sampler) is torch_data.BatchSampler:
         inner, size = batch_sampler.sampler, batch_sampler.batch_size
-        order = _from_instance(inner, part, listed(part.ids), epoch, key)
+        order = _from_instance(inner, subset, listed(subset.ids), epoch, key)
         length = len(order) // size * size if batch_sampler.drop_last else len(order)
         return Batches(order, np.append(np.arange(0, length, size), length))
-    batches = [checked_ids(batch, len(part.source), "batch_sampler") for batch in _drawn(batch_sampler, epoch, key)]
+    batches = [checked_ids(batch, len(subset.source), "batch_sampler") for batch in _drawn(batch_sampler, epoch, key)]
     least = world_size if isinstance(batch_sampler, list | tuple) else 1
     for number, batch in enumerate(batches):
         if len(batch) < least:
@@ -70,7 +70,7 @@ def batch_sampled(batch_sampler: Any, part: Split, epoch: int, key: int, world_s
                 f"Batch {number} of batch_sampler has {len(batch)} samples, fewer than the {world_size} ranks that "
                 "share it. Each list is a global batch: merge it with another."
             )
-    order = _training_only(np.concatenate([np.empty(0, np.int64), *batches]), part, "batch_sampler")
+    order = _training_only(np.concatenate([np.empty(0, np.int64), *batches]), subset, "batch_sampler")
     return Batches(order, np.cumsum([0, *map(len, batches)]))
 
 
@@ -87,23 +87,23 @@ class _Samples(Sequence):
         return self._source[int(self._ids[index])]
 
 
-def _from_instance(sampler: Any, part: Split, ids: Ids, epoch: int, key: int) -> Order:
+def _from_instance(sampler: Any, subset: Split, ids: Ids, epoch: int, key: int) -> Order:
     kind = type(sampler)
     if isinstance(sampler, torch_data.DistributedSampler):
         raise DataError("The DataModule shares samples among ranks itself. Pass a sampler that is not distributed.")
     if kind is torch_data.SubsetRandomSampler:
-        return shuffled(_training_only(sampler.indices, part, "sampler"), key)
+        return shuffled(_training_only(sampler.indices, subset, "sampler"), key)
     if kind is torch_data.WeightedRandomSampler:
-        weights = _weights(sampler.weights, part, ids)
+        weights = _weights(sampler.weights, subset, ids)
         if sampler.replacement:
             return samplers.weighted(ids, weights, sampler.num_samples, key)
         return samplers.weighted_without_repeats(ids, weights, min(sampler.num_samples, int((weights > 0).sum())), key)
     if kind not in (torch_data.SequentialSampler, torch_data.RandomSampler):
-        return _training_only(_drawn(sampler, epoch, key), part, "sampler")
+        return _training_only(_drawn(sampler, epoch, key), subset, "sampler")
     length = len(sampler.data_source)
-    if length not in (len(part.source), len(ids)):
+    if length not in (len(subset.source), len(ids)):
         raise DataError(
-            f"The {kind.__name__} is over {length:,} samples, but the data has {len(part.source):,}, of which "
+            f"The {kind.__name__} is over {length:,} samples, but the data has {len(subset.source):,}, of which "
             f"{len(ids):,} are for training. Pass the class itself, or a SubsetRandomSampler of ids."
         )
     if kind is torch_data.SequentialSampler:
@@ -171,11 +171,11 @@ def _fresh(value: Any, epoch: int, key: int, copies: list[Any], top: bool = True
     return value
 
 
-def _weights(values: Any, part: Split, ids: Ids) -> samplers.Weights:
+def _weights(values: Any, subset: Split, ids: Ids) -> samplers.Weights:
     weights = np.asarray(values, np.float64)
-    if weights.shape != (len(part.source),):
+    if weights.shape != (len(subset.source),):
         raise DataError(
-            f"sampler has {weights.size:,} weights, but the data has {len(part.source):,} samples. Give one for each "
+            f"sampler has {weights.size:,} weights, but the data has {len(subset.source):,} samples. Give one for each "
             "id; those of held-out samples are ignored."
         )
     weights = weights[ids]
@@ -184,11 +184,11 @@ def _weights(values: Any, part: Split, ids: Ids) -> samplers.Weights:
     return weights
 
 
-def _training_only(values: Any, part: Split, argument: str) -> Ids:
-    ids = checked_ids(values, len(part.source), argument)
-    if len(held_out := ids[~np.isin(ids, listed(part.ids))]):
+def _training_only(values: Any, subset: Split, argument: str) -> Ids:
+    ids = checked_ids(values, len(subset.source), argument)
+    if len(held_out := ids[~np.isin(ids, listed(subset.ids))]):
         raise DataError(
-            f"{argument} lists {sources.describe(part.source, held_out[0])}, which is held out from training. "
+            f"{argument} lists {sources.describe(subset.source, held_out[0])}, which is held out from training. "
             "Take ids from indices('train'), or pass val=None."
         )
     return ids

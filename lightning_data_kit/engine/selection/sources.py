@@ -68,7 +68,7 @@ def fingerprint(source: Source) -> str:
     return digest([len(source)], [] if names is None else hash_names(names))
 
 
-def values_of(source: Source, lookup: Lookup, argument: str, *, gaps: bool = False) -> pd.Series:
+def values_of(source: Source, lookup: Lookup, argument: str, *, allow_missing: bool = False) -> pd.Series:
     """Return a value for each sample: from a column, a pattern over the names, or a function of the name (or id)."""
     names = names_of(source)
     columns: Mapping[Any, Any] = {} if getattr(source, "columns", None) is None else source.columns  # type: ignore[attr-defined]
@@ -86,12 +86,12 @@ def values_of(source: Source, lookup: Lookup, argument: str, *, gaps: bool = Fal
         values = pd.Series(_matches(lookup, names, argument))
     if len(values) != len(source):
         raise DataError(f"{argument}={lookup!r} has {len(values):,} values for {len(source):,} samples.")
-    if not gaps and values.dtype == object and values.map(type).eq(list).any():
+    if not allow_missing and values.dtype == object and values.map(type).eq(list).any():
         raise DataError(f"{argument}={lookup!r} must give one value for each sample, but gives some several.")
-    if not gaps and len(missing := np.flatnonzero(values.isna())):
+    if not allow_missing and len(missing := np.flatnonzero(values.isna())):
         raise DataError(
             f"{argument}={lookup!r} gives no value for {describe(source, missing[0])} and {len(missing) - 1:,} more. "
-            "It must be a column without gaps, a pattern that matches every name, or a function."
+            "It must be a column without missing values, a pattern that matches every name, or a function."
         )
     return values
 
@@ -105,10 +105,10 @@ def hash_values(values: Any) -> Hashes:
 def labels_of(source: Source, lookup: Lookup | bool, argument: str, among: Ids | None = None) -> Labels:
     """Return the classes that each sample holds: the source's own for ``True``.
 
-    Measurements count by their decile, ``among`` these ids if only those are of interest.
+    Regression targets count by their decile, ``among`` these ids if only those are of interest.
     """
     if not isinstance(lookup, bool):
-        values = values_of(source, lookup, argument, gaps=True)
+        values = values_of(source, lookup, argument, allow_missing=True)
     elif isinstance(own := getattr(source, "labels", None), Labels):
         return own
     elif own is None:

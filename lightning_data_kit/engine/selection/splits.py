@@ -35,7 +35,7 @@ class _Cut(NamedTuple):
 
 
 class Splits:
-    """Finds the part of the data that each split is.
+    """Finds the samples of each split.
 
     Args:
         source: Returns the source of ``"train"``, or of a split that is separate data.
@@ -62,9 +62,9 @@ class Splits:
 
     def require(self, split: str) -> Split:
         """Return a split, which the arguments must give. ``splits[split]`` does the same."""
-        if (part := self.find(split)) is None:
+        if (subset := self.find(split)) is None:
             raise DataError(f"There is no {split} split. Pass {split}= to the DataModule.")
-        return part
+        return subset
 
     __getitem__ = require
 
@@ -216,7 +216,7 @@ def refuse_other_settings(earlier: State, current: State, split: str, differs: b
 
 
 def changed_data_error(earlier: State, current: State, cause: str) -> ResumeError:
-    """Return the error for changed data whose held-out samples cannot be told."""
+    """Return the error for changed data whose held-out samples cannot be identified."""
     return ResumeError(
         f"The data has changed since the model was trained, and {cause}. Samples that it has trained on could be "
         f"scored.{differences(earlier['data'], current['data'])}\n"

@@ -131,16 +131,16 @@ class SplitSettings:
             and all(getattr(source, name, None) is None for name in ("names", "groups"))
         ):
             return self._cut_lazily(length, shares)
-        parts = np.full(length, _TRAIN, np.int16) if given is None else given
+        assigned = np.full(length, _TRAIN, np.int16) if given is None else given
         if shares[_TRAIN] < 1 or self.folds:
             free = np.s_[:] if given is None else given == _TRAIN
-            parts[free] = self._cut_fractions(source, free, shares)
+            assigned[free] = self._cut_fractions(source, free, shares)
         elif given is not None:
             fixed_by = "split_column" if self.split_column else "the list of ids"
             self._refuse(f"{fixed_by}, which leaves no fraction to cut", "stratify", "order_by")
         if given is not None and self.group_by:
-            self._check_groups(source, parts)
-        found = {name: np.flatnonzero(parts == code) for name, code in _CODES.items()}
+            self._check_groups(source, assigned)
+        found = {name: np.flatnonzero(assigned == code) for name, code in _CODES.items()}
         if not len(found["train"]):
             raise DataError("The split settings leave nothing to train on.")
         if self.val is None:
@@ -162,8 +162,8 @@ class SplitSettings:
 
     def marked(self, source: Source) -> dict[str, Ids]:
         """Return the samples of each held-out split that ``split_column`` marks."""
-        parts = self._from_column(source) if self.split_column else np.empty(0, np.int16)
-        return {name: ids for name in ("val", "test") if len(ids := np.flatnonzero(parts == _CODES[name]))}
+        assigned = self._from_column(source) if self.split_column else np.empty(0, np.int16)
+        return {name: ids for name in ("val", "test") if len(ids := np.flatnonzero(assigned == _CODES[name]))}
 
     def groupings(self, source: Source) -> dict[str, Hashes]:
         """Return each sample's group by ``group_by`` and by the source's own ``groups``, where there are such."""
@@ -177,49 +177,51 @@ class SplitSettings:
         times, groups = sources.times_of(source, self.order_by), self._groups(source)
         return times if groups is None else splits.greatest_in_group(times, groups)
 
-    def _shares(self, given: splits.Splits | None) -> list[float]:
+    def _shares(self, given: splits.SplitNumbers | None) -> list[float]:
         shares = [self._share(self.test), 0.0, self._share(self.val)]
         if given is not None:
             shares = [0.0 if (given == code).any() else share for code, share in enumerate(shares)]
         shares[_TRAIN] = 1 - sum(shares)
         return shares
 
-    def _given(self, source: Source) -> splits.Splits | None:
-        """Return the parts that the user has fixed with a column or with lists."""
+    def _given(self, source: Source) -> splits.SplitNumbers | None:
+        """Return the splits that the user has fixed with a column or with lists."""
         lists = {name: value for name in ("val", "test") if is_id_list(value := getattr(self, name))}
         if not (self.split_column or lists):
             return None
-        parts = self._from_column(source) if self.split_column else np.full(len(source), _TRAIN, np.int16)
+        assigned = self._from_column(source) if self.split_column else np.full(len(source), _TRAIN, np.int16)
         for name, values in lists.items():
             ids = checked_ids(values, len(source), name)
-            if len(taken := ids[parts[ids] != _TRAIN]):
+            if len(taken := ids[assigned[ids] != _TRAIN]):
                 raise DataError(f"{sources.describe(source, taken[0])} is in both val and test.")
-            parts[ids] = _CODES[name]
-        return parts
+            assigned[ids] = _CODES[name]
+        return assigned
 
-    def _from_column(self, source: Source) -> splits.Splits:
+    def _from_column(self, source: Source) -> splits.SplitNumbers:
         assert self.split_column
         codes, words = pd.factorize(sources.values_of(source, self.split_column, "split_column"))
-        parts = np.array([_WORDS.get(str(word).strip().casefold(), -1) for word in words], np.int16)[codes]
-        if len(unknown := np.flatnonzero(parts < 0)):
+        assigned = np.array([_WORDS.get(str(word).strip().casefold(), -1) for word in words], np.int16)[codes]
+        if len(unknown := np.flatnonzero(assigned < 0)):
             raise DataError(
                 f"split_column={self.split_column!r} holds {words[codes[unknown[0]]]!r} for "
                 f"{sources.describe(source, unknown[0])}. Its values must be train, val or test."
             )
         for name, default in (("val", self._default_val), ("test", False)):
-            if (parts == _CODES[name]).any() and getattr(self, name) is not None and not default:
+            if (assigned == _CODES[name]).any() and getattr(self, name) is not None and not default:
                 raise DataError(
                     f"split_column={self.split_column!r} already marks {name} samples, so leave {name} out."
                 )
-        return parts
+        return assigned
 
     def _cut_lazily(self, length: int, shares: list[float]) -> dict[str, Order]:
         """Cut a very long source into stretches of one permutation, so that no split is ever stored."""
         line = permutation(length, derive("split", self.split_seed))
-        edges = [0, *splits.part_ends(length, shares).tolist()]
+        edges = [0, *splits.split_ends(length, shares).tolist()]
         return {name: Pick(line, Span(*edges[code : code + 2])) for name, code in _CODES.items() if shares[code]}
 
-    def _cut_fractions(self, source: Source, free: slice | NDArray[np.bool_], shares: list[float]) -> splits.Splits:
+    def _cut_fractions(
+        self, source: Source, free: slice | NDArray[np.bool_], shares: list[float]
+    ) -> splits.SplitNumbers:
         if self.order_by:
             in_time = np.array([_TRAIN, _VAL, _TEST], np.int16)
             return in_time[splits.cut_in_time(self.times(source)[free], [shares[code] for code in in_time])]
@@ -249,10 +251,10 @@ class SplitSettings:
             )
         return labels if isinstance(free, slice) else labels.among(np.flatnonzero(free))
 
-    def _check_groups(self, source: Source, parts: splits.Splits) -> None:
+    def _check_groups(self, source: Source, assigned: splits.SplitNumbers) -> None:
         assert self.group_by
         values = sources.values_of(source, self.group_by, "group_by")
-        if len(torn := np.flatnonzero(splits.greatest_in_group(parts, sources.hash_values(values)) != parts)):
+        if len(torn := np.flatnonzero(splits.greatest_in_group(assigned, sources.hash_values(values)) != assigned)):
             raise DataError(
                 f"group_by={self.group_by!r} contradicts the given splits, which separate group "
                 f"{values.iloc[torn[0]]!r}. Move that group to one split, or leave group_by out."

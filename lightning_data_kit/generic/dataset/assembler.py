@@ -27,11 +27,11 @@ class DatasetAssembler(SampleAssembler):
     source: DatasetSource
 
     def __init__(self, recipe: Recipe) -> None:
-        super().__init__(recipe, recipe.part.source.draws.owners)  # type: ignore[attr-defined]
+        super().__init__(recipe, recipe.subset.source.draws.owners)  # type: ignore[attr-defined]
         self._base, self._ids_in_base = unwrapped(self.source.dataset)
         self._has_getitems = _reads_batches(self._base)
         self._is_deterministic = not self.source.draws.has_own_generators
-        self._is_tensors = type(self._base) is TensorDataset and not (recipe.steps or recipe.own_collate)
+        self._is_tensors = type(self._base) is TensorDataset and not (recipe.transforms or recipe.own_collate)
         self.wants_workers = not self._is_tensors
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
@@ -51,7 +51,7 @@ class DatasetAssembler(SampleAssembler):
 
     def read_at_once(self, job: Job) -> list[Any] | None:
         # Otherwise each sample is transformed as it is read, so that only one is held at its full size.
-        one_by_one = (self.draws.needs_seeding or self.recipe.steps) and not self._has_getitems
+        one_by_one = (self.draws.needs_seeding or self.recipe.transforms) and not self._has_getitems
         if one_by_one or not self._is_deterministic:
             return None
         base, steps = self._base, [ids.tolist() for ids in self._in_base(job)]

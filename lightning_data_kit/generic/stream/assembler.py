@@ -21,7 +21,7 @@ class StreamAssembler(SampleAssembler):
 
     def __init__(self, recipe: Recipe, shard: Shard, are_copies: bool) -> None:
         super().__init__(recipe, datasets=None)
-        self.wants_workers = bool(recipe.steps) or recipe.own_collate
+        self.wants_workers = bool(recipe.transforms) or recipe.own_collate
         self.needs_copies = self.needs_copies and not are_copies
         self._shard = shard
 

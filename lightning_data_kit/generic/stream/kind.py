@@ -71,9 +71,11 @@ class StreamKind(AnySamplesKind):
         return StreamEpochs(whole_steps(batching), self.orders, self.module.sharded)
 
     def assembler(self, recipe: Recipe) -> Assembler:
-        steps = [*map(Call, self.orders.split(recipe.split).stream.decoding), *recipe.steps]
+        transforms = [*map(Call, self.orders.split(recipe.split).stream.decoding), *recipe.transforms]
         shard = (recipe.rank, recipe.world_size) if self.module.sharded else WHOLE
-        return StreamAssembler(self.with_collate_fn(recipe._replace(steps=steps)), shard, self.module.copy_samples)
+        return StreamAssembler(
+            self.with_collate_fn(recipe._replace(transforms=transforms)), shard, self.module.copy_samples
+        )
 
     def order_settings(self) -> State:
         module, version = self.module, self.orders.version

@@ -17,7 +17,7 @@ Decimal = Literal[".", ",", "point", "unsure"]
 """A file's decimal mark. Where no cell shows it, 1.234 has a decimal point under ``"point"`` and is refused under
 ``"unsure"``."""
 
-GAP_WORDS = ("na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none")
+MISSING_WORDS = ("na", "n/a", "#n/a", "<na>", "nan", "nat", "null", "none")
 """What programs write for a missing number or date, in lower case."""
 INFINITY = r"^[+-]?(?i:inf|infinity)$"
 
@@ -108,9 +108,9 @@ def without(text: pa.Array, markers: Sequence[str]) -> pa.Array:
     return pc.if_else(pc.is_in(text, pa.array(markers, pa.string())), _NULL, text) if markers else text
 
 
-def without_gap_words(text: pa.Array) -> pa.Array:
-    """Empty the cells that hold one of `GAP_WORDS`."""
-    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(GAP_WORDS)), _NULL, text)
+def without_missing_words(text: pa.Array) -> pa.Array:
+    """Empty the cells that hold one of `MISSING_WORDS`."""
+    return pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array(MISSING_WORDS)), _NULL, text)
 
 
 def unread_rows(text: pa.Array, parsed: pa.Array) -> NDArray[np.int64]:
@@ -157,7 +157,7 @@ def plain_numbers(text: pa.Array, decimal: Decimal) -> pa.Array | None:
 def as_numbers(
     column: pa.Array, decimal: Decimal, missing: Sequence[str] = ()
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Return a column as float64 with NaN for gaps, and the rows that cannot be read."""
+    """Return a column as float64 with NaN where missing, and the rows that cannot be read."""
     unread = np.empty(0, np.int64)
     if pa.types.is_dictionary(column.type):
         distinct, bad = as_numbers(column.dictionary, decimal, missing)
@@ -171,7 +171,7 @@ def as_numbers(
     else:
         text, decimal = without(as_text(column), missing), decimal if is_text(kind) else "."
         if (numbers := plain_numbers(text, decimal)) is None:
-            text = without_gap_words(text)
+            text = without_missing_words(text)
             numbers = plain_numbers(text, decimal) or _written_numbers(text, decimal)
         unread = unread_rows(text, numbers)
     values = numbers.to_numpy(zero_copy_only=False)

@@ -66,8 +66,8 @@ def are_times(text: pa.Array) -> bool:
 
 
 def as_hours(text: pa.Array) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Return times of day as hours since midnight, NaN for gaps, and the rows that cannot be read."""
-    text = cells.without_gap_words(cells.as_text(text))
+    """Return times of day as hours since midnight, NaN where missing, and the rows that cannot be read."""
+    text = cells.without_missing_words(cells.as_text(text))
     found = pc.extract_regex(text, _CLOCK)
     hour, minute, second = (cells.as_numbers(pc.struct_field(found, name), ".")[0] for name in "hms")
     am, pm = (cells.matching(pc.struct_field(found, "half"), f"(?i){half}") for half in "ap")
@@ -100,10 +100,10 @@ def day_orders(text: pa.Array) -> set[bool | None]:
 def as_seconds(
     column: pa.Array, dayfirst: bool | None, yearfirst: bool | None = None, first_year: int | None = None
 ) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
-    """Return a column as seconds since 1970, NaN for gaps, and the rows that cannot be read. Zones become UTC."""
+    """Return a column as seconds since 1970, NaN where missing, and the rows that cannot be read. Zones become UTC."""
     unread = np.empty(0, np.int64)
     if not is_date(column.type):
-        text = cells.without_gap_words(cells.as_text(column))
+        text = cells.without_missing_words(cells.as_text(column))
         column = _parsed(text, dayfirst, yearfirst, first_year or POSIX_FIRST_YEAR)
         unread = cells.unread_rows(text, column)
     moments = column.cast(pa.timestamp("us"), safe=False).to_numpy(zero_copy_only=False)

@@ -157,7 +157,7 @@ class DelimitedFile(RowFile):
                     return
         except csv.Error:
             raise DataError(
-                f"{self} line {reader.line_num - len(record) + 1} opens a quote that is not closed properly. Mend it, "
+                f"{self} line {reader.line_num - len(record) + 1} opens a quote that is not closed properly. Fix it, "
                 "or pass read_options={'quotechar': ''} if the file has no quoting, or {'escapechar': '\\\\'}."
             ) from None
 

@@ -11,7 +11,7 @@ from lightning_data_kit.engine.selection.splitting import SplitSettings, is_frac
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import digest, hash_contents
 from lightning_data_kit.order.orders import Order, Span, listed
-from lightning_data_kit.order.splits import part_ends
+from lightning_data_kit.order.splits import split_ends
 
 _MOST_PASSAGES = 1 << 10
 _BLOCKS, _BLOCK = 256, 64
@@ -26,12 +26,12 @@ class EndHeldOut(SplitSettings):
             return super().cut(source)
         val, test = (float(share) if is_fraction(share) else 0.0 for share in (self.val, self.test))
         val = 0.0 if self.folds else val
-        edges = [0, *part_ends(len(source), [1 - val - test, val, test]).tolist()]
-        parts: SplitIds = dict(zip(("train", "val", "test"), map(Span, edges, edges[1:]), strict=True))
+        edges = [0, *split_ends(len(source), [1 - val - test, val, test]).tolist()]
+        found: SplitIds = dict(zip(("train", "val", "test"), map(Span, edges, edges[1:]), strict=True))
         if self.folds:
             folds = np.array_split(np.arange(edges[1]), self.folds)
-            parts["val"], parts["train"] = folds.pop(self.fold or 0), np.concatenate(folds)
-        return {name: ids for name, ids in parts.items() if len(ids)}
+            found["val"], found["train"] = folds.pop(self.fold or 0), np.concatenate(folds)
+        return {name: ids for name, ids in found.items() if len(ids)}
 
 
 class PassageRecorder:

@@ -19,7 +19,7 @@ from lightning_data_kit.text.files import text_files
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
 from lightning_data_kit.text.language_model.held_out import EndHeldOut, PassageRecorder
 from lightning_data_kit.text.language_model.source import Corpus, EncodedWindows
-from lightning_data_kit.text.regrouping import Size
+from lightning_data_kit.text.regrouping import BatchSize
 from lightning_data_kit.text.token_kind import TokenKind
 from lightning_data_kit.text.tokens import Types
 
@@ -68,24 +68,23 @@ class WindowKind(TokenKind):
     def marks(self) -> list[str]:
         return [self.module.eos_token] if self.module.eos_token else []
 
-    def count(self, part: Any) -> tuple[Types, np.ndarray]:
-        held_out = np.ones(len(part.source), bool)
-        held_out[listed(part.ids)] = False
-        return part.source.types, part.source.counts(np.flatnonzero(held_out))
+    def count(self, subset: Any) -> tuple[Types, np.ndarray]:
+        held_out = np.ones(len(subset.source), bool)
+        held_out[listed(subset.ids)] = False
+        return subset.source.types, subset.source.counts(np.flatnonzero(held_out))
 
-    def describe(self, part: Any, fitted: State) -> str:
-        return (
-            f"{len(part.ids):,} training windows of {self.module.sequence_length:,}, from {part.source.size:,} tokens"
-        )
+    def describe(self, subset: Any, fitted: State) -> str:
+        corpus, ids = subset
+        return f"{len(ids):,} training windows of {corpus.length:,}, from {corpus.size:,} tokens"
 
-    def encoded(self, part: Any) -> Split:
-        return Split(EncodedWindows(part.source, self.checked_vocab()), part.ids)
+    def encoded(self, subset: Any) -> Split:
+        return Split(EncodedWindows(subset.source, self.checked_vocab()), subset.ids)
 
     def collate(self, samples: list[Sample]) -> LanguageModelBatch:
         values = stacked(samples)
         return LanguageModelBatch(*map(values.pop, ("id", "inputs", "targets"))).replace(**values)
 
-    def size(self, batching: Batching) -> Size:
+    def size(self, batching: Batching) -> BatchSize:
         split, size, world_size = batching[:3]
         if size < world_size and self._is_continuous(split):
             raise DataError(f"A global batch of {size} has no row for each of {world_size} ranks to go on with.")

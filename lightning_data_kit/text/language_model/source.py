@@ -164,7 +164,7 @@ def _tokenized(
 
 
 def _versions(documents: Any) -> str | None:
-    """Return what changes when one of the files does, or ``None`` if that cannot be told."""
+    """Return what changes when one of the files does, or ``None`` if that is unknown."""
     if isinstance(documents, list) and all(isinstance(file, TableFile) and file.entry.version for file in documents):
         return repr([(file.location.key_of(file.entry), file.options.encoding) for file in documents])
     return None

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.transport import Arena
-from lightning_data_kit.vision.fields.values import Ragged, as_numpy, concatenate, take_rows
+from lightning_data_kit.vision.fields.values import ObjectRows, as_numpy, concatenate, take_rows
 from lightning_data_kit.vision.resampling import Matrix, Size
 
 Primitive = Literal["points", "boxes", "mask", "image"]
@@ -46,7 +46,7 @@ class Warp(NamedTuple):
         return bool(np.linalg.det(self.matrix) < 0)
 
     def inverse(self) -> "Warp":
-        """Return the way back, which drops no object."""
+        """Return the inverse, which drops no object."""
         return Warp(np.linalg.inv(self.matrix).astype(float), self.canvas, self.size, None)
 
 
@@ -143,10 +143,10 @@ class Field(ABC):
 
     def pack(self, values: list[Any], canvas: Size, arena: Arena) -> Any:
         """Return, in the worker, a batch's values as a few arrays."""
-        return Ragged.of(values)
+        return ObjectRows.of(values)
 
     def unpack(self, packed: Any, device: torch.device, buffers: BufferPool) -> Any:
-        """Return a stacked tensor, a list with a tensor for each image, or a `Ragged`. The arena is only lent."""
+        """Return a stacked tensor, a list with a tensor for each image, or a `ObjectRows`. The arena is only lent."""
         return packed
 
     @abstractmethod

@@ -16,14 +16,14 @@ OBJECT_LABELS = {"labels": -1, "iscrowd": 0}
 """The values that must have a row for each box, and what a batch pads them with."""
 
 
-class Ragged(NamedTuple):
+class ObjectRows(NamedTuple):
     """The rows of several images in one array, which reaches a device in one copy."""
 
     rows: NDArray
     counts: list[int]
 
     @classmethod
-    def of(cls, arrays: list[NDArray]) -> "Ragged | list[NDArray]":
+    def of(cls, arrays: list[NDArray]) -> "ObjectRows | list[NDArray]":
         """Join arrays, unless their rows differ in shape. An empty one says nothing of the shape or the type."""
         filled = [array for array in arrays if len(array)] or arrays[:1]
         if len({array.shape[1:] for array in filled}) > 1:
@@ -33,7 +33,7 @@ class Ragged(NamedTuple):
 
 def per_image(column: Any, device: torch.device) -> Sequence[torch.Tensor]:
     """Return what a field's ``unpack`` gave as a tensor for each image."""
-    if isinstance(column, Ragged):
+    if isinstance(column, ObjectRows):
         return to_device(column.rows, device).split(column.counts)
     if isinstance(column, list):
         return [to_device(value, device) if isinstance(value, np.ndarray) else value for value in column]

@@ -19,7 +19,7 @@ from lightning_data_kit.vision.transforms.library import LibraryTransform
 from lightning_data_kit.vision.transforms.primitives import from_primitives, to_primitives
 
 UNKNOWN = np.full((3, 3), np.nan)
-"""The matrix of a sample whose way back to the file is not known."""
+"""The matrix of a sample that cannot be mapped back to the file."""
 
 _PLACES = (0.05, 0.15, 0.25, 0.36, 0.46, 0.54, 0.64, 0.75, 0.85, 0.95)
 # Each marker's centre and side. Small ones survive a crop, and large ones a filter on the size of boxes.

@@ -38,7 +38,6 @@ from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.vision.box_formats import BoxFormat
 from lightning_data_kit.vision.folders import find_images
-from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.stores.folders import Folders
 
 _ASPECT_BINS = 2.0 ** np.linspace(-1, 1, 7)
@@ -188,7 +187,7 @@ class DetectionKind(ImageKind):
         fitted = self.run.fitted()
         categories = getattr(source, "categories", {}) or fitted.get("categories", {})  # a split's own file comes first
         ids = np.array(class_lists.category_ids(fitted["classes"], categories)) if fitted["classes"] else None
-        normalization = Normalization.of(self.module.normalize)
+        normalization = self.normalization()
         return DetectionBatch(self.schema(), normalization, self.module.target_format, ids)
 
     def preparer(self) -> NumberLabels:

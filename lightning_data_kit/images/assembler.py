@@ -20,18 +20,23 @@ from lightning_data_kit.images.shards import ReadAhead, shards_of
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
+from lightning_data_kit.vision import no_data
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.footprints import footprint
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.normalization_checks import looks_normalized, train_eval_mismatch_error, twice
 from lightning_data_kit.vision.packing import Packer
-from lightning_data_kit.vision.resampling import Size, scaling, size_of
-from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
+from lightning_data_kit.vision.pixels import pixels_of_array
+from lightning_data_kit.vision.resampling import Image, Matrix, Size, scaling, size_of, warp_mask
+from lightning_data_kit.vision.samples import Sample, is_image_sample
 from lightning_data_kit.vision.sources import ImageSource, sample_of
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.mixing import Mixing, Piece
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.tracing import UNKNOWN
+
+_RIM = 4  # pixels of the output, within which resampling mixes neighbours
 
 
 class Fetched(NamedTuple):
@@ -41,6 +46,7 @@ class Fetched(NamedTuple):
     sample: Any
     size: Size | None
     job: Job
+    missing: Image | None = None
 
 
 class ImageAssembler(Assembler):
@@ -53,6 +59,7 @@ class ImageAssembler(Assembler):
 
     Attributes:
         cache: The decode cache, if there is one.
+        array_format: What is done to the images of a source that returns arrays.
     """
 
     def __init__(
@@ -67,6 +74,7 @@ class ImageAssembler(Assembler):
         super().__init__(recipe)
         self.pipeline, self.packer, self._evaluation, self._prepare = pipeline, packer, evaluation, prepare
         self.cache: DecodeCache | None = None
+        self.array_format: PixelFormat = RGB
         self.mixing: Mixing | None = None
         self._step_canvas: Callable[[float], Size] | None = None  # given a number from 0 to 1
         if augment := planned_augment(recipe.transforms):
@@ -80,6 +88,9 @@ class ImageAssembler(Assembler):
         self.runs_user_code = self.recipe.own_collate or not (
             isinstance(self.source, ImageSource) and self.pipeline.is_built_in
         )
+        self._changes_colours = any(isinstance(own, Augment) and own.changes_colours for own in recipe.transforms)
+        mixes_ranges = self._changes_colours and len(packer.pixel_format.white) == 3  # of the three colours
+        self._needs_floats = self.runs_user_code or self.mixing is not None or mixes_ranges
         self._range_checks = 8  # an image may lack the dark or bright pixels that show how it is scaled
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
@@ -93,12 +104,15 @@ class ImageAssembler(Assembler):
 
     def fetch(self, index: int, job: Job) -> Fetched:
         if not isinstance(self.source, ImageSource):
-            return Fetched(index, self.source[index], None, job)
+            if not is_image_sample(sample := self.source[index]):
+                return Fetched(index, sample, None, job)
+            own = pixels_of_array(sample["image"], self.array_format)
+            return Fetched(index, {**sample, "image": own.image}, None, job, own.missing)
         if (pixels := self.cache.get(index) if self.cache else None) is None:
             pixels = self.source.pixels(index, self.pipeline.working_size, job.extra)
             if self.cache:
                 self.cache.put(index, pixels)
-        return Fetched(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels.size, job)
+        return Fetched(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels.size, job, pixels.missing)
 
     def is_cached(self, ids: Ids) -> NDArray[np.bool_]:
         """Tell which samples are decoded already, so that nothing need read ahead for them."""
@@ -109,13 +123,15 @@ class ImageAssembler(Assembler):
         (valid, size), canvas = self._piece(sample), self._canvas(job)
         finished, matrix = None, UNKNOWN
         if self.mixing and canvas and job.epoch < self.mixing.until:
-            partners = self._partners(key, job)
+            partners = self._partners(key, job, valid["image"].dtype)
             finished = self.mixing.mixed((valid, size), partners.__next__, canvas, generator(derive(key, "mixing")))
         if finished is None:
             finished, matrix, real = self.pipeline.placed(valid, size, generator(key), canvas)
         else:
             real = footprint(whole := size_of(finished["image"]), np.eye(3), whole)
-        if self._range_checks and finished["image"].dtype != np.uint8:
+        if sample.missing is not None or finished["image"].dtype == np.uint16:
+            finished = {**finished, "image": self._finished_image(finished["image"], sample.missing, matrix)}
+        if self._range_checks and finished["image"].dtype == np.float32:
             self._range_checks -= 1
             self._check_range(finished, valid, size)
         names = names_of(self.source)
@@ -135,12 +151,33 @@ class ImageAssembler(Assembler):
         return packer.pack(samples, len(job.share.ids), arena)
 
     def _piece(self, fetched: Fetched) -> Piece:
-        _, raw, size, _ = fetched
+        raw, size = fetched.sample, fetched.size
         valid = raw if size else self.pipeline.schema.validate(raw)
         valid = self._prepare(valid) if self._prepare else valid
         if size is None and self.needs_copies:  # a decoded sample is nobody else's
             valid = copied(valid)
+        if self._needs_floats and valid["image"].dtype == np.uint16:
+            valid = {**valid, "image": self.packer.pixel_format.as_float(valid["image"])}
+        if fetched.missing is not None:
+            valid = self._without_missing(valid, fetched.missing)
         return valid, size or size_of(valid["image"])
+
+    def _without_missing(self, sample: Sample, missing: Image) -> Sample:
+        """Have the loss ignore missing pixels. Where they cannot be followed to the output, black them out now."""
+        sample, image = dict(sample), sample["image"]
+        if sample.get("mask") is not None:
+            sample["mask"] = no_data.ignoring(sample["mask"], missing, self.pipeline.schema.fields["mask"].fill)
+        if self.mixing or not self.pipeline.is_built_in:
+            shrink = max(size_of(image)) // min(self.pipeline.canvas or size_of(image))
+            sample["image"] = no_data.blacked_out(image, missing, _RIM * max(shrink, 1))
+        return sample
+
+    def _finished_image(self, image: Image, missing: Image | None, matrix: Matrix) -> Image:
+        if self._changes_colours and image.dtype == np.uint16:
+            image = self.packer.pixel_format.clipped(image)
+        if missing is None or np.isnan(matrix).any() or looks_normalized(image):
+            return image
+        return no_data.blacked_out(image, warp_mask(missing, matrix, size_of(image), 0))
 
     def _canvas(self, job: Job) -> Size | None:
         """Return the size of a step's images, which follows from where its global batch begins."""
@@ -148,13 +185,17 @@ class ImageAssembler(Assembler):
             return self.pipeline.canvas
         return self._step_canvas(derive(job.key, "canvas", int(job.share.positions[0]) - self.recipe.rank) / 2**64)
 
-    def _partners(self, key: int, job: Job) -> Iterator[Piece]:
-        """Yield the samples of the same split that a sample's key names."""
+    def _partners(self, key: int, job: Job, dtype: np.dtype) -> Iterator[Piece]:
+        """Yield the samples of the same split that a sample's key names, with images of its type."""
         job = dataclasses.replace(job, extra=None)  # nothing was read ahead for them
         for own in (derive(key, "partner", number) for number in itertools.count()):
             found = self._fetch_or_substitute(self.recipe.spare(own), own, job)
             assert found
-            yield self._piece(found[1])
+            partner, size = self._piece(found[1])
+            if (image := partner["image"]).dtype != dtype:  # files of several depths
+                image = (image.clip(0, 1) * 255).round().astype(dtype) if dtype == np.uint8 else RGB.as_float(image)
+                partner = {**partner, "image": image}
+            yield partner, size
 
     def _check_range(self, finished: Sample, valid: Sample, size: Size) -> None:
         """Catch the user's own function normalising, which no look at the arguments can."""

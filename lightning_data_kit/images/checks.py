@@ -19,7 +19,7 @@ from lightning_data_kit.vision import drawing, likeness
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.samples import as_image, is_image_sample
+from lightning_data_kit.vision.samples import as_array, is_image_sample
 
 
 class ImageInspector(Inspector):
@@ -40,9 +40,9 @@ class ImageInspector(Inspector):
         """Return a sample's picture as uint8 RGB."""
         if not is_image_sample(sample):
             STANDARD_SCHEMA.validate(sample)  # which says what it lacks
-        image = as_image(sample["image"])
+        image = as_array(sample["image"])
         if image.dtype != np.uint8:
-            image = np.nan_to_num(image, posinf=0, neginf=0)  # such as a satellite's missing values
+            image = np.nan_to_num(image[..., :3].astype(np.float32), posinf=0, neginf=0)  # missing values
             image = ((image - image.min()) * (255 / (np.ptp(image) or 1))).astype(np.uint8)
         return np.ascontiguousarray(image[..., :3] if image.shape[2] > 2 else image[..., [0, 0, 0]])
 

@@ -9,7 +9,8 @@ from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Field
-from lightning_data_kit.vision.normalization import NormalizeArgument
+from lightning_data_kit.vision.normalization import Normalization, NormalizeArgument
+from lightning_data_kit.vision.pixel_format import ChannelsArgument, ValueRangeArgument
 from lightning_data_kit.vision.stores.hugging_face import labelled_splits
 from lightning_data_kit.vision.transforms.resizing import ResizeMode
 
@@ -30,7 +31,11 @@ class ImageDataModule(DataModule):
         eval_image_size: The same for validation, test and prediction. ``"auto"`` is ``image_size``, or under
             ``resize="crop"`` each image's own size.
         pad_to: Pad each batch at the bottom and the right to a multiple of this number, or to this (height, width).
-        normalize: ``"imagenet"``, or a (mean, std) of values from 0 to 1, for every split.
+        channels: ``"all"`` of a file's bands, 1 for grey, or a list of bands from 0. By default RGB.
+        value_range: The stored (low, high) that become 0 and 1, and beyond which values are clipped: one pair, or one
+            for each channel. By default the whole range of 8 or 16 bits.
+        normalize: ``"imagenet"``, a (mean, std) of values from 0 to 1, or ``"fit"`` for those of the training split.
+            It applies to every split.
         max_side: Shrink larger images to this longest side before the transforms see them.
 
     Example:
@@ -40,6 +45,7 @@ class ImageDataModule(DataModule):
         torch.Size([4, 3, 32, 32])
     """
 
+    _kind: ImageKind
     ignore_index: int = DEFAULT_IGNORE_INDEX
     extra_fields: Mapping[str, Field] = {}
     """A subclass's own fields that move with the image, by their names in a sample."""
@@ -52,6 +58,8 @@ class ImageDataModule(DataModule):
         resize: ResizeMode = "letterbox",
         eval_image_size: int | tuple[int, int] | Literal["auto"] | None = "auto",
         pad_to: int | tuple[int, int] | None = None,
+        channels: ChannelsArgument = None,
+        value_range: ValueRangeArgument = None,
         normalize: NormalizeArgument = None,
         max_side: int | None = None,
         **kwargs: Any,
@@ -64,4 +72,14 @@ class ImageDataModule(DataModule):
             self.val = data
         if "test" in has_own and self.test is None and not self.split_column:
             self.test = data
+        self.channels, self.value_range = channels, value_range
         self._compose(ImageKind, ImageInspector)
+
+    def read(self, data: Any) -> Any:
+        """Return the samples of ``data``, ``val``, ``test`` or ``predict``, read with ``channels`` and so on."""
+        return self._kind.formatted(super().read(data))
+
+    @property
+    def normalization(self) -> Normalization:
+        """The ``mean`` and ``std`` that ``normalize`` applies. Under ``"fit"`` the first use fits them."""
+        return self._kind.normalization()

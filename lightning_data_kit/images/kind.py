@@ -19,8 +19,9 @@ from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
 from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.engine.selection.splitting import is_auto
-from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.errors import DataError, ResumeError, first_few
 from lightning_data_kit.images.assembler import ImageAssembler, planned_augment
+from lightning_data_kit.images.pixel_setup import check_pixel_format, fit_statistics
 from lightning_data_kit.images.shards import SplitInRuns, shards_of
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
@@ -32,9 +33,10 @@ from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
 from lightning_data_kit.vision.fields.class_mask import ClassMask
-from lightning_data_kit.vision.normalization import Normalization
+from lightning_data_kit.vision.normalization import Normalization, is_fitted
 from lightning_data_kit.vision.normalization_checks import Normalizers, check_same, train_eval_mismatch_error
 from lightning_data_kit.vision.packing import Packer
+from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, store_of
@@ -59,6 +61,31 @@ class ImageKind(AnyKind):
     overlap_advice: ClassVar[str] = (
         "Narrow the training data to a subfolder, or its shards with a glob or a brace pattern."
     )
+    _reads_files = False
+
+    @property
+    def pixel_format(self) -> PixelFormat:
+        """The ``channels`` and ``value_range`` arguments."""
+        return PixelFormat.of(self.module.channels, self.module.value_range)
+
+    def formatted(self, source: Any) -> Any:
+        """Have a source of files read them in the `pixel_format`, and return it."""
+        if isinstance(source, ImageSource):
+            source.pixel_format, source.ignore_index = self.pixel_format, self.module.ignore_index
+            self._reads_files = True
+        return source
+
+    def normalization(self) -> Normalization:
+        """Return what ``normalize`` does. Fitted statistics are a checkpoint's, or else fitted now and kept for one."""
+        if not is_fitted(self.module.normalize):
+            return Normalization.of(self.module.normalize)
+        if "pixel_statistics" not in (fitted := self.run.fitted()):
+            subset = self.run.splits["train"]
+            self._check_files(subset.source, "train")
+            found = fitted["pixel_statistics"] = fit_statistics(subset, self._array_format)
+            mean, std = (", ".join(f"{value:.4g}" for value in found[name]) for name in ("mean", "std"))
+            self.run.summarize("normalize", f"normalize='fit': mean [{mean}], std [{std}]")
+        return Normalization(*(tuple(fitted["pixel_statistics"][name]) for name in ("mean", "std")))
 
     def canvas(self, training: bool = True) -> Size | None:
         """Return ``image_size`` or ``eval_image_size`` as (height, width)."""
@@ -70,7 +97,9 @@ class ImageKind(AnyKind):
     def check_arguments(self) -> None:
         super().check_arguments()
         check_count("max_side", self.module.max_side)
-        Normalization.of(self.module.normalize)
+        PixelFormat.of(self.module.channels, self.module.value_range)
+        if not is_fitted(self.module.normalize):
+            Normalization.of(self.module.normalize)
         checked_size("pad_to", self.module.pad_to)
         check_choice("resize", resize := self.module.resize, get_args(ResizeMode))
         sizes = list(filter(None, (self.canvas(), self.canvas(training=False))))
@@ -88,6 +117,8 @@ class ImageKind(AnyKind):
             self.refuse_overlap("val")
         if stage == "test" and "train" in self.run.sources:
             self.refuse_overlap("test")
+        for split, source in list(self.run.sources.items()):
+            self._check_files(source, split)
 
     def setup(self, stage: str) -> None:
         self._check_normalization(training=stage == "fit")
@@ -102,6 +133,8 @@ class ImageKind(AnyKind):
         return super().default_order(subset, batching, key)
 
     def assembler(self, recipe: Recipe) -> Assembler:
+        self._check_saved_format()
+        self._check_files(recipe.subset.source, recipe.split)
         self._check_normalization(recipe.training)
         evaluation = None
         if not recipe.training:
@@ -111,10 +144,11 @@ class ImageKind(AnyKind):
         source, pipeline = recipe.subset.source, self._pipeline(recipe.transforms, recipe.training, not recipe.training)
         mix_until = self._first_unmixed_epoch(planned_augment(recipe.transforms))
         canvas = None if self.module.resize == "shortest_side" else pipeline.canvas
-        packer = Packer(self.empty_batch(source), canvas, self.module.pad_to)
+        packer = Packer(self.empty_batch(source), canvas, self.module.pad_to, self.pixel_format)
         assembler = ImageAssembler(recipe, pipeline, packer, evaluation, mix_until, self.preparer())
         if assembler.mixing and self.module.resize in ("shortest_side", "crop"):
             raise DataError(f"Images cannot be mixed under resize={self.module.resize!r}. Use 'letterbox'.")
+        assembler.array_format = self._array_format
         assembler.cache = self._decode_cache(recipe, assembler.pipeline)
         return assembler
 
@@ -123,7 +157,8 @@ class ImageKind(AnyKind):
         return packer.pack(samples, len(samples), Arena()).unpack(torch.device("cpu"), BufferPool())[0]
 
     def extra_state(self, position: State | None) -> State:
-        return {"normalization": self._normalizers()[0].statistics()}
+        state: State = {"normalization": self._normalizers()[0].statistics(self.normalization())}
+        return state if self.pixel_format == RGB else {**state, "pixel_format": self.pixel_format.arguments()}
 
     def schema(self) -> Schema:
         """Return the fields that move with a sample's image."""
@@ -131,7 +166,7 @@ class ImageKind(AnyKind):
 
     def empty_batch(self, source: Source | None) -> ImageBatch:
         """Return a batch without data, of the class and with the settings that a source's batches are to have."""
-        return ImageBatch(self.schema(), Normalization.of(self.module.normalize))
+        return ImageBatch(self.schema(), self.normalization())
 
     def preparer(self) -> Callable[[Sample], Sample] | None:
         """Return what is done to each sample before its transforms, if anything."""
@@ -170,6 +205,27 @@ class ImageKind(AnyKind):
             raise DataError(
                 f"{len(shared):,} files of {split}={shown(getattr(self.module, split))} are also trained on:"
                 f"{first_few(shared, len(shared))}\n{self.overlap_advice.format(split=split)}"
+            )
+
+    @property
+    def _array_format(self) -> PixelFormat:
+        """What is done to a source's arrays. Those that it has from one of the library's sources are done already."""
+        return RGB if self._reads_files else self.pixel_format
+
+    def _check_files(self, source: Any, split: str) -> None:
+        if isinstance(source, ImageSource) and source.checked_format != self.pixel_format:
+            source.pixel_format, source.ignore_index = self.pixel_format, self.module.ignore_index
+            check_pixel_format(source, split)
+            source.checked_format = source.pixel_format
+
+    def _check_saved_format(self) -> None:
+        if self.run.saved is None:
+            return
+        saved = self.run.saved.get("pixel_format", RGB.arguments())
+        if (trained := PixelFormat.of(saved["channels"], saved["value_range"])) != self.pixel_format:
+            raise ResumeError(
+                f"The checkpoint was trained with {trained}, but the arguments give {self.pixel_format}. Pass the "
+                "checkpoint's. To run its model on other bands or values on purpose, load only the model from it."
             )
 
     def _first_unmixed_epoch(self, augment: Augment | None) -> float:
@@ -222,7 +278,8 @@ class ImageKind(AnyKind):
     def _check_against_training(self) -> None:
         """Compare evaluation with a checkpoint's training, or else with that of these arguments."""
         train, evaluation = self._normalizers()
+        given = self.normalization()
         if self.run.saved is not None:
-            check_same(self.run.saved.get("normalization"), evaluation.statistics())
+            check_same(self.run.saved.get("normalization"), evaluation.statistics(given))
         elif self.module.train_transforms or self.module.batch_transforms:
-            check_same(train.statistics(), evaluation.statistics())
+            check_same(train.statistics(given), evaluation.statistics(given))

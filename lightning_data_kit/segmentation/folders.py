@@ -10,7 +10,7 @@ from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.segmentation.pairing import grouped, matching, separated
 from lightning_data_kit.storage.files import Entry, Location, PathLike
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES
-from lightning_data_kit.vision.folders import is_image_name
+from lightning_data_kit.vision.folders import images_among
 from lightning_data_kit.vision.stores.folders import Folders
 
 Listed = tuple[Location, list[Entry]]
@@ -47,7 +47,7 @@ def paired_folders(
     """
     roots = [Location.of_folder(folder, storage_options) for folder in (images, masks)]
     (image_root, beside_images), (mask_root, beside_masks) = _listed(*roots)
-    image_files = [file for file in beside_images if is_image_name(file.name)]
+    image_files = images_among(beside_images)
     mask_files = [file for file in beside_masks if file.name.lower().endswith(_MASK_SUFFIXES)]
     if roots[0].url == roots[1].url and mask_files:
         if (both := separated(mask_files, image_suffix, mask_suffix)) is None:
@@ -81,7 +81,7 @@ def _check_any(kind: str, files: list[Entry], suffix: str | None, root: Location
     holds = first_few((file.name for file in files or listed), len(files or listed))
     if files:
         raise DataError(f"There are no {kind} in {root} that end in {kind[:-1]}_suffix={suffix!r}. It has:{holds}")
-    formats = "PNG, TIFF, BMP, WebP or JPEG" + ", or GIF or npy" * (kind == "masks")
+    formats = "PNG, TIFF, BMP, WebP, JPEG or npy" + ", or GIF" * (kind == "masks")
     advice = f" It has:{holds}\nThey must be {formats} files. {_SUFFIX_ADVICE * bool(suffix)}".rstrip()
     raise DataError(f"There are no {kind} in {root}.{advice * bool(listed)}")
 
@@ -114,7 +114,7 @@ def _check_formats(others: list[Entry], unused: list[Entry], image_suffix: str |
 def _listed(images: Location, masks: Location) -> tuple[Listed, Listed]:
     """Return the files of the images' folder, and those of the masks'."""
     image_files, mask_files = _own_files(images, masks), _own_files(masks, images)
-    image_tops = _tops([file for file in image_files if is_image_name(file.name)])
+    image_tops = _tops(images_among(image_files))
     mask_tops = _tops([file for file in mask_files if file.name.lower().endswith(_MASK_SUFFIXES)])
     if image_tops & mask_tops:
         return (images, image_files), (masks, mask_files)

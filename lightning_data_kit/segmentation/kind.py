@@ -33,8 +33,7 @@ from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.finding import NoShardsError
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.fields import Schema
-from lightning_data_kit.vision.folders import find_images, is_image_name
-from lightning_data_kit.vision.normalization import Normalization
+from lightning_data_kit.vision.folders import find_images, is_image_or_array
 from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.stores.folders import Folders
 
@@ -120,7 +119,7 @@ class SegmentationKind(ImageKind):
         return super().schema().with_fields({"mask": SegmentationMask(self.known_rules())})
 
     def empty_batch(self, source: Source | None) -> SegmentationBatch:
-        return SegmentationBatch(self.schema(), Normalization.of(self.module.normalize))
+        return SegmentationBatch(self.schema(), self.normalization())
 
     def known_rules(self) -> MaskRules:
         """Return what the masks' values mean, by the arguments and by a scan or checkpoint so far."""
@@ -237,7 +236,7 @@ class SegmentationKind(ImageKind):
             pairs = self._pairs(data, "predict")
             return pairs.store if isinstance(pairs, drawn.DrawnSource) else pairs
         data = data.get("images") if isinstance(data, Mapping) else data
-        if not is_image_name(str(data[0] if isinstance(data, list | tuple) and data else data)):
+        if not is_image_or_array(str(data[0] if isinstance(data, list | tuple) and data else data)):
             with contextlib.suppress(NoShardsError):
                 return self._shards(data, "predict")
         if (found := find_images(data, self.module.storage_options)) is None:

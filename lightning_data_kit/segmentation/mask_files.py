@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import cv2
 import numpy as np
 import PIL.Image
+from tifffile import COMPRESSION, PHOTOMETRIC
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
@@ -17,14 +18,14 @@ from lightning_data_kit.vision.decoding import (
     png_type,
     read_header,
     tiff_header,
-    unreadable_tiff_error,
     upright,
 )
+from lightning_data_kit.vision.rasters import palette_of, whole_tiff_raster
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.tiff import RGB, TIFF_MAGIC, WHITE_IS_ZERO, read_tiff
+from lightning_data_kit.vision.tiff_reader import TIFF_MAGIC, TiffReader
 
 _SEVERAL_PAGES = "it has several pages. Save one page, with a class number for each pixel"
-_PILLOW_TYPES = ("uint1", "uint2", "uint4", "uint8", "uint12", "uint16", "uint32", "int8", "int16", "int32", "float32")
+_ONE_VALUE = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.PALETTE)
 
 
 class Stored(NamedTuple):
@@ -67,22 +68,20 @@ def _colour_table(triples: bytes) -> Image:
 
 
 def _tiff(data: bytes) -> Stored:
-    tiff_header(tiff := read_tiff(io.BytesIO(data)))
-    if tiff.has_more_pages:
+    header, page = tiff_header(tiff := TiffReader(io.BytesIO(data))), tiff.page
+    if tiff.has_band_pages:
         raise DataError(_SEVERAL_PAGES)
-    if tiff.extra_bands > (tiff.declares_alpha or tiff.photometric == RGB):
+    if page.photometric not in _ONE_VALUE:
+        values = whole_tiff_raster(tiff, data).values
+    elif tiff.bands == 1 or (tiff.bands == 2 and any(page.extrasamples)):
+        values = tiff.read_all(data)
+    else:
         raise DataError(f"it has {tiff.bands} bands. For a band to each class, save their argmax")
-    if tiff.dtype not in _PILLOW_TYPES:  # such as the int64 of an argmax
-        if (values := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is None or values.ndim > 2:
-            raise unreadable_tiff_error(tiff)
-        return Stored(values)
-    try:
-        stored = _from_pillow(PIL.Image.open(io.BytesIO(data)), data, tiff.bits)
-    except OSError:
-        raise unreadable_tiff_error(tiff) from None
-    if tiff.photometric == WHITE_IS_ZERO and tiff.bits <= 8:  # Pillow gives these as they are shown
-        return stored._replace(values=(2**tiff.bits - 1) - stored.values.astype(np.uint8))
-    return stored
+    colours = None
+    if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
+        colours = _colour_table(palette_of(tiff).tobytes())
+    is_lossy = page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG)
+    return Stored(upright(values, header.orientation), colours, is_lossy)
 
 
 def _other(data: bytes, depth: int) -> Stored:
@@ -105,7 +104,7 @@ def _from_pillow(image: Any, data: bytes, depth: int) -> Stored:
         return Stored(colours[:, 0][values]) if is_grey else Stored(values, colours)
     if image.mode == "L" and depth in (2, 4):  # which Pillow stretches to 255
         values //= 255 // (2**depth - 1)
-    is_jpeg = image.format in ("JPEG", "MPO") or "jpeg" in str(image.info.get("compression"))
+    is_jpeg = image.format in ("JPEG", "MPO")
     return Stored(values, is_lossy=is_jpeg or (image.format == "WEBP" and b"VP8L" not in data))
 
 

@@ -10,7 +10,7 @@ import torch
 from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.batch import SegmentationBatch
-from lightning_data_kit.vision.folders import is_image_name
+from lightning_data_kit.vision.folders import is_image_or_array
 
 
 def predicted(batch: SegmentationBatch, output: Any, suffix: str) -> Predicted:
@@ -27,7 +27,7 @@ def predicted(batch: SegmentationBatch, output: Any, suffix: str) -> Predicted:
 
 def _file_name(sample: str) -> str:
     """Return a name that stays inside the folder, whatever a shard's key holds."""
-    stem = sample.rpartition(".")[0] if is_image_name(sample) else sample
+    stem = sample.rpartition(".")[0] if is_image_or_array(sample) else sample
     return "/".join(part for part in re.split(r"[/\\:]", stem) if part.strip(".")) + ".png"
 
 

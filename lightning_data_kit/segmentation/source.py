@@ -57,5 +57,5 @@ class MaskSource(ShardSource):
     def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
         if not extra and isinstance(self.store, Shards):
             extra = self.store.read_if_local(index, self.pixel_roles)
-        image, size, _ = super().pixels(index, wanted, extra)
-        return Pixels(image, size, at_image_size(self.mask(index, extra), size, self.store.place(index)))
+        pixels = super().pixels(index, wanted, extra)
+        return pixels._replace(mask=at_image_size(self.mask(index, extra), pixels.size, self.store.place(index)))

@@ -51,6 +51,7 @@ KINDS = {
     "tar-indexes": CacheKind("indexes of shards", r"H{32}\.(arrow|lock)"),
     "shard-tables": CacheKind("samples of sets of shards", r"H{32}\.(arrow|lock)"),
     "image-sizes": CacheKind("sizes of images", r"\d+-H{16}\.(npz|lock)"),
+    "pixel-statistics": CacheKind("means and deviations of images", r"H{16}\.(npz|lock)"),
     "image-hashes": CacheKind("hashes of images", r"\d+-H{16}\.(npz|lock)"),
     "masks": CacheKind("class counts of masks", r"(counts|white|palettes)-H{16}\.(npz|lock)"),
 }

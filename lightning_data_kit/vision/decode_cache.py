@@ -5,6 +5,7 @@ import sys
 from typing import Any
 
 import cv2
+import imagecodecs
 import numpy as np
 import simplejpeg
 from lightning.pytorch.utilities import rank_zero_warn
@@ -17,7 +18,7 @@ from lightning_data_kit.storage.memory_cache import MemoryCache
 from lightning_data_kit.storage.records import RecordFile
 from lightning_data_kit.vision.sources import Pixels
 
-_FORMAT = 3  # raise it whenever decoding or the working size gives other values, or refuses more files
+_FORMAT = 4  # raise it whenever decoding or the working size gives other values, or refuses more files
 
 
 class DecodeCache:
@@ -36,7 +37,8 @@ class DecodeCache:
         """
         if not (cache.enabled and getattr(source, "cache_key", None)) or sys.platform == "win32":
             return None
-        decoders = _FORMAT, cv2.__version__, simplejpeg.__version__
+        decoders = _FORMAT, cv2.__version__, simplejpeg.__version__, imagecodecs.__version__
+        settings += str(source.pixel_format)
         key = f"{derive(*decoders, source.cache_key, len(source), settings):016x}"
         if (name := f"{cache.argument}/{key}") not in held:
             try:
@@ -55,12 +57,13 @@ class DecodeCache:
         """Return a sample's pixels, if they are kept."""
         if (record := self.records.get(index)) is None:
             return None
-        size, image, *mask = record
-        return Pixels(image, (int(size[0]), int(size[1])), *mask)
+        (height, width, has_mask), image, *others = record
+        return Pixels(image, (int(height), int(width)), *(others if has_mask else [None, *others]))
 
     def put(self, index: int, pixels: Pixels) -> None:
         """Keep a sample's pixels, if there is room."""
-        self.records.put(index, [np.array(pixels.size), pixels.image, *([] if pixels.mask is None else [pixels.mask])])
+        others = [array for array in (pixels.mask, pixels.missing) if array is not None]
+        self.records.put(index, [np.array([*pixels.size, pixels.mask is not None]), pixels.image, *others])
 
 
 def _on_disk(cache: Cache, source: Any, settings: str, key: str) -> RecordFile:

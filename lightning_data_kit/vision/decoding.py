@@ -1,6 +1,7 @@
-"""Turn an image file's bytes into upright 8-bit RGB, at no more than the size that is needed."""
+"""Turn an image file's bytes into upright pixels, at no more than the size that is needed."""
 
 import contextlib
+import dataclasses
 import io
 import operator
 import re
@@ -13,13 +14,16 @@ import kornia_rs
 import numpy as np
 import PIL.Image
 import simplejpeg
-from PIL.TiffImagePlugin import COMPRESSION_INFO
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
-from lightning_data_kit.vision import pixel_checks
-from lightning_data_kit.vision.resampling import Image, Size, resize, scaled
-from lightning_data_kit.vision.tiff import TIFF_MAGIC, Tiff, read_tiff
+from lightning_data_kit.storage.shards.encoding import NPY_MAGIC
+from lightning_data_kit.vision import pixel_checks, rasters
+from lightning_data_kit.vision.pixel_format import RGB, ChannelsArgument, PixelFormat, ValueRangeArgument
+from lightning_data_kit.vision.pixels import Pixels, pixels_of
+from lightning_data_kit.vision.rasters import Raster
+from lightning_data_kit.vision.resampling import Image, Size, resize, scaled, size_of
+from lightning_data_kit.vision.tiff_reader import TIFF_MAGIC, TiffReader
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp")
 MOST_PIXELS = 178_956_970  # Pillow's own limit, which reading the header enforces
@@ -32,6 +36,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP")
 _PLAIN_HEAD = 1 << 12
 _ORIENTATION_TAG = 0x0112
 _TOO_LARGE = f"it has more than the {MOST_PIXELS:,} pixels that an image may have"
+_MOST_BYTES = 4 << 30  # of all the bands of a TIFF
 _DARK_SHARE = 0.25  # of a full-range set's 16-bit files
 _LOST_DATA = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _REDUCED = {
@@ -54,8 +59,9 @@ def read_header(file: IO[bytes]) -> Header:
     """Read an image's size and orientation, and none of its pixels. Refuse what `decode` would, if it shows there."""
     start = file.read(_PLAIN_HEAD)
     if start.startswith(TIFF_MAGIC):
-        pixel_checks.check_tiff(tiff := read_tiff(file))
-        return tiff_header(tiff)
+        return tiff_header(TiffReader(file))
+    if start.startswith(NPY_MAGIC):
+        return Header(*rasters.npy_size(file), 1)
     if start.startswith(b"GIF8"):
         raise DataError("it is a GIF, and only masks may be. Save it as PNG, with a file for each frame")
     if start[:2] == b"\xff\xd8" and b"Exif\0" not in start:
@@ -79,85 +85,99 @@ def read_header(file: IO[bytes]) -> Header:
     except (OSError, SyntaxError, ValueError) as error:
         if str(error).startswith("Unsupported BMP"):
             raise DataError(f"it is damaged, or a rare kind of BMP ({error}). Save it as PNG") from None
-        raise DataError("it is damaged, or not a JPEG, PNG, WebP, TIFF or BMP image") from None
+        raise DataError("it is damaged, or not a JPEG, PNG, WebP, TIFF, BMP or npy image") from None
     if image.format in ("PNG", "WEBP") and (frames := getattr(image, "n_frames", 1)) > 1:  # a JPEG's are previews
-        raise pixel_checks.pages_error(f"an animation of {frames:,} frames")
+        raise DataError(f"it is an animation of {frames:,} frames. Save each as a file of its own")
     orientation = orientation if isinstance(orientation, int) and 1 <= orientation <= 8 else 1
     width, height = image.size
     return Header(*((width, height) if orientation > 4 else (height, width)), orientation)
 
 
-def tiff_header(tiff: Tiff) -> Header:
-    """Return the header of a TIFF, whatever it holds. Both libraries turn its pixels upright themselves."""
-    if tiff.size[0] * tiff.size[1] > MOST_PIXELS:
+def tiff_header(tiff: TiffReader) -> Header:
+    """Return the header of a TIFF that is small enough to be decoded whole."""
+    height, width = tiff.size
+    if height * width > MOST_PIXELS:
         raise DataError(_TOO_LARGE)
-    if tiff.compression not in COMPRESSION_INFO:  # OpenCV would give a black image
-        raise DataError(
-            f"its TIFF compression, number {tiff.compression}, is not supported. Save it with Deflate or LZW"
-        )
-    return Header(*tiff.size, 1)
+    if height * width * tiff.bands * tiff.dtype.itemsize > _MOST_BYTES:
+        raise DataError(f"its {tiff.bands:,} bands hold more than the {_MOST_BYTES >> 30} GiB that an image may have")
+    return Header(*((width, height) if tiff.orientation > 4 else (height, width)), tiff.orientation)
 
 
 def decode(
     data: bytes,
     wanted: Callable[[Size], Size] | None = None,
     header: Header | None = None,
+    pixel_format: PixelFormat = RGB,
     is_full_range: Callable[[], bool] = bool,
-) -> tuple[Image, Size]:
-    """Return an image's pixels, and the size that it has in the file.
+) -> Pixels:
+    """Return an image's upright pixels.
 
     Args:
-        data: A JPEG, PNG, WebP, TIFF or BMP file. Grey, palette, alpha, CMYK and full-range 16-bit images all become
-            8-bit RGB. One that would lose its levels, a band, a page or its picture that way is refused.
+        data: A JPEG, PNG, WebP, TIFF, BMP or npy file.
         wanted: Given the image's own size, returns the size to decode it to.
         header: The file's header, if it has been read already.
+        pixel_format: The bands and the range to take. By default, a file that is no ordinary picture is refused.
         is_full_range: Asked about a 16-bit file of a narrow range: whether its dataset shows that it is merely dark.
     """
-    tiff = _tiff_of(data)
+    tiff = TiffReader(io.BytesIO(data)) if data.startswith(TIFF_MAGIC) else None
     header = header or (tiff_header(tiff) if tiff else read_header(io.BytesIO(data)))
     size = header.height, header.width
     target = wanted(size) if wanted else size
     turned = header.orientation > 4
     stored, stored_target = (size[::-1], target[::-1]) if turned else (size, target)
-    if data[:2] == b"\xff\xd8":
-        image = _decode_jpeg(data, stored, stored_target)
-    elif png_type(data) == (8, PNG_RGB):
-        image = decode_png(data, stored)
+    if tiff:
+        _check_size(tiff.size, stored)
+        raster, pixel_format = _tiff_raster(tiff, data, pixel_format)
     else:
-        image = _checked(_decode_tiff(data, tiff) if tiff else _decode_other(data), stored)
-        is_suspect = _is_16_bit(data, tiff) and not pixel_checks.spans_16_bits(image)
-        if is_suspect and (error := pixel_checks.narrow_range_error(image, data, tiff)) and not is_full_range():
-            raise error
-        pixel_checks.check_alpha(image, data)
-    return upright(resize(image, stored_target), header.orientation), size
+        raster = _raster(data, stored, stored_target, pixel_format)
+    if pixel_format == RGB and raster.nodata is None and _is_rgb(raster):
+        return Pixels(upright(resize(raster.values, stored_target), header.orientation), size)
+    image, _, _, missing = pixels_of(raster, pixel_format, stored_target, is_full_range)
+    missing = None if missing is None else upright(missing, header.orientation)
+    return Pixels(upright(image, header.orientation), size, None, missing)
 
 
-def are_full_range(files: Iterable[bytes]) -> bool:
+def are_full_range(files: Iterable[bytes], pixel_format: PixelFormat = RGB) -> bool:
     """Tell whether the 16-bit images among some files use their range, but for a few dark frames."""
     wide = narrow = 0
     for data in files:
-        with contextlib.suppress(DataError):  # which is reported when that file's turn comes
-            if not _is_16_bit(data, tiff := _tiff_of(data)):
-                continue
-            if pixel_checks.spans_16_bits(image := decode(data, is_full_range=lambda: True)[0]):
-                wide += 1
-            elif pixel_checks.narrow_range_error(image, data, tiff):
-                narrow += 1
+        try:
+            image = decode(data, pixel_format=pixel_format).image
+            wide += image.dtype == np.uint16 and pixel_checks.spans_16_bits(image)
+        except pixel_checks.PixelFormatError as error:
+            narrow += error.found.dtype == "uint16"
+        except DataError:
+            continue  # which is reported when that file's turn comes
     return wide > 0 and narrow <= max(1, _DARK_SHARE * (wide + narrow))
 
 
-def read_image(path: PathLike, storage_options: dict[str, Any] | None = None) -> Image:
-    """Read an image file or URL as upright uint8 RGB of shape (height, width, 3).
+def read_image(
+    path: PathLike,
+    storage_options: dict[str, Any] | None = None,
+    *,
+    channels: ChannelsArgument = None,
+    value_range: ValueRangeArgument = None,
+) -> Image:
+    """Read an image file or URL as an upright array of (height, width, channels), by default uint8 RGB.
+
+    With ``value_range``, or with ``channels`` and a 16-bit file, it is float32 from 0 to 1 and keeps every level.
+    Pixels without data are 0.
+
+    Args:
+        channels: ``"all"``, 1 for grey, or a list of bands from 0.
+        value_range: The stored (low, high) that become 0 and 1: one pair, or one for each channel.
 
     Raises:
-        DataError: If it is damaged, or 8-bit RGB cannot hold it: signed, float or narrow-range 16-bit values, extra
-            bands, several pages or frames, or a picture in the alpha channel alone.
+        DataError: If it is damaged, or needs one of the two arguments. The message shows what it holds.
     """
-    location = Location.of(path, storage_options)
+    location, pixel_format = Location.of(path, storage_options), PixelFormat.of(channels, value_range)
     try:
-        return decode(location.read())[0]
+        pixels = decode(location.read(), pixel_format=pixel_format)
     except DataError as error:
         raise DataError(f"Could not decode {location}: {error}.") from None
+    if pixel_format == RGB and pixels.image.dtype == np.uint16:
+        pixels = pixels._replace(image=(pixels.image >> 8).astype(np.uint8))
+    return pixels.for_user(pixel_format)
 
 
 def png_type(data: bytes) -> tuple[int, int] | None:
@@ -176,10 +196,49 @@ def decode_png(data: bytes, size: Size) -> Image:
 
 def upright(image: Image, orientation: int) -> Image:
     """Apply an EXIF orientation."""
+    flip = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(orientation)
+    if orientation > 1 and image.shape[2:] not in ((), (3,)):  # OpenCV drops a lone channel, and refuses many
+        image = image.swapaxes(0, 1) if orientation > 4 else image
+        return np.ascontiguousarray(image if flip is None else np.flip(image, (0, 1) if flip < 0 else flip))
     if orientation > 4:
         image = cv2.transpose(image)
-    flip = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}.get(orientation)
     return image if flip is None else cv2.flip(image, flip)
+
+
+def _is_rgb(raster: Raster) -> bool:
+    return raster.values.dtype == np.uint8 and raster.values.shape[2] == 3 and not raster.are_pages
+
+
+def _tiff_raster(tiff: TiffReader, data: bytes, pixel_format: PixelFormat) -> tuple[Raster, PixelFormat]:
+    """Decode no more bands than are needed. Return them, and what is left to do."""
+    bands = pixel_format.channels
+    if isinstance(bands, tuple) and max(bands) < tiff.bands and rasters.holds_plain_bands(tiff):
+        return rasters.whole_tiff_raster(tiff, data, bands), dataclasses.replace(pixel_format, channels="all")
+    if rasters.is_premultiplied(tiff) and not pixel_format.picks_bands:
+        return rasters.pillow_raster(data)._replace(last_band="marked as alpha"), pixel_format
+    return rasters.whole_tiff_raster(tiff, data), pixel_format
+
+
+def _raster(data: bytes, size: Size, target: Size, pixel_format: PixelFormat) -> Raster:
+    """Decode any file but a TIFF. A JPEG comes at no more than the size that the target needs."""
+    if data[:2] == b"\xff\xd8":
+        image = _decode_jpeg(data, size, target)
+        is_one_band = pixel_format.picks_bands and PIL.Image.open(io.BytesIO(data)).mode == "L"
+        return Raster(image[..., :1] if is_one_band else image)
+    depth, kind = png_type(data) or (8, None)
+    if depth == 8 and (kind == PNG_RGB or (kind == PNG_GREY and pixel_format != RGB)):
+        return Raster(np.atleast_3d(decode_png(data, size)))
+    if depth == 16:
+        raster = rasters.png_raster(data)
+    elif data.startswith(NPY_MAGIC):
+        raster = rasters.npy_raster(data)
+    elif pixel_format.picks_bands:
+        raster = rasters.pillow_raster(data)
+    elif pixel_checks.is_flat((raster := Raster(_decode_other(data))).values):  # the picture may be in its alpha
+        with contextlib.suppress(DataError):  # a layout that only OpenCV reads
+            raster = rasters.pillow_raster(data)
+    _check_size(size_of(raster.values), size)
+    return raster
 
 
 def _decode_jpeg(data: bytes, size: Size, target: Size) -> Image:
@@ -195,53 +254,17 @@ def _decode_jpeg(data: bytes, size: Size, target: Size) -> Image:
         if _LOST_DATA.search(str(error)):
             raise DataError(f"it is cut short or damaged ({error})") from None
         if "precision" in str(error):
-            raise DataError(f"it is a JPEG of more than 8 bits. {pixel_checks.SCALE_ADVICE}") from None
+            raise DataError("it is a JPEG of more than 8 bits. Save it as a 16-bit PNG or TIFF") from None
         image = _decode_other(data, step)  # harmless oddities, such as padding between markers
     height, width = scaled(size, 1 / step)  # without a last row or column that is mostly the encoder's padding
-    return np.ascontiguousarray(_checked(image, reduced)[:height, :width])
-
-
-def _tiff_of(data: bytes) -> Tiff | None:
-    if not data.startswith(TIFF_MAGIC):
-        return None
-    pixel_checks.check_tiff(tiff := read_tiff(io.BytesIO(data)))
-    return tiff
-
-
-def _is_16_bit(data: bytes, tiff: Tiff | None) -> bool:
-    return (tiff.bits if tiff else (png_type(data) or [8])[0]) == 16
-
-
-def _decode_tiff(data: bytes, tiff: Tiff) -> Image:
-    has_alpha = tiff.extra_bands > 0 and tiff.declares_alpha
-    if has_alpha and (rgba := _with_pillow(data, "RGBA")) is not None:  # OpenCV would darken the colours by it
-        rgb = cv2.cvtColor(rgba, cv2.COLOR_RGBA2RGB)
-        pixel_checks.check_alpha(rgb, data)
-        pixel_checks.check_fourth_band(rgba[..., 3], tiff)
-        return rgb
-    if tiff.extra_bands > 0:
-        bands = pixel_checks.stored_values(data, tiff)
-        if bands is not None and bands.shape[2:] == (4,):
-            pixel_checks.check_fourth_band(bands[..., 3], tiff)
-        elif not tiff.declares_alpha:
-            raise DataError(f"it has {tiff.bands} bands, and the last would be dropped. {pixel_checks.BANDS_ADVICE}")
-    if (image := _with_opencv(data)) is None and (tiff.bits > 8 or (image := _with_pillow(data, "RGB")) is None):
-        raise unreadable_tiff_error(tiff)
-    return image
-
-
-def unreadable_tiff_error(tiff: Tiff) -> DataError:
-    """Return the error for a TIFF that has sound tags, but pixels that no decoder takes."""
-    return DataError(
-        f"it is cut short or damaged, or a kind of TIFF that cannot be decoded ({tiff.dtype}, compression "
-        f"{tiff.compression}). If other programs open it, save it as PNG"
-    )
+    _check_size(size_of(image), reduced)
+    return np.ascontiguousarray(image[:height, :width])
 
 
 def _decode_other(data: bytes, step: int = 1) -> Image:
     image = None if _has_short_masked_header(data) else _with_opencv(data, step)
     if image is None and data.startswith(b"BM"):  # OpenCV misses the colour masks in the longer headers
-        image = _with_pillow(data, "RGB")
+        image = _with_pillow(data)
     if image is None:
         raise DataError("it is cut short, damaged, or stored in a way that OpenCV cannot read as colour")
     return image
@@ -257,14 +280,13 @@ def _with_opencv(data: bytes, step: int = 1) -> Image | None:
     return None if image is None else cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
 
 
-def _with_pillow(data: bytes, mode: str) -> Image | None:
+def _with_pillow(data: bytes) -> Image | None:
     try:
-        return np.array(PIL.Image.open(io.BytesIO(data)).convert(mode))
+        return np.array(PIL.Image.open(io.BytesIO(data)).convert("RGB"))
     except (OSError, ValueError):
         return None
 
 
-def _checked(image: Image, size: Size) -> Image:
-    if image.shape[:2] != size:
+def _check_size(found: Size, expected: Size) -> None:
+    if found != expected:
         raise DataError("its size is not the one that it had at set-up")
-    return image

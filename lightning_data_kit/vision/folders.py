@@ -6,7 +6,7 @@ import os
 import posixpath
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,14 +21,24 @@ from lightning_data_kit.storage.listing import DANGLING
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, Header, read_header
 
-_SCAN_FORMAT = 2
+_SCAN_FORMAT = 3
 _HEAD = 1 << 16
-_HEADER_COMES_FIRST = (b"\xff\xd8", b"\x89P", b"BM")
+_HEADER_COMES_FIRST = (b"\xff\xd8", b"\x89P", b"BM", b"\x93NUMPY")
 
 
 def is_image_name(name: str) -> bool:
     """Tell whether a file's name ends like an image's."""
     return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_image_or_array(name: str) -> bool:
+    """Tell whether a file that is named as an image can be one."""
+    return is_image_name(name) or name.lower().endswith(".npy")
+
+
+def images_among(files: Collection[Entry]) -> list[Entry]:
+    """Return the images among some files. Arrays count only where there are no others: else they are targets."""
+    return [file for file in files if is_image_name(file.name)] or [it for it in files if is_image_or_array(it.name)]
 
 
 class Listing:
@@ -45,7 +55,7 @@ class Listing:
 
     def images(self) -> list[str]:
         """Return the names of the image files."""
-        return [name for name in self.entries if is_image_name(name)]
+        return [file.name for file in images_among(self.entries.values())]
 
     def matches(self, written: str) -> list[str]:
         """Return the files that a name may mean, of which there should be one.
@@ -72,10 +82,10 @@ class Listing:
     @functools.cached_property
     def _by_path(self) -> dict[str, list[str]]:
         """The files by their paths in one letter case, and images also without their extensions."""
-        index = defaultdict(list)
+        index, images = defaultdict(list), set(self.images())
         for name in self.entries:
             index[path := _folded(self.root.unescaped(name))].append(name)
-            if is_image_name(path):
+            if name in images:
                 index[path.rpartition(".")[0]].append(name)
         return index
 
@@ -100,7 +110,7 @@ def find_images(data: Any, storage_options: dict[str, Any] | None) -> tuple[Loca
             files = [file._replace(name=location.path(file.name)) for file in location.walk()]
         else:
             files = [file] if (file := location.info()) else location.glob()
-        if not (images := {file.name: file for file in files if is_image_name(file.name)}):
+        if not (images := {file.name: file for file in images_among(files)}):
             if files and not is_folder:
                 return None
             raise DataError(f"There are no images at {location}.")

@@ -13,9 +13,14 @@ from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.resampling import Image
 
-NormalizeArgument = Literal["imagenet"] | Sequence[Sequence[float] | float] | None
+NormalizeArgument = Literal["imagenet", "fit"] | Sequence[Sequence[float] | float] | None
 
 _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+def is_fitted(argument: Any) -> bool:
+    """Tell whether a ``normalize`` argument asks for the training split's own mean and deviation."""
+    return isinstance(argument, str) and argument.casefold() == "fit"
 
 
 @dataclass(frozen=True)
@@ -27,7 +32,7 @@ class Normalization:
 
     @classmethod
     def of(cls, argument: Any) -> "Normalization":
-        """Check a ``normalize`` argument."""
+        """Check a ``normalize`` argument other than ``"fit"``."""
         if argument is None:
             return cls()
         try:
@@ -37,19 +42,21 @@ class Normalization:
                 return cls(tuple(mean.tolist()), tuple(std.tolist()))
         except (TypeError, ValueError):
             pass
-        raise DataError(f"normalize={argument!r} must be 'imagenet', or a (mean, std) for values from 0 to 1.")
+        raise DataError(f"normalize={argument!r} must be 'imagenet', 'fit', or a (mean, std) for values from 0 to 1.")
 
-    def apply(self, planes: Image, device: torch.device, buffers: BufferPool) -> torch.Tensor:
-        """Return new float32 images from planes of shape [B, C, H, W]: uint8 ones count as 0 to 1."""
+    def apply(self, planes: Image, device: torch.device, buffers: BufferPool, white: Sequence[float]) -> torch.Tensor:
+        """Return new float32 images from planes of shape [B, C, H, W]. Those of uint16 run from 0 to ``white``."""
         channels = planes.shape[1]
         if {len(self.mean), len(self.std)} - {1, channels}:
             raise DataError(f"normalize must have one value, or one for each of the images' {channels} channels.")
         factors = np.broadcast_to(1 / np.array(self.std), channels)
         offsets = -np.array(self.mean) * factors
-        factors = factors / 255 if planes.dtype == np.uint8 else factors
+        if planes.dtype.kind == "u":
+            factors = factors / (255 if planes.dtype == np.uint8 else np.array(white))
         if device.type != "cpu":
             factor, offset = to_device(np.array([factors, offsets], np.float32), device)[..., None, None]
-            return torch.addcmul(offset, to_device(planes, device), factor)
+            values = to_device(planes, device)  # torch has few kernels for uint16
+            return torch.addcmul(offset, values.float() if planes.dtype == np.uint16 else values, factor)
         images = buffers.empty(planes.shape, np.float32)
         sources, targets = (array.reshape(len(planes), channels, -1).swapaxes(0, 1) for array in (planes, images))
         for source, target, factor, offset in zip(sources, targets, factors.tolist(), offsets.tolist(), strict=True):

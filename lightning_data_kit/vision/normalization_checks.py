@@ -35,14 +35,15 @@ class Normalizers(NamedTuple):
         found = as_transforms(adapted(list(self.transforms.values())), "transforms")
         return self.has_hooks or any(isinstance(transform, Call) for transform in found)
 
-    def statistics(self) -> list[float] | None:
-        """Return the three means and deviations that the images get, or ``None`` if they are unknown."""
+    def statistics(self, given: Normalization) -> list[float] | None:
+        """Return the means and then the deviations that the images get, if known, given what ``normalize`` does."""
         own: Any = next((member for _, member in self.normalizers if type(member).__name__ == "Normalize"), None)
         if own is None and (self.normalize is not None or not self.is_opaque):
-            own = Normalization.of(self.normalize)
-        if getattr(own, "normalization", "standard") != "standard" or np.size(getattr(own, "std", ())) not in (1, 3):
+            own = given
+        if getattr(own, "normalization", "standard") != "standard" or not np.size(getattr(own, "std", ())):
             return None
-        values = np.concatenate([np.broadcast_to(np.asarray(part, float), 3) for part in (own.mean, own.std)])
+        count = max(np.size(own.mean), np.size(own.std))
+        values = np.concatenate([np.resize(part, 3 if count == 1 else count) for part in (own.mean, own.std)])
         return list(map(float, values / 255 if values.max() > 2 else values))
 
     def check_once(self) -> None:
@@ -54,16 +55,21 @@ class Normalizers(NamedTuple):
 
 def check_same(trained: list[float] | None, evaluated: list[float] | None) -> None:
     """Refuse to evaluate on other values than were trained on, where both are known."""
-    if trained and evaluated and not np.allclose(trained, evaluated, atol=0.005):
+    if not (trained and evaluated):
+        return
+    first, second = np.reshape(trained, (2, -1)), np.reshape(evaluated, (2, -1))
+    count = max(first.shape[1], second.shape[1])  # one value for all channels is kept as three
+    if not np.allclose(*(own.take(range(count), axis=1, mode="wrap") for own in (first, second)), atol=0.005):
         raise DataError(
-            f"Training normalises images with mean {trained[:3]} and std {trained[3:]}, but evaluation with "
-            f"{evaluated[:3]} and {evaluated[3:]}. Give eval_transforms the same, or use normalize= alone."
+            f"Training normalises images with mean {first[0].tolist()} and std {first[1].tolist()}, but evaluation "
+            f"with {second[0].tolist()} and {second[1].tolist()}. Give eval_transforms the same, or use normalize= "
+            "alone."
         )
 
 
 def looks_normalized(image: Image) -> bool:
     """Tell whether an image is floating-point and too far outside 0 to 1 for noise to explain."""
-    return bool(image.dtype != np.uint8 and (image.min() < -0.5 or image.max() > 2))
+    return bool(image.dtype.kind == "f" and (image.min() < -0.5 or image.max() > 2))
 
 
 def twice(where: str) -> DataError:

@@ -16,7 +16,9 @@ from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields.values import per_image
-from lightning_data_kit.vision.resampling import Image, Size, size_of
+from lightning_data_kit.vision.normalization_checks import looks_normalized
+from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
+from lightning_data_kit.vision.resampling import MOST_CHANNELS, Image, Size, size_of
 from lightning_data_kit.vision.samples import Sample, as_image
 from lightning_data_kit.vision.transforms.resizing import padded_size
 
@@ -32,25 +34,29 @@ class Packer:
         template: A batch without data, of the class and with the settings that each batch is to have.
         canvas: The images' size, or ``None`` to pad them to the largest.
         pad_to: A multiple, or a size, to pad that to.
+        pixel_format: Says what white is in uint16 images.
     """
 
     template: ImageBatch
     canvas: Size | None
     pad_to: int | Size | None = None
+    pixel_format: PixelFormat = RGB
 
     def pack(self, samples: Iterable[Sample], most: int, arena: Arena) -> "PackedImages":
         """Pack up to ``most`` samples. With a fixed canvas each image is written as it comes, while it is in cache."""
         canvas, fields = self.canvas, self.template.schema.fields
         if canvas is None:
             samples = list(samples)
-            heights, widths = zip(*(size_of(as_image(sample["image"])) for sample in samples), strict=True)
+            heights, widths = zip(*(size_of(_image_of(sample)) for sample in samples), strict=True)
             canvas = max(heights), max(widths)
         canvas = padded_size(canvas, self.pad_to)
         planes, targets = None, []
         for number, sample in enumerate(samples):
-            image = as_image(sample["image"])
+            image = _image_of(sample)
             if planes is None:
                 planes = arena.empty((most, image.shape[2], *canvas), image.dtype)
+            elif image.dtype != planes.dtype and not (looks_normalized(image) or looks_normalized(planes[:number])):
+                image, planes = self.pixel_format.as_float(image), self._as_float(planes, number, arena)
             _write(image, planes[number], sample.get("name"))
             targets.append(self._finished(sample, canvas))
         assert planes is not None
@@ -61,7 +67,16 @@ class Packer:
                 columns[name] = holders, field.pack([targets[index][name] for index in holders], canvas, arena)
         arrays = planes[: len(targets)], np.array(ids), np.array(sizes), np.array(matrices)
         relative = np.array(footprints) / canvas[::-1]
-        return PackedImages(self.template, *arrays, relative, names, columns, values)
+        return PackedImages(self.template, *arrays, relative, names, columns, values, self.pixel_format.white)
+
+    def _as_float(self, planes: Image, count: int, arena: Arena) -> Image:
+        """Return float32 planes with the first few images of others, for a batch of files of several depths."""
+        if planes.dtype == np.float32:
+            return planes
+        floats = arena.empty(planes.shape, np.float32)
+        for own, out in zip(planes[:count], floats, strict=False):
+            out[:] = self.pixel_format.as_float(own.transpose(1, 2, 0)).transpose(2, 0, 1)
+        return floats
 
     def _finished(self, sample: Sample, canvas: Size) -> Sample:
         target = {name: value for name, value in sample.items() if name != "image"}
@@ -86,6 +101,7 @@ class PackedImages(Packed):
     names: list[str]
     columns: dict[str, tuple[list[int], Any]]  # for each field, the samples that have it, and what it packed
     values: Any
+    white: tuple[float, ...]
 
     def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[ImageBatch]:
         columns = {}
@@ -95,12 +111,17 @@ class PackedImages(Packed):
                 found = dict(zip(holders, per_image(columns[name], device), strict=True))
                 columns[name] = [found.get(index) for index in range(len(self.names))]
         batch = self.template.replace(
-            images=self.template.normalization.apply(self.planes, device, buffers),
+            images=self.template.normalization.apply(self.planes, device, buffers, self.white),
             ids=to_device(self.ids, device),
             names=self.names,
             original_sizes=torch.from_numpy(self.sizes),
         )
         return [batch.with_geometry(self.matrices, self.footprints).with_targets(columns, self.values, self.ids)]
+
+
+def _image_of(sample: Sample) -> Image:
+    image = sample["image"]
+    return image if isinstance(image, np.ndarray) and image.dtype == np.uint16 else as_image(image)
 
 
 def _write(image: Image, planes: Image, name: Any) -> None:
@@ -109,8 +130,12 @@ def _write(image: Image, planes: Image, name: Any) -> None:
     if (channels, image.dtype) != (len(planes), planes.dtype) or height > planes.shape[1] or width > planes.shape[2]:
         raise DataError(
             f"The image of {name!r} is {image.dtype} {list(image.shape)}, which does not fit its batch of "
-            f"{planes.dtype} {[*planes.shape[1:], len(planes)]}. Transforms must give all images one type and depth."
+            f"{planes.dtype} {[*planes.shape[1:], len(planes)]}. All images need one type and depth after their "
+            "transforms. If the files differ in their bands, list those to take in channels=."
         )
-    cv2.split(image, list(planes[:, :height, :width]))
+    if channels <= MOST_CHANNELS:
+        cv2.split(image, list(planes[:, :height, :width]))
+    else:
+        planes[:, :height, :width] = image.transpose(2, 0, 1)
     planes[:, height:] = 0
     planes[:, :height, width:] = 0

@@ -17,6 +17,9 @@ Image = NDArray[Any]
 SHARP_UP_TO = 1.3
 """The most that one bilinear step shrinks. Past this it would skip detail that it should average."""
 
+MOST_CHANNELS = 128
+"""What OpenCV takes in one array."""
+
 
 def scaling(source: Size, target: Size) -> Matrix:
     """Return the matrix that stretches one size to another."""
@@ -49,6 +52,8 @@ def resize(image: Image, size: Size) -> Image:
     """Return an image at another size, without aliasing."""
     if size_of(image) == size:
         return image
+    if image.shape[2:] > (MOST_CHANNELS,):
+        return np.dstack([resize(image[..., group], size) for group in _groups(image)])
     image = _filtered(image, max(image.shape[0] / size[0], image.shape[1] / size[1]))
     return image if size_of(image) == size else _with_channels(cv2.resize(image, size[::-1]))
 
@@ -66,6 +71,12 @@ def warp_image(
         colour: A 3x4 matrix to apply to the image's colours, and not to the padding.
         onto: A canvas to draw on instead, which is still black where the image goes.
     """
+    if image.shape[2] > MOST_CHANNELS:
+        parts = []
+        for group in _groups(image):  # only RGB has a colour matrix that mixes channels
+            own = None if colour is None else np.column_stack([colour[group, :-1][:, group], colour[group, -1]])
+            parts.append(warp_image(np.ascontiguousarray(image[..., group]), size, matrix, canvas, own))
+        return np.dstack(parts) if onto is None else np.add(onto, np.dstack(parts), out=onto)
     (a, b, x), (c, d, y) = matrix[:2].tolist()
     shrink = math.sqrt(image.shape[0] * image.shape[1] / (size[0] * size[1] * abs(a * d - b * c)))
     image = _filtered(image, shrink)
@@ -114,6 +125,10 @@ def _filtered(image: Image, shrink: float) -> Image:
     while shrink > 1.99 and min(size_of(image)) > 1:
         image, shrink = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), shrink / 2
     return _with_channels(cv2.GaussianBlur(image, (3, 3), 0.42 * shrink) if shrink > SHARP_UP_TO else image)
+
+
+def _groups(image: Image) -> list[slice]:
+    return [slice(first, first + MOST_CHANNELS) for first in range(0, image.shape[2], MOST_CHANNELS)]
 
 
 def _with_channels(image: Image) -> Image:

@@ -14,6 +14,7 @@ from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES
 from lightning_data_kit.vision.identities import ImageFiles
+from lightning_data_kit.vision.pixel_checks import PixelFormatError
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, Pixels
@@ -105,6 +106,8 @@ class ShardSource(ImageSource):
         data = self.member(index, role, extra)
         try:
             return decoder(data)
+        except PixelFormatError:  # which set-up gathers from several samples
+            raise
         except ValueError as error:
             raise DataError(f"its {role} in {self.store.place(index)} cannot be used: {error}") from None
 

@@ -4,28 +4,22 @@ import functools
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import permutation
-from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
 from lightning_data_kit.storage.store import Store
+from lightning_data_kit.vision import no_data
 from lightning_data_kit.vision.decoding import Header, are_full_range, decode, read_header
-from lightning_data_kit.vision.pixel_checks import BANDS_ADVICE, SCALE_ADVICE
-from lightning_data_kit.vision.resampling import Image, Size, resize, size_of
+from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX
+from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
+from lightning_data_kit.vision.pixels import Pixels
+from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 
 _RANGE_PROBES = 32
-
-
-class Pixels(NamedTuple):
-    """The part of a sample that takes decoding."""
-
-    image: Image  # the whole picture, at the size that was asked for
-    size: Size  # its size in the file, which is the frame of the boxes, keypoints and mask
-    mask: Image | None = None
 
 
 class ImageSource(ABC):
@@ -35,10 +29,15 @@ class ImageSource(ABC):
         cache_key: Changes whenever a file, or a setting that affects `pixels`, does. Without one nothing is cached.
         cache_slot: Optional. Names the files whatever their state, so that a cache of an earlier state is removed.
         store: Where the files are. It decides the order of an epoch, and what is read ahead.
+        pixel_format: The DataModule's ``channels`` and ``value_range``, which it sets with its ``ignore_index``.
+        checked_format: The one that set-up has found to suit the files.
     """
 
     cache_key: str
     store: Store | None = None
+    pixel_format: PixelFormat = RGB
+    checked_format: PixelFormat | None = None
+    ignore_index: int = DEFAULT_IGNORE_INDEX
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -63,12 +62,7 @@ class ImageSource(ABC):
 
     def decode(self, data: bytes, wanted: Callable[[Size], Size] | None, header: Header | None = None) -> Pixels:
         """Decode one of this source's image files or npy arrays."""
-        if not data.startswith(NPY_MAGIC):
-            return Pixels(*decode(data, wanted, header, lambda: self.is_full_range))
-        image = _array_image(data)
-        size = size_of(image)
-        image = np.ascontiguousarray(np.broadcast_to(np.atleast_3d(image), (*size, 3)))
-        return Pixels(resize(image, wanted(size) if wanted else size), size)
+        return decode(data, wanted, header, self.pixel_format, lambda: self.is_full_range)
 
     def image_bytes(self, index: int) -> bytes:
         """Return a sample's image file, for `is_full_range`."""
@@ -78,12 +72,15 @@ class ImageSource(ABC):
     def is_full_range(self) -> bool:
         """Whether the 16-bit images use their range, judged by the same few files in every process."""
         ids = permutation(len(self), 0).take(np.arange(min(len(self), _RANGE_PROBES)))
-        return are_full_range(map(self.image_bytes, ids.tolist()))
+        return are_full_range(map(self.image_bytes, ids.tolist()), self.pixel_format)
 
     def __getitem__(self, index: int) -> Sample:
         if not 0 <= index < len(self):
             raise IndexError(index)
-        return sample_of(self.pixels(index), self.fields(index))
+        pixels = self.pixels(index)
+        if (mask := pixels.mask) is not None and pixels.missing is not None:
+            mask = no_data.ignoring(mask, pixels.missing, np.nan if mask.dtype.kind == "f" else self.ignore_index)
+        return sample_of(Pixels(pixels.for_user(self.pixel_format), pixels.size, mask), self.fields(index))
 
 
 def store_of(source: object) -> Store | None:
@@ -94,7 +91,7 @@ def store_of(source: object) -> Store | None:
 def header_of(data: bytes) -> Header:
     """Return the header of an image file or npy array, or zeros if it is neither."""
     try:
-        return _header(data)
+        return read_header(io.BytesIO(data))
     except DataError:
         return Header(0, 0, 0)
 
@@ -102,24 +99,10 @@ def header_of(data: bytes) -> Header:
 def why_no_image(data: bytes) -> str:
     """Say what is wrong with a file for which `header_of` gave zeros."""
     try:
-        _header(data)
+        read_header(io.BytesIO(data))
     except DataError as error:
         return str(error)
     return "it changed during the scan"
-
-
-def _header(data: bytes) -> Header:
-    return Header(*size_of(_array_image(data)), 1) if data.startswith(NPY_MAGIC) else read_header(io.BytesIO(data))
-
-
-def _array_image(data: bytes) -> Image:
-    image: Image = decoded("npy", data)
-    if image.dtype != np.uint8 or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,)) or not image.size:
-        raise DataError(
-            f"it is {image.dtype} {list(image.shape)}, not uint8 of (height, width) or (height, width, 3). "
-            + (BANDS_ADVICE if image.dtype == np.uint8 else SCALE_ADVICE)
-        )
-    return image
 
 
 def sample_of(pixels: Pixels, fields: Sample) -> Sample:

@@ -45,9 +45,9 @@ def test_every_type_becomes_rgb_by_content(tmp_path, kind, mode):
 
 
 @pytest.mark.parametrize("kind", ["PNG", "TIFF"])
-def test_sixteen_bits_are_scaled(kind):
-    image, _ = decode(encoded(PIL.Image.fromarray(RAMP[..., 0].astype(np.uint16) * 257), kind))
-    assert distance(image, RAMP[..., [0, 0, 0]]) == 0
+def test_sixteen_bits_are_scaled(tmp_path, kind):
+    (tmp_path / "a").write_bytes(encoded(PIL.Image.fromarray(RAMP[..., 0].astype(np.uint16) * 257), kind))
+    assert distance(read_image(tmp_path / "a"), RAMP[..., [0, 0, 0]]) == 0
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -59,7 +59,7 @@ def test_exif_orientation_is_applied_at_any_size(kind, orientation):
     expected = PIL.ImageOps.exif_transpose(PIL.Image.open(io.BytesIO(data)))
     assert read_header(io.BytesIO(data))[:2] == expected.size[::-1]
     assert distance(decode(data)[0], expected) < 2
-    small, size = decode(data, lambda size: (size[0] // 4, size[1] // 4))
+    small, size, *_ = decode(data, lambda size: (size[0] // 4, size[1] // 4))
     assert size == expected.size[::-1]
     assert distance(small, expected.reduce(4)) < 6
 
@@ -68,7 +68,7 @@ def test_exif_orientation_is_applied_at_any_size(kind, orientation):
 @pytest.mark.parametrize("shrink", [2, 3, 8, 20])
 def test_any_jpeg_decodes_to_the_wanted_size(size, shrink):
     target = max(size[0] // shrink, 1), max(size[1] // shrink, 1)
-    image, _ = decode(encoded(PIL.Image.new("RGB", size[::-1], (200, 9, 9)), "JPEG"), lambda _: target)
+    image, *_ = decode(encoded(PIL.Image.new("RGB", size[::-1], (200, 9, 9)), "JPEG"), lambda _: target)
     assert distance(image, np.full((*target, 3), (200, 9, 9))) < 3
 
 
@@ -110,5 +110,5 @@ def test_real_files_match_pillow(real_data):
 def test_a_reduced_jpeg_is_not_resampled_whatever_its_sides(height):
     noise = np.random.default_rng(0).integers(0, 256, (height, 256, 3), np.uint8)
     data = encoded(PIL.Image.fromarray(noise), "JPEG")
-    image, _ = decode(data, ImagePipeline([], (64, 64), None).working_size)
+    image, *_ = decode(data, ImagePipeline([], (64, 64), None).working_size)
     assert np.array_equal(image, simplejpeg.decode_jpeg(data, min_width=64)[: round(height / 4)])

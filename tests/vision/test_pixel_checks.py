@@ -1,4 +1,4 @@
-"""Images that 8-bit RGB cannot hold are refused by their cause, and their ordinary neighbours are read."""
+"""Images that are no ordinary pictures get a question or a refusal, and their ordinary neighbours are read."""
 
 import io
 import struct
@@ -47,24 +47,26 @@ def bands(count, dtype=np.uint16):
 
 
 BY_HEADER = {
-    "CT": (tiff((FULL >> 4).astype(np.int16) - 1000), "signed 16-bit"),
-    "float": (tiff(GREY.astype(np.float32) / 255), "float32"),
-    "float RGB": (tiff(RGB / 255, photometric="rgb"), "float64"),
-    "32 bits": (tiff(FULL.astype(np.uint32)), "uint32"),
-    "13 bands": (bands(13), "13 bands of uint16"),
-    "3 bands of grey": (bands(3), "3 bands"),
-    "2 bands": (bands(2, np.uint8), "2 bands"),
-    "stack": (tiff(GREY, NOISE), "several pages"),
-    "big-endian BigTIFF stack": (tiff(GREY, NOISE, bigtiff=True, byteorder=">"), "several pages"),
     "pages of two sizes": (tiff(GREY, NOISE[:20, :28]), "several pages"),
-    "a page after a thumbnail": (tiff(GREY, (GREY[::4, ::4], 1), NOISE), "several pages"),
-    "JPEG 2000": (tiff(GREY).replace(*(struct.pack("<HHIH", 259, 3, 1, n) for n in (1, 34712))), "compression"),
+    "colour pages": (tiff(RGB, 255 - RGB), "several pages"),
+    "complex": (tiff(GREY.astype(np.complex64)), "complex64"),
+    "ThunderScan": (tiff(GREY).replace(*(struct.pack("<HHIH", 259, 3, 1, n) for n in (1, 32809))), "compression"),
     "APNG": (frames("PNG"), "animation of 2 frames"),
     "animated WebP": (frames("WEBP"), "animation of 2 frames"),
     "GIF": (frames("GIF"), "is a GIF"),
 }
 BY_PIXELS = {
-    "12 bits": (png(FULL >> 4), "12-bit data.*keep 16 of"),
+    "CT": (tiff((FULL >> 4).astype(np.int16) - 1000), r"1 band of int16 from -99\d to 309.*value_range=\(-99"),
+    "float": (tiff(GREY.astype(np.float32) / 255), r"float32.*value_range=\(0, 1\)"),
+    "float RGB": (tiff(RGB / 255, photometric="rgb"), "float64"),
+    "32 bits": (tiff(FULL.astype(np.uint32)), "uint32"),
+    "13 bands": (bands(13), "13 bands of uint16.*channels='all'.*value_range="),
+    "2 bands": (bands(2, np.uint8), "2 bands"),
+    "stack": (tiff(GREY, NOISE, GREY), "several pages"),
+    "big-endian BigTIFF stack": (tiff(GREY, NOISE, bigtiff=True, byteorder=">"), "several pages"),
+    "a page after a thumbnail": (tiff(GREY, (GREY[::4, ::4], 1), NOISE), "several pages"),
+    "4 bands in npy": (encoded(np.dstack([RGB, FADE]), "npy"), "4 bands"),
+    "12 bits": (png(FULL >> 4), r"12-bit data.*value_range=\(0, 4095\)"),
     "14 bits": (tiff(DEEP >> 2), "14-bit data"),
     "12 bits in planes": (tiff(DEEP.transpose(2, 0, 1) >> 4, photometric="rgb", planarconfig="separate"), "12-bit"),
     "12 bits with alpha": (tiff(np.dstack([DEEP >> 4, FULL | 65535])), "12-bit"),
@@ -78,15 +80,19 @@ BY_PIXELS = {
     "alpha beside white": (encoded(np.dstack([GREY | 255, SHAPE])), "alpha channel alone"),
 }
 ORDINARY = {
-    "full range": (png(FULL), FULL >> 8),
-    "full range in a TIFF": (tiff(FULL, byteorder=">"), FULL >> 8),
-    "dark, from 8 bits": (png(GREY // 16 * np.uint16(257)), GREY // 16),
+    "full range": (png(FULL), FULL),
+    "full range in a TIFF": (tiff(FULL, byteorder=">"), FULL),
+    "dark, from 8 bits": (png(GREY // 16 * np.uint16(257)), GREY // 16 * np.uint16(257)),
     "blank 16 bits": (png(FULL * 0), GREY * 0),
-    "one colour in 16 bits": (png(FULL * 0 + 40000), GREY * 0 + 156),
+    "one colour in 16 bits": (png(FULL * 0 + 40000), FULL * 0 + 40000),
     "pyramid": (tiff(RGB, (RGB[::2, ::2], 1), (RGB[::4, ::4], 1)), RGB),
     "unmarked thumbnail": (tiff(RGB, RGB[:8, :8]), RGB),
     "no-data mask": (tiff(RGB, (SHAPE > 0, 4)), RGB),
     "big-endian BigTIFF": (tiff(RGB, bigtiff=True, byteorder=">"), RGB),
+    "3 bands that are not marked as colours": (bands(3, np.uint8), GREY),
+    "white is zero": (tiff(GREY, photometric="miniswhite"), 255 - GREY),
+    "one bit": (encoded(GREY > 99, "TIFF"), (GREY > 99) * 255),
+    "premultiplied": (tiff(np.dstack([RGB // 15, GREY * 0 + 17]), extrasamples=[1]), RGB // 15 * 15),
     "LZMA": (tiff(RGB, compression="lzma"), RGB),
     "cut-out": (tiff(np.dstack([RGB, SHAPE])), RGB),
     "fade": (tiff(np.dstack([RGB, FADE])), RGB),
@@ -146,7 +152,7 @@ def test_a_rare_bmp_is_named():
 
 
 def test_a_narrow_range_with_a_transparent_value_is_not_taken_for_a_picture_in_alpha():
-    with pytest.raises(DataError, match="16-bit file whose values span only"):
+    with pytest.raises(DataError, match="values span only"):
         decode(encoded(SHAPE.astype(np.uint16), "PNG", transparency=0))
 
 
@@ -193,28 +199,22 @@ def module_of(way, folder, files, **options):
 def test_a_whole_dataset_is_refused_on_every_way_in(tmp_path, way, on_error, kind):
     data, cause = (BY_HEADER | BY_PIXELS)[kind]
     module = module_of(way, tmp_path, [data] * 4, on_error=on_error)
-    with pytest.raises(DataError, match=cause):
+    with pytest.raises(DataError, match=cause.replace(".*", "(?s:.*)")):
+        module.setup("fit")
+    with pytest.raises(DataError, match="value_range"):
         list(module.train_dataloader())
     report = module.check()
-    assert not report.ok and cause[:6] in str(report)
+    assert not report.ok and "value_range" in str(report)
 
 
 @pytest.mark.parametrize("way", ["detection", "folders", "shards"])
 def test_a_dark_frame_in_a_full_range_set_is_read(tmp_path, way):
     module = module_of(way, tmp_path, [png(FULL >> 5), *[png(FULL)] * 3])
     images, _ = next(iter(module.train_dataloader()))
-    assert np.array_equal((images[:, 0] * 255).round(), [FULL >> 13, *[FULL >> 8] * 3])
+    assert np.array_equal((images[:, 0] * 65535).round(), [FULL >> 5, *[FULL] * 3])
 
 
-@pytest.mark.parametrize(
-    ("array", "cause"), [(FULL, "uint16.*Convert"), (np.dstack([RGB, NOISE]), r"24, 32, 4\].*Save the bands")]
-)
-def test_npy_members(tmp_path, array, cause):
-    with pytest.raises(DataError, match=cause):
-        list(module_of("shards", tmp_path, [encoded(array, "npy")]).train_dataloader())
-
-
-def test_the_advised_subclass_keeps_every_level_and_band():
+def test_a_subclass_keeps_every_level_and_band():
     image = np.dstack([DEEP >> 4, FULL >> 4]).astype(np.float32) / 4095
 
     class Own(SegmentationDataModule):

@@ -17,7 +17,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
 from lightning_data_kit.vision.fields.keypoints import hide_outside
 from lightning_data_kit.vision.resampling import Image, size_of
-from lightning_data_kit.vision.samples import Sample, as_image
+from lightning_data_kit.vision.samples import Sample, as_image, is_unit_range
 from lightning_data_kit.vision.spatial import image_size
 from lightning_data_kit.vision.transforms.library import LibraryTransform
 from lightning_data_kit.vision.transforms.primitives import Primitives
@@ -38,6 +38,7 @@ class Albumentations(LibraryTransform):
         super().__init__(transform)
         self._composed: dict[frozenset[tuple[str, str]], Any] = {}
         self._params = {name: own.params for name, own in getattr(transform, "processors", {}).items()}
+        self._divides_by_255 = _divides_by_255(transform)
         self._kinds = {
             name: kind
             for member in members(transform)
@@ -67,6 +68,11 @@ class Albumentations(LibraryTransform):
     def move(
         self, image: Image, given: Primitives, declared: Sample, rng: np.random.Generator
     ) -> tuple[Sample, Sample]:
+        if self._divides_by_255 and image.dtype == np.float32 and is_unit_range(image) and image.any():
+            raise DataError(
+                "The image is float32 from 0 to 1, but albumentations' Normalize expects 0 to 255. Give it "
+                "max_pixel_value=1.0, or use the DataModule's normalize= in its place."
+            )
         inputs = {name: self._as_input(name, value) for name, value in declared.items()}
         kinds = {name: self._kinds.get(name, name) for name in declared}
         keys = {name: _key(name, _KIND_OF[primitive]) for name, (primitive, _) in given.items()}
@@ -141,6 +147,16 @@ class Albumentations(LibraryTransform):
             options["keypoint_params"] = library.KeypointParams("xy", remove_invisible=False)
         with warnings.catch_warnings(action="ignore"):  # that a list of colour transforms has no use for boxes
             return library.Compose(getattr(own, "transforms", own), p=getattr(own, "p", 1.0), **options)
+
+
+def _divides_by_255(transform: Any) -> bool:
+    """Tell whether a Normalize takes the image as it comes for one of 8 bits."""
+    for member in members(transform):
+        if type(member).__name__ in ("FromFloat", "Lambda"):
+            return False
+        if type(member).__name__ == "Normalize":
+            return bool(member.normalization == "standard" and member.max_pixel_value == 255)
+    return False
 
 
 def _key(name: str, kind: str) -> str:

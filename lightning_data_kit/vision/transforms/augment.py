@@ -17,7 +17,7 @@ from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
 from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of, warp_image
-from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample
+from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, is_unit_range
 from lightning_data_kit.vision.spatial import HOW_TO_MOVE, refuse_left_behind
 from lightning_data_kit.vision.transforms.resizing import LETTERBOX, Resize
 
@@ -32,6 +32,7 @@ _TO_FIT = (
 _MOST_ENLARGED = 1.25
 _STRIDE = 32
 _KEEPS_THE_GRID = {"scale": 1, "crop": 1, "translate": 0, "rotate": 0}
+_COLOURS = ("brightness", "contrast", "saturation", "hue")
 _LUMA = [0.299, 0.587, 0.114]
 _TO_YIQ = np.array([_LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _FROM_YIQ = np.linalg.inv(_TO_YIQ)
@@ -72,8 +73,10 @@ class Augment(Transform):
         translate: The translation range along each axis, as a share of the output's size.
         rotate: The rotation range, in degrees anticlockwise.
         brightness: The range of the factor on all values.
-        contrast: The range of the factor on the distance from the image's mean grey.
-        saturation: The range of the factor on the distance from each pixel's grey.
+        contrast: The range of the factor on the distance from the image's mean grey, or from each band's own mean
+            unless there are three channels.
+        saturation: The range of the factor on the distance from each pixel's grey. Like ``hue`` it takes three
+            channels for RGB, leaves one as it is, and refuses any other number.
         hue: The range of the hue shift, as a share of the colour wheel, up to 0.5.
         mosaic: The probability that a sample is laid corner to corner with three others of the training split.
         mixup: The probability that it is blended with another, which may be a mosaic too.
@@ -136,6 +139,11 @@ class Augment(Transform):
     def is_augmentation(self) -> bool:
         varies = any(low != high for low, high in self._ranges.values()) or bool({self.hflip, self.vflip} - {0, 1})
         return varies or self.needs_plan
+
+    @property
+    def changes_colours(self) -> bool:
+        """Whether it has any colour jitter."""
+        return any(self._ranges[name] != (_RANGES[name][0],) * 2 for name in _COLOURS)
 
     @property
     def needs_plan(self) -> bool:
@@ -204,7 +212,10 @@ class Augment(Transform):
             refuse_left_behind(schema.undeclared(sample, size), self)
         elif size != canvas:
             check_resizable(sample, size, schema)
-        image = warp_image(sample["image"], size, draw.matrix, canvas, _colour(sample["image"], draw.values), onto)
+        colour = _colour(sample["image"], draw.values)
+        image = warp_image(sample["image"], size, draw.matrix, canvas, colour, onto)
+        if colour is not None and image.dtype == np.float32 and is_unit_range(sample["image"]):
+            image.clip(0, 1, out=image)  # as whole numbers saturate
         warp = Warp(draw.matrix, size, canvas, self.min_visibility, self.keypoint_pairs)
         return schema.warp({**sample, "image": image}, warp)
 
@@ -256,16 +267,21 @@ def _window(size: Size, canvas: Size, share: float) -> Size:
 
 def _colour(image: Image, value: dict[str, float]) -> NDArray | None:
     """Return the affine map of colours that these draws make, or ``None`` for no change."""
-    brightness, contrast, saturation, hue = (value[name] for name in ("brightness", "contrast", "saturation", "hue"))
+    brightness, contrast, saturation, hue = (value[name] for name in _COLOURS)
     if (brightness, contrast, saturation, hue) == (1, 1, 1, 0):
         return None
     channels = image.shape[2]
-    gain, offset = brightness * contrast, 0.0
+    if channels not in (1, 3) and (saturation, hue) != (1, 0):
+        raise DataError(
+            f"Augment's saturation and hue are for RGB, and mean nothing for {channels} channels. Leave them out: "
+            "brightness and contrast work on any bands."
+        )
+    gain, offsets = brightness * contrast, [0.0] * channels
     if contrast != 1:
-        means = cv2.mean(image[::8])[:channels]
-        grey = sum(map(operator.mul, _LUMA, means)) if channels == 3 else sum(means) / channels
-        offset = brightness * (1 - contrast) * grey
-    colour = np.array([[gain * (i == j) for j in range(channels)] + [offset] for i in range(channels)])
+        means = cv2.mean(image[::8])[:channels] if channels <= 4 else image[::8].mean(axis=0).mean(axis=0).tolist()
+        greys = [sum(map(operator.mul, _LUMA, means))] * 3 if channels == 3 else means
+        offsets = [brightness * (1 - contrast) * grey for grey in greys]
+    colour = np.array([[gain * (i == j) for j in range(channels)] + [offsets[i]] for i in range(channels)])
     if channels == 3 and (saturation, hue) != (1, 0):
         cos, sin = saturation * math.cos(math.tau * hue), saturation * math.sin(math.tau * hue)
         colour[:, :3] = _FROM_YIQ @ np.array([[1, 0, 0], [0, cos, sin], [0, -sin, cos]]) @ _TO_YIQ * gain

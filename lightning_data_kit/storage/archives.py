@@ -12,7 +12,7 @@ import fsspec
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.addresses import Address, entry
 from lightning_data_kit.storage.listing import DANGLING, details
-from lightning_data_kit.storage.ranged import STREAMED_AT_ONCE, downloaded
+from lightning_data_kit.storage.ranged import STREAMED_AT_ONCE, PartOfFile, RangedFile, downloaded
 from lightning_data_kit.storage.tars.copies import local_copy, uncompressed
 from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.storage.tars.listing import list_members
@@ -59,6 +59,10 @@ class Archive(fsspec.AbstractFileSystem):
             raise IsADirectoryError(path)
         return self._opened(found)
 
+    def ranged(self, path: str) -> RangedFile | None:
+        """Return a member, if parts of it can be read without the rest."""
+        return None
+
     def _opened(self, member: dict[str, Any]) -> IO[bytes]:
         raise NotImplementedError
 
@@ -73,6 +77,10 @@ class TarFolder(Archive):
             it.name: {"size": it.size, "offset": it.offset, "etag": f"{file.version} {it.check}"} for it in members
         }
         super().__init__({name: {"size": 0, "etag": DANGLING} for name in lost} | files)
+
+    def ranged(self, path: str) -> RangedFile | None:
+        member = self.info(path)
+        return PartOfFile(self._tar, member["offset"], member["size"]) if "offset" in member else None
 
     def _opened(self, member: dict[str, Any]) -> IO[bytes]:
         if "offset" not in member:

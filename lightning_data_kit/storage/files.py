@@ -15,7 +15,7 @@ from lightning_data_kit.storage.addresses import Address, Connection, Entry, ent
 from lightning_data_kit.storage.archives import Archive, TarFolder, ZipFolder, archive_file
 from lightning_data_kit.storage.cache import atomic
 from lightning_data_kit.storage.listing import is_hidden
-from lightning_data_kit.storage.ranged import open_remote, read_whole
+from lightning_data_kit.storage.ranged import RangedFile, open_remote, read_whole
 from lightning_data_kit.storage.remote import MissingError, RefusedError, ask, with_retries
 from lightning_data_kit.storage.urls import redact, without_cache
 
@@ -123,6 +123,15 @@ class Location(Address):
         if isinstance(fs, Archive):
             return with_retries(place, lambda: fs.member(file.name))
         return open_remote(place, file.size, seekable)
+
+    def ranged(self, name: str) -> RangedFile | None:
+        """Return a file below this folder, if parts of it can be read without the rest."""
+        if isinstance(fs := self.connect()[0], Archive):
+            return fs.ranged(self.path(name))
+        if (found := self.info(name)) is None or not found.size:
+            return None
+        file = RangedFile(self.below(name), found.size, found.version)
+        return file if file.serves_ranges() else None
 
     def write(self, name: str, content: bytes) -> None:
         """Write this file, if ``name`` is empty, or one below this folder: whole or not at all, with its folders."""

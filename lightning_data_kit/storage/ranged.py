@@ -99,6 +99,21 @@ class RangedFile:
         return RefusedError(f"{self} {how} since this run began. Start again, and it will be read anew.")
 
 
+class PartOfFile(RangedFile):
+    """Some consecutive bytes of a file, such as a member of a tar, as a file of their own."""
+
+    def __init__(self, whole: RangedFile, start: int, size: int) -> None:
+        super().__init__(whole.location, size, whole.version)
+        self._whole, self._start = whole, start
+
+    def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        inside = [(min(start, self.size), min(stop, self.size)) for start, stop in ranges]
+        return self._whole.read_ranges([(self._start + start, self._start + stop) for start, stop in inside])
+
+    def open(self, at_once: int = STREAMED_AT_ONCE) -> IO[bytes]:
+        return io.BufferedReader(_Ranged(self), at_once)
+
+
 def read_whole(place: Address, size: int = 0) -> bytes:
     """Return all of a remote file, which has that size if it is known."""
     if not is_web(place.url):

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.order.orders import Order, shuffled
+from lightning_data_kit.storage.ranged import RangedFile
 
 
 class Catalog(NamedTuple):
@@ -81,6 +82,10 @@ class Store(ABC):
     def shuffled(self, ids: Order, batch_size: int, key: int) -> Order:
         """Return some ids in a random order that is cheap to read. It must not depend on the machine or the ranks."""
         return shuffled(ids, key)
+
+    def ranged(self, index: int, role: str) -> RangedFile | None:
+        """Return a sample's file in a role, if it has one of which parts can be read without the rest."""
+        return None
 
     def read_image(self, index: int) -> bytes | None:
         """Return the image of a sample whose labels were taken from the `catalog`. A store may check them here."""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.runs import shuffled_in_runs
+from lightning_data_kit.storage.ranged import PartOfFile, RangedFile
 from lightning_data_kit.storage.remote import RefusedError
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
 from lightning_data_kit.storage.shards.index import distrust_index
@@ -117,6 +118,15 @@ class Shards(Store):
     def read(self, index: int, role: str) -> bytes | None:
         """Return the bytes of one member, or ``None`` if the sample lacks it."""
         return None if self.sizes[role][index] < 0 else self.read_together([(index, role)])[0]
+
+    def ranged(self, index: int, role: str) -> RangedFile | None:
+        """Return one member, once its header has shown that it lies where the index says."""
+        if (size := self.sizes[role].item(index)) < 0:
+            return None
+        file, offset = self.readable[self.shard_of(index)], self.offsets[role].item(index)
+        if zlib.crc32(file.read(offset - HEADER, offset)) != self._checks[role].item(index):
+            raise self._moved(index)
+        return PartOfFile(file, offset, size)
 
     def read_if_local(self, index: int, roles: Sequence[str]) -> dict[tuple[int, str], bytes]:
         """Return the members that a sample has in these roles, opening a local shard once. A server is not asked."""

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.storage.files import Entry, Location
+from lightning_data_kit.storage.ranged import RangedFile
 from lightning_data_kit.storage.shards.table import Names
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.folders import files_key
@@ -56,6 +57,10 @@ class Folders(Store):
     def read(self, index: int, role: str) -> bytes | None:
         root, name = self.roots[role], self.name(index, role)
         return None if name is None else root.read(name)
+
+    def ranged(self, index: int, role: str) -> RangedFile | None:
+        name = self.name(index, role)
+        return None if name is None else self.roots[role].ranged(name)
 
     def origins(self) -> list[str]:
         """Return one spelling for each sample's image."""

@@ -33,6 +33,7 @@ class Records:
         held: The `SHAPE_FIELDS` that any object has.
         unread: The records' other fields.
         has_place: Whether any record has a place for objects, even an empty one.
+        has_angles: Whether any ``rotated_box`` is not upright.
         is_flat: Whether a record is one object, and not a list of them.
     """
 
@@ -44,7 +45,7 @@ class Records:
         self.of_objects: dict[str, list[Any]] = {}
         self.counts: list[int] = []
         self.held, self.unread, self._is_box = set[str](), set[str](), dict[str, bool]()
-        self.has_place = self.is_flat = False
+        self.has_place = self.has_angles = self.is_flat = False
         self._total, self._containers = 0, {"objects", "annotations"}
         for record in records:
             self._add({"objects": record} if isinstance(record, list) else record if isinstance(record, dict) else {})
@@ -61,6 +62,8 @@ class Records:
         for name, values in objects.items():
             if name in SHAPE_FIELDS:
                 self.held.update([name] * any(values))
+                if name == "rotated_box":
+                    self.has_angles |= any(box[-1] for box in values if box and isinstance(box, list))
                 if name not in self._shapes:
                     continue
                 values = [msgspec.Raw(msgspec.json.encode(value)) for value in values]

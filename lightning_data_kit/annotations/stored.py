@@ -94,7 +94,8 @@ def _add_objects(
     annotations = Annotations(table, notes=notes, roles={"image": _IMAGE}, is_users_table=True, has_customs=False)
     annotations.box_format = catalog.metadata.get("box_format")
     annotations.held = {SHAPE_FIELDS[name] for name in records.held}
-    if "segmentation" in records.held or "rotated_box" in records.of_objects:  # made of the masks, or read below
+    is_left_out = records.has_angles and "rotated_box" not in records.of_objects
+    if not is_left_out or "segmentation" in records.held:  # of which they were made
         annotations.held.discard("rotated_boxes")
     annotations.run_sizes = source.sizes[images].astype(np.int64)
     annotations.shapes = _shapes(records, annotations, catalog.metadata, reader.targets)

@@ -101,7 +101,7 @@ def _with_masks(args: argparse.Namespace) -> tuple[int, Callable[[int], Sample],
     source = ShardSource(paired_folders(images, masks, args.image_suffix, args.mask_suffix, args.storage_options))
 
     def sample(index: int) -> Sample:
-        found = {role: _file(source.store, index, role) for role in ("image", "mask")}
+        found: Sample = {role: _file(source.store, index, role) for role in ("image", "mask")}
         own = header_of(source.image_bytes(index))[:2] if args.max_side else (0, 0)
         if (size := _shrunk(own, args.max_side)) != own:
             mask = _shrunk_mask(source.member(index, "mask"), own, size, source.names[index])

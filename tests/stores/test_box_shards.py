@@ -3,6 +3,7 @@ import io
 import json
 import shutil
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -174,6 +175,30 @@ def test_what_is_missing_or_open_is_named(tmp_path, records, message):
     write_shards(samples, tmp_path, shuffle=False)
     with pytest.raises(DataError, match=message or "the same image"):
         detection(tmp_path).setup("fit")
+
+
+def test_format_1_opens_from_its_summary(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("format-1"), tmp_path / "copy")
+    with http_server(folder) as server:
+        source = with_shapes(f"{server.url}/shard-000000.tar")
+        assert sum(size for name, size in server.served if name.endswith(".tar")) < 8192
+    assert (source.names.tolist(), source.image_ids.tolist(), source.categories) == (["a.png"], [5], {"cat": 7})
+    assert (source.boxes.tolist(), source.original_size(0)) == ([[1, 2, 5, 8]], (16, 24))
+    assert rasterize(source.shapes.masks, (8, 12)).sum() == 24
+    assert source.shapes.keypoints.tolist() == [[[1, 2, 2]]]
+
+
+def test_held_out_images_stay_held_out_in_shards_that_are_written_anew(coco):
+    first = detection(out := sharded(coco), val=0.3)
+    names = {name for batch in first.val_dataloader() for name in batch.names}
+    state = first.state_dict()
+    shutil.rmtree(out)
+    for path in coco.parent.glob("*.png"):
+        path.rename(path.with_name(path.name.replace("v1", "v2")))
+    coco.write_text(coco.read_text().replace("v1", "v2"))
+    second = detection(sharded(coco, "--seed", "1"), val=0.3)
+    second.load_state_dict(state)
+    assert {name.replace("v2", "v1") for batch in second.val_dataloader() for name in batch.names} == names
 
 
 def test_a_tar_of_a_dataset_is_still_an_archive(coco):

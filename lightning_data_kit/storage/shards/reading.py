@@ -97,7 +97,7 @@ class Shards(Store):
         """Return the number of the shard that holds a sample."""
         return int(self.edges.searchsorted(index, "right")) - 1
 
-    def members_in(self, number: int) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
+    def members_in(self, number: int) -> tuple[NDArray, NDArray]:
         """Return the offset and the header's checksum of each member that is read of one shard."""
         own = slice(*self.edges[number : number + 2])
         sizes, offsets, checks = (

@@ -94,7 +94,7 @@ def open_labelled_shards(request: StoreRequest) -> LabelledShards | None:
     if not is_indexed and not _pairs_images_with_json(files[0]):
         # A series of nothing but images is shards that lack their labels, which the pairing reports.
         is_series = len(files) > 1 and (is_series or len(tars) == 1) and tars == names
-        if not is_series or not any(map(is_image, fields_in(files[0]))):
+        if not is_series or not all(is_image(field) or field == "cls" for field in fields_in(files[0])):
             return None
     members = _Members((("image", request.pictures["image"]), ("json", "json")), ("json",) * request.may_lack_labels)
     return LabelledShards(files, members, DiskCache.open(request.cache, request.disk_cache_gb))

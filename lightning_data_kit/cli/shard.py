@@ -31,6 +31,7 @@ from lightning_data_kit.storage.tables.files import suffixes
 from lightning_data_kit.storage.tables.formats import FORMATS
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.vision.box_formats import BoxFormat
+from lightning_data_kit.vision.pixel_checks import PixelFormatError
 from lightning_data_kit.vision.resampling import Image, Size, scaled
 from lightning_data_kit.vision.shapes import Target
 from lightning_data_kit.vision.shard_source import ShardSource
@@ -39,6 +40,7 @@ from lightning_data_kit.vision.stores import StoreRequest, open_store
 from lightning_data_kit.vision.stores.folders import Folders
 from lightning_data_kit.vision.stores.summaries import write_summary
 
+_KEEP_AS_IT_IS = "A smaller PNG would lose that, so leave out --max-side, and pass max_side= to the DataModule."
 _JPEG_QUALITY = 95
 _ANNOTATION_SUFFIXES = (*FORMATS, "yaml", "yml", "xml", "data")
 
@@ -172,9 +174,16 @@ def _shrunk(size: Size, max_side: int | None) -> Size:
 def _shrunk_image(source: ImageSource, index: int, size: Size, name: str) -> bytes:
     """Return an upright copy without EXIF: a JPEG of a JPEG, and else a PNG."""
     try:
-        image = PIL.Image.fromarray(source.pixels(index, lambda _: size).image)
+        pixels = source.pixels(index, lambda _: size)
+    except PixelFormatError as error:
+        raise DataError(f"{name} has {error.found}. {_KEEP_AS_IT_IS}") from None
     except DataError as error:
         raise DataError(f"{name}: {error}") from None
+    if pixels.missing is not None:
+        raise DataError(f"{name} has pixels without data. {_KEEP_AS_IT_IS}")
+    if pixels.image.dtype != "uint8":
+        return cv2.imencode(".png", cv2.cvtColor(pixels.image, cv2.COLOR_RGB2BGR))[1].tobytes()
+    image = PIL.Image.fromarray(pixels.image)
     is_jpeg = source.image_bytes(index).startswith(b"\xff\xd8")
     image.save(out := io.BytesIO(), "JPEG" if is_jpeg else "PNG", quality=_JPEG_QUALITY)
     return out.getvalue()

@@ -31,7 +31,7 @@ def filled(image: Image, missing: Image) -> Image:
         return np.zeros_like(image)
     _, nearest = cv2.distanceTransformWithLabels(missing, cv2.DIST_L2, 3, labelType=cv2.DIST_LABEL_PIXEL)
     sources = np.flatnonzero(missing == 0)  # in the order of their labels, which count from 1
-    return image.reshape(missing.size, -1).take(sources.take(nearest - 1), axis=0)
+    return image.reshape(missing.size, -1).take(sources.take(np.asarray(nearest, np.int32) - 1), axis=0)
 
 
 def blacked_out(image: Image, missing: Image, rim: int = 0) -> Image:

@@ -59,7 +59,8 @@ def check_same(trained: list[float] | None, evaluated: list[float] | None) -> No
         return
     first, second = np.reshape(trained, (2, -1)), np.reshape(evaluated, (2, -1))
     count = max(first.shape[1], second.shape[1])  # one value for all channels is kept as three
-    if not np.allclose(*(own.take(range(count), axis=1, mode="wrap") for own in (first, second)), atol=0.005):
+    expected, found = (own.take(range(count), axis=1, mode="wrap") for own in (first, second))
+    if not np.allclose(expected, found, atol=0.005):
         raise DataError(
             f"Training normalises images with mean {first[0].tolist()} and std {first[1].tolist()}, but evaluation "
             f"with {second[0].tolist()} and {second[1].tolist()}. Give eval_transforms the same, or use normalize= "

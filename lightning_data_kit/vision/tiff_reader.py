@@ -132,7 +132,12 @@ class TiffReader:
 
     def read_all(self, data: bytes, bands: Sequence[int] | None = None) -> Image:
         """Return the stored values of the whole image, given the whole file."""
-        view = memoryview(data)
+        page, view = self.page, memoryview(data)
+        is_plain = page.photometric in (1, 2) and _has_plain_values(page) and not self.has_band_pages
+        is_whole = all(page.databytecounts) and not (self._is_planar or bands)
+        if is_plain and is_whole and page.compression in (COMPRESSION.LZW, COMPRESSION.PACKBITS):
+            with _as_data_errors():  # in one call, as such files often have a strip for every few rows
+                return np.reshape(imagecodecs.tiff_decode(data), (*self.size, self.bands))
         return self.read(lambda ranges: [view[start:stop] for start, stop in ranges], None, bands)
 
     @property

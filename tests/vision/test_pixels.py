@@ -14,6 +14,7 @@ from torchvision.transforms import v2
 
 import lightning_data_kit as ldk
 from lightning_data_kit import Augment, DataError, ResumeError
+from lightning_data_kit.cli import main
 from lightning_data_kit.testing import check_datamodule
 from tests.tars import encoded, write_tar
 
@@ -262,6 +263,16 @@ def test_check_and_preview_print_no_decoder_warnings(tmp_path, capfd):
     assert module.check().ok
     assert np.ptp(np.asarray(module.preview())) > 200
     assert "WARN" not in capfd.readouterr().err
+
+
+def test_shrinking_into_shards_keeps_sixteen_bits_and_refuses_to_lose_bands(tmp_path, capsys):
+    for name, data in ("deep", encoded(np.repeat(np.repeat(DEEP[::2, ::2, 0] * 6, 2, 0), 2, 1))), ("bands", tiff(DEEP)):
+        (folder := tmp_path / name).mkdir()
+        module_of("folders", folder, [data])
+        main(["shard", *(str(folder / it) for it in ("images", "masks", "out")), "--max-side", "24"])
+    assert "6 bands of uint16" in capsys.readouterr().err
+    module = ldk.SegmentationDataModule(tmp_path / "deep/out", val=None, num_workers=0)
+    assert_close(images_of(module)[0, ..., 0], DEEP[::2, ::2, 0] * 6 / 65535)
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from lightning_data_kit.inspection import Finding, Report
 from lightning_data_kit.segmentation import SegmentationBatch, SegmentationDataModule
 from lightning_data_kit.storage.shards import write_shards
 from lightning_data_kit.tabular import TabularBatch, TabularDataModule, TabularEncoder
+from lightning_data_kit.tabular.timeseries import TimeSeriesBatch, TimeSeriesDataModule
 from lightning_data_kit.text import (
     CarriedState,
     LanguageModelBatch,
@@ -60,6 +61,8 @@ __all__ = [
     "TabularEncoder",
     "TextBatch",
     "TextDataModule",
+    "TimeSeriesBatch",
+    "TimeSeriesDataModule",
     "Vocab",
     "buffered_shuffle",
     "exact_metrics",

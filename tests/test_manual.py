@@ -45,6 +45,8 @@ class AnyModel(pl.LightningModule):
     validation_step = training_step
 
     def predict_step(self, batch):
+        if hasattr(batch, "future"):
+            return torch.zeros(batch.future.shape[:2])
         return torch.zeros(len(batch.ids), dtype=torch.int64)
 
     def configure_optimizers(self):
@@ -71,6 +73,10 @@ def lay_out_files():
     write("train.csv", rows.to_csv(index=False))
     write("test.csv", rows.drop(columns="Survived").to_csv(index=False))
     write("labels/a.csv", rows.assign(Image="a.jpg").to_csv(index=False))
+    days = pd.DataFrame({"date": pd.date_range("2024-01-01", periods=207), "promotion": np.arange(207) % 9 == 0})
+    days = days.merge(pd.DataFrame({"store": [1, 2], "region": ["north", "south"]}), "cross")
+    write("sales.csv", days[:400].assign(units=rng.poisson(9, 400)).to_csv(index=False))
+    write("next-week.csv", days[400:].to_csv(index=False))
     write("reviews.csv", "review,sentiment\n" + "a fine film,good\na dull film,bad\n" * 20)
     write("events.jsonl", "".join(json.dumps({"user": number}) + "\n" for number in range(50)))
     with zipfile.ZipFile("glove.6B.zip", "w") as archive:

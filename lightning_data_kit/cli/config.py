@@ -21,12 +21,20 @@ from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.generic import DatasetDataModule, StreamDataModule
 from lightning_data_kit.segmentation import SegmentationDataModule
 from lightning_data_kit.tabular import TabularDataModule
+from lightning_data_kit.tabular.timeseries import TimeSeriesDataModule
 from lightning_data_kit.text import LanguageModelDataModule, TextDataModule
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
 _FLAG = "--data.NAME"
-_OF_FILES = (TabularDataModule, TextDataModule, LanguageModelDataModule, DetectionDataModule, SegmentationDataModule)
+_OF_FILES = (
+    TabularDataModule,
+    TextDataModule,
+    LanguageModelDataModule,
+    DetectionDataModule,
+    SegmentationDataModule,
+    TimeSeriesDataModule,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,10 +2,8 @@
 
 import dataclasses
 import functools
-import operator
 from collections import Counter
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 
@@ -25,14 +23,13 @@ from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular import orders
 from lightning_data_kit.tabular.assembler import DiskAssembler, RowAssembler, TableAssembler, collated
+from lightning_data_kit.tabular.derived import Derived
 from lightning_data_kit.tabular.encoder import TabularEncoder
 from lightning_data_kit.tabular.fitting import EncoderFitter
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.settings import Settings
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.targets import ClassTarget, dropped_rows, first_target, label_counts, task_of
-
-T = TypeVar("T")
 
 
 class TableKind(Kind):
@@ -50,15 +47,15 @@ class TableKind(Kind):
         self._settings, self._missing, self._options = settings, missing, options
         self.label_map = LabelMap(settings.label_map)
         self._found = FoundLabels("rows")
-        self._derived: dict[str, tuple[tuple[object, ...], Any]] = {}
+        self._derived = Derived()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_derived": {}}
+        return {**vars(self), "_derived": Derived()}
 
     @property
     def encoder(self) -> TabularEncoder:
         """What is fitted to the training rows, or a checkpoint's."""
-        return self._kept("encoder", TabularEncoder.from_state, self.run.fitted()["encoder"])
+        return self._derived.get("encoder", TabularEncoder.from_state, self.run.fitted()["encoder"])
 
     def open(self, data: Any, split: str) -> Source:
         table = self.module.read(data)
@@ -133,7 +130,7 @@ class TableKind(Kind):
         if self.module.shuffle != "global" and orders.is_large(source):
             return orders.disk_order(source, ids, key)
         if len(ids) in orders.SMALL_SIZES:
-            return self._kept("shuffle", orders.SmallShuffle, ids).shuffled(key)
+            return self._derived.get("shuffle", orders.SmallShuffle, ids).shuffled(key)
         return super().default_order(subset, batching, key)
 
     def assembler(self, recipe: Recipe) -> Assembler:
@@ -157,14 +154,9 @@ class TableKind(Kind):
     def rows(self, split: str) -> Rows:
         """Return the encoded rows of the whole source that a split was read from."""
         name = split if self.run.splits.is_separate(split) else "train"
-        return self._kept(name, TabularEncoder.rows, self.encoder, self.run.splits[split].source, split != "predict")
-
-    def _kept(self, name: str, build: Callable[..., T], *arguments: object) -> T:
-        """Return ``build(*arguments)``, which is kept under a name until an argument is another object."""
-        if name not in self._derived or any(map(operator.is_not, self._derived[name][0], arguments)):
-            self._derived.pop(name, None)  # so that memory need not hold both
-            self._derived[name] = arguments, build(*arguments)
-        return cast(T, self._derived[name][1])
+        return self._derived.get(
+            name, TabularEncoder.rows, self.encoder, self.run.splits[split].source, split != "predict"
+        )
 
 
 def _table(subset: Split) -> tuple[TableSource, Order]:

@@ -1,0 +1,174 @@
+"""The kind of data whose samples are windows of time series."""
+
+import types
+from typing import Any, cast
+
+import pandas as pd
+import torch
+from torch.utils.data import default_collate
+
+from lightning_data_kit.engine.arguments import check_count
+from lightning_data_kit.engine.epochs import Batching, Epochs
+from lightning_data_kit.engine.kind import Context, Kind
+from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.predicted import Predicted
+from lightning_data_kit.engine.progress.state import State, differences
+from lightning_data_kit.engine.selection.sources import Source, Split
+from lightning_data_kit.errors import DataError, ResumeError
+from lightning_data_kit.storage.tables import TableData
+from lightning_data_kit.storage.tables.options import ReadOptions
+from lightning_data_kit.tabular.assembler import RowAssembler, TableAssembler
+from lightning_data_kit.tabular.derived import Derived
+from lightning_data_kit.tabular.rows import Rows
+from lightning_data_kit.tabular.source import TableSource
+from lightning_data_kit.tabular.timeseries import forecasts, summary
+from lightning_data_kit.tabular.timeseries.batch import TimeSeriesBatch
+from lightning_data_kit.tabular.timeseries.cuts import TimeCuts
+from lightning_data_kit.tabular.timeseries.encoder import SeriesEncoder
+from lightning_data_kit.tabular.timeseries.encoding import encoded_windows
+from lightning_data_kit.tabular.timeseries.fitting import fitted_encoder, roles_of
+from lightning_data_kit.tabular.timeseries.panel import Panel, WindowShape
+from lightning_data_kit.tabular.timeseries.settings import SeriesSettings
+from lightning_data_kit.tabular.timeseries.splits import TimeSplits
+from lightning_data_kit.tabular.timeseries.windows import Windows
+
+_WINDOW_ARGUMENTS = ("history", "horizon", "min_history", "stride", "eval_stride")
+
+
+class SeriesKind(Kind):
+    """Lays a table out by series and step, fits an encoder to its training time, and cuts windows."""
+
+    sample_arguments = Kind.sample_arguments | set(_WINDOW_ARGUMENTS)
+    fixed_arguments = frozenset(
+        {
+            *("time", "target", "series", "known", "static", "calendar", "step", "timezone"),
+            *("numeric", "categorical", "dates", "drop", "missing", "scale", "scale_per_series", "encode"),
+            *("encoding", "column_names", "read_options"),
+        }
+    )
+
+    def __init__(
+        self, module: Any, run: Context, settings: SeriesSettings, missing: list[str], options: ReadOptions
+    ) -> None:
+        super().__init__(module, run)
+        self._settings, self._missing, self._options = settings, missing, options
+        self._derived = Derived()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_derived": Derived()}
+
+    @property
+    def encoder(self) -> SeriesEncoder:
+        """What is fitted to the training time, or a checkpoint's."""
+        return self._derived.get("encoder", SeriesEncoder.from_state, self.run.fitted()["series"])
+
+    def check_arguments(self) -> None:
+        module = self.module
+        others = types.SimpleNamespace(**vars(module) | dict.fromkeys(("val", "test", "folds", "fold")))
+        Kind(others, self.run).check_arguments()  # those four mean times here
+        TimeCuts.of(module)
+        for name in _WINDOW_ARGUMENTS:
+            value = getattr(module, name)
+            check_count(name, value if name == "min_history" else value or 0)
+        if (module.min_history or 0) > module.history:
+            raise DataError(f"min_history={module.min_history} must be at most history={module.history}.")
+
+    def open(self, data: Any, split: str) -> Source:
+        self.check_arguments()
+        table = self.module.read(data)
+        table = table if isinstance(table, TableSource) else self.read(table, split)
+        if split == "predict" or not len(table):  # its steps are those of the encoder, which may yet be restored
+            return table
+        panel = Panel([table], self._settings, self._shape, self._settings.step)
+        self.run.summarize(split, summary.of_panel(panel))
+        return panel
+
+    def read(self, data: Any, split: str) -> TableSource:
+        if isinstance(data, pd.DataFrame):
+            wanted = self._settings.folded("time", "series") - {str(name).casefold() for name in data.columns}
+            data = data.reset_index([name for name in data.index.names if name and str(name).casefold() in wanted])
+        return TableSource(
+            TableData(data, self.module.storage_options, self._options), self._missing, self.module.cache
+        )
+
+    def splits(self, earlier: State | None) -> TimeSplits:
+        return TimeSplits(self.run.source, self, earlier)
+
+    def forecast_windows(self) -> Split:
+        """Return a window past the end of each series of ``predict``, or of the training data."""
+        encoder, settings, predict = self.encoder, self._settings, self.module.predict
+        tables = [] if predict is None or predict is True else [self.run.source("predict")]
+        if not (tables and forecasts.has_targets(tables[0], settings.named["target"])):
+            tables = [*self.run.source("train").tables, *tables]
+        panel = Panel(tables, settings, self._shape, encoder.frequency, encoder.date_format, to_forecast=True)
+        ids, left_out = forecasts.past_the_end(panel)
+        self.run.summarize("predict", summary.of_forecast(encoder, panel, ids, left_out))
+        return Split(panel, ids)
+
+    def prepare(self, stage: str) -> None:
+        """Read the tables. A Trainer's checkpoint may yet bring the times at which they are cut."""
+        is_own_table = stage == "predict" and self.module.predict is not None and self.module.predict is not True
+        self.run.source("predict" if is_own_table else "train")
+
+    def setup(self, stage: str) -> None:
+        self.prepare(stage)
+        if not self.run.running:
+            super().prepare(stage)
+            self.run.fitted()
+
+    def fit(self) -> State:
+        splits = cast(TimeSplits, self.run.splits)
+        panel, ids = cast(tuple[Panel, Any], splits["train"])
+        encoder = fitted_encoder(panel, splits.steps["train"].stop)
+        self.run.summarize("fitted", summary.of_encoder(encoder, panel, ids))
+        return {"series": encoder.state()}
+
+    def restore(self, fitted: State) -> State:
+        encoder = SeriesEncoder.from_state(fitted.get("series", {}))
+        saved = encoder.roles | {"list of targets": encoder.stacked}
+        if changed := differences(saved, roles_of(self._settings) | {"list of targets": self._settings.stacked}):
+            raise ResumeError(
+                f"The checkpoint was trained on other columns.{changed}\n"
+                "Use the saved ones, or load the model's weights alone."
+            )
+        return fitted
+
+    def epochs(self, batching: Batching) -> Epochs:
+        if batching.split == "predict" and (count := len(self.run.splits["predict"].ids)) < batching.world_size:
+            raise DataError(
+                f"With {count} series to forecast, not each of {batching.world_size} ranks can get one. Predict with a "
+                "Trainer that has devices=1."
+            )
+        return super().epochs(batching)
+
+    def assembler(self, recipe: Recipe) -> Assembler:
+        if recipe.training:
+            self.run.splits.find("test")  # a fault in it should not wait for the end of the fit
+        rows = cast(Rows, self.windows(recipe.split))
+        return (RowAssembler if recipe.transforms or recipe.own_collate else TableAssembler)(recipe, rows)
+
+    def collate(self, samples: list[Any]) -> Any:
+        return TimeSeriesBatch({"ids": torch.empty(0), **default_collate(samples)}.items())
+
+    def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
+        ids, codes = map(forecasts.as_array, (batch.ids, batch.series))
+        return Predicted(forecasts.forecast_frame(self.encoder, self.panel("predict"), ids, codes, output))
+
+    def order_settings(self) -> State:
+        return super().order_settings() | {name: str(getattr(self.module, name)) for name in _WINDOW_ARGUMENTS}
+
+    def panel(self, split: str) -> Panel:
+        """Return the panel that a split's windows are cut from."""
+        return cast(Panel, self.run.splits[split].source)
+
+    def windows(self, split: str) -> Windows:
+        """Return that panel encoded."""
+        labelled = split != "predict"
+        return self._derived.get(
+            "train" if labelled else split, encoded_windows, self.encoder, self.panel(split), labelled
+        )
+
+    @property
+    def _shape(self) -> WindowShape:
+        module = self.module
+        return WindowShape(int(module.history), int(module.horizon), int(module.min_history or module.history))

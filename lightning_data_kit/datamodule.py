@@ -14,7 +14,7 @@ from torch.utils.data import IterDataPipe
 from lightning_data_kit.engine.arguments import savable, shown
 from lightning_data_kit.engine.changes import follow_assignment
 from lightning_data_kit.engine.datapipe import SamplesPipe
-from lightning_data_kit.engine.kind import Kind, split_being_read
+from lightning_data_kit.engine.kind import Kind
 from lightning_data_kit.engine.loading.assembler import error_message
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.loading.transforms import Transform, Transforms
@@ -144,7 +144,7 @@ class DataModule(pl.LightningDataModule):
 
     def read(self, data: Any) -> Any:
         """Return the samples of ``data``, ``val``, ``test`` or ``predict`` as a `Source`. By default they are one."""
-        return self._kind.read(data, split_being_read())
+        return self._kind.read(data, self._run.opening)
 
     def augment(self, sample: Any, rng: np.random.Generator) -> Any:
         """Return a training sample changed, after ``train_transforms``. Draws from ``rng`` repeat on any machine."""

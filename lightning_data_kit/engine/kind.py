@@ -1,9 +1,6 @@
 """The contract for a kind of data: all that differs between detection, tables, text and the rest."""
 
-import contextlib
 import functools
-from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any, ClassVar, Protocol
 
 from torch.utils.data import default_collate
@@ -23,8 +20,6 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Order, shuffled
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.cache import Cache
-
-_split: ContextVar[str] = ContextVar("split", default="train")
 
 
 class Context(Protocol):
@@ -179,18 +174,3 @@ def overrides(module: Any, hook: str) -> bool:
     is_bound = getattr(method, "__self__", None) is module
     home = getattr(getattr(method, "__func__", None), "__globals__", {}).get("__name__", "")
     return not (is_bound and home.startswith("lightning_data_kit."))
-
-
-def split_being_read() -> str:
-    """Return the split for which ``DataModule.read`` is running. That public hook takes only the data."""
-    return _split.get()
-
-
-@contextlib.contextmanager
-def reading(split: str) -> Iterator[None]:
-    """Make `split_being_read` return this split within the block."""
-    token = _split.set(split)
-    try:
-        yield
-    finally:
-        _split.reset(token)

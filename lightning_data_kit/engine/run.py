@@ -10,7 +10,7 @@ from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.epochs import Batching, Epochs, Position
-from lightning_data_kit.engine.kind import Kind, overrides, reading
+from lightning_data_kit.engine.kind import Kind, overrides
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.placement import Placement, process_group_placement
@@ -37,6 +37,8 @@ class Run:
 
     Attributes:
         sources: Those that have been read, by split. Splits that are cut from the training data have none.
+        opening: The split whose source is being opened. The public hook ``read`` takes only the data, and may
+            hand it on in a thread.
         summaries: What was read and fitted, by topic.
         saved: The state that was restored last.
         earlier: The state whose splits the model has been trained with.
@@ -53,6 +55,7 @@ class Run:
         self.module = module
         self.kind = Kind(module, self)
         self.sources: dict[str, Source] = {}
+        self.opening = "train"
         self.summaries: dict[str, str] = {}
         self.saved: State | None = None
         self.earlier: State | None = None
@@ -86,8 +89,11 @@ class Run:
             require_given(self.not_given_again)
         if split not in self.sources:
             data = getattr(self.module, argument_of(split))
-            with reading(split):
+            outer, self.opening = self.opening, split  # opening one split may open another
+            try:
                 source = self.kind.open(data, split)
+            finally:
+                self.opening = outer
             if self.kind.has_random_access:
                 self._check_source(source, data, argument_of(split))
             self.sources[split] = source

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from lightning_data_kit.engine.kind import split_being_read
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.datamodule import ImageDataModule
 from lightning_data_kit.images.kind import ImageKind
@@ -54,7 +53,7 @@ class ShardDataModule(ImageDataModule):
 
     def open_shards(self, data: ShardsArgument, *keys: str) -> Shards:
         """Find and index shards, whose samples hold an image, ``extra_keys``, and the members that end in ``keys``."""
-        split = split_being_read()
+        split = self._run.opening
         return open_shards(
             self, self._run, data, split, image_members(self.image_key, [*self.extra_keys, *keys], split)
         )

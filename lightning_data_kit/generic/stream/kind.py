@@ -27,6 +27,7 @@ class StreamKind(AnySamplesKind):
     """Splits a stream by the hashes of its keys, and reads it in the loader's process."""
 
     loading_arguments = AnySamplesKind.loading_arguments | {"buffer_size"}
+    sample_arguments = AnySamplesKind.sample_arguments | {"copy_samples"}
     has_random_access = False
 
     @property

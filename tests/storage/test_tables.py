@@ -293,6 +293,16 @@ def test_partition_folders_become_columns(tmp_path):
     assert read_table(tmp_path / "run=1").arrow.to_pydict() == {"x": [1, 2], "city": ["New York", "Oslo"]}
 
 
+@pytest.mark.parametrize("pattern", ["", "month=*/*"])
+@pytest.mark.parametrize(("name", "text"), [("a.csv", "x,y\n1,a\n"), ("a.jsonl", '{"x": "1", "y": "a"}')])
+def test_partition_folders_become_columns_in_any_format(tmp_path, pattern, name, text):
+    for month in ("01", "02"):
+        (tmp_path / f"month={month}").mkdir()
+        (tmp_path / f"month={month}" / name).write_text(text)
+    assert read_table(tmp_path / pattern).arrow.to_pydict() == {"x": ["1", "1"], "y": ["a", "a"], "month": ["01", "02"]}
+    assert read_table(tmp_path / "month=01" / name).names == ["x", "y"]
+
+
 def test_json_lines_may_differ_in_keys_and_types(saved):
     records = [{"a": 1, "when": "2024-01-02"}, {"a": "x", "b": [1]}]
     table = read_table(saved("\n\n".join(map(json.dumps, records)), "a.jsonl"))

@@ -6,11 +6,13 @@ import io
 import itertools
 import lzma
 import posixpath
+import re
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable, Iterator
 from typing import IO, Any
+from urllib.parse import unquote
 
 import fsspec.compression
 import pyarrow as pa
@@ -60,7 +62,16 @@ class TableFile(ABC):
     def first_row(self) -> list[str]:
         """Return the cells that would be taken as the header."""
         with contextlib.closing(self.blocks()) as blocks:
-            return list(next(blocks).column_names)
+            return list(self.with_partitions(next(blocks)).column_names)
+
+    def with_partitions(self, block: pa.Table) -> pa.Table:
+        """Add a column for each folder named ``key=value`` below the given one, as in a partitioned data set."""
+        below = self.entry.name.removeprefix(re.sub(r"[^/]*[*?\[].*", "", self.location.path()))
+        for key, value in re.findall(r"([^/=]+)=([^/]*)(?=/)", self.location.unescaped(below.partition("?")[0])):
+            if key not in block.column_names:
+                cell = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
+                block = block.append_column(key, pa.repeat(pa.scalar(cell, pa.string()), len(block)))
+        return block
 
     def where(self, row: int) -> str:
         """Name the place of a data row."""

@@ -4,10 +4,8 @@ import contextlib
 import io
 import itertools
 import json
-import re
 from collections.abc import Generator, Iterable
 from typing import Any
-from urllib.parse import unquote
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -22,21 +20,15 @@ _CELLS_AT_ONCE = 1 << 20
 
 
 class ParquetFile(TableFile):
-    """A Parquet file. Folders named ``key=value`` below the given one add a column, as in a partitioned data set."""
+    """A Parquet file."""
 
     def blocks(self) -> Generator[pa.Table, None, None]:
-        below = self.entry.name.removeprefix(re.sub(r"[^/]*[*?\[].*", "", self.location.path()))
-        partitions = re.findall(r"([^/=]+)=([^/]*)(?=/)", self.location.unescaped(below))
         with self.open() as file:
             parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
             schema, groups = parquet.schema_arrow, map(parquet.metadata.row_group, range(parquet.num_row_groups))
             limits.check_expansion(sum(group.total_byte_size for group in groups), file.seek(0, io.SEEK_END), self)
             batches = parquet.iter_batches(max(_CELLS_AT_ONCE // max(len(schema), 1), 1024))
             for block in itertools.chain([schema.empty_table()], map(pa.table, batches)):
-                for key, value in partitions:
-                    if key not in block.column_names:
-                        cell = None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-                        block = block.append_column(key, pa.repeat(pa.scalar(cell, pa.string()), len(block)))
                 block.validate(full=True)
                 yield block
 

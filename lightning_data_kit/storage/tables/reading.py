@@ -100,7 +100,8 @@ class TableData:
             yield self._table
         names: list[str] = []
         for file in self.files:
-            for block in _without_footer(file):
+            for own in _without_footer(file):
+                block = Table(file.with_partitions(own.arrow), own.runs)
                 names = names or block.names
                 yield block if block.names == names else _like(block, names, self.files[0])
 

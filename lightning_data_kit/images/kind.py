@@ -249,7 +249,7 @@ class ImageKind(AnyKind):
         return DecodeCache.open(cache, source, pipeline.working_settings, self.run.shared)
 
     def _pipeline(self, transforms: list[Transform], training: bool, traced: bool) -> ImagePipeline:
-        mode = "letterbox" if self.module.resize == "crop" and not training else self.module.resize
+        mode: ResizeMode = "letterbox" if self.module.resize == "crop" and not training else self.module.resize
         resize = Resize(mode, is_random=training)
         return ImagePipeline(transforms, self.canvas(training), self.module.max_side, self.schema(), traced, resize)
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lightning_data_kit.storage.limits import free_memories, memory_groups
+from lightning_data_kit.storage.posix import getuid
 from lightning_data_kit.storage.records import RecordFile
 
 PREFIX = "ldk-cache"
@@ -65,7 +66,7 @@ _search_again = 0.0
 
 def file_name(key: str, length: int) -> str:
     """Return the name by which other processes know a cache of ``length`` records."""
-    return f"{PREFIX}-{os.getuid()}-{key}-{length}"
+    return f"{PREFIX}-{getuid()}-{key}-{length}"
 
 
 def search() -> list[SharedFile]:
@@ -75,8 +76,8 @@ def search() -> list[SharedFile]:
     for link in glob.iglob("/proc/[0-9]*/fd/*"):
         with contextlib.suppress(OSError):
             name = _name(link)
-            is_cache = name.startswith(f"{PREFIX}-{os.getuid()}-") and name.count("-") == PREFIX.count("-") + 3
-            if is_cache and (status := os.stat(link)).st_uid == os.getuid():
+            is_cache = name.startswith(f"{PREFIX}-{getuid()}-") and name.count("-") == PREFIX.count("-") + 3
+            if is_cache and (status := os.stat(link)).st_uid == getuid():
                 file = found.setdefault(status.st_ino, SharedFile(name, status.st_ino))
                 file.links.append(link)
                 file.groups.update(memory_groups(link.split("/")[2]))

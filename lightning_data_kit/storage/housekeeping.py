@@ -12,8 +12,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-if sys.platform != "win32":
-    import fcntl
+from lightning_data_kit.storage.posix import fcntl
 
 IN_USE = ".in-use"
 """The file in a kind's folder on which every job that uses the folder holds a shared lock.

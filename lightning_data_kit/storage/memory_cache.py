@@ -15,11 +15,8 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.storage import budget
 from lightning_data_kit.storage.cache import cache_folder
-from lightning_data_kit.storage.memory import memory_file
+from lightning_data_kit.storage.posix import fcntl, memory_file
 from lightning_data_kit.storage.records import RecordFile
-
-if sys.platform != "win32":
-    import fcntl
 
 IDLE_AFTER = 600  # seconds
 COLLECT_FROM = 16 << 20  # bytes that are worth a pass of the garbage collector
@@ -88,7 +85,6 @@ def _found_or_made(name: str) -> int:
 @contextlib.contextmanager
 def _only_process_looking() -> Iterator[None]:
     """Keep ranks that start together from each making a file. The lock is on a folder, so that it leaves none."""
-    assert sys.platform != "win32"
     descriptor = os.open(cache_folder("decoded"), os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # some network file systems cannot lock a folder
@@ -100,7 +96,6 @@ def _only_process_looking() -> Iterator[None]:
 
 def _disown(descriptor: int, length: int, owner: int) -> None:
     """Give up an owner's shared lock, and empty the file if no other process has one."""
-    assert sys.platform != "win32"
     if os.getpid() != owner:
         return
     file = RecordFile(descriptor, length, None)

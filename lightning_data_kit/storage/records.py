@@ -10,7 +10,6 @@ import contextlib
 import os
 import shutil
 import struct
-import sys
 import threading
 import time
 import weakref
@@ -21,9 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-if sys.platform != "win32":
-    import fcntl
-    from multiprocessing.reduction import DupFd
+from lightning_data_kit.storage.posix import DupFd, fcntl, pread, preadv, pwrite, pwritev
 
 DISK_LEFT_FREE = 1 << 30
 
@@ -55,7 +52,6 @@ class RecordFile:
         return cls(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), length, path.parent)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        assert sys.platform != "win32"
         return _reopened, (type(self), DupFd(self.descriptor), self.arguments())
 
     def arguments(self) -> tuple[object, ...]:
@@ -72,17 +68,16 @@ class RecordFile:
 
     def get(self, number: int) -> list[NDArray] | None:
         """Return a record as new arrays, or ``None`` if it is absent or damaged."""
-        assert sys.platform != "win32"
         with contextlib.suppress(OSError, struct.error, ValueError, TypeError, OverflowError, MemoryError):
             shrunk = self._times_shrunk()
             if not (offset := self._offset(number)):
                 return None
-            owner, checksum, *layout = _HEADER.unpack(os.pread(self.descriptor, _HEADER.size, offset))
+            owner, checksum, *layout = _HEADER.unpack(pread(self.descriptor, _HEADER.size, offset))
             described = [layout[i : i + 5] for i in range(0, len(layout), 5)]
             arrays = [np.empty(shape[:rank], kind.rstrip(b"\0").decode()) for kind, rank, *shape in described if rank]
             if owner != number or not arrays or any(array.dtype.kind not in "buif" for array in arrays):
                 return None
-            read = os.preadv(self.descriptor, [array.data for array in arrays], offset + _HEADER.size)
+            read = preadv(self.descriptor, [array.data for array in arrays], offset + _HEADER.size)
             is_whole = read == sum(array.nbytes for array in arrays) and self._checksum(arrays) == checksum
             if is_whole and shrunk == self._times_shrunk():  # else another record may have taken its place
                 return arrays
@@ -90,7 +85,6 @@ class RecordFile:
 
     def put(self, number: int, arrays: Sequence[NDArray]) -> None:
         """Keep up to four numeric arrays, of one to three dimensions, if there is room."""
-        assert sys.platform != "win32"
         if time.monotonic() < self._full_until:
             return
         arrays = [np.ascontiguousarray(array) for array in arrays]
@@ -102,8 +96,8 @@ class RecordFile:
             if self._has_room(max(self.size, self._start) + size):
                 with self._only_writer():
                     offset = max(self.size, self._start)
-                    if os.pwritev(self.descriptor, parts, offset) == size:
-                        os.pwrite(self.descriptor, _OFFSET.pack(offset), number * _OFFSET.size)
+                    if pwritev(self.descriptor, parts, offset) == size:
+                        pwrite(self.descriptor, _OFFSET.pack(offset), number * _OFFSET.size)
                         return
         self._full_until = time.monotonic() + _FULL_FOR
 
@@ -113,15 +107,14 @@ class RecordFile:
 
     def shrink(self, size: int) -> None:
         """Drop the records that reach past ``size`` bytes, whoever is reading or writing. The file's date stays."""
-        assert sys.platform != "win32"
         with contextlib.suppress(OSError), self._only_writer():
             if (status := os.fstat(self.descriptor)).st_size <= max(size, self._start):
                 return
-            offsets = np.frombuffer(os.pread(self.descriptor, self.length * _OFFSET.size, 0), "<u8")
+            offsets = np.frombuffer(pread(self.descriptor, self.length * _OFFSET.size, 0), "<u8")
             end = int(offsets[offsets <= max(size, 0)].max(initial=self._start))
             # In this order, a reader that has missed the new count has read its record before the cut.
-            os.pwrite(self.descriptor, np.where(offsets < end, offsets, 0).astype("<u8").data, 0)
-            os.pwrite(self.descriptor, _OFFSET.pack(self._times_shrunk() + 1), self.length * _OFFSET.size)
+            pwrite(self.descriptor, np.where(offsets < end, offsets, 0).astype("<u8").data, 0)
+            pwrite(self.descriptor, _OFFSET.pack(self._times_shrunk() + 1), self.length * _OFFSET.size)
             os.ftruncate(self.descriptor, end)
             os.utime(self.descriptor, ns=(status.st_atime_ns, status.st_mtime_ns))
 
@@ -133,8 +126,7 @@ class RecordFile:
         return self._offset(self.length)
 
     def _offset(self, number: int) -> int:
-        assert sys.platform != "win32"
-        return int.from_bytes(os.pread(self.descriptor, _OFFSET.size, number * _OFFSET.size), "little")
+        return int.from_bytes(pread(self.descriptor, _OFFSET.size, number * _OFFSET.size), "little")
 
     def _has_room(self, end: int) -> bool:
         if end > self._room_until or self._room_seen_at != self._times_shrunk():
@@ -155,7 +147,6 @@ class RecordFile:
 
     @contextlib.contextmanager
     def _only_writer(self) -> Iterator[None]:
-        assert sys.platform != "win32"
         with _thread_lock():
             fcntl.lockf(self.descriptor, fcntl.LOCK_EX)
             try:

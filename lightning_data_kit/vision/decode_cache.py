@@ -1,6 +1,5 @@
 """The ``cache`` argument: decoded pixels at their working size, kept by sample id."""
 
-import os
 import sys
 from typing import Any
 
@@ -15,6 +14,7 @@ from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.housekeeping import drop_outdated
 from lightning_data_kit.storage.memory_cache import MemoryCache
+from lightning_data_kit.storage.posix import getuid
 from lightning_data_kit.storage.records import RecordFile
 from lightning_data_kit.vision.sources import Pixels
 
@@ -67,7 +67,7 @@ class DecodeCache:
 
 
 def _on_disk(cache: Cache, source: Any, settings: str, key: str) -> RecordFile:
-    slot = derive(getattr(source, "cache_slot", key), settings, os.getuid())  # one for each user
+    slot = derive(getattr(source, "cache_slot", key), settings, getuid())  # one for each user
     path = cache.folder("decoded") / f"{slot:016x}-{key}.ldk-cache"
     try:
         drop_outdated(path, "decoded")

@@ -226,7 +226,7 @@ def test_preview_of_masks_has_a_legend_and_hatches_padding(tmp_path):
     picture = SegmentationDataModule(pair_shards(tmp_path), image_size=32, batch_size=2).preview("val")
     assert {drawing.colour(number) for number in range(3)} <= colours(picture.crop((0, 286, *picture.size)))
     padding = min((picture.crop((6, top, 262, top + 16)) for top in (6, 246)), key=lambda part: len(colours(part)))
-    assert colours(padding) == {(0, 0, 0), (127, 127, 127)}
+    assert colours(padding) in ({(0, 0, 0), (grey,) * 3} for grey in (127, 128))  # Pillow 13 rounds a blend
 
 
 def test_real_images(real_data, found):

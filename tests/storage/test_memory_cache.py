@@ -140,7 +140,7 @@ def test_a_reader_never_gets_the_record_that_has_taken_anothers_place(taken, mon
 
     cache = MemoryCache.open("a", 2)
     cache.put(0, [RECORD])
-    monkeypatch.setattr(os, "preadv", late_read)
+    monkeypatch.setattr("lightning_data_kit.storage.records.preadv", late_read)
     assert cache.get(0) is None
 
 

@@ -99,7 +99,7 @@ def test_a_full_disk_costs_only_speed(make, tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(os, "pwritev", full)
+    monkeypatch.setattr("lightning_data_kit.storage.records.pwritev", full)
     assert torch.equal(images(make(cache=tmp_path / "cache")), images(make(cache=False)))
     monkeypatch.setattr(RecordFile, "on_disk", full)
     with pytest.warns(UserWarning, match="not cached"):

@@ -15,7 +15,7 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
-from lightning_data_kit.storage.memory import memory_file
+from lightning_data_kit.storage.posix import memory_file
 
 if sys.platform == "linux":
     from multiprocessing.reduction import DupFd

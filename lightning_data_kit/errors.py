@@ -1,7 +1,7 @@
 """The errors that the library raises, and the pieces that their messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 
 
@@ -19,6 +19,11 @@ def first_few(items: Iterable[object], total: int, limit: int = 5) -> str:
     if total > len(lines):
         lines.append(f"\n  ... and {total - len(lines):,} more")
     return "".join(lines)
+
+
+def some_of(items: Sequence[object], most: int = 30) -> str:
+    """List the first items on one line."""
+    return ", ".join(map(str, items[:most])) + f" and {len(items) - most:,} more" * (len(items) > most)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 import numbers
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,3 +73,10 @@ def _plain(value: Any, name: Any = "") -> Any:
     if type(value) is dict and len(value) <= _MOST_ITEMS and not (name == "storage_options" and value):
         return {_plain(key): _plain(item, key) for key, item in value.items()}
     raise _UnsavableError
+
+
+def as_list(values: Any) -> list[Any]:
+    """Return none, one or several values as a list."""
+    if isinstance(values, Iterable) and not isinstance(values, str):
+        return list(values)
+    return [] if values is None else [values]

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from lightning_data_kit.errors import DataError, ResumeError, suggestion
+from lightning_data_kit.errors import DataError, ResumeError, some_of, suggestion
 from lightning_data_kit.labels.classes import ClassNumbers, sorted_classes
 from lightning_data_kit.labels.spelling import label_key, spelled
 
@@ -133,8 +133,7 @@ class LabelMap:
             for key, name in self.entries.items()
             if counts is None or totals[key]
         ]
-        more = f" and {len(parts) - _MOST_SHOWN:,} more" * (len(parts) > _MOST_SHOWN)
-        return ", ".join(parts[:_MOST_SHOWN]) + more
+        return some_of(parts, _MOST_SHOWN)
 
     def _key_of(self, label: Any) -> str | None:
         key = label_key(label)

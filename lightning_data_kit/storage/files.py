@@ -65,13 +65,13 @@ class Location(Address):
         found = self._details(name)
         return None if found is None or found["type"] == "directory" else entry(self.path(name), found)
 
-    def is_file(self, name: str = "") -> bool:
-        """Tell whether this, or a name below this folder, is a file."""
-        return self.info(name) is not None
+    def is_file(self) -> bool:
+        """Tell whether this is a file."""
+        return self.info() is not None
 
-    def is_folder(self, name: str = "") -> bool:
-        """Tell whether this, or a name below this folder, is a folder."""
-        return (self._details(name) or {}).get("type") == "directory"
+    def is_folder(self) -> bool:
+        """Tell whether this is a folder."""
+        return (self._details("") or {}).get("type") == "directory"
 
     def is_open_folder(self) -> bool:
         """Tell whether a guessed place is a folder. Many stores refuse, rather than say that nothing is there."""

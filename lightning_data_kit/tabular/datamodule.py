@@ -5,13 +5,14 @@ from typing import Any, Literal
 from numpy.typing import NDArray
 
 from lightning_data_kit.datamodule import DataModule
+from lightning_data_kit.engine.arguments import as_list
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.storage.tables import cells
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.checks import TableInspector
 from lightning_data_kit.tabular.encoder import TabularEncoder
 from lightning_data_kit.tabular.kind import TableKind
-from lightning_data_kit.tabular.settings import Scale, Settings, Task, as_list
+from lightning_data_kit.tabular.settings import Scale, Settings, Task
 
 
 class TabularDataModule(DataModule):

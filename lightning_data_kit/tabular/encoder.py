@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.errors import DataError
+from lightning_data_kit.errors import DataError, some_of
 from lightning_data_kit.labels.tasks import Task
 from lightning_data_kit.storage.files import Location, redact
 from lightning_data_kit.storage.tables import TableData
@@ -26,7 +26,7 @@ from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Sc
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.store import ArraySpecs, for_columns
-from lightning_data_kit.tabular.targets import ClassTarget, ValueTarget, some_of, weights
+from lightning_data_kit.tabular.targets import ClassTarget, ValueTarget, weights
 
 FORMAT = "lightning_data_kit.TabularEncoder"
 VERSION = 2

@@ -4,8 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
 from lightning_data_kit.engine.arguments import check_choice, check_count
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.labels.tasks import Task
@@ -45,8 +43,3 @@ class Settings:
     def targets(self) -> list[str]:
         """The columns to predict."""
         return self.named["target"]
-
-
-def as_list(values: Any) -> list[Any]:
-    """Return none, one or several values as a list."""
-    return [] if values is None else [values] if np.ndim(values) == 0 and not isinstance(values, set) else list(values)

@@ -3,7 +3,7 @@
 import bisect
 import functools
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from lightning_data_kit.engine.selection.identities import Basis
+from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes, digest
 from lightning_data_kit.storage.tables import TableData, amounts, cells, dates
@@ -56,7 +57,7 @@ class TableSource:
     @property
     def columns(self) -> Mapping[str, pd.Series]:
         """The columns, for the split arguments."""
-        return _SplitColumns(self)
+        return LazyColumns(self.store.names, lambda name: _whole(self.column(name)))
 
     @property
     def labels(self) -> Any:
@@ -108,31 +109,19 @@ def _checksum(column: Column) -> int:
     return total
 
 
-class _SplitColumns(Mapping[str, pd.Series]):
-    """Whole columns, typed alike whether they came from a file or a DataFrame."""
-
-    def __init__(self, source: TableSource) -> None:
-        self._source = source
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._source.store.names)
-
-    def __len__(self) -> int:
-        return len(self._source.store.names)
-
-    def __getitem__(self, name: str) -> pd.Series:
-        column = self._source.column(name)
-        parts = list(column)
-        kinds = {part.array.type for part in parts} - {pa.null()}
-        if len(kinds) == 1 and all(map(pa.types.is_timestamp, kinds)):
-            return _series([part.array.cast(*kinds) for part in parts])
-        if all(map(pa.types.is_integer, kinds)) and not column.missing:
-            return _series([part.array.cast(pa.int64()) for part in parts])
-        if all(map(_is_number, kinds)):
-            values = column.numbers()
-            whole = np.array_equal(values, np.rint(values), equal_nan=True) and not (np.abs(values) >= 2**63).any()
-            return pd.Series(values).astype("Int64" if whole else float)
-        return _parsed_text(column, parts)
+def _whole(column: Column) -> pd.Series:
+    """Return all of a column, typed alike whether it came from a file or a DataFrame."""
+    parts = list(column)
+    kinds = {part.array.type for part in parts} - {pa.null()}
+    if len(kinds) == 1 and all(map(pa.types.is_timestamp, kinds)):
+        return _series([part.array.cast(*kinds) for part in parts])
+    if all(map(pa.types.is_integer, kinds)) and not column.missing:
+        return _series([part.array.cast(pa.int64()) for part in parts])
+    if all(map(_is_number, kinds)):
+        values = column.numbers()
+        whole = np.array_equal(values, np.rint(values), equal_nan=True) and not (np.abs(values) >= 2**63).any()
+        return pd.Series(values).astype("Int64" if whole else float)
+    return _parsed_text(column, parts)
 
 
 def _parsed_text(column: Column, parts: list[ColumnPart]) -> pd.Series:

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lightning_data_kit.errors import DataError
+from lightning_data_kit.errors import DataError, some_of
 from lightning_data_kit.labels.classes import ClassNumbers, as_values, found_classes, given_classes, unknown_advice
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.labels.spelling import missing_markers
@@ -110,11 +110,6 @@ def weights(part: ColumnPart) -> Floats:
     values = part.numbers("Fix these cells, or name another column with weight=.")
     part.refuse(~(values >= 0), "a weight from 0 up in every row")
     return values
-
-
-def some_of(items: Sequence[Any], most: int = 30) -> str:
-    """List the first items on one line."""
-    return ", ".join(map(str, items[:most])) + f" and {len(items) - most:,} more" * (len(items) > most)
 
 
 def first_target(settings: Settings, source: TableSource) -> NDArray | None:

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_collate
 
-from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded, Recipe
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
@@ -45,15 +45,7 @@ class WholeSteps(Assembler):
         return Loaded(steps, steps.sizes, {})
 
 
-class EachSample(Assembler):
-    """Makes batches one text at a time, for the user's transforms or ``collate``."""
-
-    def __init__(self, recipe: Recipe) -> None:
-        transforms = [_Retokenizing(transform, recipe.subset.source) for transform in recipe.transforms]
-        super().__init__(recipe._replace(transforms=transforms))
-
-
-class _Retokenizing(Transform):
+class Retokenizing(Transform):
     """A transform of a text sample. Keys that it leaves out are kept, and a text that it changes is tokenised again."""
 
     may_write = False  # a sample's arrays are made for it

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from lightning_data_kit.datamodule import DataModule
+from lightning_data_kit.engine.arguments import as_list
 from lightning_data_kit.engine.datapipe import SamplesPipe
 from lightning_data_kit.inspection import Inspector
 from lightning_data_kit.text.token_kind import TokenKind, tokenizer_of
@@ -43,7 +44,7 @@ class TokenDataModule(DataModule):
         super().__init__(data, **kwargs)
         self.tokenizer, self._given_vocab, self.encoding = tokenizer, vocab, encoding
         self.min_freq, self.max_size = min_freq, max_size
-        self.specials = [specials] if isinstance(specials, str) else list(specials)
+        self.specials = as_list(specials)
         self._run.unsaved -= {"vocab"}  # the state holds it
 
     @property

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from lightning_data_kit.engine.arguments import as_list
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.labels.classes import as_values
 from lightning_data_kit.text.base import TokenDataModule
 from lightning_data_kit.text.batch import TextBatch
 from lightning_data_kit.text.checks import TextInspector
-from lightning_data_kit.text.kind import TextKind, as_names
+from lightning_data_kit.text.kind import TextKind
 
 
 class TextDataModule(TokenDataModule):
@@ -67,7 +68,7 @@ class TextDataModule(TokenDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)
-        self.text, self.target, self.task, self.skip_labels = as_names(text), as_names(target), task, skip_labels
+        self.text, self.target, self.task, self.skip_labels = as_list(text), as_list(target), task, skip_labels
         self.max_length, self.max_tokens, self.bucket = max_length, max_tokens, bucket
         self.bos_token, self.eos_token = bos_token, eos_token
         self.column_names, self.line_pattern, self.read_options = column_names, line_pattern, read_options

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from lightning_data_kit.engine.arguments import check_choice, check_count, shown
+from lightning_data_kit.engine.arguments import as_list, check_choice, check_count, shown
 from lightning_data_kit.engine.epochs import Batching
 from lightning_data_kit.engine.kind import Context
 from lightning_data_kit.engine.progress.state import State
@@ -85,7 +85,7 @@ class TextKind(TokenKind):
             text, target, names, skip = ["text"], table.names[2:], table.column("file"), ["unsup"]
         elif not text and len(text := [name for name in table.names if name not in target]) != 1:
             raise DataError(f"Pass text=, the column of text: one of {', '.join(map(repr, text))}.")
-        skip = skip if self.module.skip_labels is None else as_names(self.module.skip_labels)
+        skip = skip if self.module.skip_labels is None else as_list(self.module.skip_labels)
         targets = Targets(table, [] if split == "predict" else target, skip, self.label_map)
         if self.label_map and split != "predict":
             if len(targets.names) != 1:
@@ -223,8 +223,3 @@ def _in_memory(data: Any) -> Any:
         return data.with_format("arrow")[:]
     is_rows = isinstance(data, Sequence) and len(data) and isinstance(data[0], Mapping)
     return pa.Table.from_pylist(list(data)) if is_rows else data
-
-
-def as_names(given: Any) -> list[Any]:
-    """Return one name, several or none as a list."""
-    return [] if given is None else [given] if isinstance(given, str | int) else list(given)

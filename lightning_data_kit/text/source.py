@@ -1,7 +1,7 @@
 """A table's texts and labels as a source."""
 
 import functools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.selection.identities import Basis, hash_numbers
+from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes, derive, digest, hash_contents, keyed
 from lightning_data_kit.order.orders import Ids
@@ -58,7 +59,7 @@ class Texts:
         self.skipped = len(table) - len(self._rows)
         self.text = [self._kept(table.text(name).fill_null("").cast(pa.large_string())) for name in text]
         self.names = None if names is None else self._kept(names).to_pylist()
-        self.columns = _Columns(table, self._rows)
+        self.columns = LazyColumns(table.names, self._column)
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -127,27 +128,14 @@ class Texts:
             parts.append(part._replace(codes=part.codes.astype(narrowest, copy=False)))
         return Tokens.joined(parts, self._tokenizer.types(lexicon))
 
+    def _column(self, name: str) -> pd.Series:
+        return self._table.column(name).to_pandas().iloc[self._rows].reset_index(drop=True)
+
     def _cells(self) -> list[pa.ChunkedArray]:
         return [*self.text, *(self._kept(self._table.text(name).fill_null("")) for name in self.targets.names)]
 
     def _kept(self, column: pa.ChunkedArray) -> pa.ChunkedArray:
         return column.take(self._rows) if self.skipped else column
-
-
-class _Columns(Mapping[str, pd.Series]):
-    """A table's columns, each converted when a split asks for it."""
-
-    def __init__(self, table: Table, rows: Ids) -> None:
-        self._table, self._rows = table, rows
-
-    def __getitem__(self, name: str) -> pd.Series:
-        return self._table.column(name).to_pandas().iloc[self._rows].reset_index(drop=True)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._table.names)
-
-    def __len__(self) -> int:
-        return len(self._table.names)
 
 
 def _content(column: pa.ChunkedArray) -> tuple[NDArray, NDArray]:

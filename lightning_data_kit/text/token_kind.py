@@ -11,6 +11,7 @@ from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.epochs import Batching, Epochs
 from lightning_data_kit.engine.kind import Context, Kind
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.errors import DataError, ResumeError
@@ -18,7 +19,7 @@ from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.text import hugging_face
-from lightning_data_kit.text.assembler import EachSample, WholeSteps
+from lightning_data_kit.text.assembler import Retokenizing, WholeSteps
 from lightning_data_kit.text.regrouping import BatchSize, Regrouping, Stages, regrouped
 from lightning_data_kit.text.tokenizing import NAMED, Function, Tokenizer
 from lightning_data_kit.text.tokens import Types
@@ -123,8 +124,10 @@ class TokenKind(Kind, ABC):
         return Regrouping(batching, functools.partial(self._staged_order, batching), self.size(batching))
 
     def assembler(self, recipe: Recipe) -> Assembler:
-        recipe = recipe._replace(subset=self.encoded(recipe.subset))
-        return EachSample(recipe) if recipe.transforms or recipe.own_collate else WholeSteps(recipe)
+        subset = self.encoded(recipe.subset)
+        transforms: list[Transform] = [Retokenizing(it, subset.source) for it in recipe.transforms]
+        recipe = recipe._replace(subset=subset, transforms=transforms)
+        return Assembler(recipe) if transforms or recipe.own_collate else WholeSteps(recipe)
 
     def _staged_order(self, batching: Batching, epoch: int, stages: Stages) -> Order | Batches:
         if isinstance(order := self.order(batching, epoch, batching.size), Batches):

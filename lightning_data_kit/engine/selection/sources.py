@@ -3,7 +3,7 @@
 import contextlib
 import pkgutil
 import re
-from collections.abc import Callable, Mapping, Sized
+from collections.abc import Callable, Collection, Iterator, Mapping, Sized
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -46,6 +46,25 @@ class Split(NamedTuple):
 
     source: Source
     ids: Order
+
+
+class LazyColumns(Mapping[str, Any]):
+    """A source's ``columns``, each of which is read only when it is asked for."""
+
+    def __init__(self, names: Collection[str], read: Callable[[str], Any]) -> None:
+        self._names, self._read = names, read
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __getitem__(self, name: str) -> Any:
+        return self._read(name)
 
 
 def names_of(source: Source) -> Any:

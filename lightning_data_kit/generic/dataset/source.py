@@ -14,6 +14,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.selection.probes import each_digest
+from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.draws import Draws
 from lightning_data_kit.order.hashing import derive
@@ -111,7 +112,10 @@ class DatasetSource:
     def columns(self) -> Mapping[str, Any]:
         """The fields of samples that are dicts."""
         names = getattr(unwrapped(self.dataset)[0], "column_names", None)
-        return _Columns(self, names or (list(self._first) if isinstance(self._first, Mapping) else []))
+        return LazyColumns(names or (list(self._first) if isinstance(self._first, Mapping) else []), self._rows_of)
+
+    def _rows_of(self, field: str) -> Any:
+        return list(values) if (values := self.column(field)).ndim > 1 else values
 
     def column(self, field: str | int) -> Any:
         """Return one field of every sample, without reading them all where the dataset is a table."""
@@ -137,23 +141,6 @@ class DatasetSource:
             for attributes, saved in before:
                 attributes.clear()
                 attributes.update(saved)
-
-
-class _Columns(Mapping[str, Any]):
-    def __init__(self, source: DatasetSource, names: list[str]) -> None:
-        self._source, self._names = source, names
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._names
-
-    def __getitem__(self, name: str) -> Any:
-        return list(values) if (values := self._source.column(name)).ndim > 1 else values
 
 
 def unwrapped(dataset: Any) -> tuple[Any, np.ndarray | None]:

@@ -24,13 +24,10 @@ def stretch_of(epoch: int, length: int, saved: State | None, multiple: int) -> r
 
 
 class Cursor:
-    """Keeps an order open between the stretches that are read of it. A copy starts closed."""
+    """Keeps an order open between the stretches that are read of it."""
 
     def __init__(self) -> None:
         self._open: tuple[Any, int, Iterator[Any]] | None = None
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Cursor, ()
 
     def read(self, stretch: range, name: Any, begin: Callable[[], Iterator[Any]]) -> Iterator[Any]:
         """Yield a stretch of the order that ``name`` stands for, from its beginning again only if there is need."""

@@ -1,6 +1,5 @@
 """The kind of data whose samples are windows of running text."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,9 @@ from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.orders import Ids, Order, Pick, listed
+from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.order.runs import in_stretches
 from lightning_data_kit.storage.tables.files import suffixes
 from lightning_data_kit.text.assembler import Sample, stacked
 from lightning_data_kit.text.files import text_files
@@ -22,21 +22,6 @@ from lightning_data_kit.text.language_model.source import Corpus, EncodedWindows
 from lightning_data_kit.text.regrouping import BatchSize
 from lightning_data_kit.text.token_kind import TokenKind
 from lightning_data_kit.text.tokens import Types
-
-
-@dataclasses.dataclass(frozen=True)
-class _Streams:
-    """``range(total)`` cut into so many consecutive streams, and read across them. The first are one longer."""
-
-    total: int
-    rows: int
-
-    def __len__(self) -> int:
-        return self.total
-
-    def take(self, positions: Ids, /) -> Ids:
-        (step, row), (steps, longer) = np.divmod(positions, self.rows), divmod(self.total, self.rows)
-        return row * steps + np.minimum(row, longer) + step
 
 
 class WindowKind(TokenKind):
@@ -101,4 +86,4 @@ class WindowKind(TokenKind):
         ids = np.sort(order) if isinstance(order, np.ndarray) else order
         # With cuts of its own, because evening out the last two batches would move windows to other rows.
         stop = len(ids) // size * size if self.module.drop_last and split == "train" else len(ids)
-        return Batches(Pick(ids, _Streams(len(ids), size)), np.append(np.arange(0, stop, size), stop))
+        return Batches(in_stretches(ids, size, size), np.append(np.arange(0, stop, size), stop))

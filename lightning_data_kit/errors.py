@@ -6,11 +6,26 @@ from itertools import islice
 
 
 class DataError(ValueError):
-    """A file, row or argument cannot be used. The message names it and says what to change."""
+    """A file, row or argument cannot be used. The message names it and says what to change.
+
+    Example:
+        >>> DataModule([1, 2, 3], batch_size=8, global_batch_size=16)
+        Traceback (most recent call last):
+        lightning_data_kit.errors.DataError: Give batch_size or global_batch_size, not both.
+    """
 
 
 class ResumeError(DataError):
-    """A checkpoint does not fit this DataModule. The message shows the saved and the current values."""
+    """A checkpoint does not fit this DataModule. The message shows the saved and the current values.
+
+    Example:
+        >>> state = DataModule(list(range(100)), val=0.2).state_dict()
+        >>> dm = DataModule(list(range(100)), val=0.5)
+        >>> dm.load_state_dict(state)
+        >>> dm.indices("val")
+        Traceback (most recent call last):
+        lightning_data_kit.errors.ResumeError: ...
+    """
 
 
 def first_few(items: Iterable[object], total: int, limit: int = 5) -> str:

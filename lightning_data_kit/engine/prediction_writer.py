@@ -36,6 +36,10 @@ class PredictionWriter(pl.Callback):
         path: A ``.csv``, ``.tsv``, ``.parquet``, ``.json`` or ``.jsonl`` file, or for masks a folder. It may be a URL.
             Detections in a ``.json`` are COCO results.
         storage_options: For fsspec.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[PredictionWriter("predictions.csv")])  # doctest: +SKIP
+        >>> trainer.predict(model, datamodule=dm, return_predictions=False)  # doctest: +SKIP
     """
 
     def __init__(self, path: PathLike, storage_options: dict[str, Any] | None = None) -> None:

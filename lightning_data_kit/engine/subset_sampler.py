@@ -27,6 +27,10 @@ class SubsetSampler(DistributedSampler):
         shuffle: ``False`` keeps the given order.
         pad: Repeat up to ``world_size - 1`` indices so that all ranks get the same number and none hangs. ``False``
             yields every index exactly once, for evaluation.
+
+    Example:
+        >>> list(SubsetSampler([10, 11, 12, 13], rank=1, world_size=2, shuffle=False))
+        [11, 13]
     """
 
     def __init__(

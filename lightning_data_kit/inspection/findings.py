@@ -32,6 +32,12 @@ class Finding:
         count: The number of cases.
         places: The first few of them.
         ids: All the samples that it is about.
+
+    Example:
+        >>> train, val = [(float(n), n % 2) for n in range(50)], [(7.0, 1), (99.0, 0)]
+        >>> (finding,) = DatasetDataModule(train, val=val).check().findings
+        >>> finding.kind, finding.split, finding.ids
+        ('leak', 'val', [0])
     """
 
     kind: str

@@ -25,6 +25,11 @@ class Report:
         findings: Errors first.
         classes: Each split's count of each class, if there are classes.
         histograms: Of box sizes and text lengths.
+
+    Example:
+        >>> report = DatasetDataModule([(float(n), n % 2) for n in range(50)]).check()
+        >>> report.ok, report.samples
+        (True, {'train': 40, 'val': 10})
     """
 
     title: str

@@ -15,6 +15,12 @@ class TabularBatch(Batch):
             target, and in prediction.
         weight: float32 ``[B]``, or ``None`` without a weight column, and in prediction.
         ids: The rows' numbers in their table.
+
+    Example:
+        >>> table = pd.DataFrame({"age": range(100), "churned": ["yes", "no"] * 50})
+        >>> numeric, categorical, target = TabularDataModule(table, "churned", batch_size=8).batch_at(0, 0)
+        >>> numeric.shape, target.shape
+        (torch.Size([8, 1]), torch.Size([8]))
     """
 
     fields = ("numeric", "categorical", "target")

@@ -48,6 +48,14 @@ class TabularEncoder:
     Attributes:
         left_out: Why each column that is not used was left out.
         untrained: The classes that no training row has.
+
+    Example:
+        >>> table = pd.DataFrame({"age": range(100), "churned": ["yes", "no"] * 50})
+        >>> TabularDataModule(table, "churned").encoder.save("encoder.json")
+        >>> encoder = TabularEncoder.load("encoder.json")
+        >>> batch = encoder.encode(pd.DataFrame({"age": [30, 60]}))
+        >>> encoder.decode([1, 0]).tolist()
+        ['yes', 'no']
     """
 
     numbers: list[NumberColumn]

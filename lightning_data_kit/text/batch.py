@@ -22,6 +22,11 @@ class TextBatch(Batch):
         target: Classes as int64 ``[B]``, numbers as float32 ``[B]`` or ``[B, K]``, or ``None``.
         segments: For pairs, the text that each token belongs to, as int64 ``[B, T]``: BERT's ``token_type_ids``.
         padding_side: ``"right"``, or ``"left"`` for a Hugging Face tokenizer that is set so.
+
+    Example:
+        >>> dm = TextDataModule(pd.DataFrame({"text": ["a fine film", "dull"] * 20}))
+        >>> dm.encode(["fine", "a dull film"]).mask.tolist()
+        [[True, False, False], [True, True, True]]
     """
 
     fields = ("tokens", "lengths", "target")

@@ -34,6 +34,11 @@ class Vocab:
         freqs: The count of each token. After `loads`, and so after a checkpoint, only of those that have an id.
         pad_id: What batches are padded with.
         unk_id: The id of unknown tokens, or ``None`` if they are an error.
+
+    Example:
+        >>> vocab = Vocab("to be or not to be".split(), min_freq=2)
+        >>> vocab.decode(vocab.encode(["to", "be", "or"]))
+        ['to', 'be', '<unk>']
     """
 
     def __init__(

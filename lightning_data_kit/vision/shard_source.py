@@ -57,6 +57,14 @@ class ShardSource(ImageSource):
 
     Args:
         store: What `ShardDataModule.open_shards` returns.
+
+    Example:
+        >>> class Captions(ShardSource):
+        ...     def fields(self, index, extra=None):
+        ...         return {"caption": self.member(index, "txt", extra).decode()}
+        >>> class CaptionDataModule(ShardDataModule):
+        ...     def read(self, data):
+        ...         return Captions(self.open_shards(data, "txt"))
     """
 
     pixel_roles: ClassVar[tuple[str, ...]] = ("image",)

@@ -19,6 +19,11 @@ class Batch:
 
     Attributes:
         ids: Each sample's number in its source, as int64.
+
+    Example:
+        >>> class Pair(Batch):
+        ...     fields = ("inputs", "labels")
+        >>> inputs, labels = Pair().replace(inputs=torch.zeros(2, 8), labels=torch.ones(2), ids=torch.arange(2))
     """
 
     fields: ClassVar[tuple[str, ...]] = ()

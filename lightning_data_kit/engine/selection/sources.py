@@ -34,6 +34,12 @@ class Source(Protocol):
     - ``groups``: values that fractions must never separate, or ``None``.
 
     It may have a ``fingerprint`` too: a string that changes with its content but not with its location.
+
+    Example:
+        >>> class Visits(list):
+        ...     columns = {"patient": [n // 5 for n in range(50)]}
+        >>> len(DataModule(Visits(range(50)), group_by="patient").indices("val"))
+        10
     """
 
     def __len__(self) -> int: ...

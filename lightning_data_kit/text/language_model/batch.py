@@ -15,6 +15,11 @@ class LanguageModelBatch(Batch):
         inputs: Ids, as int64 ``[B, sequence_length]``.
         targets: The token after each of them.
         ids: Each window's number. The text goes on in the window with the next number.
+
+    Example:
+        >>> inputs, targets = batch
+        >>> inputs[:, 1:].equal(targets[:, :-1])
+        True
     """
 
     fields = ("inputs", "targets")
@@ -30,6 +35,11 @@ class CarriedState:
 
     Args:
         dim: The dimension of the state's tensors that has an entry for each row. It is 1 for torch's RNNs.
+
+    Example:
+        >>> embedding, lstm, carried = torch.nn.Embedding(100, 8), torch.nn.LSTM(8, 8, batch_first=True), CarriedState()
+        >>> outputs, state = lstm(embedding(batch.inputs), carried.before(batch))
+        >>> carried.keep(batch, state)
     """
 
     def __init__(self, dim: int = 1) -> None:

@@ -7,10 +7,10 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_data_kit.datamodule import DataModule
+from lightning_data_kit.engine.arguments import as_list
 from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, checked_ids, is_auto
 from lightning_data_kit.storage.tables import cells
 from lightning_data_kit.storage.tables.options import ReadOptions
-from lightning_data_kit.tabular.settings import as_list
 from lightning_data_kit.tabular.timeseries.checks import SeriesInspector
 from lightning_data_kit.tabular.timeseries.cuts import as_plain
 from lightning_data_kit.tabular.timeseries.encoder import INPUTS

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from lightning_data_kit.engine.wording import counted
+from lightning_data_kit.errors import some_of
 from lightning_data_kit.order.orders import Ids
-from lightning_data_kit.tabular.targets import some_of
 from lightning_data_kit.tabular.timeseries.encoder import SeriesEncoder
 from lightning_data_kit.tabular.timeseries.panel import Panel
 

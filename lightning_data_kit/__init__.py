@@ -28,6 +28,8 @@ from lightning_data_kit.text import (
     simple_tokenize,
 )
 from lightning_data_kit.vision import Augment, ImageBatch, read_image
+from lightning_data_kit.vision.fields import Field
+from lightning_data_kit.vision.fields.dense import Dense
 from lightning_data_kit.vision.shard_source import ShardSource
 
 __all__ = [
@@ -38,8 +40,10 @@ __all__ = [
     "DataError",
     "DataModule",
     "DatasetDataModule",
+    "Dense",
     "DetectionBatch",
     "DetectionDataModule",
+    "Field",
     "Finding",
     "ImageBatch",
     "ImageDataModule",

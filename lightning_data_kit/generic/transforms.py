@@ -7,15 +7,16 @@ import numpy as np
 from torchvision import tv_tensors
 
 from lightning_data_kit.engine.loading.transforms import Call, Transform
-from lightning_data_kit.errors import DataError
+from lightning_data_kit.generic.fields import WithFields, image_field
 from lightning_data_kit.generic.functions import OnSample, replaced
+from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Field
 from lightning_data_kit.vision.samples import is_image_sample
-from lightning_data_kit.vision.spatial import HOW_TO_MOVE, image_size, is_picture, refuse_left_behind, spatial_fields
+from lightning_data_kit.vision.spatial import HOW_TO_MOVE, image_size, refuse_left_behind, spatial_fields
+from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.library import LibraryTransform
 from lightning_data_kit.vision.transforms.torchvision import TorchvisionV1, TorchvisionV2, tv_tensors_in
 
-_GEOMETRY = {"boxes", "mask", "keypoints"}
-_FOR_TUPLES = f"Make the sample a dict, or (image, dict), in a function before it. {HOW_TO_MOVE}"
+_FOR_TUPLES = f"{HOW_TO_MOVE} Declare an item of a tuple by its position, as in fields={{1: 'dense'}}."
 
 
 class OnImage(Transform):
@@ -38,7 +39,7 @@ class OnImage(Transform):
     def _on_row(self, row: Mapping[str, Any], rng: np.random.Generator) -> Any:
         if is_image_sample(row) and self._has_targets(row):
             return self._transform.apply(row, rng)
-        name = _image_field(row)
+        name = image_field(row)
         self._check(row, row[name], {name}, HOW_TO_MOVE)
         return {**row, name: self._transform.apply(row[name], rng)}
 
@@ -59,7 +60,8 @@ class OnImage(Transform):
     def _has_targets(self, sample: Mapping[str, Any]) -> bool:
         transform = self._transform
         return bool(
-            _GEOMETRY & sample.keys() or (isinstance(transform, LibraryTransform) and transform.declared(sample))
+            STANDARD_SCHEMA.fields.keys() & sample.keys()
+            or (isinstance(transform, LibraryTransform) and transform.declared(sample))
         )
 
     def _check(self, sample: Any, image: Any, moved: Collection[Any], advice: str) -> None:
@@ -76,29 +78,20 @@ class OnImage(Transform):
         if isinstance(sample, Mapping):
             return "image" not in sample and len(wrapped) > 1
         target = sample[1] if len(sample) > 1 else ()
-        is_plain = _is_mask_of(target, sample[0]) or (isinstance(target, Mapping) and _GEOMETRY & target.keys())
+        is_plain = _is_mask_of(target, sample[0]) or (isinstance(target, Mapping) and STANDARD_SCHEMA.fields_in(target))
         return bool(tv_tensors_in(sample[1:])) and not is_plain
 
 
-def routed(transform: Transform) -> Transform:
-    """Wrap a member of a transforms argument."""
-    return OnSample(transform.function) if isinstance(transform, Call) else OnImage(transform)
+def routed(transform: Transform, fields: Mapping[str, Field], for_batches: bool) -> Transform:
+    """Wrap one transform of a transforms argument."""
+    plain = transform
+    if not for_batches:
+        plain = OnSample(transform.function) if isinstance(transform, Call) else OnImage(transform)
+    if fields and isinstance(transform, Augment | LibraryTransform):
+        return WithFields(transform, plain, fields)
+    return plain
 
 
 def _is_mask_of(target: Any, image: Any) -> bool:
     size = image_size(target)
     return size is not None and size == image_size(image) and np.shape(target) in (size, (1, *size))
-
-
-def _image_field(row: Mapping[str, Any]) -> str:
-    if image_size(row.get("image")):
-        return "image"
-    names = [name for name, value in row.items() if image_size(value)]
-    if len(names) > 1:
-        names = [name for name in names if is_picture(row[name])] or names
-    if len(names) != 1:
-        raise DataError(
-            f"An image transform needs one image in each sample, but {names or list(row)} holds {len(names)}. Name the "
-            f"main one 'image'. {HOW_TO_MOVE}"
-        )
-    return names[0]

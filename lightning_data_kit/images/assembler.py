@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -27,10 +28,10 @@ from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.normalization_checks import looks_normalized, train_eval_mismatch_error, twice
 from lightning_data_kit.vision.packing import Packer
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
-from lightning_data_kit.vision.pixels import pixels_of_array
-from lightning_data_kit.vision.resampling import Image, Matrix, Size, scaling, size_of, warp_mask
-from lightning_data_kit.vision.samples import Sample, is_image_sample
-from lightning_data_kit.vision.sources import ImageSource, sample_of
+from lightning_data_kit.vision.pixels import Pixels, pixels_of_array
+from lightning_data_kit.vision.resampling import Image, Size, scaling, size_of, warp_mask
+from lightning_data_kit.vision.samples import MISSING, Sample, is_image_sample
+from lightning_data_kit.vision.sources import ImageSource, field_values, sample_of
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.mixing import Mixing, Piece
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
@@ -47,6 +48,7 @@ class Fetched(NamedTuple):
     size: Size | None
     job: Job
     missing: Image | None = None
+    missing_in_others: tuple[Image, ...] = ()  # in its second images
 
 
 class ImageAssembler(Assembler):
@@ -60,6 +62,7 @@ class ImageAssembler(Assembler):
     Attributes:
         cache: The decode cache, if there is one.
         array_format: What is done to the images of a source that returns arrays.
+        field_caches: Those of the declared fields that the source stores.
     """
 
     def __init__(
@@ -75,6 +78,7 @@ class ImageAssembler(Assembler):
         self.pipeline, self.packer, self._evaluation, self._prepare = pipeline, packer, evaluation, prepare
         self.cache: DecodeCache | None = None
         self.array_format: PixelFormat = RGB
+        self.field_caches: dict[str, DecodeCache] = {}
         self.mixing: Mixing | None = None
         self._step_canvas: Callable[[float], Size] | None = None  # given a number from 0 to 1
         if augment := planned_augment(recipe.transforms):
@@ -91,6 +95,7 @@ class ImageAssembler(Assembler):
         self._changes_colours = any(isinstance(own, Augment) and own.changes_colours for own in recipe.transforms)
         mixes_ranges = self._changes_colours and len(packer.pixel_format.white) == 3  # of the three colours
         self._needs_floats = self.runs_user_code or self.mixing is not None or mixes_ranges
+        self._needs_floats |= any(field.is_image for field in pipeline.schema.fields.values())
         self._range_checks = 8  # an image may lack the dark or bright pixels that show how it is scaled
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
@@ -107,16 +112,27 @@ class ImageAssembler(Assembler):
             if not is_image_sample(sample := self.source[index]):
                 return Fetched(index, sample, None, job)
             own = pixels_of_array(sample["image"], self.array_format)
-            return Fetched(index, {**sample, "image": own.image}, None, job, own.missing)
+            seconds = self.pipeline.schema.images_in(sample)
+            others = {name: pixels_of_array(sample[name], self.array_format) for name in seconds}
+            rest = {name: value for name, value in sample.items() if name not in others}
+            return self._with_fields(index, {**rest, "image": own.image}, own, others, job)
         if (pixels := self.cache.get(index) if self.cache else None) is None:
             pixels = self.source.pixels(index, self.pipeline.working_size, job.extra)
             if self.cache:
                 self.cache.put(index, pixels)
-        return Fetched(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels.size, job, pixels.missing)
+        stored = self.source.field_pixels(index, pixels, job.extra, self.field_caches)
+        return self._with_fields(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels, stored, job)
+
+    def _with_fields(self, index: int, sample: Sample, first: Pixels, decoded: dict[str, Pixels], job: Job) -> Fetched:
+        values = field_values(self.pipeline.schema.fields, decoded, first, self.packer.pixel_format)
+        holes = tuple(own.missing for own in decoded.values() if own.missing is not None)
+        size = first.size if isinstance(self.source, ImageSource) else None
+        return Fetched(index, values | sample, size, job, first.missing, holes)
 
     def is_cached(self, ids: Ids) -> NDArray[np.bool_]:
         """Tell which samples are decoded already, so that nothing need read ahead for them."""
-        return np.array([self.cache is not None and index in self.cache.records for index in ids.tolist()], bool)
+        caches = [self.cache, *self.field_caches.values()]
+        return np.array([all(own and index in own.records for own in caches) for index in ids.tolist()], bool)
 
     def process(self, sample: Fetched, key: int) -> Sample:
         index, job = sample.id, sample.job
@@ -129,8 +145,10 @@ class ImageAssembler(Assembler):
             finished, matrix, real = self.pipeline.placed(valid, size, generator(key), canvas)
         else:
             real = footprint(whole := size_of(finished["image"]), np.eye(3), whole)
-        if sample.missing is not None or finished["image"].dtype == np.uint16:
-            finished = {**finished, "image": self._finished_image(finished["image"], sample.missing, matrix)}
+        if self._changes_colours and finished["image"].dtype == np.uint16:
+            finished = {**finished, "image": self.packer.pixel_format.clipped(finished["image"])}
+        if sample.missing is not None and not np.isnan(matrix).any():
+            finished = self._with_holes(finished, warp_mask(sample.missing, matrix, size_of(finished["image"]), 0))
         if self._range_checks and finished["image"].dtype == np.float32:
             self._range_checks -= 1
             self._check_range(finished, valid, size)
@@ -158,26 +176,34 @@ class ImageAssembler(Assembler):
             valid = copied(valid)
         if self._needs_floats and valid["image"].dtype == np.uint16:
             valid = {**valid, "image": self.packer.pixel_format.as_float(valid["image"])}
+        for missing in fetched.missing_in_others:
+            valid = self._ignoring(valid, missing)
         if fetched.missing is not None:
             valid = self._without_missing(valid, fetched.missing)
         return valid, size or size_of(valid["image"])
 
     def _without_missing(self, sample: Sample, missing: Image) -> Sample:
         """Have the loss ignore missing pixels. Where they cannot be followed to the output, black them out now."""
-        sample, image = dict(sample), sample["image"]
-        if sample.get("mask") is not None:
-            sample["mask"] = no_data.ignoring(sample["mask"], missing, self.pipeline.schema.fields["mask"].fill)
+        sample, image = self._ignoring(sample, missing), sample["image"]
         if self.mixing or not self.pipeline.is_built_in:
             shrink = max(size_of(image)) // min(self.pipeline.canvas or size_of(image))
             sample["image"] = no_data.blacked_out(image, missing, _RIM * max(shrink, 1))
         return sample
 
-    def _finished_image(self, image: Image, missing: Image | None, matrix: Matrix) -> Image:
-        if self._changes_colours and image.dtype == np.uint16:
-            image = self.packer.pixel_format.clipped(image)
-        if missing is None or np.isnan(matrix).any() or looks_normalized(image):
-            return image
-        return no_data.blacked_out(image, warp_mask(missing, matrix, size_of(image), 0))
+    def _ignoring(self, sample: Sample, missing: Image) -> Sample:
+        """Return a sample whose masks and dense values do not count where an image has no data."""
+        sample = dict(sample)
+        for name, field in self.pipeline.schema.fields_in(sample).items():
+            if field.primitive(sample[name]) == "mask":
+                own = cv2.resize(missing, size_of(sample[name])[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
+                sample[name] = no_data.ignoring(sample[name], own, field.fill)
+        return sample
+
+    def _with_holes(self, finished: Sample, missing: Image) -> Sample:
+        """Black out the pixels without data, and tell the batch's ``pixel_mask`` of them."""
+        if not looks_normalized(finished["image"]):
+            finished = {**finished, "image": no_data.blacked_out(finished["image"], missing)}
+        return finished if self.recipe.own_collate else {**finished, MISSING: missing}
 
     def _canvas(self, job: Job) -> Size | None:
         """Return the size of a step's images, which follows from where its global batch begins."""

@@ -30,6 +30,7 @@ class ImageInspector(Inspector):
     def assembler(self, split: str) -> Assembler:
         if isinstance(assembler := super().assembler(split), ImageAssembler):
             assembler.cache = assembler.mixing = None  # it is the files that are checked, each on its own
+            assembler.field_caches = {}
         return assembler
 
     def look(self, sample: Any) -> Look:
@@ -81,6 +82,10 @@ class ImageInspector(Inspector):
         ignored, classes = batch.ignore_index, self.run.fitted().get("classes") or ()
         draw_targets = functools.partial(batch.draw_targets, classes=classes)
         page = drawing.sheet(images, captions(batch.names, targets.values()), draw_targets)
+        for name, field in batch.schema.fields_in(batch.columns()).items():
+            if field.is_drawn_apart:
+                alone = functools.partial(draw_targets, alone=name)
+                page = drawing.stacked(page, drawing.sheet(images, [name] * len(images), alone))
         if (masks := _masks(batch)) is None:
             return page
         names = {**dict(enumerate(classes)), ignored: f"ignored ({ignored})"}

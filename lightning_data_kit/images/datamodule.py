@@ -1,6 +1,5 @@
 """The base of DataModules whose samples are images."""
 
-from collections.abc import Mapping
 from typing import Any, Literal
 
 from lightning_data_kit.datamodule import DataModule
@@ -8,7 +7,8 @@ from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
-from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Field
+from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX
+from lightning_data_kit.vision.fields.declaring import FieldsArgument
 from lightning_data_kit.vision.normalization import Normalization, NormalizeArgument
 from lightning_data_kit.vision.pixel_format import ChannelsArgument, ValueRangeArgument
 from lightning_data_kit.vision.stores.hugging_face import labelled_splits
@@ -37,6 +37,9 @@ class ImageDataModule(DataModule):
         normalize: ``"imagenet"``, a (mean, std) of values from 0 to 1, or ``"fit"`` for those of the training split.
             It applies to every split.
         max_side: Shrink larger images to this longest side before the transforms see them.
+        fields: What a sample's further arrays are, so that they move with the image, as in
+            ``{"depth": "dense", "after": "image"}``. The other kinds are ``"mask"``, ``"boxes"``, ``"keypoints"`` and
+            any instance of a `Field`. In shards, each is the member of that name.
 
     Example:
         >>> samples = [{"image": np.zeros((48, 64, 3), np.uint8), "label": n % 2} for n in range(20)]
@@ -47,8 +50,6 @@ class ImageDataModule(DataModule):
 
     _kind: ImageKind
     ignore_index: int = DEFAULT_IGNORE_INDEX
-    extra_fields: Mapping[str, Field] = {}
-    """A subclass's own fields that move with the image, by their names in a sample."""
 
     def __init__(
         self,
@@ -62,10 +63,12 @@ class ImageDataModule(DataModule):
         value_range: ValueRangeArgument = None,
         normalize: NormalizeArgument = None,
         max_side: int | None = None,
+        fields: FieldsArgument = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)
         self.image_size, self.normalize, self.max_side = image_size, normalize, max_side
+        self.fields = fields
         self.resize, self.eval_image_size, self.pad_to = resize, eval_image_size, pad_to
         has_own = [] if overrides(self, "read") else labelled_splits(data)
         if "val" in has_own and is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column):

@@ -31,14 +31,16 @@ from lightning_data_kit.storage.files import Location, redact
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.decode_cache import DecodeCache
-from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
+from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Field, Schema
 from lightning_data_kit.vision.fields.class_mask import ClassMask
+from lightning_data_kit.vision.fields.declaring import declared_fields
 from lightning_data_kit.vision.normalization import Normalization, is_fitted
 from lightning_data_kit.vision.normalization_checks import Normalizers, check_same, train_eval_mismatch_error
 from lightning_data_kit.vision.packing import Packer
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.sources import ImageSource, store_of
 from lightning_data_kit.vision.stores import StoreRequest, open_store
 from lightning_data_kit.vision.transforms.augment import Augment
@@ -100,6 +102,7 @@ class ImageKind(AnyKind):
         PixelFormat.of(self.module.channels, self.module.value_range)
         if not is_fitted(self.module.normalize):
             Normalization.of(self.module.normalize)
+        self.declared()
         checked_size("pad_to", self.module.pad_to)
         check_choice("resize", resize := self.module.resize, get_args(ResizeMode))
         sizes = list(filter(None, (self.canvas(), self.canvas(training=False))))
@@ -107,6 +110,12 @@ class ImageKind(AnyKind):
             raise DataError(f"resize={resize!r} needs image_size.")
         if resize == "shortest_side" and any(height != width for height, width in sizes):
             raise DataError("resize='shortest_side' takes one number as image_size, and max_side as the cap.")
+
+    def open(self, data: Any, split: str) -> Any:
+        source = super().open(data, split)
+        if isinstance(source, ShardSource):
+            source.declare(self.declared(), required=split != "predict" and not overrides(self.module, "read"))
+        return source
 
     def splits(self, earlier: State | None) -> Splits:
         return Splits(self.run.source, SplitInRuns.of(self.module), self.module.predict, earlier)
@@ -150,6 +159,9 @@ class ImageKind(AnyKind):
             raise DataError(f"Images cannot be mixed under resize={self.module.resize!r}. Use 'letterbox'.")
         assembler.array_format = self._array_format
         assembler.cache = self._decode_cache(recipe, assembler.pipeline)
+        for name, field in source.stored_fields.items() if isinstance(source, ImageSource) else ():
+            if cache := self._decode_cache(recipe, assembler.pipeline, f" {name} as {type(field).__qualname__}"):
+                assembler.field_caches[name] = cache
         return assembler
 
     def collate(self, samples: list[Sample]) -> Any:
@@ -160,9 +172,13 @@ class ImageKind(AnyKind):
         state: State = {"normalization": self._normalizers()[0].statistics(self.normalization())}
         return state if self.pixel_format == RGB else {**state, "pixel_format": self.pixel_format.arguments()}
 
+    def declared(self) -> dict[str, Field]:
+        """Return the fields of the ``fields`` argument."""
+        return declared_fields(self.module.fields, self.module.ignore_index)
+
     def schema(self) -> Schema:
         """Return the fields that move with a sample's image."""
-        return STANDARD_SCHEMA.with_fields({"mask": ClassMask(self.module.ignore_index), **self.module.extra_fields})
+        return STANDARD_SCHEMA.with_fields({"mask": ClassMask(self.module.ignore_index), **self.declared()})
 
     def empty_batch(self, source: Source | None) -> ImageBatch:
         """Return a batch without data, of the class and with the settings that a source's batches are to have."""
@@ -241,12 +257,12 @@ class ImageKind(AnyKind):
             raise DataError(f"mix_until={until} counts from the Trainer's max_epochs. Set that, or give the epoch.")
         return epochs + until
 
-    def _decode_cache(self, recipe: Recipe, pipeline: ImagePipeline) -> DecodeCache | None:
+    def _decode_cache(self, recipe: Recipe, pipeline: ImagePipeline, part: str = "") -> DecodeCache | None:
         source, cache = recipe.subset.source, Cache(self.module.cache)
         is_read_once = recipe.split in ("test", "predict") and cache.in_memory
         if is_read_once or not isinstance(source, ImageSource):
             return None
-        return DecodeCache.open(cache, source, pipeline.working_settings, self.run.shared)
+        return DecodeCache.open(cache, source, pipeline.working_settings + part, self.run.shared)
 
     def _pipeline(self, transforms: list[Transform], training: bool, traced: bool) -> ImagePipeline:
         mode: ResizeMode = "letterbox" if self.module.resize == "crop" and not training else self.module.resize

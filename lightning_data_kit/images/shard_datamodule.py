@@ -23,8 +23,8 @@ class ShardKind(ImageKind):
 class ShardDataModule(ImageDataModule):
     """Images in ordinary WebDataset tars, on a disk or at a URL, as batches that unpack as ``images, targets``.
 
-    ``targets`` holds the members that ``extra_keys`` names. A subclass may override `read` to return a `ShardSource`
-    of its own over `open_shards`.
+    ``targets`` holds the members that ``extra_keys`` and ``fields`` name. A subclass may override `read` to return a
+    `ShardSource` of its own over `open_shards`.
 
     Args:
         shards: A tar, a folder of tars, a glob, a brace pattern, an fsspec URL, or a list of those.
@@ -54,6 +54,4 @@ class ShardDataModule(ImageDataModule):
     def open_shards(self, data: ShardsArgument, *keys: str) -> Shards:
         """Find and index shards, whose samples hold an image, ``extra_keys``, and the members that end in ``keys``."""
         split = self._run.opening
-        return open_shards(
-            self, self._run, data, split, image_members(self.image_key, [*self.extra_keys, *keys], split)
-        )
+        return open_shards(self, self._run, data, split, image_members(self, [*self.extra_keys, *keys], split))

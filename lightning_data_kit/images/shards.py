@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.kind import Context
+from lightning_data_kit.engine.kind import Context, overrides
 from lightning_data_kit.engine.loading.assembler import Job
 from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.selection.splitting import SplitSettings
@@ -20,7 +20,8 @@ from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.shards import Members, Shards, ShardsArgument, find_shards
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
 from lightning_data_kit.storage.shards.read_ahead import Fetched, Stretch, read_ahead, samples_to_plan
-from lightning_data_kit.vision.packing import BOOKKEEPING
+from lightning_data_kit.vision.fields.declaring import declared_fields
+from lightning_data_kit.vision.samples import BOOKKEEPING
 from lightning_data_kit.vision.shard_source import ImageMembers
 from lightning_data_kit.vision.sources import store_of
 
@@ -87,10 +88,15 @@ def checked_extra_keys(extra_keys: Sequence[str]) -> list[str]:
     return keys
 
 
-def image_members(image_key: str | None, keys: Sequence[str], split: str) -> Members:
-    """Return the members of a sample that holds an image and those with these endings, which prediction may lack."""
-    suffixes = {"image": image_key} | {key: key for key in keys}
-    return ImageMembers(tuple(suffixes.items()), tuple(keys) if split == "predict" else ())
+def image_members(module: Any, keys: Sequence[str], split: str) -> ImageMembers:
+    """Return the members of a sample: its image, those with these endings, and the declared fields.
+
+    Prediction may lack all but the image, and a subclass's ``read`` may make the fields itself.
+    """
+    fields = tuple(name for name in declared_fields(module.fields) if name not in keys)
+    suffixes = {"image": module.image_key} | {key: key for key in keys} | dict.fromkeys(fields)
+    optional = (*keys, *fields) if split == "predict" else fields if overrides(module, "read") else ()
+    return ImageMembers(tuple(suffixes.items()), optional, fields=fields)
 
 
 def open_shards(module: Any, run: Context, data: ShardsArgument, split: str, members: Members) -> Shards:

@@ -12,9 +12,12 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields.class_mask import ClassMask
+from lightning_data_kit.vision.fields.field import VALID
 from lightning_data_kit.vision.fields.values import per_image
 from lightning_data_kit.vision.resampling import Image, Size
 from lightning_data_kit.vision.samples import Sample
+
+_COUNTS = "mask" + VALID
 
 
 class SegmentationMask(ClassMask):
@@ -35,7 +38,10 @@ class SegmentationBatch(ImageBatch):
 
     Attributes:
         masks: int64 of shape [B, H, W], with ``ignore_index`` wherever the image is padding. ``None`` in prediction.
+            Under another ``task`` they are float32 of shape [B, C, H, W], and 0 where they do not count.
+        pixel_mask: bool of shape [B, H, W]. For float masks it is also false for ``ignore_index`` and NaN.
         extras: The members that ``extra_keys`` names, by key: a tensor for whole numbers, and otherwise a list.
+            The declared ``fields`` are here too.
 
     Example:
         >>> images, masks = batch
@@ -48,14 +54,17 @@ class SegmentationBatch(ImageBatch):
     masks: torch.Tensor
     extras: dict[str, Any]
 
-    def to_original(self, predictions: torch.Tensor) -> list[torch.Tensor]:
+    def to_original(self, predictions: Any) -> list[Any]:
         """Return each prediction at the size of its image's file, without the padding.
 
         Args:
             predictions: Class numbers of shape [B, H, W], of which each pixel takes the nearest, or floating-point
                 scores of shape [B, H, W] or [B, C, H, W], which are interpolated. They may cover the batch's images at
-                another resolution. What a crop has cut off becomes ``ignore_index``, or a score of 0.
+                another resolution. What a crop has cut off becomes ``ignore_index``, a score of 0, or for
+                regression NaN. For other fields, give a dict of them for each image.
         """
+        if not isinstance(predictions, torch.Tensor):
+            return super().to_original(predictions)
         if predictions.ndim not in (3, 4) or len(predictions) != len(self.ids):
             raise DataError(
                 f"predictions must be [B, H, W] or [B, C, H, W] with B={len(self.ids)}, not {list(predictions.shape)}."
@@ -79,15 +88,23 @@ class SegmentationBatch(ImageBatch):
         for name, column in values.items():
             if all(type(value) is int for value in column):
                 extras[name] = to_device(np.array(column, np.int64), device)
-        extras |= {name: list(per_image(column, device)) for name, column in columns.items()}
-        return self.replace(masks=masks, extras=extras)
+        counted = _as_pixel_mask(columns.pop(_COUNTS, None))
+        for name, column in columns.items():
+            extras[name] = column if isinstance(column, torch.Tensor) else list(per_image(column, device))
+        return self.replace(masks=masks, extras=extras, **counted)
 
     def columns(self) -> Mapping[str, Any]:
-        return {**self.extras, "mask": self.masks}
+        counts = {_COUNTS: self.pixel_mask[:, None]} if _COUNTS in self.schema.fields and self.masks is not None else {}
+        return {**self.extras, "mask": self.masks, **counts}
 
     def with_columns(self, changed: dict[str, Any]) -> Self:
-        extras = {name: column for name, column in changed.items() if name != "mask"}
+        extras = {name: column for name, column in changed.items() if name not in ("mask", _COUNTS)}
         for name in self.schema.fields_in(extras):
-            pairs = zip(extras[name], self.extras[name], strict=True)
-            extras[name] = [torch.as_tensor(after).to(before) for after, before in pairs]
-        return self.replace(masks=changed["mask"], extras=self.extras | extras)
+            if isinstance(self.extras[name], list):
+                pairs = zip(extras[name], self.extras[name], strict=True)
+                extras[name] = [torch.as_tensor(after).to(before) for after, before in pairs]
+        return self.replace(masks=changed["mask"], extras=self.extras | extras, **_as_pixel_mask(changed.get(_COUNTS)))
+
+
+def _as_pixel_mask(counts: torch.Tensor | None) -> dict[str, torch.Tensor]:
+    return {} if counts is None else {"pixel_mask": counts[:, 0]}

@@ -2,11 +2,18 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
+import PIL.Image
 
 from lightning_data_kit.images.checks import ImageInspector
+from lightning_data_kit.images.kind import ImageKind
+from lightning_data_kit.segmentation.float_masks import BinaryMask, RegressionTarget
+from lightning_data_kit.vision.drawing import with_legend
+from lightning_data_kit.vision.fields.dense import channels_last
+from lightning_data_kit.vision.resampling import size_of
+from lightning_data_kit.vision.samples import as_image
 
 
 class MaskInspector(ImageInspector):
@@ -15,11 +22,22 @@ class MaskInspector(ImageInspector):
     counts = "Pixels"
 
     def classes_in(self, sample: Any) -> Mapping[Any, int]:
-        if sample.get("mask") is None:
+        field = cast(ImageKind, self.run.kind).schema().fields["mask"]
+        if sample.get("mask") is None or isinstance(field, RegressionTarget):
             return {}
+        if isinstance(field, BinaryMask):
+            mask = channels_last(sample["mask"], size_of(as_image(sample["image"])))
+            return dict(enumerate(field.tally(mask)[:-1].tolist()))
         mask = self.module.mask_rules.checked(sample["mask"])
         counts = np.bincount(mask[mask != self.module.ignore_index])
         return {number: int(counts[number]) for number in np.flatnonzero(counts).tolist()}
 
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
-        return dict(enumerate(self.module.mask_rules.names or ())) or {number: number for number in sorted(found)}
+        names = self.module.classes if self.module.task in ("binary", "multilabel") else self.module.mask_rules.names
+        return dict(enumerate(names or ())) or {number: number for number in sorted(found)}
+
+    def draw(self, batch: Any) -> PIL.Image.Image:
+        page = super().draw(batch)
+        if self.module.task not in ("binary", "multilabel") or getattr(batch, "masks", None) is None:
+            return page
+        return with_legend(page, {**dict(enumerate(self.module.classes)), -1: "ignored"}, -1)

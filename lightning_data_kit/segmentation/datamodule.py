@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 
 from lightning_data_kit.annotations.finding import has_validation
+from lightning_data_kit.engine.arguments import check_choice
 from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.images.datamodule import ImageDataModule
@@ -14,9 +15,9 @@ from lightning_data_kit.segmentation.checks import MaskInspector
 from lightning_data_kit.segmentation.drawn import names_annotations
 from lightning_data_kit.segmentation.kind import SegmentationKind
 from lightning_data_kit.segmentation.masks import MaskRules
+from lightning_data_kit.segmentation.tasks import TASKS, TaskName
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.storage.shards import ShardsArgument
-from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX
 
 
 class SegmentationDataModule(ImageDataModule):
@@ -31,13 +32,16 @@ class SegmentationDataModule(ImageDataModule):
         images: In place of ``shards``, a folder of images, or a zip or tar of one.
         masks: The folder of their masks, which may be the same one. Or annotations with polygons or run lengths,
             such as COCO JSON, a folder of LabelMe files, or Kaggle's CSV.
+        task: What ``masks`` are in the batch: int64 class numbers of [B, H, W] for ``"multiclass"``, or float32 of
+            [B, C, H, W] for ``"binary"``, ``"multilabel"`` and ``"regression"``, which count in ``pixel_mask``.
         num_classes: The number of classes. By default that of ``classes`` or ``palette``, or else found by a scan.
         classes: The class names, in the order of their numbers.
         palette: For colour masks, each class's (red, green, blue), in class order.
         mask_map: Renumbers the masks' values, or the palette's classes. Those that it lacks stay as they are.
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``. A dropped class becomes
             ``ignore_index``. ``classes`` and ``num_classes`` then describe the masks before this map.
-        ignore_index: The value of pixels that no loss should count, such as padding.
+        ignore_index: The value of pixels that no loss should count, such as padding. By default 255, and none for
+            regression.
         image_key: What the image's name ends in within a shard, such as ``"left.jpg"``, or its column.
             By default a usual name.
         mask_key: The same for the mask, such as ``"fine.png"``.
@@ -62,12 +66,13 @@ class SegmentationDataModule(ImageDataModule):
         images: PathLike | None = None,
         masks: Any = None,
         *,
+        task: TaskName = "multiclass",
         num_classes: int | None = None,
         classes: Sequence[str] | None = None,
         palette: Sequence[Sequence[int]] | None = None,
         mask_map: dict[int, int] | None = None,
         label_map: dict[Any, Any] | None = None,
-        ignore_index: int = DEFAULT_IGNORE_INDEX,
+        ignore_index: int | None = None,
         image_key: str | None = None,
         mask_key: str | None = None,
         extra_keys: Sequence[str] = (),
@@ -80,27 +85,29 @@ class SegmentationDataModule(ImageDataModule):
     ) -> None:
         super().__init__(shards, **kwargs)
         self.images, self.masks, self.palette, self.mask_map = images, masks, palette, mask_map
-        self.ignore_index, self.mask_key = ignore_index, mask_key
+        check_choice("task", task, tuple(TASKS))
+        chosen = TASKS[task](ignore_index)
+        self.task, self.ignore_index, self.mask_key = task, chosen.ignore_index, mask_key
         self.image_suffix, self.mask_suffix = image_suffix, mask_suffix
         self.columns, self.unlisted = columns, unlisted
         if (images is None) != (masks is None) or (shards and images is not None):
             raise DataError("Give either shards, or both images and masks. Images without masks go in predict.")
         self.image_key, self.extra_keys, self.disk_cache_gb = image_key, checked_extra_keys(extra_keys), disk_cache_gb
-        rules = MaskRules.of(num_classes, classes, palette, mask_map, ignore_index)
-        self._compose(SegmentationKind, MaskInspector, rules=rules, label_map=label_map)
+        rules = chosen.rules(num_classes, classes, palette, mask_map)
+        self._compose(SegmentationKind, MaskInspector, rules=rules, label_map=label_map, task=chosen)
         cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)
         if cuts_by_default and names_annotations(masks) and has_validation(masks, self.storage_options):
             self.val = masks
 
     @property
     def num_classes(self) -> int:
-        """The number of classes. If it was not given, the first use scans the masks, and the result is cached."""
-        return self._kind.count_classes()
+        """The number of output channels that a model needs. If that is not known, the first use scans the masks."""
+        return self._kind.count_classes() if self.task == "multiclass" else len(self.classes)
 
     @property
     def classes(self) -> list[str]:
-        """The class names, or their numbers as text if none were given."""
-        return self._kind.class_names()
+        """Each output channel's class name, or its number as text if none were given."""
+        return self._kind.task.outputs(self._kind)
 
     @property
     def mask_rules(self) -> MaskRules:
@@ -109,5 +116,5 @@ class SegmentationDataModule(ImageDataModule):
 
     def class_frequencies(self) -> torch.Tensor:
         """Return each class's share of the training split's labelled pixels, as float32. The scan is cached."""
-        pixels = self._kind.count_pixels()
-        return torch.tensor(pixels / max(pixels.sum(), 1), dtype=torch.float32)
+        shares = self._kind.task.frequencies(self._kind, self.on_error == "skip")
+        return torch.tensor(shares, dtype=torch.float32)

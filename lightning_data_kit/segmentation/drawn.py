@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,13 +74,17 @@ class DrawnSource(MaskSource):
                 numbers[place] = self.rules.ignore_index if label == _IGNORED else 0
         return numbers.astype(np.uint8 if 0 <= numbers.min(initial=0) <= numbers.max(initial=0) < 256 else np.int32)
 
-    def mask(self, index: int, extra: Any = None) -> Image:
+    def painted(self, index: int) -> Iterator[tuple[NDArray, int]]:
+        """Yield the runs and the class number of each of an image's objects."""
         objects = self.objects
         height, width = objects.sizes[index].tolist()
         outlines, codes = objects.shapes_of(index).masks, objects.codes[slice(*objects.offsets[index : index + 2])]
         assert outlines is not None
-        mask = np.zeros((height, width), self.numbers.dtype)
-        for runs, number in zip(runs_of(outlines, (height, width)), self.numbers[codes], strict=True):
+        return zip(runs_of(outlines, (height, width)), self.numbers[codes].tolist(), strict=True)
+
+    def mask(self, index: int, extra: Any = None) -> Image:
+        mask = np.zeros(self.objects.sizes[index].tolist(), self.numbers.dtype)
+        for runs, number in self.painted(index):
             paint(mask, runs, number)
         return mask
 

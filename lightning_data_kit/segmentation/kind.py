@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from numpy.typing import NDArray
@@ -21,19 +21,21 @@ from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.images.shards import image_members, open_shards
 from lightning_data_kit.labels.mapping import LabelMap
-from lightning_data_kit.order.orders import listed
+from lightning_data_kit.order.orders import Ids, listed
 from lightning_data_kit.segmentation import drawn, scan
-from lightning_data_kit.segmentation.batch import SegmentationBatch, SegmentationMask
+from lightning_data_kit.segmentation.batch import SegmentationBatch
 from lightning_data_kit.segmentation.folders import paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.predictions import predicted
 from lightning_data_kit.segmentation.source import MaskSource, PairMembers
+from lightning_data_kit.segmentation.tasks import Multiclass
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.finding import NoShardsError
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.folders import find_images, is_image_or_array
+from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.stores.folders import Folders
 
@@ -42,11 +44,12 @@ class SegmentationKind(ImageKind):
     """Pairs images with masks, and knows what the masks' values mean."""
 
     fixed_arguments = frozenset(
-        {"shards", "extra_keys", "num_classes", "classes", "palette", "mask_map", "label_map", "ignore_index"}
+        {"shards", "extra_keys", "num_classes", "classes", "palette", "mask_map", "label_map", "ignore_index", "task"}
     )
 
-    def __init__(self, module: Any, run: Context, rules: MaskRules, label_map: Any) -> None:
+    def __init__(self, module: Any, run: Context, rules: MaskRules, label_map: Any, task: Multiclass) -> None:
         super().__init__(module, run)
+        self.task = task
         self.label_map = LabelMap(label_map)
         self._given_rules = rules
         if self.label_map and not rules.names and self._may_be_drawn(module.masks):
@@ -56,6 +59,8 @@ class SegmentationKind(ImageKind):
 
     def check_arguments(self) -> None:
         super().check_arguments()
+        if "mask" in self.declared():
+            raise DataError("fields cannot declare 'mask'. Say what the masks are with task=.")
         check_choice("unlisted", self.module.unlisted, ("ignore", "background"))
         if not isinstance(self.module.columns, Mapping | None):
             raise DataError(f"columns={shown(self.module.columns)} must be a dict of columns by role.")
@@ -68,7 +73,7 @@ class SegmentationKind(ImageKind):
                 data = module.images, data
             if split != "predict" and isinstance(data, list | tuple) and len(data) == 2:
                 data = dict(zip(("images", "masks"), data, strict=True))
-        source = module.read(data)
+        source = super().open(data, split)
         if self.label_map and split != "predict":
             if not isinstance(source, MaskSource):
                 raise DataError("label_map is for mask files. Map the masks of your own samples in `read`.")
@@ -86,9 +91,7 @@ class SegmentationKind(ImageKind):
         store = table or (self._pairs(data, split) if isinstance(data, Mapping) else self._shards(data, split))
         if isinstance(store, drawn.DrawnSource):
             return store
-        source = MaskSource(store, self._given_rules.relabelled(self.label_map))
-        source.change_rules(is_binary=scan.is_binary(source), numberings=scan.numberings(source))
-        return source
+        return self.task.source(store, self._given_rules.relabelled(self.label_map))
 
     def prepare(self, stage: str) -> None:
         super().prepare(stage)
@@ -116,7 +119,11 @@ class SegmentationKind(ImageKind):
         return predicted(batch, output, suffix)
 
     def schema(self) -> Schema:
-        return super().schema().with_fields({"mask": SegmentationMask(self.known_rules())})
+        return super().schema().with_fields({"mask": self.task.field(self)})
+
+    def preparer(self) -> Callable[[Sample], Sample] | None:
+        are_files = all(isinstance(source, ShardSource) for source in self.run.sources.values())
+        return None if are_files else self.task.own_sample_check()
 
     def empty_batch(self, source: Source | None) -> SegmentationBatch:
         return SegmentationBatch(self.schema(), self.normalization())
@@ -146,9 +153,12 @@ class SegmentationKind(ImageKind):
     def count_pixels(self) -> NDArray:
         """Return the number of each class's pixels in the training split."""
         rules = dataclasses.replace(self._rules, num_classes=self.count_classes())
+        return scan.count_classes(*self.training_samples(), rules, self.module.on_error == "skip").pixels
+
+    def training_samples(self) -> tuple[Source, Ids]:
+        """Return the training split's source, once it knows the classes, and its ids."""
         source, ids = self.run.splits["train"]
-        skips = self.module.on_error == "skip"
-        return scan.count_classes(self._with_known_classes(source), listed(ids), rules, skips).pixels
+        return self._with_known_classes(source), listed(ids)
 
     def _labelled(self) -> list[Source]:
         splits = ["train"] if self.module.data or self.module.images is not None else []
@@ -175,12 +185,14 @@ class SegmentationKind(ImageKind):
 
     def _shards(self, data: Any, split: str) -> Shards:
         module = self.module
-        plain = image_members(module.image_key, module.extra_keys, split)
+        plain = image_members(module, module.extra_keys, split)
         suffixes = (*plain.suffixes, ("mask", module.mask_key))
         if split == "predict":
-            members = PairMembers(suffixes, plain.optional, unread=("mask",))
+            members = PairMembers(suffixes, plain.optional, unread=("mask",), fields=plain.fields)
         else:
-            members = PairMembers(suffixes, ("mask",) if module.on_error == "skip" else ())
+            members = PairMembers(
+                suffixes, plain.optional + ("mask",) * (module.on_error == "skip"), fields=plain.fields
+            )
         return open_shards(module, self.run, data, split, members)
 
     def _pairs(self, data: Mapping[str, Any], split: str) -> Folders | drawn.DrawnSource:
@@ -203,6 +215,8 @@ class SegmentationKind(ImageKind):
 
     def _drawn(self, data: Mapping[str, Any], split: str) -> drawn.DrawnSource:
         module, origin = self.module, shown(data["masks"])
+        if self.task.drawn_source is None:
+            raise DataError(f"task='regression' needs files of values, but {origin} holds annotations.")
         if self._given_rules.palette or self._given_rules.mask_map:
             raise DataError(f"palette and mask_map are for mask files, but {origin} names its classes. Use label_map.")
         images, columns = Location.of_folder(data["images"], module.storage_options), module.columns or {}
@@ -221,7 +235,7 @@ class SegmentationKind(ImageKind):
         unclaimed = self.not_held_out if split == "train" else None
         objects = reader.labelled(read_annotations(data["masks"], request), images, True, unclaimed)
         self.run.summarize(split, f"{origin}: {reader.summary(objects, 'objects')}")
-        return drawn.DrawnSource(objects, origin, self._rules, self.label_map)
+        return self.task.drawn_source(objects, origin, self._rules, self.label_map)
 
     def _folders(self, data: Mapping[str, Any], split: str) -> Folders:
         if data.keys() != {"images", "masks"}:

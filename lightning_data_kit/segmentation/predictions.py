@@ -1,34 +1,52 @@
-"""Predicted masks as the prediction writer takes them: a PNG of class numbers for each image, at its file's size."""
+"""Predicted masks as the prediction writer takes them: a PNG or TIFF for each image, at its file's size."""
 
+import io
 import re
 from typing import Any
 
 import cv2
 import numpy as np
+import tifffile
 import torch
 
 from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.batch import SegmentationBatch
+from lightning_data_kit.vision.fields import Field
 from lightning_data_kit.vision.folders import is_image_or_array
 
 
 def predicted(batch: SegmentationBatch, output: Any, suffix: str) -> Predicted:
     """Take class numbers of shape [B, H, W], scores of shape [B, C, H, W], or what `to_original` made of either."""
     if suffix:
-        raise DataError(f"Masks are written as PNG files, so give PredictionWriter a folder, not a {suffix} file.")
+        raise DataError(f"Masks are written as image files, so give PredictionWriter a folder, not a {suffix} file.")
     masks = batch.to_original(output) if isinstance(output, torch.Tensor) else output
     if not isinstance(masks, list) or [list(np.shape(mask)[-2:]) for mask in masks] != batch.original_sizes.tolist():
         raise DataError("predict_step must return a tensor of class numbers or scores, or `to_original` of one.")
-    names = list(map(_file_name, batch.names))
-    files = zip(names, (_png(torch.as_tensor(mask), batch.ignore_index) for mask in masks), strict=True)
+    field = batch.schema.fields["mask"]
+    encoded = [_encoded(torch.as_tensor(mask), field, batch.ignore_index) for mask in masks]
+    names = [_file_stem(name) + extension for name, (extension, _) in zip(batch.names, encoded, strict=True)]
+    files = zip(names, (content for _, content in encoded), strict=True)
     return Predicted(as_columns(batch, {"mask": names}).rows, tuple(files))
 
 
-def _file_name(sample: str) -> str:
+def _file_stem(sample: str) -> str:
     """Return a name that stays inside the folder, whatever a shard's key holds."""
     stem = sample.rpartition(".")[0] if is_image_or_array(sample) else sample
-    return "/".join(part for part in re.split(r"[/\\:]", stem) if part.strip(".")) + ".png"
+    return "/".join(part for part in re.split(r"[/\\:]", stem) if part.strip("."))
+
+
+def _encoded(mask: torch.Tensor, field: Field, ignore_index: int) -> tuple[str, bytes]:
+    """Return a file's extension and content. The scores of a float task are kept: they may be logits, or not."""
+    planes = mask.reshape(-1, *mask.shape[-2:])
+    if not field.has_valid_mask or (len(planes) == 1 and not mask.is_floating_point()):
+        return ".png", _png(mask, ignore_index)
+    values, file = (planes.float() if mask.is_floating_point() else planes.byte()).numpy(force=True), io.BytesIO()
+    layout = "separate" if len(values) > 1 else None
+    tifffile.imwrite(
+        file, values if layout else values[0], photometric="minisblack", planarconfig=layout, compression="zlib"
+    )
+    return ".tif", file.getvalue()
 
 
 def _png(mask: torch.Tensor, ignore_index: int) -> bytes:

@@ -21,7 +21,9 @@ from lightning_data_kit.segmentation.palettes import Numbering, check_agreement
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
-from lightning_data_kit.vision.resampling import Image
+from lightning_data_kit.vision.fields.dense import channels_last
+from lightning_data_kit.vision.resampling import Image, size_of
+from lightning_data_kit.vision.samples import as_image
 
 _FORMAT = 4
 _ENOUGH = 64
@@ -45,7 +47,7 @@ class Counts(NamedTuple):
 def is_binary(source: MaskSource) -> bool:
     """Tell whether 255 is the foreground, where the arguments have not. Masks of just 0 and 255 need two classes."""
     rules = source.rules
-    if not rules.leaves_white_open or not _holds_only_black_and_white(source):
+    if not rules.leaves_white_open or not holds_only_black_and_white(source):
         return False
     if rules.num_classes != 2:
         raise DataError(
@@ -129,7 +131,27 @@ def count_classes(source: Source, ids: Ids, rules: MaskRules, skip: bool) -> Cou
     return Counts(**cached_arrays("masks", _key("counts", source.cache_key, digest(ids), skip), count))
 
 
-def _holds_only_black_and_white(source: MaskSource) -> bool:
+def summed(source: Source, ids: Ids, tally: Callable[[Image], NDArray[np.int64]], name: str, skip: bool) -> NDArray:
+    """Add up the tallies of some samples' masks. The result is cached, by this name, where the masks are files."""
+
+    def read(index: int, extra: Any) -> NDArray[np.int64]:
+        if isinstance(source, MaskSource):
+            return tally(source.mask(index, extra))
+        sample = source[index]
+        return tally(channels_last(sample["mask"], size_of(as_image(sample["image"]))))
+
+    def count() -> Arrays:
+        found = tqdm(_masks(source, ids, read, skip), "Counting classes", len(ids), unit="mask", delay=1)
+        return {"sums": np.asarray(sum(own for _, own in found))}
+
+    if not isinstance(source, MaskSource):
+        return count()["sums"]
+    return cached_arrays("masks", _key("sums", name, source.rules.names, source.cache_key, digest(ids), skip), count)[
+        "sums"
+    ]
+
+
+def holds_only_black_and_white(source: MaskSource) -> bool:
     """Look at more and more masks, in a random order. Nearly always the first shows that they hold other values."""
 
     def look() -> Arrays:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_data_kit.segmentation.masks import MaskRules, at_image_size
-from lightning_data_kit.storage.shards import Members, Shards
+from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.resampling import Image, Size
@@ -25,7 +25,7 @@ class PairMembers(ImageMembers):
     """Finds the mask by its usual names too: one that says so, else what is left beside a photo, else an array."""
 
     def choose(self, find: Finder) -> Suffixes:
-        given = Members.choose(self, find)
+        given = self.named(find)
         has_image = given["image"] or find([PHOTOS, worded(IMAGE_WORDS)], ())
         tiers = worded(MASK_WORDS), (*_LOSSLESS, "npy") if has_image else ("npy",) * bool(find([_LOSSLESS], ()))
         return self.filled(self.filled(given, "mask", tiers, find), "image", IMAGE_TIERS, find)
@@ -56,6 +56,6 @@ class MaskSource(ShardSource):
 
     def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
         if not extra and isinstance(self.store, Shards):
-            extra = self.store.read_if_local(index, self.pixel_roles)
+            extra = self.store.read_if_local(index, ("image", "mask"))
         pixels = super().pixels(index, wanted, extra)
         return pixels._replace(mask=at_image_size(self.mask(index, extra), pixels.size, self.store.place(index)))

@@ -1,6 +1,7 @@
 """The batch of an image DataModule."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Self
 
@@ -14,15 +15,16 @@ from torchvision.transforms import v2
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.devices import all_to_device, to_device
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.fields import Overlay, Schema, Warp
+from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Overlay, Schema, Warp
 from lightning_data_kit.vision.fields.class_mask import ClassMask
+from lightning_data_kit.vision.fields.field import VALID
 from lightning_data_kit.vision.fields.values import OBJECT_LABELS, pad_rows, per_image
 from lightning_data_kit.vision.footprints import pixel_masks
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Matrix, Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.spatial import refuse_left_behind
-from lightning_data_kit.vision.transforms.torchvision_batches import transform_batch
+from lightning_data_kit.vision.transforms.torchvision_batches import is_complete, transform_batch
 from lightning_data_kit.vision.transforms.traits import may_move
 
 
@@ -66,8 +68,9 @@ class ImageBatch(Batch):
     _footprints: NDArray[np.float64]
 
     def __init__(self, schema: Schema, normalization: Normalization) -> None:
-        self._schema, self._normalization = schema, normalization
-        self.ignore_index = int(schema.fields["mask"].fill)
+        self._schema, self._normalization = schema.with_valid_masks(), normalization
+        fill = schema.fields["mask"].fill
+        self.ignore_index = DEFAULT_IGNORE_INDEX if math.isnan(fill) else int(fill)
 
     @property
     def schema(self) -> Schema:
@@ -86,7 +89,7 @@ class ImageBatch(Batch):
 
     @functools.cached_property
     def pixel_mask(self) -> torch.Tensor:
-        """bool of shape [B, H, W], which is false for padding. It is made when it is first used."""
+        """bool of shape [B, H, W], which is false for padding and no data. It is made when it is first used."""
         return to_device(pixel_masks(self._footprints, self.image_size), self.images.device)
 
     def to_transformers(self) -> dict[str, Any]:
@@ -119,10 +122,11 @@ class ImageBatch(Batch):
             return functools.reduce(lambda batch, member: batch.transformed(member), transform, self)
         if not isinstance(transform, v2.Transform):
             return super().transformed(transform)
-        own, images = self.normalization, self.images
+        own, images, columns, schema = self.normalization, self.images, dict(self.columns()), self.schema
+        normalized = [name for name in schema.images_in(columns) if is_complete(columns[name])]
         if own != Normalization():  # colour transforms clamp to 0 and 1, and padding is black
             images = own.undo(images)
-        columns, schema = self.columns(), self.schema
+            columns |= {name: own.undo(torch.stack(list(columns[name]))) for name in normalized}
         if may_move(transform) and schema.fields_in(columns):  # CutMix, which is for batches without, refuses masks
             columns = {**columns, "pixel_mask": self.pixel_mask.to(torch.uint8)}
             schema = schema.with_fields({"pixel_mask": ClassMask(0)})
@@ -130,20 +134,32 @@ class ImageBatch(Batch):
         real = {"pixel_mask": changed.pop("pixel_mask").bool()} if "pixel_mask" in changed else {}
         if own != Normalization():
             images = v2.functional.normalize(images, list(own.mean), list(own.std))
+            changed |= {name: v2.functional.normalize(changed[name], [*own.mean], [*own.std]) for name in normalized}
         return self.replace(images=images, _matrices=self._matrices * np.nan, **real).with_columns(changed)
 
-    def draw_targets(self, picture: PIL.Image.Image, index: int, zoom: float, classes: Sequence[str] = ()) -> None:
-        """Draw a sample's fields on its picture, which is ``zoom`` times the size of its image."""
+    def draw_targets(
+        self, picture: PIL.Image.Image, index: int, zoom: float, classes: Sequence[str] = (), alone: str | None = None
+    ) -> None:
+        """Draw a sample's fields on its picture, which is ``zoom`` times the size of its image.
+
+        Those that are drawn apart are left out, unless ``alone`` names one.
+        """
         columns = self.columns()
         target = {name: columns[name][index] for name in columns.keys() & {*self.schema.fields, "labels"}}
-        target = {name: own.numpy(force=True) for name, own in target.items() if isinstance(own, torch.Tensor)}
+        target = {name: own for name, own in target.items() if isinstance(own, torch.Tensor)}
+        target |= {name: self.normalization.undo(target[name]) for name in self.schema.images_in(target)}
+        for name, field in self.schema.fields_in(target).items():
+            if field.has_valid_mask:
+                target[name] = target[name].where(target.pop(name + VALID), math.nan)
+        target = {name: own.numpy(force=True) for name, own in target.items()}
         labels, names = [], []
         if "boxes" in target:
             target = self.schema.drop_empty(target)
             labels = target.get("labels", np.zeros(len(target["boxes"]))).astype(int).tolist()
             names = [classes[label] if classes else str(label) * ("labels" in target) for label in labels]
         for name, field in self.schema.fields_in(target).items():
-            field.draw(target[name], Overlay(picture, zoom, labels, names))
+            if alone == (name if field.is_drawn_apart else None):
+                field.draw(target[name], Overlay(picture, zoom, labels, names))
 
     def with_geometry(self, matrices: NDArray[np.float64], footprints: NDArray[np.float64]) -> Self:
         """Return the batch with each sample's `matrix`, which is NaN where it is not known, and its `Footprint`."""
@@ -159,7 +175,8 @@ class ImageBatch(Batch):
             column = [target.get(name) for target in targets]
             rows = zip(column, per_object, counts, strict=True)
             has_rows = all(name in own or (value is None and not count) for value, own, count in rows)
-            if has_rows and any(name in own for own in per_object):
+            is_padded = name in self.schema.fields and self.schema.fields[name].is_padded
+            if is_padded or (has_rows and any(name in own for own in per_object)):
                 padded.add(name)
             if name not in self.schema.fields:
                 values[name] = _stack(name, pad_rows(column, OBJECT_LABELS.get(name, 0)) if name in padded else column)

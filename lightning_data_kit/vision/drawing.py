@@ -54,6 +54,11 @@ def sheet(images: torch.Tensor, captions: Sequence[str], overlay: DrawTargets | 
     return page
 
 
+def stacked(upper: PIL.Image.Image, lower: PIL.Image.Image) -> PIL.Image.Image:
+    """Return two sheets of the same width, one below the other."""
+    return PIL.Image.fromarray(np.vstack([np.asarray(upper), np.asarray(lower)]))
+
+
 def with_legend(page: PIL.Image.Image, names: Mapping[int, str], ignore_index: int) -> PIL.Image.Image:
     """Return a page with the colours of these classes below it."""
     face, x, y, entries = font(), _GAP, page.height, []

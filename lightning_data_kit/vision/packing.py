@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -15,15 +14,14 @@ from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.batch import ImageBatch
+from lightning_data_kit.vision.fields.field import VALID
+from lightning_data_kit.vision.fields.planes import resolution_ratio
 from lightning_data_kit.vision.fields.values import per_image
 from lightning_data_kit.vision.normalization_checks import looks_normalized
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
-from lightning_data_kit.vision.resampling import MOST_CHANNELS, Image, Size, size_of
-from lightning_data_kit.vision.samples import Sample, as_image
+from lightning_data_kit.vision.resampling import Image, Size, scaled, size_of
+from lightning_data_kit.vision.samples import BOOKKEEPING, MISSING, Sample, as_image, write_planes
 from lightning_data_kit.vision.transforms.resizing import padded_size
-
-BOOKKEEPING = ("id", "name", "original_size", "matrix", "footprint")
-"""What the library adds to a transformed sample, for its batch."""
 
 
 @dataclass
@@ -57,17 +55,18 @@ class Packer:
                 planes = arena.empty((most, image.shape[2], *canvas), image.dtype)
             elif image.dtype != planes.dtype and not (looks_normalized(image) or looks_normalized(planes[:number])):
                 image, planes = self.pixel_format.as_float(image), self._as_float(planes, number, arena)
-            _write(image, planes[number], sample.get("name"))
-            targets.append(self._finished(sample, canvas))
+            write_planes(image, planes[number], sample.get("name"))
+            targets.append(self._finished(sample, size_of(image), canvas))
         assert planes is not None
         ids, names, sizes, matrices, footprints = ([target.pop(name) for target in targets] for name in BOOKKEEPING)
+        holes = {index: target.pop(MISSING) for index, target in enumerate(targets) if MISSING in target}
         values, columns = self.template.pack_values(targets), {}
         for name, field in fields.items():
             if holders := [index for index, target in enumerate(targets) if target.get(name) is not None]:
                 columns[name] = holders, field.pack([targets[index][name] for index in holders], canvas, arena)
         arrays = planes[: len(targets)], np.array(ids), np.array(sizes), np.array(matrices)
         relative = np.array(footprints) / canvas[::-1]
-        return PackedImages(self.template, *arrays, relative, names, columns, values, self.pixel_format.white)
+        return PackedImages(self.template, *arrays, relative, names, columns, values, self.pixel_format.white, holes)
 
     def _as_float(self, planes: Image, count: int, arena: Arena) -> Image:
         """Return float32 planes with the first few images of others, for a batch of files of several depths."""
@@ -78,11 +77,12 @@ class Packer:
             out[:] = self.pixel_format.as_float(own.transpose(1, 2, 0)).transpose(2, 0, 1)
         return floats
 
-    def _finished(self, sample: Sample, canvas: Size) -> Sample:
+    def _finished(self, sample: Sample, size: Size, canvas: Size) -> Sample:
         target = {name: value for name, value in sample.items() if name != "image"}
         for name, field in self.template.schema.fields_in(target).items():
             try:
-                target[name] = field.finish(target[name], canvas)
+                ratio = resolution_ratio(size_of(as_image(target[name])), size) if field.is_image else 1
+                target[name] = field.finish(target[name], canvas if ratio == 1 else scaled(canvas, ratio))
             except DataError as error:
                 raise DataError(f"The {name} of {sample['name']!r} cannot be used: {error}") from None
         return target
@@ -102,40 +102,36 @@ class PackedImages(Packed):
     columns: dict[str, tuple[list[int], Any]]  # for each field, the samples that have it, and what it packed
     values: Any
     white: tuple[float, ...]
+    holes: dict[int, Image]  # by sample, where its image has no data
 
     def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[ImageBatch]:
         columns = {}
         for name, (holders, packed) in self.columns.items():
-            columns[name] = self.template.schema.fields[name].unpack(packed, device, buffers)
-            if len(holders) < len(self.names):
-                found = dict(zip(holders, per_image(columns[name], device), strict=True))
-                columns[name] = [found.get(index) for index in range(len(self.names))]
+            for own, column in self._unpacked(name, packed, device, buffers).items():
+                if len(holders) < len(self.names):
+                    found = dict(zip(holders, per_image(column, device), strict=True))
+                    column = [found.get(index) for index in range(len(self.names))]
+                columns[own] = column
         batch = self.template.replace(
             images=self.template.normalization.apply(self.planes, device, buffers, self.white),
             ids=to_device(self.ids, device),
             names=self.names,
             original_sizes=torch.from_numpy(self.sizes),
         )
-        return [batch.with_geometry(self.matrices, self.footprints).with_targets(columns, self.values, self.ids)]
+        batch = batch.with_geometry(self.matrices, self.footprints)
+        for index, missing in self.holes.items():
+            height, width = missing.shape
+            batch.pixel_mask[index, :height, :width] &= to_device(missing == 0, device)
+        return [batch.with_targets(columns, self.values, self.ids)]
+
+    def _unpacked(self, name: str, packed: Any, device: torch.device, buffers: BufferPool) -> dict[str, Any]:
+        field = self.template.schema.fields[name]
+        column = field.unpack(packed, device, buffers)
+        if field.is_image:
+            column = self.template.normalization.apply(column, device, buffers, self.white)
+        return {name: column.values, name + VALID: column.valid} if field.has_valid_mask else {name: column}
 
 
 def _image_of(sample: Sample) -> Image:
     image = sample["image"]
     return image if isinstance(image, np.ndarray) and image.dtype == np.uint16 else as_image(image)
-
-
-def _write(image: Image, planes: Image, name: Any) -> None:
-    """Write an HWC image into the top left of CHW planes, and pad the rest with zeros."""
-    height, width, channels = image.shape
-    if (channels, image.dtype) != (len(planes), planes.dtype) or height > planes.shape[1] or width > planes.shape[2]:
-        raise DataError(
-            f"The image of {name!r} is {image.dtype} {list(image.shape)}, which does not fit its batch of "
-            f"{planes.dtype} {[*planes.shape[1:], len(planes)]}. All images need one type and depth after their "
-            "transforms. If the files differ in their bands, list those to take in channels=."
-        )
-    if channels <= MOST_CHANNELS:
-        cv2.split(image, list(planes[:, :height, :width]))
-    else:
-        planes[:, :height, :width] = image.transpose(2, 0, 1)
-    planes[:, height:] = 0
-    planes[:, :height, width:] = 0

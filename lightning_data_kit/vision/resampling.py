@@ -100,11 +100,15 @@ def warp_image(
     return out
 
 
-def warp_mask(mask: Image, matrix: Matrix, canvas: Size, fill: int) -> Image:
+def warp_mask(mask: Image, matrix: Matrix, canvas: Size, fill: float) -> Image:
     """Draw a mask on a new canvas of ``fill``. Each pixel takes its nearest value, so no class is invented."""
     mask = mask.astype(type_to_hold(mask.dtype, fill), copy=False)
+    if mask.shape[2:] not in ((), (1,), (3,), (4,)):  # for others OpenCV is slower, and rounds halves another way
+        step = 4 if mask.shape[2] > 4 else 1
+        parts = (mask[..., first : first + step] for first in range(0, mask.shape[2], step))
+        return np.dstack([warp_mask(part, matrix, canvas, fill) for part in parts])
     steps = on_pixel_centres(matrix)
-    if mask.dtype in (np.uint8, np.uint16, np.int16):
+    if mask.dtype in (np.uint8, np.uint16, np.int16, np.float32):
         return cv2.warpAffine(mask, steps, canvas[::-1], flags=cv2.INTER_NEAREST, borderValue=[fill] * 4)
     wide = cv2.warpAffine(mask.astype(np.float64), steps, canvas[::-1], flags=cv2.INTER_NEAREST, borderValue=[fill] * 4)
     return wide.astype(mask.dtype)

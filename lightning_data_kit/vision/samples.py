@@ -9,11 +9,15 @@ import PIL.Image
 import torch
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.resampling import MOST_CHANNELS, Image
+from lightning_data_kit.vision.resampling import MOST_CHANNELS, Image, Matrix, Size, warp_image
 
 Sample = dict[str, Any]
 
 _LEAST_SIDE = 32
+BOOKKEEPING = ("id", "name", "original_size", "matrix", "footprint")
+"""What the library adds to a transformed sample, for its batch."""
+MISSING = "missing pixels"
+"""What it adds to one whose image has pixels without data: a mask of them."""
 
 
 def is_image_sample(sample: Any) -> bool:
@@ -56,6 +60,33 @@ def is_unit_range(image: Image) -> bool:
     return bool(image.min() > -1e-3 and image.max() < 1 + 1e-3)
 
 
+def warp_recoloured(
+    image: Image, size: Size, matrix: Matrix, canvas: Size, colour: Image | None, onto: Image | None = None
+) -> Image:
+    """Do what `warp_image` does, and keep floats that are within 0 and 1 there, as whole numbers saturate."""
+    moved = warp_image(image, size, matrix, canvas, colour, onto)
+    if colour is not None and moved.dtype == np.float32 and is_unit_range(image):
+        moved.clip(0, 1, out=moved)
+    return moved
+
+
 def _is_transposed(height: int, width: int, channels: int) -> bool:
     """Tell an image whose channels are on another axis from one of many bands."""
     return channels > 4 and height != width and min(height, width) < min(channels, _LEAST_SIDE)
+
+
+def write_planes(image: Image, planes: Image, name: Any) -> None:
+    """Write an HWC image into the top left of CHW planes, and pad the rest with zeros."""
+    height, width, channels = image.shape
+    if (channels, image.dtype) != (len(planes), planes.dtype) or height > planes.shape[1] or width > planes.shape[2]:
+        raise DataError(
+            f"The image of {name!r} is {image.dtype} {list(image.shape)}, which does not fit its batch of "
+            f"{planes.dtype} {[*planes.shape[1:], len(planes)]}. All images need one type and depth after their "
+            "transforms. If the files differ in their bands, list those to take in channels=."
+        )
+    if channels <= MOST_CHANNELS:
+        cv2.split(image, list(planes[:, :height, :width]))
+    else:
+        planes[:, :height, :width] = image.transpose(2, 0, 1)
+    planes[:, height:] = 0
+    planes[:, :height, width:] = 0

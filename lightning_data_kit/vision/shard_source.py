@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from lightning_data_kit.engine.selection.identities import Basis
 from lightning_data_kit.errors import DataError
@@ -13,9 +13,11 @@ from lightning_data_kit.storage.shards.encoding import decoded
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES
+from lightning_data_kit.vision.fields import Field
+from lightning_data_kit.vision.fields.planes import resolution_ratio
 from lightning_data_kit.vision.identities import ImageFiles
 from lightning_data_kit.vision.pixel_checks import PixelFormatError
-from lightning_data_kit.vision.resampling import Size
+from lightning_data_kit.vision.resampling import Size, scaled, size_of
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource, Pixels
 
@@ -35,10 +37,20 @@ IMAGE_TIERS = worded(IMAGE_WORDS), EXTENSIONS, ("npy",)
 
 @dataclass(frozen=True)
 class ImageMembers(Members):
-    """Finds the image by its usual names, where no suffix is given for it."""
+    """Finds the image by its usual names, where no suffix is given for it, and declared fields by theirs."""
+
+    fields: tuple[str, ...] = field(default=(), kw_only=True)
 
     def choose(self, find: Finder) -> Suffixes:
-        return self.filled(super().choose(find), "image", IMAGE_TIERS, find)
+        return self.filled(self.named(find), "image", IMAGE_TIERS, find)
+
+    def named(self, find: Finder) -> Suffixes:
+        """Return the suffixes that were given, and for each declared field those of the members of its name."""
+        chosen = super().choose(find)
+        for name in self.fields:
+            word = name.lower()
+            chosen = self.filled(chosen, name, ([*worded([word]), f"{word}.json"], [word]), find)
+        return chosen
 
     @staticmethod
     def filled(chosen: Suffixes, role: str, tiers: Iterable[Iterable[str]], find: Finder) -> Suffixes:
@@ -46,6 +58,8 @@ class ImageMembers(Members):
         return {**chosen, role: chosen[role] or find(tiers, {suffix for some in chosen.values() for suffix in some})}
 
     def advice(self, role: str) -> str:
+        if role in self.fields:
+            return f"Each name in fields= must be that of a member, such as 'a.{role}.png' or 'a.{role}.npy'."
         argument = f"{role}_key" if role in ("image", "mask") else "extra_keys"
         return f"Fix the shard, or say with {argument}= what the member's name ends in."
 
@@ -67,8 +81,8 @@ class ShardSource(ImageSource):
         ...         return Captions(self.open_shards(data, "txt"))
     """
 
-    pixel_roles: ClassVar[tuple[str, ...]] = ("image",)
-    """The members that `pixels` reads, which need not be fetched once it is cached."""
+    pixel_roles: tuple[str, ...] = ("image",)
+    """The members that `pixels` and `field_pixels` read, which need not be fetched once it is cached."""
 
     store: Store
 
@@ -101,6 +115,35 @@ class ShardSource(ImageSource):
         return ImageFiles(
             store.names, store.sizes["image"], lambda at: store.read(at, "image"), store.key, store.is_local
         )
+
+    def declare(self, fields: Mapping[str, Field], required: bool) -> None:
+        """Take the members with these fields' names for those fields."""
+        if required and (lacking := [name for name in fields if name not in self.store.sizes]):
+            raise DataError(
+                f"fields names {lacking[0]!r}, but {self.store.place(0)} has no such files. Write shards with a member "
+                "of that name, or return it from `read` in a subclass."
+            )
+        self.stored_fields = {name: own for name, own in fields.items() if name in self.store.sizes}
+        self.pixel_roles = tuple(dict.fromkeys([*self.pixel_roles, *self.stored_fields]))
+
+    def field_pixels(self, index: int, first: Pixels, extra: Any, caches: Mapping[str, Any]) -> dict[str, Pixels]:
+        found = {}
+        for name, own in self.stored_fields.items():
+            if self.store.sizes[name][index] < 0:
+                continue
+            if (pixels := caches[name].get(index) if name in caches else None) is None:
+                pixels = self.decode_member(index, name, extra, functools.partial(self._decoded_field, own, first))
+                if name in caches and pixels.image.size and 1 <= pixels.image.ndim <= 3:
+                    caches[name].put(index, pixels)
+            found[name] = pixels
+        return found
+
+    def _decoded_field(self, own: Field, first: Pixels, data: bytes) -> Pixels:
+        def wanted(size: Size) -> Size:
+            ratio, reduced = resolution_ratio(size, first.size), size_of(first.image)
+            return size if reduced == first.size else scaled(reduced, ratio)
+
+        return self.decode(data, wanted) if own.is_image else Pixels(own.decode(data), first.size)
 
     def member(self, index: int, role: str, extra: Any = None) -> bytes:
         """Return the bytes of a sample's member, from what has been read ahead if it is there."""

@@ -3,7 +3,7 @@
 import functools
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,12 @@ from lightning_data_kit.order.orders import permutation
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision import no_data
 from lightning_data_kit.vision.decoding import Header, are_full_range, decode, read_header
-from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX
+from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Field
+from lightning_data_kit.vision.fields.schema import validated
+from lightning_data_kit.vision.fields.second_image import Reduced
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.pixels import Pixels
-from lightning_data_kit.vision.resampling import Size
+from lightning_data_kit.vision.resampling import Size, size_of
 from lightning_data_kit.vision.samples import Sample
 
 _RANGE_PROBES = 32
@@ -31,6 +33,7 @@ class ImageSource(ABC):
         store: Where the files are. It decides the order of an epoch, and what is read ahead.
         pixel_format: The DataModule's ``channels`` and ``value_range``, which it sets with its ``ignore_index``.
         checked_format: The one that set-up has found to suit the files.
+        stored_fields: The declared fields that are files of their own.
     """
 
     cache_key: str
@@ -38,6 +41,7 @@ class ImageSource(ABC):
     pixel_format: PixelFormat = RGB
     checked_format: PixelFormat | None = None
     ignore_index: int = DEFAULT_IGNORE_INDEX
+    stored_fields: Mapping[str, Field] = {}
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -54,6 +58,10 @@ class ImageSource(ABC):
 
     def fields(self, index: int, extra: Any = None) -> Sample:
         """Return the rest of a sample, in new arrays and in the form that `Schema.validate` gives."""
+        return {}
+
+    def field_pixels(self, index: int, first: Pixels, extra: Any, caches: Mapping[str, Any]) -> dict[str, Pixels]:
+        """Decode a sample's `stored_fields`, unless they are cached. A second image is reduced as ``first`` is."""
         return {}
 
     def original_size(self, index: int) -> Size | None:
@@ -80,7 +88,8 @@ class ImageSource(ABC):
         pixels = self.pixels(index)
         if (mask := pixels.mask) is not None and pixels.missing is not None:
             mask = no_data.ignoring(mask, pixels.missing, np.nan if mask.dtype.kind == "f" else self.ignore_index)
-        return sample_of(Pixels(pixels.for_user(self.pixel_format), pixels.size, mask), self.fields(index))
+        stored = field_values(self.stored_fields, self.field_pixels(index, pixels, None, {}), pixels, self.pixel_format)
+        return sample_of(Pixels(pixels.for_user(self.pixel_format), pixels.size, mask), stored | self.fields(index))
 
 
 def store_of(source: object) -> Store | None:
@@ -103,6 +112,22 @@ def why_no_image(data: bytes) -> str:
     except DataError as error:
         return str(error)
     return "it changed during the scan"
+
+
+def field_values(
+    fields: Mapping[str, Field], decoded: Mapping[str, Pixels], first: Pixels, pixel_format: PixelFormat
+) -> Sample:
+    """Return decoded fields as a valid sample has them. Second images are uint8, or else float32 from 0 to 1."""
+    values = {}
+    for name, pixels in decoded.items():
+        if not fields[name].is_image:
+            values[name] = validated(fields[name], name, {name: pixels.image}, first.size)
+            continue
+        like, image = pixel_format.for_user(first.image[:1]), pixels.for_user(pixel_format)
+        image = image if like.dtype == np.uint8 else pixel_format.as_float(image)
+        image = validated(fields[name], name, {"image": like, name: image}, size_of(first.image))
+        values[name] = image if size_of(first.image) == first.size else Reduced(image, pixels.size)
+    return values
 
 
 def sample_of(pixels: Pixels, fields: Sample) -> Sample:

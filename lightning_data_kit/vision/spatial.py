@@ -22,10 +22,9 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.resampling import Size
 
 HOW_TO_MOVE = (
-    "Beside 'image', the fields 'mask', 'boxes' (xyxy) and 'keypoints' always move, and a function before the "
-    "transform can convert a field to one of those. For others, use albumentations with "
-    "A.Compose(additional_targets={'depth': 'mask', 'image2': 'image'}), or torchvision.transforms.v2 with every "
-    "spatial field wrapped in a tv_tensor, or a function of the whole sample."
+    "Beside 'image', the fields 'mask', 'boxes' (xyxy) and 'keypoints' always move. Declare others to the DataModule, "
+    "as in fields={'depth': 'dense', 'after': 'image'}: the kinds are 'dense', 'image', 'mask', 'boxes' and "
+    "'keypoints'. A nested field must first be put beside the image."
 )
 
 _LEAST_SIDE = 8

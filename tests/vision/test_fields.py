@@ -37,11 +37,13 @@ class Outlines(Field):
 
 
 class Stacked(ImageDataModule):
-    extra_fields = {"outlines": Outlines()}  # noqa: RUF012
+    def __init__(self, data, **kwargs):
+        super().__init__(data, fields={"outlines": Outlines()}, **kwargs)
 
 
 class Listed(DetectionDataModule):
-    extra_fields = Stacked.extra_fields
+    def __init__(self, data, **kwargs):
+        super().__init__(data, fields={"outlines": Outlines()}, **kwargs)
 
     def read(self, data):
         return data

@@ -64,7 +64,7 @@ class DatasetKind(AnySamplesKind):
     def assembler(self, recipe: Recipe) -> Assembler:
         if not recipe.training:
             self._refuse_augmented(recipe.split)
-        return DatasetAssembler(self.with_collate_fn(recipe))
+        return DatasetAssembler(self.completed(recipe))
 
     def _refuse_augmented(self, split: str) -> None:
         if self.run.splits.is_separate(split):

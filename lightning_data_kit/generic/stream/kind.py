@@ -74,9 +74,7 @@ class StreamKind(AnySamplesKind):
     def assembler(self, recipe: Recipe) -> Assembler:
         transforms = [*map(Call, self.orders.split(recipe.split).stream.decoding), *recipe.transforms]
         shard = (recipe.rank, recipe.world_size) if self.module.sharded else WHOLE
-        return StreamAssembler(
-            self.with_collate_fn(recipe._replace(transforms=transforms)), shard, self.module.copy_samples
-        )
+        return StreamAssembler(self.completed(recipe._replace(transforms=transforms)), shard, self.module.copy_samples)
 
     def order_settings(self) -> State:
         module, version = self.module, self.orders.version

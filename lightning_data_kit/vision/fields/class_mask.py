@@ -15,18 +15,22 @@ from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.drawing import colour, hatched
 from lightning_data_kit.vision.fields.field import Field, Overlay, Primitive, Warp
+from lightning_data_kit.vision.fields.planes import resampled
 from lightning_data_kit.vision.resampling import Image, Size, size_of, type_to_hold, warp_mask
+from lightning_data_kit.vision.stored_values import stored_values
 
 
 class ClassMask(Field):
     """Each pixel takes its nearest value, so no class is invented. Padding is ``ignore_index``."""
 
-    fill: int
     dtype: DTypeLike | None = None
     """The type that a batch gives its masks, if it is not their own."""
 
     def __init__(self, ignore_index: int) -> None:
         self.fill = ignore_index
+
+    def decode(self, data: bytes) -> Image:
+        return stored_values(data)
 
     def validate(self, value: Any, size: Size) -> Image:
         mask = np.ascontiguousarray(np.asarray(value))
@@ -39,20 +43,12 @@ class ClassMask(Field):
 
     def to_original(self, prediction: torch.Tensor, warp: Warp) -> torch.Tensor:
         """Resample planes of any resolution on their device. Scores are interpolated, and are 0 where cropped."""
-        (height, width), device = warp.size, prediction.device
         if not prediction.numel():
-            return prediction.new_empty((*prediction.shape[:-2], height, width))
-        to_unit = np.diag([2 / warp.canvas[1], 2 / warp.canvas[0], 1]) @ warp.matrix
-        (a, b, c), (d, e, f) = to_unit[:2].tolist()
-        x, y = torch.arange(width, device=device) + 0.5, torch.arange(height, device=device)[:, None] + 0.5
-        grid = torch.stack([a * x + b * y + c - 1, d * x + e * y + f - 1], dim=-1)
+            return prediction.new_empty((*prediction.shape[:-2], *warp.size))
         is_score = prediction.is_floating_point()
-        stacked = prediction.reshape(1, -1, *prediction.shape[-2:]).float()
-        mode = "bilinear" if is_score else "nearest"
-        sampled = torch.nn.functional.grid_sample(stacked, grid[None], mode, "border", align_corners=False)
+        sampled, cropped = resampled(prediction, warp, "bilinear" if is_score else "nearest")
         fill = 0 if is_score or prediction.dtype == torch.bool else self.fill
-        sampled = sampled.masked_fill_((grid.abs() > 1).any(dim=-1), fill)
-        return sampled.reshape(*prediction.shape[:-2], height, width).to(prediction.dtype)
+        return sampled.masked_fill_(cropped, fill).to(prediction.dtype)
 
     def join(self, values: Sequence[Image]) -> Image:
         joined = values[0]
@@ -81,7 +77,7 @@ class ClassMask(Field):
                 out[height:] = out[:height, width:] = self.fill
         return packed
 
-    def unpack(self, packed: Image, device: torch.device, buffers: BufferPool) -> torch.Tensor:
+    def unpack(self, packed: Image, device: torch.device, buffers: BufferPool) -> Any:
         dtype = self.dtype or packed.dtype
         if device.type != "cpu":  # the narrow type crosses to the device
             return to_device(packed, device).to(torch.from_numpy(np.empty(0, dtype)).dtype)
@@ -98,3 +94,16 @@ class ClassMask(Field):
         tint = np.array([colour(number) for number in classes.tolist()], np.uint8)[codes]
         tint[mask == self.fill] = hatched(mask.shape)[mask == self.fill]
         picture.paste(PIL.Image.blend(picture, PIL.Image.fromarray(tint), 0.5))
+
+
+class ValidMask(ClassMask):
+    """Where in a batch another field has values: bool of that field's shape."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+
+    def to_primitive(self, value: Any) -> Any:
+        return value.to(torch.uint8)
+
+    def from_primitive(self, value: Any, moved: Any, size: Size) -> Any:
+        return moved.bool()

@@ -11,11 +11,16 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.transport import Arena
+from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
 from lightning_data_kit.vision.fields.values import ObjectRows, as_numpy, concatenate, take_rows
 from lightning_data_kit.vision.resampling import Matrix, Size
 
 Primitive = Literal["points", "boxes", "mask", "image"]
 """What albumentations and torchvision can move."""
+
+
+VALID = "_valid"
+"""What follows a field's name, in a batch, for the mask of where it has values."""
 
 
 class Warp(NamedTuple):
@@ -27,6 +32,7 @@ class Warp(NamedTuple):
         canvas: The (height, width) that it maps onto.
         min_visibility: The share of its area that an object must keep. ``None`` keeps every object.
         keypoint_pairs: Keypoints that trade places if it mirrors.
+        colour: The affine map that the image's colours go through, if any.
     """
 
     matrix: Matrix
@@ -34,6 +40,7 @@ class Warp(NamedTuple):
     canvas: Size
     min_visibility: float | None = 0
     keypoint_pairs: Sequence[tuple[int, int]] = ()
+    colour: NDArray | None = None
 
     @property
     def rotates(self) -> bool:
@@ -48,6 +55,13 @@ class Warp(NamedTuple):
     def inverse(self) -> "Warp":
         """Return the inverse, which drops no object."""
         return Warp(np.linalg.inv(self.matrix).astype(float), self.canvas, self.size, None)
+
+
+class Masked(NamedTuple):
+    """A batch's values, which are 0 wherever they are not valid."""
+
+    values: torch.Tensor
+    valid: torch.Tensor
 
 
 class Overlay(NamedTuple):
@@ -77,13 +91,25 @@ class Field(ABC):
                 def draw(self, points, overlay):
                     PIL.ImageDraw.Draw(overlay.picture).point((points * overlay.zoom).ravel().tolist())
 
-            schema = STANDARD_SCHEMA.with_fields({"centres": Centres()})
+            data = ImageDataModule(samples, fields={"centres": Centres()})
     """
 
     per_object = False
     """Whether a value has a row for each of the sample's ``boxes``, which is dropped with its box."""
     fill: float = 0
     """What a field of pixels holds where the image is padding."""
+    is_image = False
+    """Whether it is decoded, recoloured and normalised as the image is, at a resolution of its own."""
+    has_valid_mask = False
+    """Whether `unpack` returns `Masked` values, whose mask the batch holds as ``<name>_valid``."""
+    is_padded = False
+    """Whether a stacked batch pads its rows with zeros even if they are not those of the objects."""
+    is_drawn_apart = False
+    """Whether a preview gives it pictures of its own, as it would hide the others."""
+
+    def decode(self, data: bytes) -> NDArray:
+        """Return the array in a shard's member, for `validate`. By default that is npy or JSON."""
+        return np.asarray(decoded("npy" if data.startswith(NPY_MAGIC) else "json", data))
 
     def validate(self, value: Any, size: Size) -> Any:
         """Return what a source or a transform gave in the field's own form, or raise a `DataError`."""

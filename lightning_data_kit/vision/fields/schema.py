@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields.boxes import Boxes, shorter_sides
-from lightning_data_kit.vision.fields.class_mask import ClassMask
-from lightning_data_kit.vision.fields.field import Field, Warp
+from lightning_data_kit.vision.fields.class_mask import ClassMask, ValidMask
+from lightning_data_kit.vision.fields.field import VALID, Field, Warp
 from lightning_data_kit.vision.fields.keypoints import Keypoints
 from lightning_data_kit.vision.fields.values import OBJECT_LABELS, concatenate, has_object_rows, take_rows
 from lightning_data_kit.vision.resampling import Size, size_of
@@ -37,6 +37,14 @@ class Schema:
         """Return the fields that a sample has."""
         return {name: field for name, field in self.fields.items() if sample.get(name) is not None}
 
+    def with_valid_masks(self) -> "Schema":
+        """Return the schema of a batch, in which the masks of where fields have values move too."""
+        return self.with_fields({name + VALID: ValidMask() for name, own in self.fields.items() if own.has_valid_mask})
+
+    def images_in(self, sample: Mapping[str, Any]) -> list[str]:
+        """Return the names of a sample's second images."""
+        return [name for name, field in self.fields.items() if field.is_image and sample.get(name) is not None]
+
     def undeclared(self, sample: Mapping[str, Any], size: Size, batch_size: int = 0) -> list[tuple[str, Any]]:
         """Return the path and value of all that looks spatial but is not in the schema, and so would not move."""
         labels = () if sample.get("boxes") is None else OBJECT_LABELS
@@ -50,7 +58,7 @@ class Schema:
         valid = {**sample, "image": as_image(sample["image"])}
         size, per_object = size_of(valid["image"]), []
         for name, field in self.fields_in(valid).items():
-            valid[name] = field.validate(valid[name], size)
+            valid[name] = validated(field, name, valid, size)
             per_object += [name] * field.per_object
         if valid.get("boxes") is None:
             if per_object:
@@ -122,6 +130,25 @@ class Schema:
         if "boxes" not in fields:
             return fields
         return {name: own for name, own in fields.items() if not own.is_per_object(sample[name], len(sample["boxes"]))}
+
+
+def validated(field: Field, name: str, sample: Sample, size: Size) -> Any:
+    """Return one of a sample's fields in its own form, or say what is wrong with it."""
+    try:
+        value = field.validate(sample[name], size)
+    except DataError as error:
+        raise DataError(f"{name!r} cannot be used: {str(error).rstrip('.')}.") from None
+    if field.has_valid_mask and name + VALID in sample:
+        raise DataError(f"The batch makes {name + VALID!r} itself. Put NaN in {name!r} where it has no value.")
+    if field.is_image and (own := _depth(value)) != (first := _depth(sample["image"])):
+        raise DataError(
+            f"{name!r} has {own}, but the image has {first}. Convert the two alike, or declare {name!r} as 'dense'."
+        )
+    return value
+
+
+def _depth(image: NDArray) -> str:
+    return f"{image.shape[2]} channels of {image.dtype}"
 
 
 STANDARD_SCHEMA = Schema({"mask": ClassMask(DEFAULT_IGNORE_INDEX), "boxes": Boxes(), "keypoints": Keypoints()})

@@ -62,6 +62,15 @@ class Albumentations(LibraryTransform):
             )
         return [name for name in names if name not in boxes]
 
+    def parts(self) -> list[Any]:
+        whole = self.transform
+        if isinstance(whole, list):
+            return [[member] for member in whole]
+        parts = [copy.copy(whole) for _ in whole.transforms]  # each with the user's box filters
+        for part, member in zip(parts, whole.transforms, strict=True):
+            part.transforms = [member]
+        return parts if whole.p == 1 else [whole]
+
     def on_other(self, sample: Any, rng: np.random.Generator) -> Any:
         return self.move(as_image(sample), {}, {}, rng)[0]["image"]
 

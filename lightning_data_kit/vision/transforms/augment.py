@@ -16,19 +16,15 @@ from numpy.typing import NDArray
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
-from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of, warp_image
-from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, is_unit_range
-from lightning_data_kit.vision.spatial import HOW_TO_MOVE, refuse_left_behind
+from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of
+from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, warp_recoloured
+from lightning_data_kit.vision.spatial import refuse_left_behind
 from lightning_data_kit.vision.transforms.resizing import LETTERBOX, Resize
 
 CLASS_PATH = "lightning_data_kit.Augment"
 
 Range = tuple[float, float]
 
-_TO_FIT = (
-    "To need no letterbox, set image_size and max_side to None, or have train_transforms and eval_transforms resize "
-    f"to image_size. {HOW_TO_MOVE}"
-)
 _MOST_ENLARGED = 1.25
 _STRIDE = 32
 _KEEPS_THE_GRID = {"scale": 1, "crop": 1, "translate": 0, "rotate": 0}
@@ -158,14 +154,14 @@ class Augment(Transform):
         height, width = (max(round(side * factor / _STRIDE), 1) * _STRIDE for side in canvas)
         return height, width
 
-    def apply(self, sample: Any, rng: np.random.Generator) -> Any:
+    def apply(self, sample: Any, rng: np.random.Generator, schema: Schema = STANDARD_SCHEMA) -> Any:
         if self.needs_plan:
             raise DataError("mosaic, mixup and multi_scale work only in the train_transforms of an image DataModule.")
         if not is_image_sample(sample):
             return self.apply({"image": as_image(sample)}, rng)["image"]
-        sample = STANDARD_SCHEMA.validate(sample)
+        sample = schema.validate(sample)
         size = size_of(sample["image"])
-        return self.onto(sample, size, size, rng, STANDARD_SCHEMA)[0]
+        return self.onto(sample, size, size, rng, schema)[0]
 
     def onto(
         self,
@@ -213,10 +209,8 @@ class Augment(Transform):
         elif size != canvas:
             check_resizable(sample, size, schema)
         colour = _colour(sample["image"], draw.values)
-        image = warp_image(sample["image"], size, draw.matrix, canvas, colour, onto)
-        if colour is not None and image.dtype == np.float32 and is_unit_range(sample["image"]):
-            image.clip(0, 1, out=image)  # as whole numbers saturate
-        warp = Warp(draw.matrix, size, canvas, self.min_visibility, self.keypoint_pairs)
+        image = warp_recoloured(sample["image"], size, draw.matrix, canvas, colour, onto)
+        warp = Warp(draw.matrix, size, canvas, self.min_visibility, self.keypoint_pairs, colour)
         return schema.warp({**sample, "image": image}, warp)
 
     @property
@@ -242,7 +236,7 @@ class Augment(Transform):
 
 def check_resizable(sample: Sample, size: Size, schema: Schema) -> None:
     """Refuse a sample with a spatial field that would not be resized with its image."""
-    refuse_left_behind(schema.undeclared(sample, size), "Resizing to image_size or max_side", _TO_FIT)
+    refuse_left_behind(schema.undeclared(sample, size), "Resizing to image_size or max_side")
 
 
 def _range(name: str, given: Any, neutral: float, least: float, most: float) -> Range:

@@ -162,10 +162,11 @@ class ImagePipeline:
             return run(sample), UNKNOWN
         if not isinstance(transform, LibraryTransform) or isinstance(transform, TorchvisionV1):
             return trace_apart(run, sample, schema)
-        if not transform.declared(sample, schema):
+        apart = transform.images_apart(sample, schema)
+        if not (apart or transform.declared(sample, schema)):
             transform.check(sample, schema)
             return trace_along(transform, sample, schema, rng)
         with own_random_state():  # further fields would be out of step with the markers, so those go first, alone
-            traced, matrix = trace_along(transform, copied(sample), schema, copy.deepcopy(rng))
+            traced, matrix = trace_along(transform, copied(sample | dict.fromkeys(apart)), schema, copy.deepcopy(rng))
         sample = run(sample)
         return sample, matrix if np.array_equal(traced["image"], sample["image"]) else UNKNOWN

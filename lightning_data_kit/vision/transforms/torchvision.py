@@ -20,11 +20,12 @@ from lightning_data_kit.vision.transforms.primitives import Primitives
 from lightning_data_kit.vision.transforms.traits import may_move, members
 
 FOR_BATCHES = (
-    "Pass the transform as train_transforms, which moves each sample's fields, or move them in a function of the batch."
+    "Declare them, as in fields={'depth': 'dense'}, or pass the transform as train_transforms, or move them in a "
+    "function of the batch."
 )
 _WRAP = (
     "torchvision.transforms.v2 moves only tv_tensors beside the image. Wrap the image and every spatial field in "
-    "tv_tensors.Image, Mask, BoundingBoxes or KeyPoints."
+    "tv_tensors.Image, Mask, BoundingBoxes or KeyPoints, or declare the fields, as in fields={'depth': 'dense'}."
 )
 _IMAGES = (tv_tensors.Image, tv_tensors.Video, PIL.Image.Image)
 
@@ -35,7 +36,7 @@ class TorchvisionV2(LibraryTransform):
     def __init__(self, transform: Any) -> None:
         super().__init__(transform)
         self._on_sample = filling_images_only(transform)
-        self._in_turn = [(step, _follows_types(step) and may_move(step)) for step in _in_turn(transform)]
+        self._in_turn = [(step, _follows_types(step) and may_move(step)) for step in in_turn(transform)]
 
     def declared(self, sample: Mapping[str, Any], schema: Schema = STANDARD_SCHEMA) -> list[str]:
         others = (name for name in sample if name != "image" and name not in schema.fields)
@@ -46,6 +47,9 @@ class TorchvisionV2(LibraryTransform):
             found = schema.undeclared(sample, size_of(sample["image"]))
             wrapped = {id(value) for name in self.declared(sample, schema) for value in tv_tensors_in(sample[name])}
             refuse_left_behind([field for field in found if id(field[1]) not in wrapped], self)
+
+    def parts(self) -> list[Any]:
+        return list(in_turn(self.transform))
 
     def on_other(self, sample: Any, rng: np.random.Generator) -> Any:
         return self.on_whole(sample) if isinstance(sample, tuple | list | Mapping) else self.transform(sample)
@@ -84,6 +88,9 @@ class TorchvisionV1(LibraryTransform):
         if self.moves:
             refuse_left_behind(schema.fields_in(sample).items(), self, "Use torchvision.transforms.v2.")
         super().check(sample, schema)
+
+    def images_apart(self, sample: Sample, schema: Schema) -> list[str]:
+        return schema.images_in(sample)
 
     def move(
         self, image: Image, given: Primitives, declared: Sample, rng: np.random.Generator
@@ -191,10 +198,11 @@ def _fills_with_a_colour(transform: Any) -> bool:
     return isinstance(getattr(transform, "_fill", None), dict) and not isinstance(fill, dict) and bool(np.any(fill))
 
 
-def _in_turn(transform: Any) -> Iterator[Any]:
+def in_turn(transform: Any) -> Iterator[Any]:
+    """Yield the transforms that a v2 ``Compose`` runs, or any other as it is."""
     if type(transform) is v2.Compose:
         for step in transform.transforms:
-            yield from _in_turn(step)
+            yield from in_turn(step)
     else:
         yield transform
 

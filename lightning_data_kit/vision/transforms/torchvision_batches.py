@@ -8,13 +8,23 @@ import torch
 from torch.utils._pytree import tree_map_only
 from torchvision import tv_tensors
 
+from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.randomness import own_random_state
 from lightning_data_kit.vision.fields import Schema
+from lightning_data_kit.vision.fields.second_image import warp_batch
 from lightning_data_kit.vision.fields.values import as_numpy
 from lightning_data_kit.vision.spatial import refuse_left_behind
 from lightning_data_kit.vision.transforms.primitives import Primitives, fill_padding, track_padding
+from lightning_data_kit.vision.transforms.resolutions import (
+    COORDINATES,
+    coordinates_of,
+    warp_shown_by,
+    with_coordinates,
+)
 from lightning_data_kit.vision.transforms.torchvision import (
     FOR_BATCHES,
     filling_images_only,
+    in_turn,
     sparing_masks,
     with_corners,
     wrap,
@@ -30,8 +40,46 @@ def transform_batch(
     Pixels stay on their device. Points and boxes come back as an array for each image, with all their rows: a box that
     is to be dropped has no area.
     """
+    size = images.shape[-2], images.shape[-1]
+    second = {name: columns[name] for name in schema.images_in(columns) if is_complete(columns[name])}
+    if apart := {name: torch.stack(list(own)) for name, own in second.items() if own[0].shape[-2:] != size}:
+        rest = {name: column for name, column in columns.items() if name not in apart}
+        return _one_by_one(transform, images, apart, rest, schema)
+    return _at_once(transform, images, columns, schema)
+
+
+def _one_by_one(
+    transform: Any, images: torch.Tensor, apart: dict[str, torch.Tensor], columns: dict[str, Any], schema: Schema
+) -> tuple[torch.Tensor, dict[str, Any]]:
+    """Take along second images of other resolutions, in the way that ``resolutions`` describes."""
+    changed: dict[str, Any] = {}
+    for step in in_turn(transform):
+        columns = columns | {name: _as_tensors(changed[name]) for name in changed}
+        if may_move(step):
+            size = images.shape[-2], images.shape[-1]
+            probe = to_device(coordinates_of(size), images.device).movedim(2, 0)[None]
+            images, changed = _at_once(step, images, columns | {COORDINATES: probe}, with_coordinates(schema))
+            warp = warp_shown_by(changed.pop(COORDINATES)[0].movedim(0, 2).numpy(force=True), size, type(step).__name__)
+            apart = {name: warp_batch(own, warp) for name, own in apart.items()}
+            continue
+        labels = {name: own for name, own in columns.items() if name == "boxes" or name not in schema.fields}
+        for name, own in apart.items():
+            with own_random_state():
+                apart[name] = _at_once(step, own, labels, schema)[0]
+        images, changed = _at_once(step, images, columns, schema)
+    return images, changed | apart
+
+
+def _as_tensors(column: Any) -> Any:
+    is_arrays = isinstance(column, list) and isinstance(column[0], np.ndarray)
+    return list(map(torch.as_tensor, column)) if is_arrays else column
+
+
+def _at_once(
+    transform: Any, images: torch.Tensor, columns: Mapping[str, Any], schema: Schema
+) -> tuple[torch.Tensor, dict[str, Any]]:
     size, has_boxes = (images.shape[-2], images.shape[-1]), columns.get("boxes") is not None
-    schema = Schema({name: own for name, own in schema.fields_in(columns).items() if _is_complete(columns[name])})
+    schema = Schema({name: own for name, own in schema.fields_in(columns).items() if is_complete(columns[name])})
     if may_move(transform):
         found = schema.undeclared(columns, size, len(images))
         unmoved = [own for own in found if has_boxes or not isinstance(own[1], tv_tensors.TVTensor)]
@@ -55,7 +103,8 @@ def transform_batch(
             continue
         stacks = []
         for before, after in zip(_stacks(columns[name]), moved[name], strict=True):
-            after = fill_padding(after, moved, field.fill) if given[name][0] == "mask" else after
+            fill = 0 if field.has_valid_mask else field.fill
+            after = fill_padding(after, moved, fill) if given[name][0] == "mask" else after
             stacks.append(field.from_primitive(before, after, size))
         changed[name] = stacks[0] if isinstance(columns[name], torch.Tensor) else [stack[0] for stack in stacks]
     return images, changed
@@ -77,7 +126,8 @@ def _to_primitives(columns: Mapping[str, Any], schema: Schema) -> tuple[Primitiv
     return given, coordinates
 
 
-def _is_complete(column: Any) -> bool:
+def is_complete(column: Any) -> bool:
+    """Tell whether every image of a batch has a tensor in a column."""
     return isinstance(column, torch.Tensor) or all(isinstance(value, torch.Tensor) for value in column)
 
 

@@ -94,7 +94,8 @@ class ImageAssembler(Assembler):
         )
         self._changes_colours = any(isinstance(own, Augment) and own.changes_colours for own in recipe.transforms)
         mixes_ranges = self._changes_colours and len(packer.pixel_format.white) == 3  # of the three colours
-        self._needs_floats = self.runs_user_code or self.mixing is not None or mixes_ranges
+        retouches = any(isinstance(own, Augment) and own.needs_floats for own in recipe.transforms)
+        self._needs_floats = self.runs_user_code or self.mixing is not None or mixes_ranges or retouches
         self._needs_floats |= any(field.is_image for field in pipeline.schema.fields.values())
         self._range_checks = 8  # an image may lack the dark or bright pixels that show how it is scaled
 

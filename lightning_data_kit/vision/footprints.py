@@ -25,10 +25,15 @@ def pixel_masks(footprints: NDArray[np.float64], size: Size) -> NDArray[np.bool_
     for mask, points in zip(masks, footprints * size[::-1], strict=True):
         corners, (width, height) = points[:4], points[4].round().astype(int)
         own = mask[:height, :width]
-        if corners[0, 1] == corners[1, 1]:
+        if _is_upright(corners):
             (left, top), (right, bottom) = np.sort(corners[::2], axis=0).round().clip(0).astype(int)
             own[top:bottom, left:right] = 1
         else:
             centres = ((corners - 0.5) * (1 << _SUBPIXEL_BITS)).round().astype(np.int32)
             cv2.fillConvexPoly(own, centres, 1, shift=_SUBPIXEL_BITS)
     return masks.view(np.bool_)
+
+
+def _is_upright(corners: NDArray[np.float64]) -> bool:
+    first, second, _, last = corners.tolist()
+    return any(first[axis] == second[axis] and first[1 - axis] == last[1 - axis] for axis in (0, 1))

@@ -66,3 +66,8 @@ class Normalization:
     def undo(self, images: torch.Tensor) -> torch.Tensor:
         """Return images as values from 0 to 1 again."""
         return images * images.new_tensor(self.std)[:, None, None] + images.new_tensor(self.mean)[:, None, None]
+
+    def to_stored(self, values: Image, dtype: np.dtype) -> Image:
+        """Return what normalised values, with the channels last, were in an image of uint8 or float32."""
+        stored: Image = (values * self.std + self.mean) * (255 if dtype == np.uint8 else 1)
+        return stored

@@ -4,6 +4,7 @@ Sizes are (height, width). A matrix is 3x3 and maps continuous (x, y), in which 
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import cv2
@@ -43,6 +44,21 @@ def letterbox_terms(size: Size, canvas: Size) -> tuple[float, float, float, floa
     return inner[1] / size[1], inner[0] / size[0], (canvas[1] - inner[1]) // 2, (canvas[0] - inner[0]) // 2
 
 
+def extent(size: Size, matrix: Matrix) -> tuple[float, float, float, float]:
+    """Return the xyxy box around an image that a matrix has moved."""
+    (a, b, x), (c, d, y), _ = matrix.tolist()
+    a, c, b, d = a * size[1], c * size[1], b * size[0], d * size[0]
+    return x + min(a, 0) + min(b, 0), y + min(c, 0) + min(d, 0), x + max(a, 0) + max(b, 0), y + max(c, 0) + max(d, 0)
+
+
+def inverse(matrix: Matrix) -> Matrix:
+    """Return the matrix that undoes another, in a fraction of the time that NumPy takes."""
+    (a, b, x), (c, d, y), _ = matrix.tolist()
+    det = a * d - b * c
+    a, b, c, d = d / det, -b / det, -c / det, a / det
+    return np.array([[a, b, -a * x - b * y], [c, d, -c * x - d * y], [0, 0, 1]])
+
+
 def size_of(image: Image) -> Size:
     """Return an image's or a mask's size."""
     return image.shape[0], image.shape[1]
@@ -59,45 +75,95 @@ def resize(image: Image, size: Size) -> Image:
 
 
 def warp_image(
-    image: Image, size: Size, matrix: Matrix, canvas: Size, colour: NDArray | None = None, onto: Image | None = None
+    image: Image,
+    size: tuple[float, float],
+    matrix: Matrix,
+    canvas: Size,
+    colour: NDArray | Callable[[Image], Image] | None = None,
+    onto: Image | None = None,
+    fill: Image | None = None,
+    flags: int = cv2.INTER_LINEAR,
 ) -> Image:
-    """Draw an image on a new black canvas in one bilinear step.
+    """Draw an image on a new canvas in one step.
 
     Args:
         image: Pixels that cover the whole of ``size``, at any resolution.
         size: The frame that the matrix maps from.
         matrix: Where that frame goes on the canvas.
         canvas: The size of the result.
-        colour: A 3x4 matrix to apply to the image's colours, and not to the padding.
+        colour: An affine map or a function to apply to the image's colours, and not to the padding.
         onto: A canvas to draw on instead, which is still black where the image goes.
+        fill: The new canvas's colour, as one pixel, if it is not black.
+        flags: OpenCV's interpolation.
     """
     if image.shape[2] > MOST_CHANNELS:
-        parts = []
-        for group in _groups(image):  # only RGB has a colour matrix that mixes channels
-            own = None if colour is None else np.column_stack([colour[group, :-1][:, group], colour[group, -1]])
-            parts.append(warp_image(np.ascontiguousarray(image[..., group]), size, matrix, canvas, own))
+        image, parts = image if colour is None else recoloured(image, colour), []
+        for group in _groups(image):
+            own = np.ascontiguousarray(image[..., group]), size, matrix, canvas
+            parts.append(warp_image(*own, fill=None if fill is None else fill[..., group], flags=flags))
         return np.dstack(parts) if onto is None else np.add(onto, np.dstack(parts), out=onto)
     (a, b, x), (c, d, y) = matrix[:2].tolist()
     shrink = math.sqrt(image.shape[0] * image.shape[1] / (size[0] * size[1] * abs(a * d - b * c)))
     image = _filtered(image, shrink)
+    if not (a or d):  # a quarter turn, whose edges stay upright
+        image, size, a, b, c, d = _with_channels(cv2.transpose(image)), (size[1], size[0]), b, 0, 0, c
     across, down = size[1] / image.shape[1], size[0] / image.shape[0]
     if b or c:
-        image = image if colour is None else cv2.transform(image, colour)
+        image = image if colour is None else recoloured(image, colour)
         steps = on_pixel_centres([[a * across, b * down, x], [c * across, d * down, y]])
-        rotated = _with_channels(cv2.warpAffine(image, steps, canvas[::-1]))
+        border = [0] if fill is None else fill.ravel().tolist()
+        rotated = _with_channels(cv2.warpAffine(image, steps, canvas[::-1], flags=flags, borderValue=border))
         return rotated if onto is None else cv2.add(onto, rotated, dst=onto)
-    out = np.zeros((*canvas, image.shape[2]), image.dtype) if onto is None else onto
+    out = onto
+    if out is None:
+        out = np.zeros((*canvas, image.shape[2]), image.dtype) if fill is None else filled(canvas, fill)
     left, right = sorted(min(max(round(edge), 0), canvas[1]) for edge in (x, x + a * size[1]))
     top, bottom = sorted(min(max(round(edge), 0), canvas[0]) for edge in (y, y + d * size[0]))
     if right > left and bottom > top:
         if colour is not None and onto is None and across * down * abs(a * d) > 1:
-            image, colour = cv2.transform(image, colour), None  # it is cheaper before enlarging, unless little is shown
+            image, colour = recoloured(image, colour), None  # it is cheaper before enlarging, unless little is shown
         steps = on_pixel_centres([[a * across, 0, x - left], [0, d * down, y - top]])
         covered = out[top:bottom, left:right]
-        cv2.warpAffine(image, steps, (right - left, bottom - top), dst=covered, borderMode=cv2.BORDER_REPLICATE)
-        if colour is not None:
+        cv2.warpAffine(image, steps, (right - left, bottom - top), covered, flags, cv2.BORDER_REPLICATE)
+        if callable(colour):
+            covered[:] = colour(covered)
+        elif colour is not None:
             cv2.transform(covered, colour, dst=covered)
     return out
+
+
+def shown_part(image: Image, size: Size, matrix: Matrix, canvas: Size) -> tuple[Image, tuple[float, float], Matrix]:
+    """Return `warp_image`'s first arguments for just the part that a canvas shows, so that no more is filtered."""
+    across, down = size[1] / image.shape[1], size[0] / image.shape[0]
+    left, top, right, bottom = extent(canvas, inverse(matrix))
+    margin = 2 + 2 * (right - left) / (across * canvas[1])
+    left, right = _in_blocks(left / across - margin, right / across + margin, image.shape[1])
+    top, bottom = _in_blocks(top / down - margin, bottom / down + margin, image.shape[0])
+    (a, b, x), (c, d, y), _ = matrix.tolist()
+    x, y = x + a * left * across + b * top * down, y + c * left * across + d * top * down
+    part_size = (bottom - top) * down, (right - left) * across
+    return image[top:bottom, left:right], part_size, np.array([[a, b, x], [c, d, y], [0, 0, 1]])
+
+
+def recoloured(image: Image, colour: NDArray | Callable[[Image], Image]) -> Image:
+    """Return an image after a function, or an affine map of [C, C + 1]. That mixes no more than four channels."""
+    if callable(colour):
+        return colour(image)
+    if image.shape[2] <= MOST_CHANNELS:
+        return _with_channels(cv2.transform(image, colour))
+    parts = []
+    for group in _groups(image):
+        own = np.column_stack([colour[group, :-1][:, group], colour[group, -1]])
+        parts.append(cv2.transform(image[..., group], own))
+    return np.dstack(parts)
+
+
+def filled(size: Size, pixel: Image) -> Image:
+    """Return a new image of one colour."""
+    image = np.empty((*size, pixel.shape[2]), pixel.dtype)
+    image[:1] = pixel
+    image[1:] = image[:1]  # whole rows are many times faster
+    return image
 
 
 def warp_mask(mask: Image, matrix: Matrix, canvas: Size, fill: float) -> Image:
@@ -129,6 +195,12 @@ def _filtered(image: Image, shrink: float) -> Image:
     while shrink > 1.99 and min(size_of(image)) > 1:
         image, shrink = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), shrink / 2
     return _with_channels(cv2.GaussianBlur(image, (3, 3), 0.42 * shrink) if shrink > SHARP_UP_TO else image)
+
+
+def _in_blocks(start: float, stop: float, side: int) -> tuple[int, int]:
+    """Widen a span of pixels to blocks of eight, which halve evenly. It keeps at least one pixel of the image."""
+    first = min(max(math.floor(start / 8), 0), (side - 1) // 8) * 8
+    return first, min(max(math.ceil(stop / 8) * 8, first + 8), side)
 
 
 def _groups(image: Image) -> list[slice]:

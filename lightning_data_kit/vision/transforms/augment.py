@@ -1,37 +1,34 @@
-"""`Augment`: the built-in augmentation, drawn as one matrix for geometry and one for colour."""
+"""`Augment`: the built-in augmentation, with its geometry drawn as one matrix."""
 
 import dataclasses
-import math
 import numbers
-import operator
 import random
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
-import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
-from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of
+from lightning_data_kit.vision.footprints import footprint
+from lightning_data_kit.vision.resampling import Image, Matrix, Size, shown_part, size_of
 from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, warp_recoloured
 from lightning_data_kit.vision.spatial import refuse_left_behind
+from lightning_data_kit.vision.transforms.algebra import geometry
+from lightning_data_kit.vision.transforms.algebra.operations import has_colours
+from lightning_data_kit.vision.transforms.further_draws import FurtherDraws
+from lightning_data_kit.vision.transforms.jitter import JITTER, jitter_matrix
+from lightning_data_kit.vision.transforms.placement import placement, window_for
+from lightning_data_kit.vision.transforms.ranges import Range, between, checked_pair, checked_range
 from lightning_data_kit.vision.transforms.resizing import LETTERBOX, Resize
+from lightning_data_kit.vision.transforms.retouching import Retouching
 
 CLASS_PATH = "lightning_data_kit.Augment"
 
-Range = tuple[float, float]
-
-_MOST_ENLARGED = 1.25
 _STRIDE = 32
 _KEEPS_THE_GRID = {"scale": 1, "crop": 1, "translate": 0, "rotate": 0}
-_COLOURS = ("brightness", "contrast", "saturation", "hue")
-_LUMA = [0.299, 0.587, 0.114]
-_TO_YIQ = np.array([_LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
-_FROM_YIQ = np.linalg.inv(_TO_YIQ)
 # For each ranged argument: the value that changes nothing, and the bounds of its range.
 _RANGES = {
     "scale": (1, 0.01, 100),
@@ -49,11 +46,12 @@ class Draw(NamedTuple):
 
     matrix: Matrix
     values: dict[str, float]
+    retouching: Retouching | None = None
 
 
 @dataclass(repr=False)
 class Augment(Transform):
-    """Random flips, zoom, crop, shift, rotation and colour jitter, for images and their targets.
+    """Random geometry, colour changes and mixing, for images and their targets.
 
     As the last of ``train_transforms`` it does all its geometry and the letterbox in one resample, from a JPEG decoded
     no larger than needed. Elsewhere in a list, or called on a sample, it keeps the image's size.
@@ -74,6 +72,16 @@ class Augment(Transform):
         saturation: The range of the factor on the distance from each pixel's grey. Like ``hue`` it takes three
             channels for RGB, leaves one as it is, and refuses any other number.
         hue: The range of the hue shift, as a share of the colour wheel, up to 0.5.
+        aspect: The range of the ``crop`` window's width over its height, relative to the output's. The window is then
+            stretched over the output whatever ``resize`` says, as in torchvision's ``RandomResizedCrop``.
+        shear: The shear range along each axis, in degrees.
+        rotate90: The probability of zero to three quarter turns, each as likely. The turned image is what is resized.
+        grayscale: The probability of greyscale, in as many channels as before.
+        rand_augment: RandAugment's (number of operations, magnitude from 0 to 30), or ``True`` for (2, 9).
+        trivial_augment: Whether to apply TrivialAugment (Wide): one operation at a random magnitude.
+        blur: The probability of a Gaussian blur.
+        blur_sigma: The range of its standard deviation, in pixels of the output.
+        erase: The probability that a rectangle of 2 to 33% of the output is painted in the image's mean colour.
         mosaic: The probability that a sample is laid corner to corner with three others of the training split.
         mixup: The probability that it is blended with another, which may be a mosaic too.
         mix_until: The first epoch without mosaic and mixup. A negative number counts from the Trainer's ``max_epochs``.
@@ -97,6 +105,15 @@ class Augment(Transform):
     saturation: tuple[float, float] | float = 0.0
     hue: tuple[float, float] | float = 0.0
     _: KW_ONLY
+    aspect: tuple[float, float] | None = None
+    shear: tuple[float, float] | float = 0.0
+    rotate90: float = 0.0
+    grayscale: float = 0.0
+    rand_augment: tuple[int, int] | bool = False
+    trivial_augment: bool = False
+    blur: float = 0.0
+    blur_sigma: tuple[float, float] = (0.1, 2.0)
+    erase: float = 0.0
     mosaic: float = 0.0
     mixup: float = 0.0
     mix_until: int | None = None
@@ -105,18 +122,70 @@ class Augment(Transform):
     keypoint_pairs: Sequence[tuple[int, int]] = ()
 
     def __post_init__(self) -> None:
-        for name in ("hflip", "vflip", "mosaic", "mixup", "min_visibility"):
+        for name in ("hflip", "vflip", "rotate90", "grayscale", "blur", "erase", "mosaic", "mixup", "min_visibility"):
             if not 0 <= getattr(self, name) <= 1:
                 raise DataError(f"Augment({name}={getattr(self, name)!r}) must be from 0 to 1.")
         if not isinstance(self.mix_until, numbers.Integral | None):
             raise DataError(f"Augment(mix_until={self.mix_until!r}) must be an epoch, or negative to count back.")
-        self._factors = _range("multi_scale", self.multi_scale, 1, 0.05, 4)
-        self._ranges = {name: _range(name, getattr(self, name), *limits) for name, limits in _RANGES.items()}
-        if isinstance(self.crop, numbers.Real):
-            raise DataError(f"Augment(crop={self.crop!r}) must be a range of shares of the area, such as (0.3, 1.0).")
-        self._ranges["crop"] = _range("crop", self.crop, 1, 0.0001, 1)
-        self.moves = bool(self.hflip or self.vflip or self.resamples or self.needs_plan)
+        self._factors = checked_range("multi_scale", self.multi_scale, 1, 0.05, 4)
+        self._ranges = {name: checked_range(name, getattr(self, name), *limits) for name, limits in _RANGES.items()}
+        self._ranges["crop"] = checked_pair("crop", self.crop, 0.0001, 1, "shares of the area, such as (0.3, 1.0)")
+        self._further = FurtherDraws(self)
+        self.moves = bool(self.hflip or self.vflip or self.rotate90 or self.resamples or self.needs_plan)
         self.may_write = type(self) is not Augment
+
+    @classmethod
+    def imagenet(
+        cls, *, hflip: float = 0.5, crop: Range = (0.08, 1.0), aspect: Range = (3 / 4, 4 / 3), **others: Any
+    ) -> "Augment":
+        """Return ImageNet's standard recipe: ``RandomResizedCrop`` and a flip. It takes any argument of `Augment`."""
+        return cls(hflip=hflip, crop=crop, aspect=aspect, **others)
+
+    @classmethod
+    def yolo(
+        cls,
+        *,
+        hflip: float = 0.5,
+        scale: Range | float | None = (0.5, 1.5),
+        translate: Range | float = 0.1,
+        brightness: Range | float = 0.4,
+        saturation: Range | float = 0.7,
+        hue: Range | float = 0.015,
+        mosaic: float = 1.0,
+        mix_until: int | None = -10,
+        min_visibility: float = 0.1,
+        **others: Any,
+    ) -> "Augment":
+        """Return YOLO's recipe, with mosaics until the last ten epochs. It takes any argument of `Augment`."""
+        return cls(
+            hflip=hflip,
+            scale=scale,
+            translate=translate,
+            brightness=brightness,
+            saturation=saturation,
+            hue=hue,
+            mosaic=mosaic,
+            mix_until=mix_until,
+            min_visibility=min_visibility,
+            **others,
+        )
+
+    @classmethod
+    def cityscapes(
+        cls,
+        *,
+        hflip: float = 0.5,
+        scale: Range | float | None = (0.5, 2.0),
+        brightness: Range | float = 0.125,
+        contrast: Range | float = 0.5,
+        saturation: Range | float = 0.5,
+        hue: Range | float = 0.05,
+        **others: Any,
+    ) -> "Augment":
+        """Return the recipe for street scenes under ``resize="crop"``. It takes any argument of `Augment`."""
+        return cls(
+            hflip=hflip, scale=scale, brightness=brightness, contrast=contrast, saturation=saturation, hue=hue, **others
+        )
 
     def __repr__(self) -> str:
         return f"Augment({', '.join(f'{name}={value!r}' for name, value in self.to_config()['init_args'].items())})"
@@ -134,12 +203,17 @@ class Augment(Transform):
     @property
     def is_augmentation(self) -> bool:
         varies = any(low != high for low, high in self._ranges.values()) or bool({self.hflip, self.vflip} - {0, 1})
-        return varies or self.needs_plan
+        return varies or self._further.is_random or self.needs_plan
 
     @property
     def changes_colours(self) -> bool:
         """Whether it has any colour jitter."""
-        return any(self._ranges[name] != (_RANGES[name][0],) * 2 for name in _COLOURS)
+        return bool(self.grayscale) or any(self._ranges[name] != (_RANGES[name][0],) * 2 for name in JITTER)
+
+    @property
+    def needs_floats(self) -> bool:
+        """Whether it has operations that take only uint8, or values from 0 to 1."""
+        return bool(self.rand_augment or self.trivial_augment or self.blur or self.erase)
 
     @property
     def needs_plan(self) -> bool:
@@ -174,31 +248,28 @@ class Augment(Transform):
     ) -> tuple[Sample, Matrix]:
         """Augment a sample from the frame ``size`` onto a canvas. Return it and the matrix that moved it."""
         draw = self.draw(size, canvas, rng, resize)
-        return self.moved(sample, size, draw, canvas, schema), draw.matrix
+        sample = self.moved(sample, size, draw, canvas, schema)
+        if draw.retouching:
+            sample = draw.retouching.applied(sample, schema, [footprint(size, draw.matrix, canvas)])
+        return sample, draw.matrix
 
     def draw(self, size: Size, canvas: Size, rng: np.random.Generator, resize: Resize = LETTERBOX) -> Draw:
         """Choose how the frame ``size`` goes onto a canvas, and how its colours change."""
-        draws = iter(rng.random(16).tolist())  # as many whatever is switched on, so that no setting moves another
+        *first, seed = rng.random(16).tolist()  # as many whatever is switched on, so that no setting moves another
+        draws = iter(first)
         value = {name: low + (high - low) * next(draws) for name, (low, high) in self._ranges.items()}
-        flip_x, flip_y = (-1 if next(draws) < chance else 1 for chance in (self.hflip, self.vflip))
-        low, high = self._ranges["translate"]
-        shift = value["translate"] * canvas[1], (low + (high - low) * next(draws)) * canvas[0]
-        zoom, angle = value["scale"], math.radians(value["rotate"])
-        cos, sin = zoom * math.cos(angle), zoom * math.sin(angle)
-        a, b, c, d = cos * flip_x, sin * flip_y, -sin * flip_x, cos * flip_y
-        x, y = canvas[1] / 2, canvas[0] / 2
-        window = _window(size, canvas, value["crop"])
-        across, down, left, top = resize.terms(window, canvas)
-        # From the canvas's middle to where the image's corner lies once its window is resized.
-        left -= x + across * int(next(draws) * (size[1] - window[1] + 1))
-        top -= y + down * int(next(draws) * (size[0] - window[0] + 1))
-        x, y = x + shift[0] + a * left + b * top, y + shift[1] + c * left + d * top
-        if resize.slides:
-            spare = zoom * across * window[1] - canvas[1], zoom * down * window[0] - canvas[0]
-            slide = (next(draws) - 0.5, next(draws) - 0.5) if resize.is_random else (0, 0)
-            x, y = round(x + spare[0] * slide[0]), round(y + spare[1] * slide[1])
-        matrix = np.array([[a * across, b * down, x], [c * across, d * down, y], [0, 0, 1]])
-        return Draw(matrix, value)
+        value["hflip"], value["vflip"] = (-1 if next(draws) < chance else 1 for chance in (self.hflip, self.vflip))
+        value["translate_y"] = between(self._ranges["translate"], next(draws))
+        if not self._further.is_used:
+            return Draw(placement(size, canvas, resize, value, draws), value)
+        further = self._further.drawn(seed, size, canvas)
+        if further.is_grey:
+            value["saturation"] = 0
+        if further.fit is None:
+            matrix = placement(further.size, canvas, resize, value, draws)
+        else:
+            matrix = placement(canvas, canvas, LETTERBOX, value | {"crop": 1}, draws) @ further.fit
+        return Draw(further.after @ matrix @ further.before, value, further.retouching)
 
     def moved(
         self, sample: Sample, size: Size, draw: Draw, canvas: Size, schema: Schema, onto: Image | None = None
@@ -208,75 +279,40 @@ class Augment(Transform):
             refuse_left_behind(schema.undeclared(sample, size), self)
         elif size != canvas:
             check_resizable(sample, size, schema)
-        colour = _colour(sample["image"], draw.values)
-        image = warp_recoloured(sample["image"], size, draw.matrix, canvas, colour, onto)
+        if self.grayscale or self.rand_augment or self.trivial_augment:  # whatever this sample has drawn
+            has_colours(sample["image"].shape[2], "Augment's grayscale, rand_augment and trivial_augment")
+        colour = jitter_matrix(sample["image"], draw.values)
+        part = sample["image"], size, draw.matrix
+        image = warp_recoloured(*(shown_part(*part, canvas) if self.aspect else part), canvas, colour, onto)
         warp = Warp(draw.matrix, size, canvas, self.min_visibility, self.keypoint_pairs, colour)
         return schema.warp({**sample, "image": image}, warp)
 
     @property
     def zoom_limits(self) -> tuple[float, float]:
-        """The smallest share that a crop keeps, and the scale to keep detail for.
-
-        A zoom in may enlarge pixels by up to a quarter, as it does in a pipeline that resizes first. That often lets a
-        JPEG be decoded at half the size.
-        """
-        greatest = self._ranges["scale"][1]
-        return self._ranges["crop"][0], max(min(greatest, 1), greatest / _MOST_ENLARGED)
+        """The smallest share that a crop keeps, and the scale to keep detail for."""
+        return self._ranges["crop"][0], geometry.detail_for(self._ranges["scale"][1])
 
     @property
     def resamples(self) -> bool:
         """Whether it moves pixels off their grid, so that decoding to just the output's size would save no step."""
-        return any(self._ranges[name] != (same, same) for name, same in _KEEPS_THE_GRID.items())
+        ranges = self._ranges
+        return self._further.resamples or any(ranges[name] != (same, same) for name, same in _KEEPS_THE_GRID.items())
+
+    @property
+    def zoom_settings(self) -> tuple[Any, ...]:
+        """All that `needed_zoom` and `resamples` depend on."""
+        return self.zoom_limits, self.resamples, *(name for name in ("aspect", "rotate90") if getattr(self, name))
 
     def needed_zoom(self, size: Size, canvas: Size, resize: Resize = LETTERBOX) -> float:
         """Return the share of an image's resolution that the output needs."""
         share, scale = self.zoom_limits
-        return resize.needed_zoom(_window(size, canvas, share), canvas) * scale
+        resize = Resize("stretch") if self.aspect else resize
+        needed = resize.needed_zoom(window_for(size, canvas, share), canvas)
+        if self.rotate90:
+            needed = max(needed, resize.needed_zoom(window_for((size[1], size[0]), canvas, share), canvas))
+        return needed * scale
 
 
 def check_resizable(sample: Sample, size: Size, schema: Schema) -> None:
     """Refuse a sample with a spatial field that would not be resized with its image."""
     refuse_left_behind(schema.undeclared(sample, size), "Resizing to image_size or max_side")
-
-
-def _range(name: str, given: Any, neutral: float, least: float, most: float) -> Range:
-    if given is None or isinstance(given, numbers.Real):
-        spread = float(given or 0)
-        bounds = [max(neutral - spread, 0) if least == 0 else neutral - spread, neutral + spread]
-    else:
-        bounds = list(given)
-    if len(bounds) != 2 or not least <= bounds[0] <= bounds[1] <= most:
-        raise DataError(f"Augment({name}={given!r}) must give a range (low, high) within {least} and {most}.")
-    return bounds[0], bounds[1]
-
-
-def _window(size: Size, canvas: Size, share: float) -> Size:
-    """Return the size of a window with this share of the area, as near to the canvas's shape as fits."""
-    if share == 1:
-        return size
-    area = share * size[0] * size[1]
-    height = min(max(math.sqrt(area * canvas[0] / canvas[1]), area / size[1]), size[0])
-    return max(round(height), 1), max(min(round(area / height), size[1]), 1)
-
-
-def _colour(image: Image, value: dict[str, float]) -> NDArray | None:
-    """Return the affine map of colours that these draws make, or ``None`` for no change."""
-    brightness, contrast, saturation, hue = (value[name] for name in _COLOURS)
-    if (brightness, contrast, saturation, hue) == (1, 1, 1, 0):
-        return None
-    channels = image.shape[2]
-    if channels not in (1, 3) and (saturation, hue) != (1, 0):
-        raise DataError(
-            f"Augment's saturation and hue are for RGB, and mean nothing for {channels} channels. Leave them out: "
-            "brightness and contrast work on any bands."
-        )
-    gain, offsets = brightness * contrast, [0.0] * channels
-    if contrast != 1:
-        means = cv2.mean(image[::8])[:channels] if channels <= 4 else image[::8].mean(axis=0).mean(axis=0).tolist()
-        greys = [sum(map(operator.mul, _LUMA, means))] * 3 if channels == 3 else means
-        offsets = [brightness * (1 - contrast) * grey for grey in greys]
-    colour = np.array([[gain * (i == j) for j in range(channels)] + [offsets[i]] for i in range(channels)])
-    if channels == 3 and (saturation, hue) != (1, 0):
-        cos, sin = saturation * math.cos(math.tau * hue), saturation * math.sin(math.tau * hue)
-        colour[:, :3] = _FROM_YIQ @ np.array([[1, 0, 0], [0, cos, sin], [0, -sin, cos]]) @ _TO_YIQ * gain
-    return colour

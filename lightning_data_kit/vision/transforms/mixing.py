@@ -8,10 +8,12 @@ import numpy as np
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import Schema
+from lightning_data_kit.vision.footprints import footprint
 from lightning_data_kit.vision.resampling import Matrix, Size, scaled
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
+from lightning_data_kit.vision.transforms.ranges import between
 
 Piece = tuple[Sample, Size]
 """A valid sample as it was decoded, and the frame of its fields."""
@@ -50,7 +52,7 @@ class Mixing:
 
         sample = layer(first, mosaic)
         if mixup < augment.mixup:
-            other, share = layer(partner(), second_mosaic), _between(_BLEND, blend)
+            other, share = layer(partner(), second_mosaic), between(_BLEND, blend)
             image = cv2.addWeighted(sample["image"], share, other["image"], 1 - share, 0)
             sample = {**self._schema.join([sample, other]), "image": image.reshape(sample["image"].shape)}
         return self._after.apply(sample, canvas, rng, canvas)[0]
@@ -58,18 +60,18 @@ class Mixing:
     def _mosaic(self, pieces: list[Piece], canvas: Size, rng: np.random.Generator) -> Sample:
         """Lay four images, each as large as it would be alone, corner to corner. Each is resampled once."""
         draw = self._augment.draw(canvas, canvas, rng)
-        y, x = (round(side * _between(_MEETING_POINT, rng.random())) for side in canvas)
+        y, x = (round(side * between(_MEETING_POINT, rng.random())) for side in canvas)
         parts: list[Sample] = []
+        footprints = []
         for corner, piece in zip(rng.permutation(4).tolist(), pieces, strict=True):
             sample, size, _ = self._before.prepared(*piece, rng)
             placed = draw._replace(matrix=draw.matrix @ _at_corner(size, canvas, x, y, corner))
             onto = parts[0]["image"] if parts else np.zeros((*canvas, sample["image"].shape[2]), sample["image"].dtype)
             parts.append(self._augment.moved(sample, size, placed, canvas, self._schema, onto))
-        return self._schema.join(parts)
-
-
-def _between(bounds: tuple[float, float], draw: float) -> float:
-    return bounds[0] + (bounds[1] - bounds[0]) * draw
+            if draw.retouching:
+                footprints.append(footprint(size, placed.matrix, canvas))
+        mosaic = self._schema.join(parts)
+        return draw.retouching.applied(mosaic, self._schema, footprints) if draw.retouching else mosaic
 
 
 def _at_corner(size: Size, canvas: Size, x: int, y: int, corner: int) -> Matrix:

@@ -61,7 +61,12 @@ def is_unit_range(image: Image) -> bool:
 
 
 def warp_recoloured(
-    image: Image, size: Size, matrix: Matrix, canvas: Size, colour: Image | None, onto: Image | None = None
+    image: Image,
+    size: tuple[float, float],
+    matrix: Matrix,
+    canvas: Size,
+    colour: Image | None,
+    onto: Image | None = None,
 ) -> Image:
     """Do what `warp_image` does, and keep floats that are within 0 and 1 there, as whole numbers saturate."""
     moved = warp_image(image, size, matrix, canvas, colour, onto)

@@ -134,16 +134,15 @@ class Augment(Transform):
         self.moves = bool(self.hflip or self.vflip or self.rotate90 or self.resamples or self.needs_plan)
         self.may_write = type(self) is not Augment
 
-    @classmethod
+    @staticmethod
     def imagenet(
-        cls, *, hflip: float = 0.5, crop: Range = (0.08, 1.0), aspect: Range = (3 / 4, 4 / 3), **others: Any
+        *, hflip: float = 0.5, crop: Range = (0.08, 1.0), aspect: Range = (3 / 4, 4 / 3), **others: Any
     ) -> "Augment":
         """Return ImageNet's standard recipe: ``RandomResizedCrop`` and a flip. It takes any argument of `Augment`."""
-        return cls(hflip=hflip, crop=crop, aspect=aspect, **others)
+        return Augment(hflip=hflip, crop=crop, aspect=aspect, **others)
 
-    @classmethod
+    @staticmethod
     def yolo(
-        cls,
         *,
         hflip: float = 0.5,
         scale: Range | float | None = (0.5, 1.5),
@@ -157,7 +156,7 @@ class Augment(Transform):
         **others: Any,
     ) -> "Augment":
         """Return YOLO's recipe, with mosaics until the last ten epochs. It takes any argument of `Augment`."""
-        return cls(
+        return Augment(
             hflip=hflip,
             scale=scale,
             translate=translate,
@@ -170,9 +169,8 @@ class Augment(Transform):
             **others,
         )
 
-    @classmethod
+    @staticmethod
     def cityscapes(
-        cls,
         *,
         hflip: float = 0.5,
         scale: Range | float | None = (0.5, 2.0),
@@ -183,7 +181,7 @@ class Augment(Transform):
         **others: Any,
     ) -> "Augment":
         """Return the recipe for street scenes under ``resize="crop"``. It takes any argument of `Augment`."""
-        return cls(
+        return Augment(
             hflip=hflip, scale=scale, brightness=brightness, contrast=contrast, saturation=saturation, hue=hue, **others
         )
 

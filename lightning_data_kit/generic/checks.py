@@ -1,5 +1,6 @@
 """Draw the user's own batches, as images where they hold some."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,9 +8,13 @@ import numpy as np
 import PIL.Image
 import torch
 
+from lightning_data_kit.generic.fields import flattened
 from lightning_data_kit.images.checks import captions
 from lightning_data_kit.inspection import Inspector
 from lightning_data_kit.vision import drawing
+from lightning_data_kit.vision.fields import Field, Overlay
+from lightning_data_kit.vision.fields.declaring import declared_fields
+from lightning_data_kit.vision.fields.field import VALID
 
 _LEAST_SIDE = 8
 
@@ -18,9 +23,21 @@ class SampleInspector(Inspector):
     """Draws batches of any form."""
 
     def draw(self, batch: Any) -> PIL.Image.Image:
-        if (images := image_in(batch, batched=True)) is None:
+        fields = declared_fields(self.module.fields)
+        flat = flattened(batch, fields)
+        if (images := image_in([flat.sample["image"]] if flat else batch, batched=True)) is None:
             return Inspector.draw(self, batch)
-        return drawing.sheet(images, captions([""] * len(images), _fields(batch)))
+        page = drawing.sheet(images, captions([""] * len(images), _fields(batch)))
+        for name, field in fields.items():
+            if flat and field.is_drawn_apart and isinstance(column := flat.sample.get(name), torch.Tensor):
+                column = column.float().where(flat.sample.get(name + VALID, torch.tensor(True)), torch.nan)
+                draw = functools.partial(_draw_field, field, column)
+                page = drawing.stacked(page, drawing.sheet(images, [name] * len(images), draw))
+        return page
+
+
+def _draw_field(field: Field, column: torch.Tensor, picture: PIL.Image.Image, index: int, zoom: float) -> None:
+    field.draw(column[index].numpy(force=True), Overlay(picture, zoom, [], []))
 
 
 def image_in(sample: Any, batched: bool = False) -> Any:

@@ -2,6 +2,7 @@
 
 import json
 
+import albumentations as A
 import lightning.pytorch as pl
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import PIL.Image
 import pytest
 import tifffile
 import torch
+from albumentations.pytorch import ToTensorV2
 from torchvision.transforms import v2
 
 from lightning_data_kit import Augment, DataError, PredictionWriter, SegmentationDataModule
@@ -93,6 +95,13 @@ def test_planes_move_with_the_image(tmp_path, arguments):
     dm = SegmentationDataModule(**data, task="multilabel", num_classes=3, image_size=96, **arguments)
     assert_shows(dm.batch_at(0, 0), [0, 1, 2])
     assert dm.preview().height > 256
+
+
+@pytest.mark.parametrize("transform", [Augment(rotate=30), A.Compose([A.Affine(rotate=30, p=1), ToTensorV2()])])
+def test_many_planes_at_another_resolution_move_too(tmp_path, transform):
+    data = folders(tmp_path, np.tile(PLANES[:, ::2, ::2], (2, 1, 1)), ".npy")
+    dm = SegmentationDataModule(**data, task="multilabel", num_classes=6, image_size=96, train_transforms=transform)
+    assert_shows(dm.batch_at(0, 0), [0, 1, 2] * 2)
 
 
 def test_class_masks_become_planes_and_ignored_pixels_do_not_count(tmp_path):

@@ -1,5 +1,6 @@
 """Declared fields stay on the pixels that they describe. Each image is painted with its own coordinates."""
 
+import functools
 import io
 
 import albumentations as A
@@ -24,8 +25,10 @@ from lightning_data_kit import (
     SegmentationDataModule,
     ShardDataModule,
     ShardSource,
+    StreamDataModule,
     write_shards,
 )
+from lightning_data_kit.testing import check_datamodule
 
 HEIGHT, WIDTH = 48, 80
 FIELDS = {"depth": "dense", "after": "image", "sharp": "image"}
@@ -100,11 +103,19 @@ def test_a_second_image_keeps_its_ratio(name, ratio):
     assert_in_step(*dm.batch_at(0, 0), ratio)
 
 
-@pytest.mark.parametrize("library", [A.Compose([A.RandomCrop(8, 8), A.Transpose(p=1)]), v2.RandomCrop(8)])
-def test_a_crop_copies_a_sharper_images_pixels(library):
-    sharp = np.random.default_rng(0).integers(0, 256, (192, 320, 3), np.uint8)
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"train_transforms": A.Compose([A.RandomCrop(8, 8), A.Transpose(p=1)])},
+        {"train_transforms": v2.RandomCrop(8)},
+        {"resize": "crop", "image_size": 16},
+        {"resize": "crop", "image_size": 15},
+    ],
+)
+def test_a_crop_copies_a_sharper_images_pixels(arguments):
+    sharp = np.random.default_rng(0).integers(0, 256, (188, 320, 3), np.uint8)
     samples = [{"image": sharp[::4, ::4].copy(), "sharp": sharp}] * 4
-    images, targets = ImageDataModule(samples, fields=FIELDS, train_transforms=library, **QUICK).batch_at(0, 0)
+    images, targets = ImageDataModule(samples, fields=FIELDS, **arguments, **QUICK).batch_at(0, 0)
     assert torch.equal(targets["sharp"][..., ::4, ::4], images)
 
 
@@ -190,6 +201,21 @@ def test_shards_cross_from_workers_and_are_checked_and_drawn(shards):
         ShardDataModule(shards, fields=IN_SHARDS | {"mask": "mask", "normals": "dense"}).setup("fit")
 
 
+def test_a_photo_and_its_copy_are_decoded_alike_beside_an_unnamed_mask(tmp_path):
+    photo = cv2.imencode(".jpg", np.random.default_rng(0).integers(0, 256, (301, 403, 3), np.uint8))[1].tobytes()
+    write_shards([{"jpg": photo, "after.jpg": photo, "png": np.eye(301, 403, dtype=np.uint8)}] * 4, tmp_path / "a")
+    augment = Augment(rotate=20, contrast=0.5)
+    arguments = {"task": "binary", "fields": {"after": "image"}, "image_size": 48, "train_transforms": augment}
+    batch = SegmentationDataModule(tmp_path / "a", **arguments, **QUICK).batch_at(0, 0)
+    torch.testing.assert_close(batch.extras["after"], batch.images, atol=1.1 / 255, rtol=0)
+
+
+def test_the_guarantees_hold(shards):
+    arguments = {"fields": IN_SHARDS, "task": "binary", "image_size": 32, "train_transforms": Augment(rotate=20)}
+    make = functools.partial(SegmentationDataModule, shards, val=None, **arguments)
+    check_datamodule(make, global_batch_size=4, world_sizes=())
+
+
 def test_fields_come_from_yaml_and_from_checkpoints(shards, tmp_path):
     parser = ArgumentParser()
     parser.add_class_arguments(SegmentationDataModule, "data")
@@ -268,8 +294,17 @@ TO_FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 def test_datasets_move_what_they_declare(arguments, form):
     others = [{name: own[name] for name in FIELDS} for own in SAMPLES]
     data = [{"before": painted(), **own} if form == "row" else (painted(), own) for own in others]
-    batch = DatasetDataModule(data, fields=FIELDS, **QUICK, **arguments).batch_at(0, 0)
+    dm = DatasetDataModule(data, fields=FIELDS, **QUICK, **arguments)
+    assert dm.preview().height > 4 * 150  # a row of pictures for the image, and one for each field
+    batch = dm.batch_at(0, 0)
     assert_in_step(*((batch["before"], batch) if form == "row" else batch))
+
+
+def test_streams_move_them_too():
+    transforms = [Augment(hflip=0.5, rotate=30), *TO_FLOAT]
+    dm = StreamDataModule(lambda: iter(SAMPLES), fields=FIELDS, train_transforms=transforms, **QUICK)
+    batch = next(iter(dm.train_dataloader()))
+    assert_in_step(batch["image"], batch)
 
 
 def test_the_refusal_names_the_argument_that_then_works():

@@ -161,7 +161,11 @@ def test_missing_pixels_are_ignored_and_leave_their_neighbours_alone(
         batch = next(iter(module.train_dataloader()))
         pixels, ignored = batch.images.permute(0, 2, 3, 1), batch.masks == 255
         assert (pixels[~ignored] - 0.4).abs().max() < 1e-6
-        assert 0.25 < ignored[batch.pixel_mask].float().mean() < 0.75
+        if transforms is None or isinstance(transforms, Augment):
+            assert torch.equal(batch.pixel_mask, ~ignored)
+            assert 0.2 < ignored.float().mean() < 0.8
+        else:
+            assert 0.25 < ignored[batch.pixel_mask].float().mean() < 0.75
         assert ((pixels >= 0) & (pixels < 0.4001)).all()
         assert (transforms and not isinstance(transforms, Augment)) or not pixels[ignored].any()
 

@@ -7,6 +7,7 @@ decides what is read and fitted, so it starts a new experiment, and is refused i
 import functools
 import inspect
 import os
+import weakref
 from typing import Any
 
 import lightning.pytorch as pl
@@ -57,7 +58,11 @@ def _forget_what_follows(run: Run, name: str, value: Any, is_own: bool) -> None:
     if is_fitting or (run.training_epochs and same_model):
         run.earlier = run.splits.state
     elif (not to_score and (run.saved is None or run.driver)) if is_split else run.saved is None:
+        before = run.superseded
+        if run.driver and run.driver.epochs and not before:
+            before = weakref.ref(run.driver.trainer.lightning_module), run.state()
         run.start_over()
+        run.superseded = before
     run.forget_splits()
     kept = (split for split in run.sources if is_split and split != _SPLIT_OF_ARGUMENT.get(name))
     run.sources = {split: run.sources[split] for split in kept}

@@ -64,6 +64,7 @@ class Kind:
         sample_arguments: Those with which the data is read again, for the same model.
         fixed_arguments: Those that only the constructor takes. All others decide what is read and fitted.
         has_random_access: Whether `open` returns a `Source`.
+        split_settings: The class whose ``of(module)`` checks and holds the split arguments.
     """
 
     loading_arguments: ClassVar[frozenset[str]] = frozenset(
@@ -76,6 +77,7 @@ class Kind:
     sample_arguments: ClassVar[frozenset[str]] = frozenset({"cache", "storage_options"})
     fixed_arguments: ClassVar[frozenset[str]] = frozenset()
     has_random_access: ClassVar[bool] = True
+    split_settings: ClassVar[Any] = SplitSettings
 
     def __init__(self, module: Any, run: Context) -> None:
         self.module, self.run = module, run
@@ -95,7 +97,7 @@ class Kind:
                 raise DataError(f"Give {first} or {second}, not both.")
         if module.batch_sampler is not None and module.drop_last:
             raise DataError("batch_sampler makes the batches, so drop_last has nothing to drop. Leave it out.")
-        SplitSettings.of(module)
+        self.split_settings.of(module)
 
     def open(self, data: Any, split: str) -> Any:
         """Return the source of an argument: call the DataModule's ``read``, and finish what that returns."""
@@ -107,7 +109,7 @@ class Kind:
 
     def splits(self, earlier: State | None) -> Splits:
         """Return what cuts the sources into splits, given those that the model has been trained with."""
-        return Splits(self.run.source, SplitSettings.of(self.module), self.module.predict, earlier)
+        return Splits(self.run.source, self.split_settings.of(self.module), self.module.predict, earlier)
 
     def prepare(self, stage: str) -> None:
         """Read what a stage needs. This runs once on each machine, and then in `setup`."""

@@ -11,7 +11,6 @@ from lightning_data_kit.engine.kind import Context, Kind
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.engine.selection.splits import Splits, argument_of
-from lightning_data_kit.engine.selection.splitting import SplitSettings
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order.orders import listed
@@ -53,7 +52,7 @@ class SplitsWithoutDropped(Splits):
     """
 
     def __init__(self, kind: Kind, earlier: State | None, dropped: Callable[[Any], NDArray]) -> None:
-        super().__init__(kind.run.source, SplitSettings.of(kind.module), kind.module.predict, earlier)
+        super().__init__(kind.run.source, kind.split_settings.of(kind.module), kind.module.predict, earlier)
         self._dropped = functools.cache(lambda split: dropped(kind.run.source(split)))
         self._kept: dict[str, Split] = {}
 

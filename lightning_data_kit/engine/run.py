@@ -42,6 +42,7 @@ class Run:
         summaries: What was read and fitted, by topic.
         saved: The state that was restored last.
         earlier: The state whose splits the model has been trained with.
+        superseded: The model that a Trainer had fitted when a new experiment began, and the state that goes with it.
         given_seed: That of a checkpoint or of rank 0, in place of the argument.
         changes: The arguments that have been set since construction, and ``"checkpoint"`` for each restore.
         unsaved: The arguments that the hyperparameters cannot hold.
@@ -67,7 +68,7 @@ class Run:
         self._stand_still()
 
     def __getstate__(self) -> State:
-        running = ("splits", "driver", "clock", "loaders", "shared")
+        running = ("splits", "driver", "superseded", "clock", "loaders", "shared")
         kept = {name: value for name, value in vars(self).items() if name not in running}
         return {**kept, "sources": dict(self.sources)}
 
@@ -121,7 +122,7 @@ class Run:
 
     def start_over(self) -> None:
         """Begin a new experiment, which owes nothing to a checkpoint or to earlier splits."""
-        self.saved = self.earlier = self._fitted = None
+        self.saved = self.earlier = self._fitted = self.superseded = None
         self.forget_splits()
 
     # What a loader asks for.
@@ -260,6 +261,7 @@ class Run:
 
     def _stand_still(self) -> None:
         self.driver: Driver | None = None
+        self.superseded: tuple[weakref.ref[Any], State] | None = None
         self.clock = OwnClock()
         self.loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         self.shared: dict[str, Any] = {}

@@ -17,7 +17,6 @@ from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
-from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError, ResumeError, first_few
 from lightning_data_kit.images.assembler import ImageAssembler, planned_augment
@@ -60,6 +59,7 @@ class ImageKind(AnyKind):
         "max_side",
     }
     sample_arguments = AnyKind.sample_arguments | {"disk_cache_gb"}
+    split_settings = SplitInRuns
     overlap_advice: ClassVar[str] = (
         "Narrow the training data to a subfolder, or its shards with a glob or a brace pattern."
     )
@@ -116,9 +116,6 @@ class ImageKind(AnyKind):
         if isinstance(source, ShardSource):
             source.declare(self.declared(), required=split != "predict" and not overrides(self.module, "read"))
         return source
-
-    def splits(self, earlier: State | None) -> Splits:
-        return Splits(self.run.source, SplitInRuns.of(self.module), self.module.predict, earlier)
 
     def prepare(self, stage: str) -> None:
         super().prepare(stage)

@@ -4,6 +4,7 @@ import inspect
 import re
 
 import lightning.pytorch as pl
+import pandas as pd
 import pytest
 import torch
 
@@ -154,3 +155,19 @@ def test_print_shows_the_summary(folder, kind, words):
 
 def test_print_says_why_the_data_cannot_be_read(tmp_path):
     assert "cannot be read yet" in str(ldk.TabularDataModule(tmp_path / "later.csv", "y"))
+
+
+def test_a_fitted_model_is_not_scored_on_splits_that_were_cut_afterwards(folder):
+    rows = pd.read_csv(folder / "rows.csv")
+    model, module = kinds.Watcher(), ldk.TabularDataModule(rows, "odd", val=0.2, drop=["words"])
+    trainer = quiet_trainer(max_epochs=1)
+    trainer.fit(model, module)
+    held_out, encoder = set(rows["size"][module.indices("val")]), module.encoder.state()
+    module.data = edited = rows.drop(module.indices("train")[:3]).iloc[::-1].reset_index(drop=True)
+    trainer.validate(model, module, verbose=False)
+    assert set(edited["size"][module.indices("val")]) == held_out
+    assert module.encoder.state() == encoder
+    trainer.fit(model, module)
+    module.val = 0.5
+    with pytest.raises(ldk.ResumeError, match=r"val: saved 0\.2, now 0\.5"):
+        trainer.validate(model, module, verbose=False)

@@ -105,6 +105,7 @@ class DataKitCallback(pl.Callback):
             self._set_up_fit()
         if self._own_link is None:
             return
+        self._own_link.recall_training(pl_module)
         with internals():
             connector = trainer._checkpoint_connector
             # No hook is called for every checkpoint: weights-only ones skip the callbacks.

@@ -112,6 +112,14 @@ class TrainerLink:
         self.turn_off_absent_validation()  # only now, or Lightning warns of a step that goes unused
         self.agree_across_ranks()
 
+    def recall_training(self, model: object) -> None:
+        """Score a model with the splits and fitted state of its training, though arguments have changed since."""
+        if self.stage == "fit":
+            self.run.superseded = None
+        elif self.run.superseded and self.run.superseded[0]() is model:
+            state, self.run.superseded = self.run.superseded[1], None
+            self.run.restore(state)
+
     def restore(self, state: State) -> None:
         """Give the DataModule a checkpoint's state."""
         self.run.restore(state)

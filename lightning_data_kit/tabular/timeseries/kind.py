@@ -1,6 +1,5 @@
 """The kind of data whose samples are windows of time series."""
 
-import types
 from typing import Any, cast
 
 import pandas as pd
@@ -38,6 +37,7 @@ _WINDOW_ARGUMENTS = ("history", "horizon", "min_history", "stride", "eval_stride
 class SeriesKind(Kind):
     """Lays a table out by series and step, fits an encoder to its training time, and cuts windows."""
 
+    split_settings = TimeCuts
     sample_arguments = Kind.sample_arguments | set(_WINDOW_ARGUMENTS)
     fixed_arguments = frozenset(
         {
@@ -63,10 +63,8 @@ class SeriesKind(Kind):
         return self._derived.get("encoder", SeriesEncoder.from_state, self.run.fitted()["series"])
 
     def check_arguments(self) -> None:
+        super().check_arguments()
         module = self.module
-        others = types.SimpleNamespace(**vars(module) | dict.fromkeys(("val", "test", "folds", "fold")))
-        Kind(others, self.run).check_arguments()  # those four mean times here
-        TimeCuts.of(module)
         for name in _WINDOW_ARGUMENTS:
             value = getattr(module, name)
             check_count(name, value if name == "min_history" else value or 0)

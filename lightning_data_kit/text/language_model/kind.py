@@ -27,6 +27,7 @@ from lightning_data_kit.text.tokens import Types
 class WindowKind(TokenKind):
     """Cuts text into windows, and holds out its end."""
 
+    split_settings = EndHeldOut
     sample_arguments = TokenKind.sample_arguments | {"sequence_length"}
 
     def check_arguments(self) -> None:

@@ -1,5 +1,6 @@
 """Join annotations with their images into a `BoxSource`, and check the two against each other."""
 
+import functools
 import itertools
 import posixpath
 import re
@@ -16,8 +17,9 @@ from lightning_data_kit.annotations.columns import Columns, recognise
 from lightning_data_kit.annotations.contents import Annotations, listed, not_read
 from lightning_data_kit.annotations.finding import KNOWN_FORMATS
 from lightning_data_kit.annotations.objects import RowImages, TableObjects
-from lightning_data_kit.annotations.source import BoxSource, ImageColumns, Provenance
+from lightning_data_kit.annotations.source import BoxSource, Provenance, image_column
 from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
+from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse
 from lightning_data_kit.labels.classes import sorted_classes
@@ -95,7 +97,8 @@ class Reader:
         self, source: BoxSource, annotations: Annotations, columns: Columns, row_images: NDArray, need_boxes: bool
     ) -> None:
         """Give a source the objects of a table, given the id of each row's image, or -1."""
-        source.columns = ImageColumns(annotations.table, row_images, source.names, columns.label)
+        column = functools.partial(image_column, annotations.table.arrow, row_images, source.names, columns.label)
+        source.columns = LazyColumns(annotations.table.names, column)
         source.categories = {_class_name(name): number for name, number in annotations.categories.items()}
         rows = self._add_boxes(source, annotations, columns, row_images, self.targets if need_boxes else ())
         self._add_classes(source, annotations.table, columns, rows)

@@ -1,7 +1,7 @@
 """Images with their boxes, in flat arrays that forked workers share without copying."""
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -16,7 +16,6 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes, digest, hash_names, keyed
 from lightning_data_kit.order.splits import Labels
 from lightning_data_kit.storage.store import Store
-from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.decoding import Header
 from lightning_data_kit.vision.identities import ImageFiles
 from lightning_data_kit.vision.ragged import offsets_of
@@ -156,29 +155,16 @@ class BoxSource(ImageSource):
         return ImageFiles(names, self.store.sizes["image"], self.image_bytes, self.cache_key, self.store.is_local)
 
 
-class ImageColumns(Mapping[str, Any]):
-    """A box table's columns, with one value for each image."""
-
-    def __init__(self, table: Table, images: NDArray[np.int64], names: NDArray, label: str | None) -> None:
-        """Take the table, the id of each row's image (-1 for none), the images' names, and the class column."""
-        self._arrow = table.arrow
-        self._images, self._names, self._label = images, names, label
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._arrow.column_names)
-
-    def __len__(self) -> int:
-        return len(self._arrow.column_names)
-
-    def __getitem__(self, name: str) -> pd.Series:
-        rows = pd.DataFrame({"image": self._images, "value": self._arrow[name].to_pandas()})
-        values = rows[rows["image"] >= 0].dropna().drop_duplicates().set_index("image")["value"]
-        if not values.index.is_unique:
-            if name != self._label:
-                image = values.index[values.index.duplicated()][0]
-                raise DataError(
-                    f"Splits go by image, but column {name!r} has several values for {self._names[image]!r}: "
-                    f"{values[image].tolist()[:5]}. Give all rows of an image the same one."
-                )
-            values = values.groupby(level=0).agg(list)
-        return values.reindex(range(len(self._names)))
+def image_column(arrow: pa.Table, images: NDArray[np.int64], names: NDArray, label: str | None, name: str) -> pd.Series:
+    """Return a box table's column with one value for each image, given the id of each row's image (-1 for none)."""
+    rows = pd.DataFrame({"image": images, "value": arrow[name].to_pandas()})
+    values = rows[rows["image"] >= 0].dropna().drop_duplicates().set_index("image")["value"]
+    if not values.index.is_unique:
+        if name != label:
+            image = values.index[values.index.duplicated()][0]
+            raise DataError(
+                f"Splits go by image, but column {name!r} has several values for {names[image]!r}: "
+                f"{values[image].tolist()[:5]}. Give all rows of an image the same one."
+            )
+        values = values.groupby(level=0).agg(list)
+    return values.reindex(range(len(names)))

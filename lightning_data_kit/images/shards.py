@@ -37,11 +37,11 @@ def shards_of(source: Source) -> Shards | None:
 class SplitInRuns(SplitSettings):
     """Holds out whole runs of a large set, unless the user has said what a split must go by."""
 
-    def _groups(self, source: Source) -> Hashes | None:
+    def groups_of(self, source: Source) -> Hashes | None:
         shards = shards_of(source)
         is_specified = self.stratify or self.group_by or self.order_by or getattr(source, "groups", None) is not None
         if shards is None or shards.size < CUT_IN_RUNS_FROM or is_specified:
-            return super()._groups(source)
+            return super().groups_of(source)
         # A run of small samples can be a whole shard, and so a whole class.
         lengths = np.diff(shards.run_starts, append=len(shards))
         starts = np.flatnonzero(

@@ -66,7 +66,7 @@ class Address:
         """Return the file system and the path inside it."""
         if self._connection is None or self._connection[0] != os.getpid():
             try:
-                self._connection = os.getpid(), self._new_connection()
+                self._connection = os.getpid(), self.new_connection()
             except DataError:
                 raise
             except ImportError as error:
@@ -103,7 +103,8 @@ class Address:
         """Return a listed name as it is on the server's disk. A listing page spells a space as %20."""
         return unquote(name) if is_web(self.url) else name
 
-    def _new_connection(self) -> Connection:
+    def new_connection(self) -> Connection:
+        """Make what `connect` keeps."""
         return file_system(self.url, self.options)
 
 

@@ -155,11 +155,11 @@ class Location(Address):
                 return None
             raise
 
-    def _new_connection(self) -> Connection:
+    def new_connection(self) -> Connection:
         inner, _, outer = self.url.partition("::")
         protocol, _, path = inner.partition("://")
         if not outer or protocol not in ("tar", "zip"):
-            return super()._new_connection()
+            return super().new_connection()
         url = without_cache(outer)
         archive = Location.of(url, self.options.get(url.partition("://")[0], self.options))
         file = archive_file(archive, keep_copy=url != outer)

@@ -65,7 +65,7 @@ class _Category(msgspec.Struct):
     keypoints: Any = None
 
 
-class _File(msgspec.Struct, Generic[A]):
+class _CocoFile(msgspec.Struct, Generic[A]):
     images: list[_Image]
     annotations: list[A] | None = None
     categories: list[_Category] = []
@@ -113,13 +113,13 @@ class _CocoContents:
             elif category.keypoints and isinstance(category.keypoints, list):
                 self.keypoint_names[classes[category.id]] = keypoints.distinct(category.keypoints)
 
-    def _decoded(self, document: Document) -> _File:
+    def _decoded(self, document: Document) -> _CocoFile:
         text = document.text()
         with document.parsing("COCO JSON with boxes", msgspec.MsgspecError):
             try:
-                return msgspec.json.decode(text, type=_File[_Plain], strict=False)
+                return msgspec.json.decode(text, type=_CocoFile[_Plain], strict=False)
             except msgspec.ValidationError:
-                file = msgspec.json.decode(text, type=_File[_Annotation], strict=False)
+                file = msgspec.json.decode(text, type=_CocoFile[_Annotation], strict=False)
                 self.fields |= _other_fields(text)
                 return file
 
@@ -261,7 +261,7 @@ def _name(image: _Image) -> str:
     return (image.file_name or image.coco_url or "").strip()
 
 
-def _classes(file: _File, document: Document) -> dict[int, str]:
+def _classes(file: _CocoFile, document: Document) -> dict[int, str]:
     """Name the categories by id, without those that only stand above others, as Roboflow's first does."""
     _refuse_repeats((category.id for category in file.categories), "category id", document)
     used = {annotation.category_id for annotation in file.annotations or ()}

@@ -174,7 +174,7 @@ class SplitSettings:
     def times(self, source: Source) -> NDArray[np.int64]:
         """Rank the samples by ``order_by``. A group is as late as its latest sample."""
         assert self.order_by
-        times, groups = sources.times_of(source, self.order_by), self._groups(source)
+        times, groups = sources.times_of(source, self.order_by), self.groups_of(source)
         return times if groups is None else splits.greatest_in_group(times, groups)
 
     def _shares(self, given: splits.SplitNumbers | None) -> list[float]:
@@ -225,7 +225,7 @@ class SplitSettings:
         if self.order_by:
             in_time = np.array([_TRAIN, _VAL, _TEST], np.int16)
             return in_time[splits.cut_in_time(self.times(source)[free], [shares[code] for code in in_time])]
-        groups, names = self._groups(source), getattr(source, "split_names", sources.names_of(source))
+        groups, names = self.groups_of(source), getattr(source, "split_names", sources.names_of(source))
         identities = groups if groups is not None else np.arange(len(source)) if names is None else hash_names(names)
         keys = keyed(derive("split", self.split_seed), identities)[free]
         labels = self._labels(source, free) if self.stratify else None
@@ -238,7 +238,8 @@ class SplitSettings:
         )
         return roles[splits.cut_at_random(keys, shares, grouped=grouped, labels=labels)]
 
-    def _groups(self, source: Source) -> Hashes | None:
+    def groups_of(self, source: Source) -> Hashes | None:
+        """Return for each sample the group that no cut may separate it from, if there are groups."""
         found = list(self.groupings(source).values())
         return functools.reduce(splits.join_groups, found) if found else None
 

@@ -20,6 +20,12 @@ class TimeSeriesBatch(Batch):
             ``None`` without such columns.
         series: int64 ``[B]``, below ``num_series``. Code 0 is for series that the training time does not have.
         ids: The windows' numbers.
+
+    Example:
+        >>> table = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=200), "sales": range(200)})
+        >>> batch = TimeSeriesDataModule(table, "day", "sales", history=28, horizon=7, batch_size=8).batch_at(0, 0)
+        >>> batch.target[batch.target_mask].shape
+        torch.Size([56])
     """
 
     fields = ("past", "future", "target")

@@ -70,3 +70,14 @@ def go_along_rows(runs: Ragged, sizes: NDArray) -> bool:
     middles = bases + runs.values.sum(axis=1) // 2
     down, along = ((np.searchsorted(edges, middles + runs.repeated(side), "right") % 2).sum() for side in sizes.T)
     return bool(along > _MUCH_BETTER * down + 2)
+
+
+def to_counts(runs: NDArray, pixels: int) -> str:
+    """Write runs that are in order, and do not touch, as COCO's compressed lengths."""
+    lengths = np.diff(runs.ravel(), prepend=0, append=pixels)
+    lengths = lengths[:-1] if len(runs) and not lengths[-1] else lengths
+    values = np.concatenate([lengths[:3], lengths[3:] - lengths[1:-2]])[:, None]
+    shifts = 5 * np.arange(7)
+    goes_on = np.where(values < 0, ~values, values) >> (shifts + 4) > 0
+    groups = (values >> shifts & 31 | 32 * goes_on) + 48
+    return groups[shifts <= 5 * goes_on.sum(axis=1, keepdims=True)].astype(np.uint8).tobytes().decode()

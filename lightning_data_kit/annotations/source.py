@@ -17,7 +17,9 @@ from lightning_data_kit.order.hashing import Hashes, digest, hash_names, keyed
 from lightning_data_kit.order.splits import Labels
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.decoding import Header
+from lightning_data_kit.vision.fields.keypoints import within
 from lightning_data_kit.vision.identities import ImageFiles
+from lightning_data_kit.vision.instances import Instances
 from lightning_data_kit.vision.ragged import offsets_of
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
@@ -80,6 +82,8 @@ class BoxSource(ImageSource):
     def fields(self, index: int, extra: Any = None) -> Sample:
         own = slice(*self.offsets[index : index + 2])
         fields = {"boxes": self.boxes[own].copy(), "labels": self.classes[self.codes[own]]}
+        if self.shapes.targets():
+            fields |= fields_of(self.shapes, own, tuple(self.headers[index, :2].tolist()))
         if self.image_ids is not None:
             fields["image_id"] = self.image_ids[index].item()
         return fields if self.iscrowd is None else {**fields, "iscrowd": self.iscrowd[own].astype(np.int64)}
@@ -87,6 +91,16 @@ class BoxSource(ImageSource):
     def shapes_of(self, index: int) -> Shapes:
         """Return the shapes of one image's boxes, in the same order and pixels, as views that must not be changed."""
         return self.shapes[slice(*self.offsets[index : index + 2])]
+
+    @property
+    def keypoint_names(self) -> tuple[str, ...]:
+        """What the annotations call their keypoints, if those were read."""
+        return self.shapes.keypoint_names
+
+    @property
+    def keypoint_flip(self) -> tuple[int, ...] | None:
+        """Which keypoint takes the place of each in a mirror image, if the annotations say."""
+        return self.shapes.keypoint_flip
 
     def with_objects(self, kept: NDArray[np.bool_]) -> "BoxSource":
         """Return the source with all its images, and only some of its objects."""
@@ -153,6 +167,18 @@ class BoxSource(ImageSource):
     def _files(self) -> ImageFiles:
         names = self.names.tolist()
         return ImageFiles(names, self.store.sizes["image"], self.image_bytes, self.cache_key, self.store.is_local)
+
+
+def fields_of(shapes: Shapes, rows: slice, size: Size) -> Sample:
+    """Return the shapes of one image's objects as a sample's fields."""
+    fields: Sample = {}
+    if shapes.masks is not None:
+        fields["masks"] = Instances.of_outlines(shapes.masks[rows], size)
+    if shapes.keypoints is not None:
+        fields["keypoints"] = within(shapes.keypoints[rows], size)
+    if shapes.rotated_boxes is not None:
+        fields["rotated_boxes"] = shapes.rotated_boxes[rows].copy()
+    return fields
 
 
 def image_column(arrow: pa.Table, images: NDArray[np.int64], names: NDArray, label: str | None, name: str) -> pd.Series:

@@ -1,9 +1,14 @@
 """What a worker does to an image with boxes before its transforms."""
 
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
 import numpy as np
 
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.labels.classes import ClassNumbers
+from lightning_data_kit.vision.fields import Field
+from lightning_data_kit.vision.resampling import size_of
 from lightning_data_kit.vision.samples import Sample
 
 
@@ -29,3 +34,21 @@ class NumberLabels:
         elif len(labels) and count and not 0 <= labels.min() <= labels.max() < count:
             raise DataError(f"Its labels {labels.tolist()} must be numbers of the {count} classes, from 0.")
         return {**sample, "labels": np.array(labels, np.int64) if len(labels) else np.empty(0, np.int64)}
+
+
+@dataclass
+class RequireTargets:
+    """Gives a sample without objects empty ``targets``, and refuses one whose objects lack any that is required."""
+
+    first: Callable[[Sample], Sample]
+    targets: Mapping[str, Field]
+    are_required: bool
+
+    def __call__(self, sample: Sample) -> Sample:
+        sample = self.first(sample)
+        if not len(sample["boxes"]):
+            return sample | {name: field.blank(0, size_of(sample["image"])) for name, field in self.targets.items()}
+        for name in self.targets if self.are_required else ():
+            if sample.get(name) is None:
+                raise DataError(f"targets has {name!r}, so a sample with boxes needs {name!r} too.")
+        return sample

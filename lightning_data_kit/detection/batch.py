@@ -1,29 +1,34 @@
 """The batch of a detection DataModule."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import default_convert
 
+from lightning_data_kit.annotations.run_lengths import to_counts
 from lightning_data_kit.detection import hugging_face
 from lightning_data_kit.engine.loading.devices import all_to_device, to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.batch import ImageBatch, map_back
 from lightning_data_kit.vision.box_formats import from_corners, to_corners
-from lightning_data_kit.vision.fields import Schema
-from lightning_data_kit.vision.fields.boxes import areas, shorter_sides
-from lightning_data_kit.vision.fields.class_mask import ClassMask
+from lightning_data_kit.vision.fields import Schema, Warp
+from lightning_data_kit.vision.fields.boxes import areas, clip_boxes, hulls, shorter_sides
+from lightning_data_kit.vision.fields.instance_masks import InstanceMasks
+from lightning_data_kit.vision.fields.rotated_boxes import RotatedBoxes, corners_of
 from lightning_data_kit.vision.fields.values import ObjectRows, as_numpy, per_image
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.shapes import Target
 
 TargetFormat = Literal["xyxy", "xywh", "cxcywh"]
 
 _PACKED = {"labels", "iscrowd", "image_id"}
+_BOXES = {"boxes", "rotated_boxes"}
+_SHAPES = get_args(Target)
 
 
 class _InOriginalPixels(list):
@@ -36,7 +41,7 @@ class DetectionBatch(ImageBatch):
     Attributes:
         targets: A dict for each image, of ``boxes`` (float32 [n, 4]), ``labels`` and ``iscrowd`` (int64 [n]), ``area``
             (float32 [n], in pixels of the batch's image) and ``image_id`` (COCO's own if it is a number, else the
-            sample's id).
+            sample's id). The DataModule's ``targets`` add ``masks``, ``keypoints`` and ``rotated_boxes``.
         target_format: What the four numbers of a box are. ``"cxcywh"`` is in fractions of the batch's image size.
 
     Example:
@@ -70,8 +75,8 @@ class DetectionBatch(ImageBatch):
 
         Args:
             boxes_per_image: For each image, a tensor of shape [n, 4], or a dict with ``boxes`` as a torchvision
-                detector returns it. The result has the same form. A dict's ``area``, ``keypoints``, ``masks`` and
-                ``mask`` are mapped too.
+                detector returns it. The result has the same form. A dict's ``area``, ``keypoints``, ``masks``,
+                ``rotated_boxes`` and ``mask`` are mapped too.
             box_format: The format that they are in, if it is not ``target_format``.
         """
         if len(boxes_per_image) != len(self.ids):
@@ -90,15 +95,18 @@ class DetectionBatch(ImageBatch):
 
         Args:
             outputs: For each image, a dict of ``boxes``, ``labels`` and ``scores``, as a torchvision detector returns
-                it. Without scores each is 1.
+                it. Without scores each is 1. Any ``masks`` become a ``segmentation``, of the pixels above a half.
+                ``keypoints`` and ``rotated_boxes`` are given too.
             box_format: The format that the boxes are in, if it is not ``target_format``.
         """
         images, corners, labels, scores = self.detections(outputs, box_format)
         categories = labels if self._category_ids is None else self._category_ids[labels]
-        found = zip(images.tolist(), categories.tolist(), from_corners(corners, "xywh").tolist(), scores, strict=True)
+        boxes, shapes = from_corners(corners, "xywh").tolist(), self.shapes(outputs)
+        found = zip(images.tolist(), categories.tolist(), boxes, scores, shapes, strict=True)
         return [
             {"image_id": self._image_ids[image], "category_id": category, "bbox": box, "score": float(score)}
-            for image, category, box, score in found
+            | _as_coco(shape, self.original_sizes[image].tolist())
+            for image, category, box, score, shape in found
             if category >= 0  # the background, or a class that these annotations do not know
         ]
 
@@ -118,11 +126,14 @@ class DetectionBatch(ImageBatch):
 
     def detections(self, outputs: Sequence[Any], box_format: TargetFormat | None = None) -> tuple[NDArray, ...]:
         """Return, for all of `to_coco`'s detections, the image's place in the batch, the xyxy box, label and score."""
-        if not all(isinstance(output, Mapping) and {"boxes", "labels"} <= output.keys() for output in outputs):
+        if not all(isinstance(output, Mapping) and "labels" in output and output.keys() & _BOXES for output in outputs):
             raise DataError("Detections must be a list with a dict of 'boxes', 'labels' and 'scores' for each image.")
         if not isinstance(outputs, _InOriginalPixels):
-            outputs = [{name: own[name] for name in own.keys() & {"boxes", "labels", "scores"}} for own in outputs]
-        found = [{"scores": torch.ones(len(own["boxes"])), **own} for own in self.to_original(outputs, box_format)]
+            outputs = [{name: own[name] for name in own.keys() & {*_BOXES, "labels", "scores"}} for own in outputs]
+        found = [{"scores": torch.ones(len(own["labels"])), **own} for own in self.to_original(outputs, box_format)]
+        for own, size in zip(found, self.original_sizes.tolist(), strict=True):
+            if "boxes" not in own:
+                own["boxes"] = clip_boxes(hulls(corners_of(as_numpy(own["rotated_boxes"]))), tuple(size))
         counts = [len(own["boxes"]) for own in found]
         if any(
             len(own["labels"]) != count or len(own["scores"]) != count for own, count in zip(found, counts, strict=True)
@@ -136,6 +147,26 @@ class DetectionBatch(ImageBatch):
         if known is not None and len(wrong := labels[(labels < 0) | (labels >= len(known))]):
             raise DataError(f"A detection has the label {wrong[0]:g}, but the classes go from 0 to {len(known) - 1}.")
         return np.repeat(np.arange(len(found)), counts), corners, labels.astype(np.int64), scores
+
+    def shapes(self, outputs: Sequence[Any]) -> list[dict[str, NDArray]]:
+        """Return, for each of the `detections`, any ``masks`` (as runs), ``keypoints`` and ``rotated_boxes``."""
+        shapes, fields = [], self._predicted_schema.fields
+        for index, output in enumerate(outputs):
+            warp, count, columns = self.warp(index), len(output["labels"]), dict[str, Any]()
+            if isinstance(outputs, _InOriginalPixels):
+                warp = Warp(np.eye(3), warp.size, warp.size)
+            for name in (name for name in _SHAPES if output.get(name) is not None):
+                field, value = fields[name], torch.as_tensor(output[name])
+                if not field.is_per_object(value, count):  # keypoints of the image as a whole
+                    continue
+                if len(value) != count:
+                    raise DataError(f"An image has {count} detections, but {len(value)} {name}.")
+                if isinstance(field, InstanceMasks):
+                    columns[name] = [patch.runs(warp.size[0]) for patch in field.patches_in_original(value, warp)]
+                else:
+                    columns[name] = as_numpy(field.to_original(value, warp))
+            shapes += [{name: column[row] for name, column in columns.items()} for row in range(count)]
+        return shapes
 
     def corners(self, boxes: torch.Tensor, box_format: TargetFormat | None = None) -> NDArray[np.float64]:
         """Return boxes in ``target_format``, or another, as xyxy in the pixels of the batch's images."""
@@ -184,13 +215,23 @@ class DetectionBatch(ImageBatch):
             targets.append(self.schema.select(target, np.flatnonzero(shorter_sides(corners) > 0)))
         return self.replace(targets=targets)
 
+    @property
+    def _predicted_schema(self) -> Schema:
+        """A model may predict what the data does not have."""
+        return Schema({"masks": InstanceMasks(), "rotated_boxes": RotatedBoxes(), **self.schema.fields})
+
     def _geometry(self, corners: NDArray) -> dict[str, NDArray]:
         boxes = from_corners(corners, self.target_format) / _units(self.target_format, self.image_size)
         sides = corners[:, 2:] - corners[:, :2]
         return {"boxes": boxes.astype(np.float32), "area": np.prod(sides, axis=1, dtype=np.float32)}
 
     def _original(self, index: int, item: Mapping[str, Any], box_format: TargetFormat | None) -> dict[str, Any]:
-        boxes, warp = torch.as_tensor(item["boxes"]), self.warp(index)
+        warp = self.warp(index)
+        unmoved = dict.fromkeys(item.keys() & {"boxes", "keypoints_scores"})  # scores can have the shape of a map
+        mapped = map_back({**item, **unmoved}, self._predicted_schema, warp) | {name: item[name] for name in unmoved}
+        if "boxes" not in item:
+            return mapped
+        boxes = torch.as_tensor(item["boxes"])
         before = self.corners(boxes, box_format)
         after = self.schema.fields["boxes"].warp(before, warp.inverse())
         numbers = {"boxes": after}
@@ -198,9 +239,18 @@ class DetectionBatch(ImageBatch):
             old, new = areas(before), areas(after)
             growth = np.divide(new, old, out=np.zeros_like(new), where=old > 0)
             numbers["area"] = as_numpy(torch.as_tensor(item["area"])) * growth
-        schema = Schema({"masks": ClassMask(0), **self.schema.fields})  # as Mask R-CNN predicts them
-        mapped = map_back({**item, "boxes": None}, schema, warp)
         return mapped | {name: torch.from_numpy(own).float().to(boxes.device) for name, own in numbers.items()}
+
+
+def _as_coco(shape: dict[str, NDArray], size: list[int]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    if "masks" in shape:
+        result["segmentation"] = {"size": size, "counts": to_counts(shape["masks"], size[0] * size[1])}
+    if (points := shape.get("keypoints")) is not None:
+        result["keypoints"] = np.column_stack([points, np.ones(len(points))])[:, :3].ravel().tolist()
+    if "rotated_boxes" in shape:
+        result["rotated_box"] = shape["rotated_boxes"].tolist()
+    return result
 
 
 def _units(layout: str, size: Size) -> Any:

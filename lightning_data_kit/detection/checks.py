@@ -1,9 +1,10 @@
-"""Check and draw boxes."""
+"""Check and draw boxes, and the shapes that go with them."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
+import cv2
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -13,9 +14,12 @@ from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
 from lightning_data_kit.vision import drawing
+from lightning_data_kit.vision.ragged import Ragged
 
 TINY = 2
 """A box with a side of fewer pixels, at the size that the model sees, is tiny."""
+_MASK_SLACK = 0.25  # how far a mask's edge may be from its box's, as a share of the box's side, plus two pixels
+_KEYPOINT_SLACK = 0.5
 
 
 class BoxInspector(ImageInspector):
@@ -65,4 +69,35 @@ class BoxInspector(ImageInspector):
         fault = f"under {TINY} pixels wide or high{' at image_size' if canvas else ''}"
         advice = "Remove those that are slips of the mouse. For real objects, raise image_size."
         warn("tiny_box", sides.min(axis=1) * zoom < TINY, fault, advice)
+        for finding in _shape_faults(source, images, zoom / self.module.mask_stride):
+            warn(*finding)
         return np.sqrt(sides[own].prod(axis=1))
+
+
+def _shape_faults(source: BoxSource, images: NDArray, zoom: Any) -> Iterator[tuple[str, NDArray[np.bool_], str, str]]:
+    """Yield each kind of fault, the objects that have it, and its wording. ``zoom`` is the scale of a batch's masks."""
+    boxes, masks, points = source.boxes, source.shapes.masks, source.shapes.keypoints
+    sides = np.tile(boxes[:, 2:] - boxes[:, :2], 2)
+    if masks is not None:
+        bounds = masks.bounds(source.sizes[images, 0]).clip(0, np.tile(source.sizes[images, ::-1], 2))
+        has_pixels = (masks.polygons.lengths > 0) | (_run_areas(masks.runs) > 0)
+        is_stray = (np.abs(bounds - boxes) > _MASK_SLACK * sides + 2).any(axis=1)
+        advice = "Check that masks and boxes are in the same order and units."
+        yield "stray_mask", is_stray & has_pixels, "with a mask that is far from filling it, or far outside it", advice
+        fault = "with a mask of less than a pixel at image_size and mask_stride"
+        advice = "Such a mask may be empty in a batch. Remove slips. For real objects, lower mask_stride."
+        yield "empty_mask", (_polygon_areas(masks.polygons) + _run_areas(masks.runs)) * zoom**2 < 1, fault, advice
+    if points is not None:
+        reach = (boxes + (_KEYPOINT_SLACK * sides + 2) * (-1, -1, 1, 1))[:, None]
+        is_far = ((points[..., :2] < reach[..., :2]) | (points[..., :2] > reach[..., 2:])).any(axis=2)
+        advice = "Check that they belong to that object, and are x, y and visibility in the units of the boxes."
+        yield "stray_keypoints", (is_far & (points[..., 2] == 2)).any(axis=1), "with visible keypoints far away", advice
+
+
+def _run_areas(runs: Ragged) -> NDArray:
+    return Ragged(runs.values[:, 1] - runs.values[:, 0], runs.offsets).reduced(np.add, 0)
+
+
+def _polygon_areas(objects: Ragged) -> NDArray:
+    areas = np.array([cv2.contourArea(points) if len(points) else 0 for points in objects.values], float)
+    return Ragged(areas, objects.offsets).reduced(np.add, 0)

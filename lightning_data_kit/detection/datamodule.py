@@ -1,7 +1,7 @@
 """`DetectionDataModule`."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from lightning_data_kit.annotations.finding import has_validation
 from lightning_data_kit.detection import classes as class_lists
@@ -13,6 +13,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.images.datamodule import ImageDataModule
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.vision.box_formats import BoxFormat
+from lightning_data_kit.vision.shapes import Target
 
 
 class DetectionDataModule(ImageDataModule):
@@ -27,6 +28,10 @@ class DetectionDataModule(ImageDataModule):
             or the export of LabelMe, CVAT, Label Studio, VIA, Create ML or Vertex AI. Or data that holds its images:
             WebDataset shards, Parquet, or a Hugging Face ``Dataset`` or ``DatasetDict``.
         images: The folder of the images. By default that of the annotations.
+        targets: What each image's target has beside boxes: any of ``"masks"`` (uint8 [n, H, W]), ``"keypoints"``
+            (float32 [n, K, 3]) and ``"rotated_boxes"`` (float32 [n, 5], in torchvision's CXCYWHR).
+        mask_stride: How many times smaller than the image the masks are. Mask R-CNN needs 1, and YOLO takes 4.
+        keypoint_pairs: Keypoints that trade places in a mirror image, if neither ``flip_idx`` nor their names tell.
         val_images: The folder for separate validation annotations. By default ``images``.
         test_images: The folder for separate test annotations. By default ``images``.
         classes: The class names in the order of their numbers. By default COCO's or YOLO's, else sorted.
@@ -56,6 +61,9 @@ class DetectionDataModule(ImageDataModule):
         annotations: Any,
         images: PathLike | None = None,
         *,
+        targets: Sequence[Target] = (),
+        mask_stride: int = 1,
+        keypoint_pairs: Sequence[tuple[int, int]] | None = None,
         val_images: PathLike | None = None,
         test_images: PathLike | None = None,
         classes: Sequence[str | int] | None = None,
@@ -75,6 +83,7 @@ class DetectionDataModule(ImageDataModule):
     ) -> None:
         super().__init__(annotations, **kwargs)
         self.images, self.val_images, self.test_images = images, val_images, test_images
+        self.targets, self.mask_stride, self.keypoint_pairs = targets, mask_stride, keypoint_pairs
         self.background, self.target_format = background, target_format
         self.columns, self.box_format, self.unlisted, self.apply_exif = columns, box_format, unlisted, apply_exif
         self.aspect_grouping, self.repeat_threshold = aspect_grouping, repeat_threshold
@@ -95,6 +104,17 @@ class DetectionDataModule(ImageDataModule):
     def num_classes(self) -> int:
         """The length of `classes`, which is what torchvision's detectors take."""
         return len(self.classes)
+
+    @property
+    def keypoint_names(self) -> list[str]:
+        """The keypoints in their order, which are numbers where the annotations have no names."""
+        keypoints = cast(DetectionKind, self._run.kind).keypoints()
+        return list(keypoints["names"]) if keypoints else []
+
+    @property
+    def num_keypoints(self) -> int:
+        """The length of `keypoint_names`, which is what Keypoint R-CNN takes."""
+        return len(self.keypoint_names)
 
     @property
     def category_ids(self) -> list[int]:

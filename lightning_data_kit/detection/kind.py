@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -14,7 +14,8 @@ from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.annotations.stored import read_store
 from lightning_data_kit.detection import classes as class_lists
-from lightning_data_kit.detection.assembler import NumberLabels
+from lightning_data_kit.detection import targets
+from lightning_data_kit.detection.assembler import NumberLabels, RequireTargets
 from lightning_data_kit.detection.batch import DetectionBatch, TargetFormat
 from lightning_data_kit.detection.predictions import predicted
 from lightning_data_kit.engine.arguments import check_choice, shown
@@ -37,7 +38,9 @@ from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.vision.box_formats import BoxFormat
+from lightning_data_kit.vision.fields import Field, Schema
 from lightning_data_kit.vision.folders import find_images
+from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.stores.folders import Folders
 
 _ASPECT_BINS = 2.0 ** np.linspace(-1, 1, 7)
@@ -46,7 +49,9 @@ _ASPECT_BINS = 2.0 ** np.linspace(-1, 1, 7)
 class DetectionKind(ImageKind):
     """Reads annotations, fits the list of classes, and packs boxes."""
 
-    loading_arguments = ImageKind.loading_arguments | {"target_format", "aspect_grouping", "repeat_threshold"}
+    loading_arguments = ImageKind.loading_arguments | {
+        *("target_format", "aspect_grouping", "repeat_threshold", "mask_stride", "keypoint_pairs")
+    }
     fixed_arguments = frozenset({"annotations", "classes", "label_map", "background"})
     overlap_advice = (
         "Remove them from one of the tables. If they are other images of the same names, pass {split}_images=."
@@ -63,6 +68,7 @@ class DetectionKind(ImageKind):
 
     def check_arguments(self) -> None:
         super().check_arguments()
+        targets.check_arguments(self.module)
         check_choice("target_format", self.module.target_format, get_args(TargetFormat))
         check_choice("box_format", self.module.box_format, (None, *get_args(BoxFormat)))
         check_choice("unlisted", self.module.unlisted, ("ignore", "background"))
@@ -99,6 +105,7 @@ class DetectionKind(ImageKind):
             self.module.apply_exif,
             self.module.on_error,
             split_columns,
+            self.module.targets,
         )
         store, notes = None, list[str]()
         if not self._images_of(split) or not isinstance(data, str | os.PathLike | list | tuple) or split == "predict":
@@ -114,7 +121,9 @@ class DetectionKind(ImageKind):
             images = self._images_of(split) or self._images_of("train")
             unclaimed = self.not_held_out if split == "train" else None
             annotations = self._annotations(data, split, str(by_role.get("label") or ""))
-            source = reader.labelled(annotations, images, split != "predict", unclaimed)
+            if split == "predict":  # which needs no targets, but has those that its annotations have
+                reader.targets = [name for name in reader.targets if name in annotations.held]
+            source = reader.labelled(annotations, images, split != "predict" or bool(reader.targets), unclaimed)
         self.run.summarize(split, f"{shown(getattr(self.module, argument_of(split)))}: {reader.summary(source)}")
         return source
 
@@ -142,6 +151,7 @@ class DetectionKind(ImageKind):
             "categories": categories,
             "background": self.module.background,
             **self.label_map.state,
+            **({"keypoints": targets.fit_keypoints(labelled)} if "keypoints" in self.module.targets else {}),
         }
 
     def restore(self, fitted: State) -> State:
@@ -178,6 +188,8 @@ class DetectionKind(ImageKind):
             self.refuse_overlap(recipe.split)
         if (classes := self.run.fitted()["classes"]) is not None:
             class_lists.check_known(recipe.subset.source, classes, "the checkpoint")
+        if keypoints := self.keypoints():
+            targets.check_keypoints(recipe.subset.source, keypoints["names"], "the checkpoint")
         return super().assembler(recipe)
 
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
@@ -190,8 +202,21 @@ class DetectionKind(ImageKind):
         normalization = self.normalization()
         return DetectionBatch(self.schema(), normalization, self.module.target_format, ids)
 
-    def preparer(self) -> NumberLabels:
-        return NumberLabels(self.run.fitted()["classes"])
+    def schema(self) -> Schema:
+        return super().schema().with_fields(self._target_fields())
+
+    def preparer(self, split: str) -> Callable[[Sample], Sample]:
+        number, fields = NumberLabels(self.run.fitted()["classes"]), self._target_fields()
+        return RequireTargets(number, fields, split != "predict") if fields else number
+
+    def keypoints(self) -> State | None:
+        """Return the keypoints' names and pairs, if they are a target. A checkpoint may have had boxes alone."""
+        if "keypoints" not in self.module.targets:
+            return None
+        return self.run.fitted().get("keypoints") or targets.fit_keypoints([self.run.source("train")])
+
+    def _target_fields(self) -> dict[str, Field]:
+        return targets.fields_of(self.module, self.keypoints())
 
     def files_of(self, subset: Split) -> dict[str, str]:
         if not (isinstance(source := subset.source, BoxSource) and isinstance(source.store, Folders)):
@@ -210,7 +235,7 @@ class DetectionKind(ImageKind):
             split, self.module.storage_options, options, self._images_of(split), label, self.module.box_format
         )
         classes = [] if self.label_map else (self._given_classes or [])[self.module.background :]
-        annotations = read_annotations(data, replace(request, classes=classes))
+        annotations = read_annotations(data, replace(request, classes=classes, targets=self.module.targets))
         if annotations.folder is None and isinstance(
             path := getattr(self.module, argument_of(split)), str | os.PathLike
         ):

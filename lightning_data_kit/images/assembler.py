@@ -85,7 +85,7 @@ class ImageAssembler(Assembler):
             if augment.multi_scale:
                 self._step_canvas = functools.partial(augment.step_canvas, pipeline.canvas)  # type: ignore[arg-type]
                 self.pipeline = dataclasses.replace(pipeline, canvas=self._step_canvas(1))
-            if augment.mosaic or augment.mixup:
+            if augment.mixes:
                 self.mixing = Mixing(self.pipeline, augment, mix_until)
         source: Any = self.source
         self._read_ahead = None if (shards := shards_of(source)) is None else ReadAhead(shards, source.pixel_roles)
@@ -153,6 +153,8 @@ class ImageAssembler(Assembler):
         if self._range_checks and finished["image"].dtype == np.float32:
             self._range_checks -= 1
             self._check_range(finished, valid, size)
+        if self.recipe.own_collate:
+            finished = self.pipeline.schema.as_arrays(finished)
         names = names_of(self.source)
         name = str(index if names is None else names[index])
         if isinstance(self.source, ImageSource) and (original := self.source.original_size(index)):
@@ -241,5 +243,5 @@ def planned_augment(transforms: list[Transform]) -> Augment | None:
     """Return the `Augment` that mixes samples or sizes the steps."""
     found = [each for each in transforms if isinstance(each, Augment) and each.needs_plan]
     if len(found) > 1:
-        raise DataError("Give mosaic, mixup and multi_scale to one Augment of train_transforms, not to several.")
+        raise DataError("Give copy_paste, mosaic, mixup and multi_scale to one Augment of train_transforms.")
     return next(iter(found), None)

@@ -151,7 +151,7 @@ class ImageKind(AnyKind):
         mix_until = self._first_unmixed_epoch(planned_augment(recipe.transforms))
         canvas = None if self.module.resize == "shortest_side" else pipeline.canvas
         packer = Packer(self.empty_batch(source), canvas, self.module.pad_to, self.pixel_format)
-        assembler = ImageAssembler(recipe, pipeline, packer, evaluation, mix_until, self.preparer())
+        assembler = ImageAssembler(recipe, pipeline, packer, evaluation, mix_until, self.preparer(recipe.split))
         if assembler.mixing and self.module.resize in ("shortest_side", "crop"):
             raise DataError(f"Images cannot be mixed under resize={self.module.resize!r}. Use 'letterbox'.")
         assembler.array_format = self._array_format
@@ -181,7 +181,7 @@ class ImageKind(AnyKind):
         """Return a batch without data, of the class and with the settings that a source's batches are to have."""
         return ImageBatch(self.schema(), self.normalization())
 
-    def preparer(self) -> Callable[[Sample], Sample] | None:
+    def preparer(self, split: str) -> Callable[[Sample], Sample] | None:
         """Return what is done to each sample before its transforms, if anything."""
         return None
 
@@ -244,7 +244,7 @@ class ImageKind(AnyKind):
     def _first_unmixed_epoch(self, augment: Augment | None) -> float:
         if augment and self.canvas() is None:
             raise DataError(f"{augment!r} needs image_size.")
-        until = augment.mix_until if augment and (augment.mosaic or augment.mixup) else None
+        until = augment.mix_until if augment and augment.mixes else None
         if until is None or until >= 0:
             return math.inf if until is None else until
         if self.run.driver is None:

@@ -121,7 +121,7 @@ class SegmentationKind(ImageKind):
     def schema(self) -> Schema:
         return super().schema().with_fields({"mask": self.task.field(self)})
 
-    def preparer(self) -> Callable[[Sample], Sample] | None:
+    def preparer(self, split: str) -> Callable[[Sample], Sample] | None:
         are_files = all(isinstance(source, ShardSource) for source in self.run.sources.values())
         return None if are_files else self.task.own_sample_check()
 

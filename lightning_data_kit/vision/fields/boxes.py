@@ -53,7 +53,7 @@ class Boxes(Field):
         if b or c or warp.min_visibility:
             visible = areas(boxes)
             for row in np.flatnonzero(cut) if b or c else ():  # a clipped hull can be far larger than what is left
-                visible[row], boxes[row] = _visible_part(corners[row], warp.canvas)
+                visible[row], boxes[row] = visible_part(corners[row], warp.canvas)
             too_little = shorter_sides(boxes) <= 1
             too_little |= visible < warp.min_visibility * abs(a * d - b * c) * areas(value)
         boxes[cut & too_little] = 0
@@ -114,7 +114,7 @@ def _far_corner(height: int, width: int) -> NDArray:
     return np.array([width, height, width, height], np.float32)
 
 
-def _visible_part(corners: NDArray, size: Size) -> tuple[float, NDArray]:
+def visible_part(corners: NDArray, size: Size) -> tuple[float, NDArray]:
     """Return the area of a rotated box that lies in an image, and the upright box around that."""
     frame = np.array([0, 0, size[1], size[0]], np.float32)[_CORNERS].reshape(4, 2)
     area, outline = cv2.intersectConvexConvex(corners, frame)

@@ -8,7 +8,9 @@ from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.fields.dense import Dense
 from lightning_data_kit.vision.fields.field import VALID, Field
 from lightning_data_kit.vision.fields.further_boxes import FurtherBoxes
+from lightning_data_kit.vision.fields.instance_masks import InstanceMasks
 from lightning_data_kit.vision.fields.keypoints import Keypoints
+from lightning_data_kit.vision.fields.rotated_boxes import RotatedBoxes
 from lightning_data_kit.vision.fields.schema import DEFAULT_IGNORE_INDEX, STANDARD_SCHEMA
 from lightning_data_kit.vision.fields.second_image import SecondImage
 from lightning_data_kit.vision.samples import BOOKKEEPING
@@ -20,6 +22,8 @@ _KINDS: dict[str, Callable[[], Field]] = {
     "image": SecondImage,
     "boxes": FurtherBoxes,
     "keypoints": Keypoints,
+    "masks": InstanceMasks,
+    "rotated_boxes": RotatedBoxes,
 }
 
 

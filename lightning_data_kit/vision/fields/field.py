@@ -15,7 +15,7 @@ from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
 from lightning_data_kit.vision.fields.values import ObjectRows, as_numpy, concatenate, take_rows
 from lightning_data_kit.vision.resampling import Matrix, Size
 
-Primitive = Literal["points", "boxes", "mask", "image"]
+Primitive = Literal["points", "boxes", "mask", "masks", "image"]
 """What albumentations and torchvision can move."""
 
 
@@ -98,6 +98,8 @@ class Field(ABC):
     """Whether a value has a row for each of the sample's ``boxes``, which is dropped with its box."""
     fill: float = 0
     """What a field of pixels holds where the image is padding."""
+    stride = 1
+    """How many times smaller than their image a batch has a field of ``"masks"``."""
     is_image = False
     """Whether it is decoded, recoloured and normalised as the image is, at a resolution of its own."""
     has_valid_mask = False
@@ -115,6 +117,14 @@ class Field(ABC):
         """Return what a source or a transform gave in the field's own form, or raise a `DataError`."""
         return np.array(np.asarray(value), np.float32)
 
+    def blank(self, count: int, size: Size) -> Any:
+        """Return a value for so many objects of which nothing is known, or ``None`` if the field has no such form."""
+        return None
+
+    def as_array(self, value: Any) -> Any:
+        """Return a value as the user's functions get it, if the field's own form is another."""
+        return value
+
     # Geometry: Augment, the letterbox, mosaics and predictions.
 
     @abstractmethod
@@ -122,7 +132,10 @@ class Field(ABC):
         """Return a value on the warp's canvas, with all its rows."""
 
     def bounds(self, value: Any, canvas: Size) -> NDArray | None:
-        """Return the xyxy box around each object, if the field knows their outlines. Rotated boxes shrink to these."""
+        """Return the xyxy box around each object, if the field knows their outlines.
+
+        The box of an object that is rotated, cut or covered shrinks to it.
+        """
         return None
 
     def to_original(self, prediction: torch.Tensor, warp: Warp) -> torch.Tensor:
@@ -143,6 +156,10 @@ class Field(ABC):
         """Return one value for images that share a canvas: all their objects, or the pixels that each covers."""
         return concatenate(values)
 
+    def covered(self, value: Any, cover: NDArray[np.bool_]) -> Any:
+        """Return the objects' rows once other objects are pasted over these pixels."""
+        return value
+
     # albumentations and torchvision.
 
     def primitive(self, value: Any) -> Primitive:
@@ -153,13 +170,17 @@ class Field(ABC):
         """Return a value as its `primitive`.
 
         Points are an array of [n, 2], in pixel numbers. A sample's pixels are an array of [H, W] or [H, W, C], and a
-        batch's are a tensor of [B, ..., H, W].
+        batch's are a tensor of [B, ..., H, W]. Masks, one for each box, are uint8 of [n, H, W].
         """
         return value.reshape(-1, 2)
 
     def from_primitive(self, value: Any, moved: Any, size: Size) -> Any:
         """Return a value, given what a library made of its `to_primitive`, in an image that now has this size."""
         return moved.reshape(value.shape)
+
+    def after_library(self, value: Any, mirrors: bool, padding: NDArray[np.bool_] | None) -> Any:
+        """Return the objects' rows after `from_primitive`, given whether the image was mirrored, and any padding."""
+        return value
 
     # From the worker to the batch.
 

@@ -1,5 +1,6 @@
 """Which of a sample's names is which field, and what is done to all of a sample's fields at once."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -75,15 +76,50 @@ class Schema:
 
     def warp(self, sample: Sample, warp: Warp) -> Sample:
         """Move a sample's fields, but not its image. Objects that leave the canvas are dropped."""
-        sample, fields = dict(sample), self.fields_in(sample)
-        for name, field in fields.items():
-            sample[name] = field.warp(sample[name], warp)
+        fields = self.fields_in(sample)
+        moved = {**sample, **{name: field.warp(sample[name], warp) for name, field in fields.items()}}
         if "boxes" not in fields:
+            return moved
+        if self._outlines:
+            moved = self.tightened(moved, _are_loose(sample["boxes"], moved["boxes"], warp.matrix), warp.canvas)
+        return self.drop_empty(moved)
+
+    @functools.cached_property
+    def needs_orientation(self) -> bool:
+        """Whether any field must know if another library has mirrored or rotated the image."""
+        kinds = map(type, self.fields.values())
+        return bool(self._outlines) or any(kind.after_library is not Field.after_library for kind in kinds)
+
+    def after_library(
+        self, sample: Sample, earlier_boxes: NDArray, matrix: NDArray, padding: NDArray | None, canvas: Size
+    ) -> Sample:
+        """Finish what another library has moved by about this 2x2 matrix: swap sides, and tighten boxes."""
+        mirrors, fields = bool(np.linalg.det(matrix) < 0), self.fields_in(sample).items()
+        sample = {**sample, **{name: field.after_library(sample[name], mirrors, padding) for name, field in fields}}
+        return self.tightened(sample, _are_loose(earlier_boxes, sample["boxes"], matrix), canvas)
+
+    def tightened(self, sample: Sample, loose: NDArray[np.bool_], canvas: Size) -> Sample:
+        """Return a sample with these objects' boxes shrunk to their outlines. One that is gone has no area."""
+        if not len(rows := loose.nonzero()[0]):
             return sample
-        for name, field in fields.items() if warp.rotates else ():
-            if (tight := field.bounds(sample[name], warp.canvas)) is not None:
-                sample["boxes"] = np.where(shorter_sides(sample["boxes"])[:, None] > 0, tight, 0).astype(np.float32)
-        return self.drop_empty(sample)
+        boxes = sample["boxes"].copy()
+        tight = boxes[rows]
+        for name, field in self._outlines.items():
+            if sample.get(name) is not None:
+                bounds = field.bounds(field.select(sample[name], rows), canvas)
+                assert bounds is not None
+                np.maximum(tight[:, :2], bounds[:, :2], out=tight[:, :2])
+                np.minimum(tight[:, 2:], bounds[:, 2:], out=tight[:, 2:])
+        boxes[rows] = tight
+        return {**sample, "boxes": boxes}
+
+    @functools.cached_property
+    def _outlines(self) -> dict[str, Field]:
+        return {name: field for name, field in self.fields.items() if type(field).bounds is not Field.bounds}
+
+    def as_arrays(self, sample: Sample) -> Sample:
+        """Return a sample as the user's functions get it."""
+        return {**sample, **{name: field.as_array(sample[name]) for name, field in self.fields_in(sample).items()}}
 
     def per_object(self, sample: Mapping[str, Any]) -> list[str]:
         """Return the names of the fields and plain values that have a row for each box."""
@@ -149,6 +185,16 @@ def validated(field: Field, name: str, sample: Sample, size: Size) -> Any:
 
 def _depth(image: NDArray) -> str:
     return f"{image.shape[2]} channels of {image.dtype}"
+
+
+def _are_loose(before: NDArray, after: NDArray, matrix: NDArray) -> NDArray[np.bool_]:
+    """Tell which of the boxes that are left were rotated or cut, and so may be larger than their objects."""
+    (a, b), (c, d) = matrix[:2, :2].tolist()
+    if b or c:
+        return shorter_sides(after) > 0
+    sides = after[:, 2:] - after[:, :2]
+    is_cut = (before[:, 2:] - before[:, :2]) * (abs(a), abs(d)) > sides + 0.5
+    return np.asarray((is_cut[:, 0] | is_cut[:, 1]) & (sides[:, 0] > 0))
 
 
 STANDARD_SCHEMA = Schema({"mask": ClassMask(DEFAULT_IGNORE_INDEX), "boxes": Boxes(), "keypoints": Keypoints()})

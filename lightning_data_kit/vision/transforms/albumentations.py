@@ -24,7 +24,7 @@ from lightning_data_kit.vision.transforms.primitives import Primitives
 from lightning_data_kit.vision.transforms.traits import members
 
 _KINDS = ("image", "images", "mask", "masks", "bboxes", "keypoints")
-_KIND_OF = {"points": "keypoints", "boxes": "bboxes", "mask": "mask", "image": "image"}
+_KIND_OF = {"points": "keypoints", "boxes": "bboxes", "mask": "mask", "masks": "masks", "image": "image"}
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio", "check_each_transform")
 
 

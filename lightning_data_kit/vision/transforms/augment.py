@@ -84,7 +84,8 @@ class Augment(Transform):
         erase: The probability that a rectangle of 2 to 33% of the output is painted in the image's mean colour.
         mosaic: The probability that a sample is laid corner to corner with three others of the training split.
         mixup: The probability that it is blended with another, which may be a mosaic too.
-        mix_until: The first epoch without mosaic and mixup. A negative number counts from the Trainer's ``max_epochs``.
+        copy_paste: The probability that about half of another's objects are pasted on it. It needs instance masks.
+        mix_until: The first epoch without these three. A negative number counts from the Trainer's ``max_epochs``.
         multi_scale: The range of the factor on ``image_size`` that each step draws. Sides become multiples of 32.
         min_visibility: The share of its area that a box must keep inside the image, or be dropped.
         keypoint_pairs: Keypoints that trade places in a mirror image, such as the left and the right eye.
@@ -116,13 +117,15 @@ class Augment(Transform):
     erase: float = 0.0
     mosaic: float = 0.0
     mixup: float = 0.0
+    copy_paste: float = 0.0
     mix_until: int | None = None
     multi_scale: tuple[float, float] | float | None = None
     min_visibility: float = 0.0
     keypoint_pairs: Sequence[tuple[int, int]] = ()
 
     def __post_init__(self) -> None:
-        for name in ("hflip", "vflip", "rotate90", "grayscale", "blur", "erase", "mosaic", "mixup", "min_visibility"):
+        shares = "hflip", "vflip", "rotate90", "grayscale", "blur", "erase", "mosaic", "mixup", "copy_paste"
+        for name in (*shares, "min_visibility"):
             if not 0 <= getattr(self, name) <= 1:
                 raise DataError(f"Augment({name}={getattr(self, name)!r}) must be from 0 to 1.")
         if not isinstance(self.mix_until, numbers.Integral | None):
@@ -214,9 +217,14 @@ class Augment(Transform):
         return bool(self.rand_augment or self.trivial_augment or self.blur or self.erase)
 
     @property
+    def mixes(self) -> bool:
+        """Whether it makes samples of several."""
+        return bool(self.mosaic or self.mixup or self.copy_paste)
+
+    @property
     def needs_plan(self) -> bool:
         """Whether it looks beyond the one sample, to others or to the step."""
-        return bool(self.mosaic or self.mixup or self.multi_scale)
+        return self.mixes or bool(self.multi_scale)
 
     def step_canvas(self, canvas: Size, draw: float) -> Size:
         """Return the size of a step's images, given ``image_size`` and a number from 0 to 1."""
@@ -228,7 +236,9 @@ class Augment(Transform):
 
     def apply(self, sample: Any, rng: np.random.Generator, schema: Schema = STANDARD_SCHEMA) -> Any:
         if self.needs_plan:
-            raise DataError("mosaic, mixup and multi_scale work only in the train_transforms of an image DataModule.")
+            raise DataError(
+                "copy_paste, mosaic, mixup and multi_scale work only in the train_transforms of an image DataModule."
+            )
         if not is_image_sample(sample):
             return self.apply({"image": as_image(sample)}, rng)["image"]
         sample = schema.validate(sample)

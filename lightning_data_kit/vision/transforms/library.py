@@ -64,7 +64,7 @@ class LibraryTransform(Transform):
         self.check(sample, schema)
         if apart := self.images_apart(sample, schema):
             return self._one_by_one(sample, apart, rng, schema, keep_image_type)
-        given = to_primitives(sample, schema, self.may_fill)
+        given = to_primitives(sample, schema, self.may_fill, self.moves)
         declared = {name: sample[name] for name in self.declared(sample, schema)}
         moved, declared = self.move(sample["image"], given, declared, rng)
         sample = from_primitives({**sample, **declared}, schema, given, moved)

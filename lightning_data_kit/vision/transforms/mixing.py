@@ -1,4 +1,4 @@
-"""Training samples made of several: mosaics of four, and blends of two."""
+"""Training samples made of several: mosaics of four, blends of two, and objects pasted from one onto another."""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,10 +8,12 @@ import numpy as np
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import Schema
+from lightning_data_kit.vision.fields.instance_masks import InstanceMasks
 from lightning_data_kit.vision.footprints import footprint
 from lightning_data_kit.vision.resampling import Matrix, Size, scaled
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.transforms.augment import Augment
+from lightning_data_kit.vision.transforms.pasting import pasted
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.ranges import between
 
@@ -23,7 +25,7 @@ _BLEND = 0.4, 0.6
 
 
 class Mixing:
-    """Does the ``mosaic`` and ``mixup`` of the one `Augment` among a split's transforms that has them.
+    """Does the ``mosaic``, ``mixup`` and ``copy_paste`` of the one `Augment` among a split's transforms that has them.
 
     Each image goes through the transforms before that `Augment` on its own, and the mixture through those after it.
     """
@@ -42,7 +44,8 @@ class Mixing:
         mosaic, mixup, second_mosaic, blend = rng.random(4).tolist()
         augment = self._augment
         _check(first[0], augment, self._schema)
-        if mosaic >= augment.mosaic and mixup >= augment.mixup:
+        pastes = augment.copy_paste > 0 and rng.random() < augment.copy_paste
+        if mosaic >= augment.mosaic and mixup >= augment.mixup and not pastes:
             return None
 
         def layer(piece: Piece, draw: float) -> Sample:
@@ -51,6 +54,9 @@ class Mixing:
             return self._before.apply(*piece, rng, canvas)[0]
 
         sample = layer(first, mosaic)
+        if pastes:
+            donor = self._before.apply(*partner(), rng, canvas)[0]
+            sample = pasted(sample, donor, self._schema, augment.min_visibility, rng)
         if mixup < augment.mixup:
             other, share = layer(partner(), second_mosaic), between(_BLEND, blend)
             image = cv2.addWeighted(sample["image"], share, other["image"], 1 - share, 0)
@@ -84,6 +90,8 @@ def _check(sample: Sample, augment: Augment, schema: Schema) -> None:
     """Refuse targets that would describe only one of the images."""
     has_boxes, per_image = sample.get("boxes") is not None, schema.per_image_fields(sample)
     pixels = [name for name, field in per_image.items() if field.primitive(sample[name]) in ("mask", "image")]
+    if augment.copy_paste and not isinstance(schema.fields.get("masks"), InstanceMasks):
+        raise DataError("Augment(copy_paste=) needs instance masks: pass DetectionDataModule(targets=['masks']).")
     if augment.mixup and (pixels or not has_boxes):
         unmixable = next(iter(pixels), "mask")
         raise DataError(f"Augment(mixup=) is for samples with boxes and no {unmixable}. Blend others in augment_batch.")

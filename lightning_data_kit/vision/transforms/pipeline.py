@@ -156,7 +156,7 @@ class ImagePipeline:
         def run(sample: Sample) -> Sample:
             if isinstance(transform, LibraryTransform):
                 return schema.validate(transform.on_sample(sample, rng, schema))
-            return schema.validate(transform.apply(sample, rng))
+            return schema.validate(transform.apply(schema.as_arrays(sample), rng))
 
         if not self.traced:
             return run(sample), UNKNOWN

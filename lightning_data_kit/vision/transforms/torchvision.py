@@ -112,6 +112,8 @@ def wrap(given: Primitives, size: Size) -> dict[str, Any]:
             target["labels"] = torch.arange(len(value))  # the field that SanitizeBoundingBoxes filters
         elif primitive == "points":
             target[name] = tv_tensors.KeyPoints(value.copy(), canvas_size=size)
+        elif primitive == "masks":
+            target[name] = tv_tensors.Mask(torch.from_numpy(value))
         else:
             kind = tv_tensors.Mask if primitive == "mask" else tv_tensors.Image
             target[name] = list(map(kind, value)) if isinstance(value, list) else kind(_channels_first(value))

@@ -13,8 +13,16 @@ from lightning_data_kit.engine.randomness import own_random_state
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.fields.second_image import warp_batch
 from lightning_data_kit.vision.fields.values import as_numpy
+from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.spatial import refuse_left_behind
-from lightning_data_kit.vision.transforms.primitives import Primitives, fill_padding, track_padding
+from lightning_data_kit.vision.transforms.primitives import (
+    Primitives,
+    fill_padding,
+    orientation,
+    padding_of,
+    track_orientation,
+    track_padding,
+)
 from lightning_data_kit.vision.transforms.resolutions import (
     COORDINATES,
     coordinates_of,
@@ -86,11 +94,15 @@ def _at_once(
         refuse_left_behind(unmoved, type(transform).__name__, FOR_BATCHES)
     # Without boxes, whose rows torchvision takes as its labels, it gets the plain values too: CutMix mixes them.
     others = {} if has_boxes else {name: value for name, value in columns.items() if name not in schema.fields}
-    given, coordinates = _to_primitives(columns, schema)
+    given, coordinates = _to_primitives(columns, schema, size)
+    if may_move(transform):
+        given = track_orientation(given, schema, size)
     if may_fill(transform):
         given = track_padding(given, size, images.device)
     images, moved = sparing_masks(filling_images_only(transform))(tv_tensors.Image(images), others | wrap(given, size))
     images, moved = tree_map_only(torch.Tensor, _plain, (images, with_corners(moved, transform)))
+    matrix = orientation(moved, size, (images.shape[-2], images.shape[-1]))
+    earlier_size = size
     size, changed = (images.shape[-2], images.shape[-1]), {name: moved[name] for name in others}
     if has_boxes:
         boxes = torch.zeros(len(given["boxes"][1]), 4, dtype=moved["boxes"].dtype)
@@ -101,16 +113,28 @@ def _at_once(
             parts = zip(values, moved[name].split(counts), strict=True)
             changed[name] = [field.from_primitive(value, part.numpy(), size) for value, part in parts]
             continue
+        if field.primitive(columns[name][0]) == "masks":
+            changed[name] = _gathered(columns[name], moved[name], earlier_size[1], field.stride)
+            continue
         stacks = []
         for before, after in zip(_stacks(columns[name]), moved[name], strict=True):
             fill = 0 if field.has_valid_mask else field.fill
             after = fill_padding(after, moved, fill) if given[name][0] == "mask" else after
             stacks.append(field.from_primitive(before, after, size))
         changed[name] = stacks[0] if isinstance(columns[name], torch.Tensor) else [stack[0] for stack in stacks]
+    if matrix is not None:
+        padding = padding_of(moved)
+        for index, boxes in enumerate(coordinates["boxes"][0]):
+            sample = {name: changed[name][index] for name in schema.fields}
+            sample = schema.after_library(sample, boxes, matrix, padding, size)
+            for name in coordinates:
+                changed[name][index] = sample[name]
     return images, changed
 
 
-def _to_primitives(columns: Mapping[str, Any], schema: Schema) -> tuple[Primitives, dict[str, tuple[list, list[int]]]]:
+def _to_primitives(
+    columns: Mapping[str, Any], schema: Schema, size: Size
+) -> tuple[Primitives, dict[str, tuple[list, list[int]]]]:
     """Return the primitives, and for those that join all images' coordinates, each image's value and share of them."""
     given: Primitives = {}
     coordinates = {}
@@ -118,12 +142,27 @@ def _to_primitives(columns: Mapping[str, Any], schema: Schema) -> tuple[Primitiv
         primitive = field.primitive(columns[name][0])
         if primitive in ("mask", "image"):
             given[name] = primitive, [field.to_primitive(stack) for stack in _stacks(columns[name])]
+        elif primitive == "masks":  # however many there are, one plane of pixel numbers from 1 moves for them all
+            numbers = torch.arange(1, size[0] * size[1] + 1, dtype=torch.int32, device=columns[name][0].device)
+            given[name] = "mask", numbers.view(size)
         else:
             values = [as_numpy(value) for value in columns[name]]
             parts = [field.to_primitive(value) for value in values]
             given[name] = primitive, np.concatenate(parts)
             coordinates[name] = values, [len(part) for part in parts]
     return given, coordinates
+
+
+def _gathered(column: Any, numbers: torch.Tensor, width: int, stride: int) -> list[torch.Tensor]:
+    """Return each image's masks, given the number of the pixel that each pixel was taken from, or 0."""
+    rows, columns = (
+        (torch.arange(0, side, stride, device=numbers.device) + stride // 2).clamp(max=side - 1)
+        for side in numbers.shape
+    )
+    numbers = numbers[rows[:, None], columns].long()
+    sources = (numbers - 1).clamp(min=0)
+    y, x = sources // width // stride, sources % width // stride
+    return [masks[:, y, x] * (numbers > 0) for masks in column]
 
 
 def is_complete(column: Any) -> bool:

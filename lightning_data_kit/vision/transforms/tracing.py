@@ -32,7 +32,8 @@ def trace_along(
     transform: LibraryTransform, sample: Sample, schema: Schema, rng: np.random.Generator
 ) -> tuple[Sample, Matrix]:
     """Run a library's transform on the schema's fields, with the markers among the sample's own boxes."""
-    markers, given = _markers(size_of(sample["image"])), to_primitives(sample, schema, transform.may_fill)
+    markers = _markers(size_of(sample["image"]))
+    given = to_primitives(sample, schema, transform.may_fill, transform.moves)
     own = given["boxes"][1] if "boxes" in given else markers[:0]
     moved, _ = transform.move(sample["image"], {**given, "boxes": ("boxes", np.vstack([own, markers]))}, {}, rng)
     rows, boxes = np.asarray(moved["rows"], np.intp), np.asarray(moved["boxes"], np.float32)
@@ -51,7 +52,9 @@ def trace_apart(run: Callable[[Sample], Sample], sample: Sample, schema: Schema)
         probe.update({name: np.ones(len(_MARKERS), np.int64) for name in probe.keys() & OBJECT_LABELS}, rows=rows)
         for name, field in schema.fields_in(sample).items():
             if field.per_object and name != "boxes":  # a row for each marker, or none if there is none to copy
-                probe[name] = field.select(sample[name], rows * 0) if len(sample[name]) else None
+                probe[name] = field.blank(len(rows), size)
+                if probe[name] is None and len(sample[name]):
+                    probe[name] = field.select(sample[name], rows * 0)
     sample = run(sample)
     with contextlib.suppress(Exception):  # it may want more of a box than a marker has
         if probe:

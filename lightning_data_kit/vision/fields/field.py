@@ -80,18 +80,18 @@ class Field(ABC):
     settings but no data, must pickle, and never changes a value in place.
 
     Example:
-        A point for each box::
-
-            class Centres(Field):
-                per_object = True
-
-                def warp(self, points, warp):
-                    return move_points(points, warp.matrix)
-
-                def draw(self, points, overlay):
-                    PIL.ImageDraw.Draw(overlay.picture).point((points * overlay.zoom).ravel().tolist())
-
-            data = ImageDataModule(samples, fields={"centres": Centres()})
+        >>> from lightning_data_kit.vision.fields.keypoints import move_points
+        >>> class Centres(Field):  # a point for each box
+        ...     per_object = True
+        ...
+        ...     def warp(self, points, warp):
+        ...         return move_points(points, warp.matrix)
+        ...
+        ...     def draw(self, points, overlay):
+        ...         PIL.ImageDraw.Draw(overlay.picture).point((points * overlay.zoom).ravel().tolist())
+        >>> sample = {"image": np.zeros((8, 8, 3), np.uint8), "boxes": [[0, 0, 4, 4]], "centres": [[2, 2]]}
+        >>> dm = ImageDataModule([sample], val=None, image_size=16, fields={"centres": Centres()})
+        >>> images, targets = dm.batch_at(0, 0)
     """
 
     per_object = False

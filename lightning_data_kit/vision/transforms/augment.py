@@ -290,8 +290,9 @@ class Augment(Transform):
         if self.grayscale or self.rand_augment or self.trivial_augment:  # whatever this sample has drawn
             has_colours(sample["image"].shape[2], "Augment's grayscale, rand_augment and trivial_augment")
         colour = jitter_matrix(sample["image"], draw.values)
-        part = sample["image"], size, draw.matrix
-        image = warp_recoloured(*(shown_part(*part, canvas) if self.aspect else part), canvas, colour, onto)
+        whole = sample["image"], size, draw.matrix
+        image, image_size, matrix = shown_part(*whole, canvas) if self.aspect else whole
+        image = warp_recoloured(image, image_size, matrix, canvas, colour, onto)
         warp = Warp(draw.matrix, size, canvas, self.min_visibility, self.keypoint_pairs, colour)
         return schema.warp({**sample, "image": image}, warp)
 

@@ -71,6 +71,7 @@ class Draft:
         self.measured: Image | None = None
         self._sample, self._schema, self._fields = sample, schema, schema.fields_in(sample)
         self._fields_size, self._fields_matrix = size, _STILL
+        self._image_matrix: Matrix = _STILL
         self._start_from(sample["image"])
 
     def move(self, matrix: Matrix, size: Size | None = None, fill: Fill = 0, mask_fill: float = 0) -> None:

@@ -64,6 +64,7 @@ class Run:
         self.changes: tuple[str, ...] = ()
         self.unsaved: frozenset[str] = frozenset()
         self.not_given_again: frozenset[str] = frozenset()
+        self.superseded: tuple[weakref.ref[Any], State] | None = None
         self._fitted: State | None = None
         self._stand_still()
 
@@ -261,7 +262,7 @@ class Run:
 
     def _stand_still(self) -> None:
         self.driver: Driver | None = None
-        self.superseded: tuple[weakref.ref[Any], State] | None = None
+        self.superseded = None
         self.clock = OwnClock()
         self.loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         self.shared: dict[str, Any] = {}

@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 export NO_ALBUMENTATIONS_UPDATE := 1
+# Tests run side by side, and torch's idle threads would spin on the other tests' cores.
+test test-quick test-oldest: export OMP_WAIT_POLICY := PASSIVE
 # pip compiles nothing, and Python keeps what it compiles: most of what is installed is never imported.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -91,7 +91,7 @@ def test_a_default_run_prints_no_warning(model_type, val):
 
 
 def test_a_missing_split_names_its_argument():
-    with pytest.raises(DataError, match="Pass test= to Numbers"):
+    with pytest.raises(DataError, match=r"There is no test split\. Pass test="):
         quiet_trainer().test(Model(), datamodule=Numbers())
 
 

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, get_worker_info
 
 from lightning_data_kit import Loader, StreamDataModule
+from lightning_data_kit.datamodule import run_of
 from lightning_data_kit.testing import check_datamodule, run_ranks
 from tests.helpers import Numbers, Rows
 
@@ -31,7 +32,8 @@ class MisstatesItsLength(Numbers):
         def __len__(self):
             return super().__len__() + 1
 
-    _loader_type = Longer
+    def loader(self, split, **given):
+        return self.Longer(run_of(self), split, {name: value for name, value in given.items() if value is not None})
 
 
 class StopsARankEarly(Numbers):
@@ -41,7 +43,8 @@ class StopsARankEarly(Numbers):
         def __iter__(self):
             return itertools.islice(super().__iter__(), 2 if self.placement.rank else None)
 
-    _loader_type = Shorter
+    def loader(self, split, **given):
+        return self.Shorter(run_of(self), split, {name: value for name, value in given.items() if value is not None})
 
 
 class HasItsOwnGenerator(Numbers):
@@ -68,8 +71,9 @@ class ReusesItsBatch(Numbers):
 
 
 class NeverReshuffles(Numbers):
-    def _epoch_key(self, epoch):
-        return 0
+    def loader(self, split, **given):
+        run_of(self).epoch_key = lambda epoch: 0
+        return super().loader(split, **given)
 
 
 class ForgetsItsState(Numbers):

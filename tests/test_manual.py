@@ -69,6 +69,9 @@ def lay_out_files():
         write(f"photos/{number % 2}/{number}.jpg", rng.integers(0, 256, (24, 24, 3), np.uint8))
         write(f"labels/{number % 2}/{number}.png", rng.integers(0, 3, (24, 24), np.uint8))
         write(f"tests/clips/{number % 2}/{number}.npy", rng.random((4, 3), np.float32))
+    triangle = {"image_id": 1, "category_id": 1, "bbox": [2, 2, 9, 9], "segmentation": [[2, 2, 11, 2, 2, 11]]}
+    coco = {"images": [{"id": 1, "file_name": "photos/0/0.jpg"}], "categories": [{"id": 1, "name": "sail"}]}
+    write("instances.json", json.dumps(coco | {"annotations": [triangle]}))
     rows = pd.DataFrame({"age": rng.integers(9, 70, 40), "sex": ["m", "f"] * 20, "Survived": rng.integers(0, 2, 40)})
     write("train.csv", rows.to_csv(index=False))
     write("test.csv", rows.drop(columns="Survived").to_csv(index=False))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.box_formats import from_corners
+from lightning_data_kit.vision.fields.instance_masks import boxes_around
 from lightning_data_kit.vision.fields.values import as_numpy
 
 _MOST_FRACTION = 2  # a predicted box may reach half its size past the image
@@ -20,7 +21,7 @@ def model_inputs(batch: Any) -> dict[str, Any]:
     images, device = batch.images, batch.images.device
     pixel_values, pixel_mask = torch.zeros_like(images), torch.zeros_like(batch.pixel_mask, dtype=torch.int64)
     labels = []
-    for index, (target, frame) in enumerate(zip(batch.targets, _frames(batch.pixel_mask), strict=True)):
+    for index, (target, frame) in enumerate(zip(batch.targets, boxes_around(batch.pixel_mask), strict=True)):
         left, top, right, bottom = frame.tolist()
         height, width = bottom - top, right - left
         pixel_values[index, :, :height, :width] = images[index, :, top:bottom, left:right]
@@ -50,16 +51,8 @@ def corners_in_batch(pixel_mask: torch.Tensor, results: Sequence[Mapping[str, An
     if isinstance(results, Mapping) or len(results) != len(pixel_mask):
         raise DataError("from_transformers() takes what the processor's post_process_object_detection returns.")
     found = []
-    for result, frame in zip(results, _frames(pixel_mask), strict=True):
+    for result, frame in zip(results, boxes_around(pixel_mask), strict=True):
         if (boxes := as_numpy(result["boxes"]).reshape(-1, 4)).max(initial=0) > _MOST_FRACTION:
             raise DataError("from_transformers() takes boxes in fractions of the image. Leave target_sizes out.")
         found.append(boxes * np.tile(frame[2:] - frame[:2], 2) + np.tile(frame[:2], 2))
     return found
-
-
-def _frames(pixel_mask: torch.Tensor) -> NDArray[np.int64]:
-    """Return the xyxy box around each image's real pixels, or the whole canvas if it has none."""
-    columns, rows = (pixel_mask.any(dim=axis).numpy(force=True) for axis in (1, 2))
-    starts = [lines.argmax(axis=1) for lines in (columns, rows)]
-    stops = [lines.shape[1] - lines[:, ::-1].argmax(axis=1) for lines in (columns, rows)]
-    return np.column_stack([*starts, *stops])

@@ -62,7 +62,10 @@ class Instances:
     def __len__(self) -> int:
         return len(self.shapes)
 
-    def __getitem__(self, rows: NDArray[np.intp]) -> "Instances":
+    def __getitem__(self, index: Any) -> Any:
+        """Return some objects, as an array's index would. A number gives one mask, drawn."""
+        if not (rows := np.arange(len(self))[index]).ndim:
+            return np.asarray(self[rows[None]])[0]
         return Instances([self.shapes[row] for row in rows.tolist()], self.matrices[rows], self.size, self.placements)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
@@ -117,7 +120,7 @@ def _lie_within(points: NDArray, size: Size) -> bool:
     left, top, width, height = cv2.boundingRect(points)  # quick, but in whole pixels
     if left >= 0 and top >= 0 and left + width <= size[1] and top + height <= size[0]:
         return True
-    return bool(points.min() >= -_SLACK and (points - np.float32(size[::-1])).max() <= _SLACK)
+    return bool(points.min() >= -_SLACK and (points - size[::-1]).max() <= _SLACK)
 
 
 def _corners(size: Size, matrix: Matrix) -> NDArray:

@@ -23,8 +23,8 @@ from lightning_data_kit.vision.resampling import Size
 
 HOW_TO_MOVE = (
     "Beside 'image', the fields 'mask', 'boxes' (xyxy) and 'keypoints' always move. Declare others to the DataModule, "
-    "as in fields={'depth': 'dense', 'after': 'image'}: the kinds are 'dense', 'image', 'mask', 'boxes' and "
-    "'keypoints'. A nested field must first be put beside the image."
+    "as in fields={'depth': 'dense', 'after': 'image'}: the kinds are 'dense', 'image', 'mask', 'boxes', "
+    "'keypoints', 'masks' and 'rotated_boxes'. A nested field must first be put beside the image."
 )
 
 _LEAST_SIDE = 8

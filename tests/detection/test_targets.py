@@ -164,6 +164,7 @@ def test_an_object_whose_box_is_left_but_not_its_mask_is_dropped():
 def test_a_subclass_gives_them_as_arrays(path, form):
     source = module(path).read(path)
     samples = [sample | {"masks": form(np.asarray(sample["masks"]))} for sample in source]
+    assert np.array_equal(list(source[0]["masks"]), source[0]["masks"])
     samples[2] = {"image": samples[2]["image"]}
     arguments = {"classes": source.classes.tolist(), "keypoint_pairs": [(1, 2)], **MOVES["copy_paste"]}
     for image, target in zip(*module(samples, Samples, **arguments).batch_at(0, 0), strict=True):

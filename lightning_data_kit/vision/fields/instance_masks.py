@@ -17,7 +17,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.drawing import colour
 from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.fields.field import Field, Overlay, Primitive, Warp
-from lightning_data_kit.vision.fields.values import ObjectRows
+from lightning_data_kit.vision.fields.values import ObjectRows, as_numpy
 from lightning_data_kit.vision.instances import Instances, strided
 from lightning_data_kit.vision.rasterizing import Patch
 from lightning_data_kit.vision.resampling import Size, scaling
@@ -52,13 +52,13 @@ class InstanceMasks(Field):
         if not len(value):
             return self.blank(0, size)
         if isinstance(value, Instances):
-            shape, masks = (len(value), *value.size), value
+            shape = len(value), *value.size
         else:
-            masks = np.stack(list(map(np.asarray, value))) if isinstance(value, list | tuple) else np.asarray(value)
-            shape = masks.shape
+            value = np.stack(list(map(np.asarray, value))) if isinstance(value, list | tuple) else np.asarray(value)
+            shape = value.shape
         if shape[1:] != size:
             raise DataError(f"The masks must have shape (n, {size[0]}, {size[1]}), like the image, but have {shape}.")
-        return masks
+        return value
 
     def blank(self, count: int, size: Size) -> NDArray:
         return np.broadcast_to(np.uint8(0), (count, *size))
@@ -72,11 +72,7 @@ class InstanceMasks(Field):
     def bounds(self, value: Any, canvas: Size) -> NDArray:
         if not isinstance(value, torch.Tensor):
             return _instances(value).bounds()
-        across, down = (value.any(dim=axis).cpu().numpy() for axis in (1, 2))  # a batch's stay on their device
-        starts = [across.argmax(axis=1), down.argmax(axis=1)]
-        stops = [filled.shape[1] - filled[:, ::-1].argmax(axis=1) for filled in (across, down)]
-        boxes: NDArray = np.column_stack([*starts, *stops]) * across.any(axis=1, keepdims=True) * self.stride
-        return boxes
+        return boxes_around(value) * as_numpy(value.flatten(1).any(dim=1, keepdim=True)) * self.stride
 
     def to_original(self, prediction: torch.Tensor, warp: Warp) -> torch.Tensor:
         """Resample masks or probabilities of any resolution on their device, to the same type."""
@@ -162,6 +158,14 @@ class InstanceMasks(Field):
         """Return what some masks cover: the canvas, or a little more if the stride does not divide it."""
         height, width = strided(canvas, self.stride)
         return (height * self.stride, width * self.stride) if masks.shape[-2:] == (height, width) else canvas
+
+
+def boxes_around(masks: torch.Tensor) -> NDArray[np.int64]:
+    """Return the xyxy box around each mask's pixels, or the whole canvas if it has none. Masks stay on their device."""
+    columns, rows = (masks.any(dim=axis).numpy(force=True) for axis in (1, 2))
+    starts = [lines.argmax(axis=1) for lines in (columns, rows)]
+    stops = [lines.shape[1] - lines[:, ::-1].argmax(axis=1) for lines in (columns, rows)]
+    return np.column_stack([*starts, *stops])
 
 
 def _outlines(objects: Sequence[Any]) -> Outlines:

@@ -87,7 +87,7 @@ class Schema:
     @functools.cached_property
     def needs_orientation(self) -> bool:
         """Whether any field must know if another library has mirrored or rotated the image."""
-        kinds = map(type, self.fields.values())
+        kinds = (type(field) for field in self.fields.values())
         return bool(self._outlines) or any(kind.after_library is not Field.after_library for kind in kinds)
 
     def after_library(

@@ -68,12 +68,12 @@ def with_kit(folder: Path, options: argparse.Namespace, augment: Augment, stride
 
 def describe(name: str, batches, size: int) -> None:
     """Go through batches, which warms a contender up, and print what shows that all do the same work."""
-    samples = objects = 0
+    objects, covered = 0, []
     for images, count, masks in batches:
         assert images.dtype == torch.float32 and images.shape[1:] == (3, size, size)
-        samples, objects, last = samples + len(images), objects + count, masks
-    covered = np.mean([(own.reshape(-1, *own.shape[-2:]) > 0).any(dim=0).float().mean() for own in last])
-    print(f"{name}: {objects / samples:.1f} objects a sample, {covered:.0%} covered, masks of {last[0].shape[-1]} px")
+        objects, side = objects + count, masks[0].shape[-1]
+        covered += [own.reshape(-1, side, side)[:, ::4, ::4].any(dim=0).float().mean() for own in masks]
+    print(f"{name}: {objects / len(covered):.1f} objects a sample, {np.mean(covered):.0%} covered, masks of {side} px")
 
 
 def measure(title: str, epochs: dict, options: argparse.Namespace) -> dict[str, float]:

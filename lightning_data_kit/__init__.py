@@ -27,6 +27,7 @@ from lightning_data_kit.text import (
     Vocab,
     simple_tokenize,
 )
+from lightning_data_kit.tiles import Tiles
 from lightning_data_kit.vision import Augment, ImageBatch, read_image
 from lightning_data_kit.vision.fields import Field
 from lightning_data_kit.vision.fields.dense import Dense
@@ -65,6 +66,7 @@ __all__ = [
     "TabularEncoder",
     "TextBatch",
     "TextDataModule",
+    "Tiles",
     "TimeSeriesBatch",
     "TimeSeriesDataModule",
     "Vocab",

@@ -18,7 +18,7 @@ from lightning_data_kit.order.splits import Labels
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.decoding import Header
 from lightning_data_kit.vision.fields.keypoints import within
-from lightning_data_kit.vision.identities import ImageFiles
+from lightning_data_kit.vision.identities import ImageFiles, identifying_bytes
 from lightning_data_kit.vision.instances import Instances
 from lightning_data_kit.vision.ragged import offsets_of
 from lightning_data_kit.vision.resampling import Size
@@ -165,8 +165,8 @@ class BoxSource(ImageSource):
         return self._files().identities(basis)
 
     def _files(self) -> ImageFiles:
-        names = self.names.tolist()
-        return ImageFiles(names, self.store.sizes["image"], self.image_bytes, self.cache_key, self.store.is_local)
+        names, read = self.names.tolist(), functools.partial(identifying_bytes, self.store)
+        return ImageFiles(names, self.store.sizes["image"], read, self.cache_key, self.store.is_local)
 
 
 def fields_of(shapes: Shapes, rows: slice, size: Size) -> Sample:

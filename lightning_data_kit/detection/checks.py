@@ -13,6 +13,8 @@ from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
+from lightning_data_kit.tiles.sampling import centres_in
+from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.vision import drawing
 from lightning_data_kit.vision.ragged import Ragged
 
@@ -36,7 +38,8 @@ class BoxInspector(ImageInspector):
         return {name if by_name else number: name for number, name in classes} or super().class_names(found)
 
     def examine(self, surveys: list[Survey]) -> None:
-        sources = [(survey, self.source(survey.split)) for survey in surveys]
+        kind = cast(ImageKind, self.run.kind)
+        sources = [(survey, kind.whole(self.run.splits[survey.split]).source) for survey in surveys]
         sizes = {it.split: self._examine_boxes(it, source) for it, source in sources if isinstance(source, BoxSource)}
         if any(map(len, sizes.values())):
             self.report.histograms.append(Chart.histogram("Boxes by the root of their area, in file pixels", sizes))
@@ -45,12 +48,19 @@ class BoxInspector(ImageInspector):
         """Report a split's bad boxes, and return the sizes of all its boxes."""
         split, written = survey.split, source.provenance
         images = np.repeat(np.arange(len(source)), np.diff(source.offsets))
-        own, sides = np.isin(images, survey.ids), source.boxes[:, 2:] - source.boxes[:, :2]
+        tiled, sides = self.source(split), source.boxes[:, 2:] - source.boxes[:, :2]
+        if is_tiled := isinstance(tiled, TileSource):
+            ids, own = np.unique(tiled.scenes_of(survey.ids)), np.zeros(len(images), bool)
+            for scene, window in tiled.regions_of(survey.ids):
+                boxes = slice(*source.offsets[scene : scene + 2])
+                own[boxes] |= centres_in(source.boxes[boxes], window)
+        else:
+            ids, own = survey.ids, np.isin(images, survey.ids)
 
         def place(image: int, row: int | None, box: NDArray | None = None) -> Place:
             name = source.names[image]
             text = f"{written.where(row)} ({name})" if written and row is not None else name
-            return Place(text, [drawing.thumbnail(self.picture(split, image), box)])
+            return Place(text, [] if is_tiled else [drawing.thumbnail(self.picture(split, image), box)])
 
         def warn(kind: str, picked: NDArray[np.bool_], fault: str, advice: str) -> None:
             boxes = np.flatnonzero(own & picked)
@@ -58,14 +68,15 @@ class BoxInspector(ImageInspector):
             self.add(kind, "warning", split, f"{counted(len(boxes), 'box')} {fault}", advice, images[boxes], places)
 
         if written:
-            rows, holders = written.empty[np.isin(written.empty[:, 1], survey.ids)].T
+            rows, holders = written.empty[np.isin(written.empty[:, 1], ids)].T
             summary = f"{counted(len(rows), 'box')} with no area"
             advice = "The loader drops these. Fix or remove them."
             self.add("empty_box", "error", split, summary, advice, holders, map(place, holders, rows))
         again = pd.DataFrame(np.column_stack([images, source.codes, source.boxes.round()])).duplicated().to_numpy()
         warn("duplicate_box", again, "given again, with the same class and place", "Remove the repeats.")
         canvas = cast(ImageKind, self.run.kind).canvas() if self.module.resize == "letterbox" else None
-        zoom = 1 if canvas is None else (canvas / source.sizes).min(axis=1).clip(max=1)[images]
+        sizes = np.broadcast_to(tiled.tiles.shape, source.sizes.shape) if is_tiled else source.sizes
+        zoom = 1 if canvas is None else (canvas / sizes).min(axis=1).clip(max=1)[images]
         fault = f"under {TINY} pixels wide or high{' at image_size' if canvas else ''}"
         advice = "Remove those that are slips of the mouse. For real objects, raise image_size."
         warn("tiny_box", sides.min(axis=1) * zoom < TINY, fault, advice)

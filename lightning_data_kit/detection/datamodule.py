@@ -12,6 +12,7 @@ from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.images.datamodule import ImageDataModule
 from lightning_data_kit.storage.files import PathLike
+from lightning_data_kit.tiles import Tiles
 from lightning_data_kit.vision.box_formats import BoxFormat
 from lightning_data_kit.vision.shapes import Target
 
@@ -47,6 +48,7 @@ class DetectionDataModule(ImageDataModule):
         aspect_grouping: Batch training images of a similar shape, so that ``image_size=None`` pads less.
         repeat_threshold: For ``sampler="repeat_factor"``, the share of images under which a class is repeated. By
             default the mean share of the classes.
+        tiles: Makes each sample a window of a large scene, as in ``Tiles(512)``.
         encoding: Of the annotation files, if it is not UTF-8.
         read_options: For the table reader, where it cannot tell a file's dialect.
         disk_cache_gb: The most GiB of remote shards, or of Parquet's row groups, to keep on this machine.
@@ -79,6 +81,7 @@ class DetectionDataModule(ImageDataModule):
         encoding: str | None = None,
         read_options: dict[str, Any] | None = None,
         disk_cache_gb: float = 32,
+        tiles: Tiles | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(annotations, **kwargs)
@@ -88,6 +91,7 @@ class DetectionDataModule(ImageDataModule):
         self.columns, self.box_format, self.unlisted, self.apply_exif = columns, box_format, unlisted, apply_exif
         self.aspect_grouping, self.repeat_threshold = aspect_grouping, repeat_threshold
         self.encoding, self.read_options, self.disk_cache_gb = encoding, read_options, disk_cache_gb
+        self.tiles = tiles
         self._compose(DetectionKind, BoxInspector, classes=classes, label_map=label_map)
         cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)
         if cuts_by_default and has_validation(annotations, self.storage_options):

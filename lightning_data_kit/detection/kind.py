@@ -1,5 +1,6 @@
 """The kind of data whose samples are images with boxes."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -18,6 +19,7 @@ from lightning_data_kit.detection import targets
 from lightning_data_kit.detection.assembler import NumberLabels, RequireTargets
 from lightning_data_kit.detection.batch import DetectionBatch, TargetFormat
 from lightning_data_kit.detection.predictions import predicted
+from lightning_data_kit.detection.stitching import BoxStitcher
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.epochs import Batching
 from lightning_data_kit.engine.kind import Context
@@ -29,7 +31,7 @@ from lightning_data_kit.engine.selection import sources
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import argument_of
 from lightning_data_kit.errors import DataError, ResumeError
-from lightning_data_kit.images.kind import ImageKind
+from lightning_data_kit.images.tiling import TilingKind
 from lightning_data_kit.labels.classes import is_background, is_same_list
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order import samplers
@@ -46,10 +48,10 @@ from lightning_data_kit.vision.stores.folders import Folders
 _ASPECT_BINS = 2.0 ** np.linspace(-1, 1, 7)
 
 
-class DetectionKind(ImageKind):
+class DetectionKind(TilingKind):
     """Reads annotations, fits the list of classes, and packs boxes."""
 
-    loading_arguments = ImageKind.loading_arguments | {
+    loading_arguments = TilingKind.loading_arguments | {
         *("target_format", "aspect_grouping", "repeat_threshold", "mask_stride", "keypoint_pairs")
     }
     fixed_arguments = frozenset({"annotations", "classes", "label_map", "background"})
@@ -187,13 +189,19 @@ class DetectionKind(ImageKind):
         if is_held_out and self.run.saved is not None and self._has_training_files():  # a checkpoint has replaced `fit`
             self.refuse_overlap(recipe.split)
         if (classes := self.run.fitted()["classes"]) is not None:
-            class_lists.check_known(recipe.subset.source, classes, "the checkpoint")
+            class_lists.check_known(self.whole(recipe.subset).source, classes, "the checkpoint")
         if keypoints := self.keypoints():
-            targets.check_keypoints(recipe.subset.source, keypoints["names"], "the checkpoint")
+            targets.check_keypoints(self.whole(recipe.subset).source, keypoints["names"], "the checkpoint")
         return super().assembler(recipe)
 
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
         return predicted(batch, output, self.run.fitted()["classes"], suffix)
+
+    def stitcher(self, subset: Split, suffix: str) -> BoxStitcher | None:
+        if not self.tiles:
+            return None
+        template = self.empty_batch(self.whole(subset).source)
+        return BoxStitcher(subset, template, functools.partial(self.predictions, suffix=suffix))
 
     def empty_batch(self, source: Source | None) -> DetectionBatch:
         fitted = self.run.fitted()

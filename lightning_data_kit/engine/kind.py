@@ -9,7 +9,7 @@ from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.epochs import Batching, Epochs, IndexedEpochs
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.transforms import Transform, as_transforms
-from lightning_data_kit.engine.predicted import Predicted, as_columns
+from lightning_data_kit.engine.predicted import Predicted, Stitcher, as_columns
 from lightning_data_kit.engine.progress.clocks import Driver
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection import sampling
@@ -160,6 +160,10 @@ class Kind:
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
         """Return what ``predict_step`` gave, as `PredictionWriter` is to write it to a file with this suffix."""
         return as_columns(batch, output)
+
+    def stitcher(self, subset: Split, suffix: str) -> Stitcher | None:
+        """Return what takes the place of `predictions`, if a split's samples are parts of what is to be written."""
+        return None
 
     def order_settings(self) -> State:
         """Return what decides the training order beside the seed, for the checkpoint."""

@@ -1,6 +1,7 @@
 """A folder of predicted masks, with the list that tells them from the user's own files."""
 
 import io
+from typing import IO
 
 import pandas as pd
 
@@ -36,9 +37,9 @@ class MaskFolder:
         self._foreign = {name.casefold() for name in names.difference(earlier["mask"])}  # many disks ignore case
         self._rows: list[pd.DataFrame] = []
         self._taken: set[str] = set()
-        self._waiting: list[tuple[str, bytes]] = []
+        self._waiting: list[tuple[str, bytes | IO[bytes]]] = []
 
-    def add(self, rows: pd.DataFrame, files: list[tuple[str, bytes]]) -> None:
+    def add(self, rows: pd.DataFrame, files: list[tuple[str, bytes | IO[bytes]]]) -> None:
         """Take some masks, by their names in the folder, and their rows for the list, indexed by id."""
         for name, _ in files:
             if name.casefold() in self._foreign:

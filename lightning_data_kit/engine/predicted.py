@@ -1,7 +1,7 @@
 """A batch's predictions in the form that `PredictionWriter` writes."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,20 @@ class Predicted(NamedTuple):
     """A batch's predictions, ready to be written."""
 
     rows: pd.DataFrame  # indexed by the id of each row's sample
-    files: tuple[tuple[str, bytes], ...] = ()  # by their names in the folder
+    files: tuple[tuple[str, bytes | IO[bytes]], ...] = ()  # by their names in the folder
+
+
+class Stitcher(Protocol):
+    """Joins the predictions for samples that are parts of something larger, such as the tiles of a scene."""
+
+    def pieces(self, batch: Any, output: Any) -> list[Any]:
+        """Return what ``predict_step`` gave, as it is to be sent to the first rank."""
+
+    def add(self, pieces: list[Any]) -> list[Predicted]:
+        """Take all ranks' pieces of a step, and return what they have made whole."""
+
+    def finish(self) -> list[Predicted]:
+        """Return what some pieces have not come for, as in a trial run."""
 
 
 def as_columns(batch: Batch, output: Any) -> Predicted:

@@ -13,7 +13,7 @@ from lightning_data_kit.engine.input_files import find_input
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.mask_folder import MaskFolder
-from lightning_data_kit.engine.predicted import Predicted
+from lightning_data_kit.engine.predicted import Predicted, Stitcher
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.urls import is_web
@@ -26,8 +26,8 @@ _STEPS_AT_ONCE = 32
 class PredictionWriter(pl.Callback):
     """Writes what ``predict_step`` returns on all ranks, once for each sample and in the order of the source.
 
-    Boxes and masks are mapped back to each file's own pixels, and a table's predictions to its labels and units. Only
-    the first rank writes, so the machines need share no disk.
+    Boxes and masks are mapped back to each file's own pixels, and a table's predictions to its labels and units.
+    Tiles are stitched into their scenes. Only the first rank writes, so the machines need share no disk.
 
     It replaces only the files that it writes again, each whole or not at all, and never an input of the DataModule.
     A trial run, under ``fast_dev_run`` or ``limit_predict_batches``, replaces nothing.
@@ -47,7 +47,8 @@ class PredictionWriter(pl.Callback):
         url = self.location.url
         suffix = posixpath.splitext(url.partition("?" if is_web(url) else "::")[0])[1].lower()
         self._suffix = suffix if suffix in TABLE_SUFFIXES else ""
-        self._waiting: list[Predicted] = []
+        self._waiting: list[Any] = []  # each batch's `Predicted`, or the stitcher's pieces
+        self._stitcher: Stitcher | None = None
         self._rows: list[pd.DataFrame] = []
         self._folder: MaskFolder | None = None
         self._writes = False
@@ -55,6 +56,7 @@ class PredictionWriter(pl.Callback):
     def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._waiting, self._rows, self._folder, self._writes = [], [], None, False
         loader, refusal = _loader(trainer), None
+        self._stitcher = loader.run.kind.stitcher(loader.run.splits[loader.split], self._suffix)
         if trainer.is_global_zero:
             try:
                 self._open(trainer, loader)
@@ -68,6 +70,10 @@ class PredictionWriter(pl.Callback):
     ) -> None:
         if not isinstance(batch, Batch):
             raise DataError("PredictionWriter needs batches that know their samples' ids, as the ready kinds' do.")
+        if self._stitcher:  # scores for each pixel are too large to wait
+            self._waiting = self._stitcher.pieces(batch, outputs)
+            self._gather(trainer)
+            return
         predicted = _loader(trainer).run.kind.predictions(batch, outputs, self._suffix)
         if not (self._suffix or predicted.files):
             raise self._wrong_path()
@@ -77,12 +83,14 @@ class PredictionWriter(pl.Callback):
 
     def on_predict_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._gather(trainer)
+        if self._stitcher:
+            self._take(self._stitcher.finish())
         if self._folder:
             self._folder.flush()
         elif self._rows:
             filled = [rows for rows in self._rows if len(rows)] or self._rows
             self.location.write("", _encoded(pd.concat(filled).sort_index(kind="stable"), self._suffix))
-        self._rows, self._folder = [], None
+        self._rows, self._folder, self._stitcher = [], None, None
         trainer.strategy.barrier()  # so that every rank can go on to read the file
 
     def _open(self, trainer: pl.Trainer, loader: Loader) -> None:
@@ -119,7 +127,12 @@ class PredictionWriter(pl.Callback):
         if trainer.world_size > 1:
             torch.distributed.gather_object(shares[0], shares if trainer.is_global_zero else None)
         self._waiting = []
-        if self._writes and (batches := [batch for share in dict(shares).values() for batch in share]):
+        if self._writes:
+            gathered = [item for share in dict(shares).values() for item in share]
+            self._take(self._stitcher.add(gathered) if self._stitcher else gathered)
+
+    def _take(self, batches: list[Predicted]) -> None:
+        if batches:
             rows = [batch.rows for batch in batches]
             if self._folder:
                 self._folder.add(pd.concat(rows), [file for batch in batches for file in batch.files])

@@ -15,6 +15,7 @@ from lightning_data_kit.inspection import MOST_SAMPLES, Copies, Inspector, Look,
 from lightning_data_kit.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
 from lightning_data_kit.inspection.plain_samples import class_of, content_hash
 from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.tiles.source import Tile, TileSource, owned_part
 from lightning_data_kit.vision import drawing, likeness
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA
@@ -33,9 +34,15 @@ class ImageInspector(Inspector):
             assembler.field_caches = {}
         return assembler
 
+    def ids(self, split: str) -> Ids:
+        """Return a split's ids. Training's random windows would miss pixels, so its scenes are read on their grid."""
+        source = self.source(split)
+        return source.grid_ids() if split == "train" and isinstance(source, TileSource) else super().ids(split)
+
     def look(self, sample: Any) -> Look:
-        sample = sample.sample if isinstance(sample, Fetched) else sample
-        return Look(likeness.sketches(self.rgb(sample)), self.classes_in(sample))
+        tile, sample = (sample.job.extra, sample.sample) if isinstance(sample, Fetched) else (None, sample)
+        counted = owned_part(sample, tile) if isinstance(tile, Tile) else sample
+        return Look(likeness.sketches(self.rgb(sample)), self.classes_in(counted))
 
     def rgb(self, sample: Any) -> Image:
         """Return a sample's picture as uint8 RGB."""
@@ -56,6 +63,10 @@ class ImageInspector(Inspector):
         return self.rgb(self.source(split)[index])
 
     def copies(self, known: Survey, held_out: Survey) -> Copies:
+        if isinstance(self.source(known.split), TileSource):  # any two scenes may have plain sea, or no data
+            known, held_out = _without_plain(known), _without_plain(held_out)
+            if not (len(known.ids) and len(held_out.ids)):
+                return Copies(known.ids[:0], known.ids[:0], np.zeros(0, bool))
         theirs, own = np.array(known.marks), np.array(held_out.marks)[:, 0]
         found = copies.nearest(np.concatenate(theirs), own, likeness.MOST_BITS)
         ids, originals = held_out.ids[found >= 0], known.ids[found[found >= 0] // 2]
@@ -106,6 +117,11 @@ def captions(names: Sequence[str], fields: Iterable[Any]) -> list[str]:
     """Put beside each sample's name those fields of a batch that are one number for each."""
     labels = [field.tolist() for field in fields if isinstance(field, torch.Tensor) and field.shape == (len(names),)]
     return [" ".join([name, *(f"[{it:g}]" for it in own)]) for name, *own in zip(names, *labels, strict=True)]
+
+
+def _without_plain(survey: Survey) -> Survey:
+    kept = np.array(survey.marks).any(axis=(1, 2))
+    return Survey(survey.split, survey.ids[kept], np.array(survey.marks)[kept])
 
 
 def _masks(batch: Any) -> NDArray | None:

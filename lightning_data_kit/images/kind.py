@@ -83,8 +83,8 @@ class ImageKind(AnyKind):
             return Normalization.of(self.module.normalize)
         if "pixel_statistics" not in (fitted := self.run.fitted()):
             subset = self.run.splits["train"]
-            self._check_files(subset.source, "train")
-            found = fitted["pixel_statistics"] = fit_statistics(subset, self._array_format)
+            self.check_files(subset.source, "train")
+            found = fitted["pixel_statistics"] = fit_statistics(self.readable(subset, "train"), self.array_format)
             mean, std = (", ".join(f"{value:.4g}" for value in found[name]) for name in ("mean", "std"))
             self.run.summarize("normalize", f"normalize='fit': mean [{mean}], std [{std}]")
         return Normalization(*(tuple(fitted["pixel_statistics"][name]) for name in ("mean", "std")))
@@ -124,7 +124,7 @@ class ImageKind(AnyKind):
         if stage == "test" and "train" in self.run.sources:
             self.refuse_overlap("test")
         for split, source in list(self.run.sources.items()):
-            self._check_files(source, split)
+            self.check_files(source, split)
 
     def setup(self, stage: str) -> None:
         self._check_normalization(training=stage == "fit")
@@ -140,24 +140,27 @@ class ImageKind(AnyKind):
 
     def assembler(self, recipe: Recipe) -> Assembler:
         self._check_saved_format()
-        self._check_files(recipe.subset.source, recipe.split)
+        self.check_files(recipe.subset.source, recipe.split)
         self._check_normalization(recipe.training)
+        recipe = recipe._replace(subset=self.readable(recipe.subset, recipe.split))
         evaluation = None
         if not recipe.training:
             self._check_against_training()
         elif self._evaluates():
             evaluation = self._pipeline(self.transforms(self.module.eval_transforms, "eval_transforms"), False, False)
-        source, pipeline = recipe.subset.source, self._pipeline(recipe.transforms, recipe.training, not recipe.training)
+        source = self.whole(recipe.subset).source
+        pipeline = self._pipeline(recipe.transforms, recipe.training, not recipe.training)
         mix_until = self._first_unmixed_epoch(planned_augment(recipe.transforms))
         canvas = None if self.module.resize == "shortest_side" else pipeline.canvas
         packer = Packer(self.empty_batch(source), canvas, self.module.pad_to, self.pixel_format)
-        assembler = ImageAssembler(recipe, pipeline, packer, evaluation, mix_until, self.preparer(recipe.split))
+        prepare = self.preparer(recipe.split)
+        assembler = self.assembler_class()(recipe, pipeline, packer, evaluation, mix_until, prepare)
         if assembler.mixing and self.module.resize in ("shortest_side", "crop"):
             raise DataError(f"Images cannot be mixed under resize={self.module.resize!r}. Use 'letterbox'.")
-        assembler.array_format = self._array_format
-        assembler.cache = self._decode_cache(recipe, assembler.pipeline)
+        assembler.array_format = self.array_format
+        assembler.cache = self.decode_cache(recipe, assembler.pipeline)
         for name, field in source.stored_fields.items() if isinstance(source, ImageSource) else ():
-            if cache := self._decode_cache(recipe, assembler.pipeline, f" {name} as {type(field).__qualname__}"):
+            if cache := self.decode_cache(recipe, assembler.pipeline, f" {name} as {type(field).__qualname__}"):
                 assembler.field_caches[name] = cache
         return assembler
 
@@ -185,6 +188,14 @@ class ImageKind(AnyKind):
         """Return what is done to each sample before its transforms, if anything."""
         return None
 
+    def readable(self, subset: Split, split: str) -> Split:
+        """Return a split as it is to be read many times."""
+        return subset
+
+    def whole(self, subset: Split) -> Split:
+        """Return the whole images that a split's samples are, or are parts of."""
+        return subset
+
     def files_of(self, subset: Split) -> dict[str, str]:
         """Return the files that a split reads, each by its real path and with its name for a message."""
         origins = () if (store := store_of(subset.source)) is None else store.origins()
@@ -193,9 +204,8 @@ class ImageKind(AnyKind):
     def not_held_out(self, root: Location, names: list[str]) -> list[str]:
         """Return those files below a folder that no separate validation or test data has."""
         splits = self.run.splits
-        taken = {
-            path for split in ("val", "test") if splits.is_separate(split) for path in self.files_of(splits[split])
-        }
+        held_out = (self.whole(splits[split]) for split in ("val", "test") if splits.is_separate(split))
+        taken = {path for subset in held_out for path in self.files_of(subset)}
         return [name for name, path in zip(names, root.resolved(names), strict=True) if path not in taken]
 
     def open_store(
@@ -211,7 +221,7 @@ class ImageKind(AnyKind):
         """Refuse separate held-out data whose files are trained on, unless it is, on purpose, the very same data."""
         if not self.run.splits.is_separate(split):
             return
-        train, held_out = self.run.splits["train"], self.run.splits[split]
+        train, held_out = self.whole(self.run.splits["train"]), self.whole(self.run.splits[split])
         trained = self.files_of(train)
         shared = [name for path, name in self.files_of(held_out).items() if path in trained]
         if shared and fingerprint(train.source) != fingerprint(held_out.source):
@@ -221,11 +231,16 @@ class ImageKind(AnyKind):
             )
 
     @property
-    def _array_format(self) -> PixelFormat:
+    def array_format(self) -> PixelFormat:
         """What is done to a source's arrays. Those that it has from one of the library's sources are done already."""
         return RGB if self._reads_files else self.pixel_format
 
-    def _check_files(self, source: Any, split: str) -> None:
+    def assembler_class(self) -> type[ImageAssembler]:
+        """Return the class that makes the batches."""
+        return ImageAssembler
+
+    def check_files(self, source: Any, split: str) -> None:
+        """Ask, once for each source, for the arguments that its files need."""
         if isinstance(source, ImageSource) and source.checked_format != self.pixel_format:
             source.pixel_format, source.ignore_index = self.pixel_format, self.module.ignore_index
             check_pixel_format(source, split)
@@ -254,7 +269,8 @@ class ImageKind(AnyKind):
             raise DataError(f"mix_until={until} counts from the Trainer's max_epochs. Set that, or give the epoch.")
         return epochs + until
 
-    def _decode_cache(self, recipe: Recipe, pipeline: ImagePipeline, part: str = "") -> DecodeCache | None:
+    def decode_cache(self, recipe: Recipe, pipeline: ImagePipeline, part: str = "") -> DecodeCache | None:
+        """Return the cache of a split's images, or of a part of its samples, if it is to have one."""
         source, cache = recipe.subset.source, Cache(self.module.cache)
         is_read_once = recipe.split in ("test", "predict") and cache.in_memory
         if is_read_once or not isinstance(source, ImageSource):

@@ -61,7 +61,8 @@ class SegmentationBatch(ImageBatch):
             predictions: Class numbers of shape [B, H, W], of which each pixel takes the nearest, or floating-point
                 scores of shape [B, H, W] or [B, C, H, W], which are interpolated. They may cover the batch's images at
                 another resolution. What a crop has cut off becomes ``ignore_index``, a score of 0, or for
-                regression NaN. For other fields, give a dict of them for each image.
+                regression NaN. For other fields, give a dict of them for each image. A tile is a crop of its
+                scene: for just its window, use `within_windows` first.
         """
         if not isinstance(predictions, torch.Tensor):
             return super().to_original(predictions)
@@ -70,6 +71,9 @@ class SegmentationBatch(ImageBatch):
                 f"predictions must be [B, H, W] or [B, C, H, W] with B={len(self.ids)}, not {list(predictions.shape)}."
             )
         field = self.schema.fields["mask"]
+        if self.windows is not None:
+            tiles = self.within_windows()
+            return [self.in_scene(field, own, index, tiles) for index, own in enumerate(predictions)]
         return [field.to_original(own, self.warp(index)) for index, own in enumerate(predictions)]
 
     def to_transformers(self) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.tasks import TASKS, TaskName
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.storage.shards import ShardsArgument
+from lightning_data_kit.tiles import Tiles
 
 
 class SegmentationDataModule(ImageDataModule):
@@ -51,6 +52,7 @@ class SegmentationDataModule(ImageDataModule):
         mask_suffix: The same for the masks, such as ``"_gtFine_labelIds"``.
         columns: For annotations in a table, the columns that are not detected, by role (``image``, ``label``,
             ``polygon``, ``rle`` or ``rle_rows``).
+        tiles: Makes each sample a window of a large scene, as in ``Tiles(512)``.
         unlisted: ``"background"`` trains on the images that the annotations do not name, as images without objects.
 
     Example:
@@ -81,6 +83,7 @@ class SegmentationDataModule(ImageDataModule):
         mask_suffix: str | None = None,
         columns: dict[str, str | list[str] | None] | None = None,
         unlisted: Literal["ignore", "background"] = "ignore",
+        tiles: Tiles | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(shards, **kwargs)
@@ -93,6 +96,7 @@ class SegmentationDataModule(ImageDataModule):
         if (images is None) != (masks is None) or (shards and images is not None):
             raise DataError("Give either shards, or both images and masks. Images without masks go in predict.")
         self.image_key, self.extra_keys, self.disk_cache_gb = image_key, checked_extra_keys(extra_keys), disk_cache_gb
+        self.tiles = tiles
         rules = chosen.rules(num_classes, classes, palette, mask_map)
         self._compose(SegmentationKind, MaskInspector, rules=rules, label_map=label_map, task=chosen)
         cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)

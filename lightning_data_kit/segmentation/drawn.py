@@ -17,6 +17,7 @@ from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.segmentation.masks import MOST_CLASSES, MaskRules
 from lightning_data_kit.segmentation.source import MaskSource
+from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.rasterizing import paint, runs_of
 from lightning_data_kit.vision.resampling import Image
 
@@ -74,21 +75,46 @@ class DrawnSource(MaskSource):
                 numbers[place] = self.rules.ignore_index if label == _IGNORED else 0
         return numbers.astype(np.uint8 if 0 <= numbers.min(initial=0) <= numbers.max(initial=0) < 256 else np.int32)
 
-    def painted(self, index: int) -> Iterator[tuple[NDArray, int]]:
-        """Yield the runs and the class number of each of an image's objects."""
+    def window(self, index: int, extra: Any) -> Window:
+        """Return what is to be painted: the `Window` that ``extra`` is, or else the whole image."""
+        return extra if isinstance(extra, Window) else Window(0, 0, *self.objects.sizes[index].tolist())
+
+    def painted(self, index: int, window: Window) -> Iterator[tuple[NDArray, int]]:
+        """Yield the runs within a window, and the class number, of each of an image's objects."""
         objects = self.objects
         height, width = objects.sizes[index].tolist()
         outlines, codes = objects.shapes_of(index).masks, objects.codes[slice(*objects.offsets[index : index + 2])]
         assert outlines is not None
-        return zip(runs_of(outlines, (height, width)), self.numbers[codes].tolist(), strict=True)
+        if window.size == (height, width):
+            return zip(runs_of(outlines, (height, width)), self.numbers[codes].tolist(), strict=True)
+        bounds = self._bounds[slice(*objects.offsets[index : index + 2])]
+        near = np.flatnonzero(((bounds[:, :2] <= window.box[2:]) & (bounds[:, 2:] >= window.box[:2])).all(axis=1))
+        runs = (_runs_within(own, height, window) for own in runs_of(outlines[near], (height, width)))
+        return zip(runs, self.numbers[codes[near]].tolist(), strict=True)
+
+    @functools.cached_property
+    def _bounds(self) -> NDArray[np.float64]:
+        objects = self.objects
+        assert objects.shapes.masks is not None
+        return objects.shapes.masks.bounds(objects.sizes[:, 0].repeat(np.diff(objects.offsets)))
 
     def mask(self, index: int, extra: Any = None) -> Image:
-        mask = np.zeros(self.objects.sizes[index].tolist(), self.numbers.dtype)
-        for runs, number in self.painted(index):
+        window = self.window(index, extra)
+        mask = np.zeros(window.size, self.numbers.dtype)
+        for runs, number in self.painted(index, window):
             paint(mask, runs, number)
         return mask
 
     stored_values = mask
+
+
+def _runs_within(runs: NDArray, height: int, window: Window) -> NDArray:
+    """Return what a window has of some runs of an image, counted down its own columns."""
+    columns, rows = np.divmod(runs, height)
+    places = (columns - window.left) * window.height + (rows - window.top).clip(0, window.height)
+    places = places.clip(0, window.area)
+    inside: NDArray = places[places[:, 1] > places[:, 0]]
+    return inside
 
 
 def names_annotations(data: Any) -> bool:

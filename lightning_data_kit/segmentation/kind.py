@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.contents import Request
@@ -13,13 +14,12 @@ from lightning_data_kit.annotations.finding import has_format, read_annotations
 from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.kind import Context
-from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.selection.sources import Source
+from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.errors import DataError, ResumeError
-from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.images.shards import image_members, open_shards
+from lightning_data_kit.images.tiling import TilingKind
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order.orders import Ids, listed
 from lightning_data_kit.segmentation import drawn, scan
@@ -27,22 +27,27 @@ from lightning_data_kit.segmentation.batch import SegmentationBatch
 from lightning_data_kit.segmentation.folders import paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.predictions import predicted
+from lightning_data_kit.segmentation.scenes import MaskScenes, RegionMasks
 from lightning_data_kit.segmentation.source import MaskSource, PairMembers
+from lightning_data_kit.segmentation.stitching import MaskStitcher
 from lightning_data_kit.segmentation.tasks import Multiclass
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.finding import NoShardsError
 from lightning_data_kit.storage.store import Store
+from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.folders import find_images, is_image_or_array
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.shard_source import ShardSource
+from lightning_data_kit.vision.sources import refuse_large_images
 from lightning_data_kit.vision.stores.folders import Folders
 
 
-class SegmentationKind(ImageKind):
+class SegmentationKind(TilingKind):
     """Pairs images with masks, and knows what the masks' values mean."""
 
+    scenes_class = MaskScenes
     fixed_arguments = frozenset(
         {"shards", "extra_keys", "num_classes", "classes", "palette", "mask_map", "label_map", "ignore_index", "task"}
     )
@@ -90,8 +95,12 @@ class SegmentationKind(ImageKind):
             return ShardSource(table or self._unlabelled(data))
         store = table or (self._pairs(data, split) if isinstance(data, Mapping) else self._shards(data, split))
         if isinstance(store, drawn.DrawnSource):
+            store.change_rules(in_parts=bool(self.tiles))
             return store
-        return self.task.source(store, self._given_rules.relabelled(self.label_map))
+        if not (self.tiles or self.module.on_error == "skip"):
+            refuse_large_images(ShardSource(store))  # before a scan reads their masks
+        rules = dataclasses.replace(self._given_rules.relabelled(self.label_map), in_parts=bool(self.tiles))
+        return self.task.source(store, rules)
 
     def prepare(self, stage: str) -> None:
         super().prepare(stage)
@@ -111,12 +120,15 @@ class SegmentationKind(ImageKind):
         known = self.run.fitted()
         return {name: known[name] if saved is None else saved for name, saved in fitted.items()}
 
-    def assembler(self, recipe: Recipe) -> Assembler:
-        self._with_known_classes(recipe.subset.source)
-        return super().assembler(recipe)
+    def readable(self, subset: Split, split: str) -> Split:
+        self._with_known_classes(self.whole(subset).source)
+        return super().readable(subset, split)
 
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
         return predicted(batch, output, suffix)
+
+    def stitcher(self, subset: Split, suffix: str) -> MaskStitcher | None:
+        return MaskStitcher(subset, suffix, self.known_rules(), self.schema().fields["mask"]) if self.tiles else None
 
     def schema(self) -> Schema:
         return super().schema().with_fields({"mask": self.task.field(self)})
@@ -157,8 +169,13 @@ class SegmentationKind(ImageKind):
 
     def training_samples(self) -> tuple[Source, Ids]:
         """Return the training split's source, once it knows the classes, and its ids."""
-        source, ids = self.run.splits["train"]
-        return self._with_known_classes(source), listed(ids)
+        subset = self.run.splits["train"]
+        source, ids = self.whole(subset)
+        self._with_known_classes(source)
+        if isinstance(tiled := subset.source, TileSource) and (tiled.has_blocks or self.module.task == "regression"):
+            masks = RegionMasks(cast(MaskScenes, tiled.scenes), tiled.trained_regions, self.schema())
+            return masks, np.arange(len(masks))
+        return source, listed(ids)
 
     def _labelled(self) -> list[Source]:
         splits = ["train"] if self.module.data or self.module.images is not None else []

@@ -14,13 +14,14 @@ from lightning_data_kit.vision.decoding import (
     PNG_GREY,
     PNG_PALETTE,
     PNG_RGB,
+    check_pixel_count,
     decode_png,
     png_type,
     read_header,
     tiff_header,
     upright,
 )
-from lightning_data_kit.vision.rasters import palette_of, whole_tiff_raster
+from lightning_data_kit.vision.rasters import open_picture, palette_of, whole_tiff_raster
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.tiff_reader import TIFF_MAGIC, TiffReader
 
@@ -42,6 +43,7 @@ def stored_mask(data: bytes) -> Stored:
         return Stored(whole_numbers(decoded("npy", data)))
     is_tiff = data.startswith(TIFF_MAGIC)
     height, width, orientation = (0, 0, 1) if is_tiff or data.startswith(b"GIF8") else read_header(io.BytesIO(data))
+    check_pixel_count(height, width)
     depth, kind = png_type(data) or (0, None)
     if depth == 8 and kind in (PNG_GREY, PNG_RGB, PNG_PALETTE):
         values = decode_png(data, (width, height) if orientation > 4 else (height, width))
@@ -85,7 +87,8 @@ def _tiff(data: bytes) -> Stored:
 
 
 def _other(data: bytes, depth: int) -> Stored:
-    image = PIL.Image.open(io.BytesIO(data))
+    image = open_picture(io.BytesIO(data))
+    check_pixel_count(image.height, image.width)
     if image.format == "GIF" and getattr(image, "is_animated", False):
         raise DataError(_SEVERAL_PAGES)
     return _from_pillow(image, data, depth)

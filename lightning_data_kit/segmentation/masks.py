@@ -36,6 +36,7 @@ class MaskRules:
         names: The classes' names, if they were given.
         is_binary: Whether the masks hold 0 and 255 for classes 0 and 1, perhaps with soft edges.
         numberings: How some of the masks number their colours, which each palette file must agree with.
+        in_parts: Whether masks are read by windows, as those of large scenes are.
     """
 
     palette: tuple[int, ...]
@@ -45,6 +46,7 @@ class MaskRules:
     names: list[str] | None = field(default=None, repr=False)
     is_binary: bool = False
     numberings: tuple[Numbering, ...] = field(default=(), repr=False)
+    in_parts: bool = False
 
     @classmethod
     def of(
@@ -111,7 +113,8 @@ class MaskRules:
         """Return a mask file's class numbers, in the narrowest type that holds them."""
         mask = self.values(data)
         if self.is_binary:
-            if not is_black_and_white(mask):
+            # A part's edge may leave too little of a soft outline for it to be told as one.
+            if not (is_black_and_white(mask) or (self.in_parts and is_black_and_white(mask[4:-4, 4:-4]))):
                 raise DataError(
                     f"it holds {_greys(mask)[0]}, but other masks held only 0 and 255 and were taken as binary. "
                     f"Pass mask_map={{255: 1}} if 255 is a class, or {{255: {self.ignore_index}}} to ignore it."

@@ -81,10 +81,10 @@ class DrawnPlanes(DrawnSource):
         self.cache_key += " planes"
 
     def mask(self, index: int, extra: Any = None) -> Image:
-        ignored = self.rules.ignore_index
-        shape = *self.objects.sizes[index].tolist(), self.rules.num_classes or int(self.numbers.max()) + 1
+        ignored, window = self.rules.ignore_index, self.window(index, extra)
+        shape = *window.size, self.rules.num_classes or int(self.numbers.max()) + 1
         planes = np.zeros(shape, np.uint8 if 0 <= ignored < 256 else np.int32)
-        for runs, number in self.painted(index):
+        for runs, number in self.painted(index, window):
             if number == ignored:
                 paint(planes[..., 0], runs, ignored)  # the background's plane, which nothing else is painted on
             elif number:

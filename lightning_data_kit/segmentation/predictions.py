@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 import tifffile
 import torch
+from numpy.typing import NDArray
 
 from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.errors import DataError
@@ -18,19 +19,29 @@ from lightning_data_kit.vision.folders import is_image_or_array
 
 def predicted(batch: SegmentationBatch, output: Any, suffix: str) -> Predicted:
     """Take class numbers of shape [B, H, W], scores of shape [B, C, H, W], or what `to_original` made of either."""
-    if suffix:
-        raise DataError(f"Masks are written as image files, so give PredictionWriter a folder, not a {suffix} file.")
-    masks = batch.to_original(output) if isinstance(output, torch.Tensor) else output
-    if not isinstance(masks, list) or [list(np.shape(mask)[-2:]) for mask in masks] != batch.original_sizes.tolist():
-        raise DataError("predict_step must return a tensor of class numbers or scores, or `to_original` of one.")
+    check_folder(suffix)
     field = batch.schema.fields["mask"]
-    encoded = [_encoded(torch.as_tensor(mask), field, batch.ignore_index) for mask in masks]
-    names = [_file_stem(name) + extension for name, (extension, _) in zip(batch.names, encoded, strict=True)]
+    encoded = [_encoded(mask, field, batch.ignore_index) for mask in masks_in(batch, output)]
+    names = [file_stem(name) + extension for name, (extension, _) in zip(batch.names, encoded, strict=True)]
     files = zip(names, (content for _, content in encoded), strict=True)
     return Predicted(as_columns(batch, {"mask": names}).rows, tuple(files))
 
 
-def _file_stem(sample: str) -> str:
+def check_folder(suffix: str) -> None:
+    """Refuse a path that names a table."""
+    if suffix:
+        raise DataError(f"Masks are written as image files, so give PredictionWriter a folder, not a {suffix} file.")
+
+
+def masks_in(batch: SegmentationBatch, output: Any) -> list[torch.Tensor]:
+    """Return what ``predict_step`` gave at the size of each image's file."""
+    masks = batch.to_original(output) if isinstance(output, torch.Tensor) else output
+    if not isinstance(masks, list) or [list(np.shape(mask)[-2:]) for mask in masks] != batch.original_sizes.tolist():
+        raise DataError("predict_step must return a tensor of class numbers or scores, or `to_original` of one.")
+    return list(map(torch.as_tensor, masks))
+
+
+def file_stem(sample: str) -> str:
     """Return a name that stays inside the folder, whatever a shard's key holds."""
     stem = sample.rpartition(".")[0] if is_image_or_array(sample) else sample
     return "/".join(part for part in re.split(r"[/\\:]", stem) if part.strip("."))
@@ -39,8 +50,8 @@ def _file_stem(sample: str) -> str:
 def _encoded(mask: torch.Tensor, field: Field, ignore_index: int) -> tuple[str, bytes]:
     """Return a file's extension and content. The scores of a float task are kept: they may be logits, or not."""
     planes = mask.reshape(-1, *mask.shape[-2:])
-    if not field.has_valid_mask or (len(planes) == 1 and not mask.is_floating_point()):
-        return ".png", _png(mask, ignore_index)
+    if are_classes(mask, field):
+        return ".png", _png(class_numbers(mask, ignore_index))
     values, file = (planes.float() if mask.is_floating_point() else planes.byte()).numpy(force=True), io.BytesIO()
     layout = "separate" if len(values) > 1 else None
     tifffile.imwrite(
@@ -49,12 +60,21 @@ def _encoded(mask: torch.Tensor, field: Field, ignore_index: int) -> tuple[str, 
     return ".tif", file.getvalue()
 
 
-def _png(mask: torch.Tensor, ignore_index: int) -> bytes:
+def are_classes(mask: torch.Tensor, field: Field) -> bool:
+    """Tell whether a prediction is written as class numbers, and not as its planes."""
+    return not field.has_valid_mask or (mask.shape[:-2].numel() == 1 and not mask.is_floating_point())
+
+
+def class_numbers(mask: torch.Tensor, ignore_index: int) -> NDArray[np.int64]:
+    """Return one image's class numbers, given those or its scores."""
     if mask.is_floating_point():
         if mask.ndim != 3 or len(mask) < 2:
             raise DataError("A single score for each pixel does not tell its class. Return `scores > threshold`.")
-        mask = mask.argmax(dim=0).masked_fill((mask == 0).all(dim=0), ignore_index)  # a crop has cut those off
-    values = mask.numpy(force=True).reshape(mask.shape[-2:]).astype(np.int64)
+        mask = mask.max(dim=0).indices.masked_fill((mask == 0).all(dim=0), ignore_index)  # a crop has cut those off
+    return mask.numpy(force=True).reshape(mask.shape[-2:]).astype(np.int64)
+
+
+def _png(values: NDArray[np.int64]) -> bytes:
     if values.max() >= 1 << 16:
         raise DataError(f"A PNG holds classes up to 65,535, not {values.max():,}.")
     # A negative ignore_index becomes the largest value.

@@ -1,8 +1,9 @@
 """Look through masks: at a few to tell what 255 and palettes mean, or at all to count their classes."""
 
+import contextlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -18,9 +19,11 @@ from lightning_data_kit.order.orders import Ids, permutation
 from lightning_data_kit.segmentation.mask_files import stored_mask
 from lightning_data_kit.segmentation.masks import MOST_CLASSES, MaskRules, is_black_and_white, runs_of
 from lightning_data_kit.segmentation.palettes import Numbering, check_agreement
+from lightning_data_kit.segmentation.scenes import mask_parts
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
+from lightning_data_kit.vision.decoding import as_a_scene
 from lightning_data_kit.vision.fields.dense import channels_last
 from lightning_data_kit.vision.resampling import Image, size_of
 from lightning_data_kit.vision.samples import as_image
@@ -66,14 +69,16 @@ def numberings(source: MaskSource) -> tuple[Numbering, ...]:
 
     def look() -> Arrays:
         ids = permutation(len(source), 0).take(np.arange(min(len(source), _ENOUGH)))
-        found = [own for _, own in _masks(source, ids[:_ENOUGH_WITHOUT_PALETTE], read, skip=True)]
+        found = [own for _, own in _masks(source, ids[:_ENOUGH_WITHOUT_PALETTE], read, skip=True, most_parts=1)]
         if any(own.palette for own in found):
-            found += [own for _, own in _masks(source, ids[_ENOUGH_WITHOUT_PALETTE:], read, skip=True)]
+            found += [own for _, own in _masks(source, ids[_ENOUGH_WITHOUT_PALETTE:], read, skip=True, most_parts=1)]
         return {"json": np.frombuffer(json.dumps(found).encode(), np.uint8)}
 
     if source.rules.palette:
         return ()
-    saved = json.loads(cached_arrays("masks", _key("palettes", source.store.key), look)["json"].tobytes())
+    saved = json.loads(
+        cached_arrays("masks", _key("palettes", source.store.key, source.rules.in_parts), look)["json"].tobytes()
+    )
     found = tuple(Numbering(*own) for own in saved)
     try:
         for count, own in enumerate(found):
@@ -172,10 +177,16 @@ def _key(scan: str, *parts: Any) -> str:
     return f"{scan}-{derive(_FORMAT, *parts):016x}"
 
 
-def _masks(source: Source, ids: Ids, read: Callable[[int, Any], T], skip: bool) -> Iterator[tuple[int, T]]:
-    """Yield ids and masks without reading the images between. ``skip`` leaves a bad one for the loader to report."""
+def _masks(
+    source: Source, ids: Ids, read: Callable[[int, Any], T], skip: bool, most_parts: int | None = None
+) -> Iterator[tuple[int, T]]:
+    """Yield ids and masks without reading the images between. ``skip`` leaves a bad one for the loader to report.
+
+    The mask of a large scene comes in several parts.
+    """
     extras: Iterator[Any] = repeat(None)
-    if (shards := shards_of(source)) is not None:
+    scenes = source if isinstance(source, MaskSource) and source.rules.in_parts else None
+    if scenes is None and (shards := shards_of(source)) is not None:
         is_mask = np.array(shards.members.roles) == "mask"
         parts = np.split(ids, range(_STRETCH, len(ids), _STRETCH))
         stretches = (
@@ -186,7 +197,10 @@ def _masks(source: Source, ids: Ids, read: Callable[[int, Any], T], skip: bool) 
     for first, extra in zip(range(0, len(ids), _STEP), extras, strict=False):
         for index in ids[first : first + _STEP].tolist():
             try:
-                yield index, read(index, extra)
+                for part in [extra] if scenes is None else islice(mask_parts(scenes, index), most_parts):
+                    with contextlib.nullcontext() if scenes is None else as_a_scene():
+                        found = read(index, part)
+                    yield index, found
             except (DataError, OSError) as error:
                 if not skip:
                     raise DataError(f"Could not read {describe(source, index)}: {error}") from None

@@ -1,9 +1,11 @@
 """Local paths and fsspec URLs, behind one small picklable class."""
 
 import functools
+import io
 import os
 import posixpath
 import re
+import shutil
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -133,14 +135,19 @@ class Location(Address):
         file = RangedFile(self.below(name), found.size, found.version)
         return file if file.serves_ranges() else None
 
-    def write(self, name: str, content: bytes) -> None:
-        """Write this file, if ``name`` is empty, or one below this folder: whole or not at all, with its folders."""
-        if not self.is_local:
-            ask(self.below(name), "pipe_file", content)
-            return
-        (path := Path(self.path(name))).parent.mkdir(parents=True, exist_ok=True)
-        with atomic(path, private=False) as temporary:
-            temporary.write_bytes(content)
+    def write(self, name: str, content: bytes | IO[bytes]) -> None:
+        """Write this file, if ``name`` is empty, or one below this folder: whole or not at all, with its folders.
+
+        An open file is read from its start, and closed.
+        """
+        with io.BytesIO(content) if isinstance(content, bytes) else content as file:
+            file.seek(0)
+            if not self.is_local:
+                ask(self.below(name), "pipe_file", file.read())
+                return
+            (path := Path(self.path(name))).parent.mkdir(parents=True, exist_ok=True)
+            with atomic(path, private=False) as temporary, temporary.open("wb") as copy:
+                shutil.copyfileobj(file, copy)
 
     def _details(self, name: str) -> dict[str, Any] | None:
         place = self.below(name)

@@ -52,7 +52,7 @@ KINDS = {
     "image-sizes": CacheKind("sizes of images", r"\d+-H{16}\.(npz|lock)"),
     "pixel-statistics": CacheKind("means and deviations of images", r"H{16}\.(npz|lock)"),
     "image-hashes": CacheKind("hashes of images", r"\d+-H{16}\.(npz|lock)"),
-    "masks": CacheKind("class counts of masks", r"(counts|white|palettes)-H{16}\.(npz|lock)"),
+    "masks": CacheKind("class counts of masks", r"(counts|white|palettes|objects)-H{16}\.(npz|lock)"),
 }
 _SAFE_IN_USE = ("decoded", "shards")  # a job that loses these decodes or fetches again
 _TABLE_FILES = {"cells", "sizes", "index.json", "value.json", "ids", "numeric", "categorical", "target", "weight"}

@@ -18,6 +18,7 @@ from lightning_data_kit.storage.urls import is_web
 STREAMED_AT_ONCE = 4 << 20
 
 _STREAMED_AHEAD = 1 << 18
+_TAR_HEADER = 512
 
 
 @dataclass
@@ -100,11 +101,12 @@ class RangedFile:
 
 
 class PartOfFile(RangedFile):
-    """Some consecutive bytes of a file, such as a member of a tar, as a file of their own."""
+    """A member of a tar, as a file of its own."""
 
     def __init__(self, whole: RangedFile, start: int, size: int) -> None:
         super().__init__(whole.location, size, whole.version)
         self._whole, self._start = whole, start
+        self._header: bytes | None = None
 
     def read_ranges(self, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         inside = [(min(start, self.size), min(stop, self.size)) for start, stop in ranges]
@@ -112,6 +114,13 @@ class PartOfFile(RangedFile):
 
     def open(self, at_once: int = STREAMED_AT_ONCE) -> IO[bytes]:
         return io.BufferedReader(_Ranged(self), at_once)
+
+    def check_version(self) -> None:
+        """Refuse a member whose header is not what it was at the first call. A cached tar's date says nothing."""
+        header = self._whole.read(self._start - _TAR_HEADER, self._start)
+        if self._header not in (None, header):
+            raise self._changed("has been replaced or changed")
+        self._header = header
 
 
 def read_whole(place: Address, size: int = 0) -> bytes:

@@ -15,17 +15,19 @@ from torchvision.transforms import v2
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.devices import all_to_device, to_device
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Overlay, Schema, Warp
+from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Field, Overlay, Schema, Warp
 from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.fields.field import VALID
 from lightning_data_kit.vision.fields.values import OBJECT_LABELS, pad_rows, per_image
-from lightning_data_kit.vision.footprints import pixel_masks
+from lightning_data_kit.vision.footprints import footprint, pixel_masks
 from lightning_data_kit.vision.normalization import Normalization
-from lightning_data_kit.vision.resampling import Matrix, Size
+from lightning_data_kit.vision.resampling import Matrix, Size, translation
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.spatial import refuse_left_behind
 from lightning_data_kit.vision.transforms.torchvision_batches import is_complete, transform_batch
 from lightning_data_kit.vision.transforms.traits import may_move
+
+_MOST_SCENE_BYTES = 8 << 30  # of a batch's predictions
 
 
 class ImageBatch(Batch):
@@ -42,6 +44,8 @@ class ImageBatch(Batch):
         names: Each sample's file name or shard key.
         original_sizes: The (height, width) of each image in its file, as int64 of shape [B, 2].
         ignore_index: The value that marks a mask's pixels to leave out of a loss.
+        scene_ids: With ``tiles``, the number of each sample's scene, which its name and original size are those of.
+        windows: With ``tiles``, each sample's (top, left, height, width) in its scene, as int64 of shape [B, 4].
 
     Example:
         >>> images, targets = batch
@@ -55,6 +59,9 @@ class ImageBatch(Batch):
         "original_sizes",
         "_matrices",
         "_footprints",
+        "scene_ids",
+        "windows",
+        "_places",
         "_normalization",
         "_schema",
     )
@@ -66,6 +73,9 @@ class ImageBatch(Batch):
     original_sizes: torch.Tensor
     _matrices: NDArray[np.float64]
     _footprints: NDArray[np.float64]
+    scene_ids: torch.Tensor | None = None
+    windows: torch.Tensor | None = None
+    _places: NDArray[np.float64] | None = None  # of [B, 2, 4]: each window and the part that it owns, or NaN
 
     def __init__(self, schema: Schema, normalization: Normalization) -> None:
         self._schema, self._normalization = schema.with_valid_masks(), normalization
@@ -92,6 +102,30 @@ class ImageBatch(Batch):
         """bool of shape [B, H, W], which is false for padding and no data. It is made when it is first used."""
         return to_device(pixel_masks(self._footprints, self.image_size), self.images.device)
 
+    @property
+    def owned_mask(self) -> torch.Tensor:
+        """bool of shape [B, H, W]: the pixels that a metric is to count, so that overlapping tiles count each once.
+
+        Without ``tiles``, and in training, it is `pixel_mask`.
+        """
+        if self._places is None or np.isnan(self._places).any():
+            return self.pixel_mask
+        canvas, owned = self.image_size, self._places[:, 1].tolist()
+        footprints = [
+            footprint((height, width), self.matrix(index) @ translation(left, top), canvas)
+            for index, (top, left, height, width) in enumerate(owned)
+        ]
+        return to_device(pixel_masks(np.array(footprints) / canvas[::-1], canvas), self.images.device) & self.pixel_mask
+
+    def within_windows(self) -> Self:
+        """Return the batch as if each tile were a file, so that `to_original` gives its window and not its scene."""
+        if self.windows is None or self._places is None:
+            return self
+        corners = self.windows[:, :2].numpy()
+        matrices = self._matrices @ np.array([translation(left, top) for top, left in corners.tolist()])
+        places = self._places - np.pad(corners, [(0, 0), (0, 2)])[:, None]
+        return self.replace(original_sizes=self.windows[:, 2:], windows=None, _matrices=matrices, _places=places)
+
     def to_transformers(self) -> dict[str, Any]:
         """Return the keyword arguments of a Hugging Face model."""
         return {"pixel_values": self.images}
@@ -115,6 +149,25 @@ class ImageBatch(Batch):
         if isinstance(predictions, Mapping) or len(predictions) != len(self.ids):
             raise DataError(f"predictions must be a list with a dict for each of the batch's {len(self.ids)} images.")
         return [map_back(own, self.schema, self.warp(index)) for index, own in enumerate(predictions)]
+
+    def in_scene(self, field: Field, prediction: torch.Tensor, index: int, tiles: "ImageBatch") -> torch.Tensor:
+        """Return what ``field.to_original`` does for a tile's planes, but resample only its window.
+
+        Args:
+            tiles: The batch `within_windows`.
+        """
+        assert self.windows is not None
+        (top, left, height, width), warp = self.windows[index].tolist(), tiles.warp(index)
+        shape = (*prediction.shape[:-2], *self.original_sizes[index].tolist())
+        if math.prod(shape) * len(self.ids) * prediction.element_size() > _MOST_SCENE_BYTES:
+            raise DataError(
+                f"A prediction of {list(shape)} for each tile of {self.names[index]!r} would take too much memory. "
+                "Use batch.within_windows().to_original(...) with batch.windows, or have PredictionWriter stitch them."
+            )
+        far_away = Warp(translation(-1, -1), (1, 1), warp.canvas)
+        scene = field.to_original(prediction, far_away).expand(shape).clone()
+        scene[..., top : top + height, left : left + width] = field.to_original(prediction, warp)
+        return scene
 
     def transformed(self, transform: Callable[[Any], Any]) -> Any:
         """Apply one batch transform. A torchvision v2 transform moves the targets with the images."""
@@ -164,6 +217,12 @@ class ImageBatch(Batch):
     def with_geometry(self, matrices: NDArray[np.float64], footprints: NDArray[np.float64]) -> Self:
         """Return the batch with each sample's `matrix`, which is NaN where it is not known, and its `Footprint`."""
         return self.replace(_matrices=matrices, _footprints=footprints)
+
+    def with_tiles(self, rows: NDArray[np.float64]) -> Self:
+        """Return the batch with each sample's scene, window, and the part of the scene that it owns or NaN."""
+        places = rows[:, 1:].reshape(-1, 2, 4)
+        scene_ids, windows = (torch.from_numpy(own.round().astype(np.int64)) for own in (rows[:, 0], places[:, 0]))
+        return self.replace(scene_ids=scene_ids, windows=windows, _places=places)
 
     def pack_values(self, targets: list[Sample]) -> Any:
         """Return, in the worker, all that is outside the schema, as `with_targets` takes it."""

@@ -6,13 +6,13 @@ import io
 import operator
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import IO, Any, NamedTuple
 
 import cv2
 import kornia_rs
 import numpy as np
-import PIL.Image
 import simplejpeg
 
 from lightning_data_kit.errors import DataError
@@ -26,7 +26,8 @@ from lightning_data_kit.vision.resampling import Image, Size, resize, scaled, si
 from lightning_data_kit.vision.tiff_reader import TIFF_MAGIC, TiffReader
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp")
-MOST_PIXELS = 178_956_970  # Pillow's own limit, which reading the header enforces
+MOST_PIXELS = 178_956_970  # Pillow's own limit
+MOST_SCENE_PIXELS = 1 << 30  # OpenCV's
 
 PNG_GREY, PNG_RGB, PNG_PALETTE = 0, 2, 3
 
@@ -35,7 +36,7 @@ _PNG = b"\x89PNG\r\n\x1a\n"
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP")
 _PLAIN_HEAD = 1 << 12
 _ORIENTATION_TAG = 0x0112
-_TOO_LARGE = f"it has more than the {MOST_PIXELS:,} pixels that an image may have"
+_is_scene: ContextVar[bool] = ContextVar("is_scene", default=False)
 _MOST_BYTES = 4 << 30  # of all the bands of a TIFF
 _DARK_SHARE = 0.25  # of a full-range set's 16-bit files
 _LOST_DATA = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
@@ -56,10 +57,10 @@ class Header(NamedTuple):
 
 
 def read_header(file: IO[bytes]) -> Header:
-    """Read an image's size and orientation, and none of its pixels. Refuse what `decode` would, if it shows there."""
+    """Read an image's size and orientation, and none of its pixels. An image of any size has a header."""
     start = file.read(_PLAIN_HEAD)
     if start.startswith(TIFF_MAGIC):
-        return tiff_header(TiffReader(file))
+        return _upright_header(TiffReader(file))
     if start.startswith(NPY_MAGIC):
         return Header(*rasters.npy_size(file), 1)
     if start.startswith(b"GIF8"):
@@ -67,21 +68,18 @@ def read_header(file: IO[bytes]) -> Header:
     if start[:2] == b"\xff\xd8" and b"Exif\0" not in start:
         with contextlib.suppress(ValueError):  # the usual JPEG takes a twentieth of Pillow's time this way
             height, width, *_ = simplejpeg.decode_jpeg_header(start)
-            if height * width <= MOST_PIXELS:
-                return Header(height, width, 1)
+            return Header(height, width, 1)
     before, found, _ = start.partition(b"IDAT")
     is_plain = b"exif" not in before.lower() and b"acTL" not in before
     if found and before.startswith(_PNG + b"\0\0\0\rIHDR") and is_plain:  # and the usual PNG
         height, width = int.from_bytes(before[20:24]), int.from_bytes(before[16:20])
-        if 0 < height * width <= MOST_PIXELS:
+        if min(height, width) > 0 and max(height, width) < 1 << 31:
             return Header(height, width, 1)
     try:
         with warnings.catch_warnings(action="ignore"):  # about large images and odd metadata
-            image = PIL.Image.open(file, formats=_FORMATS)
+            image = rasters.open_picture(file, _FORMATS)
             # `getexif` would decode a whole PNG to look behind the pixels.
             orientation = image.getexif().get(_ORIENTATION_TAG) if "exif" in image.info else 1
-    except PIL.Image.DecompressionBombError:
-        raise DataError(_TOO_LARGE) from None
     except (OSError, SyntaxError, ValueError) as error:
         if str(error).startswith("Unsupported BMP"):
             raise DataError(f"it is damaged, or a rare kind of BMP ({error}). Save it as PNG") from None
@@ -95,11 +93,40 @@ def read_header(file: IO[bytes]) -> Header:
 
 def tiff_header(tiff: TiffReader) -> Header:
     """Return the header of a TIFF that is small enough to be decoded whole."""
+    check_pixel_count(*tiff.size)
+    if tiff.size[0] * tiff.size[1] * tiff.bands * tiff.dtype.itemsize > _MOST_BYTES:
+        raise DataError(
+            f"its {tiff.bands:,} bands hold more than the {_MOST_BYTES >> 30} GiB that an image may have. {_advice()}"
+        )
+    return _upright_header(tiff)
+
+
+def check_pixel_count(height: int, width: int) -> None:
+    """Refuse an image that is too large to be decoded whole."""
+    if height * width > (most := MOST_SCENE_PIXELS if _is_scene.get() else MOST_PIXELS):
+        raise DataError(
+            f"at {width:,} x {height:,} it has more than the {most:,} pixels that an image may have. {_advice()}"
+        )
+
+
+@contextlib.contextmanager
+def as_a_scene() -> Iterator[None]:
+    """Within the block, decode files of up to `MOST_SCENE_PIXELS`, as they are to be cut into tiles."""
+    token = _is_scene.set(True)
+    try:
+        yield
+    finally:
+        _is_scene.reset(token)
+
+
+def _advice() -> str:
+    if _is_scene.get():
+        return "Save it as an upright, tiled TIFF, outside any zip, of which tiles= reads only the parts that it needs"
+    return "For detection and segmentation, pass tiles=Tiles(512) to work on windows of it"
+
+
+def _upright_header(tiff: TiffReader) -> Header:
     height, width = tiff.size
-    if height * width > MOST_PIXELS:
-        raise DataError(_TOO_LARGE)
-    if height * width * tiff.bands * tiff.dtype.itemsize > _MOST_BYTES:
-        raise DataError(f"its {tiff.bands:,} bands hold more than the {_MOST_BYTES >> 30} GiB that an image may have")
     return Header(*((width, height) if tiff.orientation > 4 else (height, width)), tiff.orientation)
 
 
@@ -120,8 +147,9 @@ def decode(
         is_full_range: Asked about a 16-bit file of a narrow range: whether its dataset shows that it is merely dark.
     """
     tiff = TiffReader(io.BytesIO(data)) if data.startswith(TIFF_MAGIC) else None
-    header = header or (tiff_header(tiff) if tiff else read_header(io.BytesIO(data)))
+    header = header or (_upright_header(tiff) if tiff else read_header(io.BytesIO(data)))
     size = header.height, header.width
+    check_pixel_count(*(tiff_header(tiff)[:2] if tiff else size))
     target = wanted(size) if wanted else size
     turned = header.orientation > 4
     stored, stored_target = (size[::-1], target[::-1]) if turned else (size, target)
@@ -223,7 +251,7 @@ def _raster(data: bytes, size: Size, target: Size, pixel_format: PixelFormat) ->
     """Decode any file but a TIFF. A JPEG comes at no more than the size that the target needs."""
     if data[:2] == b"\xff\xd8":
         image = _decode_jpeg(data, size, target)
-        is_one_band = pixel_format.picks_bands and PIL.Image.open(io.BytesIO(data)).mode == "L"
+        is_one_band = pixel_format.picks_bands and rasters.open_picture(io.BytesIO(data)).mode == "L"
         return Raster(image[..., :1] if is_one_band else image)
     depth, kind = png_type(data) or (8, None)
     if depth == 8 and (kind == PNG_RGB or (kind == PNG_GREY and pixel_format != RGB)):
@@ -282,7 +310,7 @@ def _with_opencv(data: bytes, step: int = 1) -> Image | None:
 
 def _with_pillow(data: bytes) -> Image | None:
     try:
-        return np.array(PIL.Image.open(io.BytesIO(data)).convert("RGB"))
+        return np.array(rasters.open_picture(io.BytesIO(data)).convert("RGB"))
     except (OSError, ValueError):
         return None
 

@@ -18,11 +18,12 @@ from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.files import Entry, Location
 from lightning_data_kit.storage.listing import DANGLING
+from lightning_data_kit.storage.ranged import RangedFile
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, Header, read_header
 
-_SCAN_FORMAT = 3
-_HEAD = 1 << 16
+_SCAN_FORMAT = 4
+_HEAD, _READ_WHOLE_UP_TO = 1 << 16, 1 << 18
 _HEADER_COMES_FIRST = (b"\xff\xd8", b"\x89P", b"BM", b"\x93NUMPY")
 
 
@@ -151,6 +152,8 @@ def scan_headers(root: Location, entries: Sequence[Entry]) -> NDArray[np.int32]:
                 return read_header(io.BytesIO(start))
             except DataError:
                 pass
+        if entry.size > _READ_WHOLE_UP_TO and (file := root.ranged(entry.name)):
+            return header_of_file(file)
         whole = start if entry.size <= _HEAD else read(entry)
         try:
             return read_header(io.BytesIO(whole))
@@ -167,6 +170,16 @@ def scan_headers(root: Location, entries: Sequence[Entry]) -> NDArray[np.int32]:
         return {"headers": np.array(rows, np.int32).reshape(-1, 3)}
 
     return cached_arrays("image-sizes", f"{_SCAN_FORMAT}-{files_key(root, entries)}", scan)["headers"]
+
+
+def header_of_file(file: RangedFile) -> Header:
+    """Return an image's header, or zeros if it is none, and read little else."""
+    try:
+        with file.open(_HEAD) as stream:
+            return read_header(stream)
+    except DataError:
+        file.read(0, 1)  # a server's fault says nothing of the image, and is raised here
+        return Header(0, 0, 0)
 
 
 def why_unreadable(root: Location, name: str) -> str:

@@ -12,12 +12,14 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes, derive, hash_contents
 from lightning_data_kit.storage.cache import cached_arrays
 from lightning_data_kit.storage.remote import concurrently
+from lightning_data_kit.storage.store import Store
 
 MOST_BYTES = 1 << 30
 MOST_FILES = 50_000
 """Local files are known by their bytes up to these limits, and all others by their names and sizes."""
 
 _UNREAD = 0
+_READ_WHOLE_UP_TO, _PIECES, _PIECE = 1 << 24, 16, 1 << 15
 _WITNESSES = 32
 _CHANCE_OF_ONE_SIZE = 1e-3
 
@@ -27,7 +29,7 @@ class ImageFiles:
     """The identities of some files.
 
     Attributes:
-        read: Returns a sample's bytes.
+        read: Returns a sample's bytes, or what `identifying_bytes` leaves of them.
         key: Changes when any of the files does.
     """
 
@@ -53,7 +55,7 @@ class ImageFiles:
     def identities(self, basis: Basis) -> Hashes:
         """Return a hash for each file."""
         if basis.get("by") == "bytes":
-            key = f"1-{derive(self.key):016x}"
+            key = f"2-{derive(self.key):016x}"
             hashes = cached_arrays("image-hashes", key, lambda: {"all": self._contents(range(len(self.sizes)))})["all"]
             return self._completed(hashes)
         identities = hash_endings(self.names, basis.get("depth", 0), self.sizes)
@@ -80,3 +82,15 @@ class ImageFiles:
             return np.uint64(_UNREAD)
 
         return np.fromiter(concurrently(content, ids, threads=not self.is_local), np.uint64)
+
+
+def identifying_bytes(store: Store, index: int) -> bytes | None:
+    """Return a sample's image, or of a large one its length and some pieces from all over it."""
+    if store.sizes["image"][index] <= _READ_WHOLE_UP_TO:
+        return store.read(index, "image")
+    file = store.ranged(index, "image")
+    whole = b"" if file else store.read(index, "image") or b""
+    size = file.size if file else len(whole)
+    starts = [(size - _PIECE) * number // (_PIECES - 1) for number in range(_PIECES)]
+    pieces = (file.read(at, at + _PIECE) if file else whole[at : at + _PIECE] for at in starts)
+    return b"".join([str(size).encode(), *pieces])

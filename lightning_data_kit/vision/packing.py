@@ -20,7 +20,7 @@ from lightning_data_kit.vision.fields.values import per_image
 from lightning_data_kit.vision.normalization_checks import looks_normalized
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.resampling import Image, Size, scaled, size_of
-from lightning_data_kit.vision.samples import BOOKKEEPING, MISSING, Sample, as_image, write_planes
+from lightning_data_kit.vision.samples import BOOKKEEPING, MISSING, TILE, Sample, as_image, write_planes
 from lightning_data_kit.vision.transforms.resizing import padded_size
 
 
@@ -60,13 +60,15 @@ class Packer:
         assert planes is not None
         ids, names, sizes, matrices, footprints = ([target.pop(name) for target in targets] for name in BOOKKEEPING)
         holes = {index: target.pop(MISSING) for index, target in enumerate(targets) if MISSING in target}
+        tiles = np.array([target.pop(TILE) for target in targets]) if TILE in targets[0] else None
         values, columns = self.template.pack_values(targets), {}
         for name, field in fields.items():
             if holders := [index for index, target in enumerate(targets) if target.get(name) is not None]:
                 columns[name] = holders, field.pack([targets[index][name] for index in holders], canvas, arena)
         arrays = planes[: len(targets)], np.array(ids), np.array(sizes), np.array(matrices)
         relative = np.array(footprints) / canvas[::-1]
-        return PackedImages(self.template, *arrays, relative, names, columns, values, self.pixel_format.white, holes)
+        white = self.pixel_format.white
+        return PackedImages(self.template, *arrays, relative, names, columns, values, white, holes, tiles)
 
     def _as_float(self, planes: Image, count: int, arena: Arena) -> Image:
         """Return float32 planes with the first few images of others, for a batch of files of several depths."""
@@ -103,6 +105,7 @@ class PackedImages(Packed):
     values: Any
     white: tuple[float, ...]
     holes: dict[int, Image]  # by sample, where its image has no data
+    tiles: NDArray[np.float64] | None
 
     def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[ImageBatch]:
         columns = {}
@@ -119,6 +122,7 @@ class PackedImages(Packed):
             original_sizes=torch.from_numpy(self.sizes),
         )
         batch = batch.with_geometry(self.matrices, self.footprints)
+        batch = batch if self.tiles is None else batch.with_tiles(self.tiles)
         for index, missing in self.holes.items():
             height, width = missing.shape
             batch.pixel_mask[index, :height, :width] &= to_device(missing == 0, device)

@@ -1,6 +1,7 @@
 """A file's bands at their own depth, with what the file says about them."""
 
 import io
+import warnings
 from collections.abc import Sequence
 from typing import IO, Literal, NamedTuple
 
@@ -45,10 +46,22 @@ def png_raster(data: bytes) -> Raster:
     return Raster(np.atleast_3d(values).take(_FROM_OPENCV[data[25]], axis=2), last_band="alpha")
 
 
+def open_picture(file: IO[bytes], formats: tuple[str, ...] | None = None) -> PIL.Image.Image:
+    """Open a file with Pillow, whatever its size. The library has limits of its own, which a scene's file may pass."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
+            return PIL.Image.open(file, formats=formats)
+    except PIL.Image.DecompressionBombError:
+        file.seek(0)
+        start = file.read(16)
+        file.seek(0)
+        return next(opener(file, "") for opener, accepts in PIL.Image.OPEN.values() if accepts and accepts(start))
+
+
 def pillow_raster(data: bytes) -> Raster:
     """Decode an 8-bit image as grey or RGB, with its alpha if it has any."""
     try:
-        picture = PIL.Image.open(io.BytesIO(data))
+        picture = open_picture(io.BytesIO(data))
         mode = ("L" if picture.mode in ("1", "L", "LA") else "RGB") + "A" * picture.has_transparency_data
         return Raster(np.atleast_3d(np.array(picture.convert(mode))), last_band="alpha")
     except (OSError, SyntaxError, ValueError) as error:

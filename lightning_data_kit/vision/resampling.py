@@ -27,6 +27,11 @@ def scaling(source: Size, target: Size) -> Matrix:
     return np.array([[target[1] / source[1], 0, 0], [0, target[0] / source[0], 0], [0, 0, 1]])
 
 
+def translation(x: float, y: float) -> Matrix:
+    """Return the matrix that moves by so many pixels."""
+    return np.array([[1, 0, x], [0, 1, y], [0, 0, 1]], float)
+
+
 def scaled(size: Size, factor: float) -> Size:
     """Return a size times a factor, in whole pixels."""
     return max(round(size[0] * factor), 1), max(round(size[1] * factor), 1)
@@ -168,6 +173,11 @@ def filled(size: Size, pixel: Image) -> Image:
 
 def warp_mask(mask: Image, matrix: Matrix, canvas: Size, fill: float) -> Image:
     """Draw a mask on a new canvas of ``fill``. Each pixel takes its nearest value, so no class is invented."""
+    (a, b, x), (c, d, y) = matrix[:2].tolist()
+    if (a, b, c, d, x % 1, y % 1) == (1, 0, 0, 1, 0, 0) and x <= 0 and y <= 0:  # a window, of a scene of any size
+        window = mask[int(-y) : int(-y) + canvas[0], int(-x) : int(-x) + canvas[1]]
+        if size_of(window) == canvas and window.shape[2:] != (1,):
+            return window.astype(type_to_hold(mask.dtype, fill))
     mask = mask.astype(type_to_hold(mask.dtype, fill), copy=False)
     if mask.shape[2:] not in ((), (1,), (3,), (4,)):  # for others OpenCV is slower, and rounds halves another way
         step = 4 if mask.shape[2] > 4 else 1

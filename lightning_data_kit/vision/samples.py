@@ -14,6 +14,8 @@ from lightning_data_kit.vision.resampling import MOST_CHANNELS, Image, Matrix, S
 Sample = dict[str, Any]
 
 _LEAST_SIDE = 32
+TILE = "_tile"
+"""Where a window of a scene carries its row of what `ImageBatch.with_tiles` takes."""
 BOOKKEEPING = ("id", "name", "original_size", "matrix", "footprint")
 """What the library adds to a transformed sample, for its batch."""
 MISSING = "missing pixels"

@@ -15,7 +15,7 @@ from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES
 from lightning_data_kit.vision.fields import Field
 from lightning_data_kit.vision.fields.planes import resolution_ratio
-from lightning_data_kit.vision.identities import ImageFiles
+from lightning_data_kit.vision.identities import ImageFiles, identifying_bytes
 from lightning_data_kit.vision.pixel_checks import PixelFormatError
 from lightning_data_kit.vision.resampling import Size, scaled, size_of
 from lightning_data_kit.vision.samples import Sample
@@ -112,9 +112,8 @@ class ShardSource(ImageSource):
 
     def _files(self) -> ImageFiles:
         store = self.store
-        return ImageFiles(
-            store.names, store.sizes["image"], lambda at: store.read(at, "image"), store.key, store.is_local
-        )
+        read = functools.partial(identifying_bytes, store)
+        return ImageFiles(store.names, store.sizes["image"], read, store.key, store.is_local)
 
     def declare(self, fields: Mapping[str, Field], required: bool) -> None:
         """Take the members with these fields' names for those fields."""

@@ -1,5 +1,6 @@
 """Sources whose images are files, so that they can be decoded at a smaller size and cached."""
 
+import contextlib
 import functools
 import io
 from abc import ABC, abstractmethod
@@ -8,20 +9,23 @@ from typing import Any
 
 import numpy as np
 
+from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import permutation
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision import no_data
-from lightning_data_kit.vision.decoding import Header, are_full_range, decode, read_header
+from lightning_data_kit.vision.decoding import Header, are_full_range, check_pixel_count, decode, read_header
 from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Field
 from lightning_data_kit.vision.fields.schema import validated
 from lightning_data_kit.vision.fields.second_image import Reduced
+from lightning_data_kit.vision.folders import header_of_file
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.pixels import Pixels
 from lightning_data_kit.vision.resampling import Size, size_of
 from lightning_data_kit.vision.samples import Sample
 
 _RANGE_PROBES = 32
+_LONG_FILE, _LONG_FILES = 1 << 24, 8
 
 
 class ImageSource(ABC):
@@ -103,6 +107,32 @@ def header_of(data: bytes) -> Header:
         return read_header(io.BytesIO(data))
     except DataError:
         return Header(0, 0, 0)
+
+
+def header_in(store: Store, index: int, role: str = "image") -> Header:
+    """Return `header_of` a sample's file, of which as little is read as its store allows."""
+    if (file := store.ranged(index, role)) is None:
+        return header_of(store.read(index, role) or b"")
+    return header_of_file(file)
+
+
+def refuse_large_images(source: Any) -> None:
+    """Refuse an image that cannot be decoded whole, if the known sizes or the headers of the longest files show one."""
+    if (headers := getattr(source, "headers", None)) is not None:
+        sizes = {index: headers[index] for index in np.argsort(headers[:, :2].prod(axis=1, dtype=np.int64))[-1:]}
+    elif (store := store_of(source)) is not None:
+        sizes, lengths = {}, store.sizes["image"]
+        long = np.flatnonzero(lengths >= (0 if store.is_local else _LONG_FILE))
+        for index in long[np.argsort(lengths[long])[-_LONG_FILES:]].tolist():
+            with contextlib.suppress(DataError, OSError):  # which the loader reports
+                sizes |= {index: header_of_file(file)} if (file := store.ranged(index, "image")) else {}
+    else:
+        return
+    for index, (height, width, _) in sizes.items():
+        try:
+            check_pixel_count(int(height), int(width))
+        except DataError as error:
+            raise DataError(f"Could not read {describe(source, int(index))}: {error}.") from None
 
 
 def why_no_image(data: bytes) -> str:

@@ -25,7 +25,7 @@ ReadRanges = Callable[[Sequence[tuple[int, int]]], Sequence[bytes | memoryview]]
 """Returns a file's bytes for each (start, stop), as `RangedFile.read_ranges` does."""
 
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737)
-_ORIENTATION, _NO_DATA = 274, 42113
+_ORIENTATION, NO_DATA_TAG = 274, 42113
 _RAW_BLOCK_BYTES = 1 << 20
 _MOST_BYTES_SKIPPED = 1 << 14  # between two blocks that are fetched together
 _DAMAGED = "it is a TIFF that is cut short or damaged"
@@ -66,10 +66,11 @@ class TiffReader:
             self._pages = _full_pages(tiff)
             self.page = page = self._pages[0]
             _check_decodable(page)
+            _ = page.colormap, page.is_jfif  # which tifffile reads from the file when they are first asked for
             self._byte_order = tiff.byteorder
             self.dtype = np.dtype(np.uint8 if page.dtype.kind == "b" else page.dtype)
             self.orientation = int(code) if (code := page.tags.valueof(_ORIENTATION)) in range(1, 9) else 1
-            self.nodata = _number(page.tags.valueof(_NO_DATA))
+            self.nodata = _number(page.tags.valueof(NO_DATA_TAG))
             tags = filter(None, map(page.tags.get, _GEO_TAGS))
             self.geotags = [(tag.code, int(tag.dtype), tag.count, tag.value, True) for tag in tags]
             self._find_layout(tiff.is_shaped)

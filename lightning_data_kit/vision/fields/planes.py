@@ -11,6 +11,7 @@ from lightning_data_kit.vision.fields.field import Warp
 from lightning_data_kit.vision.resampling import Size, scaling
 
 _LEAST_RATIO = 1.1  # nearer sizes suggest a crop
+_MOST_VALUES = 1 << 32
 _DENOMINATORS = (1, 2, 4, 8, 1 << 16)
 
 
@@ -36,6 +37,20 @@ def resampled(planes: torch.Tensor, warp: Warp, mode: str) -> tuple[torch.Tensor
         The planes as float32, and where they lie outside the canvas.
     """
     (height, width), device = warp.size, planes.device
+    if math.prod((*planes.shape[:-2], height, width)) > _MOST_VALUES:
+        raise DataError(
+            f"A prediction of {[*planes.shape[:-2], height, width]} would take too much memory. For tiles, use "
+            "batch.within_windows().to_original(...) with batch.windows, or have PredictionWriter stitch them."
+        )
+    (a, b, left), (c, d, top) = warp.matrix[:2].tolist()
+    if (
+        (a, b, c, d, left % 1, top % 1) == (1, 0, 0, 1, 0, 0)
+        and planes.shape[-2:] == warp.canvas
+        and min(left, top) >= 0
+    ):
+        window = planes[..., int(top) : int(top) + height, int(left) : int(left) + width]
+        if window.shape[-2:] == warp.size:  # the very pixels, without the rounding of a resample
+            return window.to(torch.float32, copy=True), torch.zeros(warp.size, dtype=torch.bool, device=device)
     to_unit = np.diag([2 / warp.canvas[1], 2 / warp.canvas[0], 1]) @ warp.matrix
     (a, b, c), (d, e, f) = to_unit[:2].tolist()
     x, y = torch.arange(width, device=device) + 0.5, torch.arange(height, device=device)[:, None] + 0.5

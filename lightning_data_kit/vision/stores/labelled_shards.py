@@ -11,6 +11,7 @@ import pyarrow as pa
 from tqdm.auto import tqdm
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.ranged import RangedFile
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.shards import Shards, find_shards
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
@@ -41,6 +42,10 @@ class LabelledShards(Shards):
     def read_image(self, index: int) -> bytes:
         """Read the JSON too, whose tar header shows if the summary is out of date."""
         return self.read_together([(index, role) for role in self.sizes if self.sizes[role].item(index) >= 0])[0]
+
+    def ranged(self, index: int, role: str) -> RangedFile | None:
+        self.read(index, "json")  # as in `read_image`
+        return super().ranged(index, role)
 
     def catalog(self) -> Catalog:
         found = concurrently(self._summary, range(len(self.files)), threads=not self.is_local)

@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.order.hashing import digest
 from lightning_data_kit.storage.cache import cache_folder, cached_value
 from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.ranged import STREAMED_AT_ONCE, PartOfFile
 from lightning_data_kit.storage.remote import RefusedError, ask
 from lightning_data_kit.storage.shards.index import INDEX_SUFFIX, distrust_index, index_of
 from lightning_data_kit.storage.shards.writing import METADATA_KEY
@@ -29,6 +30,7 @@ from lightning_data_kit.storage.tars.copies import local_copy
 from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.storage.tars.listing import HEADER, MOST_HEADER_BYTES, is_undated
 from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, Header
+from lightning_data_kit.vision.folders import header_of_file
 from lightning_data_kit.vision.sources import header_of
 
 FORMAT = "lightning_data_kit shard summary 1"
@@ -99,7 +101,9 @@ def _beside(file: Tar) -> Location:
 def _summarized(file: Tar) -> pa.RecordBatch:
     index, is_copied = index_of(file, serves_ranges := file.serves_ranges())
     rows, is_dated, dataset = [], True, b""
-    with (local_copy(file, serves_ranges) if is_copied else file).open() as stream:
+    readable = local_copy(file, serves_ranges) if is_copied else file
+    is_mostly_skipped = readable.size > len(index) * STREAMED_AT_ONCE
+    with readable.open(_HEAD if is_mostly_skipped else STREAMED_AT_ONCE) as stream:
         for member in index.sort_by("offset").to_pylist():
             if not (is_json(member["field"]) or is_image(member["field"])):
                 continue
@@ -114,6 +118,8 @@ def _summarized(file: Tar) -> pa.RecordBatch:
             if is_json(member["field"]):
                 content = stream.read(member["size"])
                 dataset = content if member["key"] == METADATA_KEY else dataset
+            elif member["size"] > STREAMED_AT_ONCE:
+                size = header_of_file(PartOfFile(readable, member["offset"], member["size"]))
             else:
                 size = _header(stream, member["size"])
             rows.append((member["offset"], member["check"], *size, content))

@@ -68,6 +68,7 @@ class DataModule(pl.LightningDataModule):
             one that suits the storage.
         sampler: ``"balanced"``, a weight for each id, a torch sampler over ids, or a sampler's class.
         batch_sampler: A torch batch sampler, or lists of ids: the global batches of training.
+        split_batches: Share each batch of ``batch_sampler`` among the ranks. ``False`` deals them whole, in turn.
         seed: Decides order and augmentation. ``None`` takes ``seed_everything``'s seed, else 0.
         train_transforms: Applied to each training sample, in the workers.
         eval_transforms: Applied to each sample of the other splits.
@@ -107,6 +108,7 @@ class DataModule(pl.LightningDataModule):
         shuffle: bool | Literal["global"] = True,
         sampler: SamplerArgument = None,
         batch_sampler: BatchSamplerArgument = None,
+        split_batches: bool = True,
         seed: int | None = None,
         train_transforms: Transforms = None,
         eval_transforms: Transforms = None,
@@ -133,7 +135,7 @@ class DataModule(pl.LightningDataModule):
         self.global_batch_size, self.eval_batch_size, self.drop_last = global_batch_size, eval_batch_size, drop_last
         self.shuffle, self.sampler, self.batch_sampler, self.seed = shuffle, sampler, batch_sampler, seed
         self.train_transforms, self.eval_transforms = train_transforms, eval_transforms
-        self.batch_transforms = batch_transforms
+        self.split_batches, self.batch_transforms = split_batches, batch_transforms
         self.num_workers, self.cache, self.storage_options = num_workers, cache, storage_options
         self.on_error, self.on_resume_conflict = on_error, on_resume_conflict
         self._compose(AnyKind, Inspector)

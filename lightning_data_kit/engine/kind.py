@@ -70,7 +70,7 @@ class Kind:
     loading_arguments: ClassVar[frozenset[str]] = frozenset(
         {
             *("batch_size", "global_batch_size", "eval_batch_size", "drop_last", "shuffle", "sampler", "batch_sampler"),
-            *("seed", "train_transforms", "eval_transforms", "batch_transforms"),
+            *("split_batches", "seed", "train_transforms", "eval_transforms", "batch_transforms"),
             *("num_workers", "on_error", "on_resume_conflict"),
         }
     )
@@ -95,7 +95,8 @@ class Kind:
         for first, second in (("batch_size", "global_batch_size"), ("sampler", "batch_sampler")):
             if getattr(module, first) is not None and getattr(module, second) is not None:
                 raise DataError(f"Give {first} or {second}, not both.")
-        if module.batch_sampler is not None and module.drop_last:
+        check_choice("split_batches", module.split_batches, (True, False))
+        if module.batch_sampler is not None and module.drop_last and module.split_batches:
             raise DataError("batch_sampler makes the batches, so drop_last has nothing to drop. Leave it out.")
         self.split_settings.of(module)
 
@@ -136,7 +137,8 @@ class Kind:
         """Return an epoch's ids for global batches of a size: a sampler's, else those of `default_order`."""
         module, subset, key = self.module, self.run.splits[batching.split], batching.epoch_key(epoch)
         if batching.split == "train" and module.batch_sampler is not None:
-            return sampling.batch_sampled(module.batch_sampler, subset, epoch, key, batching.world_size)
+            batches = sampling.batch_sampled if module.split_batches else sampling.dealt_whole
+            return batches(module.batch_sampler, subset, epoch, key, batching.world_size)
         if batching.split == "train" and module.sampler is not None:
             return sampling.sampled(module.sampler, subset, epoch, key)
         return self.default_order(subset, batching._replace(size=size), key)

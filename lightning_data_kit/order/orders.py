@@ -107,6 +107,11 @@ def listed(order: Order) -> Ids:
     return order.take(np.arange(len(order)))
 
 
+def spans(starts: Ids, lengths: Ids) -> Ids:
+    """Return ``start, start + 1, ...`` for each of these runs, end to end."""
+    return np.repeat(starts + lengths - np.cumsum(lengths), lengths) + np.arange(lengths.sum())
+
+
 def probe(order: Order) -> str:
     """Fingerprint an order. One that is not stored is sampled at a few thousand positions."""
     if isinstance(order, np.ndarray):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.orders import Ids, Order
+from lightning_data_kit.order.orders import Ids, Order, Span, spans
 
 
 @dataclass(frozen=True, eq=False)
@@ -15,6 +15,13 @@ class Batches:
 
     order: Order
     edges: Ids
+
+
+@dataclass(frozen=True, eq=False)
+class Groups(Batches):
+    """An order whose cuts are those of groups, each of which goes whole to one rank. A step has ``size`` of them."""
+
+    size: int
 
 
 class Share(NamedTuple):
@@ -70,6 +77,34 @@ class Plan:
             offsets = np.append(0, np.cumsum(counts))
             positions = np.repeat(edges[:-1] + rank - offsets[:-1] * world, counts) + np.arange(offsets[-1]) * world
         return Share(self.order.take(positions), positions, offsets)
+
+
+class GroupPlan(Plan):
+    """A plan that deals whole groups as `Plan` deals samples. Its positions still count samples.
+
+    Raises:
+        DataError: If some groups are to be read, but fewer than there are ranks.
+    """
+
+    def __init__(self, groups: Groups, world_size: int = 1, *, drop_last: bool = False, start: int = 0) -> None:
+        self.order, self.world_size = groups.order, world_size
+        self._bounds = np.append(start, groups.edges[groups.edges > start])
+        if 0 < (count := len(self._bounds) - 1) < world_size and not drop_last:
+            raise DataError(f"{count} whole groups or batches cannot be shared among {world_size} ranks.")
+        self._steps = Plan(Span(0, count), groups.size, world_size, drop_last=drop_last)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def edges(self, first: int, stop: int) -> Ids:
+        return self._bounds[self._steps.edges(first, stop)]
+
+    def share(self, first: int, stop: int, rank: int) -> Share:
+        groups, _, offsets = self._steps.share(first, stop, rank)
+        starts = self._bounds[groups]
+        sizes = self._bounds[groups + 1] - starts
+        positions = spans(starts, sizes)
+        return Share(self.order.take(positions), positions, np.append(0, np.cumsum(sizes))[offsets])
 
 
 def _tail(start: int, stop: int, size: int, drop_last: bool) -> tuple[int, Ids]:

@@ -17,12 +17,13 @@ from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.mapped import MappedArray
 from lightning_data_kit.tabular.orders import DiskOrder
-from lightning_data_kit.tabular.rows import Rows
+from lightning_data_kit.tabular.rows import Rows, group_bounds
 
 BYTES_IN_A_JOB = 1 << 23
 BYTES_MAPPED = 1 << 28
 
 _STEPS_IN_A_JOB = 256
+_OF_BATCH = ("ids", "group_bounds")
 
 
 class TableAssembler(Assembler):
@@ -51,7 +52,7 @@ class DiskAssembler(TableAssembler):
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
         order, arrays = plan.order, cast(dict[str, MappedArray], self._rows.arrays)
         arrays = {name: dataclasses.replace(it, scattered=isinstance(order, DiskOrder)) for name, it in arrays.items()}
-        self._rows = Rows(arrays, self._rows.one_hot)
+        self._rows = dataclasses.replace(self._rows, arrays=arrays)
         ids = order.ids if isinstance(order, DiskOrder) else order
         mapped = [it for it in (*arrays.values(), ids) if isinstance(it, MappedArray)]
         stride = max(BYTES_MAPPED // self._rows.row_size * len(order) // len(self.source), 1)
@@ -88,7 +89,7 @@ class RowAssembler(Assembler):
 
     def fetch(self, index: int, job: Job) -> dict[str, torch.Tensor]:
         fields = vars(self._rows.batch(np.array([index])))
-        return {name: values[0] for name, values in fields.items() if values is not None and name != "ids"}
+        return {name: values[0] for name, values in fields.items() if values is not None and name not in _OF_BATCH}
 
     def gather(self, samples: Iterator[Any], job: Job, ids: list[int], arena: Arena) -> Any:
         batch = super().gather(samples, job, ids, arena)
@@ -98,4 +99,6 @@ class RowAssembler(Assembler):
 def collated(samples: list[dict[str, Any]]) -> TabularBatch:
     """Stack rows into a batch. Keys that a transform has added become attributes."""
     fields = default_collate(samples)
+    if "group" in fields:
+        (fields["group_bounds"],) = group_bounds(fields["group"].numpy(), [len(samples)])
     return TabularBatch(torch.empty(0), fields["numeric"], fields["categorical"]).replace(**fields)

@@ -12,7 +12,11 @@ class TabularBatch(Batch):
         numeric: float32 ``[B, num_numeric]``.
         categorical: int64 ``[B, len(cardinalities)]``.
         target: int64 classes or float32 values: ``[B]``, or ``[B, T]`` for a list of targets. ``None`` without a
-            target, and in prediction.
+            target, and in prediction. Targets of different tasks are all float32.
+        target_mask: bool like ``target``, true where there is a label. ``None`` unless ``missing_target="mask"``.
+        group: int64 ``[B]``, the number of each row's group in its table. ``None`` without ``batch_by``.
+        group_bounds: int64 ``[G + 1]`` on the CPU: group ``g`` has the rows from ``group_bounds[g]`` up to
+            ``group_bounds[g + 1]``. ``None`` without ``batch_by``.
         weight: float32 ``[B]``, or ``None`` without a weight column, and in prediction.
         ids: The rows' numbers in their table.
 
@@ -25,6 +29,11 @@ class TabularBatch(Batch):
 
     fields = ("numeric", "categorical", "target")
     model_inputs = ("numeric",)
+    on_host = ("group_bounds",)
+
+    target_mask: torch.Tensor | None = None
+    group: torch.Tensor | None = None
+    group_bounds: torch.Tensor | None = None
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.cache import Cache, build_once
 from lightning_data_kit.storage.room import Room
 
-LAYOUT = 4
+LAYOUT = 5
 """Changes with the layout or the meaning of anything in the cache."""
 IN_USE_SECONDS = 24 * 3600
 SHARE_OF_DISK = 0.2

@@ -1,6 +1,7 @@
 """Find a table's copied rows and the columns that give its target away, and draw rows in the file's terms."""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
@@ -11,25 +12,33 @@ import PIL.Image
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.selection.splits import SPLITS
+from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.inspection import (
     MOST_SAMPLES,
     Copies,
     Finding,
     Inspector,
     Place,
+    Report,
     Survey,
     copies,
     table_picture,
 )
-from lightning_data_kit.order.hashing import Hashes, derive, keyed
+from lightning_data_kit.order.hashing import Hashes, derive, hash_contents, keyed
 from lightning_data_kit.order.orders import Ids, shuffled
 from lightning_data_kit.tabular import giveaways
 from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.columns import Mask
+from lightning_data_kit.tabular.decoding import decoded_columns
 from lightning_data_kit.tabular.features import NumberColumn, seconds
 from lightning_data_kit.tabular.kind import TableKind
 from lightning_data_kit.tabular.kinds import is_named_like_id
+from lightning_data_kit.tabular.list_features import TagColumn, VectorColumn
+from lightning_data_kit.tabular.lists import number_lists
 from lightning_data_kit.tabular.rows import Rows
+from lightning_data_kit.tabular.source import TableSource
+from lightning_data_kit.tabular.targets import ClassTarget
 
 _CELLS_TRIED, _ROWS_TRIED = 1 << 23, 20_000
 _RARE, _RARE_CELLS = 0.001, 3
@@ -42,12 +51,27 @@ class TableInspector(Inspector):
 
     noun, counts, stray_copies = "row", "Rows", 0.01
 
+    def check(self) -> Report:
+        """Read as a run would, with its cache. If that is refused, read again, and take bad cells for empty ones."""
+        if not any(finding.kind == "refused" for finding in super().check().findings):
+            return self.report
+        self.report = Report(type(self.module).__name__)
+        cast(TableKind, self.run.kind).note_faults()
+        self.run.forget_splits()
+        super().check()
+        sources = sorted(self.run.sources.items(), key=lambda it: SPLITS.index(it[0]))
+        self.report.findings[:0] = [
+            it for split, source in sources for it in _bad_cells(split, cast(TableSource, source))
+        ]
+        return self.report
+
     def survey(self, split: str) -> Survey:
         survey, arrays = Survey(split, self.ids(split)), self._rows(split).arrays
-        if "target" in arrays and self.module.task == "classification":
-            codes = np.asarray(arrays["target"])[survey.ids].reshape(len(survey.ids), -1)
-            for target, column in enumerate(codes.T):
-                survey.classes.update({(target, code): n for code, n in enumerate(np.bincount(column).tolist())})
+        for number, target in enumerate(self.module.encoder.targets if "target" in arrays else []):
+            if isinstance(target, ClassTarget):
+                codes = np.atleast_2d(np.asarray(arrays["target"]).T)[number][survey.ids].astype(np.int64)
+                counts = np.bincount(codes[codes >= 0]).tolist()
+                survey.classes.update({(number, code): count for code, count in enumerate(counts)})
         return survey
 
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
@@ -62,12 +86,14 @@ class TableInspector(Inspector):
         encoder, (survey, *_) = self.module.encoder, surveys
         rows = dataclasses.replace(self._rows(survey.split), one_hot=None)
         count = min(len(survey.ids), _ROWS_TRIED, max(4 * _CELLS_TRIED // rows.row_size, 1000))
-        numeric, codes, values = rows.batch(shuffled(survey.ids, 0).take(np.arange(count)))
-        numbers = dict(zip(encoder.feature_names, numeric.numpy().T, strict=False))
-        categories = {column.name: own for column, own in zip(encoder.categories, codes.numpy().T, strict=True)}
-        columns = {column.name + suffix: column.name for column in encoder.numbers for suffix in column.suffixes}
+        batch = rows.batch(shuffled(survey.ids, 0).take(np.arange(count)))
+        features = (*encoder.numbers, *encoder.vectors, *encoder.tags)
+        columns = {column.name + suffix: column.name for column in features for suffix in column.suffixes}
         for number, target in enumerate(encoder.targets):
-            if names := giveaways.found(numbers, categories, values.numpy().reshape(count, -1)[:, number]):
+            kept, values = _labelled(batch, number, isinstance(target, ClassTarget))
+            numbers = dict(zip(encoder.feature_names, batch.numeric.numpy()[kept].T, strict=False))
+            codes = zip(encoder.categories, batch.categorical.numpy()[kept].T, strict=True)
+            if names := giveaways.found(numbers, {column.name: own for column, own in codes}, values):
                 names = list(dict.fromkeys(columns.get(name, name) for name in names))
                 summary = f"the target {target.name!r} can be read off {', '.join(map(repr, names))}"
                 advice = "Leave out, with drop=[...], what is not known before the target is."
@@ -91,7 +117,9 @@ class TableInspector(Inspector):
             found = np.where(found < 0, copies.equal(rows - theirs, asked - own), found)
         matched = np.flatnonzero(found >= 0)
         if len(matched):
-            pairs = ((theirs, own[matched]) for theirs, own in columns(features + others))
+            vectors = [it.name for it in self.module.encoder.vectors if _is_varied(self._hashes(known, it.name))]
+            evidence = features + others + vectors * (_RARE_CELLS - 1)  # a vector is several measurements
+            pairs = ((theirs, own[matched]) for theirs, own in columns(evidence))
             matched = matched[_unusual(pairs, found[matched], is_exact[matched])]
         return Copies(held_out.ids[matched], known.ids[found[matched]], is_exact[matched])
 
@@ -105,10 +133,22 @@ class TableInspector(Inspector):
         numeric, codes = (field[:MOST_SAMPLES].numpy(force=True).T for field in (batch.numeric, batch.categorical))
         features = dict(zip(encoder.feature_names, numeric, strict=False))
         columns = {"row": batch.ids[:MOST_SAMPLES].tolist()}
+        if batch.group is not None:
+            columns["group"] = batch.group[:MOST_SAMPLES].tolist()
         if batch.target is not None:
-            labels = encoder.decode(batch.target[:MOST_SAMPLES]).reshape(len(columns["row"]), -1).T.tolist()
-            for target, own in zip(encoder.targets, labels, strict=True):
-                columns[f"target: {target.name}"] = [f"{it:.6g}" if isinstance(it, float) else it for it in own]
+            labels = decoded_columns(encoder.targets, encoder.stacked, batch.target[:MOST_SAMPLES])
+            for place, (target, own) in enumerate(zip(encoder.targets, labels, strict=True)):
+                shown = [f"{it:.6g}" if isinstance(it, float) else str(it) for it in own.ravel().tolist()]
+                kept = _labelled(batch, place, is_classes=False)[0][:MOST_SAMPLES]
+                columns[f"target: {target.name}"] = np.where(kept, shown, "missing").tolist()
+        for vector in encoder.vectors:
+            rows = numeric[encoder.feature_slices[vector.name]].T
+            shown = [f"[{', '.join(f'{it:.3g}' for it in row[:3])}{', ...' * (len(row) > 3)}]" for row in rows]
+            absent = features.get(f"{vector.name}:missing", 0)
+            columns[vector.name] = np.where(absent > 0, "missing", shown).tolist()
+        for tags in encoder.tags:
+            names, rows = np.array(["<other>", *tags.values]), numeric[encoder.feature_slices[tags.name]].T
+            columns[tags.name] = [f"{', '.join(names[row > 0]):.40}" for row in rows]
         for number in encoder.numbers:
             columns[number.name] = _number_cells(number, features[number.name], features.get(f"{number.name}:missing"))
         for place, column in enumerate(encoder.categories):
@@ -117,6 +157,11 @@ class TableInspector(Inspector):
             columns[column.name] = [f"{values[code] or 'missing':.30} ({code})" for code in own]
         header = list(columns)[:_MOST_COLUMNS]
         return table_picture(header, list(zip(*map(columns.__getitem__, header), strict=True)))
+
+    @functools.cached_property
+    def _columns(self) -> dict[str, Any]:
+        encoder = self.module.encoder
+        return {column.name: column for column in (*encoder.numbers, *encoder.vectors, *encoder.tags)}
 
     def _rows(self, split: str) -> Rows:
         return cast(TableKind, self.run.kind).rows(split)
@@ -131,20 +176,49 @@ class TableInspector(Inspector):
             and name.casefold() != str(self.module.split_column).casefold()
             and all(next(iter(source.column(name))).is_text for source in sources)
         ]
-        return [column.name for column in (*encoder.numbers, *encoder.categories)], others
+        return [
+            column.name for column in (*encoder.numbers, *encoder.categories, *encoder.vectors, *encoder.tags)
+        ], others
 
     def _hashes(self, survey: Survey, name: str) -> Hashes:
         """Hash a column's cells: numbers to about eight digits, and text in any letter case."""
-        parts = []
-        is_number = any(column.name == name and column.kind in _NUMBERS for column in self.module.encoder.numbers)
+        parts, column = [], self._columns.get(name)
         for part in self.source(survey.split).column(name):
-            if is_number:
+            if isinstance(column, VectorColumn):
+                parts.append(number_lists(part).hashes())
+            elif isinstance(column, TagColumn):
+                bits = np.ascontiguousarray(column.encode(part).T)
+                parts.append(hash_contents(map(bytes, bits)))
+            elif isinstance(column, NumberColumn) and column.kind in _NUMBERS:
                 values = np.nan_to_num(part.numbers(), nan=np.inf)
                 parts.append(np.ascontiguousarray(values + 0.0).view(np.uint64) + np.uint64(1 << 23) >> np.uint64(24))
             else:
                 words, codes = part.words()
                 parts.append(pd.util.hash_array(pc.utf8_lower(words).to_numpy(zero_copy_only=False))[codes])
         return keyed(derive(name), np.concatenate(parts)[survey.ids])
+
+
+def _bad_cells(split: str, source: TableSource) -> Iterator[Finding]:
+    """Yield a finding for each column's cells that are wrong in one way."""
+    noted = source.store.faults.columns if source.store.faults else {}
+    for name in source.store.names:
+        for message, rows in noted.get(name, {}).values():
+            summary = f"{counted(len(rows), 'cell')} of column {name!r} cannot be used"
+            yield Finding("refused", "error", split, summary, message, len(rows), ids=rows.tolist())
+
+
+def _labelled(batch: TabularBatch, number: int, is_classes: bool) -> tuple[Mask, NDArray]:
+    """Tell which rows of a batch have a target, and return theirs: integers for classes."""
+    assert batch.target is not None
+    values = batch.target.numpy(force=True).reshape(len(batch.ids), -1)[:, number]
+    kept = values >= 0 if is_classes else np.isfinite(values)
+    if batch.target_mask is not None:
+        kept &= batch.target_mask.numpy(force=True).reshape(len(batch.ids), -1)[:, number]
+    return kept, values[kept].astype(np.int64 if is_classes else values.dtype)
+
+
+def _is_varied(hashes: Hashes) -> bool:
+    return 2 * len(pd.unique(hashes)) > len(hashes)
 
 
 def _unusual(columns: Iterable[tuple[Hashes, Hashes]], originals: Ids, is_exact: Mask) -> Mask:

@@ -90,7 +90,7 @@ class ColumnPart:
         (values, unread), name = self.try_numbers(), self.column.name
         if len(unread):
             advice = f"{self.table.number_advice(name, unread)} {advice or self._feature_advice(unread)}"
-            raise self.table.error(name, unread, "numbers", advice.strip())
+            self._refuse_rows(unread, "numbers", advice.strip())
         if self.is_text and len(self.column.store.edges) > 2 and len(self.column.units) > 1:
             cause = mixed_units_advice(self.column.units)
             raise DataError(f"Column {name!r} of {self.column.store.data.origin} must hold numbers. {cause}")
@@ -135,14 +135,23 @@ class ColumnPart:
         return pa.concat_arrays([words.fill_null(""), pa.array([""])]), codes
 
     def refuse(self, wrong: Mask, wanted: str, advice: str = "") -> None:
-        """If any cell is wrong, raise an error that shows the first few with their lines."""
+        """If any cell is wrong, raise an error that shows the first few with their lines.
+
+        A store that has `faults` notes them instead. The caller then goes on as if they were empty.
+        """
         if wrong.any():
-            raise self.table.error(self.column.name, np.flatnonzero(wrong), wanted, advice)
+            self._refuse_rows(np.flatnonzero(wrong), wanted, advice)
+
+    def _refuse_rows(self, rows: NDArray[np.int64], wanted: str, advice: str) -> None:
+        name, first = self.column.name, self.rows.start
+        if (faults := self.column.store.faults) is None:
+            raise self.table.error(name, rows, wanted, advice)
+        faults.note(name, wanted, rows + first, lambda new: self.table.error(name, new - first, wanted, advice))
 
     def _by_row(self, values: Floats, unread: NDArray[np.int64], codes: NDArray[np.integer], wanted: str) -> Floats:
         """Return each row's value, given those of the distinct cells, all of which must have been read."""
         if len(unread) and len(rows := np.flatnonzero(np.isin(codes, unread))):
-            raise self.table.error(self.column.name, rows, wanted, self._feature_advice(rows))
+            self._refuse_rows(rows, wanted, self._feature_advice(rows))
         return values[codes]
 
     def _feature_advice(self, unread: NDArray[np.int64]) -> str:

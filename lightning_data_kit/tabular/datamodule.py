@@ -1,5 +1,6 @@
 """The DataModule for tables."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from numpy.typing import NDArray
@@ -7,12 +8,13 @@ from numpy.typing import NDArray
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.arguments import as_list
 from lightning_data_kit.labels.mapping import LabelMap
+from lightning_data_kit.labels.tasks import Task
 from lightning_data_kit.storage.tables import cells
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.checks import TableInspector
 from lightning_data_kit.tabular.encoder import TabularEncoder
 from lightning_data_kit.tabular.kind import TableKind
-from lightning_data_kit.tabular.settings import Scale, Settings, Task
+from lightning_data_kit.tabular.settings import Scale, Settings, Tasks
 
 
 class TabularDataModule(DataModule):
@@ -24,10 +26,16 @@ class TabularDataModule(DataModule):
     Args:
         data: A DataFrame, an Arrow table, or a file, glob, folder or URL of CSV, TSV, Parquet, JSON Lines or xlsx.
         target: The column to predict, a list of them, or ``None``.
-        task: Needed only where a target of whole numbers could be classes as well as amounts.
+        task: Needed only where a target of whole numbers could be classes as well as amounts. For a list of
+            targets it may be a list too, or a dict for some of them.
+        missing_target: ``"mask"`` keeps the rows whose target is missing, and adds ``batch.target_mask``.
+        batch_by: A column, or several, whose groups of rows each stay in one split, one batch and one rank, as
+            the queries of a ranking task must. The batch sizes then count groups.
         numeric: Columns that are numbers, whatever they look like. The others are still inferred.
         categorical: Columns that are categories.
         dates: Columns that are dates.
+        vectors: Columns whose cells are lists of numbers of one length, such as embeddings.
+        tags: Columns whose cells are lists of words, to be multi-hot; or a dict of each one's separator.
         drop: Columns to leave out.
         missing: Cells that count as empty, such as ``"?"`` or ``-999``.
         scale: How numbers are scaled: by mean and deviation, by median and interquartile range, by rank to a normal
@@ -59,10 +67,14 @@ class TabularDataModule(DataModule):
         data: Any,
         target: str | list[str] | None = None,
         *,
-        task: Task | None = None,
+        task: Tasks = None,
+        missing_target: Literal["raise", "mask"] = "raise",
+        batch_by: str | list[str] | None = None,
         numeric: list[str] | None = None,
         categorical: list[str] | None = None,
         dates: list[str] | None = None,
+        vectors: list[str] | None = None,
+        tags: list[str] | dict[str, str] | None = None,
         drop: list[str] | None = None,
         missing: list[str | float] | str | float | None = None,
         scale: Scale = "standard",
@@ -80,18 +92,23 @@ class TabularDataModule(DataModule):
         super().__init__(data, **kwargs)
         missing_cells = list(map(cells.trimmed_text, as_list(missing)))
         options = ReadOptions.of(encoding, column_names, read_options)
-        kinds = {"numeric": numeric, "categorical": categorical, "dates": dates}
+        separators = dict(tags) if isinstance(tags, Mapping) else {}
+        kinds = {"numeric": numeric, "categorical": categorical, "dates": dates, "vectors": vectors}
+        kinds["tags"] = list(tags) if isinstance(tags, Mapping) else tags
         named = {"target": target, "weight": weight, "drop": drop, **kinds}
         settings = Settings(
             named={argument: [str(name).strip() for name in as_list(names)] for argument, names in named.items()},
             stacked=not isinstance(target, str | int),
-            task=task,
+            task=list(task) if isinstance(task, tuple) else task,
             scale=scale,
             encode=encode,
             min_count=min_count,
             scale_target=scale_target,
             classes=None if classes is None else list(classes),
             label_map=LabelMap(label_map).entries,
+            missing_target=missing_target,
+            separators=separators,
+            batch_by=[str(name).strip() for name in as_list(batch_by)],
         )
         self._compose(TableKind, TableInspector, settings=settings, missing=missing_cells, options=options)
 
@@ -116,20 +133,26 @@ class TabularDataModule(DataModule):
         return self.encoder.feature_names
 
     @property
-    def task(self) -> str | None:
-        """``"classification"``, ``"regression"``, or ``None`` without a target."""
+    def feature_slices(self) -> dict[str, slice]:
+        """Where each column of vectors or tags lies in ``numeric``."""
+        return self.encoder.feature_slices
+
+    @property
+    def task(self) -> Task | list[Task] | None:
+        """``"classification"`` or ``"regression"``; a list of those where targets differ; ``None`` without any."""
         return self.encoder.task
 
     @property
     def classes(self) -> list[Any] | None:
-        """The label of each class number; a list of those for a list of targets; ``None`` without classes."""
+        """The label of each class number, or ``None`` without classes. For a list of targets, one of those each."""
         return self.encoder.classes
 
     @property
-    def num_classes(self) -> int | list[int] | None:
-        """The number of classes; a list of those for a list of targets; ``None`` without classes."""
-        classes = self.classes
-        return None if classes is None else list(map(len, classes)) if self.encoder.stacked else len(classes)
+    def num_classes(self) -> int | list[int | None] | None:
+        """The number of classes, or ``None`` without any. For a list of targets, one of those each."""
+        if (classes := self.classes) is None:
+            return None
+        return [None if own is None else len(own) for own in classes] if self.encoder.stacked else len(classes)
 
     def decode(self, predictions: Any) -> NDArray:
         """Return labels or values in the file's units, given classes, scores, outputs, or a list of such batches."""

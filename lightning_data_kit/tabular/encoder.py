@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError, some_of
@@ -22,14 +21,18 @@ from lightning_data_kit.storage.tables.dates import POSIX_FIRST_YEAR
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.columns import ColumnPart
+from lightning_data_kit.tabular.decoding import decoded
 from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Scaling
+from lightning_data_kit.tabular.list_features import TagColumn, VectorColumn
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.store import ArraySpecs, for_columns
-from lightning_data_kit.tabular.targets import ClassTarget, ValueTarget, weights
+from lightning_data_kit.tabular.targets import ClassTarget, Target, ValueTarget, weights
 
 FORMAT = "lightning_data_kit.TabularEncoder"
 VERSION = 2
+
+_OPTIONAL = ("vectors", "tags", "masked")  # saved only where they are used
 
 
 class _ColumnTask(NamedTuple):
@@ -38,7 +41,7 @@ class _ColumnTask(NamedTuple):
     parts: Iterator[ColumnPart]
     encode: Callable[[ColumnPart], Any]
     array: str
-    places: int | list[int]
+    places: int | list[int] | slice
 
 
 @dataclass(repr=False)
@@ -60,26 +63,42 @@ class TabularEncoder:
 
     numbers: list[NumberColumn]
     categories: list[CategoryColumn]
-    targets: list[ClassTarget | ValueTarget]
+    targets: list[Target]
     stacked: bool  # whether the targets have an axis of their own
     weight: str | None
     one_hot: bool
     missing: list[str]
     left_out: dict[str, str]
     untrained: list[Any]
+    vectors: list[VectorColumn] = dataclasses.field(default_factory=list)
+    tags: list[TagColumn] = dataclasses.field(default_factory=list)
 
     @property
     def feature_names(self) -> list[str]:
         """The name of each column of ``numeric``, and then of each column of ``categorical``."""
         names = [name + suffix for name, suffix in self._number_features]
+        names += [column.name + suffix for column in self.tags for suffix in column.suffixes]
         if not self.one_hot:
             return names + [column.name for column in self.categories]
         return names + [f"{column.name}={value}" for column in self.categories for value in ("<other>", *column.values)]
 
     @property
+    def feature_slices(self) -> dict[str, slice]:
+        """Where each column of vectors or tags lies in ``numeric``, without a vector's missing indicator."""
+        start, slices = sum(len(column.suffixes) for column in self.numbers), {}
+        columns: list[VectorColumn | TagColumn] = [*self.vectors, *self.tags]
+        for column in columns:
+            width = len(column.suffixes)
+            slices[column.name] = slice(
+                start, start + (len(column.fill) if isinstance(column, VectorColumn) else width)
+            )
+            start += width
+        return slices
+
+    @property
     def num_numeric(self) -> int:
         """The width of ``numeric``."""
-        return len(self._number_features) + sum(self._sizes) * self.one_hot
+        return len(self._number_features) + sum(self._tag_widths) + sum(self._sizes) * self.one_hot
 
     @property
     def cardinalities(self) -> list[int]:
@@ -87,17 +106,21 @@ class TabularEncoder:
         return [] if self.one_hot else self._sizes
 
     @property
-    def task(self) -> Task | None:
-        """What the targets are for, or ``None`` without any."""
-        if not self.targets:
-            return None
-        return "classification" if isinstance(self.targets[0], ClassTarget) else "regression"
+    def task(self) -> Task | list[Task] | None:
+        """What the targets are for; a list where they differ; ``None`` without any."""
+        tasks: list[Task] = ["classification" if isinstance(it, ClassTarget) else "regression" for it in self.targets]
+        return tasks if len(set(tasks)) > 1 else next(iter(tasks), None)
+
+    @property
+    def masked(self) -> bool:
+        """Whether targets may be missing, so that batches have a ``target_mask``."""
+        return any(target.masked for target in self.targets)
 
     @property
     def classes(self) -> list[Any] | None:
-        """The label of each class number; a list of those for a list of targets; ``None`` without classes."""
-        each = [list(target.classes) for target in self.targets if isinstance(target, ClassTarget)]
-        return None if not each else each if self.stacked else each[0]
+        """The label of each class number, or ``None`` without classes. For a list of targets, one of those each."""
+        each = [list(target.classes) if isinstance(target, ClassTarget) else None for target in self.targets]
+        return None if not any(each) else each if self.stacked else each[0]
 
     def encode(
         self,
@@ -120,23 +143,12 @@ class TabularEncoder:
 
         Args:
             predictions: Class numbers, scores with the classes on the last axis, or regression outputs; or a list of
-                such batches, as ``Trainer.predict`` returns. Several targets are on the second axis.
+                such batches, as ``Trainer.predict`` returns. Several targets are on the second axis, or have their
+                scores and values side by side there, or are a tuple or a dict with an output for each.
         """
         if not self.targets:
             raise DataError("There is nothing to decode without a target.")
-        if isinstance(predictions, list | tuple) and len(predictions) and getattr(predictions[0], "ndim", 0):
-            return np.concatenate([self.decode(batch) for batch in predictions])
-        if isinstance(predictions, torch.Tensor):
-            predictions = predictions.detach().cpu()
-            predictions = predictions.double() if predictions.is_floating_point() else predictions
-        values = np.asarray(predictions)
-        if not self.stacked:
-            return self.targets[0].decode(values, padded=False)
-        if values.ndim < 2 or values.shape[1] != len(self.targets):
-            raise DataError(f"decode needs {len(self.targets)} targets on the second axis, but got {values.shape}.")
-        columns = [target.decode(values[:, place], padded=True) for place, target in enumerate(self.targets)]
-        alike = len({column.dtype.kind for column in columns}) == 1
-        return np.stack([column if alike else column.astype(object) for column in columns], axis=1)
+        return decoded(self.targets, self.stacked, predictions)
 
     def save(self, path: str | os.PathLike[str], **storage_options: Any) -> None:
         """Write the encoder to a JSON file or URL."""
@@ -156,7 +168,7 @@ class TabularEncoder:
 
     def state(self) -> dict[str, Any]:
         """Return the encoder as plain values."""
-        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        return {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self, dict_factory=_without_unused)}
 
     @classmethod
     def from_state(cls, state: Any) -> Self:
@@ -166,7 +178,9 @@ class TabularEncoder:
         try:
             if state["version"] > VERSION:
                 raise DataError(f"The encoder has format version {state['version']}. Upgrade lightning_data_kit.")
-            fields = {field.name: state[field.name] for field in dataclasses.fields(cls)}
+            fields = {field.name: state[field.name] for field in dataclasses.fields(cls) if field.name not in _OPTIONAL}
+            fields["vectors"] = [VectorColumn(**it) for it in state.get("vectors", ())]
+            fields["tags"] = [TagColumn(**it) for it in state.get("tags", ())]
             fields["numbers"] = [_number_column(it, state["version"]) for it in state["numbers"]]
             fields["categories"] = [CategoryColumn(**it) for it in state["categories"]]
             fields["targets"] = [(ClassTarget if "classes" in it else ValueTarget)(**it) for it in state["targets"]]
@@ -183,6 +197,8 @@ class TabularEncoder:
         }
         groups |= {
             "one-hot" if self.one_hot else "categorical": [f"{it.name} ({len(it.values)})" for it in self.categories],
+            "vectors": [f"{it.name} ({len(it.fill):,}{', missing values' * it.gaps})" for it in self.vectors],
+            "tags": [f"{it.name} ({len(it.values):,})" for it in self.tags],
             "case matters": [column.name for column in self.categories if not column.ignores_case],
             "left out": [f"{name} ({why})" for name, why in self.left_out.items()],
             "target": list(map(str, self.targets)),
@@ -202,19 +218,28 @@ class TabularEncoder:
             "numeric": ((len(source), len(self._number_features)), np.dtype(np.float32)),
             "categorical": ((len(source), len(self.categories)), np.min_scalar_type(-max(self._sizes, default=1))),
         }
+        if self.tags:
+            shapes["tags"] = ((len(source), sum(-(-width // 8) for width in self._tag_widths)), np.dtype(np.uint8))
         if labelled and self.targets:
-            kind = np.dtype(np.float32 if self.task == "regression" else np.int32)
+            kind = np.dtype(np.int32 if self.task == "classification" else np.float32)
             shapes["target"] = ((len(source), len(self.targets)) if self.stacked else (len(source),), kind)
+        if labelled and self.masked:
+            shapes["target_mask"] = (shapes["target"][0], np.dtype(bool))
         if labelled and self.weight:
             shapes["weight"] = ((len(source),), np.dtype(np.float32))
         arrays = source.store.kept_arrays(self.state, shapes, self._encoded_parts(source, shapes))
-        return Rows(arrays, self._sizes if self.one_hot else None)
+        return Rows(arrays, self._sizes if self.one_hot else None, self._tag_widths)
 
     @property
     def _number_features(self) -> list[tuple[str, str]]:
-        """Each column's own value, in the file's order, and then what is derived from them."""
+        """Each column's own value, in the file's order, then what is derived from them, and then the vectors."""
         derived = [(column.name, suffix) for column in self.numbers for suffix in column.suffixes[1:]]
-        return [(column.name, "") for column in self.numbers] + derived
+        vectors = [(column.name, suffix) for column in self.vectors for suffix in column.suffixes]
+        return [(column.name, "") for column in self.numbers] + derived + vectors
+
+    @property
+    def _tag_widths(self) -> list[int]:
+        return [len(column.values) + 1 for column in self.tags]
 
     @property
     def _sizes(self) -> list[int]:
@@ -237,6 +262,12 @@ class TabularEncoder:
         places = {feature: place for place, feature in enumerate(self._number_features)}
         for it in self.numbers:
             yield _ColumnTask(parts(it.name), it.encode, "numeric", [places[it.name, suffix] for suffix in it.suffixes])
+        for vector in self.vectors:
+            start = places[vector.name, "[0]"]
+            yield _ColumnTask(parts(vector.name), vector.encode, "numeric", slice(start, start + len(vector.suffixes)))
+        edges = itertools.accumulate((-(-width // 8) for width in self._tag_widths), initial=0)
+        for tags, span in zip(self.tags, itertools.pairwise(edges), strict=True):
+            yield _ColumnTask(parts(tags.name), tags.encode, "tags", slice(*span))
         for place, category in enumerate(self.categories):
             yield _ColumnTask(parts(category.name), category.encode, "categorical", place)
         for place, target in enumerate(self.targets if "target" in shapes else []):
@@ -244,8 +275,14 @@ class TabularEncoder:
                 yield _ColumnTask(parts(target.name), target.encode, "target", place)
             except DataError as error:
                 raise DataError(f"{error} Data without a target goes in predict=.") from None
+            if self.masked:
+                yield _ColumnTask(parts(target.name), target.labelled, "target_mask", place)
         if self.weight and "weight" in shapes:
             yield _ColumnTask(parts(self.weight), weights, "weight", 0)
+
+
+def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:
+    return {name: value for name, value in fields if value or name not in _OPTIONAL}
 
 
 def _number_column(saved: dict[str, Any], version: int) -> NumberColumn:

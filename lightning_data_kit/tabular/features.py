@@ -147,12 +147,16 @@ class CategoryColumn:
         """Return each row's code."""
         words, rows = part.words(as_written=True)
         words = sorted_lists(words) if self.unordered else words
+        return self.codes(words, part.column.name in part.column.store.typed).take(rows)
+
+    def codes(self, words: pa.Array, were_numbers: bool = False) -> NDArray:
+        """Return the code of each word."""
         places = pc.index_in(words, self._values)
-        if places[:-1].null_count and self.ignores_case:
+        if places.null_count and self.ignores_case:
             places = pc.coalesce(places, pc.index_in(pc.utf8_lower(words), self._lower))
-        if places[:-1].null_count and part.column.name in part.column.store.typed and _distinct(self._unpadded):
+        if places.null_count and were_numbers and _distinct(self._unpadded):
             places = pc.coalesce(places, pc.index_in(words, self._unpadded))
-        return (np.asarray(places.fill_null(-1)) + 1).take(rows)
+        return np.asarray(places.fill_null(-1)) + 1
 
     @functools.cached_property
     def ignores_case(self) -> bool:

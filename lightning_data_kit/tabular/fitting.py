@@ -27,10 +27,12 @@ from lightning_data_kit.tabular.features import (
     years,
 )
 from lightning_data_kit.tabular.kinds import is_named_like_id, kind_of
+from lightning_data_kit.tabular.list_features import TagColumn, VectorColumn, fitted_tags, fitted_vectors
+from lightning_data_kit.tabular.lists import list_kind
 from lightning_data_kit.tabular.settings import Settings
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.store import for_columns
-from lightning_data_kit.tabular.targets import ClassTarget, ValueTarget, class_target, filled_numbers, task_of
+from lightning_data_kit.tabular.targets import ClassTarget, ValueTarget, class_target, class_targets, target_numbers
 
 MOST_SAMPLED = 1 << 21
 
@@ -41,6 +43,12 @@ _RARE_FROM = 100  # rows; in fewer, one row does not make a value rare
 _LEAST_STEPS = 1000  # of float32, across an unscaled target's range
 _TIMES_TRIED = 1 << 12
 _LEFT_OUT = {"drop": "dropped", "split": "decides the splits", "nested": "lists or bytes", "empty": "empty"}
+_OTHER_LISTS = {
+    "integers": "lists of whole numbers: name it in vectors= or tags=",
+    "ragged": "lists of several lengths",
+}
+
+Feature = NumberColumn | CategoryColumn | VectorColumn | TagColumn
 
 
 class EncoderFitter:
@@ -53,6 +61,7 @@ class EncoderFitter:
     def __init__(self, source: TableSource, training: Mask, settings: Settings) -> None:
         self._source, self._training, self._settings = source, training, settings
         self._count = int(np.count_nonzero(training))
+        self._min_count = settings.min_count or 1 + (self._count >= _RARE_FROM)
         parts = enumerate(itertools.pairwise(source.store.edges))
         self._sampled = [self._sample(number, training[start:stop]) for number, (start, stop) in parts]
 
@@ -61,8 +70,7 @@ class EncoderFitter:
         source, settings, roles = self._source, self._settings, self._roles(split_columns)
         names = [name for name in source.store.names if roles.get(name) not in ("target", "weight")]
         fitted = for_columns(lambda name: self._feature(source.column(name), roles.get(name)), names, len(source))
-        fit_target = self._values if task_of(source, settings) == "regression" else self._classes
-        targets = [fit_target(source.column(name)) for name in settings.targets]
+        targets = self._targets()
         left_out = {name: why for name, why in zip(names, fitted, strict=True) if isinstance(why, str)}
         if len(left_out) == len(names):
             reasons = "".join(f"\n  {name}: {why}" for name, why in left_out.items())
@@ -77,6 +85,8 @@ class EncoderFitter:
             missing=source.missing,
             left_out=left_out,
             untrained=[label for it in targets if isinstance(it, ClassTarget) for label in self._untrained(it)],
+            vectors=[column for column in fitted if isinstance(column, VectorColumn)],
+            tags=[column for column in fitted if isinstance(column, TagColumn)],
         )
 
     def _roles(self, split_columns: Sequence[str]) -> dict[str, str]:
@@ -98,9 +108,17 @@ class EncoderFitter:
     def _trained(self, part: ColumnPart, values: NDArray) -> NDArray:
         return values.compress(self._training[part.rows])
 
-    def _feature(self, column: Column, role: str | None) -> NumberColumn | CategoryColumn | str:
+    def _feature(self, column: Column, role: str | None) -> Feature | str:
         """Fit a column, or say why it is left out."""
+        lists = role or (list_kind(column) if "vectors" in self._settings.named else None)
+        if lists == "vectors":
+            return fitted_vectors(column, self._training)
+        if lists == "tags":
+            given = {self._source.column(name).name: mark for name, mark in self._settings.separators.items()}
+            return fitted_tags(column, self._training, given.get(column.name), self._min_count, role is not None)
         kind = role or kind_of(column, self._training)
+        if kind == "nested" and lists in _OTHER_LISTS:
+            return _OTHER_LISTS[lists]
         if role == "dates":
             kind = "time" if _holds_times(column) else "date"
         if kind in _LEFT_OUT:
@@ -141,7 +159,7 @@ class EncoderFitter:
             return "empty"
         if not asked_for and filled.sum() >= _UNIQUE_FROM and len(filled) > min(0.9 * filled.sum(), 0.7 * self._count):
             return "nearly unique"
-        values = counted["word"].filter(counts >= (self._settings.min_count or 1 + (self._count >= _RARE_FROM)))
+        values = counted["word"].filter(counts >= self._min_count)
         if self._settings.encode == "one_hot" and len(values) > _MOST_ONE_HOT:
             raise DataError(
                 f"Column {column.name!r} has {len(values):,} categories, and encode='one_hot' takes up to "
@@ -161,17 +179,27 @@ class EncoderFitter:
                 tables = [pa.table({"word": summed["word"], "rows": summed["rows_sum"]})]
                 yield tables[0]
 
-    def _classes(self, column: Column) -> ClassTarget:
-        if self._settings.scale_target:
+    def _targets(self) -> list[ClassTarget | ValueTarget]:
+        settings, column = self._settings, self._source.column
+        classes = class_targets(self._source, settings)
+        if settings.scale_target and classes and classes == settings.targets:
             raise DataError(
-                f"scale_target=True is for regression, but {column.name!r} is taken for classes. Pass task=."
+                f"scale_target=True is for regression, but {classes[0]!r} is taken for classes. Pass task=."
             )
-        return class_target(column, self._settings)
+        targets = [
+            class_target(column(name), settings) if name in classes else self._values(column(name))
+            for name in settings.targets
+        ]
+        for target in targets if settings.masked else []:
+            if not any(self._trained(part, target.labelled(part)).any() for part in column(target.name)):
+                raise DataError(f"The target {target.name!r} is missing in every training row.")
+        return targets
 
     def _values(self, column: Column) -> ValueTarget:
-        moments, scaled = Moments(), self._settings.scale_target
+        moments, scaled, masked = Moments(), self._settings.scale_target, self._settings.masked
         for part in column:
-            moments.add(self._trained(part, filled_numbers(part)), self._sampled[part.number])
+            values = self._trained(part, target_numbers(part, masked))
+            moments.add(values[~np.isnan(values)], np.s_[:0])  # a target needs no quantiles
         step = float(np.spacing(np.float32(abs(moments.mean))))
         if not scaled and 0 < moments.most - moments.least < _LEAST_STEPS * step:
             raise DataError(
@@ -179,13 +207,14 @@ class EncoderFitter:
                 f"which would round them to steps of {step:g}. Pass scale_target=True."
             )
         scaling = Scaling.fitted(moments, "standard" if scaled else None)
-        return ValueTarget(column.name, scaling.center, scaling.spread)
+        return ValueTarget(column.name, scaling.center, scaling.spread, masked)
 
     def _untrained(self, target: ClassTarget) -> list[Any]:
         """Return the classes that no training row has."""
         seen = np.zeros(len(target.classes), bool)
         for part in self._source.column(target.name):
-            seen[self._trained(part, target.encode(part))] = True
+            codes = self._trained(part, target.encode(part))
+            seen[codes[codes >= 0]] = True
         return [target.classes[code] for code in np.flatnonzero(~seen)]
 
 

@@ -17,6 +17,7 @@ from lightning_data_kit.storage.tables.date_formats import DateFormat
 from lightning_data_kit.storage.tables.layout import UNNAMED
 from lightning_data_kit.tabular.columns import Column, ColumnPart
 from lightning_data_kit.tabular.kinds import kind_of
+from lightning_data_kit.tabular.lists import list_kind, number_lists
 
 _NUMBER = r"^[+-]?(\d{1,15}(\.\d*)?|\.\d+)([eE][+-]?\d{1,2})?$"
 _EXACT_BELOW = 1e15  # longer numbers are known by their digits
@@ -27,7 +28,9 @@ def row_basis(columns: Sequence[Column]) -> Basis:
     """Choose the columns that rows are known by, and those of them whose cells count by value and not by spelling."""
     basis: Basis = {"columns": [], "numbers": [], "dates": {}}
     for column in columns:
-        if (kind := kind_of(column)) == "numeric":
+        if list_kind(column) in ("vectors", "integers"):
+            basis.setdefault("vectors", []).append(column.name)
+        elif (kind := kind_of(column)) == "numeric":
             if _is_saved_index(column):
                 continue
             basis["numbers"].append(column.name)
@@ -44,7 +47,9 @@ def row_hashes(columns: Sequence[Column], rows: int, basis: Basis) -> Hashes:
     for name, column in zip(basis.get("columns", ()), columns, strict=True):
         key, form = derive("column", name.casefold()), basis.get("dates", {}).get(name)
         for part in column:
-            if form is not None:
+            if name in basis.get("vectors", ()):
+                hashes = number_lists(part).hashes()
+            elif form is not None:
                 hashes = _date_hashes(part, column.date_format(DateFormat(**form)))
             else:
                 hashes = _amount_hashes(part) if name in numbers and part.is_text else _cell_hashes(part)

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from lightning_data_kit.engine.epochs import Batching
@@ -15,7 +17,7 @@ from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import Splits
-from lightning_data_kit.errors import ResumeError
+from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.labels.mapping import LabelMap, refuse_without_classes
 from lightning_data_kit.order.orders import Order, probe
 from lightning_data_kit.order.plan import Batches
@@ -23,13 +25,15 @@ from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular import orders
 from lightning_data_kit.tabular.assembler import DiskAssembler, RowAssembler, TableAssembler, collated
+from lightning_data_kit.tabular.decoding import decoded_columns, is_heads
 from lightning_data_kit.tabular.derived import Derived
 from lightning_data_kit.tabular.encoder import TabularEncoder
 from lightning_data_kit.tabular.fitting import EncoderFitter
+from lightning_data_kit.tabular.groups import GroupedRows, group_numbers, refuse_torn
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.settings import Settings
 from lightning_data_kit.tabular.source import TableSource
-from lightning_data_kit.tabular.targets import ClassTarget, dropped_rows, first_target, label_counts, task_of
+from lightning_data_kit.tabular.targets import ClassTarget, class_targets, dropped_rows, first_target, label_counts
 
 
 class TableKind(Kind):
@@ -39,6 +43,7 @@ class TableKind(Kind):
         {
             *("target", "task", "numeric", "categorical", "dates", "drop", "missing", "scale", "encode", "min_count"),
             *("scale_target", "classes", "label_map", "weight", "encoding", "column_names", "read_options"),
+            *("vectors", "tags", "missing_target", "batch_by"),
         }
     )
 
@@ -48,6 +53,7 @@ class TableKind(Kind):
         self.label_map = LabelMap(settings.label_map)
         self._found = FoundLabels("rows")
         self._derived = Derived()
+        self._notes_faults = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_derived": Derived()}
@@ -57,20 +63,36 @@ class TableKind(Kind):
         """What is fitted to the training rows, or a checkpoint's."""
         return self._derived.get("encoder", TabularEncoder.from_state, self.run.fitted()["encoder"])
 
+    def check_arguments(self) -> None:
+        super().check_arguments()
+        for name in ("sampler", "batch_sampler"):
+            if self._settings.batch_by and getattr(self.module, name) is not None:
+                raise DataError(f"batch_by makes the batches of whole groups, so leave {name} out.")
+
+    def note_faults(self) -> None:
+        """Have a check's copy of the kind note bad cells in each table's store, and read on."""
+        self._notes_faults, self._derived = True, Derived()
+        self.run.sources = {split: cast(TableSource, it).noting_faults() for split, it in self.run.sources.items()}
+
     def open(self, data: Any, split: str) -> Source:
         table = self.module.read(data)
         source = cast(TableSource, table if isinstance(table, TableSource) else self.read(table, split))
+        if split == "train" and self.run.saved:
+            source = source.as_fingerprinted(self.run.saved["data"]["fingerprint"])
+        if self._notes_faults:
+            source = source.noting_faults()
         if self.label_map and split != "predict":
-            if not self._settings.targets or (split == "train" and task_of(source, self._settings) == "regression"):
+            targets = class_targets(source, self._settings) if split == "train" else self._mapped_targets()
+            if not targets:
                 refuse_without_classes()
-            columns = map(source.column, self._settings.targets)
+            columns = map(source.column, targets)
             self._found.add(self.run, self.label_map, split, sum(map(label_counts, columns), Counter()))
         return source
 
     def splits(self, earlier: State | None) -> Splits:
         if not self.label_map.drops:
             return super().splits(earlier)
-        return SplitsWithoutDropped(self, earlier, functools.partial(dropped_rows, settings=self._settings))
+        return SplitsWithoutDropped(self, earlier, lambda it: dropped_rows(it, self._mapped_targets(), self.label_map))
 
     def read(self, data: Any, split: str) -> Source:
         options = self._options
@@ -80,7 +102,8 @@ class TableKind(Kind):
             if len(TableData(data, self.module.storage_options, options).first_row()) == len(others):
                 options = dataclasses.replace(options, column_names=others)
         table = TableData(data, self.module.storage_options, options)
-        return TableSource(table, self._missing, self.module.cache, functools.partial(first_target, self._settings))
+        labels = functools.partial(first_target, self._settings)
+        return TableSource(table, self._missing, self.module.cache, labels, self._settings.batch_by)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -91,6 +114,7 @@ class TableKind(Kind):
         self._found.check(self.run, self.label_map, self._settings.classes)  # the encoder holds it
         source, ids = _table(self.run.splits["train"])
         split_columns = [name for name in (self.module.split_column, self.module.group_by) if isinstance(name, str)]
+        split_columns += self._settings.batch_by
 
         def fit() -> State:
             return (
@@ -113,15 +137,26 @@ class TableKind(Kind):
                 f"The checkpoint was trained on the target {saved}, but it is now {given}. Use the saved target, or "
                 "load the model's weights alone."
             )
-        if encoder.task and not self._settings.task:  # so that the target is stratified as it was then
+        if given and not all(self._settings.tasks):  # so that the target is stratified as it was then
             self._settings = dataclasses.replace(self._settings, task=encoder.task)
-            if isinstance(source := self.run.sources.get("train"), TableSource):
-                source.find_labels = functools.partial(first_target, self._settings)
+        if isinstance(source := self.run.sources.get("train"), TableSource) and self.run.saved:
+            source.find_labels = functools.partial(first_target, self._settings)
+            self.run.sources["train"] = source.as_fingerprinted(self.run.saved["data"]["fingerprint"])
+        for each in encoder.targets:
+            each.masked |= self._settings.masked
         for target in (it for it in encoder.targets if isinstance(it, ClassTarget)):
             if self.label_map or None in target.label_map.values():  # else the encoder's own map does all
                 self.label_map.check_resumed(target.label_map, target.classes)
                 target.label_map = self.label_map.entries
-        return {"encoder": encoder.state()} if self.label_map else fitted
+        return {"encoder": encoder.state()} if self.label_map or self._settings.masked else fitted
+
+    def order(self, batching: Batching, epoch: int, size: Any) -> Order | Batches:
+        if not self._settings.batch_by:
+            return super().order(batching, epoch, size)
+        groups = self._derived.get(f"{batching.split} groups", self._grouped, self.run.splits, batching.split)
+        if batching.split == "train" and self.module.shuffle:
+            return groups.shuffled(batching.size, batching.epoch_key(epoch))
+        return groups.in_order(batching.size)
 
     def default_order(self, subset: Split, batching: Batching, key: int) -> Order | Batches:
         source, ids = _table(subset)
@@ -145,18 +180,53 @@ class TableKind(Kind):
         return collated(samples)
 
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
-        """Decode a tensor. Anything else is the user's own form."""
-        if isinstance(output, torch.Tensor) and (targets := self.encoder.targets):
-            columns = self.encoder.decode(output).reshape(len(output), len(targets)).T
+        """Decode a tensor, or one for each target. Anything else is the user's own form."""
+        if _is_for_decoding(output, self.encoder):
+            targets = self.encoder.targets
+            columns = decoded_columns(targets, self.encoder.stacked, output)
             output = {f"predicted_{target.name}": values for target, values in zip(targets, columns, strict=True)}
         return as_columns(batch, output)
+
+    def order_settings(self) -> State:
+        batch_by = self._settings.batch_by
+        return super().order_settings() | ({"batch_by": str(batch_by)} if batch_by else {})
 
     def rows(self, split: str) -> Rows:
         """Return the encoded rows of the whole source that a split was read from."""
         name = split if self.run.splits.is_separate(split) else "train"
-        return self._derived.get(
-            name, TabularEncoder.rows, self.encoder, self.run.splits[split].source, split != "predict"
-        )
+        return self._derived.get(name, self._encoded, self.encoder, self.run.splits[split].source, split != "predict")
+
+    def _encoded(self, encoder: TabularEncoder, source: TableSource, labelled: bool) -> Rows:
+        rows = encoder.rows(source, labelled)
+        if batch_by := self._settings.batch_by:
+            shapes = {"group": ((len(source),), np.dtype(np.int64))}
+            groups = source.store.kept_arrays(lambda: batch_by, shapes, [{"group": group_numbers(source)}])
+            rows.arrays = {**rows.arrays, **groups}
+        return rows
+
+    def _grouped(self, splits: Splits, split: str) -> GroupedRows:
+        source, ids = _table(splits[split])
+        numbers = group_numbers(source)
+        if not splits.is_separate(split):
+            cut = [name for name in ("train", "val", "test") if not splits.is_separate(name) and name in splits]
+            refuse_torn(source, numbers, {name: splits[name].ids for name in cut})
+        return GroupedRows(numbers, ids)
+
+    def _mapped_targets(self) -> list[str]:
+        """Return the targets that ``label_map`` is for. Among several, the training data tells which."""
+        targets = self._settings.targets
+        return class_targets(self.run.source("train"), self._settings) if len(targets) > 1 else targets
+
+
+def _is_for_decoding(output: Any, encoder: TabularEncoder) -> bool:
+    """Tell a model's outputs. A dict counts only for targets of different tasks, and if it has just their tensors."""
+    heads = [output]
+    if isinstance(output, Mapping):
+        is_by_target = isinstance(encoder.task, list) and output.keys() == {it.name for it in encoder.targets}
+        heads = list(output.values()) if is_by_target else heads
+    elif encoder.stacked and is_heads(output, len(encoder.targets)):
+        heads = output
+    return bool(encoder.targets) and all(isinstance(head, torch.Tensor) for head in heads)
 
 
 def _table(subset: Split) -> tuple[TableSource, Order]:

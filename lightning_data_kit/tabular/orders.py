@@ -23,7 +23,7 @@ _IDS_AT_ONCE = 1 << 16
 
 def is_large(source: TableSource) -> bool:
     """Tell, from its shape alone, whether a table is shuffled for the disk."""
-    return len(source) * len(source.store.names) >= LARGE_FROM
+    return len(source) * source.store.width >= LARGE_FROM
 
 
 def members(ids: Order, length: int) -> Mask:
@@ -51,7 +51,7 @@ def disk_order(source: TableSource, ids: Order, key: int) -> "DiskOrder":
     """Return an epoch's order for a large table."""
     if isinstance(ids := in_file_order(source, ids), MappedArray):
         ids = dataclasses.replace(ids, scattered=True)
-    return DiskOrder(ids, max(CELLS_IN_A_BLOCK // len(source.store.names), 1), key)
+    return DiskOrder(ids, max(CELLS_IN_A_BLOCK // source.store.width, 1), key)
 
 
 class SmallShuffle:

@@ -15,30 +15,34 @@ from numpy.typing import NDArray
 from lightning_data_kit.engine.loading.batch import Packed
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import to_device
-from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.order.orders import Ids, spans
 from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.mapped import MappedArray
 
 _CPU = torch.device("cpu")
 _ARGUMENTS = ("ids", "numeric", "categorical", "target", "weight")
+_FURTHER = ("target_mask", "group")
 
 
 @dataclass
 class Rows:
-    """A table's encoded rows. Integers are held in small types, and one-hot columns as codes.
+    """A table's encoded rows. Integers are held in small types, one-hot columns as codes, and tags as bits.
 
     Attributes:
         arrays: By the name that they have in a batch.
         one_hot: The width of each categorical column, if they are to be spread into ``numeric``.
+        multi_hot: The width of each column of tags. Each begins at a whole byte of the array ``tags``.
     """
 
     arrays: Mapping[str, NDArray | MappedArray]
     one_hot: Sequence[int] | None
+    multi_hot: Sequence[int] = ()
 
     @functools.cached_property
     def row_size(self) -> int:
         """About how many bytes a row takes in a batch."""
-        return 8 + 4 * (sum(self.one_hot or ()) + sum(math.prod(array.shape[1:]) for array in self.arrays.values()))
+        spread = sum(self.one_hot or ()) + sum(self.multi_hot)
+        return 8 + 4 * (spread + sum(math.prod(array.shape[1:]) for array in self.arrays.values()))
 
     def gather(self, ids: Ids, sizes: list[int]) -> "Gathered":
         """Copy these rows out, as steps of these sizes."""
@@ -47,13 +51,18 @@ class Rows:
             if name == "numeric":  # torch, with its threads, is faster for wide rows, and NumPy for narrow ones
                 taken[name] = self._numeric.index_select(0, taken["ids"])
             else:
-                rows = torch.from_numpy(np.asarray(array).take(ids, axis=0, mode="clip"))
-                taken[name] = rows if rows.is_floating_point() else rows.long()
+                rows = np.asarray(array).take(ids, axis=0, mode="clip")
+                rows = self._unpacked(rows) if name == "tags" else rows
+                taken[name] = torch.from_numpy(rows.astype(np.int64, copy=False) if rows.dtype.kind == "i" else rows)
         return Gathered(taken, sizes, self.one_hot)
 
     def batch(self, ids: Ids) -> TabularBatch:
         """Return these rows as one batch."""
         return self.gather(ids, [len(ids)]).unpack(_CPU, BufferPool())[0]
+
+    def _unpacked(self, bits: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        columns = np.split(bits, np.cumsum([-(-width // 8) for width in self.multi_hot[:-1]], dtype=int), axis=1)
+        return np.hstack([np.unpackbits(it, 1, width) for it, width in zip(columns, self.multi_hot, strict=True)])
 
     @functools.cached_property
     def _numeric(self) -> torch.Tensor:
@@ -61,7 +70,7 @@ class Rows:
             return torch.from_numpy(np.asarray(self.arrays["numeric"]))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.arrays, self.one_hot)
+        return type(self), (self.arrays, self.one_hot, self.multi_hot)
 
 
 @dataclass
@@ -76,6 +85,8 @@ class Gathered(Packed):
         tensors = self.tensors
         if device != _CPU:
             tensors = {name: to_device(tensor, device) for name, tensor in tensors.items()}
+        if "tags" in tensors:
+            tensors["numeric"] = torch.cat([tensors["numeric"], tensors.pop("tags")], dim=1)
         if self.one_hot:
             numeric, codes = tensors["numeric"], tensors["categorical"]
             starts = to_device(np.cumsum([numeric.shape[1], *self.one_hot[:-1]]), device)
@@ -84,4 +95,21 @@ class Gathered(Packed):
         # "Unsafe" views count their changes apart, so that changing one batch in place does not upset autograd's
         # record of another. They never overlap.
         views = {name: tensor.unsafe_split_with_sizes(self.sizes) for name, tensor in tensors.items()}
-        return list(map(TabularBatch, *(views.get(name, itertools.repeat(None)) for name in _ARGUMENTS)))
+        batches = list(map(TabularBatch, *(views.get(name, itertools.repeat(None)) for name in _ARGUMENTS)))
+        further = {name: views[name] for name in _FURTHER if name in views}
+        if "group" in views:
+            further["group_bounds"] = group_bounds(self.tensors["group"].numpy(), self.sizes)
+        for name, values in further.items():
+            for batch, value in zip(batches, values, strict=True):
+                setattr(batch, name, value)
+        return batches
+
+
+def group_bounds(groups: Ids, sizes: list[int]) -> tuple[torch.Tensor, ...]:
+    """Return, for each step of these sizes, where its groups begin and where the last one ends."""
+    edges = np.flatnonzero(np.diff(groups, prepend=-1, append=-1))
+    starts = np.cumsum([0, *sizes])
+    places = np.searchsorted(edges, starts)
+    counts = np.diff(places) + 1
+    bounds = edges[spans(places[:-1], counts)] - np.repeat(starts[:-1], counts)
+    return torch.from_numpy(bounds).unsafe_split_with_sizes(counts.tolist())

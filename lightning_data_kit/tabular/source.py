@@ -1,6 +1,7 @@
 """A table as a source of samples."""
 
 import bisect
+import copy
 import functools
 import zlib
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -11,15 +12,18 @@ import pandas as pd
 import pyarrow as pa
 
 from lightning_data_kit.engine.selection.identities import Basis
-from lightning_data_kit.engine.selection.sources import LazyColumns
+from lightning_data_kit.engine.selection.sources import LazyColumns, hash_values
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.hashing import Hashes, digest
+from lightning_data_kit.order.hashing import Hashes, digest, keyed
 from lightning_data_kit.storage.tables import TableData, amounts, cells, dates
 from lightning_data_kit.storage.tables.table import find_column
 from lightning_data_kit.tabular.cache import TableCache
 from lightning_data_kit.tabular.columns import Column, ColumnPart
 from lightning_data_kit.tabular.identities import row_basis, row_hashes
+from lightning_data_kit.tabular.lists import number_lists
 from lightning_data_kit.tabular.store import TableStore, for_columns
+
+_BY_ITEMS = "items:"  # begins the fingerprint of a table whose long lists count by their numbers
 
 
 class TableSource:
@@ -29,6 +33,7 @@ class TableSource:
         missing: Cells that count as empty.
         cache: As for `TableCache`.
         labels: Returns each row's class or value, for ``stratify=True`` and ``sampler="balanced"``.
+        batch_by: The columns that say which group a row is in.
     """
 
     def __init__(
@@ -37,11 +42,14 @@ class TableSource:
         missing: Sequence[str] = (),
         cache: Any = False,
         labels: Callable[["TableSource"], Any] | None = None,
+        batch_by: Sequence[str] = (),
     ) -> None:
+        self._batch_by = batch_by
         self.origin, self.missing, self.find_labels = data.origin, list(missing), labels
         # A file that cannot tell when it has changed is not taken from an earlier run.
         versioned = all(file.entry.version for file in data.files)
-        self.store = TableStore(data, TableCache(cache if versioned else False), self.missing)
+        self._cache = TableCache(cache if versioned else False)
+        self.store = TableStore(data, self._cache, self.missing)
         self._spellings: dict[str, list[str]] = {}  # so that a wide table is not searched for each column
         for name in self.store.names:
             self._spellings.setdefault(name.casefold(), []).append(name)
@@ -65,10 +73,36 @@ class TableSource:
         return self.find_labels and self.find_labels(self)
 
     @functools.cached_property
+    def groups(self) -> Any:
+        """Each row's group, or ``None`` without ``batch_by``."""
+        keys = []
+        for column in map(self.column, self._batch_by):
+            keys.append(values := _whole(column))
+            absent = values.isna().to_numpy()
+            for part in column:
+                part.refuse(absent[part.rows], "a group in every row", "batch_by needs it. Fill or remove these rows.")
+        if len(keys) > 1:
+            return np.sum([keyed(place, hash_values(values)) for place, values in enumerate(keys)], axis=0)
+        return keys[0] if keys else None
+
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Changes with the cells, but not with the files' names or the order of the columns."""
         columns = map(self.column, sorted(self.store.names, key=str.casefold))
-        return str(self.store.kept_value("fingerprint", lambda: digest(for_columns(_checksum, columns, len(self)))))
+        found = self.store.kept_value("fingerprint", lambda: digest(for_columns(_checksum, columns, len(self))))
+        return _BY_ITEMS * bool(self.store.long_lists) + str(found)
+
+    def as_fingerprinted(self, saved: str) -> "TableSource":
+        """Return the table as a checkpoint with this fingerprint knew it. In format 1 a long list was one cell."""
+        if saved.startswith(_BY_ITEMS) or not self.store.long_lists:
+            return self
+        return self._with_store(TableStore(self.store.data, self._cache, self.missing, counts_items=False))
+
+    def noting_faults(self) -> "TableSource":
+        """Return the table for a check, which notes bad cells in its store's ``faults`` and reads on."""
+        store = copy.copy(self.store)
+        store.note_faults()
+        return self._with_store(store)
 
     def identity_basis(self, ignored: Collection[str]) -> Basis:
         """Know a row by its cells in today's columns, so that a column added later changes nothing."""
@@ -92,6 +126,12 @@ class TableSource:
         part, row = self._located(index)
         return self.store.table(part, next(iter(self.store.names))).where(row)
 
+    def _with_store(self, store: TableStore) -> "TableSource":
+        source = copy.copy(self)
+        source.store = store
+        vars(source).pop("fingerprint", None)
+        return source
+
     def _located(self, index: int) -> tuple[int, int]:
         index = range(len(self))[index]
         part = bisect.bisect(self.store.edges, index) - 1
@@ -101,7 +141,9 @@ class TableSource:
 def _checksum(column: Column) -> int:
     total = 0
     for part in column:
-        if _is_number(part.array.type):
+        if column.name in column.store.long_lists and not part.is_text:
+            total = zlib.crc32(number_lists(part).hashes().data, total)
+        elif cells.is_number(part.array.type):
             total = zlib.crc32(cells.as_numbers(part.array, ".")[0].data, total)
         else:
             words, codes = part.words()
@@ -117,7 +159,7 @@ def _whole(column: Column) -> pd.Series:
         return _series([part.array.cast(*kinds) for part in parts])
     if all(map(pa.types.is_integer, kinds)) and not column.missing:
         return _series([part.array.cast(pa.int64()) for part in parts])
-    if all(map(_is_number, kinds)):
+    if all(map(cells.is_number, kinds)):
         values = column.numbers()
         whole = np.array_equal(values, np.rint(values), equal_nan=True) and not (np.abs(values) >= 2**63).any()
         return pd.Series(values).astype("Int64" if whole else float)
@@ -138,10 +180,6 @@ def _parsed_text(column: Column, parts: list[ColumnPart]) -> pd.Series:
     if dates.looks_like_date(sample).all() and not cells.matching(sample, r"^\d{4}-\d\d-\d\d").all():
         return pd.Series(np.concatenate([part.seconds() for part in parts]))
     return _series([cells.as_text(words).take(codes) for words, codes in found])
-
-
-def _is_number(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
 
 
 def _series(arrays: list[pa.Array]) -> pd.Series:

@@ -3,6 +3,8 @@
 import itertools
 import json
 import os
+import re
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +18,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.storage.tables import Table, TableData, cells
 from lightning_data_kit.storage.tables.table import RowSpan
 from lightning_data_kit.tabular.cache import TableCache
+from lightning_data_kit.tabular.faults import Faults
 from lightning_data_kit.tabular.mapped import MappedArray, append
 
 CELLS_IN_A_PART = 1 << 22
@@ -23,6 +26,8 @@ PARTS_IN_MEMORY = 4
 
 _THREADED_FROM = 1 << 13  # rows
 _MOST_THREADS = 8
+_LONG_FROM = 16  # numbers in a list
+_PRINTED_NUMBERS = re.compile(r"\s*(array\(|tensor\()?[\[{]+\s*(np\.\w+\()?[-+]?\.?\d")
 
 T = TypeVar("T")
 ArraySpecs = dict[str, tuple[tuple[int, ...], np.dtype]]
@@ -42,17 +47,30 @@ class TableStore:
     Args:
         missing: Markers that do not keep a column from being held as numbers.
         only: Hold this column alone, and as text.
+        counts_items: Count each number of a long list as a cell, in cutting the parts.
 
     Attributes:
         names: The columns, in order.
         edges: The row at which each part begins, and the number of rows.
         declared: The columns whose own type says that they are categories.
         typed: The columns that did not come as text.
+        long_lists: The columns that begin with a long list of numbers, and its length.
+        faults: Where bad cells are noted, if they are not to be refused.
     """
 
-    def __init__(self, data: TableData, cache: TableCache, missing: Sequence[str], only: str | None = None) -> None:
-        self.data, self._cache, self._missing, self._only = data, cache, missing, only
-        self._key = ([file.location.key_of(file.entry) for file in data.files], data.options, missing, only)
+    def __init__(
+        self,
+        data: TableData,
+        cache: TableCache,
+        missing: Sequence[str],
+        only: str | None = None,
+        counts_items: bool = True,
+    ) -> None:
+        self.data, self._cache, self._missing, self._only, self._counts_items = data, cache, missing, only, counts_items
+        files = [file.location.key_of(file.entry) for file in data.files]
+        self._key: object = (files, data.options, missing, only, counts_items)
+        self.long_lists: dict[str, int] = {}
+        self.faults: Faults | None = None
         self.declared: set[str] = set()
         self.typed: set[str] = set()
         self._rounded: set[str] = set()  # held as floats, which have lost the spelling of 1.10
@@ -73,6 +91,15 @@ class TableStore:
         """Whether the table is in the cache, and not in memory."""
         return self._folder is not None
 
+    @property
+    def width(self) -> int:
+        """The cells in a row, with the numbers of long lists."""
+        return len(self.names) + sum(self.long_lists.values())
+
+    def note_faults(self) -> None:
+        """Note bad cells from now on. What is made in spite of them is kept apart, where no run will find it."""
+        self.faults, self._cache, self._key = Faults(), TableCache(False), uuid.uuid4().hex
+
     def table(self, part: int, name: str) -> Table:
         """Return one column of one part."""
         column = self._parts[part].get(name)
@@ -86,7 +113,7 @@ class TableStore:
     def as_written(self, name: str) -> "TableStore":
         """Return a store that has a column as it is spelled in the data, which may take reading that again."""
         if name in self._rounded and name not in self._texts:
-            self._texts[name] = TableStore(self.data, self._cache, (), only=name)
+            self._texts[name] = TableStore(self.data, self._cache, (), name, self._counts_items)
         return self._texts.get(name, self)
 
     def kept_value(self, key: object, build: Callable[[], Any]) -> Any:
@@ -121,13 +148,20 @@ class TableStore:
 
     def _compacted_parts(self) -> Iterator[dict[str, pa.Array]]:
         with ThreadPoolExecutor(1) as pool:  # which reads the next part meanwhile
-            tables = self.data.parts(CELLS_IN_A_PART)
+            tables = self.data.parts(CELLS_IN_A_PART, self._measured)
             table = next(tables, None)
             while table is not None:
                 coming = pool.submit(next, tables, None)
                 self._runs.append(table.runs)
                 yield self._compacted(table)
                 table = coming.result()
+
+    def _measured(self, first: Table) -> int:
+        """Find the long lists, and return the `width`."""
+        if self._counts_items:
+            lengths = zip(first.names, map(_first_length, first.arrow.columns), strict=True)
+            self.long_lists = {name: length for name, length in lengths if length >= _LONG_FROM}
+        return len(first.names) + sum(self.long_lists.values())
 
     def _compacted(self, table: Table) -> dict[str, pa.Array]:
         marks = {run.decimal for run in table.runs}
@@ -161,13 +195,26 @@ class TableStore:
         numbers = {id(file): number for number, file in enumerate(self.data.files)}
         runs = [[(numbers[id(run.origin)], *run[1:]) for run in runs] for runs in self._runs]
         marked = [sorted(names) for names in (self._rounded, self.declared, self.typed)]
-        (folder / "index.json").write_text(json.dumps({"marked": marked, "runs": runs, "parts": spans}))
+        index = {"marked": marked, "runs": runs, "parts": spans, "long_lists": self.long_lists}
+        (folder / "index.json").write_text(json.dumps(index))
 
     def _open(self, folder: Path) -> None:
         index = json.loads((folder / "index.json").read_text())
-        self._folder, self._parts = folder, index["parts"]
+        self._folder, self._parts, self.long_lists = folder, index["parts"], index["long_lists"]
         self._rounded, self.declared, self.typed = map(set, index["marked"])
         self._runs = [[RowSpan(self.data.files[file], *rest) for file, *rest in runs] for runs in index["runs"]]
+
+
+def _first_length(column: pa.ChunkedArray) -> int:
+    """Return the length of the first filled cell if that is a list of numbers, typed or printed, and else 0."""
+    if column.null_count == len(column) or not (
+        cells.is_text(column.type) or cells.is_number(cells.item_type(column.type))
+    ):
+        return 0
+    cell = (column if column[0].is_valid else column.drop_null())[0].as_py()
+    if isinstance(cell, str):
+        return len(cell.replace(",", " ").strip("[ ]").split()) if _PRINTED_NUMBERS.match(cell) else 0
+    return len(cell)
 
 
 def _written(file: pa.OSFile, column: pa.Array) -> tuple[int, int]:

@@ -16,13 +16,17 @@ from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.labels.spelling import missing_markers
 from lightning_data_kit.labels.tasks import Task, task_of_numbers
 from lightning_data_kit.storage.tables import cells
-from lightning_data_kit.tabular.columns import Column, ColumnPart, Floats
+from lightning_data_kit.tabular.columns import Column, ColumnPart, Floats, Mask
 from lightning_data_kit.tabular.kinds import kind_of
+from lightning_data_kit.tabular.lists import list_kind
 from lightning_data_kit.tabular.settings import Settings
 from lightning_data_kit.tabular.source import TableSource
 
+NO_CLASS = -100
+"""The class number of a missing label: the ``ignore_index`` of torch's losses."""
+
 _MOST_CLASSES = 1 << 20
-_MISSING_ADVICE = "Remove the rows that have none, or give them as predict=."
+_MISSING_ADVICE = "Remove the rows that have none, give them as predict=, or pass missing_target='mask'."
 _WORD_ADVICE = (
     "Fix these cells or, if the target holds classes, pass task='classification' or list them in classes=[...]."
 )
@@ -35,6 +39,7 @@ class ClassTarget:
     name: str
     classes: list[Any]
     label_map: dict[str, str | None]
+    masked: bool = False  # whether labels may be missing
 
     def __post_init__(self) -> None:
         self.label_map = {label: name or None for label, name in self.label_map.items()}  # once saved as ""
@@ -43,15 +48,21 @@ class ClassTarget:
         return f"{self.name} ({len(self.classes):,} classes: {some_of(self.classes, 6)})"
 
     def encode(self, part: ColumnPart) -> NDArray[np.int32]:
-        """Return each row's class number, or -1 where ``label_map`` drops it."""
+        """Return each row's class number, `NO_CLASS` where it has none, and -1 where ``label_map`` drops it."""
         labels, rows = _labels(part, LabelMap(self.label_map), self._as_written)
         codes = self._numbers(labels).astype(np.int32)
-        if unknown := {labels[at] for at in np.flatnonzero(codes < 0)} - {None}:
-            part.refuse(_among(labels, [""])[rows], "a label in every row", _MISSING_ADVICE)
+        if self.masked:
+            codes[_among(labels, [""])] = NO_CLASS
+        if unknown := {labels[at] for at in np.flatnonzero(codes == -1)} - {None}:
+            part.refuse(_among(labels, unknown & {""})[rows], "a label in every row", _MISSING_ADVICE)
             wrong = _among(labels, unknown)[rows]
             advice = unknown_advice(labels[at] for at in np.unique(rows[wrong]))
             part.refuse(wrong, f"one of the classes {some_of(list(map(repr, self.classes)))}", advice)
         return codes.take(rows)
+
+    def labelled(self, part: ColumnPart) -> Mask:
+        """Tell which rows have a label."""
+        return self.encode(part) >= 0
 
     def decode(self, values: NDArray, padded: bool) -> NDArray:
         """Return the labels of class numbers, or of rows of scores, which may be ``padded`` beyond the classes."""
@@ -60,6 +71,10 @@ class ClassTarget:
             if values.shape[1] < count or (values.shape[1] > count and not padded):
                 raise DataError(f"decode got {values.shape[1]} scores a row for the {count} classes of {self.name!r}.")
             values = values[:, :count].argmax(axis=1)
+        if self.masked and (absent := values == NO_CLASS).any():
+            labels = self.decode(np.where(absent, 0, values), padded).astype(object)
+            labels[absent] = None
+            return labels
         if values.size and (values.min() < 0 or values.max() >= count or (values % 1).any()):
             raise DataError(
                 f"decode takes class numbers from 0 to {count - 1}, or a score for each class. "
@@ -85,24 +100,36 @@ class ValueTarget:
     name: str
     center: float
     spread: float
+    masked: bool = False  # whether values may be missing
 
     def __str__(self) -> str:
         return f"{self.name} (regression)"
 
     def encode(self, part: ColumnPart) -> Floats:
-        """Return what the model is to predict for each row."""
-        return (filled_numbers(part) - self.center) / self.spread
+        """Return what the model is to predict for each row. A missing value is 0, as NaN would reach the gradients."""
+        values = (target_numbers(part, self.masked) - self.center) / self.spread
+        return np.nan_to_num(values) if self.masked else values
+
+    def labelled(self, part: ColumnPart) -> Mask:
+        """Tell which rows have a value."""
+        return ~np.isnan(target_numbers(part, self.masked))
 
     def decode(self, values: NDArray, padded: bool) -> NDArray:
         """Return values in the file's units."""
         return values.astype(np.float64) * self.spread + self.center
 
 
-def filled_numbers(part: ColumnPart) -> Floats:
-    """Return cells that must all be numbers."""
+Target = ClassTarget | ValueTarget
+
+
+def target_numbers(part: ColumnPart, masked: bool) -> Floats:
+    """Return cells that must all be numbers, or under a mask may be NaN."""
     values = part.numbers(_WORD_ADVICE)
-    part.refuse(~(np.abs(values) <= np.finfo(np.float32).max), "a finite number in every row", _MISSING_ADVICE)
-    return values
+    is_unusable = ~(np.abs(values) <= np.finfo(np.float32).max)
+    part.refuse(
+        is_unusable & ~np.isnan(values) if masked else is_unusable, "a finite number in every row", _MISSING_ADVICE
+    )
+    return np.where(is_unusable, np.nan, values)
 
 
 def weights(part: ColumnPart) -> Floats:
@@ -113,42 +140,50 @@ def weights(part: ColumnPart) -> Floats:
 
 
 def first_target(settings: Settings, source: TableSource) -> NDArray | None:
-    """Return each row's class, or its value as a float, so that it counts by decile."""
+    """Return each row's class in the first target with classes, or else its first value, which counts by decile."""
     if not settings.targets:
         return None
-    column = source.column(settings.targets[0])
-    if task_of(source, settings) == "regression":
-        return np.concatenate([part.numbers(_WORD_ADVICE) for part in column])
-    return np.concatenate(list(map(class_target(column, settings).encode, column)))
+    if names := class_targets(source, settings):
+        column = source.column(names[0])
+        return np.concatenate(list(map(class_target(column, settings).encode, column)))
+    return np.concatenate([part.numbers(_WORD_ADVICE) for part in source.column(settings.targets[0])])
 
 
-def task_of(source: TableSource, settings: Settings) -> Task:
-    """Return the task that is given, or else the one that all targets are for."""
-    if settings.task or settings.classes is not None:
-        return settings.task or "classification"
-    columns = map(source.column, settings.targets)
-    tasks = {column.name: _inferred_task(column, len(source), bool(settings.label_map)) for column in columns}
-    if len(set(tasks.values())) > 1:
-        raise DataError(f"The targets are for different tasks: {tasks}. Pass task= to treat them alike.")
-    return next(iter(tasks.values()), "classification")
+def class_targets(source: TableSource, settings: Settings) -> list[str]:
+    """Return the targets that are given or inferred to hold classes. The others are for regression."""
+    if settings.classes is not None:
+        return settings.targets
+    given = zip(settings.targets, settings.tasks, strict=True)
+    tasks = {name: task or _inferred_task(source.column(name), len(source), settings) for name, task in given}
+    return [name for name, task in tasks.items() if task == "classification"]
 
 
-def _inferred_task(column: Column, rows: int, is_mapped: bool) -> Task:
-    kind = kind_of(column)
+def _inferred_task(column: Column, rows: int, settings: Settings) -> Task:
+    kind = "nested" if list_kind(column) == "vectors" else kind_of(column)
     if found := {"date": "dates", "nested": "lists"}.get(kind):
         advice = " If each is a class, pass task='classification'." * (kind == "date")
         raise DataError(f"The target {column.name!r} must hold labels or numbers, not {found}.{advice}")
     if kind != "numeric":
         return "classification"
-    parts = (part.try_numbers()[0] if is_mapped else filled_numbers(part) for part in column)
-    return task_of_numbers(column.name, parts, rows, is_mapped)
+    is_mapped = bool(settings.label_map)
+    if settings.masked:
+        rows = sum(int(np.count_nonzero(~np.isnan(part.try_numbers()[0]))) for part in column)
+    parts = (part.try_numbers()[0] if is_mapped else target_numbers(part, settings.masked) for part in column)
+    try:
+        return task_of_numbers(column.name, parts, rows, is_mapped)
+    except DataError as error:
+        advice = f" For this target alone, pass task={{{column.name!r}: ...}}." * (len(settings.targets) > 1)
+        raise DataError(f"{error}{advice}") from None
 
 
 def class_target(column: Column, settings: Settings) -> ClassTarget:
     """Take the given classes, or else find those of all rows, so that they are the same for every split and fold."""
     label_map = LabelMap(settings.label_map)
-    names = _found_classes(column, label_map) if settings.classes is None else given_classes(settings.classes)
-    return ClassTarget(column.name, as_values(names), label_map.entries)
+    given = settings.classes
+    names = _found_classes(column, label_map, settings.masked) if given is None else given_classes(given)
+    if not names:
+        raise DataError(f"The target {column.name!r} has no label in any row.")
+    return ClassTarget(column.name, as_values(names), label_map.entries, settings.masked)
 
 
 def label_counts(column: Column) -> Counter[str]:
@@ -164,10 +199,10 @@ def label_counts(column: Column) -> Counter[str]:
     return +found
 
 
-def dropped_rows(source: TableSource, settings: Settings) -> NDArray[np.bool_]:
-    """Tell for each row whether ``label_map`` drops any of its labels."""
-    dropped, label_map = np.zeros(len(source), bool), LabelMap(settings.label_map)
-    for column in map(source.column, settings.targets):
+def dropped_rows(source: TableSource, targets: list[str], label_map: LabelMap) -> NDArray[np.bool_]:
+    """Tell for each row whether the map drops its label in any of these targets."""
+    dropped = np.zeros(len(source), bool)
+    for column in map(source.column, targets):
         as_written = _holds_text(column)
         for part in column:
             labels, rows = _labels(part, label_map, as_written)
@@ -175,17 +210,18 @@ def dropped_rows(source: TableSource, settings: Settings) -> NDArray[np.bool_]:
     return dropped
 
 
-def _found_classes(column: Column, label_map: LabelMap) -> list[str]:
+def _found_classes(column: Column, label_map: LabelMap, masked: bool) -> list[str]:
     counts, is_text = label_counts(column), _holds_text(column)
-    found = set(label_map.kept(counts))
+    found = set(label_map.kept(counts)) - ({""} if masked else set())
     strays = [] if is_text else _words_among_numbers(found - set(label_map.entries.values()))
     if doubtful := strays or missing_markers(found):
-        advice = f"{_MISSING_ADVICE} {unknown_advice(doubtful)}"
+        advice = "If they mark missing labels, list them in missing=." if masked else _MISSING_ADVICE
+        advice += f" {unknown_advice(doubtful)}"
         for part in column:
             labels, rows = _labels(part, label_map, is_text)
-            part.refuse(_among(labels, [""])[rows], "a label in every row", advice)
+            part.refuse(_among(labels, found & {""})[rows], "a label in every row", advice)
             part.refuse(_among(labels, doubtful)[rows], "a label like the others in every row", advice)
-    return found_classes(found, f"The target {column.name!r}")
+    return found_classes(found - {"", *doubtful}, f"The target {column.name!r}")
 
 
 def _holds_text(column: Column) -> bool:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from lightning_data_kit.order.hashing import derive
-from lightning_data_kit.order.orders import Ids, Order, listed, permutation
+from lightning_data_kit.order.orders import Ids, Order, listed, permutation, spans
 from lightning_data_kit.order.plan import Batches
-from lightning_data_kit.text.tokens import spans
 
 _BITS = 5
 

@@ -23,10 +23,10 @@ from lightning_data_kit.inspection import (
     table_picture,
 )
 from lightning_data_kit.order.hashing import Hashes, keyed
-from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.order.orders import Ids, spans
 from lightning_data_kit.text.batch import TextBatch
 from lightning_data_kit.text.source import Texts
-from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, hashes_of, spans, starts_of
+from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, hashes_of, starts_of
 
 _MINIMA, _MOST_BITS = 16, 300  # of 1,024 bits, of which unrelated texts differ in half
 _LEAST_TOKENS, _LEAST_SHARED = 10, 0.7

@@ -81,11 +81,6 @@ def starts_of(lengths: Ids) -> Ids:
     return np.cumsum(lengths) - lengths
 
 
-def spans(starts: Ids, lengths: Ids) -> Ids:
-    """Return ``start, start + 1, ...`` for each of these runs, end to end."""
-    return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
-
-
 class TokenRows:
     """Runs of a flat array, to be copied into the rows of batches."""
 

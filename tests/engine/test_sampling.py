@@ -213,3 +213,29 @@ def test_lightning_neither_shards_the_subset_sampler_again_nor_forgets_its_epoch
     epochs = [flat(ids for at, ids in trained if at == epoch) for epoch in range(2)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(10, 30))
     assert epochs[0] != epochs[1]
+
+
+WHOLE = [[0, 1, 2], [3], [4, 5], [6, 7, 8, 9], [10], [11, 12], [13, 14]]
+
+
+def dealt(made, ranks):
+    loaders = [made.loader("train", rank=rank, world_size=ranks) for rank in range(ranks)]
+    return [loader.set_epoch(0) or ids_of(loader) for loader in loaders]
+
+
+def test_a_batch_samplers_batches_are_dealt_whole():
+    whole = {"batch_sampler": WHOLE, "split_batches": False, "val": None}
+    assert dealt(module(**whole), 1) == [WHOLE]
+    assert dealt(module(**whole), 2) == [[WHOLE[0], WHOLE[2], WHOLE[4] + WHOLE[6]], WHOLE[1::2]]
+    assert dealt(module(**whole, drop_last=True), 3) == [WHOLE[rank:6:3] for rank in range(3)]
+    with pytest.raises(DataError, match="7 whole groups or batches cannot be shared among 8 ranks"):
+        dealt(module(**whole), 8)
+
+
+def test_whole_batches_resume_on_other_ranks():
+    stopped, resumed = (module(batch_sampler=WHOLE, split_batches=False, val=None) for _ in range(2))
+    batches = iter(stopped.train_dataloader())
+    assert ids_of(next(batches) for _ in range(4)) == WHOLE[:4]
+    for rank in range(3):
+        resumed.load_state_dict(stopped.state_dict())
+        assert ids_of(resumed.loader("train", rank=rank, world_size=3)) == [WHOLE[4 + rank]]

@@ -282,7 +282,7 @@ def test_no_file_is_dropped_and_no_test_set_taken_in_silently(saved, tmp_path):
 
 def test_parts_are_cut_at_the_same_rows_however_the_files_are(saved):
     paths = [saved("n\n" + "".join(f"{n}\n" for n in range(k, k + 700)), f"{k}.csv") for k in range(0, 3500, 700)]
-    parts = list(TableData(paths, None, ReadOptions()).parts(1024))
+    parts = list(TableData(paths, None, ReadOptions()).parts(1024, lambda first: len(first.names)))
     assert [len(part) for part in parts] == [1024, 1024, 1024, 428]
     assert np.concatenate([part.numbers("n") for part in parts]).tolist() == list(range(3500))
     assert parts[1].where(400) == "1400.csv line 26"

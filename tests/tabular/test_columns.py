@@ -80,7 +80,7 @@ def test_arrow_types(whole):
     module = TabularDataModule(pa.table(columns), val=None, scale=None)
     assert whole(module).numeric[0, :5].tolist() == pytest.approx([1.5, 1, 2**64, 60, 2024])
     assert module.feature_names[-3:] == ["clock", "zone", "view"]
-    assert list(module.encoder.left_out) == ["tags", "blob", "nothing"]
+    assert list(module.encoder.left_out) == ["blob", "nothing"]
     assert module.state_dict()["data"]["samples"] == 2
 
 

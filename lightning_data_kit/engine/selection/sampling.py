@@ -17,7 +17,7 @@ from lightning_data_kit.engine.selection.splitting import checked_ids
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Ids, Order, Pick, listed, shuffled
-from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.order.plan import Batches, Groups
 
 SamplerArgument = (  # in the order in which jsonargparse must try them
     Literal["balanced", "repeat_factor"]
@@ -68,10 +68,16 @@ def batch_sampled(batch_sampler: Any, subset: Split, epoch: int, key: int, world
         if len(batch) < least:
             raise DataError(
                 f"Batch {number} of batch_sampler has {len(batch)} samples, fewer than the {world_size} ranks that "
-                "share it. Each list is a global batch: merge it with another."
+                "share it. Each list is a global batch: merge it with another, or pass split_batches=False."
             )
     order = _training_only(np.concatenate([np.empty(0, np.int64), *batches]), subset, "batch_sampler")
     return Batches(order, np.cumsum([0, *map(len, batches)]))
+
+
+def dealt_whole(batch_sampler: Any, subset: Split, epoch: int, key: int, world_size: int) -> Groups:
+    """Return one epoch of a batch sampler whose batches go to the ranks in turn."""
+    batches = batch_sampled(batch_sampler, subset, epoch, key, 1)
+    return Groups(batches.order, np.unique(batches.edges), world_size)
 
 
 class _Samples(Sequence):

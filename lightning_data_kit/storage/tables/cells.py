@@ -38,6 +38,17 @@ def is_text(kind: pa.DataType) -> bool:
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
 
 
+def item_type(kind: pa.DataType) -> pa.DataType | None:
+    """Return the type of a list's or a tensor's items, or ``None`` for any other type."""
+    kind = getattr(kind, "storage_type", kind)
+    return getattr(kind, "value_type", None) if pa.types.is_nested(kind) else None
+
+
+def is_number(kind: pa.DataType | None) -> bool:
+    """Tell whether an Arrow type holds integers or floats."""
+    return kind is not None and bool(pa.types.is_floating(kind) or pa.types.is_integer(kind))
+
+
 def column_of(values: Any) -> pa.Array:
     """Make an Arrow column of a list or Series. Values of mixed types become text."""
     if isinstance(getattr(getattr(values, "dtype", None), "categories", None), pd.IntervalIndex):  # of pandas.cut
@@ -50,6 +61,8 @@ def column_of(values: Any) -> pa.Array:
 
 def cell_text(value: Any) -> str | None:
     """Write one value as a file would hold it."""
+    if getattr(value, "ndim", 0) and hasattr(value, "tolist"):  # printing an array would round and shorten it
+        value = value.tolist()
     if isinstance(value, list | dict):
         return json.dumps(value, default=str)
     if value is None or pd.isna(value) is True:

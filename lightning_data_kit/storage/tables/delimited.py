@@ -26,6 +26,7 @@ _SAMPLE_LINES = 40
 _SAMPLE_CHARACTERS = 1 << 15
 _BLOCK = 1 << 23
 _HINT = re.compile(r'"?sep=(.)"?[\r\n]')  # Excel's first line
+_NUMBER_LIST = re.compile(r"\[[-+\d\s.,eE]+(?=\]|\Z)")
 _SPACED_QUOTE = re.compile(r'" +(?=[,;|\t\r\n]|$)')
 
 
@@ -36,6 +37,7 @@ def _csv_reader(lines: Iterable[str], **dialect: Any) -> Any:
 
 def _likely_separator(lines: list[str], usual: str) -> str:
     """Choose among the marks that the first lines hold, given the one that the file's suffix stands for."""
+    lines = io.StringIO(_NUMBER_LIST.sub("[", "".join(lines)), newline="").readlines()  # their commas say nothing
     if usual == "\t" and all(usual in line for line in lines):
         return usual
     marks = [mark for mark in _SEPARATORS if any(mark in line for line in lines[:10])]  # a title need not have it
@@ -51,6 +53,13 @@ def _likely_separator(lines: list[str], usual: str) -> str:
     is_rare = 2 * sample.count(mark) < sample.count("\n")
     is_punctuation = len({line.count(mark) for line in lines[-10:]}) > 2 and mark not in lines[0]
     return usual if is_rare or is_punctuation else mark
+
+
+def _shortened(line: str) -> str:
+    """Return a line, or as much of it as the search for the separator needs."""
+    if len(line) <= _SAMPLE_CHARACTERS:
+        return line
+    return _NUMBER_LIST.sub("[", line)[:_SAMPLE_CHARACTERS].rstrip("\r\n") + "\n"
 
 
 def _arrow_columns(text: str, width: int, separator: str, quote: str | bool) -> list[pa.Array]:
@@ -95,7 +104,7 @@ class DelimitedFile(RowFile):
         if self.options.sep:
             return self.options.sep
         with self.open_text() as stream:
-            lines = (line[:_SAMPLE_CHARACTERS] for line in self.lines(stream) if not line.isspace())
+            lines = (_shortened(line) for line in self.lines(stream) if not line.isspace())
             sample = list(itertools.islice(lines, _SAMPLE_LINES + len(self.options.skipped_lines)))
         if sample and (hint := _HINT.match(sample[0])):
             return hint[1]

@@ -27,10 +27,24 @@ class ParquetFile(TableFile):
             parquet = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 18, pre_buffer=False)
             schema, groups = parquet.schema_arrow, map(parquet.metadata.row_group, range(parquet.num_row_groups))
             limits.check_expansion(sum(group.total_byte_size for group in groups), file.seek(0, io.SEEK_END), self)
-            batches = parquet.iter_batches(max(_CELLS_AT_ONCE // max(len(schema), 1), 1024))
-            for block in itertools.chain([schema.empty_table()], map(pa.table, batches)):
+            batches = parquet.iter_batches(max(_CELLS_AT_ONCE // _values_in_a_row(parquet), 1024))
+            for block in itertools.chain([_no_rows(schema)], map(pa.table, batches)):
                 block.validate(full=True)
                 yield block
+
+
+def _no_rows(schema: pa.Schema) -> pa.Table:
+    """Do what ``empty_table`` does, which fails on a column of tensors."""
+    return pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
+
+
+def _values_in_a_row(parquet: pyarrow.parquet.ParquetFile) -> int:
+    """Count the cells of an average row, with each item of a list."""
+    if not parquet.num_row_groups:
+        return 1
+    group = parquet.metadata.row_group(0)
+    values = sum(group.column(place).num_values for place in range(group.num_columns))
+    return int(max(values // max(group.num_rows, 1), group.num_columns, 1))
 
 
 class ArrowFile(TableFile):
@@ -39,7 +53,7 @@ class ArrowFile(TableFile):
     def blocks(self) -> Generator[pa.Table, None, None]:
         with self.open() as file:
             reader = pa.ipc.open_file(file)
-            yield reader.schema.empty_table()
+            yield _no_rows(reader.schema)
             for batch in map(reader.get_batch, range(reader.num_record_batches)):
                 batch.validate(full=True)  # Arrow trusts a file's offsets
                 yield pa.table(batch)
@@ -96,10 +110,13 @@ class JsonFile(TableFile):
 
 def _next_records(records: Iterable[tuple[str, dict[str, Any]]]) -> list[dict[str, Any]]:
     """Take the next objects, up to about as many cells as a block has."""
-    some, count = [], 0
+    some: list[dict[str, Any]] = []
+    count = items = 0
     for _, record in records:
+        if not some:
+            items = sum(len(value) for value in record.values() if isinstance(value, list))
         some.append(record)
-        if (count := count + len(record) + 1) >= _CELLS_AT_ONCE:
+        if (count := count + len(record) + items + 1) >= _CELLS_AT_ONCE:
             break
     return some
 

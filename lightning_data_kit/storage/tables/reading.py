@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
@@ -105,14 +105,19 @@ class TableData:
                 names = names or block.names
                 yield block if block.names == names else _like(block, names, self.files[0])
 
-    def parts(self, cells_each: int) -> Iterator[Table]:
-        """Yield parts of about so many cells, cut at the same rows whatever the format and the number of files."""
+    def parts(self, cells_each: int, cells_in_a_row: Callable[[Table], int]) -> Iterator[Table]:
+        """Yield parts of about so many cells, cut at the same rows whatever the format and the number of files.
+
+        Args:
+            cells_in_a_row: Is asked once, with the first rows.
+        """
         waiting: list[Table] = []
         rows = count = 0
         for block in self.blocks():
-            rows = rows or max(cells_each // max(len(block.names), 1), 1024)
+            if len(block) and not rows:
+                rows = max(cells_each // max(cells_in_a_row(block), 1), 1024)
             waiting.append(block)
-            if (count := count + len(block)) >= rows:
+            if (count := count + len(block)) >= rows > 0:
                 table, whole = joined(waiting), count // rows * rows
                 yield from (table.slice(start, rows) for start in range(0, whole, rows))
                 waiting, count = [table.slice(whole, rows)], count - whole

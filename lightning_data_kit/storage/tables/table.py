@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from lightning_data_kit.errors import DataError, first_few, suggestion
 from lightning_data_kit.storage.tables import amounts, cells
 
+_LONGEST_SHOWN = 160  # characters of a cell
+
 
 class Origin(Protocol):
     """A file or DataFrame. It prints as its name."""
@@ -87,7 +89,9 @@ class Table:
     def error(self, name: str, rows: Sequence[int] | NDArray[np.int64], wanted: str, advice: str = "") -> DataError:
         """Return an error that shows the first few of these cells of a column."""
         text = self.text(name)
-        shown = first_few((f"{self.where(row)}: {text[int(row)].as_py() or ''!r}" for row in rows), len(rows))
+        shown = first_few(
+            (f"{self.where(row)}: {_shortened(text[int(row)].as_py() or '')!r}" for row in rows), len(rows)
+        )
         return DataError(f"Column {self.find(name)!r} must hold {wanted}, but has:{shown}\n{advice}".strip())
 
     def number_advice(self, name: str, unread: NDArray[np.int64]) -> str:
@@ -111,6 +115,10 @@ class Table:
                 runs.append(run._replace(first=run.first + first, length=stop - first))
             at += run.length
         return Table(self.arrow.slice(start, length), runs or [self.runs[0]._replace(length=0)])
+
+
+def _shortened(cell: str) -> str:
+    return cell if len(cell) <= _LONGEST_SHOWN else f"{cell[: _LONGEST_SHOWN - 30]}…{cell[-30:]}"
 
 
 def mixed_units_advice(units: Iterable[str]) -> str:

@@ -146,8 +146,11 @@ class ImageBatch(Batch):
 
     def to_original(self, predictions: Any) -> list[Any]:
         """Map a dict for each image, of any of ``boxes``, ``keypoints``, ``mask`` and so on, to its file's pixels."""
-        if isinstance(predictions, Mapping) or len(predictions) != len(self.ids):
-            raise DataError(f"predictions must be a list with a dict for each of the batch's {len(self.ids)} images.")
+        if len(predictions) != len(self.ids) or not all(isinstance(own, Mapping) for own in predictions):
+            raise DataError(
+                f"predictions must be a list with a dict for each of the batch's {len(self.ids)} images, as in "
+                "[{'boxes': own} for own in boxes]."
+            )
         return [map_back(own, self.schema, self.warp(index)) for index, own in enumerate(predictions)]
 
     def in_scene(self, field: Field, prediction: torch.Tensor, index: int, tiles: "ImageBatch") -> torch.Tensor:
@@ -238,7 +241,9 @@ class ImageBatch(Batch):
             if is_padded or (has_rows and any(name in own for own in per_object)):
                 padded.add(name)
             if name not in self.schema.fields:
-                values[name] = _stack(name, pad_rows(column, OBJECT_LABELS.get(name, 0)) if name in padded else column)
+                column = pad_rows(column, OBJECT_LABELS.get(name, 0)) if name in padded else column
+                may_be_rows = "boxes" in values and all(isinstance(own, list) for own in column)
+                values[name] = _stack_lists(name, column) if may_be_rows else _stack(name, column)
         return values, padded, np.arange(max(counts)) < np.array(counts)[:, None]
 
     def with_targets(self, columns: dict[str, Any], values: Any, ids: NDArray[np.int64]) -> Self:
@@ -278,6 +283,18 @@ def map_back(prediction: Mapping[str, Any], schema: Schema, warp: Warp) -> dict[
         refuse_left_behind(schema.undeclared(prediction, warp.canvas), "to_original", advice)
     fields = schema.fields_in(prediction).items()
     return {**prediction, **{name: own.to_original(torch.as_tensor(prediction[name]), warp) for name, own in fields}}
+
+
+def _stack_lists(name: str, column: list[Any]) -> Any:
+    """Keep the image as the first index, where `default_collate` would put the row first."""
+    try:
+        arrays = [np.asarray(own) for own in column]
+    except ValueError:  # rows of differing lengths, such as polygons
+        return column
+    if any(array.dtype.kind not in "biuf" for array in arrays):
+        return column
+    common = np.result_type(*arrays)
+    return _stack(name, [array.astype(common) for array in arrays])
 
 
 def _stack(name: str, column: Any) -> Any:

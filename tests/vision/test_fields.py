@@ -163,6 +163,56 @@ def test_an_image_without_objects_need_not_say_so():
     assert batch.targets["keypoints"].shape == (3, 2, 1, 3)
 
 
+def test_a_new_field_may_be_an_empty_list():
+    empty = {"image": SAMPLES[0]["image"], "boxes": [], "labels": [], "outlines": [], "keypoints": [], "weight": []}
+    batch = make(Stacked, [empty, sample(2)], image_size=64).batch_at(0, 0)
+    assert (batch.targets["outlines"].shape, batch.targets["outlines"].dtype) == ((2, 2, 4, 2), torch.float32)
+
+
+@pytest.mark.parametrize("counts", [(2, 2), (0, 2, 1)])
+def test_lists_with_a_row_for_each_box_are_indexed_by_image_first(counts):
+    samples = [
+        sample(count)
+        | {"tags": [f"{image}{row}" for row in range(count)], "track": [10 * image + row for row in range(count)]}
+        for image, count in enumerate(counts)
+    ]
+    targets = make(Stacked, samples).batch_at(0, 0).targets
+    assert targets["tags"] == [own["tags"] + [""] * (2 - len(own["tags"])) for own in samples]
+    assert targets["track"].tolist() == [own["track"] + [0] * (2 - len(own["track"])) for own in samples]
+    assert targets["track"].dtype == torch.int64
+
+
+class Radii(Field):
+    per_object = True
+
+    def warp(self, value, warp):
+        return value * warp.matrix[0, 0]
+
+    def draw(self, value, overlay):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("moves", "recolours"), [(A.HorizontalFlip(p=1), A.ToGray(p=1)), (v2.RandomHorizontalFlip(1), v2.RandomInvert(1))]
+)
+def test_libraries_do_not_take_other_numbers_for_points(moves, recolours):
+    def radii(transform):
+        own = {name: sample(2)[name] for name in ("image", "boxes")} | {"radii": [8, 9]}
+        data = make(ImageDataModule, [own], fields={"radii": Radii()}, train_transforms=transform)
+        return data.batch_at(0, 0).targets["radii"].tolist()
+
+    assert radii(recolours) == [[8, 9]]
+    with pytest.raises(DataError, match=r"Radii has values of shape \[2\].*to_primitive"):
+        radii(moves)
+
+
+def test_to_original_says_which_form_it_takes():
+    batch = make(Stacked).batch_at(0, 0)
+    for predictions in (batch.targets, batch.targets["boxes"]):
+        with pytest.raises(DataError, match="a dict for each"):
+            batch.to_original(predictions)
+
+
 def test_values_of_the_whole_image_are_never_padded():
     samples = [{"image": SAMPLES[0]["image"], "keypoints": np.ones((count, 2))} for count in (2, 3)]
     with pytest.raises(DataError, match="'keypoints' cannot be stacked"):

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.transport import Arena
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
 from lightning_data_kit.vision.fields.values import ObjectRows, as_numpy, concatenate, take_rows
 from lightning_data_kit.vision.resampling import Matrix, Size
@@ -115,7 +116,8 @@ class Field(ABC):
 
     def validate(self, value: Any, size: Size) -> Any:
         """Return what a source or a transform gave in the field's own form, or raise a `DataError`."""
-        return np.array(np.asarray(value), np.float32)
+        array = np.array(np.asarray(value), np.float32)
+        return array.reshape(0, 2) if array.shape == (0,) else array
 
     def blank(self, count: int, size: Size) -> Any:
         """Return a value for so many objects of which nothing is known, or ``None`` if the field has no such form."""
@@ -172,6 +174,11 @@ class Field(ABC):
         Points are an array of [n, 2], in pixel numbers. A sample's pixels are an array of [H, W] or [H, W, C], and a
         batch's are a tensor of [B, ..., H, W]. Masks, one for each box, are uint8 of [n, H, W].
         """
+        if value.shape[self.per_object :][-1:] != (2,):
+            raise DataError(
+                f"{type(self).__name__} has values of shape {list(value.shape)}, which albumentations and torchvision "
+                "cannot move as points (x, y). Override its to_primitive and from_primitive, or use Augment."
+            )
         return value.reshape(-1, 2)
 
     def from_primitive(self, value: Any, moved: Any, size: Size) -> Any:
@@ -186,7 +193,8 @@ class Field(ABC):
 
     def finish(self, value: Any, canvas: Size) -> Any:
         """Return a sample's value after its last transform, as `pack` takes it. A `DataError` names the sample."""
-        return np.asarray(value)
+        array = np.asarray(value)
+        return array.astype(np.float32) if array.dtype == np.float64 else array
 
     def pack(self, values: list[Any], canvas: Size, arena: Arena) -> Any:
         """Return, in the worker, a batch's values as a few arrays."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.fields.boxes import clip_boxes
-from lightning_data_kit.vision.fields.field import Primitive
+from lightning_data_kit.vision.fields.field import Field, Primitive
 from lightning_data_kit.vision.resampling import Size, size_of, type_to_hold
 from lightning_data_kit.vision.samples import Sample, as_image
 
@@ -33,6 +33,8 @@ def to_primitives(sample: Sample, schema: Schema, may_fill: bool, moves: bool) -
     size = size_of(sample["image"])
     given: Primitives = {}
     for name, field in schema.fields_in(sample).items():
+        if type(field).to_primitive is Field.to_primitive and not moves:
+            continue  # only a transform that moves it needs to know what it stands for
         if (primitive := field.primitive(sample[name])) != "masks":
             given[name] = primitive, field.to_primitive(sample[name])
         elif moves or may_fill:

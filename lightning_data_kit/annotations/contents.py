@@ -34,7 +34,8 @@ class Request:
         label: The column, or attribute, that the user named as the class.
         targets: Which of ``"masks"``, ``"keypoints"`` and ``"rotated_boxes"`` to read beside the boxes.
         classes: The class names that the user gave, without the background, for a format that has only numbers.
-        in_layers: Order an image's objects from back to front, where a format says so, and not as they are written.
+        in_layers: The objects are to be painted into one mask. Order them from back to front, where a format says so,
+            and keep the regions that are only there to be ignored.
     """
 
     split: str = "train"

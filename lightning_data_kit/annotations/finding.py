@@ -56,7 +56,8 @@ def read_annotations(data: Any, request: Request) -> Annotations:
         except DataError as error:
             if documents and _is_table(documents[0].entry.name):
                 raise
-            raise DataError(f"{error}\n{KNOWN_FORMATS}") from None
+            unknown = f"{documents[0]} is in no known format. As a table: " if documents else ""
+            raise DataError(f"{unknown}{error}\n{KNOWN_FORMATS}") from None
         others = [name for name in others if suffix_of(name) != ".json"]  # which is a table here
     if others:
         annotations.notes.append(listed("files of another format than the others are not read", others))

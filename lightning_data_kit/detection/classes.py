@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lightning_data_kit.annotations.source import BoxSource
-from lightning_data_kit.errors import DataError, suggestion
+from lightning_data_kit.errors import DataError, some_of, suggestion
 from lightning_data_kit.labels.classes import (
     ClassNumbers,
     found_classes,
@@ -67,6 +67,6 @@ def check_known(source: Any, classes: list[str], origin: str) -> None:
     labels = sorted_classes(getattr(source, "classes", ()))
     if unknown := [label for label, number in zip(labels, ClassNumbers(classes)(labels), strict=True) if number < 0]:
         raise DataError(
-            f"The annotations hold {', '.join(map(repr, unknown[:5]))}, which {origin} lacks. "
+            f"The annotations hold {some_of([*map(repr, unknown)], 5)}, which {origin} lacks. "
             f"{suggestion(unknown[0], classes)} {unknown_advice(unknown)}"
         )

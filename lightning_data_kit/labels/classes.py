@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.labels.spelling import label_key, lookalikes, spelled
 
+_MOST_ADVISED = 100  # enough to keep a few of COCO's classes by pasting the advice
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
@@ -83,6 +84,8 @@ def is_same_list(given: Iterable[Any], saved: Iterable[Any]) -> bool:
 
 def unknown_advice(labels: Iterable[Any], can_list: bool = True) -> str:
     """Say what to do about labels that are not in the class list."""
-    example = dict.fromkeys(sorted_classes(labels)[:5])
-    advice = f"Drop such labels with label_map={example}, or merge them by naming a class in place of None."
+    labels = sorted_classes(labels)
+    example = dict.fromkeys(labels[:_MOST_ADVISED])
+    others = f" and {len(labels) - len(example):,} more" * (len(labels) > len(example))
+    advice = f"Drop such labels with label_map={example}{others}, or merge them by naming a class in place of None."
     return advice + " To keep them, list all classes with classes=[...]." * can_list

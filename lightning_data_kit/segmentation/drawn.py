@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.finding import is_annotation_name
+from lightning_data_kit.annotations.formats.labelme import IGNORED
 from lightning_data_kit.annotations.reading import ONLY_CLASS
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.errors import DataError, suggestion
@@ -22,7 +23,6 @@ from lightning_data_kit.vision.rasterizing import paint, runs_of
 from lightning_data_kit.vision.resampling import Image
 
 BACKGROUND = "background"
-_IGNORED = "__ignore__"  # LabelMe's class for pixels that no loss should count
 
 
 class DrawnSource(MaskSource):
@@ -56,12 +56,12 @@ class DrawnSource(MaskSource):
     def numbers(self) -> NDArray[np.integer]:
         """The number that each of the annotations' classes is painted with."""
         names = self.rules.names or class_names([self], self.rules.num_classes, self._label_map)
-        labels = [self._label_map(label) or _IGNORED for label in self.objects.classes.tolist()]
+        labels = [self._label_map(label) or IGNORED for label in self.objects.classes.tolist()]
         if labels == [ONLY_CLASS] and len(names) == 2:
             return np.ones(1, np.uint8)
         numbers = ClassNumbers(names)(labels)
         for place, label in enumerate(labels):
-            if numbers[place] < 0 and label != _IGNORED and not is_background(label):
+            if numbers[place] < 0 and label != IGNORED and not is_background(label):
                 raise DataError(
                     f"{self._origin} has the class {label!r}, which the classes lack. {suggestion(label, names)}"
                 )
@@ -72,7 +72,7 @@ class DrawnSource(MaskSource):
             if numbers[place] == self.rules.ignore_index:
                 raise DataError(f"{label!r} would be {numbers[place]}, which is ignore_index. Pass ignore_index=-100.")
             if numbers[place] < 0:
-                numbers[place] = self.rules.ignore_index if label == _IGNORED else 0
+                numbers[place] = self.rules.ignore_index if label == IGNORED else 0
         return numbers.astype(np.uint8 if 0 <= numbers.min(initial=0) <= numbers.max(initial=0) < 256 else np.int32)
 
     def window(self, index: int, extra: Any) -> Window:
@@ -134,7 +134,7 @@ def class_names(sources: Sequence[DrawnSource], count: int | None, label_map: La
     listed = dict.fromkeys(name for source in sources for name in label_map.origins(source.objects.categories))
     used = {name for source in sources for name in label_map.kept(source.objects.classes)}
     names = [*listed, *found_classes(used - listed.keys(), "The class column")]
-    names = [name for name in names if name != _IGNORED and not is_background(name)]
+    names = [name for name in names if name != IGNORED and not is_background(name)]
     if not listed and all(name.isdecimal() and name[0] != "0" and int(name) < MOST_CLASSES for name in names):
         names = list(map(str, range(1, max([*map(int, names), (count or 1) - 1]) + 1)))
     if count not in (None, len(names) + 1):

@@ -1,9 +1,11 @@
 """The same objects as each labelling tool exports them, and what goes wrong with those exports."""
 
+import ast
 import base64
 import io
 import itertools
 import json
+import re
 import shutil
 
 import numpy as np
@@ -326,3 +328,30 @@ def test_missing_keys_and_wrong_types_never_show_a_raw_error(folder, make):
         except DataError as error:
             messages.append(str(error))
     assert len(messages) > 20 and [message for message in messages if "Error" in message] == []
+
+
+def test_labelmes_ignored_regions_are_no_objects(folder):
+    shapes = [
+        {"label": label, "points": [[1, 1], [9, 9]], "shape_type": "rectangle"} for label in ("__ignore__", "cat")
+    ]
+    write(folder / "drawn/a.json", json.dumps(labelme_file("a", shapes)))
+    write(folder / "drawn/b.json", json.dumps(labelme_file("b", shapes[:1])))
+    data = DetectionDataModule(folder / "drawn", val=None, shuffle=False, batch_size=2, num_workers=0)
+    assert data.classes == ["__background__", "cat"]
+    assert [target["labels"].tolist() for target in data.batch_at(0, 0).targets] == [[1], []]
+
+
+def test_the_advice_on_unlisted_classes_can_be_pasted(folder):
+    shapes = [{"label": label, "points": [[1, 1], [9, 9]], "shape_type": "rectangle"} for label in "abcdefghij"]
+    path = write(folder / "drawn/a.json", json.dumps(labelme_file("a", shapes)))
+    with pytest.raises(DataError, match="'f' and 4 more") as raised:
+        DetectionDataModule(path, classes=["a"], val=None).setup("fit")
+    advised = ast.literal_eval(re.search(r"label_map=(\{.*\})", str(raised.value))[1])
+    data = DetectionDataModule(path, classes=["a"], label_map=advised, val=None, batch_size=1, num_workers=0)
+    assert data.batch_at(0, 0).targets[0]["labels"].tolist() == [1]
+
+
+def test_a_binary_file_is_first_said_to_be_of_no_known_format(folder):
+    (path := folder / "train.tfrecord").write_bytes(bytes(range(128, 256)))
+    with pytest.raises(DataError, match=r"^\S*train.tfrecord is in no known format"):
+        DetectionDataModule(path).setup("fit")

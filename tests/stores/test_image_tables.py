@@ -108,6 +108,15 @@ def test_datasets_that_cannot_be_read_say_why(rows):
         SegmentationDataModule(dataset).setup("fit")
 
 
+@pytest.mark.parametrize("kind", [DetectionDataModule, SegmentationDataModule])
+def test_a_saved_dataset_is_to_be_loaded(tmp_path, kind):
+    dataset = datasets.Dataset.from_list(mask_rows(2))
+    for name, data in {"one": dataset, "splits": datasets.DatasetDict(train=dataset)}.items():
+        data.save_to_disk(tmp_path / name)
+        with pytest.raises(DataError, match="load_from_disk"):
+            kind(tmp_path / name).setup("fit")
+
+
 @pytest.mark.parametrize("store", ["dataset", "parquet", "http", "http without ranges"])
 def test_masks(tmp_path, store):
     path = written(tmp_path / "a.parquet", mask_rows(40), row_group_size=19)

@@ -26,6 +26,9 @@ from lightning_data_kit.annotations.regions import Drawings, Region
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location
 
+IGNORED = "__ignore__"
+"""The class of regions that no loss should count. They are painted into a mask, but are no objects."""
+
 _OWN_FIELDS = re.compile(r'"shapes"\s*:\s*\[|"imageData"\s*:')
 _READ = {"label", "points", "group_id", "shape_type", "mask", "difficult", "direction"}
 
@@ -48,14 +51,18 @@ def read(documents: list[Document], request: Request) -> Annotations:
     refuse_several_splits([document for document, _ in own])
     top, names = below_top([document for document, _ in own])
     files = {names[document.entry.name]: file for document, file in own}
-    drawings, other_names, fields = Drawings(request), {}, set[str]()
+    drawings, other_names, fields, ignored = Drawings(request), {}, set[str](), 0
     for name, (size, drawn) in parsed_each(files, lambda name: _drawn(files[name]), str, "LabelMe").items():
         file, image = files[name], name.rpartition(".")[0]
-        drawings.add(name, image, size, [(f"{name} shape {number}", it) for number, it in enumerate(drawn, 1)])
+        kept = [(number, it) for number, it in enumerate(drawn, 1) if request.in_layers or it.label != IGNORED]
+        ignored += len(drawn) - len(kept)
+        drawings.add(name, image, size, [(f"{name} shape {number}", it) for number, it in kept])
         other_names[image] = str(file.image_path or image)
         fields.update(field for shape in file.shapes for field, value in shape.items() if _is_set(value))
         fields.update(["flags"] * _is_set(file.flags))
     notes = not_read("fields", fields - _READ)
+    if ignored:
+        notes.append(f"left out {ignored:,} {IGNORED} regions")
     if others := [str(document) for document, file in decoded if file.shapes is None]:
         notes.append(listed("JSON files have no `shapes`, and are not read", others))
     return drawings.annotations(top, folder=_images(top, *own[0]), other_names=other_names, notes=notes)

@@ -57,6 +57,8 @@ def open_dataset(request: StoreRequest) -> DatasetStore | None:
         raise DataError(
             "A streaming dataset has no random access. Load it whole, or pass the URL of its Parquet files."
         )
+    if isinstance(dataset, str | os.PathLike) and _is_saved(dataset):
+        raise DataError(f"{dataset} is from save_to_disk. Pass datasets.load_from_disk({os.fspath(dataset)!r}).")
     if _is(dataset, "DatasetDict"):
         if (name := _name_of(dataset, request.split)) is None:
             raise DataError(f"The DatasetDict has no {request.split} split, only {list(dataset)}. Pass one of those.")
@@ -91,6 +93,12 @@ def _filled(dataset: Any) -> set[str]:
 
 def _holds_anything(value: Any) -> bool:
     return any(map(_holds_anything, value.values())) if isinstance(value, dict) else value not in (None, [])
+
+
+def _is_saved(folder: Any) -> bool:
+    """Tell a local folder that ``save_to_disk`` has written."""
+    markers = ["dataset_dict.json"], ["dataset_info.json", "state.json"]
+    return any(all(os.path.isfile(os.path.join(folder, name)) for name in names) for names in markers)
 
 
 def _name_of(splits: Any, split: str) -> str | None:

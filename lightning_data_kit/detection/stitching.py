@@ -1,8 +1,10 @@
 """Merge the detections in a scene's tiles into one for each object."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import cv2
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -13,6 +15,10 @@ from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.tiles.stitching import Piece, SceneStitcher
 from lightning_data_kit.tiles.windows import Window
+from lightning_data_kit.vision.fields.rotated_boxes import corners_of
+from lightning_data_kit.vision.rasterizing import paint
+
+_FRACTION_BITS = 4
 
 Shape = dict[str, NDArray]
 Writing = Callable[[DetectionBatch, Any], Predicted]
@@ -73,9 +79,12 @@ class _SceneBoxes:
         boxes, labels, scores = (np.concatenate([tile[field] for tile in tiles]) for field in range(3))
         shapes, windows = [own for tile in tiles for own in tile.shapes], np.array([tile.window for tile in tiles])
         owners = np.arange(len(tiles)).repeat([len(tile.boxes) for tile in tiles])
-        is_cut = are_cut(boxes, windows[owners], first.scene["original_sizes"][0])
+        size = first.scene["original_sizes"][0]
+        is_cut = are_cut(boxes, windows[owners], size)
+        has_outlines = all(shape.keys() & {"masks", "rotated_boxes"} for shape in shapes)
+        outlines = functools.partial(_painted, shapes, size[0]) if has_outlines else None
         objects = []
-        for rows in same_objects(boxes, labels, owners, windows):
+        for rows in same_objects(boxes, labels, owners, windows, outlines):
             best, box = merged(boxes[rows], scores[rows], is_cut[rows])
             pieces = [shapes[row] for row in rows] if is_cut[rows[best]] else []
             objects.append(_Object(box, labels[rows[0]], scores[rows].max(), _joined(shapes[rows[best]], pieces)))
@@ -108,6 +117,18 @@ class _Merged(DetectionBatch):
 
     def shapes(self, outputs: Sequence[Any]) -> list[Shape]:
         return [it.shape for it in self._objects]
+
+
+def _painted(shapes: list[Shape], height: int, row: int, window: Window) -> NDArray[np.uint8]:
+    pixels, shape = np.zeros(window.size, np.uint8), shapes[row]
+    if "masks" in shape:
+        paint(pixels, window.runs_within(shape["masks"], height), 1)
+    else:
+        centres = corners_of(shape["rotated_boxes"])[0] - (window.left + 0.5, window.top + 0.5)
+        cv2.fillConvexPoly(
+            pixels, (centres * (1 << _FRACTION_BITS)).round().astype(np.int32), (1,), shift=_FRACTION_BITS
+        )
+    return pixels
 
 
 def _joined(best: Shape, pieces: list[Shape]) -> Shape:

@@ -89,7 +89,7 @@ class DrawnSource(MaskSource):
             return zip(runs_of(outlines, (height, width)), self.numbers[codes].tolist(), strict=True)
         bounds = self._bounds[slice(*objects.offsets[index : index + 2])]
         near = np.flatnonzero(((bounds[:, :2] <= window.box[2:]) & (bounds[:, 2:] >= window.box[:2])).all(axis=1))
-        runs = (_runs_within(own, height, window) for own in runs_of(outlines[near], (height, width)))
+        runs = (window.runs_within(own, height) for own in runs_of(outlines[near], (height, width)))
         return zip(runs, self.numbers[codes[near]].tolist(), strict=True)
 
     @functools.cached_property
@@ -106,15 +106,6 @@ class DrawnSource(MaskSource):
         return mask
 
     stored_values = mask
-
-
-def _runs_within(runs: NDArray, height: int, window: Window) -> NDArray:
-    """Return what a window has of some runs of an image, counted down its own columns."""
-    columns, rows = np.divmod(runs, height)
-    places = (columns - window.left) * window.height + (rows - window.top).clip(0, window.height)
-    places = places.clip(0, window.area)
-    inside: NDArray = places[places[:, 1] > places[:, 0]]
-    return inside
 
 
 def names_annotations(data: Any) -> bool:

@@ -6,6 +6,9 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from lightning_data_kit.vision.resampling import Matrix, Size, translation
 
 
@@ -60,6 +63,13 @@ class Window(NamedTuple):
         """Return its rows and columns in the array of a window that holds it."""
         top, left = self.top - outer.top, self.left - outer.left
         return slice(top, top + self.height), slice(left, left + self.width)
+
+    def runs_within(self, runs: NDArray, height: int) -> NDArray:
+        """Return what it has of a scene's (start, stop) runs, counted down its own columns."""
+        columns, rows = np.divmod(runs, height)
+        places = ((columns - self.left) * self.height + (rows - self.top).clip(0, self.height)).clip(0, self.area)
+        inside: NDArray = places[places[:, 1] > places[:, 0]]
+        return inside
 
     def aligned(self, step: Size, scene: Size) -> "Window":
         """Return it grown to whole blocks of a scene."""

@@ -19,7 +19,7 @@ from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Field, Overla
 from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.fields.field import VALID
 from lightning_data_kit.vision.fields.values import OBJECT_LABELS, pad_rows, per_image
-from lightning_data_kit.vision.footprints import footprint, pixel_masks
+from lightning_data_kit.vision.footprints import pixel_masks, rectangle_masks
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Matrix, Size, translation
 from lightning_data_kit.vision.samples import Sample
@@ -110,12 +110,9 @@ class ImageBatch(Batch):
         """
         if self._places is None or np.isnan(self._places).any():
             return self.pixel_mask
-        canvas, owned = self.image_size, self._places[:, 1].tolist()
-        footprints = [
-            footprint((height, width), self.matrix(index) @ translation(left, top), canvas)
-            for index, (top, left, height, width) in enumerate(owned)
-        ]
-        return to_device(pixel_masks(np.array(footprints) / canvas[::-1], canvas), self.images.device) & self.pixel_mask
+        matrices = [self.matrix(index) for index in range(len(self._places))]
+        owned = rectangle_masks(self._places[:, 1], matrices, self.image_size)
+        return to_device(owned, self.images.device) & self.pixel_mask
 
     def within_windows(self) -> Self:
         """Return the batch as if each tile were a file, so that `to_original` gives its window and not its scene."""

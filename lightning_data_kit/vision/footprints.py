@@ -10,6 +10,7 @@ Footprint = NDArray[np.float64]
 """Five points (x, y): the four corners of an image, and the far corner of its own canvas, which cuts it off."""
 
 _SUBPIXEL_BITS = 4
+_ROUNDING = 1e-3  # of a pixel, which decides for a centre that lies on an edge
 
 
 def footprint(size: Size, matrix: Matrix, canvas: Size) -> Footprint:
@@ -37,3 +38,17 @@ def pixel_masks(footprints: NDArray[np.float64], size: Size) -> NDArray[np.bool_
 def _is_upright(corners: NDArray[np.float64]) -> bool:
     first, second, _, last = corners.tolist()
     return any(first[axis] == second[axis] and first[1 - axis] == last[1 - axis] for axis in (0, 1))
+
+
+def rectangle_masks(rectangles: NDArray[np.float64], matrices: list[Matrix], size: Size) -> NDArray[np.bool_]:
+    """Mark the pixels whose centres come from a (top, left, height, width) of each image's file.
+
+    Rectangles that only touch never share a pixel.
+    """
+    masks = np.ones((len(rectangles), *size), np.bool_)
+    x, y = np.arange(size[1]) + 0.5, np.arange(size[0])[:, None] + 0.5
+    for mask, (top, left, height, width), matrix in zip(masks, rectangles, matrices, strict=True):
+        for (a, b, shift), start, length in zip(np.linalg.inv(matrix), (left, top), (width, height), strict=False):
+            place = (a * x if a else 0) + (b * y if b else 0) + (shift - start + _ROUNDING)
+            mask &= (place >= 0) & (place < length)
+    return masks

@@ -4,6 +4,7 @@ import functools
 import json
 import tracemalloc
 
+import cv2
 import lightning.pytorch as pl
 import numpy as np
 import pandas as pd
@@ -137,6 +138,21 @@ def test_instance_masks_and_keypoints_of_cut_objects_are_joined(tmp_path):
         predict(module, lambda batch: batch.targets, tmp_path / f"out/{name}.json", "test")
     tiled, whole = (json.loads((tmp_path / f"out/{name}.json").read_text()) for name in ("tiled", "whole"))
     assert tiled == whole and tiled[0]["image_id"] == 7 and "segmentation" in tiled[0]
+
+
+def test_crossing_rotated_boxes_are_told_apart_by_their_outlines(folder, tmp_path):
+    rng = np.random.default_rng(0)
+    ships = [(tuple(rng.uniform(40, 110, 2)), rng.uniform((20, 4), (70, 12)), rng.uniform(0, 180)) for _ in range(30)]
+    lines = [" ".join(f"{value:.1f}" for value in cv2.boxPoints(ship).ravel()) + " ship 0" for ship in ships]
+    (labels := tmp_path / "labels").mkdir()
+    (labels / "0.txt").write_text("\n".join(lines))
+    found = []
+    for tiles in (None, Tiles(48)):
+        arguments = {"targets": ["rotated_boxes"], "tiles": tiles, "val": None, "test": labels, **BANDS}
+        module = DetectionDataModule(labels, folder / "images", **arguments)
+        predict(module, lambda batch: batch.targets, tmp_path / "found.csv", "test")
+        found.append(pd.read_csv(tmp_path / "found.csv").sort_values("x1").iloc[:, 2:10])
+    assert found[0].shape == found[1].shape == (30, 8) and np.allclose(*found, atol=1e-3)
 
 
 def test_a_scene_without_detections_keeps_its_row(folder, tmp_path):

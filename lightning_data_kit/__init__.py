@@ -1,6 +1,7 @@
 """Ready PyTorch Lightning DataModules with exact, repeatable and fast epochs on any number of GPUs."""
 
 from lightning_data_kit import toy
+from lightning_data_kit.classification import ClassificationBatch, ImageClassificationDataModule, ViewsBatch
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.detection import DetectionBatch, DetectionDataModule
 from lightning_data_kit.engine.loading.batch import Batch
@@ -38,6 +39,7 @@ __all__ = [
     "Batch",
     "BufferedShuffleDataset",
     "CarriedState",
+    "ClassificationBatch",
     "DataError",
     "DataModule",
     "DatasetDataModule",
@@ -47,6 +49,7 @@ __all__ = [
     "Field",
     "Finding",
     "ImageBatch",
+    "ImageClassificationDataModule",
     "ImageDataModule",
     "LanguageModelBatch",
     "LanguageModelDataModule",
@@ -69,6 +72,7 @@ __all__ = [
     "Tiles",
     "TimeSeriesBatch",
     "TimeSeriesDataModule",
+    "ViewsBatch",
     "Vocab",
     "buffered_shuffle",
     "exact_metrics",

@@ -11,7 +11,7 @@ from tests.helpers import Rows, quiet_trainer
 from tests.tars import pair_shards
 
 SAMPLES = 30
-KINDS = ("detection", "segmentation", "tabular", "text", "language", "dataset", "stream")
+KINDS = ("classification", "detection", "segmentation", "tabular", "text", "language", "dataset", "stream")
 
 
 def write_data(folder):
@@ -20,6 +20,8 @@ def write_data(folder):
     numbers = np.arange(SAMPLES)
     words = [" ".join(f"word{word % 7}" for word in range(number, number + 4)) for number in numbers]
     pd.DataFrame({"size": np.sin(numbers), "words": words, "odd": numbers % 2}).to_csv(folder / "rows.csv", index=False)
+    names = [f"{number:05d}.jpg" for number in numbers]
+    pd.DataFrame({"image": names, "label": numbers % 2}).to_csv(folder / "classes.csv", index=False)
     (folder / "words.txt").write_text("\n".join(words))
     return folder
 
@@ -30,6 +32,7 @@ def rows():
 
 def make(kind, folder, **arguments):
     module, data, own = {
+        "classification": (ldk.ImageClassificationDataModule, folder / "classes.csv", {"image_size": 16}),
         "detection": (ldk.DetectionDataModule, folder / "boxes.csv", {"image_size": 16}),
         "segmentation": (ldk.SegmentationDataModule, folder / "shards", {}),
         "tabular": (ldk.TabularDataModule, folder / "rows.csv", {"target": "odd"}),

@@ -31,6 +31,9 @@ def taken_for_granted(name, folder):
     if name == "ImageBatch":
         sample = {"image": np.zeros((8, 8, 3), np.uint8), "boxes": np.array([[1.0, 1, 5, 5]]), "labels": [1]}
         return {"batch": ldk.ImageDataModule([sample] * 5, num_workers=0).batch_at(0, 0)}
+    if name in ("ClassificationBatch", "ViewsBatch"):
+        views = 2 if name == "ViewsBatch" else None
+        return {"batch": make("classification", write_data(folder), views=views, num_workers=0).batch_at(0, 0)}
     if (kind := KIND_OF_BATCH.get(name)) is None:
         return {}
     batch = next(iter(make(kind, write_data(folder), num_workers=0).val_dataloader()))

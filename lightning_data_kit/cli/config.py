@@ -15,6 +15,7 @@ import yaml
 from lightning.pytorch import seed_everything
 from torch.utils.data import IterableDataset
 
+from lightning_data_kit.classification import ImageClassificationDataModule
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.detection import DetectionDataModule
 from lightning_data_kit.errors import DataError, suggestion
@@ -34,6 +35,7 @@ _OF_FILES = (
     DetectionDataModule,
     SegmentationDataModule,
     TimeSeriesDataModule,
+    ImageClassificationDataModule,
 )
 
 

@@ -186,7 +186,7 @@ class DetectionKind(TilingKind):
 
     def assembler(self, recipe: Recipe) -> Assembler:
         is_held_out = recipe.split in ("val", "test") and self.run.splits.is_separate(recipe.split)
-        if is_held_out and self.run.saved is not None and self._has_training_files():  # a checkpoint has replaced `fit`
+        if is_held_out and self.run.saved is not None and self.has_training_files():  # a checkpoint has replaced `fit`
             self.refuse_overlap(recipe.split)
         if (classes := self.run.fitted()["classes"]) is not None:
             class_lists.check_known(self.whole(recipe.subset).source, classes, "the checkpoint")
@@ -250,10 +250,3 @@ class DetectionKind(TilingKind):
             own = Location.of(path, self.module.storage_options)  # which a subclass has read itself
             annotations.folder = own if own.is_folder() else own.parent
         return annotations
-
-    def _has_training_files(self) -> bool:
-        try:
-            self.run.splits.require("train")
-        except (DataError, OSError):
-            return False
-        return True

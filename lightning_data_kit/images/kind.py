@@ -217,6 +217,14 @@ class ImageKind(AnyKind):
         request.cache, request.disk_cache_gb = Cache(module.cache), module.disk_cache_gb
         return open_store(request), request.notes
 
+    def has_training_files(self) -> bool:
+        """Tell whether the training data can be read, which a checkpoint's model does not need for evaluation."""
+        try:
+            self.run.splits.require("train")
+        except (DataError, OSError):
+            return False
+        return True
+
     def refuse_overlap(self, split: str) -> None:
         """Refuse separate held-out data whose files are trained on, unless it is, on purpose, the very same data."""
         if not self.run.splits.is_separate(split):

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from lightning_data_kit.classification import ViewsBatch
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.loading.batch import Batch
@@ -31,6 +32,8 @@ def split_rows(batch: Any) -> Sequence[Any]:
     """Take a batch apart along the first dimension of each of its fields."""
     if isinstance(batch, Mapping):
         return [dict(zip(batch, row, strict=True)) for row in zip(*map(split_rows, batch.values()), strict=True)]
+    if isinstance(batch, ViewsBatch):
+        return list(zip(*(split_rows(batch.view(number)) for number in range(len(batch.images))), strict=True))
     if isinstance(batch, Batch):
         fields = (split_rows(field) if isinstance(field, Mapping) else field for field in batch if field is not None)
         return list(zip(*(field for field in fields if len(field)), strict=True))

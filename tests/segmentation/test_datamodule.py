@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from examples import segmentation, shard_classification
+from examples import segmentation
 from lightning_data_kit import Augment, DataError, ResumeError, SegmentationDataModule, write_shards
 from lightning_data_kit.cli import main as ldk
 from lightning_data_kit.datamodule import run_of
@@ -206,12 +206,3 @@ def test_unet_example_on_camvid(real_data, tmp_path):
     assert ldk(["shard", f"{real_data}/camvid/val", f"{real_data}/camvid/valannot", f"{tmp_path}/shards"]) == 0
     accuracies = unet_accuracies(tmp_path / "shards", tmp_path, "--trainer.max_epochs=8", "--data.image_size=[48,64]")
     assert min(accuracies) > 0.65
-
-
-@pytest.mark.timeout(200)
-def test_classification_example(tmp_path):
-    write_shards(((np.full((8, 8, 3), 60 + n % 2 * 120 + n, np.uint8), n % 2) for n in range(40)), tmp_path / "shards")
-    arguments = [f"--data.shards={tmp_path}/shards", "--data.num_classes=2", "--data.num_workers=0"]
-    assert run_ranks(lambda: fitted(shard_classification, tmp_path, *arguments), 1) == [1]
-    make = functools.partial(shard_classification.ShardClassification, tmp_path / "shards", 2, train_transforms=AUGMENT)
-    check_datamodule(make, world_sizes=(2,))

@@ -85,10 +85,12 @@ def labelled_splits(data: Any) -> list[str]:
 
 
 def _filled(dataset: Any) -> set[str]:
-    """Return the columns of files and objects that hold anything in the first rows."""
+    """Return the columns of files, objects and classes that hold anything in the first rows."""
     rows = dataset.with_format("arrow")[:64]
     nested = [field.name for field in rows.schema if pa.types.is_nested(field.type) or holds_files(field.type)]
-    return {name for name in nested if any(_holds_anything(cell.as_py()) for cell in rows[name])}
+    classes = [name for name, feature in dataset.features.items() if hasattr(feature, "int2str")]
+    filled = {name for name in nested if any(_holds_anything(cell.as_py()) for cell in rows[name])}
+    return filled | {name for name in classes if set(rows[name].to_pylist()) - {None, -1}}
 
 
 def _holds_anything(value: Any) -> bool:

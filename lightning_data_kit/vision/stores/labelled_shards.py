@@ -48,13 +48,21 @@ class LabelledShards(Shards):
         return super().ranged(index, role)
 
     def catalog(self) -> Catalog:
-        found = concurrently(self._summary, range(len(self.files)), threads=not self.is_local)
-        summaries = list(tqdm(found, "Reading labels", len(self.files), unit="shard", delay=0.5))
+        summaries = self._summaries()
         headers = [
             np.column_stack([summary[name].to_numpy() for name in HEADER_COLUMNS])[self._rows(number, summary, "image")]
             for number, summary in enumerate(summaries)
         ]
         return Catalog(np.concatenate(headers), self._records(summaries), {}, self._metadata(summaries))
+
+    def contents(self, role: str) -> Iterator[bytes | None]:
+        """Yield the bytes of each sample's JSON or ``.cls`` member in a role that all samples have."""
+        for number, summary in enumerate(self._summaries()):
+            yield from summary["content"].take(self._rows(number, summary, role)).to_pylist()
+
+    def _summaries(self) -> list[pa.RecordBatch]:
+        found = concurrently(self._summary, range(len(self.files)), threads=not self.is_local)
+        return list(tqdm(found, "Reading labels", len(self.files), unit="shard", delay=0.5))
 
     def _summary(self, number: int) -> pa.RecordBatch:
         return summary_of(self.files[number], *self.members_in(number))

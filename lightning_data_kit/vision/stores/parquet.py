@@ -173,7 +173,8 @@ def open_parquet(request: StoreRequest) -> ParquetStore | None:
     if not found:
         return None
     first = _File.of(found[0])
-    if request.needs_catalog and not has_images(first.footer.schema.to_arrow_schema(), request):
+    may_be_a_table = request.needs_catalog or request.may_name_files
+    if may_be_a_table and not has_images(first.footer.schema.to_arrow_schema(), request):
         return None
     if len({file.location.identity for file in found}) < len(found):
         raise DataError(f"{found[0]} or a file beside it is given twice, so an epoch would repeat its samples.")

@@ -26,6 +26,7 @@ class StoreRequest:
         values: Further columns to carry into each sample.
         needs_catalog: Whether the labels come from `Store.catalog`.
         may_lack_labels: Whether a sample without its labels or its mask is no error at set-up.
+        may_name_files: Whether the data may also be a table that only names its images, and so is no store.
         notes: Gets lines for the set-up summary.
     """
 
@@ -35,6 +36,7 @@ class StoreRequest:
     values: Sequence[str] = ()
     needs_catalog: bool = False
     may_lack_labels: bool = False
+    may_name_files: bool = False
     storage_options: dict[str, Any] | None = field(default=None, repr=False)
     cache: Cache = field(default_factory=Cache)
     disk_cache_gb: float = 32

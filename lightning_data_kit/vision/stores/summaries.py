@@ -1,10 +1,10 @@
 """A shard's summary: its images' sizes and its JSON, so that a start needs neither from the shard itself.
 
-Format 1 is an Arrow IPC file inside gzip, with a row for each image and JSON member of the tar:
+Format 1 is an Arrow IPC file inside gzip, with a row for each image, JSON and ``.cls`` member of the tar:
 
 - ``offset``, ``check``: as in the index, by which the summary is matched to the tar.
 - ``height``, ``width``, ``orientation``: an image's `Header`, or zeros.
-- ``content``: the bytes of a JSON member.
+- ``content``: the bytes of a JSON or ``.cls`` member.
 
 Its metadata holds ``format``, the tar's ``version``, whether all its members are ``dated``, and the ``dataset`` member.
 """
@@ -73,8 +73,8 @@ def summary_of(file: Tar, offsets: NDArray, checks: NDArray) -> pa.RecordBatch:
 
 
 def write_summary(file: Tar) -> None:
-    """Put a summary beside a shard, if it has JSON members."""
-    if any(map(is_json, fields_in(file))):
+    """Put a summary beside a shard, if it has JSON or ``.cls`` members."""
+    if any(map(_is_label, fields_in(file))):
         _beside(file).write("", gzip.compress(_serialized(_summarized(file)), 6, mtime=0))
 
 
@@ -88,9 +88,18 @@ def is_json(field: str) -> bool:
     return f".{field}".lower().endswith(".json")
 
 
+def is_class_number(field: str) -> bool:
+    """Tell a ``.cls`` member by its field."""
+    return f".{field}".lower().endswith(".cls")
+
+
 def is_image(field: str) -> bool:
     """Tell an image by its field."""
     return f".{field}".lower().endswith((*IMAGE_SUFFIXES, ".npy"))
+
+
+def _is_label(field: str) -> bool:
+    return is_json(field) or is_class_number(field)
 
 
 def _beside(file: Tar) -> Location:
@@ -105,7 +114,7 @@ def _summarized(file: Tar) -> pa.RecordBatch:
     is_mostly_skipped = readable.size > len(index) * STREAMED_AT_ONCE
     with readable.open(_HEAD if is_mostly_skipped else STREAMED_AT_ONCE) as stream:
         for member in index.sort_by("offset").to_pylist():
-            if not (is_json(member["field"]) or is_image(member["field"])):
+            if not (_is_label(member["field"]) or is_image(member["field"])):
                 continue
             stream.seek(member["offset"] - HEADER)
             if zlib.crc32(header := stream.read(HEADER)) != member["check"]:
@@ -115,7 +124,7 @@ def _summarized(file: Tar) -> pa.RecordBatch:
                 )
             is_dated &= not is_undated(header)
             size, content = Header(0, 0, 0), None
-            if is_json(member["field"]):
+            if _is_label(member["field"]):
                 content = stream.read(member["size"])
                 dataset = content if member["key"] == METADATA_KEY else dataset
             elif member["size"] > STREAMED_AT_ONCE:

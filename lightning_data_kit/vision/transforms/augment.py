@@ -84,8 +84,11 @@ class Augment(Transform):
         erase: The probability that a rectangle of 2 to 33% of the output is painted in the image's mean colour.
         mosaic: The probability that a sample is laid corner to corner with three others of the training split.
         mixup: The probability that it is blended with another, which may be a mosaic too.
+        cutmix: For classification, the probability that a rectangle of another is pasted on it in place of mixup.
+        mixup_alpha: For classification, a sample's share of a blend is drawn from Beta(alpha, alpha).
+        cutmix_alpha: The same for its share under cutmix.
         copy_paste: The probability that about half of another's objects are pasted on it. It needs instance masks.
-        mix_until: The first epoch without these three. A negative number counts from the Trainer's ``max_epochs``.
+        mix_until: The first epoch without any mixing. A negative number counts from the Trainer's ``max_epochs``.
         multi_scale: The range of the factor on ``image_size`` that each step draws. Sides become multiples of 32.
         min_visibility: The share of its area that a box must keep inside the image, or be dropped.
         keypoint_pairs: Keypoints that trade places in a mirror image, such as the left and the right eye.
@@ -117,6 +120,9 @@ class Augment(Transform):
     erase: float = 0.0
     mosaic: float = 0.0
     mixup: float = 0.0
+    cutmix: float = 0.0
+    mixup_alpha: float = 0.2
+    cutmix_alpha: float = 1.0
     copy_paste: float = 0.0
     mix_until: int | None = None
     multi_scale: tuple[float, float] | float | None = None
@@ -124,10 +130,12 @@ class Augment(Transform):
     keypoint_pairs: Sequence[tuple[int, int]] = ()
 
     def __post_init__(self) -> None:
-        shares = "hflip", "vflip", "rotate90", "grayscale", "blur", "erase", "mosaic", "mixup", "copy_paste"
+        shares = "hflip", "vflip", "rotate90", "grayscale", "blur", "erase", "mosaic", "mixup", "cutmix", "copy_paste"
         for name in (*shares, "min_visibility"):
             if not 0 <= getattr(self, name) <= 1:
                 raise DataError(f"Augment({name}={getattr(self, name)!r}) must be from 0 to 1.")
+        if not (self.mixup_alpha > 0 and self.cutmix_alpha > 0):
+            raise DataError("Augment's mixup_alpha and cutmix_alpha must be above 0.")
         if not isinstance(self.mix_until, numbers.Integral | None):
             raise DataError(f"Augment(mix_until={self.mix_until!r}) must be an epoch, or negative to count back.")
         self._factors = checked_range("multi_scale", self.multi_scale, 1, 0.05, 4)
@@ -219,7 +227,7 @@ class Augment(Transform):
     @property
     def mixes(self) -> bool:
         """Whether it makes samples of several."""
-        return bool(self.mosaic or self.mixup or self.copy_paste)
+        return bool(self.mosaic or self.mixup or self.cutmix or self.copy_paste)
 
     @property
     def needs_plan(self) -> bool:

@@ -90,6 +90,8 @@ def _check(sample: Sample, augment: Augment, schema: Schema) -> None:
     """Refuse targets that would describe only one of the images."""
     has_boxes, per_image = sample.get("boxes") is not None, schema.per_image_fields(sample)
     pixels = [name for name, field in per_image.items() if field.primitive(sample[name]) in ("mask", "image")]
+    if augment.cutmix or (augment.mixup_alpha, augment.cutmix_alpha) != (Augment.mixup_alpha, Augment.cutmix_alpha):
+        raise DataError("Augment's cutmix, mixup_alpha and cutmix_alpha are for ImageClassificationDataModule.")
     if augment.copy_paste and not isinstance(schema.fields.get("masks"), InstanceMasks):
         raise DataError("Augment(copy_paste=) needs instance masks: pass DetectionDataModule(targets=['masks']).")
     if augment.mixup and (pixels or not has_boxes):

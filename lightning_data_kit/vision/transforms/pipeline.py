@@ -68,7 +68,7 @@ class ImagePipeline:
     def working_settings(self) -> str:
         """All that `working_size` depends on."""
         augment = self._fused or _NO_CHANGE
-        output = self.canvas, self.resize.mode, *augment.zoom_settings
+        output = self.canvas, self.resize.settings, *augment.zoom_settings
         return repr((self.max_side, None if self._earlier else output))
 
     def working_size(self, size: Size) -> Size:

@@ -29,6 +29,11 @@ class Resize:
         """Whether the canvas is a window onto the image."""
         return self.mode in ("cover", "crop")
 
+    @property
+    def settings(self) -> str:
+        """All that `needed_zoom` depends on, but for ``max_side``."""
+        return self.mode
+
     def canvas(self, size: Size, image_size: Size, max_side: int | None) -> Size:
         """Return the size of the output for an image."""
         if self.mode != "shortest_side":
@@ -50,6 +55,26 @@ class Resize:
         if self.mode == "letterbox":
             return min(canvas[0] / size[0], canvas[1] / size[1])
         return max(self.terms(size, canvas)[:2])
+
+
+@dataclass(frozen=True)
+class CentreCrop(Resize):
+    """Covers a canvas that is ``zoom`` times larger, in the whole pixels of torchvision's ``Resize`` and timm's."""
+
+    @property
+    def settings(self) -> str:
+        return f"centre {self.zoom}"
+
+    def terms(self, size: Size, canvas: Size) -> tuple[float, float, float, float]:
+        covered = [_whole(side * self.zoom) for side in canvas]
+        factor = max(covered[0] / size[0], covered[1] / size[1])
+        height, width = _whole(size[0] * factor), _whole(size[1] * factor)
+        return width / size[1], height / size[0], round((canvas[1] - width) / 2), round((canvas[0] - height) / 2)
+
+
+def _whole(pixels: float) -> int:
+    """Round down, but not for an error in the last digits."""
+    return int(pixels + 1e-6)
 
 
 LETTERBOX = Resize()

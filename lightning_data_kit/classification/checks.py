@@ -1,0 +1,60 @@
+"""Check and draw labelled images."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+
+from lightning_data_kit.classification.batch import ClassificationBatch, ViewsBatch
+from lightning_data_kit.classification.views import ViewsAssembler
+from lightning_data_kit.engine.loading.assembler import Assembler
+from lightning_data_kit.images.checks import ImageInspector
+from lightning_data_kit.inspection import MOST_SAMPLES
+from lightning_data_kit.vision import drawing
+
+_IMAGES_WITH_VIEWS = 4
+
+
+class ClassInspector(ImageInspector):
+    """Counts the classes by name, and writes them below the pictures."""
+
+    def assembler(self, split: str) -> Assembler:
+        if isinstance(assembler := super().assembler(split), ViewsAssembler):
+            assembler.reader.cache = None  # it is the files that are checked
+        return assembler
+
+    def classes_in(self, sample: Any) -> Mapping[Any, int]:
+        label = sample.get("label")
+        return dict.fromkeys(label if isinstance(label, list) else [label] * isinstance(label, str), 1)
+
+    def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
+        return {name: name for name in self.run.fitted()["classes"] or ()} if found else {}
+
+    def draw(self, batch: Any) -> PIL.Image.Image:
+        if isinstance(batch, ViewsBatch):
+            sheets = [self._sheet(batch.view(number), _IMAGES_WITH_VIEWS) for number in range(len(batch.images))]
+            page = sheets[0]
+            for sheet in sheets[1:]:
+                page = drawing.stacked(page, sheet)
+            return page
+        return self._sheet(batch, MOST_SAMPLES) if isinstance(batch, ClassificationBatch) else super().draw(batch)
+
+    def _sheet(self, batch: ClassificationBatch, most: int) -> PIL.Image.Image:
+        classes, captions = self.run.fitted()["classes"], batch.names[:most]
+        if batch.labels is not None:
+            captions = [f"{name} [{_caption(own, classes)}]" for name, own in zip(captions, batch.labels, strict=False)]
+        return drawing.sheet(batch.normalization.undo(batch.images[:most].float()), captions)
+
+
+def _caption(label: torch.Tensor, classes: Sequence[str] | None) -> str:
+    """Spell out one sample's class, its classes with their shares, or its regression targets."""
+    values = np.atleast_1d(label.float().numpy(force=True))
+    if not classes:
+        return ", ".join(f"{value:.4g}" for value in values)
+    if not label.ndim:
+        return classes[int(label)]
+    shown = np.flatnonzero(values >= 0.005).tolist()
+    return ", ".join(classes[at] + (f" {values[at]:.2f}" if values[at] < 0.995 else "") for at in shown)

@@ -16,8 +16,8 @@ import numpy as np
 import psutil
 
 from lightning_data_kit import SegmentationDataModule, write_shards
-from lightning_data_kit.datamodule import run_of
 from lightning_data_kit.engine.epochs import Position
+from lightning_data_kit.engine.run import run_of
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
 from lightning_data_kit.storage.tars.file import Tar
 

@@ -10,7 +10,7 @@ import datasets
 
 from lightning_data_kit import DetectionDataModule
 from lightning_data_kit.cli import main as ldk
-from lightning_data_kit.datamodule import run_of
+from lightning_data_kit.engine.run import run_of
 
 
 def stores_of(annotations: str, folder: Path) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 from lightning_data_kit import toy
 from lightning_data_kit.classification import ClassificationBatch, ImageClassificationDataModule, ViewsBatch
+from lightning_data_kit.combined import CombinedDataModule
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.detection import DetectionBatch, DetectionDataModule
 from lightning_data_kit.engine.loading.batch import Batch
@@ -40,6 +41,7 @@ __all__ = [
     "BufferedShuffleDataset",
     "CarriedState",
     "ClassificationBatch",
+    "CombinedDataModule",
     "DataError",
     "DataModule",
     "DatasetDataModule",

@@ -22,7 +22,7 @@ from lightning_data_kit.engine.progress.callback import DataKitCallback
 from lightning_data_kit.engine.progress.internals import read_checkpoint
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.rebuilding import rebuilt
-from lightning_data_kit.engine.run import DEFAULT_BATCH_SIZE, Run
+from lightning_data_kit.engine.run import DEFAULT_BATCH_SIZE, Run, run_of
 from lightning_data_kit.engine.selection.sampling import BatchSamplerArgument, SamplerArgument
 from lightning_data_kit.engine.selection.sources import Lookup
 from lightning_data_kit.engine.selection.splits import SPLITS
@@ -52,6 +52,8 @@ class DataModule(pl.LightningDataModule):
         val: A fraction of the training data, a list of its ids, data of the same kind, or ``None`` for none.
             ``"auto"`` takes the validation split that the data declares, else 0.2.
         test: The same for the test split.
+        val_sets: Validation data by name, each with a loader of its own. They replace the default fraction.
+        test_sets: The same for the test split.
         predict: Data to predict on. It needs no labels.
         stratify: Keep each class's share in every split: ``True`` for the labels, or a column.
         group_by: Keep groups whole: a column, a regular expression over sample names, or a function of the name.
@@ -93,6 +95,8 @@ class DataModule(pl.LightningDataModule):
         *,
         val: Any = "auto",
         test: Any = None,
+        val_sets: dict[str, Any] | None = None,
+        test_sets: dict[str, Any] | None = None,
         predict: Any = None,
         stratify: bool | Lookup | None = None,
         group_by: Lookup | None = None,
@@ -127,7 +131,9 @@ class DataModule(pl.LightningDataModule):
                 break
             frame = caller  # out to the constructor that the user called
         self.save_hyperparameters(frame=frame, logger=False)
-        val = DEFAULT_VAL if is_auto(val) else val
+        if is_auto(val):
+            val = None if val_sets and not (folds or split_column) else DEFAULT_VAL
+        self.val_sets, self.test_sets = val_sets, test_sets
         self.data, self.val, self.test, self.predict = data, val, test, predict
         self.stratify, self.group_by, self.order_by, self.split_column = stratify, group_by, order_by, split_column
         self.folds, self.fold, self.split_seed = folds, fold, split_seed
@@ -170,7 +176,7 @@ class DataModule(pl.LightningDataModule):
 
     def has_split(self, split: str) -> bool:
         """Tell whether the arguments give this split."""
-        return split in self._run.splits
+        return self._run.has_split(split)
 
     def datapipe(self, split: str = "train") -> IterDataPipe:
         """Return a split's samples as they are read, with no shuffle, transforms or sharing among ranks."""
@@ -183,7 +189,11 @@ class DataModule(pl.LightningDataModule):
 
     def check(self) -> Report:
         """Read all the data, and report what is unreadable, mislabelled or on both sides of a split."""
-        return self._inspector(run_of(copy.copy(self))).check()  # the user's own keeps its arguments and its workers
+        run = run_of(copy.copy(self))  # the user's own keeps its arguments and its workers
+        report = self._inspector(run).check()
+        for split, name in run.set_names():
+            report.include(self._inspector(run.with_set(split, name)).check(), {split: f"{split}/{name}"})
+        return report
 
     def preview(
         self, split: str = "train", *, epoch: int = 0, step: int = 0, path: PathLike | None = None
@@ -209,10 +219,16 @@ class DataModule(pl.LightningDataModule):
         rank: int | None = None,
         world_size: int | None = None,
         device: torch.device | str | None = None,
-    ) -> Loader:
-        """Return a split's loader. What is not given comes from the running Trainer, else from the process group."""
-        given: dict[str, Any] = {"rank": rank, "world_size": world_size, "device": device and torch.device(device)}
-        return Loader(self._run, split, {name: value for name, value in given.items() if value is not None})
+    ) -> Any:
+        """Return a split's `Loader`, or under ``val_sets`` and ``test_sets`` a dict of them by name.
+
+        What is not given comes from the running Trainer, else from the process group.
+        """
+        run, given = self._run, {"rank": rank, "world_size": world_size, "device": device}
+        if not (sets := run.sets(split)):
+            return Loader(run, split, given)
+        own = {split: Loader(run, split, given)} if split in run.splits else {}
+        return own | {name: Loader(run, split, given, name) for name in sets}
 
     # Lightning's entry points.
 
@@ -239,7 +255,7 @@ class DataModule(pl.LightningDataModule):
 
     def train_dataloader(self) -> Loader:
         """Return the training loader."""
-        loader = self.loader("train")
+        loader: Loader = self.loader("train")
         if driver := self._run.running:
             driver.epochs = loader.epochs
         return loader
@@ -249,11 +265,11 @@ class DataModule(pl.LightningDataModule):
         is_optional = (driver := self._run.running) is None or driver.stage == "fit"
         return [] if is_optional and not self.has_split("val") else self.loader("val")
 
-    def test_dataloader(self) -> Loader:
+    def test_dataloader(self) -> Any:
         """Return the test loader."""
         return self.loader("test")
 
-    def predict_dataloader(self) -> Loader:
+    def predict_dataloader(self) -> Any:
         """Return the prediction loader."""
         return self.loader("predict")
 
@@ -320,7 +336,9 @@ class DataModule(pl.LightningDataModule):
         try:
             self._kind.prepare("fit")
             run.fitted()
-            sizes = [f"{split}: {run.splits.size_of(split)}" for split in SPLITS if self.has_split(split)]
+            sizes = [f"{split}: {run.splits.size_of(split)}" for split in SPLITS if split in run.splits]
+            for split, name in run.set_names():
+                sizes.append(f"{split}/{name}: {run.named(split, name).splits.size_of(split)}")
             lines = [*run.summaries.values(), ", ".join(sizes), run.splits.changes()]
         except (DataError, OSError) as error:
             lines = [f"The data cannot be read yet: {error_message(error)}"]
@@ -337,9 +355,3 @@ class DataModule(pl.LightningDataModule):
         self._run.kind, self._inspector = kind(self, self._run, **fixed), inspector
         self._run.forget_splits()
         self._kind.check_arguments()
-
-
-def run_of(module: DataModule) -> Run:
-    """Return a DataModule's run. That is no public attribute, so that subclasses are free to use the name."""
-    run: Run = vars(module)["_run"]
-    return run

@@ -74,6 +74,8 @@ def lay_out_files():
     write("instances.json", json.dumps(coco | {"annotations": [triangle]}))
     rows = pd.DataFrame({"age": rng.integers(9, 70, 40), "sex": ["m", "f"] * 20, "Survived": rng.integers(0, 2, 40)})
     write("train.csv", rows.to_csv(index=False))
+    write("day.csv", rows[:9].to_csv(index=False))
+    write("night.csv", rows[9:20].to_csv(index=False))
     write("test.csv", rows.drop(columns="Survived").to_csv(index=False))
     write("labels/a.csv", rows.assign(Image="a.jpg").to_csv(index=False))
     days = pd.DataFrame({"date": pd.date_range("2024-01-01", periods=207), "promotion": np.arange(207) % 9 == 0})

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from lightning_data_kit.cli import config
 from lightning_data_kit.cli.timing import StageTimes, Timing, timed_loader, timed_stages
-from lightning_data_kit.datamodule import DataModule, run_of
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.loading.placement import auto_workers
+from lightning_data_kit.engine.run import run_of
 from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.generic import StreamDataModule
 from lightning_data_kit.images.assembler import ImageAssembler

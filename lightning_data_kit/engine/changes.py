@@ -27,7 +27,7 @@ def follow_assignment(run: Run, name: str, value: Any) -> None:
     """Get a run ready for an attribute that is about to be set on its DataModule."""
     module = run.module
     arguments, attributes = _arguments_of(type(module).__mro__), vars(module)
-    is_fixed = name in run.kind.fixed_arguments and arguments[name]
+    is_fixed = (name in run.kind.fixed_arguments or name in ("val_sets", "test_sets")) and arguments[name]
     if name not in arguments or not (is_fixed or name in attributes) or _is_same(attributes.get(name, run), value):
         return
     if "read" in (callers := _running_methods(module)):

@@ -84,6 +84,9 @@ def _urls(argument: str, value: Any) -> Iterator[tuple[str, str]]:
     elif isinstance(value, list | tuple) and argument in (*_SPLITS, *_IMAGE_FOLDERS):
         for item in value:
             yield from _urls(argument, item)
+    elif isinstance(value, Mapping) and argument in ("val_sets", "test_sets"):
+        for item in value.values():
+            yield from _urls(argument.removesuffix("_sets"), item)
     elif isinstance(value, Mapping) and argument in _SPLITS:
         for key in _IMAGE_FOLDERS:
             yield from _urls(key, value.get(key))

@@ -1,6 +1,7 @@
 """The contract for a kind of data: all that differs between detection, tables, text and the rest."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any, ClassVar, Protocol
 
 from torch.utils.data import default_collate
@@ -15,7 +16,7 @@ from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection import sampling
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import SPLITS_OF_STAGE, Splits
-from lightning_data_kit.engine.selection.splitting import SplitSettings
+from lightning_data_kit.engine.selection.splitting import SplitSettings, is_separate
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Order, shuffled
 from lightning_data_kit.order.plan import Batches
@@ -92,6 +93,10 @@ class Kind:
         check_choice("on_error", module.on_error, ("raise", "skip"))
         check_choice("on_resume_conflict", module.on_resume_conflict, ("raise", "next_epoch"))
         Cache(module.cache)
+        for split in ("val", "test"):
+            sets = getattr(module, f"{split}_sets") or {}
+            if not isinstance(sets, Mapping) or split in sets or not all(map(is_separate, sets.values())):
+                raise DataError(f"{split}_sets must be a dict of data, such as files, by names other than {split!r}.")
         for first, second in (("batch_size", "global_batch_size"), ("sampler", "batch_sampler")):
             if getattr(module, first) is not None and getattr(module, second) is not None:
                 raise DataError(f"Give {first} or {second}, not both.")

@@ -56,7 +56,7 @@ class PredictionWriter(pl.Callback):
     def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._waiting, self._rows, self._folder, self._writes = [], [], None, False
         loader, refusal = _loader(trainer), None
-        self._stitcher = loader.run.kind.stitcher(loader.run.splits[loader.split], self._suffix)
+        self._stitcher = loader.maker.kind.stitcher(loader.run.splits[loader.split], self._suffix)
         if trainer.is_global_zero:
             try:
                 self._open(trainer, loader)
@@ -74,7 +74,7 @@ class PredictionWriter(pl.Callback):
             self._waiting = self._stitcher.pieces(batch, outputs)
             self._gather(trainer)
             return
-        predicted = _loader(trainer).run.kind.predictions(batch, outputs, self._suffix)
+        predicted = _loader(trainer).maker.kind.predictions(batch, outputs, self._suffix)
         if not (self._suffix or predicted.files):
             raise self._wrong_path()
         self._waiting.append(predicted)
@@ -102,8 +102,8 @@ class PredictionWriter(pl.Callback):
         else:
             self._folder = MaskFolder(self.location)
             files = [file._replace(name=self.location.path(file.name)) for file in self._folder.files]
-        of_images = hasattr(loader.module, "image_size")
-        if found := find_input(loader.module, self.location, files, of_images=of_images):
+        of_images = hasattr(loader.maker.module, "image_size")
+        if found := find_input(loader.maker.module, self.location, files, of_images=of_images):
             raise DataError(
                 f"PredictionWriter could replace {found[1]}, which the DataModule's {found[0]} argument names as an "
                 "input. Give it a path outside the data."

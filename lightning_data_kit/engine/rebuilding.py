@@ -10,7 +10,7 @@ from lightning_data_kit.errors import ResumeError
 
 _NOT_FOR_PREDICTION = frozenset(
     {
-        *("val", "test", "stratify", "group_by", "order_by", "storage_options"),
+        *("val", "test", "val_sets", "test_sets", "stratify", "group_by", "order_by", "storage_options"),
         *("sampler", "batch_sampler", "train_transforms", "batch_transforms", "views"),
     }
 )

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import functools
 import weakref
+from collections import Counter
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
@@ -23,9 +24,11 @@ from lightning_data_kit.engine.randomness import default_seed, epoch_key
 from lightning_data_kit.engine.rebuilding import require_given
 from lightning_data_kit.engine.selection import sampling
 from lightning_data_kit.engine.selection.sources import Source
-from lightning_data_kit.engine.selection.splits import Splits, argument_of
+from lightning_data_kit.engine.selection.splits import STAGE_OF_SPLIT, Splits, argument_of
+from lightning_data_kit.engine.selection.splitting import SPLIT_SETTINGS
 from lightning_data_kit.engine.wording import printable_lines
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import derive
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -43,6 +46,8 @@ class Run:
         saved: The state that was restored last.
         earlier: The state whose splits the model has been trained with.
         superseded: The model that a Trainer had fitted when a new experiment began, and the state that goes with it.
+        members: The runs of the DataModules that this one is combined of, by name.
+        owner: The run that this one is a member of, and its name there.
         given_seed: That of a checkpoint or of rank 0, in place of the argument.
         changes: The arguments that have been set since construction, and ``"checkpoint"`` for each restore.
         unsaved: The arguments that the hyperparameters cannot hold.
@@ -60,6 +65,7 @@ class Run:
         self.summaries: dict[str, str] = {}
         self.saved: State | None = None
         self.earlier: State | None = None
+        self.members: dict[str, Run] = {}
         self.given_seed: int | None = None
         self.changes: tuple[str, ...] = ()
         self.unsaved: frozenset[str] = frozenset()
@@ -69,7 +75,7 @@ class Run:
         self._stand_still()
 
     def __getstate__(self) -> State:
-        running = ("splits", "driver", "superseded", "clock", "loaders", "shared")
+        running = ("splits", "driver", "superseded", "owner", "clock", "loaders", "shared")
         kept = {name: value for name, value in vars(self).items() if name not in running}
         return {**kept, "sources": dict(self.sources)}
 
@@ -82,6 +88,50 @@ class Run:
         run, kind = copy.copy(self), copy.copy(self.kind)
         run.module, run.kind, kind.module, kind.run = module, kind, module, run
         return run
+
+    def adopt(self, members: dict[str, "Run"]) -> None:
+        """Make other runs this one's members, which take their seeds from it."""
+        self.members = members
+        for name, member in members.items():
+            member.owner = self, name
+
+    def named(self, split: str, name: str | None) -> "Run":
+        """Return the run that makes a loader's batches: a member's, that of one of ``val_sets``, or else this one."""
+        if name is None or name in self.members:
+            return self if name is None else self.members[name]
+        self.fitted()  # for the copy to share
+        run, key = self.with_set(split, name), f"{split}/{name}"
+        if key in self.sources:
+            run.sources[split] = self.sources[key]
+        else:  # which also compares it with the training data, if that has been read
+            run.kind.prepare("fit" if split == "val" and "train" in run.sources else STAGE_OF_SPLIT[split])
+            self.sources[key] = run.source(split)
+        return run
+
+    def with_set(self, split: str, name: str) -> "Run":
+        """Return the run of a copy that has all the training data, and one named set as its only other split."""
+        run = run_of(module := copy.copy(self.module))
+        others = dict.fromkeys([*SPLIT_SETTINGS, "val_sets", "test_sets", "predict"]) | {"split_seed": 0}
+        vars(module).update(others | {split: self.sets(split)[name]})
+        run.earlier, run.shared = None, self.shared
+        run.sources = {key: source for key, source in self.sources.items() if key == "train"}
+        return run
+
+    def sets(self, split: str) -> dict[str, Any]:
+        """Return the data of ``val_sets`` or ``test_sets`` by name."""
+        return dict(getattr(self.module, f"{split}_sets", None) or {}) if split in ("val", "test") else {}
+
+    def set_names(self) -> list[tuple[str, str]]:
+        """Return the split and the name of each of those."""
+        return [(split, name) for split in ("val", "test") for name in self.sets(split)]
+
+    def has_split(self, split: str) -> bool:
+        """Tell whether the arguments give a split, or named sets of it."""
+        return bool(self.sets(split)) or split in self.splits
+
+    def all_changes(self) -> Counter[str]:
+        """Count the `changes`, the members' too."""
+        return Counter(name for run in (self, *self.members.values()) for name in run.changes)
 
     # The data.
 
@@ -133,6 +183,8 @@ class Run:
         """Decides order and augmentation."""
         if self.given_seed is not None:
             return self.given_seed
+        if self.owner and self.module.seed is None:  # not the owner's itself, or members of one size would pair up
+            return derive(self.owner[0].seed, self.owner[1]) >> 33
         return default_seed() if self.module.seed is None else int(self.module.seed)
 
     def epoch_key(self, epoch: int) -> int:
@@ -209,6 +261,8 @@ class Run:
         for loader in list(self.loaders):
             loader.close()
         self.shared.clear()
+        for member in self.members.values():
+            member.close()
 
     # Checkpoints.
 
@@ -263,6 +317,7 @@ class Run:
     def _stand_still(self) -> None:
         self.driver: Driver | None = None
         self.superseded = None
+        self.owner: tuple[Run, str] | None = None
         self.clock = OwnClock()
         self.loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         self.shared: dict[str, Any] = {}
@@ -275,3 +330,9 @@ class Run:
             )
         if not len(source):
             raise DataError(f"{argument}={shown(data)} holds no samples.")
+
+
+def run_of(module: Any) -> Run:
+    """Return a DataModule's run. That is no public attribute, so that subclasses are free to use the name."""
+    run: Run = vars(module)["_run"]
+    return run

@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, error_message
-from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
+from lightning_data_kit.engine.loading.loader import MOST_SKIPPED, Loader
 from lightning_data_kit.engine.randomness import seed_globals
 from lightning_data_kit.engine.run import Run
 from lightning_data_kit.engine.selection.sources import describe
-from lightning_data_kit.engine.selection.splits import SPLITS
+from lightning_data_kit.engine.selection.splits import SPLITS, STAGE_OF_SPLIT
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import copies
@@ -36,7 +36,6 @@ from lightning_data_kit.storage.files import PathLike
 MOST_PLACES = 12
 
 _FEW_CLASSES, _REPEATS = 20, 5
-_STAGES = {"train": "fit", "val": "validate"}
 
 
 class Look(NamedTuple):
@@ -82,7 +81,7 @@ class Inspector:
         surveys = self._surveys()
         for survey in surveys:
             with self._reporting(survey.split):
-                self.module.setup(_STAGES.get(survey.split, survey.split))
+                self.module.setup(STAGE_OF_SPLIT[survey.split])
                 if len(survey.ids) == self.report.samples[survey.split]:
                     self._batch(survey.split, 0, 0)
         if labelled := [survey for survey in surveys if survey.split != "predict"]:
@@ -199,7 +198,7 @@ class Inspector:
         return surveys
 
     def _surveyed(self, split: str) -> Survey | None:
-        if not self.module.has_split(split):
+        if split not in self.run.splits:
             return None
         survey = self.survey(split)
         self.report.samples.setdefault(split, len(survey.ids))
@@ -235,7 +234,7 @@ class Inspector:
             self.report.findings.append(Finding("refused", severity, split, summary, error_message(error)))
 
     def _batch(self, split: str, epoch: int, step: int) -> Any:
-        with contextlib.closing(self.module.loader(split)) as loader:
+        with contextlib.closing(Loader(self.run, split, {})) as loader:
             return loader.batch_at(epoch, step)
 
     def _read(self, assembler: Assembler, job: Job) -> list[tuple[int, Look | str]]:

@@ -43,6 +43,14 @@ class Report:
         """Whether there is no error. There may be warnings."""
         return all(finding.severity != "error" for finding in self.findings)
 
+    def include(self, other: "Report", splits: dict[str, str]) -> None:
+        """Add what another report says of some splits, under new names."""
+        self.samples |= {splits[split]: count for split, count in other.samples.items() if split in splits}
+        self.findings += [
+            dataclasses.replace(it, split=splits[it.split]) for it in other.findings if it.split in splits
+        ]
+        self.findings.sort(key=lambda finding: finding.severity)
+
     def to_json(self) -> str:
         """Return the report as JSON, without thumbnails."""
         fields = dataclasses.asdict(self)

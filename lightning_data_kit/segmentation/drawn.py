@@ -52,9 +52,16 @@ class DrawnSource(MaskSource):
         self.cache_key += f" {self.rules.names} {self._label_map} {self._content}"
         vars(self).pop("numbers", None)
 
+    def check_classes(self) -> None:
+        """Refuse annotations whose classes the rules cannot paint."""
+        self.numbers = self._numbered()
+
     @functools.cached_property
     def numbers(self) -> NDArray[np.integer]:
         """The number that each of the annotations' classes is painted with."""
+        return self._numbered()
+
+    def _numbered(self) -> NDArray[np.integer]:
         names = self.rules.names or class_names([self], self.rules.num_classes, self._label_map)
         labels = [self._label_map(label) or IGNORED for label in self.objects.classes.tolist()]
         if labels == [ONLY_CLASS] and len(names) == 2:

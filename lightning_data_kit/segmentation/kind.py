@@ -280,7 +280,7 @@ class SegmentationKind(TilingKind):
             if self.run.fitted()["classes"] is None:
                 self._name_classes()
             source.change_rules(num_classes=self.count_classes(), names=self.run.fitted()["classes"])
-            source.numbers  # noqa: B018
+            source.check_classes()
         elif isinstance(source, MaskSource):
             source.change_rules(num_classes=self.run.fitted()["num_classes"])
         return source

@@ -12,9 +12,10 @@ import cloudpickle
 import numpy as np
 import torch
 
-from lightning_data_kit.datamodule import DataModule, run_of
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.randomness import own_random_state, random_state, seed_globals
+from lightning_data_kit.engine.run import run_of
 from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.testing.in_trainers import check_in_trainers
 from lightning_data_kit.testing.seen import Make, Step, Steps, Unbatch, joined, pooled, require, see, split_rows

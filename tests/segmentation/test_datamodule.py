@@ -10,7 +10,7 @@ import torch
 from examples import segmentation
 from lightning_data_kit import Augment, DataError, ResumeError, SegmentationDataModule, write_shards
 from lightning_data_kit.cli import main as ldk
-from lightning_data_kit.datamodule import run_of
+from lightning_data_kit.engine.run import run_of
 from lightning_data_kit.images import shards as image_shards
 from lightning_data_kit.storage.shards import table
 from lightning_data_kit.testing import check_datamodule, run_ranks

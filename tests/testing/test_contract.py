@@ -12,7 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Subset, get_worker_info
 
 from lightning_data_kit import Loader, StreamDataModule
-from lightning_data_kit.datamodule import run_of
+from lightning_data_kit.engine.run import run_of
 from lightning_data_kit.testing import check_datamodule, run_ranks
 from tests.helpers import Numbers, Rows
 
@@ -33,7 +33,7 @@ class MisstatesItsLength(Numbers):
             return super().__len__() + 1
 
     def loader(self, split, **given):
-        return self.Longer(run_of(self), split, {name: value for name, value in given.items() if value is not None})
+        return self.Longer(run_of(self), split, given)
 
 
 class StopsARankEarly(Numbers):
@@ -44,7 +44,7 @@ class StopsARankEarly(Numbers):
             return itertools.islice(super().__iter__(), 2 if self.placement.rank else None)
 
     def loader(self, split, **given):
-        return self.Shorter(run_of(self), split, {name: value for name, value in given.items() if value is not None})
+        return self.Shorter(run_of(self), split, given)
 
 
 class HasItsOwnGenerator(Numbers):

@@ -42,6 +42,7 @@ class Loader:
 
     Attributes:
         module: The DataModule that made it.
+        name: That of its set in ``val_sets`` or ``test_sets``, or of its member in a `CombinedDataModule`.
         skipped: What ``on_error="skip"`` has left out on this rank: the reason, by id.
 
     Example:
@@ -51,15 +52,18 @@ class Loader:
         ...         pass
     """
 
-    def __init__(self, run: Run, split: str, given: dict[str, Any]) -> None:
+    def __init__(self, run: Run, split: str, given: dict[str, Any], name: str | None = None) -> None:
         """Take the parts of the placement that are ``given``. The rest follow whoever runs the loader."""
-        self.run, self.module, self.split, self._given = run, run.module, split, given
+        self.run, self.module, self.split, self.name = run, run.module, split, name
+        self._given = {part: value for part, value in given.items() if value is not None}
+        if "device" in self._given:
+            self._given["device"] = torch.device(self._given["device"])
         self._counted_by: TrainerLink | None = None  # the link to a Trainer that has asked for this loader
         self._join_trainer()
         self._made_by_a_trainer = (link := self._link) is not None and link.is_trainers_own
-        self.placement = run.placement(**given)
-        self.epochs = run.epochs(split, self.placement.world_size)
-        self._changes_seen = len(run.changes)
+        self.placement = run.placement(**self._given)
+        self.epochs = self._fresh_epochs()
+        self._changes_seen = run.all_changes()
         self.skipped: dict[int, str] = {}
         self._runners = Runners()
         run.loaders.add(self)
@@ -82,9 +86,9 @@ class Loader:
     @property
     def dataset(self) -> Any:
         """The split's ids. Lightning's batch size finder reads their number."""
-        if not self.run.kind.has_random_access:
+        if not self.maker.kind.has_random_access:
             raise AttributeError("dataset")
-        return self.run.splits[self.split].ids
+        return self.maker.splits[self.split].ids
 
     @property
     def epoch(self) -> int:
@@ -92,13 +96,18 @@ class Loader:
         return self.run.clock.upcoming(self._next_epochs).epoch
 
     @functools.cached_property
+    def maker(self) -> Run:
+        """The run whose batches this loader yields, which for one with a `name` is not the DataModule's own."""
+        return self.run.named(self.split, self.name)
+
+    @functools.cached_property
     def assembler(self) -> Assembler:
         """What makes the batches. It is made late, as a checkpoint may bring its own classes until the first batch."""
-        return self.run.assembler(self.split, self.placement.rank, self.placement.world_size)
+        return self.maker.assembler(self.split, self.placement.rank, self.placement.world_size)
 
     def worker_count(self) -> int:
         """Return the number of workers that a pass uses."""
-        if (wanted := self.module.num_workers) == "auto":
+        if (wanted := self.maker.module.num_workers) == "auto":
             most = auto_workers(self.placement.local_processes) if self.assembler.wants_workers else 0
             wanted = min(most, operator.length_hint(self, most))
         return self.assembler.worker_count(int(wanted))
@@ -120,7 +129,7 @@ class Loader:
 
     def batches_from(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         """Yield each batch from a position to the end of its epoch, with its number of samples. No clock moves."""
-        transforms, dtype = self.run.batch_transforms(self.split), self.placement.dtype
+        transforms, dtype = self.maker.batch_transforms(self.split), self.placement.dtype
         with contextlib.closing(self._epoch(start)) as batches:
             for step, (batch, size) in enumerate(batches):
                 if transforms:
@@ -131,7 +140,7 @@ class Loader:
         """Build the batch of one step, in this process."""
         (loaded,) = InProcess(self.assembler).run([self.epochs.job_at(epoch, step, self.placement.rank)])
         (batch,) = self.unpacked(loaded)
-        if transforms := self.run.batch_transforms(self.split):
+        if transforms := self.maker.batch_transforms(self.split):
             return self.transformed(batch, transforms, self.epochs.after(Position(epoch), step))
         return batch
 
@@ -145,7 +154,7 @@ class Loader:
 
     def transformed(self, batch: Any, transforms: BatchTransforms, at: Position) -> Any:
         """Return a batch after the batch transforms, with the draws of its position."""
-        key = derive(self.run.epoch_key(at.epoch), "batch", at.offset, self.placement.rank)
+        key = derive(self.maker.epoch_key(at.epoch), "batch", at.offset, self.placement.rank)
         return transforms.apply(batch, self.placement.device, key)
 
     def close(self) -> None:
@@ -165,7 +174,7 @@ class Loader:
     @property
     def _changes(self) -> set[str]:
         """The arguments that have been set since the epochs were made, and ``"checkpoint"`` after a restore."""
-        return set(self.run.changes[self._changes_seen :])
+        return set(self.run.all_changes() - self._changes_seen)
 
     @property
     def _is_counted(self) -> bool:
@@ -175,7 +184,11 @@ class Loader:
     def _next_epochs(self) -> Epochs:
         """Those of the next pass. One that is under way keeps its own."""
         is_stale = self._changes and not self._is_counted
-        return self.run.epochs(self.split, self.placement.world_size) if is_stale else self.epochs
+        return self._fresh_epochs() if is_stale else self.epochs
+
+    def _fresh_epochs(self) -> Epochs:
+        """Return the epochs under the arguments as they are now."""
+        return self.run.named(self.split, self.name).epochs(self.split, self.placement.world_size)
 
     def _join_trainer(self) -> Any:
         """Link the DataModule to a Trainer that is setting up its loaders, and return the loop that does so."""
@@ -190,7 +203,7 @@ class Loader:
         now = self.placement if self._made_by_a_trainer else self.run.placement(**self._given)
         if now != self.placement or (loop and self._changes):
             self.placement = now
-            self._renew(self.run.epochs(self.split, now.world_size))
+            self._renew(self._fresh_epochs())
         if loop and self._counted_by and self.split == "train" and loop is loop.trainer.fit_loop:
             self._counted_by.epochs = self.epochs
 
@@ -198,7 +211,7 @@ class Loader:
         """Take up the arguments that have been set since the last pass."""
         if not (changes := self._changes):
             return
-        epochs = self.run.epochs(self.split, self.placement.world_size)
+        epochs = self._fresh_epochs()
         if self._counted_by and self._is_counted and "checkpoint" not in changes:
             trainer = self._counted_by.trainer
             before, now = (counted_batches(trainer, each.length) for each in (self.epochs, epochs))
@@ -214,9 +227,10 @@ class Loader:
 
     def _renew(self, epochs: Epochs) -> None:
         self.close()
+        vars(self).pop("maker", None)
         if (link := self._link) and self.split == "train" and self._is_counted and link.epochs:
             link.epochs = epochs
-        self.epochs, self._changes_seen = epochs, len(self.run.changes)
+        self.epochs, self._changes_seen = epochs, self.run.all_changes()
 
     def _pass(self) -> Generator[Any, None, None]:
         self._follow()

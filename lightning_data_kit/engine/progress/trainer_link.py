@@ -195,7 +195,10 @@ class TrainerLink:
 
     def turn_off_absent_validation(self) -> None:
         """Have Lightning ask for no validation loader under ``val=None``."""
-        if self.is_in_use and is_absent(self.run.module.val) and not overrides(self.run.module, "val_dataloader"):
+        is_none = all(
+            is_absent(run.module.val) and not run.sets("val") for run in self.run.members.values() or [self.run]
+        )
+        if self.is_in_use and is_none and not overrides(self.run.module, "val_dataloader"):
             self.trainer.fit_loop.epoch_loop.val_loop._data_source.instance = self.trainer.lightning_module
 
     def agree_across_ranks(self) -> None:

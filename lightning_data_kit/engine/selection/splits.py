@@ -18,6 +18,7 @@ from lightning_data_kit.order.orders import Span, listed, probe
 
 SPLITS = ("train", "val", "test", "predict")
 SPLITS_OF_STAGE = {"fit": ["train", "val"], "validate": ["val"], "test": ["test"], "predict": ["predict"]}
+STAGE_OF_SPLIT = {"train": "fit", "val": "validate", "test": "test", "predict": "predict"}
 
 SPLIT_STATE = ("data", "splits", "split_settings", "held_out", "probes")
 """The entries of a DataModule's state that `Splits.state` gives."""

@@ -19,10 +19,15 @@ _MUCH_BETTER = 1.5
 def from_counts(counts: Sequence[int] | NDArray | str, pixels: int) -> NDArray[np.int64]:
     """Read COCO's lengths of background and object in turn, as a list or compressed to text."""
     lengths = _decompressed(counts) if isinstance(counts, str) else np.asarray(counts, np.int64)
-    if (lengths < 0).any() or lengths.sum() != pixels or pixels > MOST_PIXELS:
+    if not add_up_to(lengths, pixels):
         raise DataError(f"its run lengths do not add up to the {pixels:,} pixels of their size")
     runs = np.cumsum(lengths[: len(lengths) // 2 * 2]).reshape(-1, 2)
     return runs[runs[:, 1] > runs[:, 0]]
+
+
+def add_up_to(lengths: NDArray[np.int64], pixels: int) -> bool:
+    """Tell whether lengths cover a mask exactly. Each is checked first, since a sum of huge ones wraps around."""
+    return bool(pixels <= MOST_PIXELS and ((lengths >= 0) & (lengths <= pixels)).all() and lengths.sum() == pixels)
 
 
 def _decompressed(text: str) -> NDArray[np.int64]:

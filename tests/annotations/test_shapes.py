@@ -22,6 +22,7 @@ from tests.detection.test_formats import write, write_csv
 SIZE = (80, 100)
 TRIANGLE = [20, 30, 60, 30, 20, 50]
 ALL = ("masks", "keypoints", "rotated_boxes")
+WRAPPING = [2**62] * 4  # whose sum in int64 is 0
 
 
 @pytest.fixture
@@ -60,6 +61,12 @@ def yolo(folder, text, settings=""):
 
 def table(folder, header, *cells):
     return write_csv(folder / "boxes.csv", [["image", *header.split(",")], ["a.png", *cells]])
+
+
+def cvat_mask(folder, lengths):
+    mask = f'<mask label="bolt" left="0" top="0" width="2" height="2" rle="{",".join(map(str, lengths))}"/>'
+    image = f'<image name="a.png" width="100" height="80">{mask}</image>'
+    return write(folder / "cvat.xml", f"<annotations>{image}</annotations>")
 
 
 def counts_of(mask):
@@ -220,6 +227,8 @@ def test_a_rotated_box_around_run_lengths(folder):
         (lambda f: coco(f, {"segmentation": [TRIANGLE[1:]]}), "masks", "odd count"),
         (lambda f: coco(f, {"segmentation": "none"}), "masks", "neither polygons nor run lengths"),
         (lambda f: coco(f, {"segmentation": {"counts": "0a", "size": SIZE}}), "masks", "do not add up"),
+        (lambda f: coco(f, {"segmentation": {"counts": [*WRAPPING, 8000], "size": SIZE}}), "masks", "do not add up"),
+        (lambda f: cvat_mask(f, [*WRAPPING, 4]), "masks", "do not add up"),
         (lambda f: coco(f, {"segmentation": [[9 * v for v in TRIANGLE]]}), "masks", "far outside"),
         (lambda f: coco(f, {"keypoints": [1, 2]}), "keypoints", "a visibility for each"),
         (lambda f: yolo(f, "0 .5 .5 .2 .2 50 40", "kpt_shape: [1, 2]"), "keypoints", "far outside"),

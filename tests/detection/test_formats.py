@@ -241,6 +241,7 @@ def test_json_of_rows_is_still_a_table(folder):
     [
         ("x.xml", '<!DOCTYPE a [<!ENTITY e "text">]><annotation>&e;</annotation>', "x.xml declares entities"),
         ("x.xml", "<annotation>" + "<a>" * 50_000 + "</a>" * 50_000 + "</annotation>", "x.xml is nested too deeply"),
+        ("x.xml", "\0".join('<!DOCTYPE a [<!ENTITY e "text">]><annotation>&e;</annotation>') + "\0", "zero bytes"),
         ("x.xml", " " * (9 << 20), "x.xml has 9 MiB"),
         ("x.xml", "<annotation><object>", "x.xml is not well-formed XML"),
         ("x.xml", "<annotations/>", "x.xml is not Pascal VOC"),
@@ -252,7 +253,7 @@ def test_json_of_rows_is_still_a_table(folder):
         ("x.yaml", "a: &a [x, x]\nb: &b [*a, *a]\nnames: [*b, *b]", "x.yaml is not a YOLO dataset"),
         ("x.yaml", "names: [cat]\ntrain: images", "No image of x.yaml has labels"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_unusable_files_are_refused_by_name(folder, name, text, message):
     with pytest.raises(DataError, match=message):

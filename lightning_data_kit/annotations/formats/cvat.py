@@ -136,7 +136,7 @@ def _mask(shape: Element, height: int, width: int) -> Region:
     """A mask is the lengths of background and object in turn, along the rows of its box."""
     left, top, across, down = (int(shape.attrib[name]) for name in ("left", "top", "width", "height"))
     lengths = np.array(shape.attrib["rle"].split(","), np.int64)
-    if lengths.sum() != across * down or (lengths < 0).any() or across * down > run_lengths.MOST_PIXELS:
+    if not run_lengths.add_up_to(lengths, across * down):
         raise DataError("a mask's run lengths do not add up to its width and height")
     window = (np.arange(len(lengths)) % 2 == 1).repeat(lengths).reshape(down, across)
     return regions.painted(run_lengths.from_window(window, left, top, height, width), height)

@@ -22,7 +22,7 @@ from lightning_data_kit.errors import DataError, ResumeError, first_few
 from lightning_data_kit.images.assembler import ImageAssembler, planned_augment
 from lightning_data_kit.images.pixel_setup import check_pixel_format, fit_statistics
 from lightning_data_kit.images.shards import SplitInRuns, shards_of
-from lightning_data_kit.order.orders import Order
+from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.runs import in_stretches
 from lightning_data_kit.storage.cache import Cache
@@ -42,6 +42,7 @@ from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.sources import ImageSource, store_of
 from lightning_data_kit.vision.stores import StoreRequest, open_store
+from lightning_data_kit.vision.stores.hugging_face import DatasetStore
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.resizing import Resize, ResizeMode, checked_size
@@ -232,10 +233,16 @@ class ImageKind(AnyKind):
         train, held_out = self.whole(self.run.splits["train"]), self.whole(self.run.splits[split])
         trained = self.files_of(train)
         shared = [name for path, name in self.files_of(held_out).items() if path in trained]
+        advice = self.overlap_advice.format(split=split)
+        first, second = store_of(train.source), store_of(held_out.source)
+        is_one_dict = getattr(self.module, split) is self.module.data
+        if isinstance(first, DatasetStore) and isinstance(second, DatasetStore) and not is_one_dict:
+            shared = second.rows_among(listed(held_out.ids), first, listed(train.ids))
+            advice = "Pass the two parts of one train_test_split, or a fraction."
         if shared and fingerprint(train.source) != fingerprint(held_out.source):
             raise DataError(
                 f"{len(shared):,} files of {split}={shown(getattr(self.module, split))} are also trained on:"
-                f"{first_few(shared, len(shared))}\n{self.overlap_advice.format(split=split)}"
+                f"{first_few(shared, len(shared))}\n{advice}"
             )
 
     @property

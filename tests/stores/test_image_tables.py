@@ -1,4 +1,5 @@
 import functools
+import shutil
 import subprocess
 import sys
 
@@ -88,10 +89,31 @@ def test_images_that_are_paths_are_read_and_watched_but_never_fetched(coco, rows
         detection(dataset).setup("fit")
     assert len(detection(dataset, on_error="skip").indices()) == 14
     with http_server(coco.parent) as server:
-        urls = [row | {"image": {"bytes": None, "path": f"{server.url}/v1.00.png"}} for row in rows]
-        with pytest.raises(DataError, match="Only local paths"):
-            detection(written(tmp_path / "urls.parquet", urls)).setup("fit")
+        url = f"{server.url}/v1.00.png"
+        for number, path in enumerate([url, f"zip://a.png::{url}", f"zip://a.png::{url}::{coco}"]):
+            urls = [row | {"image": {"bytes": None, "path": path}} for row in rows]
+            with pytest.raises(DataError, match="Only local paths"):
+                detection(written(tmp_path / f"{number}.parquet", urls)).setup("fit")
         assert not server.requests
+
+
+def test_a_relative_path_into_a_zip_starts_at_the_table(coco, rows, tmp_path):
+    shutil.make_archive(tmp_path / "photos", "zip", coco.parent)
+    zipped = [row | {"image": {"bytes": None, "path": f"zip://{row['image']['path']}::photos.zip"}} for row in rows]
+    module = detection(written(tmp_path / "zipped.parquet", zipped), label_map={0: "dog", 1: "cat"})
+    assert objects_of(module) == objects_of(detection(coco))
+
+
+def test_datasets_that_share_rows_are_refused(rows):
+    dataset = dataset_of(rows)
+    parts = dataset.train_test_split(4, seed=0)
+    detection(parts["train"], val=parts["test"], box_format="xywh").setup("fit")
+    with pytest.raises(DataError, match=r"(?s)4 files of val=.* are also trained on.*row 0.*train_test_split"):
+        detection(dataset, val=parts["test"], box_format="xywh").setup("fit")
+    masks = datasets.Dataset.from_list(mask_rows())
+    with pytest.raises(DataError, match="2 files of val="):
+        SegmentationDataModule(masks.select(range(10)), val=masks.select(range(8, 14))).setup("fit")
+    SegmentationDataModule(masks.select(range(3)), val=masks.select(range(2, 14))).setup("fit")  # one stray copy
 
 
 def test_datasets_that_cannot_be_read_say_why(rows):

@@ -12,7 +12,7 @@ import pyarrow as pa
 from tqdm.auto import tqdm
 
 from lightning_data_kit.errors import DataError, suggestion
-from lightning_data_kit.order.hashing import derive, digest, hash_names
+from lightning_data_kit.order.hashing import derive, digest, hash_contents, hash_names
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.shards.table import Names
@@ -20,7 +20,7 @@ from lightning_data_kit.storage.store import Catalog, Store
 from lightning_data_kit.vision.sources import header_of
 from lightning_data_kit.vision.stores.request import StoreRequest
 
-_SCAN_FORMAT = 1
+_SCAN_FORMAT = 2
 _USUAL = {
     "image": "image img pixel_values image_bytes image_data jpg jpeg photo rgb input",
     "mask": "mask masks annotation label labels segmentation segmentation_mask seg semantic_mask mask_bytes gt target",
@@ -82,6 +82,9 @@ class CellStore(Store):
         pictures: Each role's column.
         features: Hugging Face's, as JSON.
         folder: What a cell's path is relative to, or ``None`` if paths are not followed.
+
+    Attributes:
+        image_hashes: Of each image's bytes, or of its path if the cell has none.
     """
 
     def __init__(
@@ -96,6 +99,7 @@ class CellStore(Store):
             self.key = f"{derive(self.key, *map(self._state_of, found['links'].tolist())):016x}"
             found = cached_arrays("image-sizes", f"{_SCAN_FORMAT}-{self.key}", lambda: self._with_links(found))
         self._headers, self.sizes = found["headers"], {role: found[role] for role in pictures}
+        self.image_hashes = found["hashes"]
         self._names = Names(pa.array(found["names"].tolist(), pa.string()))
         for role in pictures.keys() - {"image"}:
             if len(lacking := np.flatnonzero(self.sizes[role] < 0)) and not request.may_lack_labels:
@@ -152,9 +156,11 @@ class CellStore(Store):
 
     def _linked(self, path: str) -> Location:
         """Locate the file of a cell without bytes. A table never makes this machine ask a server."""
-        if self._folder is None or "://" in path.rpartition("::")[2] or ("::" in path and path[:6] != "zip://"):
+        member, file = path.split("::", 1) if path.startswith("zip://") and "::" in path else ("", path)
+        if self._folder is None or "://" in file or "::" in file:
             raise DataError(f"{self.place(0)} has a path in place of an image's bytes. Only local paths are read.")
-        return Location.of(path if "::" in path else os.path.join(self._folder, path))
+        file = os.path.join(self._folder, file)
+        return Location.of(f"{member}::{file}" if member else file)
 
     def _state_of(self, path: str) -> str:
         return f"{(location := self._linked(path))} {location.info()}"
@@ -162,7 +168,7 @@ class CellStore(Store):
     def _scan(self, count: int, roles: list[str]) -> Arrays:
         """Go through the cells once, in order."""
         sizes, headers = np.full((len(roles), count), -1), np.zeros((count, 3), np.int32)
-        names, links = [], []
+        names, links, hashes = [], [], np.zeros(count, np.uint64)
         for index in tqdm(range(count), "Reading image sizes", leave=False, delay=2):
             for role, own in zip(roles, sizes, strict=True):
                 data, path = _parts(self.cell(index, role))
@@ -172,15 +178,16 @@ class CellStore(Store):
                     links.append(path)
                 if role == "image":
                     headers[index] = header_of(data or b"")
+                    hashes[index] = hash_contents([data or path or ""])[0]
                     names.append(posixpath.basename((path or "").partition("::")[0]))
         if not all(names) or len(set(names)) < count:
             names = list(map(str, range(count)))
-        found = {"headers": headers, "names": np.array(names), "links": np.array(links, str)}
+        found: Arrays = {"headers": headers, "hashes": hashes, "names": np.array(names), "links": np.array(links, str)}
         return found | dict(zip(roles, sizes, strict=True))
 
     def _with_links(self, found: Arrays) -> Arrays:
         """Complete a scan with the files that cells only name."""
-        for role in found.keys() - {"headers", "names", "links"}:
+        for role in found.keys() - {"headers", "hashes", "names", "links"}:
             for index in np.flatnonzero(found[role] < 0).tolist():
                 if (path := _parts(self.cell(index, role))[1]) and (location := self._linked(path)).is_file():
                     found[role][index] = len(data := location.read())

@@ -4,13 +4,16 @@ import os
 import sys
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.vision.stores.cells import CellStore, holds_files, picture_columns
 from lightning_data_kit.vision.stores.request import StoreRequest
 
 _ORIGIN = "the Hugging Face dataset"
+_MOST_COPIES = 0.1  # of held-out rows. Public datasets have a few images in two splits, which `check` reports
 _SPLITS = {
     "train": ("train", "training"),
     "val": ("validation", "val", "valid", "dev"),
@@ -48,6 +51,14 @@ class DatasetStore(CellStore):
     def origins(self) -> list[str]:
         """Return no files, since the parts of ``train_test_split`` share theirs."""
         return []
+
+    def rows_among(self, ids: Ids, other: "DatasetStore", other_ids: Ids) -> list[str]:
+        """Name those rows whose image another dataset has too, unless they are so few as to be its stray copies."""
+        own = self.image_hashes[ids]
+        _, firsts, counts = np.unique(own, return_index=True, return_counts=True)
+        single = np.sort(firsts[counts == 1])  # an image that comes again and again is a blank
+        shared = ids[single[np.isin(own[single], other.image_hashes[other_ids])]].tolist()
+        return [f"row {index}" for index in shared] if len(shared) > _MOST_COPIES * len(ids) else []
 
 
 def open_dataset(request: StoreRequest) -> DatasetStore | None:

@@ -70,15 +70,16 @@ class TableObjects:
         self.corners, self.kept, self.flat = self._boxes.corners(self._format, self._unit is not None)
         self.notes += self._boxes.notes + self._left_out()
 
-    def shapes(self, kept: NDArray[np.int64]) -> Shapes:
-        """Return the wanted targets of some objects."""
+    def shapes(self, kept: NDArray[np.int64], are_dropped: NDArray[np.bool_]) -> Shapes:
+        """Return the wanted targets of some objects, given which of them ``label_map`` drops."""
         if not self._wanted:
             return Shapes()
         annotations, columns, rows, sizes = self._annotations, self._columns, self.rows[kept], self._sizes[kept]
         if columns.shapes and len(np.unique(rows)) < len(rows):
             raise DataError(f"Some rows have several boxes for one {next(iter(columns.shapes))}. Give each a row.")
         has_angles = any(annotations.table.column(name).null_count < len(annotations.table) for name in columns.angles)
-        objects = targets.Objects(sizes, self._boxes.rotated_boxes(self._format)[kept], has_angles, self._where(rows))
+        rotated = self._boxes.rotated_boxes(self._format)[kept]
+        objects = targets.Objects(sizes, rotated, has_angles, self._where(rows), are_dropped)
         shapes = targets.in_pixels(self._shapes[rows], sizes, self._unit)
         if shapes.masks is not None and not columns.shapes and len(shapes.masks.runs.values):
             stated = self._stated[kept] if annotations.run_sizes is None else annotations.run_sizes[rows]

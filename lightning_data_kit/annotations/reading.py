@@ -23,10 +23,12 @@ from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse
 from lightning_data_kit.labels.classes import sorted_classes
+from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.labels.spelling import lookalikes, spelled
 from lightning_data_kit.storage.files import Entry, Location
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.storage.tables import Table
+from lightning_data_kit.vision.decoding import unturned
 from lightning_data_kit.vision.folders import Listing, scan_headers, why_unreadable
 from lightning_data_kit.vision.stores.folders import Folders
 
@@ -47,6 +49,7 @@ class Reader:
     on_error: str
     split_columns: Collection[object]
     targets: Collection[str] = ()
+    label_map: LabelMap = field(default_factory=LabelMap)  # which the caller applies
     notes: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # the columns that have no role
 
@@ -100,8 +103,12 @@ class Reader:
         column = functools.partial(image_column, annotations.table.arrow, row_images, source.names, columns.label)
         source.columns = LazyColumns(annotations.table.names, column)
         source.categories = {_class_name(name): number for name, number in annotations.categories.items()}
-        rows = self._add_boxes(source, annotations, columns, row_images, self.targets if need_boxes else ())
-        self._add_classes(source, annotations.table, columns, rows)
+        images, targets = RowImages(row_images, source.sizes, source.names), self.targets if need_boxes else ()
+        objects = TableObjects(annotations, columns, images, self.box_format, targets)
+        kept = self._add_boxes(source, annotations.table, columns, row_images, objects)
+        self._add_classes(source, annotations.table, columns, objects.rows[kept])
+        is_dropped = np.array([self.label_map(name) is None for name in source.classes.tolist()], bool)
+        source.shapes = objects.shapes(kept, is_dropped[source.codes])
 
     def unlabelled(self, root: Location, entries: list[Entry]) -> BoxSource:
         """Return a source of these files, without boxes."""
@@ -127,9 +134,7 @@ class Reader:
 
     def of_store(self, store: Store, names: Sequence[str], headers: NDArray[np.int32]) -> BoxSource:
         """Return a source of a store's images, without boxes."""
-        if not self.apply_exif:
-            headers[:, :2] = np.where(headers[:, 2:] > 4, headers[:, 1::-1], headers[:, :2])
-            headers[:, 2] = 1
+        headers = headers if self.apply_exif else unturned(headers)
         texts = np.array(names, np.dtypes.StringDType())
         return BoxSource(store, texts, headers, f"{store.key}-{self.apply_exif}", np.zeros(len(names) + 1, np.int64))
 
@@ -152,18 +157,9 @@ class Reader:
         return []
 
     def _add_boxes(
-        self,
-        source: BoxSource,
-        annotations: Annotations,
-        columns: Columns,
-        row_images: NDArray,
-        targets: Collection[str],
+        self, source: BoxSource, table: Table, columns: Columns, row_images: NDArray, objects: TableObjects
     ) -> NDArray[np.int64]:
-        """Give a source its boxes and shapes, and return the row of each."""
-        table = annotations.table
-        objects = TableObjects(
-            annotations, columns, RowImages(row_images, source.sizes, source.names), self.box_format, targets
-        )
+        """Give a source its boxes, and return which of the objects each is."""
         rows, kept, images = objects.rows, objects.kept, row_images[objects.rows]
         self.notes += objects.notes
         if columns.label:
@@ -175,10 +171,9 @@ class Reader:
             kept = kept[_filled(table, columns.label, rows[kept], "a class in every row with a box")]
         kept = kept[np.argsort(images[kept], kind="stable")]
         source.boxes = objects.corners[kept]
-        source.shapes = objects.shapes(kept)
         source.offsets = np.append(0, np.cumsum(np.bincount(images[kept], minlength=len(source))))
         source.provenance = Provenance(table.where, rows[kept], np.column_stack([rows, images])[objects.flat])
-        return source.provenance.rows
+        return kept
 
     def _add_classes(self, source: BoxSource, table: Table, columns: Columns, rows: NDArray[np.int64]) -> None:
         if columns.label:

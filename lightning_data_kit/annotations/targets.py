@@ -29,12 +29,14 @@ class Objects(NamedTuple):
         rotated: Each one's box as it is written, in CXCYWHR.
         has_angles: Whether the annotations have a place for angles, even if all are zero.
         where: Names an object's line and image.
+        are_dropped: Whether ``label_map`` drops each one, which then needs no mask.
     """
 
     sizes: NDArray
     rotated: NDArray
     has_angles: bool
     where: Callable[[Any], str]
+    are_dropped: NDArray[np.bool_]
 
 
 def are_fractions(points: NDArray) -> bool:
@@ -65,16 +67,17 @@ def targets_of(shapes: Shapes, objects: Objects, wanted: Collection[str], origin
         "keypoints": shapes.keypoints is not None,
         "rotated_boxes": masks.are_drawn.any() or objects.has_angles,
     }
-    if count and (absent := [target for target in wanted if not is_there[target]]):
+    if not objects.are_dropped.all() and (absent := [target for target in wanted if not is_there[target]]):
         raise NoTargetError(
             f"{absent[0].replace('_', ' ').capitalize()} are asked for, but the objects of {origin} have no "
             f"{_WORDS[absent[0]]}. Pass annotations that have them or, for a table, name their column in columns=."
         )
-    if "masks" in wanted and len(bare := np.flatnonzero(~masks.are_drawn)):
+    if "masks" in wanted and len(bare := np.flatnonzero(~masks.are_drawn & ~objects.are_dropped)):
         refuse(
             DataError(
                 f"{len(bare):,} of the {count:,} objects have a box but no mask:"
-                f"{first_few(map(objects.where, bare), len(bare))}\nOutline them or remove them."
+                f"{first_few(map(objects.where, bare), len(bare))}\n"
+                "Outline them, remove them, or drop their class with label_map."
             )
         )
     _check_masks(masks, objects)
@@ -82,7 +85,7 @@ def targets_of(shapes: Shapes, objects: Objects, wanted: Collection[str], origin
     if "rotated_boxes" in wanted:
         found = replace(found, rotated_boxes=_rotated_boxes(masks, objects))
     if "keypoints" in wanted:
-        points = np.zeros((0, 0, 3), np.float32) if shapes.keypoints is None else shapes.keypoints
+        points = np.zeros((count, 0, 3), np.float32) if shapes.keypoints is None else shapes.keypoints
         _check_keypoints(points, objects)
         found = replace(shapes, masks=found.masks, keypoints=points, rotated_boxes=found.rotated_boxes)
     return found

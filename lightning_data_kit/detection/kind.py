@@ -22,7 +22,7 @@ from lightning_data_kit.detection.predictions import predicted
 from lightning_data_kit.detection.stitching import BoxStitcher
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.epochs import Batching
-from lightning_data_kit.engine.kind import Context
+from lightning_data_kit.engine.kind import Context, overrides
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.progress.state import State
@@ -43,6 +43,7 @@ from lightning_data_kit.vision.box_formats import BoxFormat
 from lightning_data_kit.vision.fields import Field, Schema
 from lightning_data_kit.vision.folders import find_images
 from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.shapes import Target
 from lightning_data_kit.vision.stores.folders import Folders
 
 _ASPECT_BINS = 2.0 ** np.linspace(-1, 1, 7)
@@ -88,6 +89,12 @@ class DetectionKind(TilingKind):
 
     def open(self, data: Any, split: str) -> Source:
         source: Source = self.module.read(data)
+        lacking = sorted(self.declared().keys() - {"boxes", *self.module.targets})
+        if lacking and split != "predict" and not overrides(self.module, "read"):
+            raise DataError(
+                f"fields names {lacking[0]!r}, but annotations give only boxes and what targets= asks for: "
+                f"{', '.join(map(repr, get_args(Target)))}. Return other fields from `read` in a subclass."
+            )
         if self.label_map and split != "predict":
             if not isinstance(source, BoxSource):
                 raise DataError("label_map needs `read` to end with super().read(table). Map your own samples there.")
@@ -108,6 +115,7 @@ class DetectionKind(TilingKind):
             self.module.on_error,
             split_columns,
             self.module.targets,
+            self.label_map,
         )
         store, notes = None, list[str]()
         if not self._images_of(split) or not isinstance(data, str | os.PathLike | list | tuple) or split == "predict":

@@ -54,6 +54,8 @@ class SegmentationDataModule(ImageDataModule):
             ``polygon``, ``rle`` or ``rle_rows``).
         tiles: Makes each sample a window of a large scene, as in ``Tiles(512)``.
         unlisted: ``"background"`` trains on the images that the annotations do not name, as images without objects.
+        apply_exif: ``False`` for annotations that were drawn with a tool that ignores EXIF rotation.
+        encoding: Of the annotation files, if it is not UTF-8.
 
     Example:
         >>> dm = SegmentationDataModule("s3://bucket/train/*.tar", num_classes=19, image_size=512)  # doctest: +SKIP
@@ -84,6 +86,8 @@ class SegmentationDataModule(ImageDataModule):
         columns: dict[str, str | list[str] | None] | None = None,
         unlisted: Literal["ignore", "background"] = "ignore",
         tiles: Tiles | None = None,
+        apply_exif: bool = True,
+        encoding: str | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(shards, **kwargs)
@@ -92,7 +96,7 @@ class SegmentationDataModule(ImageDataModule):
         chosen = TASKS[task](ignore_index)
         self.task, self.ignore_index, self.mask_key = task, chosen.ignore_index, mask_key
         self.image_suffix, self.mask_suffix = image_suffix, mask_suffix
-        self.columns, self.unlisted = columns, unlisted
+        self.columns, self.unlisted, self.apply_exif, self.encoding = columns, unlisted, apply_exif, encoding
         if (images is None) != (masks is None) or (shards and images is not None):
             raise DataError("Give either shards, or both images and masks. Images without masks go in predict.")
         self.image_key, self.extra_keys, self.disk_cache_gb = image_key, checked_extra_keys(extra_keys), disk_cache_gb

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.segmentation.masks import MOST_CLASSES, MaskRules
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.tiles.windows import Window
+from lightning_data_kit.vision.decoding import Header
+from lightning_data_kit.vision.pixels import Pixels
 from lightning_data_kit.vision.rasterizing import paint, runs_of
-from lightning_data_kit.vision.resampling import Image
+from lightning_data_kit.vision.resampling import Image, Size
 
 BACKGROUND = "background"
 
@@ -38,6 +40,7 @@ class DrawnSource(MaskSource):
             raise DataError(f"{origin} names no images.")
         self.objects, self._origin, self._label_map = objects, origin, label_map
         self.labels, self.groups, self.split_names = objects.labels, objects.groups, objects.split_names
+        self.headers = objects.headers
         self._content = digest(objects.offsets, hash_names(objects.classes)[objects.codes], *objects.shapes.arrays())
         super().__init__(objects.store, rules)
         self.fingerprint = objects.fingerprint
@@ -49,7 +52,7 @@ class DrawnSource(MaskSource):
 
     def change_rules(self, **changes: Any) -> None:
         super().change_rules(**changes)
-        self.cache_key += f" {self.rules.names} {self._label_map} {self._content}"
+        self.cache_key += f" {self.objects.cache_key} {self.rules.names} {self._label_map} {self._content}"
         vars(self).pop("numbers", None)
 
     def check_classes(self) -> None:
@@ -113,6 +116,11 @@ class DrawnSource(MaskSource):
         return mask
 
     stored_values = mask
+
+    def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
+        """Decode the image as it was when the annotations were checked against it, which ``apply_exif`` decides."""
+        decode = functools.partial(self.decode, wanted=wanted, header=Header(*self.headers[index].tolist()))
+        return self.decode_member(index, "image", extra, decode)._replace(mask=self.mask(index))
 
 
 def names_annotations(data: Any) -> bool:

@@ -28,13 +28,14 @@ from lightning_data_kit.segmentation.folders import paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.predictions import predicted
 from lightning_data_kit.segmentation.scenes import MaskScenes, RegionMasks
-from lightning_data_kit.segmentation.source import MaskSource, PairMembers
+from lightning_data_kit.segmentation.source import MaskSource, PairMembers, UnturnedImages
 from lightning_data_kit.segmentation.stitching import MaskStitcher
 from lightning_data_kit.segmentation.tasks import Multiclass
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.finding import NoShardsError
 from lightning_data_kit.storage.store import Store
+from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.folders import find_images, is_image_or_array
@@ -92,11 +93,13 @@ class SegmentationKind(TilingKind):
             raise DataError("There is no training data. Give shards, or images and masks.")
         table = self._table(data, split)
         if split == "predict":
-            return ShardSource(table or self._unlabelled(data))
+            return (ShardSource if self.module.apply_exif else UnturnedImages)(table or self._unlabelled(data))
         store = table or (self._pairs(data, split) if isinstance(data, Mapping) else self._shards(data, split))
         if isinstance(store, drawn.DrawnSource):
             store.change_rules(in_parts=bool(self.tiles))
             return store
+        if not self.module.apply_exif:
+            raise DataError("apply_exif=False is for annotations. With mask files, remove the images' EXIF rotation.")
         if not (self.tiles or self.module.on_error == "skip"):
             refuse_large_images(ShardSource(store))  # before a scan reads their masks
         rules = dataclasses.replace(self._given_rules.relabelled(self.label_map), in_parts=bool(self.tiles))
@@ -228,7 +231,11 @@ class SegmentationKind(TilingKind):
             raise DataError(f"{error}\nNor can it be read as a folder of mask files: {as_files}") from None
 
     def _may_be_drawn(self, masks: Any) -> bool:
-        return drawn.names_annotations(masks) or has_format(masks, Request(storage_options=self.module.storage_options))
+        return drawn.names_annotations(masks) or has_format(masks, self._request())
+
+    def _request(self, **wishes: Any) -> Request:
+        options = ReadOptions.of(self.module.encoding, None, None)
+        return Request(storage_options=self.module.storage_options, options=options, **wishes)
 
     def _drawn(self, data: Mapping[str, Any], split: str) -> drawn.DrawnSource:
         module, origin = self.module, shown(data["masks"])
@@ -238,17 +245,20 @@ class SegmentationKind(TilingKind):
             raise DataError(f"palette and mask_map are for mask files, but {origin} names its classes. Use label_map.")
         images, columns = Location.of_folder(data["images"], module.storage_options), module.columns or {}
         label, classes = str(columns.get("label") or ""), (self._given_rules.names or [])[1:]
-        request = Request(
-            split,
-            module.storage_options,
-            images=images,
-            label=label,
-            targets=["masks"],
-            classes=classes,
-            in_layers=True,
+        request = self._request(
+            split=split, images=images, label=label, targets=["masks"], classes=classes, in_layers=True
         )
         split_columns = module.group_by, module.order_by, module.split_column
-        reader = Reader(columns, None, module.unlisted, True, module.on_error, split_columns, request.targets)
+        reader = Reader(
+            columns,
+            None,
+            module.unlisted,
+            module.apply_exif,
+            module.on_error,
+            split_columns,
+            request.targets,
+            self.label_map,
+        )
         unclaimed = self.not_held_out if split == "train" else None
         objects = reader.labelled(read_annotations(data["masks"], request), images, True, unclaimed)
         self.run.summarize(split, f"{origin}: {reader.summary(objects, 'objects')}")

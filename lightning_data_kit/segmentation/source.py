@@ -1,16 +1,22 @@
 """Images with masks, and the members of a shard that they are."""
 
+import functools
+import io
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from lightning_data_kit.segmentation.masks import MaskRules, at_image_size
 from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.storage.store import Store
+from lightning_data_kit.vision.decoding import Header, read_header, unturned
 from lightning_data_kit.vision.resampling import Image, Size
 from lightning_data_kit.vision.shard_source import IMAGE_TIERS, IMAGE_WORDS, ImageMembers, ShardSource, worded
-from lightning_data_kit.vision.sources import Pixels
+from lightning_data_kit.vision.sources import Pixels, header_in
 
 MASK_WORDS = (
     *("mask", "masks", "label", "labels", "lbl", "seg", "segm", "segmentation", "segmap", "semseg", "semantic"),
@@ -33,6 +39,22 @@ class PairMembers(ImageMembers):
     def advice(self, role: str) -> str:
         drawn = " Polygons in a .json member are not read: pass the annotations as masks=, with images=."
         return super().advice(role) + drawn * (role == "mask")
+
+
+class UnturnedImages(ShardSource):
+    """Images to predict on as they are stored, whatever their EXIF says."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.cache_key += " unturned"
+
+    def decode(self, data: bytes, wanted: Callable[[Size], Size] | None, header: Header | None = None) -> Pixels:
+        return super().decode(data, wanted, Header(*unturned(header or read_header(io.BytesIO(data))).tolist()))
+
+    @functools.cached_property
+    def headers(self) -> NDArray[np.int32]:
+        """Each image's `Header`, which tiles go by."""
+        return unturned([header_in(self.store, index) for index in range(len(self))])
 
 
 class MaskSource(ShardSource):

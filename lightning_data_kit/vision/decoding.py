@@ -14,6 +14,7 @@ import cv2
 import kornia_rs
 import numpy as np
 import simplejpeg
+from numpy.typing import ArrayLike, NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
@@ -54,6 +55,13 @@ class Header(NamedTuple):
     height: int  # when upright
     width: int
     orientation: int  # the EXIF code of the turn that makes the decoded pixels upright
+
+
+def unturned(headers: ArrayLike) -> NDArray[np.int32]:
+    """Return a `Header`, or rows of them, as they would be without EXIF rotation."""
+    height, width, orientation = np.asarray(headers, np.int32).T
+    sides = np.where(orientation > 4, [width, height], [height, width])
+    return np.stack([*sides, np.ones_like(orientation)], axis=-1)
 
 
 def read_header(file: IO[bytes]) -> Header:

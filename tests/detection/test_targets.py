@@ -295,3 +295,29 @@ def test_the_guarantees_hold(tmp_path):
     arguments = {"image_size": 48, "mask_stride": 2, "train_transforms": Augment(hflip=0.5, mosaic=0.5, copy_paste=0.5)}
     path = write(tmp_path, 16)
     check_datamodule(lambda **kwargs: DetectionDataModule(path, targets=ALL, **arguments, **kwargs), world_sizes=())
+
+
+def test_a_class_that_is_dropped_needs_no_masks(path):
+    def without_first(contents):
+        for annotation in contents["annotations"]:
+            annotation["segmentation"] = annotation["segmentation"] if annotation["category_id"] > 1 else []
+
+    partly, label_map = rewritten(path, "partly.json", without_first), {"class 1": None}
+    found, expected = (module(own, label_map=label_map).batch_at(0, 0).targets for own in (partly, path))
+    torch.testing.assert_close(found, expected)
+    with pytest.raises(DataError, match=r"(?s)a box but no mask.*label_map"):
+        module(partly, label_map={"class 2": None}).setup("fit")
+
+
+def test_a_field_that_annotations_cannot_give_is_refused(path):
+    with pytest.raises(DataError, match=r"fields names 'masks'.*targets="):
+        module(path, targets=[], fields={"masks": "masks"}).setup("fit")
+
+
+def test_shards_of_backgrounds_go_with_shards_of_keypoints(path, tmp_path):
+    empty = rewritten(path, "backgrounds.json", lambda contents: contents.update(annotations=[]))
+    for prefix, annotations in (("a", empty), ("b", path)):
+        assert main(["shard", str(annotations), str(tmp_path / prefix)]) == 0
+    data = module([tmp_path / "a", tmp_path / "b"], val=None, batch_size=12)
+    assert data.keypoint_names == NAMES
+    assert sum(len(target["keypoints"]) for target in data.batch_at(0, 0).targets) == 20

@@ -7,7 +7,7 @@ import pandas as pd
 import PIL.Image
 import pytest
 
-from lightning_data_kit import DataError, SegmentationDataModule
+from lightning_data_kit import DataError, SegmentationDataModule, Tiles
 from lightning_data_kit.testing import check_datamodule
 from tests.annotations.test_shapes import SIZE, TRIANGLE, TRIANGLES, coco, drawn, folder
 from tests.detection.test_formats import write, write_csv
@@ -143,3 +143,35 @@ def test_the_contract(tmp_path):
     check_datamodule(
         lambda **kwargs: SegmentationDataModule(images=tmp_path, masks=tmp_path, **kwargs), world_sizes=(2,)
     )
+
+
+@pytest.mark.parametrize("tiles", [None, Tiles(100)])
+def test_polygons_of_a_tool_that_ignores_exif(folder, tiles):
+    (exif := PIL.Image.Exif())[274] = 6
+    PIL.Image.fromarray(SHAPE * 255).convert("RGB").save(folder / "a.png", exif=exif)
+    path, cache = coco(folder, {"segmentation": [TRIANGLE]}), folder.parent / "decoded"
+    for apply_exif, expected in ((True, np.rot90(SHAPE, -1)), (False, SHAPE)):  # which share a cache
+        data = module(folder, path, apply_exif=apply_exif, predict=[folder / "a.png"], tiles=tiles, cache=cache)
+        image = next(iter(data.predict_dataloader())).images[0, 0]
+        assert np.array_equal(image.nonzero(), np.argwhere(expected))
+        images, masks = data.batch_at(0, 0)
+        assert (masks == 1).any() and (images[:, 0] == (masks == 1)).all() != apply_exif
+
+
+def test_apply_exif_is_not_ignored_with_mask_files(folder):
+    (folder / "masks").mkdir()
+    for name in "ab":
+        PIL.Image.fromarray(SHAPE).save(folder / "masks" / f"{name}.png")
+    with pytest.raises(DataError, match="apply_exif=False is for annotations"):
+        module(folder, folder / "masks", apply_exif=False).setup("fit")
+
+
+def test_annotations_in_another_encoding(folder):
+    (folder / "runs.csv").write_text(f"image,label,rle\na.png,écrou,{run_lengths(SHAPE)}\n", "cp1252")
+    assert module(folder, folder / "runs.csv", encoding="cp1252").classes == ["background", "écrou"]
+
+
+def test_a_class_that_is_dropped_needs_no_polygons(folder):
+    categories = [{"id": 1, "name": "bolt"}, {"id": 2, "name": "sign"}]
+    path = coco(folder, {"segmentation": [TRIANGLE]}, {"category_id": 2}, categories=categories)
+    assert np.array_equal(masks_of(module(folder, path, label_map={"sign": None}))["a.png"], SHAPE)

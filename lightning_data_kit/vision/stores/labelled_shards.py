@@ -80,11 +80,14 @@ class LabelledShards(Shards):
                 yield None if self.sizes["json"][index] < 0 else _decoded(content, what, self.files[number])
 
     def _metadata(self, summaries: list[pa.RecordBatch]) -> dict[str, Any]:
-        """Join what the shards say of their dataset. Only the class lists may differ."""
+        """Join what the shards say of their dataset. Class lists may differ, and a shard may name no keypoints."""
         said = [
             _decoded(summary.schema.metadata.get(b"dataset") or b"{}", "The dataset's JSON", file)
             for summary, file in zip(summaries, self.files, strict=True)
         ]
+        named: dict[str, Any] = next((own for own in said if "keypoint_names" in own), {})
+        keypoints = {key: value for key, value in named.items() if key.startswith("keypoint_")}
+        said = [own if "keypoint_names" in own else own | keypoints for own in said]
         categories: dict[str, int] = {}
         for own, file in zip(said, self.files, strict=True):
             categories |= {name: number for name, number in own.pop("categories", {}).items() if name not in categories}

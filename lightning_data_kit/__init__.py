@@ -30,7 +30,7 @@ from lightning_data_kit.text import (
     simple_tokenize,
 )
 from lightning_data_kit.tiles import Tiles
-from lightning_data_kit.vision import Augment, ImageBatch, read_image
+from lightning_data_kit.vision import Augment, ImageBatch, fuse, read_image
 from lightning_data_kit.vision.fields import Field
 from lightning_data_kit.vision.fields.dense import Dense
 from lightning_data_kit.vision.shard_source import ShardSource
@@ -78,6 +78,7 @@ __all__ = [
     "Vocab",
     "buffered_shuffle",
     "exact_metrics",
+    "fuse",
     "gather",
     "read_image",
     "simple_tokenize",

@@ -13,6 +13,7 @@ from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Field
 from lightning_data_kit.vision.samples import is_image_sample
 from lightning_data_kit.vision.spatial import HOW_TO_MOVE, image_size, refuse_left_behind, spatial_fields
 from lightning_data_kit.vision.transforms.augment import Augment
+from lightning_data_kit.vision.transforms.fusion.fused import FusedTransforms
 from lightning_data_kit.vision.transforms.library import LibraryTransform
 from lightning_data_kit.vision.transforms.torchvision import TorchvisionV1, TorchvisionV2, tv_tensors_in
 
@@ -32,8 +33,9 @@ class OnImage(Transform):
             return transform.apply(sample[0], rng), sample[1]
         if not isinstance(sample, Mapping | tuple | list):
             return transform.apply(sample, rng)
-        if isinstance(transform, TorchvisionV2) and self._is_wrapped(sample):
-            return transform.on_whole(sample)
+        unfused = transform.unfused if isinstance(transform, FusedTransforms) else transform
+        if isinstance(unfused, TorchvisionV2) and self._is_wrapped(sample):
+            return unfused.on_whole(sample)
         return self._on_row(sample, rng) if isinstance(sample, Mapping) else self._on_tuple(sample, rng)
 
     def _on_row(self, row: Mapping[str, Any], rng: np.random.Generator) -> Any:

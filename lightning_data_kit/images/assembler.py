@@ -75,6 +75,7 @@ class ImageAssembler(Assembler):
         prepare: Callable[[Sample], Sample] | None,
     ) -> None:
         super().__init__(recipe)
+        pipeline = dataclasses.replace(pipeline, defers_normalization=not recipe.own_collate)
         self.pipeline, self.packer, self._evaluation, self._prepare = pipeline, packer, evaluation, prepare
         self.cache: DecodeCache | None = None
         self.array_format: PixelFormat = RGB

@@ -3,5 +3,6 @@
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.decoding import read_image
 from lightning_data_kit.vision.transforms.augment import Augment
+from lightning_data_kit.vision.transforms.fusion.fusing import fuse
 
-__all__ = ["Augment", "ImageBatch", "read_image"]
+__all__ = ["Augment", "ImageBatch", "fuse", "read_image"]

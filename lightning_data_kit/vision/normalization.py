@@ -11,7 +11,7 @@ import torch
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.resampling import Image
+from lightning_data_kit.vision.resampling import Image, recoloured
 
 NormalizeArgument = Literal["imagenet", "fit"] | Sequence[Sequence[float] | float] | None
 
@@ -47,12 +47,7 @@ class Normalization:
     def apply(self, planes: Image, device: torch.device, buffers: BufferPool, white: Sequence[float]) -> torch.Tensor:
         """Return new float32 images from planes of shape [B, C, H, W]. Those of uint16 run from 0 to ``white``."""
         channels = planes.shape[1]
-        if {len(self.mean), len(self.std)} - {1, channels}:
-            raise DataError(f"normalize must have one value, or one for each of the images' {channels} channels.")
-        factors = np.broadcast_to(1 / np.array(self.std), channels)
-        offsets = -np.array(self.mean) * factors
-        if planes.dtype.kind == "u":
-            factors = factors / (255 if planes.dtype == np.uint8 else np.array(white))
+        factors, offsets = self._terms(channels, planes.dtype, white)
         if device.type != "cpu":
             factor, offset = to_device(np.array([factors, offsets], np.float32), device)[..., None, None]
             values = to_device(planes, device)  # torch has few kernels for uint16
@@ -67,7 +62,22 @@ class Normalization:
         """Return images as values from 0 to 1 again."""
         return images * images.new_tensor(self.std)[:, None, None] + images.new_tensor(self.mean)[:, None, None]
 
+    def on_image(self, image: Image) -> Image:
+        """Return one uint8 or float32 image, with the channels last, as normalised float32."""
+        factors, offsets = self._terms(image.shape[2], image.dtype)
+        return recoloured(image.astype(np.float32), np.column_stack([np.diag(factors), offsets]))
+
     def to_stored(self, values: Image, dtype: np.dtype) -> Image:
         """Return what normalised values, with the channels last, were in an image of uint8 or float32."""
-        stored: Image = (values * self.std + self.mean) * (255 if dtype == np.uint8 else 1)
+        factors, offsets = self._terms(values.shape[-1], dtype)
+        stored: Image = (values - offsets) / factors
         return stored
+
+    def _terms(self, channels: int, dtype: np.dtype, white: Sequence[float] = ()) -> tuple[Image, Image]:
+        if {len(self.mean), len(self.std)} - {1, channels}:
+            raise DataError(f"normalize must have one value, or one for each of the images' {channels} channels.")
+        factors = np.broadcast_to(1 / np.array(self.std), channels)
+        offsets = -np.array(self.mean) * factors
+        if dtype.kind == "u":
+            factors = factors / (255 if dtype == np.uint8 else np.array(white))
+        return factors, offsets

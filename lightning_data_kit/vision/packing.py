@@ -17,10 +17,12 @@ from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields.field import VALID
 from lightning_data_kit.vision.fields.planes import resolution_ratio
 from lightning_data_kit.vision.fields.values import per_image
+from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.normalization_checks import looks_normalized
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.resampling import Image, Size, scaled, size_of
-from lightning_data_kit.vision.samples import BOOKKEEPING, MISSING, TILE, Sample, as_image, write_planes
+from lightning_data_kit.vision.samples import BOOKKEEPING, MISSING, NORMALIZATION, TILE, Sample, as_image, write_planes
+from lightning_data_kit.vision.transforms.algebra.colours import stored
 from lightning_data_kit.vision.transforms.resizing import padded_size
 
 
@@ -55,20 +57,23 @@ class Packer:
                 planes = arena.empty((most, image.shape[2], *canvas), image.dtype)
             elif image.dtype != planes.dtype and not (looks_normalized(image) or looks_normalized(planes[:number])):
                 image, planes = self.pixel_format.as_float(image), self._as_float(planes, number, arena)
-            write_planes(image, planes[number], sample.get("name"))
+            write_planes(image, planes[number], sample.get("name"), _padding(sample.get(NORMALIZATION), image, canvas))
             targets.append(self._finished(sample, size_of(image), canvas))
         assert planes is not None
         ids, names, sizes, matrices, footprints = ([target.pop(name) for target in targets] for name in BOOKKEEPING)
         holes = {index: target.pop(MISSING) for index, target in enumerate(targets) if MISSING in target}
         tiles = np.array([target.pop(TILE) for target in targets]) if TILE in targets[0] else None
+        normalization, *others = {target.pop(NORMALIZATION, self.template.normalization) for target in targets}
+        if others:
+            raise DataError("A fused Normalize needs all of a batch's images to have one depth and the same fields.")
         values, columns = self.template.pack_values(targets), {}
         for name, field in fields.items():
             if holders := [index for index, target in enumerate(targets) if target.get(name) is not None]:
                 columns[name] = holders, field.pack([targets[index][name] for index in holders], canvas, arena)
         arrays = planes[: len(targets)], np.array(ids), np.array(sizes), np.array(matrices)
         relative = np.array(footprints) / canvas[::-1]
-        white = self.pixel_format.white
-        return PackedImages(self.template, *arrays, relative, names, columns, values, white, holes, tiles)
+        extras = self.pixel_format.white, holes, tiles, normalization
+        return PackedImages(self.template, *arrays, relative, names, columns, values, *extras)
 
     def _as_float(self, planes: Image, count: int, arena: Arena) -> Image:
         """Return float32 planes with the first few images of others, for a batch of files of several depths."""
@@ -106,6 +111,7 @@ class PackedImages(Packed):
     white: tuple[float, ...]
     holes: dict[int, Image]  # by sample, where its image has no data
     tiles: NDArray[np.float64] | None
+    normalization: Normalization  # that of ``normalize``, or of a fused Normalize
 
     def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[ImageBatch]:
         columns = {}
@@ -116,7 +122,7 @@ class PackedImages(Packed):
                     column = [found.get(index) for index in range(len(self.names))]
                 columns[own] = column
         batch = self.template.replace(
-            images=self.template.normalization.apply(self.planes, device, buffers, self.white),
+            images=self.normalization.apply(self.planes, device, buffers, self.white),
             ids=to_device(self.ids, device),
             names=self.names,
             original_sizes=torch.from_numpy(self.sizes),
@@ -134,6 +140,13 @@ class PackedImages(Packed):
         if field.is_image:
             column = self.template.normalization.apply(column, device, buffers, self.white)
         return {name: column.values, name + VALID: column.valid} if field.has_valid_mask else {name: column}
+
+
+def _padding(to_come: Normalization | None, image: Image, canvas: Size) -> Any:
+    """Return what pads an image's planes. After a transform has normalised them, that is its zero."""
+    if to_come is None or size_of(image) == canvas:
+        return 0
+    return stored(to_come.to_stored(np.zeros(image.shape[2]), image.dtype), image.dtype)[:, None, None]
 
 
 def _image_of(sample: Sample) -> Image:

@@ -101,9 +101,9 @@ def warp_image(
         fill: The new canvas's colour, as one pixel, if it is not black.
         flags: OpenCV's interpolation.
     """
-    if image.shape[2] > MOST_CHANNELS:
+    if image.shape[2] > (most := MOST_CHANNELS if fill is None else 4):  # a border's colour has up to four
         image, parts = image if colour is None else recoloured(image, colour), []
-        for group in _groups(image):
+        for group in _groups(image, most):
             own = np.ascontiguousarray(image[..., group]), size, matrix, canvas
             parts.append(warp_image(*own, fill=None if fill is None else fill[..., group], flags=flags))
         return np.dstack(parts) if onto is None else np.add(onto, np.dstack(parts), out=onto)
@@ -151,7 +151,7 @@ def shown_part(image: Image, size: Size, matrix: Matrix, canvas: Size) -> tuple[
 
 
 def recoloured(image: Image, colour: NDArray | Callable[[Image], Image]) -> Image:
-    """Return an image after a function, or an affine map of [C, C + 1]. That mixes no more than four channels."""
+    """Return an image after a function, or an affine map of [C, C + 1]. That mixes up to `MOST_CHANNELS`."""
     if callable(colour):
         return colour(image)
     if image.shape[2] <= MOST_CHANNELS:
@@ -213,8 +213,8 @@ def _in_blocks(start: float, stop: float, side: int) -> tuple[int, int]:
     return first, min(max(math.ceil(stop / 8) * 8, first + 8), side)
 
 
-def _groups(image: Image) -> list[slice]:
-    return [slice(first, first + MOST_CHANNELS) for first in range(0, image.shape[2], MOST_CHANNELS)]
+def _groups(image: Image, most: int = MOST_CHANNELS) -> list[slice]:
+    return [slice(first, first + most) for first in range(0, image.shape[2], most)]
 
 
 def _with_channels(image: Image) -> Image:

@@ -20,6 +20,8 @@ BOOKKEEPING = ("id", "name", "original_size", "matrix", "footprint")
 """What the library adds to a transformed sample, for its batch."""
 MISSING = "missing pixels"
 """What it adds to one whose image has pixels without data: a mask of them."""
+NORMALIZATION = "normalization to come"
+"""What it adds to one whose fused ``Normalize`` is left to the batch's conversion to float."""
 
 
 def is_image_sample(sample: Any) -> bool:
@@ -82,8 +84,8 @@ def _is_transposed(height: int, width: int, channels: int) -> bool:
     return channels > 4 and height != width and min(height, width) < min(channels, _LEAST_SIDE)
 
 
-def write_planes(image: Image, planes: Image, name: Any) -> None:
-    """Write an HWC image into the top left of CHW planes, and pad the rest with zeros."""
+def write_planes(image: Image, planes: Image, name: Any, fill: Any = 0) -> None:
+    """Write an HWC image into the top left of CHW planes, and pad the rest with a value, or one for each plane."""
     height, width, channels = image.shape
     if (channels, image.dtype) != (len(planes), planes.dtype) or height > planes.shape[1] or width > planes.shape[2]:
         raise DataError(
@@ -95,5 +97,5 @@ def write_planes(image: Image, planes: Image, name: Any) -> None:
         cv2.split(image, list(planes[:, :height, :width]))
     else:
         planes[:, :height, :width] = image.transpose(2, 0, 1)
-    planes[:, height:] = 0
-    planes[:, :height, width:] = 0
+    planes[:, height:] = fill
+    planes[:, :height, width:] = fill

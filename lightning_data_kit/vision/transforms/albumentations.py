@@ -71,17 +71,20 @@ class Albumentations(LibraryTransform):
             part.transforms = [member]
         return parts if whole.p == 1 else [whole]
 
+    def check_image(self, image: Image) -> None:
+        if self._divides_by_255 and image.dtype == np.float32 and is_unit_range(image) and image.any():
+            raise DataError(
+                "The image is float32 from 0 to 1, but albumentations' Normalize expects 0 to 255. Give it "
+                "max_pixel_value=1.0, or use the DataModule's normalize= in its place."
+            )
+
     def on_other(self, sample: Any, rng: np.random.Generator) -> Any:
         return self.move(as_image(sample), {}, {}, rng)[0]["image"]
 
     def move(
         self, image: Image, given: Primitives, declared: Sample, rng: np.random.Generator
     ) -> tuple[Sample, Sample]:
-        if self._divides_by_255 and image.dtype == np.float32 and is_unit_range(image) and image.any():
-            raise DataError(
-                "The image is float32 from 0 to 1, but albumentations' Normalize expects 0 to 255. Give it "
-                "max_pixel_value=1.0, or use the DataModule's normalize= in its place."
-            )
+        self.check_image(image)
         inputs = {name: self._as_input(name, value) for name, value in declared.items()}
         kinds = {name: self._kinds.get(name, name) for name in declared}
         keys = {name: _key(name, _KIND_OF[primitive]) for name, (primitive, _) in given.items()}

@@ -17,9 +17,9 @@ from lightning_data_kit.vision.resampling import Image, Matrix, Size, shown_part
 from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, warp_recoloured
 from lightning_data_kit.vision.spatial import refuse_left_behind
 from lightning_data_kit.vision.transforms.algebra import geometry
-from lightning_data_kit.vision.transforms.algebra.operations import has_colours
+from lightning_data_kit.vision.transforms.algebra.operations import JITTER, has_colours
 from lightning_data_kit.vision.transforms.further_draws import FurtherDraws
-from lightning_data_kit.vision.transforms.jitter import JITTER, jitter_matrix
+from lightning_data_kit.vision.transforms.jitter import jitter_matrix
 from lightning_data_kit.vision.transforms.placement import placement, window_for
 from lightning_data_kit.vision.transforms.ranges import Range, between, checked_pair, checked_range
 from lightning_data_kit.vision.transforms.resizing import LETTERBOX, Resize

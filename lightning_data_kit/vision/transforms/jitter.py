@@ -8,9 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.transforms.algebra.operations import LUMA, has_colours
-
-JITTER = ("brightness", "contrast", "saturation", "hue")
+from lightning_data_kit.vision.transforms.algebra.operations import JITTER, LUMA, has_colours
 
 _TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _FROM_YIQ = np.linalg.inv(_TO_YIQ)

@@ -57,6 +57,9 @@ class LibraryTransform(Transform):
             others = {name: value for name, value in sample.items() if name not in declared}
             refuse_left_behind(schema.undeclared(others, size_of(sample["image"])), self)
 
+    def check_image(self, image: Image) -> None:
+        """Refuse an image whose values the transform would misread."""
+
     def on_sample(
         self, sample: Sample, rng: np.random.Generator, schema: Schema, keep_image_type: bool = False
     ) -> Sample:

@@ -11,6 +11,7 @@ from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.randomness import own_random_state
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
 from lightning_data_kit.vision.footprints import Footprint, footprint
+from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import (
     SHARP_UP_TO,
     Matrix,
@@ -22,8 +23,10 @@ from lightning_data_kit.vision.resampling import (
     size_of,
     warp_image,
 )
-from lightning_data_kit.vision.samples import Sample
+from lightning_data_kit.vision.samples import NORMALIZATION, Sample
+from lightning_data_kit.vision.transforms.algebra.draft import Draft
 from lightning_data_kit.vision.transforms.augment import Augment, check_resizable
+from lightning_data_kit.vision.transforms.fusion.fused import FusedTransforms
 from lightning_data_kit.vision.transforms.library import LibraryTransform
 from lightning_data_kit.vision.transforms.resizing import LETTERBOX, Resize
 from lightning_data_kit.vision.transforms.torchvision import TorchvisionV1
@@ -45,6 +48,7 @@ class ImagePipeline:
         schema: The fields that move with the image.
         traced: Whether to find out how other libraries' transforms move the pixels.
         resize: How an image meets the canvas.
+        defers_normalization: Whether a fused ``Normalize`` at the end is left for the `Packer` to pass to the batch.
     """
 
     transforms: list[Transform]
@@ -53,11 +57,16 @@ class ImagePipeline:
     schema: Schema = STANDARD_SCHEMA
     traced: bool = False
     resize: Resize = LETTERBOX
+    defers_normalization: bool = False
 
     def __post_init__(self) -> None:
+        if any(field.is_image for field in self.schema.fields.values()):  # which need the libraries, at full size
+            self.transforms = list(map(_unfused, self.transforms))
         last = self.transforms[-1] if self.transforms else None
-        self._fused = last if isinstance(last, Augment) else None
-        self._earlier = self.transforms[:-1] if self._fused else self.transforms
+        self._augment = last if isinstance(last, Augment) else None
+        self._earlier = self.transforms[:-1] if self._augment else self.transforms
+        first = self._earlier[0] if self._earlier else None
+        self._first_fused = first if isinstance(first, FusedTransforms) else None
 
     @property
     def is_built_in(self) -> bool:
@@ -67,24 +76,29 @@ class ImagePipeline:
     @property
     def working_settings(self) -> str:
         """All that `working_size` depends on."""
-        augment = self._fused or _NO_CHANGE
+        augment = self._augment or _NO_CHANGE
         output = self.canvas, self.resize.settings, *augment.zoom_settings
+        if self._first_fused:
+            return repr((self.max_side, output, self._first_fused.settings, len(self.transforms) == 1))
         return repr((self.max_side, None if self._earlier else output))
 
     def working_size(self, size: Size) -> Size:
         """Return the size to decode an image to. It follows from the settings, never from a random draw."""
-        capped = self._capped(size)
-        if self._earlier:
-            return capped
-        augment = self._fused or _NO_CHANGE
-        zoom = augment.needed_zoom(size, *self._output(size, self.canvas))
+        augment = self._augment or _NO_CHANGE
+        if self._first_fused:
+            zoom, resizes = self._needed_by_fused(self._first_fused, size)
+        elif self._earlier:
+            return self._capped(size)
+        else:
+            zoom, resizes = augment.needed_zoom(size, *self._output(size, self.canvas)), []
         if zoom * SHARP_UP_TO >= 1:
             return size
-        most = _SHORT_BY_AT_MOST if augment.resamples else 1
+        most = _SHORT_BY_AT_MOST if (self._first_fused or augment).resamples else 1
         half = 2 ** math.floor(math.log2(most / zoom))  # halving is cheap, and may be near enough
         if zoom * half * SHARP_UP_TO >= 1:
             return scaled(size, 1 / half)
-        return scaled(size, zoom)
+        working = scaled(size, zoom)  # to be a pixel off a transform's own size would blur the image
+        return next((own for own in resizes if math.dist(own, working) < 2), working)
 
     def apply(
         self, sample: Sample, size: Size, rng: np.random.Generator, canvas: Size | None = None
@@ -103,12 +117,19 @@ class ImagePipeline:
         self, sample: Sample, size: Size, rng: np.random.Generator, canvas: Size | None
     ) -> tuple[Sample, Matrix, Footprint]:
         """Return what `apply` does, and where on its canvas the image lies."""
-        sample, size, matrix = self.prepared(sample, size, rng)
+        last = [] if self._augment else self.transforms[-1:]
+        sample, size, matrix = self._after(self.transforms[:-1], sample, size, None, rng)
+        if last and (draft := self._drafted(last[0], sample, size, matrix, rng)):
+            if not last[0].moves and self.canvas not in (None, size):  # any that moves has made this check
+                check_resizable(sample, size, self.schema)
+            finished, moved, real = self._on_canvas(draft, canvas or self.canvas, rng)
+            return finished, moved if matrix is None else moved @ matrix, real
+        sample, size, matrix = self._after(last, sample, size, matrix, rng)
         canvas, how = self._output(size, canvas or self.canvas)
-        if not self._fused and size == size_of(sample["image"]) == canvas and how.zoom == 1:
+        if not self._augment and size == size_of(sample["image"]) == canvas and how.zoom == 1:
             moved = np.eye(3)
-        elif self._fused or how.mode != "letterbox":
-            sample, moved = (self._fused or _NO_CHANGE).onto(sample, size, canvas, rng, self.schema, how)
+        elif self._augment or how.mode != "letterbox":
+            sample, moved = (self._augment or _NO_CHANGE).onto(sample, size, canvas, rng, self.schema, how)
         else:
             check_resizable(sample, size, self.schema)
             moved = letterbox(size, canvas)
@@ -118,13 +139,63 @@ class ImagePipeline:
 
     def prepared(self, sample: Sample, size: Size, rng: np.random.Generator) -> tuple[Sample, Size, Matrix | None]:
         """Run all the transforms but a last `Augment`. Return the sample, its frame, and what moved it."""
-        if not self._earlier:
-            return sample, size, None
-        sample, matrix = self._at_working_size(sample, size)
-        for transform in self._earlier:
-            sample, moved = self._through(transform, sample, rng)
-            matrix = moved @ matrix
-        return sample, size_of(sample["image"]), matrix
+        return self._after(self._earlier, sample, size, None, rng)
+
+    def _after(
+        self, transforms: list[Transform], sample: Sample, size: Size, matrix: Matrix | None, rng: np.random.Generator
+    ) -> tuple[Sample, Size, Matrix | None]:
+        """Run some transforms, given what has moved the sample so far, which is ``None`` while it is as decoded."""
+        for transform in transforms:
+            if draft := self._drafted(transform, sample, size, matrix, rng):
+                sample, moved = draft.normalized(), draft.matrix
+            else:
+                if matrix is None:
+                    sample, matrix = self._at_working_size(sample, size)
+                sample, moved = self._through(_unfused(transform), sample, rng)
+            size, matrix = size_of(sample["image"]), moved if matrix is None else moved @ matrix
+        return sample, size, matrix
+
+    def _drafted(
+        self, transform: Transform, sample: Sample, size: Size, matrix: Matrix | None, rng: np.random.Generator
+    ) -> Draft | None:
+        """Return what fused transforms would make of a sample, or ``None`` for any others."""
+        if not (isinstance(transform, FusedTransforms) and transform.takes(sample, self.schema)):
+            return None
+        draft = Draft(sample, size, self.schema)
+        if matrix is None and (capped := self._capped(size)) != size:
+            check_resizable(sample, size, self.schema)
+            draft.move(scaling(size, capped), capped)
+        return transform.drafted(draft, sample, size, rng, self.schema)
+
+    def _on_canvas(
+        self, draft: Draft, canvas: Size | None, rng: np.random.Generator
+    ) -> tuple[Sample, Matrix, Footprint]:
+        """Finish a draft as `placed` does a sample, in the same resample."""
+        size, moved = draft.size, np.eye(3)
+        canvas, how = self._output(size, canvas)
+        if how.mode != "letterbox" or size != canvas:
+            moved = (
+                letterbox(size, canvas) if how.mode == "letterbox" else _NO_CHANGE.draw(size, canvas, rng, how).matrix
+            )
+            draft.move(moved, canvas)
+        if not self.defers_normalization:
+            sample = draft.normalized()
+        elif draft.normalization in (None, Normalization()):
+            sample = draft.finished()
+        else:
+            sample = {**draft.finished(), NORMALIZATION: draft.normalization}
+        return sample, draft.matrix, footprint(size, moved, canvas)
+
+    def _needed_by_fused(self, first: FusedTransforms, size: Size) -> tuple[float, list[Size]]:
+        """Return the share of an image's resolution that is needed, and the sizes that it may first be resized to."""
+
+        def fit(own: Size) -> float:
+            return _NO_CHANGE.needed_zoom(own, *self._output(own, self.canvas)) if len(self.transforms) == 1 else 1
+
+        capped = self._capped(size)
+        outcomes = first.outcomes(capped)
+        zoom = max(own.needed_zoom(fit) for own in outcomes) * max(capped) / max(size)
+        return zoom, sorted(own.first_resize for own in outcomes if own.first_resize)
 
     def _output(self, size: Size, image_size: Size | None) -> tuple[Size, Resize]:
         """Return the canvas for what has come through the earlier transforms, and how it gets there."""
@@ -170,3 +241,7 @@ class ImagePipeline:
             traced, matrix = trace_along(transform, copied(sample | dict.fromkeys(apart)), schema, copy.deepcopy(rng))
         sample = run(sample)
         return sample, matrix if np.array_equal(traced["image"], sample["image"]) else UNKNOWN
+
+
+def _unfused(transform: Transform) -> Transform:
+    return transform.unfused if isinstance(transform, FusedTransforms) else transform

@@ -9,7 +9,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
-from lightning_data_kit.vision.footprints import footprint, pixel_masks
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import (
     Image,
@@ -22,6 +21,7 @@ from lightning_data_kit.vision.resampling import (
     shown_part,
     size_of,
     warp_image,
+    warp_mask,
 )
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.transforms.algebra import geometry
@@ -83,8 +83,8 @@ class Draft:
         if pads:
             self._borders.append(_Border(self._image_matrix, self.size, self.colour(fill), self._no_colours()))
         other_fills = self._with_mask_fill(mask_fill) if pads and mask_fill else None
-        if other_fills or (pads and not geometry.lies_within(self._fields_size, self._fields_matrix, self.size)):
-            self._move_fields(self._schema)  # or what was cut off would come back
+        if self._fields and (other_fills or self._would_show_in_fields(matrix, pads)):
+            self._move_fields(self._schema)
         self.size, self.matrix = size, matrix @ self.matrix
         self._image_matrix, self._fields_matrix = matrix @ self._image_matrix, matrix @ self._fields_matrix
         if other_fills:
@@ -142,6 +142,11 @@ class Draft:
         self._move_fields(self._schema)
         return {**self._sample, "image": self.pixels()}
 
+    def normalized(self) -> Sample:
+        """Return the sample after all the operations."""
+        sample = self.finished()
+        return {**sample, "image": self.normalization.on_image(sample["image"])} if self.normalization else sample
+
     def _start_from(self, image: Image) -> None:
         self._image, self._image_size, self._image_matrix = image, self.size, _STILL
         self.dtype, self.channels, self.white = image.dtype, image.shape[2], white_of(image.dtype)
@@ -169,9 +174,16 @@ class Draft:
                 continue  # all that is outside the image has this colour already
             to_canvas = matrix @ inverse(border.matrix)
             if not geometry.covers(border.size, to_canvas, canvas):
-                inside = pixel_masks(footprint(border.size, to_canvas, canvas)[None] / canvas[::-1], canvas)[0]
-                out = cv2.copyTo(out, inside.view(np.uint8), filled(canvas, colour)).reshape(out.shape)
+                inside = warp_mask(np.ones(border.size, np.uint8), to_canvas, canvas, 0)
+                out = cv2.copyTo(out, inside, filled(canvas, colour)).reshape(out.shape)
         return out
+
+    def _would_show_in_fields(self, matrix: Matrix, pads: bool) -> bool:
+        """Tell whether a move would bring back what was cut off, or rotate boxes that are not yet upright and cut."""
+        rotates = Warp(matrix, self.size, self.size).rotates
+        if rotates and self._fields_warp().rotates:
+            return True
+        return (pads or rotates) and not geometry.lies_within(self._fields_size, self._fields_matrix, self.size)
 
     def _fields_warp(self) -> Warp:
         return Warp(self._fields_matrix, self._fields_size, self.size, None)

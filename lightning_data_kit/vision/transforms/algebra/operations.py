@@ -14,6 +14,7 @@ from lightning_data_kit.vision.transforms.algebra.colours import Recolouring, st
 from lightning_data_kit.vision.transforms.algebra.draft import Draft, Fill
 
 LUMA = (0.299, 0.587, 0.114)
+JITTER = ("brightness", "contrast", "saturation", "hue")
 
 _TO_GREY = np.array([[*LUMA, 0]] * 3)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
@@ -73,6 +74,13 @@ def saturation(draft: Draft, factor: float) -> None:
     """Scale the distance from each pixel's grey. With 0 that is greyscale."""
     if has_colours(draft.channels, "Saturation and greyscale"):
         linear(draft, factor * _identity(3) + (1 - factor) * _TO_GREY)
+
+
+def grayscale(draft: Draft, channels: int) -> None:
+    """Make the image grey, in so many channels."""
+    saturation(draft, 0)
+    if channels != draft.channels:
+        draft.filter(lambda image: image[..., :1].repeat(channels, axis=2))
 
 
 def permute_channels(draft: Draft, order: Sequence[int]) -> None:
@@ -144,6 +152,15 @@ def hue(draft: Draft, shift: float) -> None:
 
     if has_colours(draft.channels, "Hue shifts"):
         per_pixel(draft, turned)
+
+
+def jitter(draft: Draft, amounts: Sequence[float | None], order: Sequence[int]) -> None:
+    """Change each of `JITTER` that has an amount, in an order."""
+    changes = [(multiply_add, 1), (contrast, 1), (saturation, 1), (hue, 0)]
+    for index in order:
+        change, neutral = changes[index]
+        if (amount := amounts[index]) is not None and amount != neutral:
+            change(draft, amount)
 
 
 # Operations that need the pixels.

@@ -4,6 +4,7 @@ python -m benchmarks.detection [ANNOTATIONS ...]
 """
 
 import argparse
+import functools
 import importlib.util
 import logging
 import os
@@ -21,9 +22,10 @@ import torch
 
 from benchmarks import detection_peers as peers
 from benchmarks.timing import check_comparable, race, report, report_own_transforms
-from lightning_data_kit import Augment, DetectionDataModule, toy
+from lightning_data_kit import Augment, DetectionDataModule, fuse, toy
 
 AUGMENT = Augment(hflip=0.5, scale=peers.SCALE, translate=peers.SHIFT, brightness=peers.COLOUR, contrast=peers.COLOUR)
+FUSED = {"affine": peers.v2_list, "ssd": peers.ssd_list}
 LIMIT = "decoding alone, at full size"
 
 
@@ -59,23 +61,25 @@ def work_of(annotations: Path, options: argparse.Namespace) -> peers.Work:
     )
 
 
+def kit_epochs(annotations: Path, work: peers.Work, transforms, cache):
+    settings = {"image_size": work.size, "batch_size": work.batch_size, "num_workers": work.workers}
+    module = DetectionDataModule(annotations, val=None, train_transforms=transforms, cache=cache, **settings)
+    module.sampler = torch.utils.data.RandomSampler(module.indices(), num_samples=len(work.paths))
+    return module.train_dataloader().__iter__
+
+
 def contenders(annotations: Path, options: argparse.Namespace) -> tuple[dict, peers.Work]:
     """Return, for each contender, a function that gives one epoch's batches, and the work that they share."""
 
-    def kit(transforms, cache):
-        settings = {"image_size": options.size, "batch_size": options.batch_size, "num_workers": options.workers}
-        module = DetectionDataModule(annotations, val=None, train_transforms=transforms, cache=cache, **settings)
-        module.sampler = torch.utils.data.RandomSampler(module.indices(), num_samples=len(work.paths))
-        return module.train_dataloader().__iter__
-
     work = work_of(annotations, options)
+    kit = functools.partial(kit_epochs, annotations, work)
     makers = {
         "kit, Augment, no cache": lambda: kit(AUGMENT, False),
         "kit, Augment, later epochs": lambda: kit(AUGMENT, "auto"),
         "kit, albumentations, later epochs": lambda: kit(peers.albumentations_list(options.size), "auto"),
         "kit, torchvision v2, later epochs": lambda: kit(peers.v2_list(options.size), "auto"),
         "DataLoader + albumentations": lambda: peers.with_albumentations(work),
-        "DataLoader + torchvision v2": lambda: peers.with_v2(work),
+        "DataLoader + torchvision v2": lambda: peers.with_v2(work, peers.v2_list(options.size)),
     }
     if importlib.util.find_spec("spdl"):
         makers["SPDL + albumentations"] = lambda: peers.with_spdl(work)
@@ -114,6 +118,22 @@ def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
     )
 
 
+def measure_fuse(title: str, annotations: Path, options: argparse.Namespace) -> None:
+    """Race the very same torchvision list, fused and in a DataLoader."""
+    work = work_of(annotations, options)
+    for name in options.fuse:
+        transforms = FUSED[name](options.size)
+        epochs = {
+            "kit, fuse, no cache": kit_epochs(annotations, work, fuse(transforms), False),
+            "kit, fuse, later epochs": kit_epochs(annotations, work, fuse(transforms), "auto"),
+            "DataLoader + torchvision v2": peers.with_v2(work, transforms),
+        }
+        found = {own: statistics(epoch(), options.size) for own, epoch in epochs.items()}  # the warm-up too
+        check_comparable(found)
+        runs = {own: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for own, epoch in epochs.items()}
+        report(f"{title}, the same v2 list ({name}), fused", race(runs, options.rounds, warm_up=False))
+
+
 def arguments(description: str | None, samples: int) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("annotations", nargs="*", type=Path, help="real data; by default pictures are generated")
@@ -130,6 +150,8 @@ def main() -> None:
     parser.add_argument("--boxes", type=int, default=2, help="in each generated picture")
     parser.add_argument("--sides", type=int, nargs="+", default=[540, 1900], help="of the generated pictures")
     parser.add_argument("--without", nargs="*", default=[], help="leave out contenders with these words in their name")
+    parser.add_argument("--fuse", nargs="*", choices=FUSED, default=["affine"], help="the v2 lists to race fused")
+    parser.add_argument("--only-fuse", action="store_true", help="leave out the other tables")
     options = parser.parse_args()
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as folder:
@@ -140,7 +162,9 @@ def main() -> None:
             for side in options.sides
         }
         for title, annotations in data.items():
-            measure(title, annotations, options)
+            if not options.only_fuse:
+                measure(title, annotations, options)
+            measure_fuse(title, annotations, options)
 
 
 if __name__ == "__main__":

@@ -49,28 +49,27 @@ def albumentations_list(size: int) -> list:
     ]
 
 
-class Letterbox(v2.Transform):
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.size = size
-
-    def make_params(self, inputs):
-        height, width = (self.size - side for side in v2.query_size(inputs))
-        return {"padding": [width // 2, height // 2, width - width // 2, height - height // 2]}
-
-    def transform(self, item, params):
-        return v2.functional.pad(item, params["padding"])
-
-
 def v2_list(size: int) -> list:
     """Stay in uint8, as its performance guide says."""
     return [
         v2.Resize(None, max_size=size),
         v2.ColorJitter(COLOUR, COLOUR),
-        Letterbox(size),
+        v2.CenterCrop(size),  # which pads
         v2.RandomHorizontalFlip(),
         v2.RandomAffine(0, (SHIFT, SHIFT), SCALE, interpolation=v2.InterpolationMode.BILINEAR),
         v2.ClampBoundingBoxes(),
+        v2.SanitizeBoundingBoxes(),
+    ]
+
+
+def ssd_list(size: int) -> list:
+    """The transforms of torchvision's SSD preset, and the resize that its model does."""
+    return [
+        v2.RandomPhotometricDistort(),
+        v2.RandomZoomOut(fill=(123, 117, 104)),
+        v2.RandomIoUCrop(),
+        v2.RandomHorizontalFlip(),
+        v2.Resize((size, size)),
         v2.SanitizeBoundingBoxes(),
     ]
 
@@ -93,8 +92,8 @@ class _WithAlbumentations(Dataset):
 
 
 class _WithV2(_WithAlbumentations):
-    def __init__(self, work: Work) -> None:
-        self.work, self.transform = work, v2.Compose(v2_list(work.size))
+    def __init__(self, work: Work, transforms: list) -> None:
+        self.work, self.transform = work, v2.Compose(transforms)
 
     def __getitem__(self, index: int):
         image = tv_tensors.Image(torchvision.io.decode_image(self.work.paths[index], "RGB"))
@@ -141,8 +140,8 @@ def with_albumentations(work: Work, augment: bool = True, device: torch.device =
     return _data_loader(_WithAlbumentations(work, augment), device)
 
 
-def with_v2(work: Work):
-    return _data_loader(_WithV2(work))
+def with_v2(work: Work, transforms: list):
+    return _data_loader(_WithV2(work, transforms))
 
 
 def with_spdl(work: Work):

@@ -2,12 +2,14 @@
 
 import argparse
 import contextlib
+import copy
 from collections.abc import Iterator
 
 from lightning_data_kit.cli import config
 from lightning_data_kit.cli.timing import StageTimes, Timing, timed_loader, timed_stages
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.loading.placement import auto_workers
+from lightning_data_kit.engine.loading.transforms import flattened
 from lightning_data_kit.engine.run import run_of
 from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.generic import StreamDataModule
@@ -17,6 +19,8 @@ from lightning_data_kit.inspection.inspector import prepared
 from lightning_data_kit.storage.budget import allowance
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.limits import free_memory
+from lightning_data_kit.vision import fuse
+from lightning_data_kit.vision.transforms.fusion.fused import FusedTransforms
 
 Runs = dict[int, Timing]  # by the number of workers
 
@@ -63,7 +67,34 @@ def run(args: argparse.Namespace) -> None:
     print(*aligned([["num_workers", *columns], *rows]), "", sep="\n")
 
     advice = [*_on_settings(module, split, own, runs, cached), *_on_stages(module, stages)]
+    if fused := _with_fuse(module, split):
+        gains = {
+            label: timed_loader(fused, split, own, args.seconds, stages, found is cached).rate / found[own].rate
+            for label, found in (("", runs), (" once cached", cached))
+            if found
+        }
+        argument = _transforms_argument(split)
+        measured = ", and ".join(f"{gain:.1f} times as fast{label}" for label, gain in gains.items())
+        print(getattr(fused, argument), f"With fuse({argument}) it was {measured}.", "", sep="\n")
+        if max(gains.values()) > _WORTH_IT:
+            advice.insert(0, f"Set {argument}=fuse(...) around the transforms that you have.")
     print(*advice or ["Keep the settings: no other that was tried is clearly faster."], sep="\n")
+
+
+def _transforms_argument(split: str) -> str:
+    return "train_transforms" if split == "train" else "eval_transforms"
+
+
+def _with_fuse(module: DataModule, split: str) -> DataModule | None:
+    """Return a copy whose transforms for a split are fused, if that would change any."""
+    argument = _transforms_argument(split)
+    own = getattr(module, argument)
+    before, after = ([it for it in flattened(them) if isinstance(it, FusedTransforms)] for them in (own, fuse(own)))
+    if before or not after:
+        return None
+    module = copy.copy(module)
+    setattr(module, argument, fuse(own))
+    return module
 
 
 def _on_settings(module: DataModule, split: str, own: int, runs: Runs, cached: Runs | None) -> Iterator[str]:

@@ -53,7 +53,8 @@ def extent(size: Size, matrix: Matrix) -> tuple[float, float, float, float]:
     """Return the xyxy box around an image that a matrix has moved."""
     (a, b, x), (c, d, y), _ = matrix.tolist()
     a, c, b, d = a * size[1], c * size[1], b * size[0], d * size[0]
-    return x + min(a, 0) + min(b, 0), y + min(c, 0) + min(d, 0), x + max(a, 0) + max(b, 0), y + max(c, 0) + max(d, 0)
+    x, y, across, down = x + (a + b) / 2, y + (c + d) / 2, (abs(a) + abs(b)) / 2, (abs(c) + abs(d)) / 2
+    return x - across, y - down, x + across, y + down
 
 
 def inverse(matrix: Matrix) -> Matrix:

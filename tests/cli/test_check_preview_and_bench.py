@@ -157,6 +157,21 @@ def test_bench_blames_the_slow_stage(argument, capsys):
     assert rates["augment"] <= 50 and ("Use Augment" in said) == (argument == "train_transforms")
 
 
+def test_bench_says_what_fuse_would_gain(monkeypatch, capsys):
+    def measured(module, split, workers, seconds, stages, cached):
+        is_fused = "fused" in repr(module.train_transforms)
+        return bench.Timing(100 * (4 + cached if is_fused else 1), 99)
+
+    flip = [{"class_path": "torchvision.transforms.v2.RandomHorizontalFlip"}]
+    said = benched(BOXES | {"train_transforms": flip}, capsys)[1]
+    assert "fused      RandomHorizontalFlip" in said and "With fuse(train_transforms) it was" in said
+    monkeypatch.setattr(bench, "timed_loader", measured)
+    said = benched(BOXES | {"train_transforms": flip}, capsys)[1]
+    assert "4.0 times as fast, and 5.0 times as fast once cached" in said and "Set train_transforms=fuse" in said
+    fused = {"class_path": "lightning_data_kit.fuse", "init_args": {"transforms": flip}}
+    assert not any("fuse" in benched(BOXES | {"train_transforms": own}, capsys)[1] for own in (fused, AUGMENT))
+
+
 def test_bench_spreads_the_filling_of_a_shuffle_buffer_over_its_samples(capsys):
     flow = {"class_path": f"{__name__}.Flow", "init_args": {"pause": 0.002}}
     rates, said = benched({"data": flow, "val": None, "batch_size": 2}, capsys)

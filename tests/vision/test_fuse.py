@@ -201,9 +201,9 @@ def darken(image, target):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_is_not_known_runs_unchanged_in_its_place(annotations, transform, reason):
-    transforms = [v2.Resize(50), transform, v2.CenterCrop(20)]
+    transforms = [v2.Resize(50), transform, v2.Pad(3)]
     fused = fuse(transforms)
-    assert repr(fused) == f"fuse(\n  fused      Resize\n  unchanged  {reason}\n  fused      CenterCrop\n)"
+    assert repr(fused) == f"fuse(\n  fused      Resize\n  unchanged  {reason}\n  fused      Pad\n)"
     assert_alike(*(module_of(annotations, own).batch_at(0, 0) for own in (fused, transforms)))
 
 

@@ -71,7 +71,14 @@ with warnings.catch_warnings(action="ignore"):
         v2.RandomOrder([v2.RandomSolarize(100, 1), v2.RandomInvert(1), v2.RandomPosterize(4, 1)]),
         # What one has cut off or padded, the next must see so.
         [v2.RandomCrop(60), v2.Pad(20, RED), v2.ColorJitter(0.5, 0.9), v2.Pad(10, 255), v2.RandomInvert()],
-        [v2.RandomResizedCrop(90, (0.4, 1)), v2.RandomRotation(45), v2.RandomInvert(), v2.RandomRotation(45, fill=RED)],
+        [
+            v2.RandomResizedCrop(90, (0.4, 1)),
+            v2.SanitizeBoundingBoxes(),
+            v2.RandomRotation(45),
+            v2.SanitizeBoundingBoxes(),
+            v2.RandomInvert(),
+            v2.RandomRotation(45, fill=RED),
+        ],
         [v2.CenterCrop(70), v2.RandomAffine(20, scale=(1.4, 1.5)), v2.RandomAffine(0, (0.3, 0.3))],
         [v2.ColorJitter((2, 3)), v2.ColorJitter((0.3, 0.5)), v2.RandomCrop(40), v2.RandomAutocontrast(1)],
     ]

@@ -113,13 +113,18 @@ class Draft:
         image, matrix = self._image, scaling(self.size, canvas)
         if (share := self._density() * geometry.zoom_of(matrix)) < 1:
             image = _picked(image, scaled(size_of(image), share))
-        small = self._drawn(image, matrix @ self._image_matrix, canvas)
-        where = None if self.measured is None else _picked(self.measured, canvas)
+        if self._borders or not geometry.lies_within(self._image_size, self._image_matrix, self.size):
+            small = self._drawn(image, matrix @ self._image_matrix, canvas)
+        else:
+            small = self._colours(image)  # all of it is shown, and nothing else
+        where = None if self.measured is None else _picked(self.measured, size_of(small))
         parts = (small[..., first : first + 4] for first in range(0, self.channels, 4))
         return [mean for part in parts for mean in cv2.mean(part, where)][: self.channels]
 
     def colour(self, value: Fill) -> Image:
         """Return, as one pixel, what an operation at this point means by a number, or by one for each channel."""
+        if not (self.normalization or np.count_nonzero(value)):
+            return np.zeros((1, 1, self.channels), self.dtype)
         values = np.zeros((1, 1, self.channels)) + value
         if self.normalization:
             values = self.normalization.to_stored(values, self.dtype)
@@ -166,7 +171,7 @@ class Draft:
         if matrix is _STILL and size_of(image) == canvas:
             return self._colours(image)
         colours = [border.later(border.colour) for border in self._borders]
-        fill = colours[0] if colours else None
+        fill = colours[0] if colours and np.count_nonzero(colours[0]) else None
         flags = cv2.INTER_CUBIC if self.is_cubic else cv2.INTER_LINEAR
         out = warp_image(*shown_part(image, size, matrix, canvas), canvas, self._colours or None, None, fill, flags)
         for border, colour in zip(self._borders, colours, strict=True):

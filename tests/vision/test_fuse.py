@@ -1,6 +1,7 @@
 """`fuse` in DataModules: the same batches as without it, from less work."""
 
 import argparse
+import json
 import pickle
 
 import albumentations as A
@@ -14,7 +15,15 @@ from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from lightning_data_kit import Augment, DataError, DatasetDataModule, DetectionDataModule, ImageDataModule, fuse
+from lightning_data_kit import (
+    Augment,
+    DataError,
+    DatasetDataModule,
+    DetectionDataModule,
+    ImageDataModule,
+    SegmentationDataModule,
+    fuse,
+)
 from lightning_data_kit.cli import config
 from lightning_data_kit.vision import decoding
 from lightning_data_kit.vision.transforms import pipeline
@@ -288,6 +297,44 @@ def test_misuse_is_refused(annotations):
         fuse([v2.Resize])
     with pytest.raises(DataError, match="one sample at a time"):
         next(iter(module_of(annotations, None, batch_transforms=fuse(v2.Resize(9))).train_dataloader()))
+
+
+def test_instance_masks_and_keypoints_are_what_they_are_unfused(annotations):
+    path = annotations.with_name("people.json")
+    person = {"category_id": 1, "bbox": [60, 80, 240, 260], "segmentation": [[60, 80, 300, 100, 120, 340]]}
+    coco = {
+        "images": [{"id": number, "file_name": f"{number}.jpg"} for number in range(8)],
+        "categories": [{"id": 1, "name": "person", "keypoints": ["left_eye", "right_eye"]}],
+        "annotations": [{**person, "image_id": n, "keypoints": [130, 150, 2, 200, 160, 2]} for n in range(8)],
+    }
+    path.write_text(json.dumps(coco))
+    transforms = [v2.Resize(100), v2.RandomCrop(70), v2.RandomHorizontalFlip(), v2.Pad(9), v2.RandomRotation(30)]
+    ours, theirs = (
+        module_of(path, own, targets=["masks", "keypoints"]).batch_at(0, 0) for own in (fuse(transforms), transforms)
+    )
+    for first, second in zip(ours.targets, theirs.targets, strict=True):
+        assert (first["masks"] != second["masks"]).sum() < 0.1 * second["masks"].sum()
+        assert torch.allclose(first["keypoints"], second["keypoints"], atol=1.5)
+        assert torch.allclose(first["boxes"], second["boxes"], atol=4)
+
+
+def test_a_segmentation_preset_is_what_it_is_unfused(tmp_path):
+    for number in range(6):
+        for folder, pixels in (("images", picture((200, 260), number)), ("masks", picture((200, 260), 9, 1) // 128)):
+            (tmp_path / folder).mkdir(exist_ok=True)
+            cv2.imwrite(str(tmp_path / folder / f"{number}.png"), pixels)
+    crop = v2.RandomCrop(80, pad_if_needed=True, fill={tv_tensors.Mask: 255, "others": 0})
+    types = v2.ToDtype({tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64, "others": None}, scale=True)
+    transforms = [v2.RandomResize(50, 120), v2.RandomHorizontalFlip(), crop, types, NORMALIZE, v2.ToPureTensor()]
+    settings = {"masks": tmp_path / "masks", "val": None, "num_workers": 0, "image_size": 80}
+    (images, masks), expected = (
+        tuple(SegmentationDataModule(tmp_path / "images", train_transforms=own, **settings).batch_at(0, 0))
+        for own in (fuse(transforms), transforms)
+    )
+    assert "unchanged" not in repr(fuse(transforms))
+    assert distance(images, expected[0]) < 0.03
+    assert (masks != expected[1]).float().mean() < 0.04
+    assert torch.equal(masks == 255, expected[1] == 255)
 
 
 def test_yaml(annotations, tmp_path):

@@ -1,6 +1,7 @@
 """Each translation against the library itself. Under one seed the two draw alike, so every sample must agree."""
 
 import warnings
+from pathlib import Path
 
 import albumentations as A
 import cv2
@@ -168,9 +169,12 @@ def compare(transforms, sample, seeds=range(8)):
     assert np.array_equal(sample["image"], before)
 
 
-def test_every_rule_has_a_case():
+def test_every_rule_has_a_case_and_is_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/augmentation.md").read_text()
     for rules, cases in ((v2_rules, [*V2, *POLICIES, v2.RandomIoUCrop()]), (albumentations_rules, ALBUMENTATIONS)):
-        assert {name.partition("(")[0] for name in rules.RULES} <= {type(own).__name__ for own in members(cases)}
+        names = {name.partition("(")[0] for name in rules.RULES}
+        assert names <= {type(own).__name__ for own in members(cases)}
+        assert not [name for name in names if f"`{name}`" not in manual]
 
 
 @pytest.mark.parametrize("transforms", V2, ids=named)

@@ -134,9 +134,11 @@ RULES = {
     ),
     "ColorJitter": _colour(_jitter, "brightness contrast saturation hue"),
     "ToGray": _colour(
-        lambda d, t, p: d.channels == 1 or ops.grayscale(d, t.num_output_channels), "num_output_channels"
+        lambda d, t, p: ops.grayscale(d, t.num_output_channels) if d.channels > 1 else None, "num_output_channels"
     ),
-    "ChannelShuffle": _colour(lambda d, t, p: d.channels == 1 or ops.permute_channels(d, p["channels_shuffled"])),
+    "ChannelShuffle": _colour(
+        lambda d, t, p: ops.permute_channels(d, p["channels_shuffled"]) if d.channels > 1 else None
+    ),
     "HueSaturationValue": _colour(lambda d, t, p: ops.per_pixel(d, _own(t, p)), "*"),
     **dict.fromkeys(("RandomGamma", "Solarize", "Posterize", "InvertImg", "RGBShift"), _CURVE),
     **dict.fromkeys(("Blur", "GaussianBlur", "MedianBlur", "MotionBlur", "Sharpen", "CLAHE", "GaussNoise"), _FILTER),

@@ -196,7 +196,7 @@ RULES = {
     "RandomChannelPermutation": _colour(lambda d, t, p: ops.permute_channels(d, p["permutation"].tolist())),
     "Grayscale": _colour(lambda d, t, p: ops.grayscale(d, t.num_output_channels), "num_output_channels"),
     "RandomGrayscale": _colour(lambda d, t, p: ops.saturation(d, 0)),
-    "RGB": _colour(lambda d, t, p: d.channels == 1 and ops.grayscale(d, 3)),
+    "RGB": _colour(lambda d, t, p: ops.grayscale(d, 3) if d.channels == 1 else None),
     "RandomInvert": _colour(lambda d, t, p: ops.solarize(d, 0)),
     "RandomPosterize": _colour(lambda d, t, p: ops.posterize(d, t.bits), "bits"),
     "RandomSolarize": _colour(

@@ -20,6 +20,7 @@ from lightning_data_kit import (
     DataError,
     DatasetDataModule,
     DetectionDataModule,
+    ImageClassificationDataModule,
     ImageDataModule,
     SegmentationDataModule,
     fuse,
@@ -328,13 +329,29 @@ def test_a_segmentation_preset_is_what_it_is_unfused(tmp_path):
     transforms = [v2.RandomResize(50, 120), v2.RandomHorizontalFlip(), crop, types, NORMALIZE, v2.ToPureTensor()]
     settings = {"masks": tmp_path / "masks", "val": None, "num_workers": 0, "image_size": 80}
     (images, masks), expected = (
-        tuple(SegmentationDataModule(tmp_path / "images", train_transforms=own, **settings).batch_at(0, 0))
+        tuple(SegmentationDataModule(images=tmp_path / "images", train_transforms=own, **settings).batch_at(0, 0))
         for own in (fuse(transforms), transforms)
     )
     assert "unchanged" not in repr(fuse(transforms))
     assert distance(images, expected[0]) < 0.03
     assert (masks != expected[1]).float().mean() < 0.04
     assert torch.equal(masks == 255, expected[1] == 255)
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_classification_is_what_it_is_unfused(tmp_path, split):
+    for number in range(8):
+        (tmp_path / str(number % 2)).mkdir(exist_ok=True)
+        cv2.imwrite(str(tmp_path / f"{number % 2}/{number}.jpg"), picture((200, 260), number))
+    batches = []
+    for wrap in (fuse, list):
+        transforms = {
+            "train_transforms": wrap(PIPELINES["classification"]),
+            "eval_transforms": wrap(PIPELINES["centre"]),
+        }
+        module = ImageClassificationDataModule(tmp_path, val=0.5, num_workers=0, image_size=48, **transforms)
+        batches.append(next(iter(module.loader(split))))
+    assert distance(batches[0].images, batches[1].images) < 0.05
 
 
 def test_yaml(annotations, tmp_path):

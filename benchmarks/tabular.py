@@ -1,6 +1,6 @@
 """Tables: shuffled rows a second, the time from a CSV file to the first batch, and training beyond memory.
 
-python -m benchmarks.tabular epochs|trainer|first-batch|large [--rows N ...] [FILE --target COLUMN]
+python -m benchmarks.tabular quick|epochs|trainer|first-batch|large [--rows N ...] [FILE --target COLUMN]
 """
 
 import argparse
@@ -12,6 +12,7 @@ import os
 import resource
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any
@@ -30,6 +31,7 @@ from benchmarks.timing import race, report
 from lightning_data_kit import TabularDataModule
 
 LEAST_ROWS_TIMED = 2_000_000
+BARE, READY, COPY = "randperm + index_select", "batches made beforehand", "copying the numeric rows alone"
 MEMORY_CAP = 2 << 30
 DEFAULT_ROWS = {
     "epochs": [10**4, 10**5, 10**6],
@@ -37,6 +39,8 @@ DEFAULT_ROWS = {
     "first-batch": [5 * 10**6],
     "large": [5 * 10**7],
 }
+
+Race = Callable[[dict[str, Any]], dict[str, float]]
 
 
 def generated(rows: int, numeric: int, categorical: int, seed: int = 0) -> pd.DataFrame:
@@ -78,48 +82,80 @@ def draining(epoch: Callable[[], Iterable[Any]], least: int, most: float = np.in
     return run
 
 
-def peers(numeric: torch.Tensor, categorical: torch.Tensor, target: torch.Tensor, size: int) -> dict[str, Any]:
-    """Return an epoch of each peer, over tensors that are already encoded."""
-    import torch_frame
+class BareLoop:
+    """The fastest that plain torch shuffles tensors that are already encoded."""
+
+    def __init__(self, tensors: list[torch.Tensor], size: int) -> None:
+        self._tensors, self._size = tensors, size
+
+    def __len__(self) -> int:
+        return -(-len(self._tensors[0]) // self._size)
+
+    def __iter__(self) -> Iterator[Any]:
+        numeric, categorical, target = self._tensors
+        for ids in torch.randperm(len(target)).split(self._size):
+            yield numeric.index_select(0, ids), categorical.index_select(0, ids), target.index_select(0, ids)
+
+
+def peers(tensors: list[torch.Tensor], size: int) -> dict[str, Any]:
+    """Return a run of the two fastest peers."""
     from tensordict import TensorDict
 
-    rows = TensorDict({"numeric": numeric, "categorical": categorical, "target": target}, [len(target)])
+    rows = TensorDict(dict(zip(("numeric", "categorical", "target"), tensors, strict=True)), [len(tensors[0])])
+
+    def tensordict() -> Iterator[Any]:
+        for ids in torch.randperm(len(rows)).split(size):
+            batch = rows[ids]
+            yield batch["numeric"], batch["categorical"], batch["target"]
+
+    return {
+        BARE: draining(BareLoop(tensors, size).__iter__, LEAST_ROWS_TIMED),
+        "tensordict": draining(tensordict, LEAST_ROWS_TIMED // 2),
+    }
+
+
+def further_peers(tensors: list[torch.Tensor], size: int) -> dict[str, Any]:
+    import torch_frame
+
+    numeric, categorical, target = tensors
     features = {torch_frame.numerical: numeric, torch_frame.categorical: categorical}
     names = {kind: [f"{kind}{i}" for i in range(values.shape[1])] for kind, values in features.items()}
     frame = torch_frame.TensorFrame(features, names, target)
-
-    def by_hand() -> Iterator[Any]:
-        for ids in torch.randperm(len(target)).split(size):
-            yield numeric.index_select(0, ids), categorical.index_select(0, ids), target.index_select(0, ids)
-
-    def tensordict() -> Iterator[Any]:
-        for ids in torch.randperm(len(target)).split(size):
-            batch = rows[ids]
-            yield batch["numeric"], batch["categorical"], batch["target"]
 
     def pytorch_frame() -> Iterator[Any]:  # its own DataLoader is slower than this
         for ids in torch.randperm(len(target)).split(size):
             batch = frame[ids]
             yield batch.feat_dict[torch_frame.numerical], batch.feat_dict[torch_frame.categorical], batch.y
 
-    plain = DataLoader(TensorDataset(numeric, categorical, target), size, shuffle=True)
+    plain = DataLoader(TensorDataset(*tensors), size, shuffle=True)
     return {
-        "randperm + index_select": draining(by_hand, LEAST_ROWS_TIMED),
-        "tensordict": draining(tensordict, LEAST_ROWS_TIMED // 2),
         "pytorch-frame": draining(pytorch_frame, LEAST_ROWS_TIMED // 2),
         "TensorDataset in a DataLoader": draining(plain.__iter__, 50_000, max(50_000, len(target) // 40)),
     }
 
 
-def epochs(data: Any, target: str, rounds: int) -> None:
+def copying(numeric: torch.Tensor) -> Callable[[], int]:
+    """Return a run that only copies the numeric rows, in an order drawn beforehand, into memory that is used again."""
+    jobs, into = torch.randperm(len(numeric)).split(1 << 15), torch.empty(1 << 15, numeric.shape[1])
+
+    def epoch() -> Iterator[Any]:
+        for ids in jobs:
+            if torch.get_num_threads() > 1:
+                yield torch.index_select(numeric, 0, ids, out=into[: len(ids)]), None, None
+            else:
+                yield numeric.numpy().take(ids.numpy(), 0, into.numpy()[: len(ids)], "clip"), None, None
+
+    return draining(epoch, LEAST_ROWS_TIMED)
+
+
+def epochs(data: Any, target: str, timed: Race, all_peers: bool = True) -> None:
     module = TabularDataModule(data, target, val=None)
-    tensors = module.encoder.encode(data)
-    labels = torch.cat([batch.target for batch in module.train_dataloader()])
+    tensors = [torch.cat(field) for field in zip(*module.train_dataloader(), strict=True)]
     for size in (256, 4096):
         module.batch_size = size
-        ours = draining(module.train_dataloader().__iter__, LEAST_ROWS_TIMED)
-        rates = race({"kit": ours, **peers(tensors.numeric, tensors.categorical, labels, size)}, rounds)
-        report(f"{len(labels):,} rows, batches of {size:,}", rates, "rows/s")
+        runs = {"kit": draining(module.train_dataloader().__iter__, LEAST_ROWS_TIMED), **peers(tensors, size)}
+        runs |= further_peers(tensors, size) if all_peers else {COPY: copying(tensors[0])}
+        report(f"{len(tensors[0]):,} rows, batches of {size:,}", timed(runs), "rows/s", (COPY,))
 
 
 class Linear(pl.LightningModule):
@@ -137,7 +173,7 @@ class Linear(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def trainer(data: Any, target: str, rounds: int) -> None:
+def trainer(data: Any, target: str, timed: Race, all_peers: bool = True) -> None:
     """Time whole fits, beside a list of finished batches, which costs nothing to load."""
     module = TabularDataModule(data, target, val=None)
     tensors = [torch.cat(field) for field in zip(*module.train_dataloader(), strict=True)]
@@ -152,13 +188,39 @@ def trainer(data: Any, target: str, rounds: int) -> None:
         module.batch_size = size
         loaders = {
             "kit": module,
-            "TensorDataset in a DataLoader": DataLoader(TensorDataset(*tensors), size, shuffle=True),
-            "batches made beforehand": DataLoader(list(map(tuple, module.train_dataloader())), None),
+            BARE: BareLoop(tensors, size),
+            READY: DataLoader(list(map(tuple, module.train_dataloader())), None),
         }
-        rates = race({name: functools.partial(fit, loader) for name, loader in loaders.items()}, rounds)
-        report(
-            f"Trainer.fit, {len(tensors[0]):,} rows, batches of {size:,}", rates, "rows/s", ("batches made beforehand",)
-        )
+        if all_peers:
+            loaders["TensorDataset in a DataLoader"] = DataLoader(TensorDataset(*tensors), size, shuffle=True)
+        rates = timed({name: functools.partial(fit, loader) for name, loader in loaders.items()})
+        report(f"Trainer.fit, {len(tensors[0]):,} rows, batches of {size:,}", rates, "rows/s", (READY,))
+
+
+def wide(columns: int, clock: Callable[[], float]) -> None:
+    """Time a CSV file of 1,000 rows to its first batch."""
+    rng = np.random.default_rng(0)
+    numbers = np.array([f"{value:.3f}" for value in rng.normal(size=5000)], object)
+    with tempfile.TemporaryDirectory() as folder:
+        with open(path := f"{folder}/wide.csv", "w") as file:
+            print(*(f"x{place}" for place in range(columns)), "y", sep=",", file=file)
+            for row in range(1000):
+                print(",".join(rng.choice(numbers, columns)), row % 2, sep=",", file=file)
+        start, module = clock(), TabularDataModule(path, "y", cache=folder)
+        module.indices()
+        read = clock() - start
+        next(iter(module.train_dataloader()))
+        print(f"  {columns:>6,} columns: read in {read:.1f} s, first batch after {clock() - start:.1f} s", flush=True)
+
+
+def quick(timed: Race, clock: Callable[[], float]) -> None:
+    """Time the closest peers at each size, a Trainer, and wide files, in about a minute."""
+    for rows in (10**3, *DEFAULT_ROWS["epochs"]):
+        epochs(generated(rows, 32, 8), "y", timed, all_peers=False)
+    trainer(generated(10**5, 32, 8), "y", timed, all_peers=False)
+    print("\nA CSV file of 1,000 rows")
+    for columns in (5000, 10_000, 20_000):
+        wide(columns, clock)
 
 
 def with_kit(path: str, target: str) -> None:
@@ -239,16 +301,25 @@ def train_under_cap(path: str, target: str, cache: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=DEFAULT_ROWS)
+    parser.add_argument("what", choices=["quick", *DEFAULT_ROWS])
     parser.add_argument("path", nargs="?", help="a table with classes to predict; generated ones by default")
     parser.add_argument("--target", default="y")
     parser.add_argument("--rows", type=int, nargs="+")
-    parser.add_argument("--rounds", type=int, default=3, help="for epochs and trainer")
+    parser.add_argument("--rounds", type=int, default=3, help="for quick, epochs and trainer")
+    parser.add_argument("--cpu-time", action="store_true", help="for those too: on one thread, for a busy machine")
     options = parser.parse_args()
     logging.disable(logging.INFO)
+    warnings.simplefilter("ignore")
+    if options.cpu_time:
+        torch.set_num_threads(1)
+    clock = time.process_time if options.cpu_time else time.perf_counter
+    timed = functools.partial(race, rounds=options.rounds, clock=clock)
+    if options.what == "quick":
+        quick(timed, clock)
+        return
     for rows in [0] if options.path else options.rows or DEFAULT_ROWS[options.what]:
         if in_memory := {"epochs": epochs, "trainer": trainer}.get(options.what):
-            in_memory(options.path or generated(rows, 32, 8), options.target, options.rounds)
+            in_memory(options.path or generated(rows, 32, 8), options.target, timed)
             continue
         from_file, suffix = (large, "parquet") if options.what == "large" else (first_batch, "csv")
         with tempfile.TemporaryDirectory() as folder:

@@ -13,15 +13,20 @@ RATIOS: dict[tuple[str, str], float] = {}
 """For each reported title and contender of ours, its rate over the fastest peer's."""
 
 
-def race(contenders: Mapping[str, Callable[[], int]], rounds: int = 5, warm_up: bool = True) -> dict[str, float]:
+def race(
+    contenders: Mapping[str, Callable[[], int]],
+    rounds: int = 5,
+    warm_up: bool = True,
+    clock: Callable[[], float] = time.perf_counter,
+) -> dict[str, float]:
     """Return each contender's median rate. A contender does one run, such as an epoch, and returns how much it did."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(-warm_up, rounds):
         for name, run in contenders.items():
-            start = time.perf_counter()
+            start = clock()
             done = run()
             if number >= 0:
-                rates[name].append(done / (time.perf_counter() - start))
+                rates[name].append(done / (clock() - start))
     return {name: statistics.median(values) for name, values in rates.items()}
 
 

@@ -77,6 +77,7 @@ class IndexedEpochs:
         self.batching, self._make_order = batching, order
         self.layout: Any = batching.size
         self._latest: tuple[tuple[int, int, Any], Order | Batches] | None = None
+        self._whole: Plan | None = None  # of all of the latest order
         self._length: int | None = None
 
     @property
@@ -85,10 +86,14 @@ class IndexedEpochs:
 
     def plan(self, start: Position) -> Plan:
         """Return the steps from a position to the end of its epoch."""
-        plan = self.batching.plan(self._order(start), start.offset)
-        if not start.offset:
+        order = self._order(start)
+        if start.offset:
+            return self.batching.plan(order, start.offset)
+        if self._whole is None:
+            plan = self.batching.plan(order, 0)
             self._check_length(len(plan), start.epoch)
-        return plan
+            self._whole = plan
+        return self._whole
 
     def jobs(self, start: Position, rank: int, assembler: Assembler) -> Generator[Job, None, None]:
         yield from assembler.jobs(self.plan(start), rank, start.epoch, self.batching.epoch_key(start.epoch))
@@ -112,7 +117,7 @@ class IndexedEpochs:
     def _order(self, at: Position) -> Order | Batches:
         wanted = (self.batching.epoch_key(at.epoch), at.epoch, at.layout or self.layout)
         if self._latest is None or self._latest[0] != wanted:
-            self._latest = wanted, self._make_order(*wanted[1:])
+            self._latest, self._whole = (wanted, self._make_order(*wanted[1:])), None
         return self._latest[1]
 
     def _check_length(self, length: int, epoch: int) -> None:

@@ -1,6 +1,7 @@
 """Seeds for the user's code, set without disturbing the user's own random state."""
 
 import contextlib
+import functools
 import hashlib
 import random
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ def default_seed() -> int:
     return shared(own_seed())
 
 
+@functools.lru_cache(maxsize=8, typed=True)
 def epoch_key(seed: int, epoch: int) -> int:
     """Return the key from which an epoch's order and draws follow."""
     return derive("epoch", seed, epoch)

@@ -1,5 +1,6 @@
 """The plan: an epoch's order cut into global batches, and each rank's share of them."""
 
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -64,14 +65,20 @@ class Plan:
 
     def edges(self, first: int, stop: int) -> Ids:
         """Return the positions at which steps ``first`` to ``stop``, both included, begin."""
-        even = self._start + self._size * np.arange(first, min(stop + 1, self._even))
-        return np.concatenate([even, self._edges[max(first - self._even, 0) : max(stop + 1 - self._even, 0)]])
+        stored = self._edges[max(first - self._even, 0) : max(stop + 1 - self._even, 0)]
+        if first >= self._even:
+            return stored
+        begin, end = (self._start + self._size * step for step in (first, min(stop + 1, self._even)))
+        return np.concatenate([np.arange(begin, end, self._size), stored])
 
     def share(self, first: int, stop: int, rank: int) -> Share:
         """Return what a rank reads in steps ``first`` up to ``stop``."""
         edges, world = self.edges(first, stop), self.world_size
         if world == 1:
-            positions, offsets = np.arange(edges[0], edges[-1]), edges - edges[0]
+            begin, end = int(edges[0]), int(edges[-1])
+            positions, offsets = np.arange(begin, end), edges - begin
+            if isinstance(self.order, np.ndarray):
+                return Share(self.order[begin:end].copy(), positions, offsets)
         else:
             counts = (np.diff(edges) - rank + world - 1) // world
             offsets = np.append(0, np.cumsum(counts))
@@ -116,9 +123,8 @@ def _tail(start: int, stop: int, size: int, drop_last: bool) -> tuple[int, Ids]:
         return 0, np.array([start, stop])
     last_but_one = size if 2 * rest >= size else (size + rest + 1) // 2
     even = max(whole - 2, 0)  # one more whole batch joins the tail, as a neighbour to merge with
-    return even, start + even * size + np.cumsum(
-        [0, *[size] * (whole - 1 - even), last_but_one, size + rest - last_but_one]
-    )
+    sizes = [*[size] * (whole - 1 - even), last_but_one, size + rest - last_but_one]
+    return even, np.array(list(itertools.accumulate(sizes, initial=start + even * size)))
 
 
 def _merge_short(edges: Ids, least: int) -> Ids:

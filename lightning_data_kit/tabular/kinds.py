@@ -79,7 +79,7 @@ class _Tally:
         self.rows: Counter[str] = Counter()
         self._words: set[str] = set()
         self._numbers: set[Any] = set()
-        self._trains_on_text = False
+        self._has_text = self._trains_on_text = False
 
     def add_numbers(self, array: pa.Array) -> None:
         self.rows["number"] += len(array) - array.null_count
@@ -87,6 +87,7 @@ class _Tally:
             self._numbers.update(array[:_LOOKED_AT].drop_null().to_pylist())
 
     def add_text(self, part: ColumnPart, training: Mask | None) -> None:
+        self._has_text = True
         distinct, codes = part.words()
         counts = np.bincount(codes, minlength=len(distinct))
         trained = counts if training is None else np.bincount(codes[training[part.rows]], minlength=len(distinct))
@@ -108,6 +109,8 @@ class _Tally:
         filled, numbers = self.rows.total(), self.rows["number"]
         if not filled:
             return "empty"
+        if numbers == filled and not self._has_text:
+            return "numeric"
         if self.rows["boolean"] == filled:
             return "boolean"
         if self.rows["date"] >= _DATE_SHARE * filled:

@@ -20,7 +20,9 @@ from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.mapped import MappedArray
 
 _CPU = torch.device("cpu")
+_THREADED_FROM = 1 << 19  # bytes
 _ARGUMENTS = ("ids", "numeric", "categorical", "target", "weight")
+_ABSENT = itertools.repeat(None)
 _FURTHER = ("target_mask", "group")
 
 
@@ -47,13 +49,9 @@ class Rows:
     def gather(self, ids: Ids, sizes: list[int]) -> "Gathered":
         """Copy these rows out, as steps of these sizes."""
         taken = {"ids": torch.from_numpy(ids)}
-        for name, array in self.arrays.items():
-            if name == "numeric":  # torch, with its threads, is faster for wide rows, and NumPy for narrow ones
-                taken[name] = self._numeric.index_select(0, taken["ids"])
-            else:
-                rows = np.asarray(array).take(ids, axis=0, mode="clip")
-                rows = self._unpacked(rows) if name == "tags" else rows
-                taken[name] = torch.from_numpy(rows.astype(np.int64, copy=False) if rows.dtype.kind == "i" else rows)
+        for name, copier in self._copiers.items():
+            rows = copier.take(ids)
+            taken[name] = torch.from_numpy(self._unpacked(rows) if name == "tags" else rows)
         return Gathered(taken, sizes, self.one_hot)
 
     def batch(self, ids: Ids) -> TabularBatch:
@@ -65,12 +63,38 @@ class Rows:
         return np.hstack([np.unpackbits(it, 1, width) for it, width in zip(columns, self.multi_hot, strict=True)])
 
     @functools.cached_property
-    def _numeric(self) -> torch.Tensor:
-        with warnings.catch_warnings(action="ignore"):  # that a mapped array is read-only
-            return torch.from_numpy(np.asarray(self.arrays["numeric"]))
+    def _copiers(self) -> dict[str, "_RowCopier"]:
+        return {name: _RowCopier(np.asarray(array)) for name, array in self.arrays.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.arrays, self.one_hot, self.multi_hot)
+
+
+class _RowCopier:
+    """Copies rows out of an array into memory that is used again, as fresh pages cost more than the copy.
+
+    Signed integers come out as int64.
+    """
+
+    def __init__(self, array: NDArray) -> None:
+        self._array, self._buffers = array, BufferPool()
+        self._dtype = np.dtype(np.int64) if array.dtype.kind == "i" else array.dtype
+
+    def take(self, ids: Ids) -> NDArray:
+        """Return the rows with these numbers."""
+        rows = self._buffers.empty((len(ids), *self._array.shape[1:]), self._dtype)
+        if self._dtype != self._array.dtype:
+            rows[...] = self._array.take(ids, axis=0, mode="clip")
+        elif rows.nbytes >= _THREADED_FROM and torch.get_num_threads() > 1:  # on one thread NumPy is faster
+            torch.index_select(self._tensor, 0, torch.from_numpy(ids), out=torch.from_numpy(rows))
+        else:
+            self._array.take(ids, axis=0, out=rows, mode="clip")
+        return rows
+
+    @functools.cached_property
+    def _tensor(self) -> torch.Tensor:
+        with warnings.catch_warnings(action="ignore"):  # that a mapped array is read-only
+            return torch.from_numpy(self._array)
 
 
 @dataclass
@@ -95,7 +119,7 @@ class Gathered(Packed):
         # "Unsafe" views count their changes apart, so that changing one batch in place does not upset autograd's
         # record of another. They never overlap.
         views = {name: tensor.unsafe_split_with_sizes(self.sizes) for name, tensor in tensors.items()}
-        batches = list(map(TabularBatch, *(views.get(name, itertools.repeat(None)) for name in _ARGUMENTS)))
+        batches = list(map(TabularBatch, *[views.get(name, _ABSENT) for name in _ARGUMENTS]))
         further = {name: views[name] for name in _FURTHER if name in views}
         if "group" in views:
             further["group_bounds"] = group_bounds(self.tensors["group"].numpy(), self.sizes)

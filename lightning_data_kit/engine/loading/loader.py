@@ -130,11 +130,8 @@ class Loader:
     def batches_from(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         """Yield each batch from a position to the end of its epoch, with its number of samples. No clock moves."""
         transforms, dtype = self.maker.batch_transforms(self.split), self.placement.dtype
-        with contextlib.closing(self._epoch(start)) as batches:
-            for step, (batch, size) in enumerate(batches):
-                if transforms:
-                    batch = self.transformed(batch, transforms, self.epochs.after(start, step))
-                yield batch.cast(dtype) if dtype is not torch.float32 and isinstance(batch, Batch) else batch, size
+        is_finished = not transforms and dtype is torch.float32
+        return self._epoch(start) if is_finished else self._finished(start, transforms, dtype)
 
     def batch_at(self, epoch: int, step: int) -> Any:
         """Build the batch of one step, in this process."""
@@ -267,6 +264,16 @@ class Loader:
         if (trainer := calling_trainer()) and trainer.training:
             self.set_epoch(trainer.current_epoch)
         return self.run.clock.begin(self.epochs)
+
+    def _finished(
+        self, start: Position, transforms: BatchTransforms | None, dtype: torch.dtype
+    ) -> Generator[tuple[Any, int], None, None]:
+        """Yield what `_epoch` does, after the batch transforms and in the Trainer's precision."""
+        with contextlib.closing(self._epoch(start)) as batches:
+            for step, (batch, size) in enumerate(batches):
+                if transforms:
+                    batch = self.transformed(batch, transforms, self.epochs.after(start, step))
+                yield batch.cast(dtype) if dtype is not torch.float32 and isinstance(batch, Batch) else batch, size
 
     def _epoch(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         """Yield each untransformed batch from a position on, with its number of samples."""

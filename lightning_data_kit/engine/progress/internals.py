@@ -66,8 +66,10 @@ def loop_setting_up() -> Any:
 
 
 def _locals_of(method: str, owner: type) -> dict[str, Any]:
-    frames = (frame.f_locals for frame in call_stack() if frame.f_code.co_name == method)
-    return next((names for names in frames if isinstance(names.get("self"), owner)), {})
+    for frame in call_stack():
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), owner):
+            return frame.f_locals
+    return {}
 
 
 def placement_in(trainer: pl.Trainer) -> Placement:

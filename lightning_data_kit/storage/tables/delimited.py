@@ -25,6 +25,7 @@ _SEPARATORS = ",;\t|"
 _SAMPLE_LINES = 40
 _SAMPLE_CHARACTERS = 1 << 15
 _BLOCK = 1 << 23
+_ARROW_BLOCK = 1 << 20
 _HINT = re.compile(r'"?sep=(.)"?[\r\n]')  # Excel's first line
 _NUMBER_LIST = re.compile(r"\[[-+\d\s.,eE]+(?=\]|\Z)")
 _SPACED_QUOTE = re.compile(r'" +(?=[,;|\t\r\n]|$)')
@@ -62,12 +63,17 @@ def _shortened(line: str) -> str:
     return _NUMBER_LIST.sub("[", line)[:_SAMPLE_CHARACTERS].rstrip("\r\n") + "\n"
 
 
+def _for_width(block: int, columns: int) -> int:
+    """Grow a block with the columns of a wide file. Each has a fixed cost in each block, which would be quadratic."""
+    return min(max(block * columns // 1024, block), 1 << 29)
+
+
 def _arrow_columns(text: str, width: int, separator: str, quote: str | bool) -> list[pa.Array]:
     places = list(map(str, range(width)))
     as_text = dict.fromkeys(places, pa.string())
     table = pyarrow.csv.read_csv(
         pa.py_buffer(text.encode()),
-        pyarrow.csv.ReadOptions(column_names=places),
+        pyarrow.csv.ReadOptions(column_names=places, block_size=_for_width(_ARROW_BLOCK, 4 * width)),
         pyarrow.csv.ParseOptions(delimiter=separator, quote_char=quote),
         pyarrow.csv.ConvertOptions(column_types=as_text, null_values=[""], strings_can_be_null=True, check_utf8=False),
     )
@@ -94,10 +100,14 @@ class DelimitedFile(RowFile):
         with self.open_text() as stream:
             lines = self.lines(stream)
             yield self._block_of(itertools.islice(self._parsed(lines, stop=last), first, None))
-            while text := stream.read(_BLOCK) + next(lines, ""):
+            while text := stream.read(self._block_size) + next(lines, ""):
                 if not text.isspace():
                     block = self._regular(text)
                     yield self._irregular(text, lines) if block is None else block
+
+    @functools.cached_property
+    def _block_size(self) -> int:
+        return _for_width(_BLOCK, len(self.layout.names))
 
     @functools.cached_property
     def _separator(self) -> str:
@@ -174,7 +184,7 @@ class DelimitedFile(RowFile):
         lines = io.StringIO(text, newline="").readlines()
         try:
             rows = list(self._parsed(itertools.chain(lines, rest), len(lines), from_top=False))
-            return self._block_of(self._with_footer_fitted(rows) if len(text) < _BLOCK else rows)
+            return self._block_of(self._with_footer_fitted(rows) if len(text) < self._block_size else rows)
         except DataError as error:
             failure = error
         # Lines are not counted on the fast way. Reading from the top fails again, at the true line.

@@ -170,11 +170,12 @@ def _without_footer(file: TableFile) -> Iterator[Table]:
 def _like(block: Table, names: list[str], first: TableFile) -> Table:
     """Give a later file's columns the spelling that the first file has."""
     folded = {name.casefold(): name for name in names}
+    theirs, present = set(names), set(block.names)
     own = [
-        name if name in names or folded.get(name.casefold()) in block.names else folded.get(name.casefold(), name)
+        name if name in theirs or folded.get(name.casefold()) in present else folded.get(name.casefold(), name)
         for name in block.names
     ]
-    if (different := set(own) ^ set(names)) and not isinstance(first, JsonFile):
+    if (different := set(own) ^ theirs) and not isinstance(first, JsonFile):
         raise DataError(
             f"{block.runs[0].origin} and {first} are not parts of one table: only one of them has "
             f"{', '.join(map(repr, sorted(different)[:5]))}. Pass the files of one table."

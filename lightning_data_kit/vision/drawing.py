@@ -18,11 +18,13 @@ DrawTargets = Callable[[PIL.Image.Image, int, float], None]
 """Draws on the picture of the batch's sample of this number, which is so many times the size of its image."""
 
 _TILE = 256
+_PAGE = 2048  # larger images than a tile keep as much of their size as this width allows
 _THUMBNAIL = 128
 _CAPTION = 18
 _GAP = 6
 _SWATCH = 14
 _HATCH = 8
+_SMALL = 16
 
 
 def colour(number: int) -> tuple[int, int, int]:
@@ -32,6 +34,11 @@ def colour(number: int) -> tuple[int, int, int]:
     return red, green, blue
 
 
+def line_width(width: float, height: float) -> int:
+    """Return how thick to draw an outline of this size, so that a small object still shows."""
+    return 1 if min(width, height) < _SMALL else 2
+
+
 def sheet(images: torch.Tensor, captions: Sequence[str], overlay: DrawTargets | None = None) -> PIL.Image.Image:
     """Return the first of some [B, C, H, W] images in a grid. Those that are not within 0 to 1 are scaled to it."""
     images = images[:MOST_SAMPLES].detach().float().cpu().nan_to_num()
@@ -39,9 +46,9 @@ def sheet(images: torch.Tensor, captions: Sequence[str], overlay: DrawTargets | 
         images = (images - images.min()) / (images.max() - images.min())
     planes = images[:, :3] if images.shape[1] > 2 else images[:, :1].expand(-1, 3, -1, -1)
     pixels = (planes.clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).numpy()
-    zoom = _TILE / max(pixels.shape[1:3])
+    columns, side = min(len(pixels), max(4, math.ceil(math.sqrt(len(pixels))))), max(pixels.shape[1:3])
+    zoom = max(_TILE, min(side, _PAGE // columns)) / side
     width, height = max(round(pixels.shape[2] * zoom), 1), max(round(pixels.shape[1] * zoom), 1)
-    columns = min(len(pixels), max(4, math.ceil(math.sqrt(len(pixels)))))
     across, down = width + _GAP, height + _CAPTION + _GAP
     page = PIL.Image.new("RGB", (columns * across + _GAP, math.ceil(len(pixels) / columns) * down + _GAP), PAPER)
     for number, (image, caption) in enumerate(zip(pixels, captions, strict=False)):

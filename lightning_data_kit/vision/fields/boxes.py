@@ -1,6 +1,7 @@
 """Upright boxes: float32 of [n, 4], xyxy in pixels. They are a sample's objects."""
 
 import functools
+from collections import Counter
 from typing import Any
 
 import cv2
@@ -12,11 +13,12 @@ from torchvision import tv_tensors
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import printable
 from lightning_data_kit.inspection.pictures import font
-from lightning_data_kit.vision.drawing import colour
+from lightning_data_kit.vision.drawing import colour, line_width
 from lightning_data_kit.vision.fields.field import Field, Overlay, Primitive, Warp
 from lightning_data_kit.vision.resampling import Matrix, Size
 
 _CORNERS = [0, 1, 2, 1, 2, 3, 0, 3]
+_MOST_NAMED = 3  # boxes of a class in one picture; further names would hide a dense scene
 
 
 class Boxes(Field):
@@ -73,9 +75,13 @@ class Boxes(Field):
 
     def draw(self, value: NDArray, overlay: Overlay) -> None:
         pen, face = PIL.ImageDraw.Draw(overlay.picture), font()
-        names = map(printable, overlay.names)
-        for box, label, name in zip((value * overlay.zoom).tolist(), overlay.labels, names, strict=True):
-            pen.rectangle(box, outline=colour(label), width=2)
+        boxes, named = (value * overlay.zoom).tolist(), Counter[int]()
+        for (left, top, right, bottom), label in zip(boxes, overlay.labels, strict=True):
+            pen.rectangle((left, top, right, bottom), None, colour(label), line_width(right - left, bottom - top))
+        for box, label, name in zip(boxes, overlay.labels, map(printable, overlay.names), strict=True):
+            named[label] += 1
+            if named[label] > _MOST_NAMED:
+                continue
             corner = max(min(box[0] + 1, overlay.picture.width - face.getlength(name)), 0), max(box[1] - 13, 0)
             pen.rectangle(pen.textbbox(corner, name, face), colour(label))
             pen.text(corner, name, (0, 0, 0), face)

@@ -7,7 +7,7 @@ import PIL.ImageDraw
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.drawing import colour
+from lightning_data_kit.vision.drawing import colour, line_width
 from lightning_data_kit.vision.fields.boxes import clip_boxes, hulls, visible_part
 from lightning_data_kit.vision.fields.field import Field, Overlay, Warp
 from lightning_data_kit.vision.resampling import Size
@@ -50,8 +50,8 @@ class RotatedBoxes(Field):
 
     def draw(self, value: NDArray, overlay: Overlay) -> None:
         pen = PIL.ImageDraw.Draw(overlay.picture)
-        for corners, label in zip(corners_of(value) * overlay.zoom, overlay.labels, strict=True):
-            pen.polygon(corners.ravel().tolist(), outline=colour(label), width=2)
+        for box, corners, label in zip(value, corners_of(value) * overlay.zoom, overlay.labels, strict=True):
+            pen.polygon(corners.ravel().tolist(), outline=colour(label), width=line_width(*box[2:4] * overlay.zoom))
 
 
 def corners_of(boxes: NDArray) -> NDArray[np.float64]:

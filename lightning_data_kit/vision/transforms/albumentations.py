@@ -20,7 +20,7 @@ from lightning_data_kit.vision.resampling import Image, size_of
 from lightning_data_kit.vision.samples import Sample, as_image, is_unit_range
 from lightning_data_kit.vision.spatial import image_size
 from lightning_data_kit.vision.transforms.library import LibraryTransform
-from lightning_data_kit.vision.transforms.primitives import Primitives
+from lightning_data_kit.vision.transforms.primitives import LOST, Primitives
 from lightning_data_kit.vision.transforms.traits import members
 
 _KINDS = ("image", "images", "mask", "masks", "bboxes", "keypoints")
@@ -195,6 +195,6 @@ def _in_their_places(points: Any, count: int, image: Any) -> NDArray:
     points = np.asarray(points, np.float32).reshape(-1, 3)
     height, width = size_of(as_image(image))
     points = points[np.argsort(-np.abs(points[:, :2] / (width, height) - 0.5).max(axis=1))]
-    placed = np.full((count, 2), -1, np.float32)
+    placed = np.full((count, 2), LOST, np.float32)
     placed[points[:, 2].astype(np.intp)] = points[:, :2]
     return placed

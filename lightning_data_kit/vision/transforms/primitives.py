@@ -24,6 +24,9 @@ Primitives = dict[str, tuple[Primitive, Any]]
 
 _INSIDE = "inside"
 _PROBES = "probes"
+LOST = -1
+"""Both coordinates of a point that a transform did not give back."""
+_REACH = 0.05  # as a share of the image: nearer points count about alike when a lost one is placed
 _LEG = 0.05  # of a triangle, as a share of the image
 _TRIANGLES = np.mgrid[0.1:0.85:5j, 0.1:0.85:5j].reshape(2, -1).T[:, None] + [[0, 0], [_LEG, 0], [0, _LEG]]
 
@@ -46,6 +49,7 @@ def to_primitives(sample: Sample, schema: Schema, may_fill: bool, moves: bool) -
 
 def from_primitives(sample: Sample, schema: Schema, given: Primitives, moved: Sample) -> Sample:
     """Return a sample with the ``image`` and the fields that a transform made of `to_primitives`."""
+    moved = _with_lost_points(given, moved, size_of(sample["image"]))
     matrix = orientation(moved, size_of(sample["image"]), size_of(image := as_image(moved["image"])))
     sample = {**sample, "image": image}
     size, fields = size_of(sample["image"]), schema.fields_in(sample)
@@ -70,11 +74,37 @@ def from_primitives(sample: Sample, schema: Schema, given: Primitives, moved: Sa
         return {**sample, "boxes": boxes}
     if len(np.unique(rows)) < len(rows):
         raise DataError(
-            "A transform has made copies of objects, as a reflecting border does, and their masks, keypoints or "
-            "rotated boxes cannot be told apart. Use border_mode=cv2.BORDER_CONSTANT."
+            "A transform has copied or split objects, and the masks, keypoints or rotated boxes of the parts cannot be "
+            "told apart. Give a reflecting border border_mode=cv2.BORDER_CONSTANT, and leave out RandomGridShuffle."
         )
     clipped = {**sample, "boxes": clip_boxes(boxes, size)}
     return schema.after_library(clipped, sample["boxes"], matrix, padding_of(moved), size)
+
+
+def _with_lost_points(given: Primitives, moved: Sample, size: Size) -> Sample:
+    """Move the points that a transform has lost as their neighbours have moved.
+
+    albumentations' distortions lose a point that is outside the image before or after, or within a pixel of another.
+    """
+    if _PROBES not in given:
+        return moved
+    names = [name for name, (primitive, _) in given.items() if primitive == "points"]
+    after = np.concatenate([np.asarray(moved[name], float).reshape(-1, 2) for name in names])
+    if not (is_lost := (after == LOST).all(axis=1)).any():
+        return moved
+    before = np.concatenate([given[name][1] for name in names]) / max(size)
+    before = np.column_stack([before, np.ones(len(before))])
+    known, places = before[~is_lost], after[~is_lost]
+    if len(known) < 3 or np.linalg.matrix_rank(known) < 3:
+        return moved
+    starts, rows = np.unique(before[is_lost], axis=0, return_inverse=True)  # all unlabelled keypoints are alike
+    ends = []
+    for start in starts:
+        weights = 1 / (np.square(known - start).sum(axis=1, keepdims=True) + _REACH**2)
+        ends.append(start @ np.linalg.lstsq(known * weights, places * weights, rcond=None)[0])
+    after[is_lost] = np.array(ends)[rows.ravel()]
+    parts = np.split(after.astype(np.float32), np.cumsum([len(given[name][1]) for name in names])[:-1])
+    return {**moved, **dict(zip(names, parts, strict=True))}
 
 
 def track_orientation(given: Primitives, schema: Schema, size: Size) -> Primitives:

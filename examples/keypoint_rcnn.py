@@ -50,7 +50,9 @@ class PoseDetector(pl.LightningModule):
 
     def training_step(self, batch):
         images, targets = batch
-        loss = sum(self.detector(images, targets).values())
+        names = "boxes", "labels", "keypoints"  # without crowds, which torchvision would learn as one object each
+        objects = [{name: own[name][own["iscrowd"] == 0] for name in names} for own in targets]
+        loss = sum(self.detector(images, objects).values())
         self.log("loss", loss, prog_bar=True)
         return loss
 

@@ -49,16 +49,15 @@ class MaskDetector(pl.LightningModule):
 
     def training_step(self, batch):
         images, targets = batch
-        loss = sum(self.detector(images, targets).values())
+        names = "boxes", "labels", "masks"  # without crowds, which torchvision would learn as one object each
+        objects = [{name: own[name][own["iscrowd"] == 0] for name in names} for own in targets]
+        loss = sum(self.detector(images, objects).values())
         self.log("loss", loss, prog_bar=True)
         return loss
 
     def validation_step(self, batch):
         found = [own | {"masks": own["masks"][:, 0] > 0.5} for own in self.detector(batch.images)]
-        truth = [
-            {"masks": own["masks"] > 0, "labels": own["labels"], "iscrowd": own["iscrowd"]} for own in batch.targets
-        ]
-        self.metric.update(found, truth)
+        self.metric.update(found, batch.targets)
 
     def on_validation_epoch_end(self):
         self.log("mask_map", self.metric.compute()["map"].to(self.device), sync_dist=True, prog_bar=True)

@@ -40,8 +40,9 @@ class DetectionBatch(ImageBatch):
 
     Attributes:
         targets: A dict for each image, of ``boxes`` (float32 [n, 4]), ``labels`` and ``iscrowd`` (int64 [n]), ``area``
-            (float32 [n], in pixels of the batch's image) and ``image_id`` (COCO's own if it is a number, else the
-            sample's id). The DataModule's ``targets`` add ``masks``, ``keypoints`` and ``rotated_boxes``.
+            (float32 [n], of the mask or else the box, in pixels of the batch's image) and ``image_id`` (COCO's own if
+            it is a number, else the sample's id). The DataModule's ``targets`` add ``masks``, ``keypoints`` and
+            ``rotated_boxes``.
         target_format: What the four numbers of a box are. ``"cxcywh"`` is in fractions of the batch's image size.
 
     Example:
@@ -95,17 +96,20 @@ class DetectionBatch(ImageBatch):
 
         Args:
             outputs: For each image, a dict of ``boxes``, ``labels`` and ``scores``, as a torchvision detector returns
-                it. Without scores each is 1. Any ``masks`` become a ``segmentation``, of the pixels above a half.
-                ``keypoints`` and ``rotated_boxes`` are given too.
+                it. Without scores each is 1, or 0 if none of its keypoints is labelled. Any ``masks`` become a
+                ``segmentation``, of the pixels above a half. ``keypoints`` and ``rotated_boxes`` are given too.
             box_format: The format that the boxes are in, if it is not ``target_format``.
         """
         images, corners, labels, scores = self.detections(outputs, box_format)
         categories = labels if self._category_ids is None else self._category_ids[labels]
         boxes, shapes = from_corners(corners, "xywh").tolist(), self.shapes(outputs)
+        for row, (image, shape) in enumerate(zip(images, shapes, strict=True)):
+            if "scores" not in outputs[image] and _is_unlabelled(shape):
+                scores[row] = 0  # it ranks last, so it cannot count against the others
         found = zip(images.tolist(), categories.tolist(), boxes, scores, shapes, strict=True)
         return [
             {"image_id": self._image_ids[image], "category_id": category, "bbox": box, "score": float(score)}
-            | _as_coco(shape, self.original_sizes[image].tolist())
+            | _as_coco(shape, box, self.original_sizes[image].tolist())
             for image, category, box, score, shape in found
             if category >= 0  # the background, or a class that these annotations do not know
         ]
@@ -184,10 +188,12 @@ class DetectionBatch(ImageBatch):
         return joined, [own.get("image_id") for own in targets], others
 
     def with_targets(self, columns: dict[str, Any], values: Any, ids: NDArray[np.int64]) -> Self:
-        (joined, image_ids, others), (corners, counts), device = values, columns.pop("boxes"), self.images.device
+        (joined, image_ids, others), (corners, counts, _), device = values, columns.pop("boxes"), self.images.device
         image_ids = ids.tolist() if None in image_ids else image_ids
         numbers = own if (own := np.array(image_ids)).dtype.kind == "i" else ids.copy()
         rows = self._geometry(corners) | {name: column.astype(np.int64) for name, column in joined.items()}
+        if (mask_areas := getattr(columns.get("masks"), "areas", None)) is not None:
+            rows["area"] = mask_areas
         parts = {name: per_image(ObjectRows(column, counts), device) for name, column in rows.items()}
         parts["image_id"] = to_device(numbers, device).unbind()
         targets = [dict(zip(parts, target, strict=True)) for target in zip(*parts.values(), strict=True)]
@@ -212,6 +218,8 @@ class DetectionBatch(ImageBatch):
             corners = moved.pop("boxes")
             target = target | {name: torch.as_tensor(value).to(target[name]) for name, value in moved.items()}
             target |= {name: to_device(value, device) for name, value in self._geometry(corners).items()}
+            if isinstance(field := self.schema.fields_in(target).get("masks"), InstanceMasks):
+                target["area"] = field.areas(target["masks"])
             targets.append(self.schema.select(target, np.flatnonzero(shorter_sides(corners) > 0)))
         return self.replace(targets=targets)
 
@@ -242,12 +250,19 @@ class DetectionBatch(ImageBatch):
         return mapped | {name: torch.from_numpy(own).float().to(boxes.device) for name, own in numbers.items()}
 
 
-def _as_coco(shape: dict[str, NDArray], size: list[int]) -> dict[str, Any]:
+def _is_unlabelled(shape: dict[str, NDArray]) -> bool:
+    return "keypoints" in shape and not shape["keypoints"].any()
+
+
+def _as_coco(shape: dict[str, NDArray], box: list[float], size: list[int]) -> dict[str, Any]:
     result: dict[str, Any] = {}
     if "masks" in shape:
         result["segmentation"] = {"size": size, "counts": to_counts(shape["masks"], size[0] * size[1])}
     if (points := shape.get("keypoints")) is not None:
-        result["keypoints"] = np.column_stack([points, np.ones(len(points))])[:, :3].ravel().tolist()
+        points = np.column_stack([points, np.ones(len(points))])[:, :3]
+        if _is_unlabelled(shape):  # COCO matches such an object by points in its box, and then ignores it
+            points[:, :2] = box[0] + box[2] / 2, box[1] + box[3] / 2
+        result["keypoints"] = points.ravel().tolist()
     if "rotated_boxes" in shape:
         result["rotated_box"] = shape["rotated_boxes"].tolist()
     return result

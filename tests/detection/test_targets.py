@@ -208,7 +208,7 @@ def test_libraries_move_hundreds_of_masks():
 
 
 def test_a_reflecting_border_is_refused(path):
-    with pytest.raises(DataError, match="copies of objects"):
+    with pytest.raises(DataError, match="copied or split objects"):
         module(path, train_transforms=A.PadIfNeeded(300, 300, border_mode=cv2.BORDER_REFLECT)).batch_at(0, 0)
 
 
@@ -321,3 +321,27 @@ def test_shards_of_backgrounds_go_with_shards_of_keypoints(path, tmp_path):
     data = module([tmp_path / "a", tmp_path / "b"], val=None, batch_size=12)
     assert data.keypoint_names == NAMES
     assert sum(len(target["keypoints"]) for target in data.batch_at(0, 0).targets) == 20
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [{}, {"mask_stride": 4}, {"mask_stride": 2, "batch_transforms": v2.RandomResizedCrop(100)}],
+    ids=["plain", "strided", "batch transform"],
+)
+def test_the_area_is_the_masks(path, arguments):
+    batch = next(iter(module(path, image_size=200, **arguments).train_dataloader()))
+    if "batch_transforms" in arguments:
+        batch = batch.transformed(arguments["batch_transforms"])
+    areas, masks = (torch.cat([target[name] for target in batch.targets]) for name in ("area", "masks"))
+    assert areas.dtype == torch.float32 and areas.any()
+    assert areas.tolist() == (masks.sum(dim=(1, 2)) * arguments.get("mask_stride", 1) ** 2).tolist()
+
+
+def test_points_that_a_distortion_loses_follow_their_neighbours():
+    sample = {"image": np.zeros((100, 100, 3), np.uint8), "boxes": [[0, 20, 40, 70]], "labels": [1]}
+    sample |= {"rotated_boxes": [[15, 45, 50, 20, 45]], "keypoints": [[[20, 40, 2], [20, 40, 2], [0, 0, 0]]]}
+    arguments = {"targets": ["keypoints", "rotated_boxes"], "keypoint_pairs": [], "val": None, "num_workers": 0}
+    moves = [A.ElasticTransform(p=1), A.HorizontalFlip(p=1)]
+    target = Samples([sample], batch_size=1, train_transforms=moves, **arguments).batch_at(0, 0).targets[0]
+    assert np.allclose(target["rotated_boxes"], [[85, 45, 50, 20, -45]], atol=2.5)
+    assert np.allclose(target["keypoints"], [[[79, 40, 2], [79, 40, 2], [0, 0, 0]]], atol=1.5)

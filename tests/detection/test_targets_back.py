@@ -16,7 +16,7 @@ from lightning_data_kit.annotations.run_lengths import to_counts
 from lightning_data_kit.vision.rasterizing import encode
 from tests.detection.painted import ALL, corners_of, module, rewritten, write
 from tests.detection.test_predictions import Oracle, predict
-from tests.detection.test_targets import flip_image_and_masks
+from tests.detection.test_targets import Samples, flip_image_and_masks
 
 
 @pytest.fixture(scope="module")
@@ -153,3 +153,25 @@ def test_check_finds_shapes_that_miss_their_box(path):
         return {finding.kind for finding in module(annotations, val=None, mask_stride=4).check().findings}
 
     assert kinds(rewritten(path, "spoilt.json", spoil)) - kinds(path) == {"stray_mask", "stray_keypoints", "empty_mask"}
+
+
+def test_objects_without_labelled_keypoints_do_not_lower_the_truths_score(path):
+    def unlabel(contents):
+        for annotation in contents["annotations"][::2]:
+            annotation.update(keypoints=[0] * 12, num_keypoints=0)
+
+    partly = rewritten(path, "partly.json", unlabel)
+    batch = first(module(partly, image_size=320))
+    results = batch.to_coco(batch.targets)
+    assert not any(results[0]["keypoints"][2::3]) and [own["score"] for own in results[:2]] == [0, 1]
+    for own in (results, batch.to_coco(as_torchvision(batch))):
+        assert score(partly, own, "keypoints") == pytest.approx(1)
+
+
+def test_a_preview_does_not_hide_a_dense_scene():
+    corners = np.mgrid[0:640:20, 0:640:20].reshape(2, -1).T
+    sample = {"image": np.zeros((640, 640, 3), np.uint8), "boxes": np.hstack([corners, corners + 12])}
+    sample["labels"] = ["small-vehicle"] * len(corners)
+    data = Samples([sample], classes=["small-vehicle"], val=None, batch_size=1, num_workers=0)
+    picture = np.array(data.preview())
+    assert picture.shape[1] >= 640 and 0.8 < (picture[10:640, 10:640] == 0).all(axis=2).mean() < 0.95

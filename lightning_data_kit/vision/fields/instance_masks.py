@@ -32,6 +32,7 @@ class PackedMasks(NamedTuple):
 
     pixels: NDArray[np.uint8]  # of all patches, down their columns
     boxes: NDArray[np.int32]
+    areas: NDArray[np.float32]  # in the image's pixels
     counts: list[int]
     size: Size
 
@@ -73,6 +74,10 @@ class InstanceMasks(Field):
         if not isinstance(value, torch.Tensor):
             return _instances(value).bounds()
         return boxes_around(value) * as_numpy(value.flatten(1).any(dim=1, keepdim=True)) * self.stride
+
+    def areas(self, masks: torch.Tensor) -> torch.Tensor:
+        """Return how many of the image's pixels each of a batch's masks covers."""
+        return masks.count_nonzero(dim=(1, 2)).float() * self.stride**2
 
     def to_original(self, prediction: torch.Tensor, warp: Warp) -> torch.Tensor:
         """Resample masks or probabilities of any resolution on their device, to the same type."""
@@ -129,7 +134,8 @@ class InstanceMasks(Field):
         patches = [patch for masks in alike for patch in masks.patches(self.stride)]
         pixels = np.concatenate([np.empty(0, np.uint8), *(patch.pixels.ravel("F") for patch in patches)])
         boxes = np.array([patch.box for patch in patches], np.int32)
-        return PackedMasks(pixels, boxes, list(map(len, values)), strided(canvas, self.stride))
+        areas = np.array([np.count_nonzero(patch.pixels) for patch in patches], np.float32) * self.stride**2
+        return PackedMasks(pixels, boxes, areas, list(map(len, values)), strided(canvas, self.stride))
 
     def unpack(self, packed: PackedMasks, device: torch.device, buffers: BufferPool) -> ObjectRows:
         count, start = len(packed.boxes), 0
@@ -140,7 +146,7 @@ class InstanceMasks(Field):
                 columns = packed.pixels[start : start + area].reshape(right - left, bottom - top)
                 cv2.transpose(columns, dst=mask[top:bottom, left:right])
                 start += area
-        return ObjectRows(masks, packed.counts)
+        return ObjectRows(masks, packed.counts, packed.areas)
 
     def draw(self, value: NDArray, overlay: Overlay) -> None:
         picture, zoom = overlay.picture, overlay.zoom * self.stride

@@ -21,6 +21,7 @@ class ObjectRows(NamedTuple):
 
     rows: NDArray
     counts: list[int]
+    areas: NDArray | None = None  # of each row's object in pixels, from a field that knows
 
     @classmethod
     def of(cls, arrays: list[NDArray]) -> "ObjectRows | list[NDArray]":

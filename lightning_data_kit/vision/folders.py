@@ -112,7 +112,7 @@ def find_images(data: Any, storage_options: dict[str, Any] | None) -> tuple[Loca
         else:
             files = [file] if (file := location.info()) else location.glob()
         if not (images := {file.name: file for file in images_among(files)}):
-            if files and not is_folder:
+            if any(not is_folder or file.name.lower().endswith((".txt", ".xml", ".json")) for file in files):
                 return None
             raise DataError(f"There are no images at {location}.")
         found |= images

@@ -240,6 +240,12 @@ def test_dota_gives_rotated_boxes_and_difficult_objects(folder):
     assert source.iscrowd.tolist() == [True]
 
 
+def test_a_folder_of_label_files_can_be_predicted_on(folder):
+    labels = labelme(folder)
+    data = DetectionDataModule(labels, folder / "images", val=None, predict=labels, num_workers=0)
+    assert sorted(name for batch in data.predict_dataloader() for name in batch.names) == [f"{it}.jpg" for it in OF]
+
+
 WINDOW = np.array([[0, 1, 1], [1, 1, 0]], np.uint8)
 EXPECTED = np.zeros((100, 200), np.uint8)
 EXPECTED[5:7, 8:11] = WINDOW

@@ -67,6 +67,8 @@ def _places(dataset: Dataset, request: Request, notes: list[str]) -> tuple[Datas
         if split == "train" and not any(map(dataset.places, SPLITS)) and dataset.folder.at(beside).is_folder():
             notes.append(f"the paths in {document} do not exist, so all of the folder 'images' beside it is read")
             return dataset, [beside]
+        if split == "predict" and not written:
+            raise DataError(f"{document} has no 'test' or 'val' images to predict on. Pass a folder as predict=.")
         fault = f"gives {written or 'no images'} for {split}"
         fault += f", and not all of that is found from {dataset.folder}" * bool(written)
         otherwise = f" To hold out training images instead, pass {split}=0.2." * (argument != "images")

@@ -192,6 +192,8 @@ def _shrunk_image(source: ImageSource, index: int, size: Size, name: str) -> byt
 def _shrunk_mask(data: bytes, own: Size, size: Size, name: str) -> bytes | Image:
     """Return a mask with the same stored values and palette. A lossy one stays lossy, so that it is read as before."""
     stored = stored_mask(data)
+    if stored.missing is not None:
+        raise DataError(f"The mask of {name} has pixels without data. {_KEEP_AS_IT_IS}")
     values = at_image_size(stored.values, own, repr(name))
     values = cv2.resize(values, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
     if stored.colours is None and not stored.is_lossy:

@@ -13,7 +13,7 @@ from lightning_data_kit.segmentation.float_masks import BinaryMask, RegressionTa
 from lightning_data_kit.vision.drawing import with_legend
 from lightning_data_kit.vision.fields.dense import channels_last
 from lightning_data_kit.vision.resampling import size_of
-from lightning_data_kit.vision.samples import as_image
+from lightning_data_kit.vision.samples import as_array
 
 
 class MaskInspector(ImageInspector):
@@ -26,7 +26,7 @@ class MaskInspector(ImageInspector):
         if sample.get("mask") is None or isinstance(field, RegressionTarget):
             return {}
         if isinstance(field, BinaryMask):
-            mask = channels_last(sample["mask"], size_of(as_image(sample["image"])))
+            mask = channels_last(sample["mask"], size_of(as_array(sample["image"])))
             return dict(enumerate(field.tally(mask)[:-1].tolist()))
         mask = self.module.mask_rules.checked(sample["mask"])
         counts = np.bincount(mask[mask != self.module.ignore_index])

@@ -1,6 +1,7 @@
 """Read the values that a mask file stores. They are never converted as an image's are."""
 
 import io
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import cv2
@@ -21,6 +22,7 @@ from lightning_data_kit.vision.decoding import (
     tiff_header,
     upright,
 )
+from lightning_data_kit.vision.no_data import find_missing
 from lightning_data_kit.vision.rasters import open_picture, palette_of, whole_tiff_raster
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.tiff_reader import TIFF_MAGIC, TiffReader
@@ -35,12 +37,18 @@ class Stored(NamedTuple):
     values: Image  # integers of shape (height, width), or colours of shape (height, width, 3)
     colours: Image | None = None  # the colour of each index, for a palette file
     is_lossy: bool = False
+    missing: Image | None = None  # 1 where a pixel has no data. Its place in ``values`` holds another pixel's
 
 
-def stored_mask(data: bytes) -> Stored:
-    """Decode an npy file or an image of any depth."""
+def stored_mask(data: bytes, classes: Collection[int] = (0, 255)) -> Stored:
+    """Decode an npy file or an image of any depth.
+
+    Args:
+        classes: Values that count even as a TIFF's no-data value, which masks often inherit from their images.
+    """
     if data.startswith(NPY_MAGIC):
-        return Stored(whole_numbers(decoded("npy", data)))
+        stored = _with_holes(Stored(decoded("npy", data)), None)
+        return stored._replace(values=whole_numbers(stored.values))
     is_tiff = data.startswith(TIFF_MAGIC)
     height, width, orientation = (0, 0, 1) if is_tiff or data.startswith(b"GIF8") else read_header(io.BytesIO(data))
     check_pixel_count(height, width)
@@ -50,7 +58,7 @@ def stored_mask(data: bytes) -> Stored:
         stored = Stored(values, _png_palette(data) if kind == PNG_PALETTE else None)
     else:
         try:
-            stored = _tiff(data) if is_tiff else _other(data, depth)
+            stored = _tiff(data, classes) if is_tiff else _other(data, depth)
         except (OSError, SyntaxError, PIL.Image.DecompressionBombError) as error:
             raise DataError(f"it is cut short or damaged ({error})") from None
     return stored._replace(values=upright(whole_numbers(_without_alpha(stored.values)), orientation))
@@ -69,7 +77,7 @@ def _colour_table(triples: bytes) -> Image:
     return np.frombuffer(triples.ljust(768, b"\0")[:768], np.uint8).reshape(256, 3)
 
 
-def _tiff(data: bytes) -> Stored:
+def _tiff(data: bytes, classes: Collection[int]) -> Stored:
     header, page = tiff_header(tiff := TiffReader(io.BytesIO(data))), tiff.page
     if tiff.has_band_pages:
         raise DataError(_SEVERAL_PAGES)
@@ -83,7 +91,20 @@ def _tiff(data: bytes) -> Stored:
     if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
         colours = _colour_table(palette_of(tiff).tobytes())
     is_lossy = page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG)
-    return Stored(upright(values, header.orientation), colours, is_lossy)
+    no_data = None if is_lossy or tiff.nodata in classes else tiff.nodata
+    return _with_holes(Stored(upright(values, header.orientation), colours, is_lossy), no_data)
+
+
+def _with_holes(stored: Stored, no_data: float | None) -> Stored:
+    """Take NaN and a no-data value out of a single band, so that no rule or scan takes them for a class."""
+    values = stored.values
+    if values.ndim < 2 or values.shape[2:] not in ((), (1,)) or not values.size:
+        return stored
+    if (missing := find_missing(np.atleast_3d(values), no_data)) is None:
+        return stored
+    values = values.copy()
+    values[missing.view(bool)] = 0 if missing.all() else values.flat[missing.argmin()]
+    return stored._replace(values=values, missing=missing)
 
 
 def _other(data: bytes, depth: int) -> Stored:

@@ -14,6 +14,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.segmentation.mask_files import Stored, stored_mask, whole_numbers
 from lightning_data_kit.segmentation.palettes import Numbering, check_palette
+from lightning_data_kit.vision.no_data import ignoring
 from lightning_data_kit.vision.resampling import Image, Size, size_of
 
 WHITE = 255
@@ -101,7 +102,9 @@ class MaskRules:
 
     def values(self, data: bytes) -> Image:
         """Return a number for each pixel of a mask file: its stored value, or its colour's place in the palette."""
-        stored = stored_mask(data)
+        return self._values(stored_mask(data, {0, WHITE, *dict(self.mask_map)}))
+
+    def _values(self, stored: Stored) -> Image:
         if stored.is_lossy:
             return self._thresholded(stored.values)
         if self.palette:
@@ -111,7 +114,14 @@ class MaskRules:
 
     def classes(self, data: bytes) -> Image:
         """Return a mask file's class numbers, in the narrowest type that holds them."""
-        mask = self.values(data)
+        stored = stored_mask(data, {0, *dict(self.mask_map), *[WHITE] * self.is_binary})
+        if stored.missing is None:
+            return self._classes(self._values(stored))
+        if stored.missing.all():
+            return self.checked(np.full(stored.missing.shape, self.ignore_index))
+        return self.checked(ignoring(self._classes(self._values(stored)), stored.missing, self.ignore_index))
+
+    def _classes(self, mask: Image) -> Image:
         if self.is_binary:
             # A part's edge may leave too little of a soft outline for it to be told as one.
             if not (is_black_and_white(mask) or (self.in_parts and is_black_and_white(mask[4:-4, 4:-4]))):

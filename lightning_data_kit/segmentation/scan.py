@@ -28,7 +28,7 @@ from lightning_data_kit.vision.fields.dense import channels_last
 from lightning_data_kit.vision.resampling import Image, size_of
 from lightning_data_kit.vision.samples import as_image
 
-_FORMAT = 4
+_FORMAT = 5
 _ENOUGH = 64
 _ENOUGH_WITHOUT_PALETTE = 8
 _STEP = 64

@@ -18,7 +18,7 @@ from lightning_data_kit.storage.posix import getuid
 from lightning_data_kit.storage.records import RecordFile
 from lightning_data_kit.vision.sources import Pixels
 
-_FORMAT = 4  # raise it whenever decoding or the working size gives other values, or refuses more files
+_FORMAT = 5  # raise it whenever decoding or the working size gives other values, or refuses more files
 
 
 class DecodeCache:

@@ -29,8 +29,9 @@ class SegmentationDataModule(ImageDataModule):
 
     Args:
         shards: A tar, a folder of tars, a glob, a brace pattern, an fsspec URL, or a list of those. Or Parquet
-            with embedded images, or a Hugging Face ``Dataset`` or ``DatasetDict``.
-        images: In place of ``shards``, a folder of images, or a zip or tar of one.
+            with embedded images, or a Hugging Face ``Dataset`` or ``DatasetDict``. Or a dict of folders:
+            ``"images"``, ``"masks"``, and one for each name in ``fields``.
+        images: In place of ``shards``, a folder of images, a zip or tar of one, or a single scene.
         masks: The folder of their masks, which may be the same one. Or annotations with polygons or run lengths,
             such as COCO JSON, a folder of LabelMe files, or Kaggle's CSV.
         task: What ``masks`` are in the batch: int64 class numbers of [B, H, W] for ``"multiclass"``, or float32 of

@@ -1,7 +1,7 @@
 """Pair a folder of images with a folder of masks."""
 
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ Listed = tuple[Location, list[Entry]]
 
 _MASK_SUFFIXES = (*IMAGE_SUFFIXES, ".npy", ".gif")
 _UNSUPPORTED = (".gif", ".npy", ".avif", ".heic", ".heif", ".jp2", ".jxl", ".ppm", ".pgm", ".tga", ".exr", ".dcm")
+_MAP_SUFFIXES = (".geojson", ".shp", ".gpkg", ".kml")
 _SUFFIX_ADVICE = "Say what their names end in with image_suffix= and mask_suffix=."
 
 
@@ -40,12 +41,26 @@ def paired_folders(
     mask_suffix: str | None = None,
     storage_options: dict[str, Any] | None = None,
     may_lack_masks: bool = False,
+    fields: Mapping[str, PathLike] | None = None,
 ) -> PairedFolders:
     """Pair each image with the mask of the same subfolder and stem, or of the same stem but for a suffix or prefix.
 
     A suffix is the end of a file's name, with or without its extension. Masks that no image has are left out and named.
+    Two files are a pair whatever their names. ``fields`` are the folders of further files, by role.
     """
     roots = [Location.of_folder(folder, storage_options) for folder in (images, masks)]
+    if pair := [
+        _single_file(root) for root in roots if root.path().lower().endswith(_MASK_SUFFIXES) and root.is_file()
+    ]:
+        if len(pair) == 1:
+            raise DataError(f"Of {roots[0]} and {roots[1]}, only one is an image file. Give two files or two folders.")
+        files = field_files(pair[0], fields or {}, image_suffix, storage_options)
+        return PairedFolders({"image": pair[0], "mask": pair[1], **files}, [])
+    if roots[1].path().lower().endswith(_MAP_SUFFIXES):
+        raise DataError(
+            f"{roots[1]} holds shapes in map coordinates, which are not read. Burn them into a mask on each image's "
+            "grid, with gdal_rasterize or rasterio.features.rasterize."
+        )
     (image_root, beside_images), (mask_root, beside_masks) = _listed(*roots)
     image_files = images_among(beside_images)
     mask_files = [file for file in beside_masks if file.name.lower().endswith(_MASK_SUFFIXES)]
@@ -72,7 +87,39 @@ def paired_folders(
         )
     if unused and not may_lack_masks:
         _check_formats(sorted(set(beside_images) - {*image_files, *mask_files}), unused, image_suffix, mask_suffix)
-    return PairedFolders({"image": (image_root, [image for image, _ in pairs]), "mask": (mask_root, chosen)}, unused)
+    paired = image_root, [image for image, _ in pairs]
+    files = field_files(paired, fields or {}, image_suffix, storage_options)
+    return PairedFolders({"image": paired, "mask": (mask_root, chosen), **files}, unused)
+
+
+def field_files(
+    images: Listed, folders: Mapping[str, PathLike], image_suffix: str | None, storage_options: dict[str, Any] | None
+) -> dict[str, Listed]:
+    """Return each image's file in each of some further folders. They are paired as masks are."""
+    roots = {name: Location.of_folder(folder, storage_options) for name, folder in folders.items()}
+    return {name: _files_for(images[1], name, root, image_suffix) for name, root in roots.items()}
+
+
+def _files_for(images: list[Entry], name: str, root: Location, image_suffix: str | None) -> Listed:
+    if len(images) == 1 and root.is_file():
+        return _single_file(root)
+    files = [file for file in root.walk() if file.name.lower().endswith(_MASK_SUFFIXES)]
+    if not _tops(files) & _tops(images):
+        root, files = _unwrapped(root, files, _tops(files))
+    image_keys, own_keys = matching((images, files), image_suffix, None)
+    found = {image: own_keys.get(key, []) for key, some in image_keys.items() for image in some}
+    if odd := [image.name for image in images if len(found.get(image, [])) != 1]:
+        raise DataError(
+            f"{len(odd):,} of the {len(images):,} images have no {name!r} file in {root}, or several:"
+            f"{first_few(odd, len(odd))}\nEach needs one with its own subfolder and stem."
+        )
+    return root, [found[image][0] for image in images]
+
+
+def _single_file(location: Location) -> Listed:
+    file = location.info()
+    assert file is not None
+    return location.parent, [file._replace(name=posixpath.basename(file.name))]
 
 
 def _check_any(kind: str, files: list[Entry], suffix: str | None, root: Location, listed: list[Entry]) -> None:

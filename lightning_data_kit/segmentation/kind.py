@@ -24,7 +24,7 @@ from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order.orders import Ids, listed
 from lightning_data_kit.segmentation import drawn, scan
 from lightning_data_kit.segmentation.batch import SegmentationBatch
-from lightning_data_kit.segmentation.folders import paired_folders
+from lightning_data_kit.segmentation.folders import field_files, paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.predictions import predicted
 from lightning_data_kit.segmentation.scenes import MaskScenes, RegionMasks
@@ -265,24 +265,32 @@ class SegmentationKind(TilingKind):
         return self.task.drawn_source(objects, origin, self._rules, self.label_map)
 
     def _folders(self, data: Mapping[str, Any], split: str) -> Folders:
-        if data.keys() != {"images", "masks"}:
-            raise DataError(f"Folders for {split} must be a dict of 'images' and 'masks', not of {list(data)}.")
+        fields = self._field_folders(data)
+        if data.keys() - fields.keys() != {"images", "masks"}:
+            raise DataError(
+                f"Folders for {split} must be a dict of 'images' and 'masks', and of any names that fields= declares, "
+                f"not of {list(data)}."
+            )
         suffixes, skip = (self.module.image_suffix, self.module.mask_suffix), self.module.on_error == "skip"
-        folders = paired_folders(data["images"], data["masks"], *suffixes, self.module.storage_options, skip)
+        folders = paired_folders(data["images"], data["masks"], *suffixes, self.module.storage_options, skip, fields)
         self.run.summarize(split, f"{shown(os.fspath(data['images']))}: {folders.summary()}")
         return folders
+
+    def _field_folders(self, data: Any) -> dict[str, Any]:
+        return {name: data[name] for name in self.declared() if isinstance(data, Mapping) and name in data}
 
     def _unlabelled(self, data: Any) -> Store:
         if isinstance(data, Mapping) and data.get("masks") is not None:
             pairs = self._pairs(data, "predict")
             return pairs.store if isinstance(pairs, drawn.DrawnSource) else pairs
+        fields = self._field_folders(data)
         data = data.get("images") if isinstance(data, Mapping) else data
-        if not is_image_or_array(str(data[0] if isinstance(data, list | tuple) and data else data)):
+        if not (fields or is_image_or_array(str(data[0] if isinstance(data, list | tuple) and data else data))):
             with contextlib.suppress(NoShardsError):
                 return self._shards(data, "predict")
         if (found := find_images(data, self.module.storage_options)) is None:
             raise DataError(f"predict={shown(data)} names neither shards nor images.")
-        return Folders({"image": found})
+        return Folders({"image": found, **field_files(found, fields, None, self.module.storage_options)})
 
     def _with_known_classes(self, source: Source) -> Source:
         """Have a source check its masks against a number of classes that a scan or a checkpoint has brought."""

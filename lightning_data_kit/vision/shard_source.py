@@ -120,7 +120,8 @@ class ShardSource(ImageSource):
         if required and (lacking := [name for name in fields if name not in self.store.sizes]):
             raise DataError(
                 f"fields names {lacking[0]!r}, but {self.store.place(0)} has no such files. Write shards with a member "
-                "of that name, or return it from `read` in a subclass."
+                "of that name, or return it from `read` in a subclass. SegmentationDataModule also takes folders as "
+                f"its first argument: {{'images': ..., 'masks': ..., {lacking[0]!r}: ...}}."
             )
         self.stored_fields = {name: own for name, own in fields.items() if name in self.store.sizes}
         self.pixel_roles = tuple(dict.fromkeys([*self.pixel_roles, *self.stored_fields]))

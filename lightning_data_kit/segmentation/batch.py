@@ -53,6 +53,7 @@ class SegmentationBatch(ImageBatch):
 
     masks: torch.Tensor
     extras: dict[str, Any]
+    _has_data: torch.Tensor | None = None  # `pixel_mask` by the images alone, if any has holes
 
     def to_original(self, predictions: Any) -> list[Any]:
         """Return each prediction at the size of its image's file, without the padding.
@@ -76,6 +77,12 @@ class SegmentationBatch(ImageBatch):
             return [self.in_scene(field, own, index, tiles) for index, own in enumerate(predictions)]
         return [field.to_original(own, self.warp(index)) for index, own in enumerate(predictions)]
 
+    def holes(self, index: int) -> torch.Tensor | None:
+        """Return bool at the size of a sample's file, true where its image has no data, or ``None`` without any."""
+        if self._has_data is None or self._has_data[index].all():
+            return None
+        return ClassMask(0).to_original(~self._has_data[index], self.warp(index))
+
     def to_transformers(self) -> dict[str, Any]:
         """Return the ``pixel_values`` and ``labels`` of SegFormer and its like."""
         return super().to_transformers() | ({} if self.masks is None else {"labels": self.masks})
@@ -95,7 +102,8 @@ class SegmentationBatch(ImageBatch):
         counted = _as_pixel_mask(columns.pop(_COUNTS, None))
         for name, column in columns.items():
             extras[name] = column if isinstance(column, torch.Tensor) else list(per_image(column, device))
-        return self.replace(masks=masks, extras=extras, **counted)
+        has_data = vars(self).get("pixel_mask")  # which only holes have made by now
+        return self.replace(masks=masks, extras=extras, _has_data=has_data, **counted)
 
     def columns(self) -> Mapping[str, Any]:
         counts = {_COUNTS: self.pixel_mask[:, None]} if _COUNTS in self.schema.fields and self.masks is not None else {}

@@ -34,11 +34,20 @@ def check_folder(suffix: str) -> None:
 
 
 def masks_in(batch: SegmentationBatch, output: Any) -> list[torch.Tensor]:
-    """Return what ``predict_step`` gave at the size of each image's file."""
+    """Return what ``predict_step`` gave at the size of each image's file, and no prediction where that has no data."""
     masks = batch.to_original(output) if isinstance(output, torch.Tensor) else output
     if not isinstance(masks, list) or [list(np.shape(mask)[-2:]) for mask in masks] != batch.original_sizes.tolist():
         raise DataError("predict_step must return a tensor of class numbers or scores, or `to_original` of one.")
-    return list(map(torch.as_tensor, masks))
+    return [_blanked(torch.as_tensor(mask), batch, index) for index, mask in enumerate(masks)]
+
+
+def _blanked(mask: torch.Tensor, batch: SegmentationBatch, index: int) -> torch.Tensor:
+    if (holes := batch.holes(index)) is None:
+        return mask
+    holes, is_classes = holes.to(mask.device), are_classes(mask, batch.schema.fields["mask"])
+    if mask.is_floating_point():
+        return mask.masked_fill(holes, 0 if is_classes else torch.nan)  # scores of 0 give ignore_index
+    return mask.int().masked_fill(holes, batch.ignore_index) if is_classes else mask.masked_fill(holes, 0)
 
 
 def file_stem(sample: str) -> str:

@@ -2,11 +2,11 @@
 
 import lightning.pytorch as pl
 import numpy as np
+import PIL.Image
 import pytest
-import tifffile
 import torch
 
-from lightning_data_kit import DataError, SegmentationDataModule, Tiles
+from lightning_data_kit import DataError, PredictionWriter, SegmentationDataModule, Tiles
 from tests.tiles.scenes import BANDS, coordinates, write_tiff
 
 SIZE = 64, 96
@@ -113,3 +113,29 @@ def test_a_second_date_has_a_folder_of_its_own(tmp_path, tiles):
     (tmp_path / "B/1_post.tif").unlink()
     with pytest.raises(DataError, match=r"1 of the 3 images have no 'after' file(.|\n)*1_pre.tif"):
         SegmentationDataModule({**dates, "masks": tmp_path / "label"}, **arguments).setup("fit")
+
+
+class Constant(pl.LightningModule):
+    def __init__(self, values):
+        super().__init__()
+        self.values = torch.tensor(values)
+
+    def predict_step(self, batch):
+        return self.values[:, None, None].expand(len(batch.ids), -1, *batch.image_size)
+
+
+@pytest.mark.parametrize("sizing", [{"tiles": Tiles(32)}, {"tiles": Tiles(128)}, {"image_size": (201, 192)}])
+@pytest.mark.parametrize(
+    ("task", "output", "blank"),
+    [("multiclass", [0.0, 2.0], 255), ("multiclass", [1], 255), ("binary", [True], 255), ("regression", [1.0], np.nan)],
+)
+def test_nothing_is_predicted_where_a_scene_has_no_data(tmp_path, sizing, task, output, blank):
+    unlabelled = (CLASSES > 0).astype("f4")
+    unlabelled[-9:] = np.nan  # where there is still a prediction
+    folders = write_pair(tmp_path, unlabelled)
+    write_tiff(tmp_path / "images/a.tif", holed(coordinates(SIZE), 0, "u2"), extratags=no_data(0))
+    dm = SegmentationDataModule(**folders, **WHOLE | sizing | {"val": folders}, task=task)
+    trainer = pl.Trainer(accelerator="cpu", logger=False, callbacks=[PredictionWriter(tmp_path / "out")])
+    trainer.predict(Constant(output), dm.loader("val"))
+    with PIL.Image.open(next((tmp_path / "out").glob("a.*"))) as written:
+        np.testing.assert_allclose(np.array(written), holed(np.ones(SIZE), blank, float), rtol=1e-5)

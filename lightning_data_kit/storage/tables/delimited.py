@@ -13,8 +13,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from clevercsv.consistency import ConsistencyDetector
-from clevercsv.dialect import SimpleDialect
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import cells, footers, limits
@@ -47,6 +45,9 @@ def _likely_separator(lines: list[str], usual: str) -> str:
     count = np.searchsorted(np.cumsum([len(line) for line in lines]), _SAMPLE_CHARACTERS) + 2
     sample = "".join(line.rstrip("\r\n") + "\n" for line in lines[:count]).replace("\0", "")
     if len(marks) > 1:
+        from clevercsv.consistency import ConsistencyDetector  # it is slow to import
+        from clevercsv.dialect import SimpleDialect
+
         dialects = [SimpleDialect(mark, quote, "") for mark in marks for quote in ('"', "")]
         scores = ConsistencyDetector().compute_consistency_scores(sample, dialects)
         return str(max(dialects, key=lambda dialect: (scores[dialect].Q or 0, dialect.delimiter == usual)).delimiter)

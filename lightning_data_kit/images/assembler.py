@@ -65,6 +65,9 @@ class ImageAssembler(Assembler):
         field_caches: Those of the declared fields that the source stores.
     """
 
+    has_fixed_pixels = True
+    """Whether an id stands for the same pixels each time that it is fetched."""
+
     def __init__(
         self,
         recipe: Recipe,
@@ -81,6 +84,8 @@ class ImageAssembler(Assembler):
         self.array_format: PixelFormat = RGB
         self.field_caches: dict[str, DecodeCache] = {}
         self.mixing: Mixing | None = None
+        self._mates: dict[int, list[int]] = {}  # by a sample's key, the ids of its partners in the batch being made
+        self._kept: dict[int, Pixels] = {}  # that batch's images, if it has such partners
         self._step_canvas: Callable[[float], Size] | None = None  # given a number from 0 to 1
         if augment := planned_augment(recipe.transforms):
             if augment.multi_scale:
@@ -109,6 +114,14 @@ class ImageAssembler(Assembler):
         if self._read_ahead:
             self._read_ahead.close()
 
+    def samples(self, job: Job, ids: list[int]) -> Iterator[Any]:
+        if self.mixing and (mates := self.mixing.batch_mates(job.share.ids.tolist(), job.epoch)):
+            self._mates = dict(zip(self.keys(job), mates, strict=True))
+        try:
+            yield from super().samples(job, ids)
+        finally:
+            self._mates, self._kept = {}, {}
+
     def fetch(self, index: int, job: Job) -> Fetched:
         if not isinstance(self.source, ImageSource):
             if not is_image_sample(sample := self.source[index]):
@@ -118,12 +131,18 @@ class ImageAssembler(Assembler):
             others = {name: pixels_of_array(sample[name], self.array_format) for name in seconds}
             rest = {name: value for name, value in sample.items() if name not in others}
             return self._with_fields(index, {**rest, "image": own.image}, own, others, job)
-        if (pixels := self.cache.get(index) if self.cache else None) is None:
-            pixels = self.source.pixels(index, self.pipeline.working_size, job.extra)
-            if self.cache:
-                self.cache.put(index, pixels)
+        pixels = self._kept.get(index) or self._pixels(self.source, index, job)
+        if self._mates and self.has_fixed_pixels:
+            self._kept[index] = pixels
         stored = self.source.field_pixels(index, pixels, job.extra, self.field_caches)
         return self._with_fields(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels, stored, job)
+
+    def _pixels(self, source: ImageSource, index: int, job: Job) -> Pixels:
+        if (pixels := self.cache.get(index) if self.cache else None) is None:
+            pixels = source.pixels(index, self.pipeline.working_size, job.extra)
+            if self.cache:
+                self.cache.put(index, pixels)
+        return pixels
 
     def _with_fields(self, index: int, sample: Sample, first: Pixels, decoded: dict[str, Pixels], job: Job) -> Fetched:
         values = field_values(self.pipeline.schema.fields, decoded, first, self.packer.pixel_format)
@@ -176,7 +195,7 @@ class ImageAssembler(Assembler):
         raw, size = fetched.sample, fetched.size
         valid = raw if size else self.pipeline.schema.validate(raw)
         valid = self._prepare(valid) if self._prepare else valid
-        if size is None and self.needs_copies:  # a decoded sample is nobody else's
+        if self.needs_copies and (size is None or self._kept):  # other decoded samples are nobody else's
             valid = copied(valid)
         if self._needs_floats and valid["image"].dtype == np.uint16:
             valid = {**valid, "image": self.packer.pixel_format.as_float(valid["image"])}
@@ -217,9 +236,14 @@ class ImageAssembler(Assembler):
 
     def _partners(self, key: int, job: Job, dtype: np.dtype) -> Iterator[Piece]:
         """Yield the samples of the same split that a sample's key names, with images of its type."""
-        job = dataclasses.replace(job, extra=None)  # nothing was read ahead for them
-        for own in (derive(key, "partner", number) for number in itertools.count()):
-            found = self._fetch_or_substitute(self.recipe.spare(own), own, job)
+        mates = self._mates.get(key, [])
+        alone = dataclasses.replace(job, extra=None)  # nothing was read ahead for the others
+        for number in itertools.count():
+            own = derive(key, "partner", number)
+            if number < len(mates):
+                found = self._fetch_or_substitute(mates[number], own, job)
+            else:
+                found = self._fetch_or_substitute(self.recipe.spare(own), own, alone)
             assert found
             partner, size = self._piece(found[1])
             if (image := partner["image"]).dtype != dtype:  # files of several depths

@@ -30,6 +30,7 @@ class TileAssembler(ImageAssembler):
     """Draws each training window from its sample's key, and says where in its scene a sample lies."""
 
     source: TileSource
+    has_fixed_pixels = False
     _key = 0
 
     def seed(self, key: int) -> None:

@@ -1,6 +1,7 @@
 """Mosaic, mixup, multi-scale steps and the least visible share."""
 
 import functools
+from unittest import mock
 
 import albumentations as A
 import lightning.pytorch as pl
@@ -14,10 +15,12 @@ from lightning_data_kit import (
     DetectionDataModule,
     ImageDataModule,
     SegmentationDataModule,
+    Tiles,
     toy,
     write_shards,
 )
 from lightning_data_kit.testing import check_datamodule
+from lightning_data_kit.vision import sources
 from tests.helpers import quiet_trainer
 
 
@@ -90,6 +93,48 @@ def test_partners_come_from_shards_that_were_not_read_ahead(tmp_path):
     )
     masks = torch.cat([batch.masks for batch in data.train_dataloader()])
     assert len(masks.unique()) - 2 == len(data.indices("train")) and len(masks[0].unique()) > 3
+
+
+def test_partners_within_a_batch_are_the_same_on_any_number_of_ranks():
+    data = painted(Augment(mosaic=1, mix_within_batch=True), batch_size=None, global_batch_size=8)
+    whole = data.batch_at(0, 0)
+    for place, target in enumerate(whole.targets):
+        assert sorted(target["owner"].tolist()) == sorted(whole.ids[place % 2 :: 2].tolist())
+    assert torch.equal(whole.images[1::2], data.batch_at(0, 0, rank=1, world_size=2).images)
+    too_few = data.batch_at(0, 0, rank=0, world_size=4)
+    assert {owner for target in too_few.targets for owner in target["owner"].tolist()} > set(too_few.ids.tolist())
+
+
+def test_partners_within_a_batch_are_decoded_once_and_changed_apart(tmp_path):
+    def darkened(sample):
+        sample["image"] //= 2
+        return sample
+
+    def darkened_copy(sample):
+        return {**sample, "image": sample["image"] // 2}
+
+    table, images = toy.shapes(tmp_path, 8, 64), []
+    for transform in (darkened, darkened_copy):
+        transforms = [transform, Augment(mosaic=1, mix_within_batch=True)]
+        settings = {"val": None, "image_size": 64, "batch_size": 8, "cache": False, "num_workers": 0}
+        data = DetectionDataModule(table, train_transforms=transforms, **settings)
+        images.append(data.batch_at(0, 0).images)
+        with mock.patch.object(sources, "decode", wraps=sources.decode) as decode:
+            assert torch.equal(next(iter(data.train_dataloader())).images, images[0])
+        assert decode.call_count == 8
+
+
+def test_a_tile_keeps_its_own_window_when_its_scene_is_a_partner_too(tmp_path):
+    image = np.random.default_rng(0).integers(0, 256, (96, 96, 3), np.uint8)
+    write_shards([{"png": image, "mask.png": image[..., 0] % 3}], tmp_path)
+    settings = {"val": None, "tiles": Tiles(32), "image_size": 32, "batch_size": 8, "num_workers": 0}
+    plain, mixed = (
+        SegmentationDataModule(tmp_path, train_transforms=Augment(**mixing), **settings).batch_at(0, 0).images
+        for mixing in ({}, {"mosaic": 0.5, "mix_within_batch": True})
+    )
+    apart = SegmentationDataModule(tmp_path, train_transforms=Augment(mosaic=0.5), **settings).batch_at(0, 0).images
+    unmixed = (apart == plain).flatten(1).all(dim=1)
+    assert unmixed.any() and torch.equal(mixed[unmixed], plain[unmixed])
 
 
 def test_mixup_blends_two_and_keeps_all_their_boxes():

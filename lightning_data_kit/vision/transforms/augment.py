@@ -88,6 +88,8 @@ class Augment(Transform):
         mixup_alpha: For classification, a sample's share of a blend is drawn from Beta(alpha, alpha).
         cutmix_alpha: The same for its share under cutmix.
         copy_paste: The probability that about half of another's objects are pasted on it. It needs instance masks.
+        mix_within_batch: Whether to mix with samples of the same batch, and not of the whole split. Then a mosaic
+            decodes one image instead of four.
         mix_until: The first epoch without any mixing. A negative number counts from the Trainer's ``max_epochs``.
         multi_scale: The range of the factor on ``image_size`` that each step draws. Sides become multiples of 32.
         min_visibility: The share of its area that a box must keep inside the image, or be dropped.
@@ -124,6 +126,7 @@ class Augment(Transform):
     mixup_alpha: float = 0.2
     cutmix_alpha: float = 1.0
     copy_paste: float = 0.0
+    mix_within_batch: bool = False
     mix_until: int | None = None
     multi_scale: tuple[float, float] | float | None = None
     min_visibility: float = 0.0

@@ -22,6 +22,7 @@ Piece = tuple[Sample, Size]
 
 _MEETING_POINT = 0.25, 0.75  # where a mosaic's images may meet, in shares of the canvas
 _BLEND = 0.4, 0.6
+_PIECES = 4  # of a mosaic
 
 
 class Mixing:
@@ -36,6 +37,17 @@ class Mixing:
         self._before = dataclasses.replace(pipeline, transforms=pipeline.transforms[: place + 1])
         self._after = dataclasses.replace(pipeline, transforms=pipeline.transforms[place + 1 :], max_side=None)
         self._augment, self._schema, self.until = augment, pipeline.schema, until
+
+    def batch_mates(self, ids: list[int], epoch: int) -> list[list[int]]:
+        """Return the first partners of each sample of a rank's batch, or nothing unless they are to come from it.
+
+        They lie a quarter of the batch apart. Ranks take turns at the samples of a step, so these are the same samples
+        on any number of ranks whose batches are a multiple of four.
+        """
+        if not self._augment.mix_within_batch or epoch >= self.until or len(ids) < _PIECES:
+            return []
+        distances = [quarters * len(ids) // _PIECES for quarters in range(1, _PIECES)]
+        return [[ids[(place + distance) % len(ids)] for distance in distances] for place in range(len(ids))]
 
     def mixed(
         self, first: Piece, partner: Callable[[], Piece], canvas: Size, rng: np.random.Generator

@@ -21,7 +21,8 @@ import simplejpeg
 import torch
 
 from benchmarks import detection_peers as peers
-from benchmarks.timing import check_comparable, race, report, report_own_transforms
+from benchmarks.caching import ALL, NONE, THIRD, training_loader
+from benchmarks.timing import check_comparable, first_epochs, race, report, report_own_transforms
 from lightning_data_kit import Augment, DetectionDataModule, fuse, toy
 
 AUGMENT = Augment(hflip=0.5, scale=peers.SCALE, translate=peers.SHIFT, brightness=peers.COLOUR, contrast=peers.COLOUR)
@@ -61,23 +62,23 @@ def work_of(annotations: Path, options: argparse.Namespace) -> peers.Work:
     )
 
 
-def kit_epochs(annotations: Path, work: peers.Work, transforms, cache):
+def kit_epochs(annotations: Path, work: peers.Work, transforms, cache: str):
     settings = {"image_size": work.size, "batch_size": work.batch_size, "num_workers": work.workers}
-    module = DetectionDataModule(annotations, val=None, train_transforms=transforms, cache=cache, **settings)
+    module = DetectionDataModule(annotations, val=None, train_transforms=transforms, **settings)
     module.sampler = torch.utils.data.RandomSampler(module.indices(), num_samples=len(work.paths))
-    return module.train_dataloader().__iter__
+    return training_loader(module, cache).__iter__
 
 
 def contenders(annotations: Path, options: argparse.Namespace) -> tuple[dict, peers.Work]:
     """Return, for each contender, a function that gives one epoch's batches, and the work that they share."""
-
     work = work_of(annotations, options)
     kit = functools.partial(kit_epochs, annotations, work)
     makers = {
-        "kit, Augment, no cache": lambda: kit(AUGMENT, False),
-        "kit, Augment, later epochs": lambda: kit(AUGMENT, "auto"),
-        "kit, albumentations, later epochs": lambda: kit(peers.albumentations_list(options.size), "auto"),
-        "kit, torchvision v2, later epochs": lambda: kit(peers.v2_list(options.size), "auto"),
+        "kit, Augment, no cache": lambda: kit(AUGMENT, NONE),
+        "kit, Augment, a third cached": lambda: kit(AUGMENT, THIRD),
+        "kit, Augment, later epochs": lambda: kit(AUGMENT, ALL),
+        "kit, albumentations, later epochs": lambda: kit(peers.albumentations_list(options.size), ALL),
+        "kit, torchvision v2, later epochs": lambda: kit(peers.v2_list(options.size), ALL),
         "DataLoader + albumentations": lambda: peers.with_albumentations(work),
         "DataLoader + torchvision v2": lambda: peers.with_v2(work, peers.v2_list(options.size)),
     }
@@ -107,7 +108,8 @@ def decode_all(work: peers.Work) -> int:
 
 def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
     epochs, work = contenders(annotations, options)
-    check_comparable({name: statistics(epoch(), options.size) for name, epoch in epochs.items()})  # the warm-up too
+    found, first = first_epochs(epochs, functools.partial(statistics, size=options.size), len(work.paths))
+    check_comparable(found)
     runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
     rates = race(runs | {LIMIT: lambda: decode_all(work)}, options.rounds, warm_up=False)
     report_own_transforms(title, rates, ("albumentations", "torchvision v2"), "DataLoader + {}")
@@ -116,6 +118,7 @@ def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
         rates,
         limits=(LIMIT,),
     )
+    report(f"{title}, the first epoch", first)
 
 
 def measure_fuse(title: str, annotations: Path, options: argparse.Namespace) -> None:
@@ -124,8 +127,8 @@ def measure_fuse(title: str, annotations: Path, options: argparse.Namespace) -> 
     for name in options.fuse:
         transforms = FUSED[name](options.size)
         epochs = {
-            "kit, fuse, no cache": kit_epochs(annotations, work, fuse(transforms), False),
-            "kit, fuse, later epochs": kit_epochs(annotations, work, fuse(transforms), "auto"),
+            "kit, fuse, no cache": kit_epochs(annotations, work, fuse(transforms), NONE),
+            "kit, fuse, later epochs": kit_epochs(annotations, work, fuse(transforms), ALL),
             "DataLoader + torchvision v2": peers.with_v2(work, transforms),
         }
         found = {own: statistics(epoch(), options.size) for own, epoch in epochs.items()}  # the warm-up too

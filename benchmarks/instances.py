@@ -6,6 +6,7 @@ The mosaics are compared with ultralytics, if it is installed and `unshare` can 
 """
 
 import argparse
+import dataclasses
 import json
 import logging
 import tempfile
@@ -23,6 +24,7 @@ from lightning_data_kit import Augment, DetectionDataModule
 GEOMETRY = {"hflip": 0.5, "scale": peers.SCALE, "translate": peers.SHIFT}
 PLAIN = Augment(brightness=peers.BRIGHTNESS, **GEOMETRY)
 MOSAIC = Augment(mosaic=1, brightness=peers.BRIGHTNESS, saturation=peers.SATURATION, hue=peers.HUE, **GEOMETRY)
+WITHIN_BATCH = dataclasses.replace(MOSAIC, mix_within_batch=True)
 POINTS = 24  # of a polygon
 MOST_OBJECTS = 1600  # in an epoch of full-size masks, which keeps the slowest peer's to seconds
 
@@ -88,6 +90,7 @@ def mosaics(title: str, folder: Path, options: argparse.Namespace) -> None:
     """Compare like with like: both without a cache, and both from memory."""
     for cache, how in ((False, "no cache"), (True, "from memory")):
         epochs = {f"kit, {how}": with_kit(folder, options, MOSAIC, 4, cache)}
+        epochs[f"kit, mix_within_batch, {how}"] = with_kit(folder, options, WITHIN_BATCH, 4, cache)
         if peers.has_ultralytics() and peers.is_offline():
             epochs[f"ultralytics, {how}"] = peers.with_ultralytics(folder, options, cache)
         report(f"{title}, YOLO's mosaics, mask_stride=4", measure(title, epochs, options))

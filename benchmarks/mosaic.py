@@ -4,6 +4,8 @@ python -m benchmarks.mosaic [ANNOTATIONS ...]
 """
 
 import argparse
+import dataclasses
+import functools
 import logging
 import os
 import random
@@ -18,9 +20,10 @@ import numpy as np
 import torch
 
 from benchmarks import detection_peers as peers
-from benchmarks.detection import arguments, photos, statistics, work_of
-from benchmarks.timing import race, report
-from lightning_data_kit import Augment, DetectionDataModule
+from benchmarks.caching import CACHES, NONE
+from benchmarks.detection import arguments, kit_epochs, photos, statistics, work_of
+from benchmarks.timing import first_epochs, race, report
+from lightning_data_kit import Augment
 
 
 class Mosaics(torch.utils.data.Dataset):
@@ -47,24 +50,18 @@ class Mosaics(torch.utils.data.Dataset):
 
 def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
     work = work_of(annotations, options)
-
-    def kit(cache):
-        augment = Augment(mosaic=1, hflip=0.5, brightness=peers.COLOUR, contrast=peers.COLOUR)
-        settings = {"image_size": options.size, "batch_size": options.batch_size, "num_workers": options.workers}
-        module = DetectionDataModule(annotations, val=None, train_transforms=augment, cache=cache, **settings)
-        module.sampler = torch.utils.data.RandomSampler(module.indices(), num_samples=len(work.paths))
-        return module.train_dataloader().__iter__
-
-    epochs = {
-        "kit, no cache": kit(False),
-        "kit, later epochs": kit("auto"),
-        "DataLoader + albumentations": peers._data_loader(Mosaics(work)),
-    }
-    for name, epoch in epochs.items():  # this is the warm-up too
-        print(f"{name}: mean pixel, boxes a sample, box side = {statistics(epoch(), options.size).round(2)}")
+    spread = Augment(mosaic=1, hflip=0.5, brightness=peers.COLOUR, contrast=peers.COLOUR)
+    within = dataclasses.replace(spread, mix_within_batch=True)
+    epochs = {f"kit, {cache}": kit_epochs(annotations, work, spread, cache) for cache in CACHES}
+    epochs[f"kit, mix_within_batch, {NONE}"] = kit_epochs(annotations, work, within, NONE)
+    epochs["DataLoader + albumentations"] = peers._data_loader(Mosaics(work))
+    found, first = first_epochs(epochs, functools.partial(statistics, size=options.size), len(work.paths))
+    for name, values in found.items():
+        print(f"{name}: mean pixel, boxes a sample, box side = {values.round(2)}")
     runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
     rates = race(runs, options.rounds, warm_up=False)
     report(f"{title}: {options.size} px, batches of {options.batch_size}, {options.workers} workers", rates)
+    report(f"{title}: the first epoch", first)
 
 
 def main() -> None:

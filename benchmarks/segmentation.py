@@ -29,8 +29,9 @@ from litdata.streaming import Cache, downloader
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from benchmarks.caching import ALL, CACHES, training_loader
 from benchmarks.shards_s3 import delayed_s3
-from benchmarks.timing import check_comparable, race, report, report_own_transforms
+from benchmarks.timing import check_comparable, first_epochs, race, report, report_own_transforms
 from lightning_data_kit import Augment, SegmentationDataModule, write_shards
 from lightning_data_kit.segmentation.folders import paired_folders
 from lightning_data_kit.segmentation.mask_files import stored_mask
@@ -158,15 +159,14 @@ def contenders(root: str, scratch: Path, size: int, peer_workers: list[int]) -> 
     remote, found = "://" in root, {}
     augment = Augment(hflip=0.5, crop=CROP, brightness=COLOUR, contrast=COLOUR)
     for name, transforms, cache in (
-        ("Augment, no cache", augment, False),
-        ("Augment, later epochs", augment, "auto"),
-        ("albumentations, later epochs", albumentations_list(size), "auto"),
-        ("torchvision v2, later epochs", v2_list(size), "auto"),
+        *(("Augment", augment, cache) for cache in CACHES),
+        ("albumentations", albumentations_list(size), ALL),
+        ("torchvision v2", v2_list(size), ALL),
     ):
         module = SegmentationDataModule(
-            f"{root}/tars", val=None, image_size=size, batch_size=BATCH, train_transforms=transforms, cache=cache
+            f"{root}/tars", val=None, image_size=size, batch_size=BATCH, train_transforms=transforms
         )
-        found[f"kit, {name}"] = functools.partial(epoch, module.train_dataloader())
+        found[f"kit, {name}, {cache}"] = functools.partial(epoch, training_loader(module, cache))
     webdataset.gopen_schemes["s3"] = open_s3
     downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True  # litData's fast client, for a server without TLS
     urls = [f"{root}/tars/shard-{number:06d}.tar" for number in range(SHARDS)]
@@ -201,6 +201,7 @@ def main() -> None:
     parser.add_argument("--peer-workers", type=int, nargs="+", default=[os.cpu_count()])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rclone", help="read from an S3 server, which this program serves with 30 ms of delay")
+    parser.add_argument("--without", nargs="*", default=[], help="leave out contenders with these words in their name")
     args = parser.parse_args()
     cv2.setNumThreads(0)
     torch.set_num_threads(1)
@@ -216,7 +217,9 @@ def main() -> None:
             stack.enter_context(delayed_s3(folder.parent, args.rclone, 0.03))
         root = "s3://data" if args.rclone else str(folder)
         epochs = contenders(root, Path(name), args.size, args.peer_workers)
-        check_comparable({name: statistics(run(), args.size) for name, run in epochs.items()})  # the warm-up too
+        epochs = {name: run for name, run in epochs.items() if not any(word in name for word in args.without)}
+        found, first = first_epochs(epochs, functools.partial(statistics, size=args.size), args.samples)
+        check_comparable(found)
         runs = {name: lambda run=run: sum(len(images) for images, _ in run()) for name, run in epochs.items()}
         runs[LIMIT] = decoding_alone(pairs, args.samples)
         runs[LIMIT]()  # its workers start now too: after a fork, the next write to each page of this process is slow
@@ -225,6 +228,7 @@ def main() -> None:
     peer = f"webdataset + {{}}, {args.peer_workers[0]} workers"
     report_own_transforms(title, rates, ("albumentations", "torchvision v2"), peer)
     report(title, rates, limits=(LIMIT,))
+    report(f"{title}, the first epoch", first)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,8 @@ import multiprocessing
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,18 @@ def race(
             if number >= 0:
                 rates[name].append(done / (clock() - start))
     return {name: statistics.median(values) for name, values in rates.items()}
+
+
+def first_epochs(
+    epochs: Mapping[str, Callable[[], Iterable]], describe: Callable[[Iterable], Any], samples: int
+) -> tuple[dict[str, Any], dict[str, float]]:
+    """Run each contender's first epoch, which starts its workers. Return what describes its batches, and its rate."""
+    found, rates = {}, {}
+    for name, epoch in epochs.items():
+        start = time.perf_counter()
+        found[name] = describe(epoch())
+        rates[name.replace("later epochs", "filling the cache")] = samples / (time.perf_counter() - start)
+    return found, rates
 
 
 def report(title: str, rates: Mapping[str, float], unit: str = "samples/s", limits: tuple[str, ...] = ()) -> None:

@@ -94,10 +94,9 @@ class ImageAssembler(Assembler):
             if augment.mixes:
                 self.mixing = Mixing(self.pipeline, augment, mix_until)
         source: Any = self.source
+        self._files: ImageSource | None = source if isinstance(source, ImageSource) else None
         self._read_ahead = None if (shards := shards_of(source)) is None else ReadAhead(shards, source.pixel_roles)
-        self.runs_user_code = self.recipe.own_collate or not (
-            isinstance(self.source, ImageSource) and self.pipeline.is_built_in
-        )
+        self.runs_user_code = self.recipe.own_collate or self._files is None or not self.pipeline.is_built_in
         self._changes_colours = any(isinstance(own, Augment) and own.changes_colours for own in recipe.transforms)
         mixes_ranges = self._changes_colours and len(packer.pixel_format.white) == 3  # of the three colours
         retouches = any(isinstance(own, Augment) and own.needs_floats for own in recipe.transforms)
@@ -123,7 +122,7 @@ class ImageAssembler(Assembler):
             self._mates, self._kept = {}, {}
 
     def fetch(self, index: int, job: Job) -> Fetched:
-        if not isinstance(self.source, ImageSource):
+        if (files := self._files) is None:
             if not is_image_sample(sample := self.source[index]):
                 return Fetched(index, sample, None, job)
             own = pixels_of_array(sample["image"], self.array_format)
@@ -131,11 +130,11 @@ class ImageAssembler(Assembler):
             others = {name: pixels_of_array(sample[name], self.array_format) for name in seconds}
             rest = {name: value for name, value in sample.items() if name not in others}
             return self._with_fields(index, {**rest, "image": own.image}, own, others, job)
-        pixels = self._kept.get(index) or self._pixels(self.source, index, job)
+        pixels = self._kept.get(index) or self._pixels(files, index, job)
         if self._mates and self.has_fixed_pixels:
             self._kept[index] = pixels
-        stored = self.source.field_pixels(index, pixels, job.extra, self.field_caches)
-        return self._with_fields(index, sample_of(pixels, self.source.fields(index, job.extra)), pixels, stored, job)
+        stored = files.field_pixels(index, pixels, job.extra, self.field_caches)
+        return self._with_fields(index, sample_of(pixels, files.fields(index, job.extra)), pixels, stored, job)
 
     def _pixels(self, source: ImageSource, index: int, job: Job) -> Pixels:
         if (pixels := self.cache.get(index) if self.cache else None) is None:
@@ -145,9 +144,11 @@ class ImageAssembler(Assembler):
         return pixels
 
     def _with_fields(self, index: int, sample: Sample, first: Pixels, decoded: dict[str, Pixels], job: Job) -> Fetched:
+        size = None if self._files is None else first.size
+        if not decoded:
+            return Fetched(index, sample, size, job, first.missing)
         values = field_values(self.pipeline.schema.fields, decoded, first, self.packer.pixel_format)
         holes = tuple(own.missing for own in decoded.values() if own.missing is not None)
-        size = first.size if isinstance(self.source, ImageSource) else None
         return Fetched(index, values | sample, size, job, first.missing, holes)
 
     def is_cached(self, ids: Ids) -> NDArray[np.bool_]:
@@ -175,9 +176,8 @@ class ImageAssembler(Assembler):
             self._check_range(finished, valid, size)
         if self.recipe.own_collate:
             finished = self.pipeline.schema.as_arrays(finished)
-        names = names_of(self.source)
-        name = str(index if names is None else names[index])
-        if isinstance(self.source, ImageSource) and (original := self.source.original_size(index)):
+        name = str(index if self._names is None else self._names[index])
+        if self._files is not None and (original := self._files.original_size(index)):
             matrix, size = matrix @ scaling(original, size), original
         return {**finished, "id": index, "name": name, "original_size": size, "matrix": matrix, "footprint": real}
 
@@ -190,6 +190,10 @@ class ImageAssembler(Assembler):
             else self.packer
         )
         return packer.pack(samples, len(job.share.ids), arena)
+
+    @functools.cached_property
+    def _names(self) -> Any:
+        return names_of(self.source)
 
     def _piece(self, fetched: Fetched) -> Piece:
         raw, size = fetched.sample, fetched.size

@@ -7,6 +7,7 @@ cannot raise SIGBUS. Windows lacks these calls, so nothing opens such a file the
 """
 
 import contextlib
+import functools
 import os
 import shutil
 import struct
@@ -26,7 +27,8 @@ DISK_LEFT_FREE = 1 << 30
 
 _MOST_ARRAYS = 4
 _OFFSET = struct.Struct("<Q")
-_HEADER = struct.Struct("<QQ" + "4sB3Q" * _MOST_ARRAYS)  # number, checksum, and each array's type, rank and shape
+_LAYOUT = struct.Struct("<" + "4sB3Q" * _MOST_ARRAYS)  # each array's type, rank and shape
+_HEADER = struct.Struct(f"<QQ{_LAYOUT.size}s")  # number, checksum and layout
 _CHECK_ROOM_EVERY = 1 << 22
 _FULL_FOR = 1.0  # seconds
 _threads: dict[int, "threading.RLock"] = {}  # by process, as a POSIX lock keeps out other processes only
@@ -72,13 +74,12 @@ class RecordFile:
             shrunk = self._times_shrunk()
             if not (offset := self._offset(number)):
                 return None
-            owner, checksum, *layout = _HEADER.unpack(pread(self.descriptor, _HEADER.size, offset))
-            described = [layout[i : i + 5] for i in range(0, len(layout), 5)]
-            arrays = [np.empty(shape[:rank], kind.rstrip(b"\0").decode()) for kind, rank, *shape in described if rank]
-            if owner != number or not arrays or any(array.dtype.kind not in "buif" for array in arrays):
+            owner, checksum, layout = _HEADER.unpack(pread(self.descriptor, _HEADER.size, offset))
+            arrays: list[Any] = [np.empty(shape, dtype) for shape, dtype in _shapes_and_types(layout)]
+            if owner != number or not arrays:
                 return None
-            read = preadv(self.descriptor, [array.data for array in arrays], offset + _HEADER.size)
-            is_whole = read == sum(array.nbytes for array in arrays) and self._checksum(arrays) == checksum
+            read = preadv(self.descriptor, arrays, offset + _HEADER.size)
+            is_whole = read == sum([array.nbytes for array in arrays]) and self._checksum(arrays) == checksum
             if is_whole and shrunk == self._times_shrunk():  # else another record may have taken its place
                 return arrays
         return None
@@ -90,7 +91,8 @@ class RecordFile:
         arrays = [np.ascontiguousarray(array) for array in arrays]
         layout = [item for a in arrays for item in (a.dtype.str.encode(), a.ndim, *(*a.shape, 0, 0)[:3])]
         layout += [b"", 0, 0, 0, 0] * (_MOST_ARRAYS - len(arrays))
-        parts: list[Any] = [_HEADER.pack(number, self._checksum(arrays), *layout), *(array.data for array in arrays)]
+        header = _HEADER.pack(number, self._checksum(arrays), _LAYOUT.pack(*layout))
+        parts: list[Any] = [header, *(array.data for array in arrays)]
         size = _HEADER.size + sum(array.nbytes for array in arrays)
         with contextlib.suppress(OSError):
             if self._has_room(max(self.size, self._start) + size):
@@ -153,6 +155,15 @@ class RecordFile:
                 yield
             finally:
                 fcntl.lockf(self.descriptor, fcntl.LOCK_UN)
+
+
+@functools.lru_cache(4096)
+def _shapes_and_types(layout: bytes) -> list[tuple[list[int], np.dtype]]:
+    """Return what a header says of its arrays, or nothing if they are not all numeric."""
+    items = _LAYOUT.unpack(layout)
+    described = [items[i : i + 5] for i in range(0, len(items), 5)]
+    found = [(shape[:rank], np.dtype(kind.rstrip(b"\0").decode())) for kind, rank, *shape in described if rank]
+    return found if all(dtype.kind in "buif" for _, dtype in found) else []
 
 
 def _thread_lock() -> "threading.RLock":

@@ -57,8 +57,9 @@ class DecodeCache:
         """Return a sample's pixels, if they are kept."""
         if (record := self.records.get(index)) is None:
             return None
-        (height, width, has_mask), image, *others = record
-        return Pixels(image, (int(height), int(width)), *(others if has_mask else [None, *others]))
+        facts, image, *others = record
+        height, width, has_mask = facts.tolist()
+        return Pixels(image, (height, width), *(others if has_mask else [None, *others]))
 
     def put(self, index: int, pixels: Pixels) -> None:
         """Keep a sample's pixels, if there is room."""

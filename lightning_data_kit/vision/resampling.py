@@ -123,8 +123,8 @@ def warp_image(
     out = onto
     if out is None:
         out = np.zeros((*canvas, image.shape[2]), image.dtype) if fill is None else filled(canvas, fill)
-    left, right = sorted(min(max(round(edge), 0), canvas[1]) for edge in (x, x + a * size[1]))
-    top, bottom = sorted(min(max(round(edge), 0), canvas[0]) for edge in (y, y + d * size[0]))
+    left, right = _covered(x, x + a * size[1], canvas[1])
+    top, bottom = _covered(y, y + d * size[0], canvas[0])
     if right > left and bottom > top:
         if colour is not None and onto is None and across * down * abs(a * d) > 1:
             image, colour = recoloured(image, colour), None  # it is cheaper before enlarging, unless little is shown
@@ -206,6 +206,12 @@ def _filtered(image: Image, shrink: float) -> Image:
     while shrink > 1.99 and min(size_of(image)) > 1:
         image, shrink = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), shrink / 2
     return _with_channels(cv2.GaussianBlur(image, (3, 3), 0.42 * shrink) if shrink > SHARP_UP_TO else image)
+
+
+def _covered(edge: float, other: float, side: int) -> tuple[int, int]:
+    """Return the span of a canvas's pixels between two edges. If there are none, it does not end after its start."""
+    start, stop = (edge, other) if edge < other else (other, edge)
+    return max(round(start), 0), min(round(stop), side)
 
 
 def _in_blocks(start: float, stop: float, side: int) -> tuple[int, int]:

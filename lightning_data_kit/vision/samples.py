@@ -29,16 +29,17 @@ def is_image_sample(sample: Any) -> bool:
     return isinstance(sample, Mapping) and "image" in sample
 
 
-def as_image(image: Any) -> Image:
+def as_image(given: Any) -> Image:
     """Return an array (HWC), a tensor (CHW) or a Pillow image as a uint8 or float32 array, HWC, with its values."""
-    image = as_array(image)
-    if image.dtype != np.uint8 and image.dtype.kind != "f":
+    image = as_array(given)
+    if image.dtype == np.uint8:
+        return image
+    if image.dtype.kind != "f":
         raise DataError(
             f"The image must be uint8 or floating-point, not {image.dtype}. An image DataModule scales the images that "
             "it reads if it is given value_range=(low, high)."
         )
-    array: Image = image.astype(np.uint8 if image.dtype == np.uint8 else np.float32, copy=False)
-    return array
+    return image.astype(np.float32, copy=False)
 
 
 def as_array(image: Any) -> Image:

@@ -25,7 +25,9 @@ def jitter_matrix(image: Image, value: dict[str, float]) -> NDArray | None:
         means = cv2.mean(image[::8])[:channels] if channels <= 4 else image[::8].mean(axis=0).mean(axis=0).tolist()
         greys = [sum(map(operator.mul, LUMA, means))] * 3 if channels == 3 else means
         offsets = [brightness * (1 - contrast) * grey for grey in greys]
-    colour = np.array([[gain * (i == j) for j in range(channels)] + [offsets[i]] for i in range(channels)])
+    colour = np.zeros((channels, channels + 1))
+    for channel, offset in enumerate(offsets):
+        colour[channel, channel], colour[channel, -1] = gain, offset
     if (saturation, hue) != (1, 0) and has_colours(channels, "Augment's saturation and hue"):
         cos, sin = saturation * math.cos(math.tau * hue), saturation * math.sin(math.tau * hue)
         colour[:, :3] = _FROM_YIQ @ np.array([[1, 0, 0], [0, cos, sin], [0, -sin, cos]]) @ _TO_YIQ * gain

@@ -19,6 +19,7 @@ from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
 from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError, ResumeError, first_few
+from lightning_data_kit.images import normalizing
 from lightning_data_kit.images.assembler import ImageAssembler, planned_augment
 from lightning_data_kit.images.pixel_setup import check_pixel_format, fit_statistics
 from lightning_data_kit.images.shards import SplitInRuns, shards_of
@@ -34,7 +35,6 @@ from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Field, Schema
 from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.fields.declaring import declared_fields
 from lightning_data_kit.vision.normalization import Normalization, is_fitted
-from lightning_data_kit.vision.normalization_checks import Normalizers, check_same, train_eval_mismatch_error
 from lightning_data_kit.vision.packing import Packer
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.resampling import Size
@@ -128,7 +128,7 @@ class ImageKind(AnyKind):
             self.check_files(source, split)
 
     def setup(self, stage: str) -> None:
-        self._check_normalization(training=stage == "fit")
+        normalizing.check_arguments(self.module, stage == "fit", self._evaluates())
         super().setup(stage)
 
     def default_order(self, subset: Split, batching: Batching, key: int) -> Order | Batches:
@@ -142,11 +142,11 @@ class ImageKind(AnyKind):
     def assembler(self, recipe: Recipe) -> Assembler:
         self._check_saved_format()
         self.check_files(recipe.subset.source, recipe.split)
-        self._check_normalization(recipe.training)
+        normalizing.check_arguments(self.module, recipe.training, self._evaluates())
         recipe = recipe._replace(subset=self.readable(recipe.subset, recipe.split))
         evaluation = None
         if not recipe.training:
-            self._check_against_training()
+            normalizing.check_against_training(self.module, self.normalization(), self.run.saved)
         elif self._evaluates():
             evaluation = self._pipeline(self.transforms(self.module.eval_transforms, "eval_transforms"), False, False)
         source = self.whole(recipe.subset).source
@@ -170,7 +170,7 @@ class ImageKind(AnyKind):
         return packer.pack(samples, len(samples), Arena()).unpack(torch.device("cpu"), BufferPool())[0]
 
     def extra_state(self, position: State | None) -> State:
-        state: State = {"normalization": self._normalizers()[0].statistics(self.normalization())}
+        state: State = {"normalization": normalizing.in_training(self.module).statistics(self.normalization())}
         return state if self.pixel_format == RGB else {**state, "pixel_format": self.pixel_format.arguments()}
 
     def declared(self) -> dict[str, Field]:
@@ -299,31 +299,3 @@ class ImageKind(AnyKind):
 
     def _evaluates(self) -> bool:
         return any(split in self.run.splits for split in ("predict", "val", "test"))
-
-    def _normalizers(self) -> tuple[Normalizers, Normalizers]:
-        """Return how training's images are normalised, and how evaluation's are."""
-        training = {"train_transforms": self.module.train_transforms, "batch_transforms": self.module.batch_transforms}
-        has_hooks = overrides(self.module, "augment") or overrides(self.module, "augment_batch")
-        evaluation = {"eval_transforms": self.module.eval_transforms}
-        return Normalizers(training, self.module.normalize, has_hooks), Normalizers(evaluation, self.module.normalize)
-
-    def _check_normalization(self, training: bool) -> None:
-        train, evaluation = self._normalizers()
-        train.check_once()
-        evaluation.check_once()
-        if train.normalizers and not evaluation.normalizers and self._evaluates():
-            raise train_eval_mismatch_error(train.normalizers[0][0], "eval_transforms")
-        per_sample = Normalizers(
-            {"train_transforms": self.module.train_transforms}, None, overrides(self.module, "augment")
-        )
-        if training and evaluation.normalizers and not train.normalizers and not per_sample.is_opaque:
-            raise train_eval_mismatch_error("eval_transforms", "train_transforms")
-
-    def _check_against_training(self) -> None:
-        """Compare evaluation with a checkpoint's training, or else with that of these arguments."""
-        train, evaluation = self._normalizers()
-        given = self.normalization()
-        if self.run.saved is not None:
-            check_same(self.run.saved.get("normalization"), evaluation.statistics(given))
-        elif self.module.train_transforms or self.module.batch_transforms:
-            check_same(train.statistics(given), evaluation.statistics(given))

@@ -11,9 +11,10 @@ from lightning_data_kit.segmentation.masks import WHITE, MaskRules
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC
 from lightning_data_kit.storage.store import Store
+from lightning_data_kit.vision.no_data import with_nan
 from lightning_data_kit.vision.rasterizing import paint
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.stored_values import stored_values, with_nan
+from lightning_data_kit.vision.stored_values import stored_values
 from lightning_data_kit.vision.tiff_reader import TIFF_MAGIC
 
 

@@ -1,6 +1,5 @@
 """A scene's image or mask, as something that windows are read from."""
 
-import dataclasses
 import functools
 import io
 import itertools
@@ -16,12 +15,12 @@ from lightning_data_kit.storage.ranged import RangedFile
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision import rasters
-from lightning_data_kit.vision.decoding import MOST_PIXELS, as_a_scene
+from lightning_data_kit.vision.decoding import as_a_scene
 from lightning_data_kit.vision.pixel_checks import colour_bands
 from lightning_data_kit.vision.pixel_format import PixelFormat
 from lightning_data_kit.vision.pixels import Pixels, pixels_of
 from lightning_data_kit.vision.resampling import Image, Size
-from lightning_data_kit.vision.tiff_reader import NO_DATA_TAG, TIFF_MAGIC, TiffReader
+from lightning_data_kit.vision.tiff_reader import MOST_BLOCK_BYTES, NO_DATA_TAG, TIFF_MAGIC, TiffReader
 
 _AS_STORED = PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.PALETTE, PHOTOMETRIC.RGB
 _HEAD = 1 << 16
@@ -157,13 +156,9 @@ class TiffImage(TiffLayer):
     def __init__(
         self, file: RangedFile, tiff: TiffReader, pixel_format: PixelFormat, is_full_range: Callable[[], bool]
     ) -> None:
-        bands = pixel_format.channels
-        if isinstance(bands, tuple) and max(bands) < tiff.bands and rasters.holds_plain_bands(tiff):
-            super().__init__(file, tiff, bands)
-            pixel_format = dataclasses.replace(pixel_format, channels="all")
-        else:
-            super().__init__(file, tiff)
-        self._format, self._is_full_range = pixel_format, is_full_range
+        bands, self._format = rasters.bands_to_read(tiff, pixel_format)
+        super().__init__(file, tiff, bands)
+        self._is_full_range = is_full_range
 
     def finished(self, arrays: list[Image]) -> Pixels:
         raster, count = rasters.tiff_raster(self.tiff, arrays[0]), self._band_count
@@ -209,7 +204,7 @@ def has_usable_blocks(tiff: TiffReader) -> bool:
     """Tell whether a TIFF's windows can be decoded alone. Only Pillow converts some colours, and only whole files."""
     page = tiff.page
     needs_pillow = page.photometric in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB) and page.compression != COMPRESSION.JPEG
-    return not needs_pillow and tiff.block_size[0] * tiff.block_size[1] <= MOST_PIXELS
+    return not needs_pillow and tiff.block_bytes <= MOST_BLOCK_BYTES
 
 
 def as_npy(values: Image) -> bytes:

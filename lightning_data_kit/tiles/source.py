@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.randomness import generator
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive, digest
 from lightning_data_kit.order.orders import Ids, Order, Span
 from lightning_data_kit.order.splits import Labels
@@ -24,6 +25,8 @@ from lightning_data_kit.vision.resampling import Image, Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.sources import ImageSource
 from lightning_data_kit.vision.spatial import refuse_left_behind
+
+_MOST_TILES = 1 << 24
 
 
 class Region(NamedTuple):
@@ -62,6 +65,7 @@ class TileSource(ImageSource):
     ) -> None:
         self.schema, self.stored_fields = schema, getattr(scenes.source, "stored_fields", {})
         self.scenes, self.tiles, self._regions, self._shape = scenes, tiles, regions, tiles.shape
+        _check_sizes(scenes, tiles)
         self._grids = [Grid(region.window, self._shape, tiles.stride) for region in regions]
         self._trained = np.sort(np.fromiter(trained, np.int64))
         self._region_scenes = np.array([region.scene for region in regions])
@@ -205,6 +209,17 @@ class TileSource(ImageSource):
         own = [self._regions[number].window for number in range(first, stop) if number in trained]
         held_out = [self._regions[number].window for number in range(first, stop) if number not in trained]
         return TrainingArea(self.scenes.size(scene), self._shape, own, held_out)
+
+
+def _check_sizes(scenes: Scenes, tiles: Tiles) -> None:
+    """Refuse a scene whose grid would fill the memory, as a damaged header's may."""
+    counts = np.ceil(scenes.sizes / tiles.stride).prod(axis=1)
+    if counts.max() > _MOST_TILES:
+        height, width = scenes.size(scene := int(counts.argmax()))
+        raise DataError(
+            f"At {width:,} x {height:,} pixels, {scenes.name(scene)!r} has more than the {_MOST_TILES:,} tiles that a "
+            "scene may have. Unless its header is damaged, use larger tiles or less overlap."
+        )
 
 
 def owned_part(sample: Sample, tile: Tile) -> Sample:

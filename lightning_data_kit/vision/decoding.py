@@ -1,7 +1,6 @@
 """Turn an image file's bytes into upright pixels, at no more than the size that is needed."""
 
 import contextlib
-import dataclasses
 import io
 import operator
 import re
@@ -247,12 +246,10 @@ def _is_rgb(raster: Raster) -> bool:
 
 def _tiff_raster(tiff: TiffReader, data: bytes, pixel_format: PixelFormat) -> tuple[Raster, PixelFormat]:
     """Decode no more bands than are needed. Return them, and what is left to do."""
-    bands = pixel_format.channels
-    if isinstance(bands, tuple) and max(bands) < tiff.bands and rasters.holds_plain_bands(tiff):
-        return rasters.whole_tiff_raster(tiff, data, bands), dataclasses.replace(pixel_format, channels="all")
     if rasters.is_premultiplied(tiff) and not pixel_format.picks_bands:
         return rasters.pillow_raster(data)._replace(last_band="marked as alpha"), pixel_format
-    return rasters.whole_tiff_raster(tiff, data), pixel_format
+    bands, rest = rasters.bands_to_read(tiff, pixel_format)
+    return rasters.whole_tiff_raster(tiff, data, bands), rest
 
 
 def _raster(data: bytes, size: Size, target: Size, pixel_format: PixelFormat) -> Raster:

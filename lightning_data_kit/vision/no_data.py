@@ -9,6 +9,8 @@ import numpy as np
 
 from lightning_data_kit.vision.resampling import Image, size_of, type_to_hold
 
+_BEYOND_MEASURE = 3e38
+
 
 def find_missing(values: Image, nodata: float | None) -> Image | None:
     """Return uint8 of (height, width) that is 1 where a pixel has no data, or ``None`` if all have.
@@ -18,10 +20,9 @@ def find_missing(values: Image, nodata: float | None) -> Image | None:
     missing = None
     if values.dtype.kind == "f" and not (finite := np.isfinite(values)).all():
         missing = ~_in_all_bands(finite)
-    with np.errstate(over="ignore"):
-        if nodata is not None and (marked := values == _in_type(nodata, values.dtype)).any():
-            found = _in_all_bands(marked) if nodata == 0 or values.dtype == np.uint8 else ~_in_all_bands(~marked)
-            missing = found if missing is None else missing | found
+    if nodata is not None and (marked := _marked(values, nodata)).any():
+        found = _in_all_bands(marked) if nodata == 0 or values.dtype == np.uint8 else ~_in_all_bands(~marked)
+        missing = found if missing is None else missing | found
     return missing.view(np.uint8) if missing is not None and missing.any() else None
 
 
@@ -52,11 +53,21 @@ def ignoring(mask: Image, missing: Image, ignore_index: float) -> Image:
     return mask
 
 
-def _in_type(nodata: float, dtype: np.dtype) -> float:
-    """Writers round the lowest and highest float32, which are the usual marks, to a few digits."""
-    if dtype.kind == "f" and np.isclose(abs(nodata), float(np.finfo(dtype).max), rtol=1e-5):
-        return float(np.copysign(np.finfo(dtype).max, nodata))
-    return int(nodata) if dtype.kind != "f" and nodata.is_integer() else nodata
+def with_nan(values: Image, nodata: float | None) -> Image:
+    """Return values as float32, with NaN in place of infinity and a no-data value."""
+    with np.errstate(over="ignore"):
+        floats = values.astype(np.float32, order="C")
+    floats[np.isinf(floats) if nodata is None else np.isinf(floats) | _marked(values, nodata)] = np.nan
+    return floats
+
+
+def _marked(values: Image, nodata: float) -> Image:
+    """Writers round the lowest and highest floats, which are the usual marks, to a few digits."""
+    is_float = values.dtype.kind == "f"
+    with np.errstate(over="ignore"):
+        if is_float and abs(nodata) > _BEYOND_MEASURE:
+            return values > _BEYOND_MEASURE if nodata > 0 else values < -_BEYOND_MEASURE
+        return np.equal(values, int(nodata) if not is_float and float(nodata).is_integer() else nodata)
 
 
 def _in_all_bands(flags: Image) -> Image:

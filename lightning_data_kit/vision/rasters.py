@@ -1,5 +1,6 @@
 """A file's bands at their own depth, with what the file says about them."""
 
+import dataclasses
 import io
 import warnings
 from collections.abc import Sequence
@@ -12,6 +13,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards.encoding import decoded
+from lightning_data_kit.vision.pixel_format import PixelFormat
 from lightning_data_kit.vision.resampling import Image, Size
 from lightning_data_kit.vision.tiff_reader import TiffReader, bands_come_last
 
@@ -91,9 +93,12 @@ def npy_raster(data: bytes) -> Raster:
     return Raster(np.ascontiguousarray(values, values.dtype.newbyteorder("=")), last_band=last_band)
 
 
-def holds_plain_bands(tiff: TiffReader) -> bool:
-    """Tell whether a TIFF's bands mean the same when they are read alone, as those of CMYK or a palette do not."""
-    return tiff.page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
+def bands_to_read(tiff: TiffReader, pixel_format: PixelFormat) -> tuple[tuple[int, ...] | None, PixelFormat]:
+    """Return the only bands that need decoding, if they mean the same alone, and what is then left to do."""
+    bands, is_plain = pixel_format.channels, tiff.page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.RGB)
+    if is_plain and isinstance(bands, tuple) and max(bands) < tiff.bands:
+        return bands, dataclasses.replace(pixel_format, channels="all")
+    return None, pixel_format
 
 
 def is_premultiplied(tiff: TiffReader) -> bool:
@@ -141,6 +146,6 @@ def palette_of(tiff: TiffReader) -> Image:
 
 
 def _is_channels_last(shape: Sequence[int]) -> bool:
-    if len(shape) not in (2, 3) or 0 in shape:
+    if len(shape) not in (2, 3) or min(shape) < 1 or max(shape) >= 1 << 31:
         raise DataError(f"it is an array of shape {list(shape)}, and no image of (height, width) with or without bands")
     return len(shape) == 2 or bands_come_last(shape)

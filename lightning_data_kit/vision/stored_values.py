@@ -3,12 +3,12 @@
 import io
 
 import numpy as np
-import PIL.Image
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
-from lightning_data_kit.vision.decoding import PNG_GREY, png_type, read_header, upright
-from lightning_data_kit.vision.rasters import png_raster
+from lightning_data_kit.vision.decoding import PNG_GREY, check_pixel_count, png_type, read_header, tiff_header, upright
+from lightning_data_kit.vision.no_data import with_nan
+from lightning_data_kit.vision.rasters import open_picture, png_raster
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.tiff_reader import TIFF_MAGIC, TiffReader, bands_come_last
 
@@ -22,27 +22,16 @@ def stored_values(data: bytes, no_data_as_nan: bool = False) -> Image:
         if values.ndim == 3 and not bands_come_last(values.shape):
             values = values.transpose(1, 2, 0)
     elif data.startswith(TIFF_MAGIC):
-        tiff = TiffReader(io.BytesIO(data))
+        header = tiff_header(tiff := TiffReader(io.BytesIO(data)))
         values = tiff.read_all(data)
         values = with_nan(values, tiff.nodata) if no_data_as_nan and tiff.nodata is not None else values
-        values = upright(values, tiff.orientation)
+        values = upright(values, header.orientation)
     else:
-        orientation = read_header(io.BytesIO(data)).orientation
+        height, width, orientation = read_header(io.BytesIO(data))
+        check_pixel_count(height, width)
         values = upright(_picture_values(data), orientation)
     values = values[..., 0] if values.shape[2:] == (1,) else values
     return np.ascontiguousarray(values, np.uint8 if values.dtype == bool else values.dtype.newbyteorder("="))
-
-
-def with_nan(values: Image, no_data: float | None) -> Image:
-    """Return values as float32, with NaN in place of infinity and a no-data value."""
-    with np.errstate(over="ignore"):
-        floats = values.astype(np.float32, order="C")
-    missing = np.isinf(floats)
-    if no_data is not None:
-        is_rounded = abs(no_data) > 3e38  # writers cut float32's extremes, which are usual marks, to a few digits
-        missing |= floats * np.sign(no_data) > 3e38 if is_rounded else values == no_data
-    floats[missing] = np.nan
-    return floats
 
 
 def _picture_values(data: bytes) -> Image:
@@ -50,7 +39,7 @@ def _picture_values(data: bytes) -> Image:
     if depth == 16:  # Pillow would keep only the high byte of colours
         return png_raster(data).values
     try:
-        picture = PIL.Image.open(io.BytesIO(data))
+        picture = open_picture(io.BytesIO(data))
         values = np.array(picture)
     except (OSError, SyntaxError, ValueError) as error:
         raise DataError(f"it is cut short or damaged ({error})") from None

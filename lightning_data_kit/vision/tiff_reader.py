@@ -24,6 +24,8 @@ Window = tuple[int, int, int, int]
 ReadRanges = Callable[[Sequence[tuple[int, int]]], Sequence[bytes | memoryview]]
 """Returns a file's bytes for each (start, stop), as `RangedFile.read_ranges` does."""
 
+MOST_BLOCK_BYTES = 1 << 30
+
 _GEO_TAGS = (33550, 33922, 34264, 34735, 34736, 34737)
 _ORIENTATION, NO_DATA_TAG = 274, 42113
 _RAW_BLOCK_BYTES = 1 << 20
@@ -74,6 +76,7 @@ class TiffReader:
             tags = filter(None, map(page.tags.get, _GEO_TAGS))
             self.geotags = [(tag.code, int(tag.dtype), tag.count, tag.value, True) for tag in tags]
             self._find_layout(tiff.is_shaped)
+            self._check_layout()
 
     def blocks(self, window: Window | None = None, bands: Sequence[int] | None = None) -> list[Block]:
         """Return the blocks that hold some bands of a window, in the file's order."""
@@ -146,6 +149,11 @@ class TiffReader:
         """Whether its bands are pages, which might as well be slices or frames."""
         return len(self._pages) > 1
 
+    @property
+    def block_bytes(self) -> int:
+        """The memory that all the bands of a block take."""
+        return math.prod(self.block_size) * self.bands * self.dtype.itemsize
+
     def _find_layout(self, is_array: bool) -> None:
         page, count = self.page, len(self._pages)
         self.size: Size = int(page.imagelength), int(page.imagewidth)
@@ -162,8 +170,15 @@ class TiffReader:
         elif self._is_raw:  # any rows can be read alone, even if the file calls them all one strip
             self._row_bytes = self.size[1] * self.dtype.itemsize * (1 if self._is_planar else self.bands)
             self.block_size = max(_RAW_BLOCK_BYTES // self._row_bytes, 1), self.size[1]
-        if min(*self.size, *self.block_size) < 1:
+
+    def _check_layout(self) -> None:
+        """Refuse sizes that the file does not bear out, before any memory is taken for them."""
+        if min(*self.size, *self.block_size) < 1 or max(self.size) >= 1 << 31:
             raise DataError(_DAMAGED)
+        if self.page.is_tiled and self.block_bytes > MOST_BLOCK_BYTES:
+            raise DataError(f"each of its tiles holds over {MOST_BLOCK_BYTES >> 30} GiB. Save it in tiles of 256 px")
+        row, column = ((side - 1) // step for side, step in zip(self.size, self.block_size, strict=True))
+        self._block(row, column, self.bands - 1 if self._is_planar else None)  # which its tables must reach
 
     def _block(self, row: int, column: int, band: int | None) -> Block:
         top, left = row * self.block_size[0], column * self.block_size[1]

@@ -6,6 +6,7 @@ import tracemalloc
 import numpy as np
 import PIL.Image
 import pytest
+import tifffile
 import torch
 
 from lightning_data_kit import DataError, DetectionDataModule, SegmentationDataModule, Tiles, read_image, write_shards
@@ -133,6 +134,33 @@ def test_a_server_without_ranges_gives_the_same_windows(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("layout", "claims", "message"),
+    [
+        ({}, {"ImageWidth": 10**6, "ImageLength": 10**6}, "damaged"),
+        ({}, {"ImageWidth": 4 * 10**9}, "damaged"),
+        ({}, {"TileWidth": 1 << 20, "TileLength": 1 << 20}, "each of its tiles"),
+        ({"tile": None}, dict.fromkeys(["ImageWidth", "ImageLength", "RowsPerStrip"], 10**9), "a scene may have"),
+    ],
+)
+def test_a_header_that_claims_a_huge_size_is_refused_in_little_memory(tmp_path, layout, claims, message):
+    write_tiff(tmp_path / "images/0.tif", coordinates((100, 100)), **layout)
+    write_tiff(tmp_path / "masks/0.tif", classes((100, 100)))
+    with tifffile.TiffFile(tmp_path / "images/0.tif", mode="r+b") as tiff:
+        for name, value in claims.items():
+            tiff.pages[0].tags[name].overwrite(value, dtype=4)
+    with pytest.raises(DataError, match=rf"0\.tif.*{message}"):
+        list(segmentation(tmp_path, val=None).train_dataloader())
+
+
+@pytest.mark.parametrize("task", [{"task": "regression"}, {"task": "multilabel", "num_classes": 2}])
+def test_float_masks_have_the_limit_of_images(tmp_path, task):
+    write_tiff(tmp_path / "images/0.tif", coordinates((100, 100)))
+    write_sparse(tmp_path / "masks/0.tif", 70_000, {})
+    with pytest.raises(DataError, match="70,000 x 70,000"):
+        list(segmentation(tmp_path, val=None, **task).train_dataloader())
+
+
 def test_a_scene_of_50_000_pixels_sets_up_and_trains_in_little_memory(tmp_path):
     write_sparse(tmp_path / "images/0.tif", 50_000, {(3, 4): 90, (90, 95): 200}, bands=3)
     write_sparse(tmp_path / "masks/0.tif", 50_000, {(3, 4): 1, (90, 95): 2})

@@ -17,8 +17,9 @@ from lightning_data_kit.vision.drawing import hatched
 from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.fields.field import Masked, Overlay, Warp
 from lightning_data_kit.vision.fields.planes import interpolated, resolution_ratio
+from lightning_data_kit.vision.no_data import with_nan
 from lightning_data_kit.vision.resampling import Image, Size, size_of
-from lightning_data_kit.vision.stored_values import stored_values, with_nan
+from lightning_data_kit.vision.stored_values import stored_values
 
 
 class Dense(ClassMask):

@@ -77,6 +77,9 @@ def lay_out_files():
     write("day.csv", rows[:9].to_csv(index=False))
     write("night.csv", rows[9:20].to_csv(index=False))
     write("test.csv", rows.drop(columns="Survived").to_csv(index=False))
+    write(
+        "searches.csv", rows.rename(columns={"Survived": "clicked"}).assign(query=rows.index // 2).to_csv(index=False)
+    )
     write("labels/a.csv", rows.assign(Image="a.jpg").to_csv(index=False))
     days = pd.DataFrame({"date": pd.date_range("2024-01-01", periods=207), "promotion": np.arange(207) % 9 == 0})
     days = days.merge(pd.DataFrame({"store": [1, 2], "region": ["north", "south"]}), "cross")

@@ -33,6 +33,7 @@ from lightning_data_kit.tabular.groups import GroupedRows, group_numbers, refuse
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.settings import Settings
 from lightning_data_kit.tabular.source import TableSource
+from lightning_data_kit.tabular.store import ArraySpecs
 from lightning_data_kit.tabular.targets import ClassTarget, class_targets, dropped_rows, first_target, label_counts
 
 
@@ -199,7 +200,7 @@ class TableKind(Kind):
     def _encoded(self, encoder: TabularEncoder, source: TableSource, labelled: bool) -> Rows:
         rows = encoder.rows(source, labelled)
         if batch_by := self._settings.batch_by:
-            shapes = {"group": ((len(source),), np.dtype(np.int64))}
+            shapes: ArraySpecs = {"group": ((len(source),), np.dtype(np.int64))}
             groups = source.store.kept_arrays(lambda: batch_by, shapes, [{"group": group_numbers(source)}])
             rows.arrays = {**rows.arrays, **groups}
         return rows

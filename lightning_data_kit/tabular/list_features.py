@@ -37,7 +37,7 @@ class VectorColumn:
         """What each feature's name adds to the column's."""
         return [f"[{place}]" for place in range(len(self.fill))] + [":missing"] * self.gaps
 
-    def encode(self, part: ColumnPart) -> NDArray[np.float32]:
+    def encode(self, part: ColumnPart) -> NDArray:
         """Return the features, a row for each suffix."""
         vectors = _vectors(part, lists.number_lists(part), len(self.fill))
         absent = ~np.isfinite(vectors)
@@ -66,7 +66,7 @@ class TagColumn:
         """Return the features as bits, a row for each eight of them."""
         found = lists.word_lists(part, self.separator or _separator(part.column, among=part))
         codes = self._categories.codes(found.words)[found.items]
-        packed = np.zeros((found.count, len(self.values) // 8 + 1), np.uint8)
+        packed = np.zeros((found.length, len(self.values) // 8 + 1), np.uint8)
         np.bitwise_or.at(packed, (found.owners, codes // 8), (128 >> codes % 8).astype(np.uint8))
         return packed[found.rows].T
 
@@ -100,7 +100,7 @@ def fitted_tags(column: Column, training: Mask, separator: str | None, least: in
     separator, counts = separator or _separator(column), Counter[str]()
     for part in column:
         found = lists.word_lists(part, separator)
-        uses = np.bincount(found.rows[training[part.rows]], minlength=found.count)
+        uses = np.bincount(found.rows[training[part.rows]], minlength=found.length)
         owners, items = np.divmod(np.unique(found.owners * len(found.words) + found.items), len(found.words) or 1)
         rows = np.bincount(items, uses[owners], len(found.words)).astype(int)
         counts.update(dict(zip(found.words.to_pylist(), rows.tolist(), strict=True)))

@@ -23,7 +23,7 @@ BRACKETED = r"(?s)^(\[.*\]|\{.*\}|\(.*,.*\)|\(\)|set\(\))$"
 
 _LOOKED_AT = 256  # cells
 _MOST = 0.8
-_WRAPPING = r"^(array|tensor)\(|,\s*(dtype|device|grad_fn|requires_grad)=[^\]]*$|np\.\w+\(|[()]"
+_WRAPPING = r"^(array|tensor)\(|,\s*(dtype|device|grad_fn|requires_grad)=[^\]]*$|np\.\w+\(|[()\"']"
 _OPENING = r"^(array\(|tensor\()?[\[{]"
 _QUOTED_ITEMS = r"""(?s)^\[\s*((np\.str_\()?['"].*['"]\)?,?\s*)?\]$"""
 _ITEM = re.compile(r"""(?s)[\s,]*(?:(?:np\.str_\()?("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')\)?|([^,\s][^,]*))""")
@@ -62,7 +62,7 @@ class WordLists(NamedTuple):
     items: Ids  # the place of each item in ``words``
     owners: Ids  # the list that each item is in
     rows: NDArray[np.integer]  # which list each row has
-    count: int  # of lists
+    length: int  # the number of lists
 
 
 def list_kind(column: Column) -> ListKind | None:
@@ -104,7 +104,7 @@ def _typed_kind(array: pa.Array) -> ListKind | None:
     if (item := cells.item_type(array.type)) is None:
         return None
     if cells.is_text(item) or pa.types.is_dictionary(item):
-        return "tags"
+        return "vectors" if _text_kind(cells.as_text(array.drop_null()[:_LOOKED_AT])) == "vectors" else "tags"
     if not cells.is_number(item):
         return None
     array = getattr(array, "storage", array)
@@ -117,17 +117,21 @@ def _printed_kind(part: ColumnPart) -> ListKind | None:
     if not any(mark in cells.characters(part.array.dictionary[:_LOOKED_AT]).tobytes() for mark in (b"[", b"{")):
         return None
     words = cells.as_text(part.array.drop_null()[:_LOOKED_AT])
-    words = cells.without_missing_words(cells.without(words, part.column.missing)).drop_null()
+    return _text_kind(cells.without_missing_words(cells.without(words, part.column.missing)).drop_null())
+
+
+def _text_kind(words: pa.Array) -> ListKind | None:
     words = words.filter(~cells.matching(words, r"^\[\s*\]$"))
     if not len(words) or cells.matching(words, _OPENING).mean() < _MOST:
         return None
+    lists = _number_lists(_split_numbers(words), np.arange(len(words)))
+    is_readable = ~lists.is_unread | cells.matching(words, r"\d,?\s+\.\.\.[\s,]")  # so that a shortened one is refused
+    are_numbers = is_readable.mean() >= _MOST and _usual_length(lists.lengths) > 1
+    if are_numbers and cells.matching(words, r"\.|\d[eE]").any():
+        return "vectors"
     if cells.matching(words, _QUOTED_ITEMS).mean() >= _MOST:
         return "tags"
-    lists = _number_lists(_split_numbers(words), np.arange(len(words)))
-    is_readable = ~lists.is_unread | cells.matching(words, r"\d.*\s\.\.\.[\s,]")  # so that a shortened one is refused
-    if is_readable.mean() < _MOST or _usual_length(lists.lengths) < 2:
-        return None
-    return "vectors" if cells.matching(words, r"\.|\d[eE]").any() else "integers"
+    return "integers" if are_numbers else None
 
 
 def _usual_length(lengths: Ids) -> int:
@@ -144,7 +148,7 @@ def _split_numbers(words: pa.Array) -> pa.Array:
     """Cut printed lists of numbers into their items."""
     text = cells.without_missing_words(words)
     present = cells.characters(text).tobytes()
-    if b"(" in present:
+    if any(mark in present for mark in (b"(", b'"', b"'")):
         text = pc.replace_substring_regex(text, _WRAPPING, "")
     if separator := next((mark for mark in ",;|" if mark.encode() in present), None):
         text = pc.replace_substring(text, separator, " ")

@@ -55,6 +55,7 @@ REFUSED = {
     "bomb.xlsx": (lambda: workbook(lambda sheet: sheet + b" " * (1 << 23)), "unpacks to over"),
     "far.xlsx": (lambda: workbook(lambda sheet: sheet.replace(b'r="B2"', b'r="XFD1048576"')), "16,384 columns"),
     "entities.xlsx": (lambda: workbook(lambda sheet: b'<!DOCTYPE a [<!ENTITY b "c">]>' + sheet), "XML entities"),
+    "utf16.xlsx": (lambda: workbook(lambda _: '<!DOCTYPE a [<!ENTITY b "c">]><a/>'.encode("utf-16")), "XML entities"),
     "frame.pkl": (lambda: pickle.dumps(FRAME), "not UTF-8"),
 }
 

@@ -29,6 +29,7 @@ def table(**columns):
         lambda it: json.dumps(it.tolist(), separators=(",", ":")),
         lambda it: "{" + ",".join(map(str, it)) + "}",
         lambda it: str(list(it)),
+        lambda it: json.dumps(list(map(str, it))),
         lambda it: str(it[None]),
         str,
         repr,
@@ -55,7 +56,7 @@ def test_typed_vectors(tmp_path, whole, column):
     assert np.array_equal(whole(module).numeric, VECTORS) and module.state_dict()
 
 
-@pytest.mark.parametrize("cell", [np.array, list, tuple, torch.tensor])
+@pytest.mark.parametrize("cell", [np.array, list, tuple, torch.tensor, lambda it: list(map(str, it))])
 def test_vectors_in_a_dataframe(whole, cell):
     module = TabularDataModule(table(e=pd.Series(list(map(cell, VECTORS)), dtype=object)), "y", val=None)
     assert np.array_equal(whole(module).numeric[:, 1:], VECTORS)

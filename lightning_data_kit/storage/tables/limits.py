@@ -47,7 +47,8 @@ def check_workbook(content: IO[bytes], file: object) -> None:
             with book.open(member) as stream:
                 text = b""
                 while chunk := stream.read(_CHUNK):
-                    if b"<!ENTITY" in (text := text[-1024:] + chunk):
+                    text = text[-1024:] + chunk.replace(b"\0", b"")  # which leaves the markup of UTF-16 as ASCII
+                    if b"<!ENTITY" in text:
                         raise DataError(f"{file} declares XML entities, which no spreadsheet program writes.")
                     if found := _FILLED_CELL.findall(text):
                         width = max(width, *map(column_number, {letters for letters, _ in found}))

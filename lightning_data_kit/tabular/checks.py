@@ -53,12 +53,11 @@ class TableInspector(Inspector):
 
     def check(self) -> Report:
         """Read as a run would, with its cache. If that is refused, read again, and take bad cells for empty ones."""
-        if not any(finding.kind == "refused" for finding in super().check().findings):
-            return self.report
-        self.report = Report(type(self.module).__name__)
-        cast(TableKind, self.run.kind).note_faults()
-        self.run.forget_splits()
-        super().check()
+        if any(finding.kind == "refused" for finding in super().check().findings):
+            self.report = Report(type(self.module).__name__)
+            cast(TableKind, self.run.kind).note_faults()
+            self.run.forget_splits()
+            super().check()
         sources = sorted(self.run.sources.items(), key=lambda it: SPLITS.index(it[0]))
         self.report.findings[:0] = [
             it for split, source in sources for it in _bad_cells(split, cast(TableSource, source))

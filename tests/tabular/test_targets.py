@@ -161,3 +161,10 @@ def test_a_check_goes_on_past_bad_cells_and_leaves_no_trace(tmp_path, monkeypatc
         assert {"leak", "giveaway"} <= {it.kind for it in report.findings}
     with pytest.raises(DataError, match="line 7"):
         module.setup()
+
+
+def test_bad_cells_in_training_hide_none_in_a_named_set():
+    frame = houses().astype(object)
+    frame.loc[[5, 160], "a"] = "1..2"
+    report = TabularDataModule(frame[:100], "kind", val_sets={"old": frame[100:150], "new": frame[150:]}).check()
+    assert [(it.split, it.ids) for it in report.findings if it.kind == "refused"] == [("train", [5]), ("val/new", [10])]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.arguments import as_list
 from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, checked_ids, is_auto
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import cells
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.timeseries.checks import SeriesInspector
@@ -105,6 +106,11 @@ class TimeSeriesDataModule(DataModule):
         read_options: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
+        if kwargs.get("val_sets") or kwargs.get("test_sets"):
+            raise DataError(
+                "Time series are split by time, so they take no val_sets or test_sets. To score some series or dates "
+                "apart, group the rows of dm.forecasts(output, 'val', batch.ids), or use folds=."
+            )
         val, test = as_plain(val), as_plain(test)  # before the arguments are saved
         super().__init__(data, **kwargs)
         self.val, self.test = DEFAULT_VAL if is_auto(val) else val, test
@@ -170,7 +176,8 @@ class TimeSeriesDataModule(DataModule):
         """Return a row for each step of each window, with its series, its time and the values in the file's units.
 
         Args:
-            predictions: A tensor shaped like ``target``, perhaps with an axis of quantiles after, or a list of them.
+            predictions: A tensor shaped like ``target``, perhaps with an axis of quantiles after; a dict of such,
+                which is not decoded; or a list of either.
             split: The split that they are for.
             ids: Their windows, as in ``batch.ids``. By default all, in the order of evaluation on one rank.
         """

@@ -7,6 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.progress.state import State
@@ -103,7 +105,8 @@ class SeriesEncoder:
         """Return the code of each of a panel's series."""
         if not self.keys:
             return np.ones(1, np.int64)
-        own = pd.MultiIndex.from_frame(panel.keys.astype(str))
+        names = (column.astype(str) for _, column in panel.keys.items())
+        own = pd.MultiIndex.from_arrays(list(map(_respelled, names, self.keys)))
         return np.asarray(pd.MultiIndex.from_arrays(self.keys).get_indexer(own) + 1, np.int64)
 
     def scales(self, codes: NDArray[np.integer]) -> tuple[Floats, Floats]:
@@ -148,3 +151,15 @@ class SeriesEncoder:
         )
         others = [it for it in columns if it.name.casefold() not in self.roles["known"] + self.roles["static"]]
         return {"past": others + known, "future": known, "static": static}[field]
+
+
+def _respelled(names: pd.Series, trained: list[str]) -> pd.Series:
+    """Give new names the spelling of trained ones that are gone, and differ only by letter case or leading zeros."""
+    own, known = pa.array(names, pa.string()), pa.array(trained, pa.string())
+    gone = known.filter(pc.invert(pc.is_in(known, own))).unique().to_pylist()
+    if not gone:
+        return names
+    new = own.filter(pc.invert(pc.is_in(own, known))).unique()
+    codes = CategoryColumn(str(names.name), gone).codes(new, were_numbers=True)
+    spellings = {name: gone[code - 1] for name, code in zip(new.to_pylist(), codes, strict=True) if code}
+    return names.map(spellings).fillna(names) if spellings else names

@@ -8,8 +8,10 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.tabular.columns import Mask
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.timeseries.encoder import SeriesEncoder
 from lightning_data_kit.tabular.timeseries.panel import Panel
@@ -58,10 +60,31 @@ def past_the_end(panel: Panel) -> tuple[Ids, dict[str, Ids]]:
             "rows to forecast from. Check their names and times against the history."
         )
     for name in known:
-        parts = panel.parts(name, in_future_rows=True)
-        if not any(np.asarray(part.array.is_valid())[is_in_horizon[rows]].any() for part, rows in parts):
-            raise DataError(f"Column {name!r} is in known, but is empty in all rows of the horizon. Fill it in.")
+        _refuse_unfilled(panel, name, is_in_horizon)
     return ids[is_kept], left_out
+
+
+def _refuse_unfilled(panel: Panel, name: str, is_in_horizon: Mask) -> None:
+    """Refuse a known column that has been left empty. One that mostly is, like a holiday's name, may well be so."""
+    parts = panel.parts(name, in_future_rows=True)
+    is_filled = np.concatenate([np.asarray(part.array.is_valid()) for part, _ in parts])
+    if not is_filled[is_in_horizon].any() and is_filled[panel.has_target[panel.slots]].mean() > 0.5:
+        raise DataError(
+            f"Column {name!r} is in known, and most earlier rows have a value, but it is empty in all rows of the "
+            "horizon. Fill it in."
+        )
+
+
+def refuse_placeholders(panel: Panel) -> None:
+    """Refuse a table of future rows whose targets were filled with one number, and would be taken for its history."""
+    values, longest = panel.targets[panel.slots], (panel.stop - panel.first).max()
+    is_short = longest == panel.shape.horizon or longest < panel.shape.history
+    if is_short and len(values) > 1 and (values == values[0, 0]).all():
+        raise DataError(
+            f"Every target of {panel.origin} in predict= is {values[0, 0]:g}, and no series has over "
+            f"{counted(int(longest), 'step')}. If those are the steps to forecast, empty their targets or drop the "
+            "column. If they are the history to forecast from, add earlier rows, or the horizon's with empty targets."
+        )
 
 
 def as_array(values: Any) -> NDArray:
@@ -97,6 +120,8 @@ def forecast_frame(encoder: SeriesEncoder, panel: Panel, ids: Ids, codes: NDArra
             )
         return array
 
+    if isinstance(output, list) and output and isinstance(output[0], Mapping):
+        output = {name: [batch[name] for batch in output] for name in output[0]}
     if isinstance(output, Mapping):
         columns = {name: checked(values) for name, values in output.items()}
     else:

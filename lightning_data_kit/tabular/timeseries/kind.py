@@ -82,8 +82,12 @@ class SeriesKind(Kind):
         return panel
 
     def read(self, data: Any, split: str) -> TableSource:
+        if isinstance(data, pd.Series):
+            data = data.to_frame(self._settings.named["target"][0] if data.name is None else data.name)
         if isinstance(data, pd.DataFrame):
             wanted = self._settings.folded("time", "series") - {str(name).casefold() for name in data.columns}
+            if "index" in wanted and data.index.names == [None]:
+                data = data.rename_axis("index")
             data = data.reset_index([name for name in data.index.names if name and str(name).casefold() in wanted])
         return TableSource(
             TableData(data, self.module.storage_options, self._options), self._missing, self.module.cache
@@ -96,9 +100,12 @@ class SeriesKind(Kind):
         """Return a window past the end of each series of ``predict``, or of the training data."""
         encoder, settings, predict = self.encoder, self._settings, self.module.predict
         tables = [] if predict is None or predict is True else [self.run.source("predict")]
-        if not (tables and forecasts.has_targets(tables[0], settings.named["target"])):
+        has_history = bool(tables) and forecasts.has_targets(tables[0], settings.named["target"])
+        if not has_history:
             tables = [*self.run.source("train").tables, *tables]
         panel = Panel(tables, settings, self._shape, encoder.frequency, encoder.date_format, to_forecast=True)
+        if has_history:
+            forecasts.refuse_placeholders(panel)
         ids, left_out = forecasts.past_the_end(panel)
         self.run.summarize("predict", summary.of_forecast(encoder, panel, ids, left_out))
         return Split(panel, ids)

@@ -19,7 +19,8 @@ from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.timeseries.frequency import DAY, Frequency, commonest
 from lightning_data_kit.tabular.timeseries.settings import SeriesSettings
 from lightning_data_kit.tabular.timeseries.timeline import StepNumbers, Timeline, Times
-from lightning_data_kit.tabular.timeseries.times import in_zone, joined_times, read_times
+from lightning_data_kit.tabular.timeseries.times import joined_times, read_times
+from lightning_data_kit.tabular.timeseries.zones import in_zone
 
 _MOST_STEPS_FOR_A_ROW, _FEW_STEPS = 50, 10_000
 _TARGET_ADVICE = "A target must be numbers. Fix these cells or, if they mark missing values, list them in missing=."

@@ -27,9 +27,12 @@ def missing_targets(panel: Panel) -> Ids:
 def of_panel(panel: Panel) -> str:
     """Describe the training data."""
     timeline, short, needed = panel.timeline, short_series(panel), panel.shape.min_history + panel.shape.horizon
-    masked = {"step": len(panel) - len(panel.slots), "target value": np.isnan(panel.targets[panel.slots]).sum()}
+    is_later = panel.step_of(panel.slots) >= panel.span.stop
+    empty = np.isnan(panel.targets[panel.slots[~is_later]]).sum()
+    masked = {"step": len(panel) - len(panel.slots), "target value": empty}
     lines = {
         "missing": [counted(int(count), noun) for noun, count in masked.items() if count],
+        "future": [f"{counted(int(is_later.sum()), 'row')} after the last target"] * bool(is_later.any()),
         "too short": [f"{_series(panel, short)} with under {needed:,} steps"] * bool(len(short)),
     }
     title = (
@@ -55,6 +58,7 @@ def of_encoder(encoder: SeriesEncoder, panel: Panel, training: Ids) -> str:
         "past only": [name for name in names("past") if name not in names("future")],
         "known": names("future") + [f"calendar ({', '.join(encoder.cycles)})"] * bool(encoder.cycles),
         "static": names("static"),
+        "case matters": [column.name for column in encoder.columns.categories if not column.ignores_case],
         "left out": [f"{name} ({why})" for name, why in encoder.columns.left_out.items()],
         "untrained": [f"{_series(panel, late)} with no window in the training time"] * bool(len(late)),
     }
@@ -66,10 +70,12 @@ def of_forecast(encoder: SeriesEncoder, panel: Panel, ids: Ids, left_out: Mappin
     series = panel.series[ids]
     unseen = series[encoder.codes(panel)[series] == 0]
     padded = series[(panel.stop - panel.first)[series] < panel.shape.history]
+    early = series[panel.stop[series] < panel.span.stop]
     later = np.count_nonzero(panel.step_of(panel.slots) >= panel.stop[panel.series[panel.slots]] + panel.shape.horizon)
     lines = {
         "left out": [f"{_series(panel, some)}: {cause}" for cause, some in left_out.items() if len(some)],
         "unseen": [f"{_series(panel, unseen)} with code 0 and the scale of all series"] * bool(len(unseen)),
+        "ended early": [f"{_series(panel, early)}, each forecast from its own end"] * bool(len(early)),
         "padded": [f"{_series(panel, padded)} with under {panel.shape.history:,} steps"] * bool(len(padded)),
         "not forecast": [f"{counted(int(later), 'row')} beyond the horizon"] * bool(later),
     }

@@ -140,6 +140,7 @@ def test_a_balanced_sampler_evens_out_the_series(shops, sales, whole):
         ({"val": [1, 2]}, "must be a fraction"),
         ({"val": None, "folds": 3}, "needs a val"),
         ({"group_by": "shop"}, "split by time"),
+        ({"val_sets": {"late": "2024-02-20"}}, "take no val_sets"),
         ({"horizon": 0}, "horizon=0"),
         ({"min_history": 6}, "at most history"),
         ({"step": "daily"}, "text like"),
@@ -269,6 +270,44 @@ def test_future_rows_must_follow_the_history_and_hold_the_known_values(shops, sa
         sales(shops(), known=["price"], predict=shops(63)[120:].assign(sales=None, price=None)).setup("predict")
 
 
+def test_a_known_column_that_is_mostly_empty_may_be_so_over_the_horizon(shops, sales, whole):
+    frame = shops(63).assign(holiday=lambda it: np.where(it["day"].dt.day == 15, "fair", None))
+    frame.loc[120:, "sales"] = np.nan
+    module = sales(frame, known=["holiday"])
+    assert whole(module, "predict").future.count_nonzero() == 0
+    assert "future       6 rows after the last target" in str(module)
+    assert "missing" not in str(module)
+
+
+def test_placeholders_in_future_rows_are_not_taken_for_history(shops, sales):
+    with pytest.raises(DataError, match=r"Every target .* is 0.*empty their targets"):
+        sales(shops(), predict=shops(63)[120:].assign(sales=0)).setup("predict")
+    assert len(sales(shops(), predict=shops(10).assign(sales=0)).windows("predict")) == 2
+
+
+def test_the_summary_names_stale_forecasts_and_categories_that_differ_in_case(shops, sales):
+    frame = pd.concat([shops(), shops(30, "c")]).assign(sky=["sun", "Sun", "rain"] * 50)
+    text = str(sales(frame, predict=True))
+    assert "ended early  1 series (shop=c)" in text
+    assert "case matters sky" in text
+
+
+@pytest.mark.parametrize(
+    ("trained", "saved_again", "codes"),
+    [
+        (["007", "010"], [7, 10], [1, 2]),
+        (["007", "A1"], ["7", "a1"], [1, 2]),
+        (["007", "A1"], ["007", "7"], [1, 0]),
+        (["007", "07"], ["7", "8"], [0, 0]),
+    ],
+)
+def test_a_series_keeps_its_code_when_a_spreadsheet_respells_it(shops, sales, whole, trained, saved_again, codes):
+    first, second = (sales(shops(names=names), scale_per_series=True) for names in (trained, saved_again))
+    first.setup("fit")
+    second.load_state_dict(first.state_dict())
+    assert whole(second, "predict").series.tolist() == codes
+
+
 def test_fewer_series_than_ranks_are_forecast_on_fewer_devices(shops, sales):
     with pytest.raises(DataError, match=r"2 series to forecast.*devices=1"):
         sales(shops()).loader("predict", rank=0, world_size=3)
@@ -279,6 +318,9 @@ def test_forecasts_of_several_targets_quantiles_and_dicts(shops, sales):
     batch = next(iter(module.val_dataloader()))
     frame = module.forecasts(batch.target[..., None].expand(-1, -1, -1, 2), "val", batch.ids).merge(shops())
     np.testing.assert_allclose(frame[["predicted_sales_1", "predicted_price_0"]], frame[["sales", "price"]], atol=1e-3)
+    assert (
+        module.forecasts([{"own": torch.ones(1, 3)}, {"own": torch.zeros(1, 3)}])["own"].tolist() == [1] * 3 + [0] * 3
+    )
     assert module.forecasts({"own": torch.ones(2, 3)})["own"].tolist() == [1] * 6
     with pytest.raises(DataError, match=r"shaped like target, \[2, 3, ...\]"):
         module.forecasts(torch.ones(2, 4, 2))

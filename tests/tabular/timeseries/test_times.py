@@ -37,6 +37,21 @@ WRITTEN = {
     "202001": (MONTHS.year * 100 + MONTHS.month, {}, "1 month", "2022-07-01"),
     "20240131": (dates("2024-01-20", "D").strftime("%Y%m%d").astype(int), {}, "1 day", "2024-02-19"),
     "2020Q1": (pd.period_range("2020Q1", periods=9, freq="Q").astype(str), {}, "1 quarter", "2022-04-01"),
+    "2020M01": (MONTHS.strftime("%YM%m"), {}, "1 month", "2022-07-01"),
+    "01/2020": (MONTHS.strftime("%m/%Y"), {}, "1 month", "2022-07-01"),
+    "2020 JAN": (MONTHS.strftime("%Y %b").str.upper(), {}, "1 month", "2022-07-01"),
+    "January-2020": (MONTHS.strftime("%B-%Y"), {}, "1 month", "2022-07-01"),
+    "Jan-20": (MONTHS.strftime("%b-%y"), {}, "1 month", "2022-07-01"),
+    "Jan-99": (dates("1999-01-01", "QS").strftime("%b-%y"), {}, "1 quarter", "2006-07-01"),
+    "Jan-49": (
+        dates("1949-01-01", "MS").strftime("%b-%y"),
+        {"read_options": {"first_year": 1900}},
+        "1 month",
+        "1951-07",
+    ),
+    "2020-W53": (dates("2020-11-02", "7D").strftime("%G-W%V"), {}, "1 week", "2021-05-31"),
+    "month names": ({"Year": MONTHS.year, "Month": MONTHS.strftime("%B")}, {}, "1 month", "2022-07-01"),
+    "Q1": ({"year": np.arange(8) // 4 + 2020, "quarter": ["Q1", "Q2", "Q3", "Q4"] * 2}, {}, "1 quarter", "2022"),
     "periods": (pd.period_range("2020-01", periods=9, freq="M"), {}, "1 month", "2020-10-01"),
     "the 15th": (MONTHS + pd.Timedelta(days=14), {}, "1 month", "2022-07-15"),
     "month ends": (dates("2023-01-31", "ME", 13), {}, "1 month", "2024-02-29"),
@@ -66,6 +81,20 @@ def test_times_are_read_without_a_gap_and_go_on_past_the_end(name):
     assert f"steps of {step}" in str(module)
     assert "step" not in str(module).partition("missing")[2].partition("\n")[0]
     assert module.windows("predict").iloc[0, 0] == pd.Timestamp(following)
+
+
+@pytest.mark.parametrize("start", ["2024-03-08", "2024-11-01"])
+@pytest.mark.parametrize("step", ["1h", "15min"])
+@pytest.mark.parametrize("by_end", [0, 1])
+def test_intervals_may_be_named_by_their_end_and_days_be_in_any_order(start, step, by_end, whole):
+    zone, length = "America/New_York", pd.Timedelta(step)
+    starts = dates(start, step, 300, tz=zone)
+    frame = pd.DataFrame({"t": starts.tz_localize(None) + by_end * length, "y": np.arange(300.0)})
+    frame = frame.iloc[np.argsort(-starts.day_of_year, kind="stable")]
+    module = TimeSeriesDataModule(frame, "t", "y", history=1, horizon=1, val=None, scale=None, timezone=zone)
+    assert module.windows()["t"].tolist() == (starts[1:] + by_end * length).tolist()
+    batch = whole(module)
+    assert (batch.target[:, 0] - batch.past[:, 0, 0]).tolist() == [1] * 299
 
 
 def test_the_skipped_hour_of_times_without_a_zone_is_masked():
@@ -110,6 +139,13 @@ def test_the_calendar_follows_the_local_clock_past_the_end(whole):
         ({"year": [2020] * 3, "week": [1, 2, 3]}, {}, "Join any others"),
         ({"t": [0, 7, 14, 21, 1, 8, 15, 22], "s": [0] * 4 + [1] * 4}, {}, "most often 7 such steps apart"),
         ({"t": range(4), "s": ["a", "a", None, "b"]}, {}, r"(?s)series' name in every row.*row 2"),
+        (dates("2023-01-01", "D", 365).strftime("%b-%d"), {}, "row 0: 'Jan-01'"),
+        (dates("2023-01-03", "7D", 52).strftime("%b-%d"), {}, "row 0: 'Jan-03'"),
+        (dates("2023-01-01", "D", 20).strftime("%b-%d"), {}, "row 0: 'Jan-01'"),
+        (dates("1949-01-01", "MS").strftime("%b-%y"), {}, "century is unclear"),
+        (["2021-W52", "2021-W53", "2022-W01"], {}, "row 1: '2021-W53'"),
+        (["12/2020", "13/2020", "01/2021"], {}, "row 1: '13/2020'"),
+        ({"year": [2020] * 3, "month": ["Jan", "02", "Total"]}, {}, r"English names.*\n  row 2"),
         ([5, 5], {}, "the same time"),
     ],
 )
@@ -127,3 +163,9 @@ def test_a_repeated_time_is_named_with_its_series_and_lines(shops, sales, tmp_pa
 
 def test_time_and_series_may_be_the_index(shops, sales):
     assert sales(shops().set_index(["shop", "day"])).windows().equals(sales(shops()).windows())
+
+
+@pytest.mark.parametrize("name", [None, "y"])
+def test_a_pandas_series_with_an_unnamed_index_is_a_table(name):
+    module = TimeSeriesDataModule(pd.Series(range(30), MONTHS, name=name), "index", "y", history=2, horizon=1)
+    assert module.windows("predict")["index"].tolist() == [pd.Timestamp("2022-07-01")]

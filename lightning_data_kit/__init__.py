@@ -7,6 +7,7 @@ from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.detection import DetectionBatch, DetectionDataModule
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.loader import Loader
+from lightning_data_kit.engine.parts.part import Part
 from lightning_data_kit.engine.prediction_writer import PredictionWriter
 from lightning_data_kit.engine.ranks.gather import gather
 from lightning_data_kit.engine.ranks.metrics import exact_metrics
@@ -56,6 +57,7 @@ __all__ = [
     "LanguageModelBatch",
     "LanguageModelDataModule",
     "Loader",
+    "Part",
     "PredictionWriter",
     "Report",
     "ResumeError",

@@ -18,6 +18,7 @@ from lightning_data_kit.engine.kind import Kind
 from lightning_data_kit.engine.loading.assembler import error_message
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.loading.transforms import Transform, Transforms
+from lightning_data_kit.engine.parts.part import names_of_parts, parts_in
 from lightning_data_kit.engine.progress.callback import DataKitCallback
 from lightning_data_kit.engine.progress.internals import read_checkpoint
 from lightning_data_kit.engine.progress.state import State
@@ -36,6 +37,8 @@ from lightning_data_kit.vision.transforms.adapters import adapted
 
 class AnyKind(Kind):
     """Samples of any form, whose transforms may be those of albumentations or torchvision."""
+
+    takes_parts = True
 
     def transforms(self, value: Any, argument: str) -> list[Transform]:
         return super().transforms(adapted(value), argument)
@@ -173,6 +176,11 @@ class DataModule(pl.LightningDataModule):
         self._run.splits.check(split)
         subset = self._run.splits.find(split)
         return np.empty(0, np.int64) if subset is None else listed(subset.ids)
+
+    @property
+    def part_names(self) -> list[str]:
+        """The names of the `Part`s of the training data, in the order that ``batch.parts`` counts in."""
+        return names_of_parts(parts_in(self.data, self._kind.takes_part_dicts))
 
     def has_split(self, split: str) -> bool:
         """Tell whether the arguments give this split."""

@@ -10,14 +10,18 @@ from lightning_data_kit.classification import folders, predictions
 from lightning_data_kit.classification.batch import ClassificationBatch, ViewsBatch
 from lightning_data_kit.classification.evaluation import CroppingPipeline, Interpolation
 from lightning_data_kit.classification.mixing import LabelMixing
+from lightning_data_kit.classification.parts import JoinedLabelledImages
 from lightning_data_kit.classification.reading import Reader, top_level
 from lightning_data_kit.classification.source import LabelledImages
 from lightning_data_kit.classification.targets import ClassTargets, EncodeLabel, NumberTargets, Task
 from lightning_data_kit.classification.views import View, ViewsAssembler, checked_views
 from lightning_data_kit.engine.arguments import check_choice, shown
-from lightning_data_kit.engine.kind import Context
+from lightning_data_kit.engine.kind import Context, overrides
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.transforms import Transform
+from lightning_data_kit.engine.parts.layout import Layout
+from lightning_data_kit.engine.parts.part import Part, parts_in
+from lightning_data_kit.engine.parts.reading import held_out_parts
 from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
@@ -38,6 +42,7 @@ class ClassificationKind(ImageKind):
     """Reads labelled images from any store, fits the list of classes, and mixes or multiplies training samples."""
 
     loading_arguments = ImageKind.loading_arguments | {"crop_pct", "eval_interpolation", "views"}
+    takes_part_dicts = True
     fixed_arguments = frozenset({"classes", "label_map"})
     overlap_advice = (
         "Remove them from one of the two. If a table means other images of the same names, pass {split}_images=."
@@ -49,6 +54,7 @@ class ClassificationKind(ImageKind):
         self._given_classes = None if classes is None else given_classes(classes)
         self._found = FoundLabels("images")
         self._undecided: Sequence[str] = ()
+        self._part_map = LabelMap()
 
     def check_arguments(self) -> None:
         super().check_arguments()
@@ -86,14 +92,32 @@ class ClassificationKind(ImageKind):
         if not isinstance(source, LabelledImages):  # a subclass has made a table of a format of its own
             source = self.formatted(self.read(source, split))
         if not isinstance(targets := source.targets, ClassTargets):
+            if self._part_map:
+                refuse_without_classes()
             return source
+        if self._part_map:
+            self._part_map.check([targets.counts()], self._given_classes)
+            targets = targets.mapped(self._part_map)
         if self.label_map:
             self._found.add(self.run, self.label_map, split, targets.counts())
             targets = targets.mapped(self.label_map)
         return source.with_targets(targets.named(self._given_classes) if self._given_classes else targets)
 
+    def open_part(self, part: Part, split: str) -> LabelledImages:
+        if part.images:
+            vars(self.module).update(images=part.images, val_images=None, test_images=None)
+        self._part_map, self._undecided = LabelMap(part.label_map), ()
+        return self.open(part.data, split)
+
+    def declares_validation(self) -> bool:
+        has_folder = not overrides(self.module, "read") and "val" in (self._split_folders() or ())
+        return has_folder or super().declares_validation()
+
+    def joined_files(self, layout: Layout) -> JoinedLabelledImages:
+        return JoinedLabelledImages(layout)
+
     def read(self, data: Any, split: str) -> LabelledImages:
-        expects_classes = bool(self._given_classes or self.label_map)
+        expects_classes = bool(self._given_classes or self.label_map or self._part_map)
         reader = Reader(self.module, split, lambda: self._task(split), self._given_classes or (), expects_classes)
         source = reader.read(data)
         if split == "train" and (late := [own for own in self._undecided if own in reader.splits_found]):
@@ -108,7 +132,8 @@ class ClassificationKind(ImageKind):
         return source
 
     def splits(self, earlier: State | None) -> Splits:
-        if not self.label_map.drops:
+        parts = parts_in(self.module.data, plain=True) + held_out_parts(self.module, plain=True)
+        if not (self.label_map.drops or any(LabelMap(part.label_map).drops for part in parts)):
             return super().splits(earlier)
         return SplitsWithoutDropped(self, earlier, LabelledImages.dropped)
 
@@ -232,7 +257,8 @@ class ClassificationKind(ImageKind):
         if self.module.task or self.run.saved:
             task: Task | None = self.module.task or self.run.fitted()["task"]
             return task
-        targets = self.run.source("train").targets if split != "train" and self.has_training_files() else None
+        is_held_out = split != "train" and self.run.splits.is_separate(split)  # and not a part's own, which data has
+        targets = self.run.source("train").targets if is_held_out and self.has_training_files() else None
         return None if targets is None else targets.task
 
     def _split_folders(self) -> dict[str, folders.Level] | None:

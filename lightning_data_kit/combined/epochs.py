@@ -42,9 +42,7 @@ class CombinedEpochs:
         self._weights, steps = run.module.weights, run.module.steps_per_epoch
         self._follows_longest = not (self._weights or steps)
         self.length: int = steps or (sum if self._weights else max)(self._lengths.values())
-        self.counts = (
-            _shares(self._weights, self.length) if self._weights else dict.fromkeys(self.members, self.length)
-        )
+        self.counts = _shares(self._weights, self.length) if self._weights else dict.fromkeys(self.members, self.length)
         self.layout = (self.length, *(epochs.batching.size for epochs in self.members.values()))
         earlier: Any = run.training_epochs
         self._earlier: CombinedEpochs | None = earlier if earlier and earlier.saved is run.saved else None

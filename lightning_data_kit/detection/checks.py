@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.source import BoxSource
+from lightning_data_kit.engine.parts.layout import layout_of
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
@@ -40,12 +41,17 @@ class BoxInspector(ImageInspector):
     def examine(self, surveys: list[Survey]) -> None:
         kind = cast(ImageKind, self.run.kind)
         sources = [(survey, kind.whole(self.run.splits[survey.split]).source) for survey in surveys]
-        sizes = {it.split: self._examine_boxes(it, source) for it, source in sources if isinstance(source, BoxSource)}
+        sizes = {it.split: np.concatenate(found) for it, own in sources if (found := self._examine_parts(it, own))}
         if any(map(len, sizes.values())):
             self.report.histograms.append(Chart.histogram("Boxes by the root of their area, in file pixels", sizes))
 
-    def _examine_boxes(self, survey: Survey, source: BoxSource) -> NDArray:
-        """Report a split's bad boxes, and return the sizes of all its boxes."""
+    def _examine_parts(self, survey: Survey, source: Any) -> list[NDArray]:
+        layout = layout_of(source)
+        each = zip(layout.sources, layout.edges, strict=False) if layout else [(source, 0)]
+        return [self._examine_boxes(survey, own, start) for own, start in each if isinstance(own, BoxSource)]
+
+    def _examine_boxes(self, survey: Survey, source: BoxSource, start: int) -> NDArray:
+        """Report a split's bad boxes in a source whose ids begin at ``start``, and return the sizes of them all."""
         split, written = survey.split, source.provenance
         images = np.repeat(np.arange(len(source)), np.diff(source.offsets))
         tiled, sides = self.source(split), source.boxes[:, 2:] - source.boxes[:, :2]
@@ -55,23 +61,24 @@ class BoxInspector(ImageInspector):
                 boxes = slice(*source.offsets[scene : scene + 2])
                 own[boxes] |= centres_in(source.boxes[boxes], window)
         else:
-            ids, own = survey.ids, np.isin(images, survey.ids)
+            ids, own = survey.ids - start, np.isin(images + start, survey.ids)
 
         def place(image: int, row: int | None, box: NDArray | None = None) -> Place:
             name = source.names[image]
             text = f"{written.where(row)} ({name})" if written and row is not None else name
-            return Place(text, [] if is_tiled else [drawing.thumbnail(self.picture(split, image), box)])
+            return Place(text, [] if is_tiled else [drawing.thumbnail(self.picture(split, start + image), box)])
 
         def warn(kind: str, picked: NDArray[np.bool_], fault: str, advice: str) -> None:
             boxes = np.flatnonzero(own & picked)
             places = (place(images[box], written and written.rows[box], source.boxes[box]) for box in boxes.tolist())
-            self.add(kind, "warning", split, f"{counted(len(boxes), 'box')} {fault}", advice, images[boxes], places)
+            summary = f"{counted(len(boxes), 'box')} {fault}"
+            self.add(kind, "warning", split, summary, advice, start + images[boxes], places)
 
         if written:
             rows, holders = written.empty[np.isin(written.empty[:, 1], ids)].T
             summary = f"{counted(len(rows), 'box')} with no area"
             advice = "The loader drops these. Fix or remove them."
-            self.add("empty_box", "error", split, summary, advice, holders, map(place, holders, rows))
+            self.add("empty_box", "error", split, summary, advice, start + holders, map(place, holders, rows))
         again = pd.DataFrame(np.column_stack([images, source.codes, source.boxes.round()])).duplicated().to_numpy()
         warn("duplicate_box", again, "given again, with the same class and place", "Remove the repeats.")
         canvas = cast(ImageKind, self.run.kind).canvas() if self.module.resize == "letterbox" else None

@@ -10,7 +10,7 @@ from typing import Any, get_args
 import numpy as np
 
 from lightning_data_kit.annotations.contents import Annotations, Request
-from lightning_data_kit.annotations.finding import read_annotations
+from lightning_data_kit.annotations.finding import has_validation, read_annotations
 from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.annotations.stored import read_store
@@ -18,12 +18,15 @@ from lightning_data_kit.detection import classes as class_lists
 from lightning_data_kit.detection import targets
 from lightning_data_kit.detection.assembler import NumberLabels, RequireTargets
 from lightning_data_kit.detection.batch import DetectionBatch, TargetFormat
+from lightning_data_kit.detection.parts import JoinedBoxes
 from lightning_data_kit.detection.predictions import predicted
 from lightning_data_kit.detection.stitching import BoxStitcher
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.epochs import Batching
 from lightning_data_kit.engine.kind import Context, overrides
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.parts.layout import Layout
+from lightning_data_kit.engine.parts.part import Part
 from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels
@@ -88,7 +91,28 @@ class DetectionKind(TilingKind):
             )
 
     def open(self, data: Any, split: str) -> Source:
-        source: Source = self.module.read(data)
+        return self._with_classes(self.module.read(data), split)
+
+    def open_part(self, part: Part, split: str) -> Source:
+        if part.images:
+            vars(self.module).update(images=part.images, val_images=None, test_images=None)
+        shared, own = self.label_map, LabelMap(part.label_map)
+        self.label_map = own or shared  # either means that `classes` does not name the annotations' numbers
+        source, self.label_map = self.module.read(part.data), shared
+        if not isinstance(source, BoxSource):
+            raise DataError("a Part needs `read` to end with super().read(table).")
+        if own:
+            own.check([class_lists.label_counts(source)], self._given_classes)
+            source = class_lists.relabelled(source, own)
+        return self._with_classes(source, split)
+
+    def declares_validation(self) -> bool:
+        return super().declares_validation() or has_validation(self.module.data, self.module.storage_options)
+
+    def joined_files(self, layout: Layout) -> JoinedBoxes:
+        return JoinedBoxes(layout)
+
+    def _with_classes(self, source: Source, split: str) -> Source:
         lacking = sorted(self.declared().keys() - {"boxes", *self.module.targets})
         if lacking and split != "predict" and not overrides(self.module, "read"):
             raise DataError(

@@ -12,6 +12,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 
+from lightning_data_kit.engine import curriculum
 from lightning_data_kit.engine.arguments import savable
 from lightning_data_kit.engine.progress.internals import call_stack
 from lightning_data_kit.engine.run import Run
@@ -35,13 +36,23 @@ def follow_assignment(run: Run, name: str, value: Any) -> None:
     if is_fixed and not callers:
         raise DataError(f"{name} cannot be changed once a {type(module).__name__} is built. Build another.")
     if not is_fixed:
+        is_training = _is_training(run.owner[0] if run.owner else run)
         _forget_what_follows(run, name, value, is_own=not arguments[name])
+        if is_training:
+            run.set_in_training = curriculum.noted(run.set_in_training, module, name, value)
     if name in _RIVALS and value is not None:
         setattr(module, _RIVALS[name], None)
     if "__init__" not in callers:
         run.changes += (name,)
     if not callers:
         _save_argument(run, name, value)
+
+
+def _is_training(run: Run) -> bool:
+    """Tell whether a fit, or a loop of the user's own, has begun to train and may go on."""
+    if run.driver is None:
+        return run.clock.latest is not None
+    return run.driver.is_running and run.driver.stage == "fit" and run.driver.epochs is not None
 
 
 def _forget_what_follows(run: Run, name: str, value: Any, is_own: bool) -> None:

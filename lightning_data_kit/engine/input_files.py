@@ -9,6 +9,7 @@ import re
 from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
+from lightning_data_kit.engine.parts.part import parts_in
 from lightning_data_kit.storage.files import Entry, Location
 from lightning_data_kit.storage.shards.finding import TAR_ENDING
 
@@ -81,6 +82,10 @@ def _urls(argument: str, value: Any) -> Iterator[tuple[str, str]]:
     """Yield an argument's paths and URLs, each with the name of the argument or of the key that holds it."""
     if isinstance(value, str | os.PathLike) and not argument.startswith("_"):
         yield from ((argument, url) for url in os.fsdecode(value).split("::") if url)
+    elif argument in _SPLITS and (parts := parts_in(value, plain=True)):
+        for part in parts:
+            yield from _urls(argument, part.data)
+            yield from _urls("images", part.images)
     elif isinstance(value, list | tuple) and argument in (*_SPLITS, *_IMAGE_FOLDERS):
         for item in value:
             yield from _urls(argument, item)

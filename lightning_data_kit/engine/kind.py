@@ -10,6 +10,9 @@ from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.epochs import Batching, Epochs, IndexedEpochs
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.transforms import Transform, as_transforms
+from lightning_data_kit.engine.parts.layout import Joined, Layout
+from lightning_data_kit.engine.parts.part import Part
+from lightning_data_kit.engine.parts.reading import check_parts
 from lightning_data_kit.engine.predicted import Predicted, Stitcher, as_columns
 from lightning_data_kit.engine.progress.clocks import Driver
 from lightning_data_kit.engine.progress.state import State
@@ -65,6 +68,8 @@ class Kind:
         sample_arguments: Those with which the data is read again, for the same model.
         fixed_arguments: Those that only the constructor takes. All others decide what is read and fitted.
         has_random_access: Whether `open` returns a `Source`.
+        takes_parts: Whether `open_part` and `joined` are right for it.
+        takes_part_dicts: Whether a dict with the key ``data`` is a `Part`, since it cannot be a sample.
         split_settings: The class whose ``of(module)`` checks and holds the split arguments.
     """
 
@@ -78,6 +83,8 @@ class Kind:
     sample_arguments: ClassVar[frozenset[str]] = frozenset({"cache", "storage_options"})
     fixed_arguments: ClassVar[frozenset[str]] = frozenset()
     has_random_access: ClassVar[bool] = True
+    takes_parts: ClassVar[bool] = False
+    takes_part_dicts: ClassVar[bool] = False
     split_settings: ClassVar[Any] = SplitSettings
 
     def __init__(self, module: Any, run: Context) -> None:
@@ -104,6 +111,7 @@ class Kind:
         if module.batch_sampler is not None and module.drop_last and module.split_batches:
             raise DataError("batch_sampler makes the batches, so drop_last has nothing to drop. Leave it out.")
         self.split_settings.of(module)
+        check_parts(module, self.takes_parts, self.takes_part_dicts)
 
     def open(self, data: Any, split: str) -> Any:
         """Return the source of an argument: call the DataModule's ``read``, and finish what that returns."""
@@ -112,6 +120,25 @@ class Kind:
     def read(self, data: Any, split: str) -> Any:
         """Do what the DataModule's ``read`` does unless a subclass overrides it."""
         return data
+
+    def open_part(self, part: Part, split: str) -> Any:
+        """Return the source of a part. This runs on a copy of the kind and of its DataModule, which it may change."""
+        for name in ("images", "label_map"):
+            if getattr(part, name) is not None:
+                raise DataError(f"a Part of a {type(self.module).__name__} takes no {name}.")
+        return self.open(part.data, split)
+
+    def declares_validation(self) -> bool:
+        """Tell whether a part, which is this copy's ``data``, has a validation split that `open_part` can read."""
+        return False
+
+    def joined(self, layout: Layout, split: str) -> Any:
+        """Return one source with the samples of several parts, end to end."""
+        return Joined(layout)
+
+    def files_of(self, subset: Split) -> dict[str, str]:
+        """Return the files that are a split's samples, each by its real path and with its name for a message."""
+        return {}
 
     def splits(self, earlier: State | None) -> Splits:
         """Return what cuts the sources into splits, given those that the model has been trained with."""
@@ -146,7 +173,13 @@ class Kind:
             return batches(module.batch_sampler, subset, epoch, key, batching.world_size)
         if batching.split == "train" and module.sampler is not None:
             return sampling.sampled(module.sampler, subset, epoch, key)
-        return self.default_order(subset, batching._replace(size=size), key)
+        batching = batching._replace(size=size)
+        if batching.split == "train" and (mixture := self.run.splits.mixture) is not None:
+            ids: Order = mixture.order(
+                epoch, batching.epoch_key, lambda own, key: self.default_order(own, batching, key), module.shuffle
+            )
+            return ids
+        return self.default_order(subset, batching, key)
 
     def default_order(self, subset: Split, batching: Batching, key: int) -> Order | Batches:
         """Return the order that suits the storage. It must follow from these arguments and ``shuffle`` alone."""

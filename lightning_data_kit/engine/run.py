@@ -9,6 +9,7 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_data_kit.engine import curriculum
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.epochs import Batching, Epochs, Position
 from lightning_data_kit.engine.kind import Kind, overrides
@@ -16,6 +17,9 @@ from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.placement import Placement, process_group_placement
 from lightning_data_kit.engine.loading.transforms import Call, flattened
+from lightning_data_kit.engine.parts.part import parts_in
+from lightning_data_kit.engine.parts.reading import read_parts
+from lightning_data_kit.engine.parts.splits import PartSplits
 from lightning_data_kit.engine.progress import state as states
 from lightning_data_kit.engine.progress.clocks import Driver, OwnClock
 from lightning_data_kit.engine.progress.internals import calling_trainer, placement_in
@@ -50,6 +54,7 @@ class Run:
         owner: The run that this one is a member of, and its name there.
         given_seed: That of a checkpoint or of rank 0, in place of the argument.
         changes: The arguments that have been set since construction, and ``"checkpoint"`` for each restore.
+        set_in_training: The record of those that have been set since training began, for the checkpoint.
         unsaved: The arguments that the hyperparameters cannot hold.
         not_given_again: Those that a checkpoint lacked, and without which only prediction can run.
         driver: The Trainer that ran the DataModule last.
@@ -68,6 +73,7 @@ class Run:
         self.members: dict[str, Run] = {}
         self.given_seed: int | None = None
         self.changes: tuple[str, ...] = ()
+        self.set_in_training: State = {}
         self.unsaved: frozenset[str] = frozenset()
         self.not_given_again: frozenset[str] = frozenset()
         self.superseded: tuple[weakref.ref[Any], State] | None = None
@@ -108,11 +114,15 @@ class Run:
             self.sources[key] = run.source(split)
         return run
 
+    def view(self, **arguments: Any) -> "Run":
+        """Return the run of a copy that has other arguments, and keeps all that has been read and fitted."""
+        vars(module := copy.copy(self.module)).update(arguments)
+        return run_of(module)
+
     def with_set(self, split: str, name: str) -> "Run":
         """Return the run of a copy that has all the training data, and one named set as its only other split."""
-        run = run_of(module := copy.copy(self.module))
         others = dict.fromkeys([*SPLIT_SETTINGS, "val_sets", "test_sets", "predict"]) | {"split_seed": 0}
-        vars(module).update(others | {split: self.sets(split)[name]})
+        run = self.view(**others | {split: self.sets(split)[name]})
         run.earlier, run.shared = None, self.shared
         run.sources = {key: source for key, source in self.sources.items() if key == "train"}
         return run
@@ -143,7 +153,8 @@ class Run:
             data = getattr(self.module, argument_of(split))
             outer, self.opening = self.opening, split  # opening one split may open another
             try:
-                source = self.kind.open(data, split)
+                parts = parts_in(data, self.kind.takes_part_dicts)
+                source = read_parts(self, parts, split) if parts else self.kind.open(data, split)
             finally:
                 self.opening = outer
             if self.kind.has_random_access:
@@ -154,7 +165,8 @@ class Run:
     @functools.cached_property
     def splits(self) -> Splits:
         """Finds the samples of each split."""
-        return self.kind.splits(self.earlier)
+        parts = parts_in(self.module.data, self.kind.takes_part_dicts)
+        return PartSplits(self, parts, self.earlier) if parts else self.kind.splits(self.earlier)
 
     def fitted(self) -> State:
         """Return the classes, encoder or vocabulary: a checkpoint's, or else fitted now."""
@@ -174,6 +186,7 @@ class Run:
     def start_over(self) -> None:
         """Begin a new experiment, which owes nothing to a checkpoint or to earlier splits."""
         self.saved = self.earlier = self._fitted = self.superseded = None
+        self.set_in_training = {}
         self.forget_splits()
 
     # What a loader asks for.
@@ -222,6 +235,8 @@ class Run:
             sampled = sampling.batch_sampled(module.batch_sampler, subset, 0, 0, 1).order
         elif split == "train" and not isinstance(module.sampler, str | None):
             sampled = sampling.sampled(module.sampler, subset, 0, 0)
+        elif split == "train" and (mixture := self.splits.mixture) is not None and mixture.is_weighted:
+            sampled = mixture
         skip_errors, own_collate = module.on_error == "skip", overrides(self.module, "collate")
         recipe = Recipe(split, subset, transforms, module.collate, skip_errors, rank, world_size, sampled, own_collate)
         return self.kind.assembler(recipe)
@@ -286,11 +301,16 @@ class Run:
             **self.identity(),
             **self.splits.state,
             **self.kind.extra_state(position),
+            **({"set_in_training": self.set_in_training} if self.set_in_training else {}),
         }
 
     def restore(self, state: State) -> None:
         """Take over a saved state."""
-        self.saved = states.checked_format(state)
+        changed = states.checked_format(state).get("set_in_training", {})
+        driver = (self.owner[0] if self.owner else self).running
+        if driver is None or driver.stage == "fit":
+            curriculum.take_up(changed, self.set_in_training, self.module)
+        self.saved, self.set_in_training = state, changed
         self._fitted = self.kind.restore(state["learned"])
         self.earlier, self.changes = state, (*self.changes, "checkpoint")
         self.forget_splits()

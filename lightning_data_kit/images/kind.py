@@ -15,12 +15,14 @@ from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.loading.transport import Arena
+from lightning_data_kit.engine.parts.layout import Joined, Layout, divided, members
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
 from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError, ResumeError, first_few
 from lightning_data_kit.images import normalizing
 from lightning_data_kit.images.assembler import ImageAssembler, planned_augment
+from lightning_data_kit.images.parts import JoinedImages
 from lightning_data_kit.images.pixel_setup import check_pixel_format, fit_statistics
 from lightning_data_kit.images.shards import SplitInRuns, shards_of
 from lightning_data_kit.order.orders import Order, listed
@@ -42,7 +44,7 @@ from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.sources import ImageSource, store_of
 from lightning_data_kit.vision.stores import StoreRequest, open_store
-from lightning_data_kit.vision.stores.hugging_face import DatasetStore
+from lightning_data_kit.vision.stores.hugging_face import DatasetStore, labelled_splits
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.resizing import Resize, ResizeMode, checked_size
@@ -117,6 +119,22 @@ class ImageKind(AnyKind):
         if isinstance(source, ShardSource):
             source.declare(self.declared(), required=split != "predict" and not overrides(self.module, "read"))
         return source
+
+    def declares_validation(self) -> bool:
+        return not overrides(self.module, "read") and "val" in labelled_splits(self.module.data)
+
+    def joined(self, layout: Layout, split: str) -> Any:
+        for source in layout.sources:
+            self.formatted(source)
+        if len(layout.sources) == 1 and isinstance(layout.sources[0], ImageSource):
+            return layout.sources[0]
+        if len(are_files := {isinstance(source, ImageSource) for source in layout.sources}) > 1:
+            raise DataError("Either all parts are read from files by the library, or all are samples of your own.")
+        return self.formatted(self.joined_files(layout)) if any(are_files) else Joined(layout)
+
+    def joined_files(self, layout: Layout) -> JoinedImages:
+        """Return the one source of several parts whose images are files."""
+        return JoinedImages(layout)
 
     def prepare(self, stage: str) -> None:
         super().prepare(stage)
@@ -198,7 +216,8 @@ class ImageKind(AnyKind):
         return subset
 
     def files_of(self, subset: Split) -> dict[str, str]:
-        """Return the files that a split reads, each by its real path and with its name for a message."""
+        if isinstance(subset.source, Joined):
+            return {path: name for own in divided(subset) for path, name in self.files_of(own).items()}
         origins = () if (store := store_of(subset.source)) is None else store.origins()
         return {origin: redact(origin) for origin in origins}
 
@@ -256,7 +275,10 @@ class ImageKind(AnyKind):
 
     def check_files(self, source: Any, split: str) -> None:
         """Ask, once for each source, for the arguments that its files need."""
-        if isinstance(source, ImageSource) and source.checked_format != self.pixel_format:
+        if isinstance(source, Joined):
+            for member in members(source):
+                self.check_files(member, split)
+        elif isinstance(source, ImageSource) and source.checked_format != self.pixel_format:
             source.pixel_format, source.ignore_index = self.pixel_format, self.module.ignore_index
             check_pixel_format(source, split)
             source.checked_format = source.pixel_format

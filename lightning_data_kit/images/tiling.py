@@ -6,9 +6,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from lightning_data_kit.engine.loading.assembler import Job, Recipe
+from lightning_data_kit.engine.parts.layout import Layout
+from lightning_data_kit.engine.parts.part import parts_in
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.engine.selection.splits import Splits
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.images.assembler import Fetched, ImageAssembler
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.images.shards import SplitInRuns
@@ -58,6 +61,7 @@ class TilingKind(ImageKind):
     """A kind whose DataModule takes ``tiles``. What is read and fitted stays whole scenes, and the splits are tiles."""
 
     sample_arguments = ImageKind.sample_arguments | {"tiles"}
+    takes_part_dicts = True
     scenes_class: ClassVar[type[Scenes]] = Scenes
 
     @property
@@ -67,7 +71,13 @@ class TilingKind(ImageKind):
 
     def check_arguments(self) -> None:
         super().check_arguments()
-        Tiles.of(self.module.tiles)
+        if Tiles.of(self.module.tiles) and parts_in(self.module.data, plain=True):
+            raise DataError("tiles cannot be cut from a list of parts. Give the scenes as one dataset.")
+
+    def joined(self, layout: Layout, split: str) -> Any:
+        if self.tiles and len(layout.sources) > 1:
+            raise DataError(f"With tiles, {split} can be one Part, but not several. Use {split}_sets.")
+        return super().joined(layout, split)
 
     def splits(self, earlier: State | None) -> Splits:
         if (tiles := self.tiles) is None:

@@ -61,6 +61,10 @@ class LabelMap:
         """What a kind adds to its fitted state."""
         return {"label_map": self.entries} if self else {}
 
+    def then(self, later: "LabelMap") -> "LabelMap":
+        """Return the one map that does what this one and then a later one do."""
+        return LabelMap(later.entries | {label: name and later(name) for label, name in self.entries.items()})
+
     def kept(self, labels: Iterable[Any]) -> list[str]:
         """Return the class of each label that is not dropped."""
         return [name for name in map(self, labels) if name is not None]

@@ -33,12 +33,16 @@ class DrawnSource(MaskSource):
     Args:
         objects: With masks.
         origin: What messages call the annotations.
+
+    Attributes:
+        given_labels: Those that the DataModule's ``label_map`` may name.
     """
 
     def __init__(self, objects: BoxSource, origin: str, rules: MaskRules, label_map: LabelMap) -> None:
         if not len(objects):
             raise DataError(f"{origin} names no images.")
-        self.objects, self._origin, self._label_map = objects, origin, label_map
+        self.objects, self._origin, self.label_map = objects, origin, label_map
+        self.given_labels = [*objects.categories, *objects.classes.tolist(), BACKGROUND]
         self.labels, self.groups, self.split_names = objects.labels, objects.groups, objects.split_names
         self.headers = objects.headers
         self._content = digest(objects.offsets, hash_names(objects.classes)[objects.codes], *objects.shapes.arrays())
@@ -52,7 +56,7 @@ class DrawnSource(MaskSource):
 
     def change_rules(self, **changes: Any) -> None:
         super().change_rules(**changes)
-        self.cache_key += f" {self.objects.cache_key} {self.rules.names} {self._label_map} {self._content}"
+        self.cache_key += f" {self.objects.cache_key} {self.rules.names} {self.label_map} {self._content}"
         vars(self).pop("numbers", None)
 
     def check_classes(self) -> None:
@@ -65,8 +69,8 @@ class DrawnSource(MaskSource):
         return self._numbered()
 
     def _numbered(self) -> NDArray[np.integer]:
-        names = self.rules.names or class_names([self], self.rules.num_classes, self._label_map)
-        labels = [self._label_map(label) or IGNORED for label in self.objects.classes.tolist()]
+        names = self.rules.names or class_names([self], self.rules.num_classes)
+        labels = [self.label_map(label) or IGNORED for label in self.objects.classes.tolist()]
         if labels == [ONLY_CLASS] and len(names) == 2:
             return np.ones(1, np.uint8)
         numbers = ClassNumbers(names)(labels)
@@ -132,13 +136,13 @@ def names_annotations(data: Any) -> bool:
     return is_annotation_name(os.fspath(data).partition("::")[0])
 
 
-def class_names(sources: Sequence[DrawnSource], count: int | None, label_map: LabelMap) -> list[str]:
+def class_names(sources: Sequence[DrawnSource], count: int | None) -> list[str]:
     """Return the background, the classes that the annotations list, and then their others, sorted.
 
     Classes that are only known by numbers from 1 keep those numbers. ``count`` is the argument ``num_classes``.
     """
-    listed = dict.fromkeys(name for source in sources for name in label_map.origins(source.objects.categories))
-    used = {name for source in sources for name in label_map.kept(source.objects.classes)}
+    listed = dict.fromkeys(name for source in sources for name in source.label_map.origins(source.objects.categories))
+    used = {name for source in sources for name in source.label_map.kept(source.objects.classes)}
     names = [*listed, *found_classes(used - listed.keys(), "The class column")]
     names = [name for name in names if name != IGNORED and not is_background(name)]
     if not listed and all(name.isdecimal() and name[0] != "0" and int(name) < MOST_CLASSES for name in names):

@@ -10,14 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.contents import Request
-from lightning_data_kit.annotations.finding import has_format, read_annotations
+from lightning_data_kit.annotations.finding import has_format, has_validation, read_annotations
 from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.kind import Context
+from lightning_data_kit.engine.parts.layout import Layout, divided, members
+from lightning_data_kit.engine.parts.part import Part, parts_in
 from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.errors import DataError, ResumeError
+from lightning_data_kit.images.parts import JoinedImages
 from lightning_data_kit.images.shards import image_members, open_shards
 from lightning_data_kit.images.tiling import TilingKind
 from lightning_data_kit.labels.mapping import LabelMap
@@ -26,6 +29,7 @@ from lightning_data_kit.segmentation import drawn, scan
 from lightning_data_kit.segmentation.batch import SegmentationBatch
 from lightning_data_kit.segmentation.folders import field_files, paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
+from lightning_data_kit.segmentation.parts import check_numbering, with_part_map
 from lightning_data_kit.segmentation.predictions import predicted
 from lightning_data_kit.segmentation.scenes import MaskScenes, RegionMasks
 from lightning_data_kit.segmentation.source import MaskSource, PairMembers, UnturnedImages
@@ -57,7 +61,7 @@ class SegmentationKind(TilingKind):
         super().__init__(module, run)
         self.task = task
         self.label_map = LabelMap(label_map)
-        self._given_rules = rules
+        self._given_rules, self._part_map = rules, LabelMap()
         if self.label_map and not rules.names and self._may_be_drawn(module.masks):
             self._rules = dataclasses.replace(rules, num_classes=None)  # until the annotations have named the classes
         else:
@@ -88,6 +92,23 @@ class SegmentationKind(TilingKind):
             self.run.summarize("label_map", summary)
         return source
 
+    def open_part(self, part: Part, split: str) -> Any:
+        self._part_map = LabelMap(part.label_map)
+        if part.images is None and self.module.images is None and str(part.data).lower().endswith((".json", ".csv")):
+            raise DataError("annotations need the folder of their images: Part(annotations, images=...).")
+        source = self.open(part.data if part.images is None else {"images": part.images, "masks": part.data}, split)
+        if not isinstance(source, MaskSource):
+            raise DataError("a Part needs `read` to end with super().read(data).")
+        return source
+
+    def declares_validation(self) -> bool:
+        data, options = self.module.data, self.module.storage_options
+        return super().declares_validation() or (drawn.names_annotations(data) and has_validation(data, options))
+
+    def joined_files(self, layout: Layout) -> JoinedImages:
+        check_numbering(layout, self._given_rules)
+        return JoinedImages(layout)
+
     def read(self, data: Any, split: str) -> Source:
         if data is None:
             raise DataError("There is no training data. Give shards, or images and masks.")
@@ -102,13 +123,16 @@ class SegmentationKind(TilingKind):
             raise DataError("apply_exif=False is for annotations. With mask files, remove the images' EXIF rotation.")
         if not (self.tiles or self.module.on_error == "skip"):
             refuse_large_images(ShardSource(store))  # before a scan reads their masks
-        rules = dataclasses.replace(self._given_rules.relabelled(self.label_map), in_parts=bool(self.tiles))
+        if self._part_map and self.module.task != "multiclass":
+            raise DataError(f"its label_map cannot be applied to mask files under task={self.module.task!r}.")
+        rules = with_part_map(self._given_rules, self._part_map).relabelled(self.label_map)
+        rules = dataclasses.replace(rules, in_parts=bool(self.tiles))
         return self.task.source(store, rules)
 
     def prepare(self, stage: str) -> None:
         super().prepare(stage)
         for source in list(self.run.sources.values()) if stage == "fit" else ():
-            if isinstance(source, drawn.DrawnSource):
+            if any(isinstance(member, drawn.DrawnSource) for member in members(source)):
                 self._with_known_classes(source)
 
     def fit(self) -> State:
@@ -137,7 +161,7 @@ class SegmentationKind(TilingKind):
         return super().schema().with_fields({"mask": self.task.field(self)})
 
     def preparer(self, split: str) -> Callable[[Sample], Sample] | None:
-        are_files = all(isinstance(source, ShardSource) for source in self.run.sources.values())
+        are_files = all(isinstance(source, ShardSource | JoinedImages) for source in self.run.sources.values())
         return None if are_files else self.task.own_sample_check()
 
     def empty_batch(self, source: Source | None) -> SegmentationBatch:
@@ -161,14 +185,17 @@ class SegmentationKind(TilingKind):
     def class_names(self) -> list[str]:
         """Return the names of the classes, which are their numbers unless arguments or annotations give others."""
         count, fitted = self.count_classes(), self.run.fitted()
-        if fitted["classes"] is None and self.run.saved is None and self._may_be_drawn(self.module.masks):
+        is_open = fitted["classes"] is None and self.run.saved is None
+        if is_open and (parts_in(self.module.data, plain=True) or self._may_be_drawn(self.module.masks)):
             self._name_classes()
         return list(fitted["classes"] or map(str, range(count)))
 
     def count_pixels(self) -> NDArray:
         """Return the number of each class's pixels in the training split."""
         rules = dataclasses.replace(self._rules, num_classes=self.count_classes())
-        return scan.count_classes(*self.training_samples(), rules, self.module.on_error == "skip").pixels
+        skips, each = self.module.on_error == "skip", divided(Split(*self.training_samples()))
+        pixels: NDArray = np.sum([scan.count_classes(own, listed(ids), rules, skips).pixels for own, ids in each], 0)
+        return pixels
 
     def training_samples(self) -> tuple[Source, Ids]:
         """Return the training split's source, once it knows the classes, and its ids."""
@@ -183,14 +210,14 @@ class SegmentationKind(TilingKind):
     def _labelled(self) -> list[Source]:
         splits = ["train"] if self.module.data or self.module.images is not None else []
         splits += filter(self.run.splits.is_separate, ("val", "test"))
-        return [self.run.source(split) for split in splits or ["train"]]
+        return [member for split in splits or ["train"] for member in members(self.run.source(split))]
 
     def _name_classes(self) -> None:
         """Fit the classes of all splits that are annotations, so that each has one number."""
         fitted = self.run.fitted()
         if sources := [source for source in self._labelled() if isinstance(source, drawn.DrawnSource)]:
-            self.label_map.check([*own.objects.categories, *own.objects.classes, drawn.BACKGROUND] for own in sources)
-            names = drawn.class_names(sources, fitted["num_classes"], self.label_map)
+            self.label_map.check(own.given_labels for own in sources)
+            names = drawn.class_names(sources, fitted["num_classes"])
             fitted.update(classes=names, num_classes=len(names))
 
     def _table(self, data: Any, split: str) -> Store | None:
@@ -245,6 +272,7 @@ class SegmentationKind(TilingKind):
             raise DataError(f"palette and mask_map are for mask files, but {origin} names its classes. Use label_map.")
         images, columns = Location.of_folder(data["images"], module.storage_options), module.columns or {}
         label, classes = str(columns.get("label") or ""), (self._given_rules.names or [])[1:]
+        classes = [] if self._part_map else classes
         request = self._request(
             split=split, images=images, label=label, targets=["masks"], classes=classes, in_layers=True
         )
@@ -262,7 +290,10 @@ class SegmentationKind(TilingKind):
         unclaimed = self.not_held_out if split == "train" else None
         objects = reader.labelled(read_annotations(data["masks"], request), images, True, unclaimed)
         self.run.summarize(split, f"{origin}: {reader.summary(objects, 'objects')}")
-        return self.task.drawn_source(objects, origin, self._rules, self.label_map)
+        source = self.task.drawn_source(objects, origin, self._rules, self._part_map.then(self.label_map))
+        self._part_map.check([source.given_labels], self._given_rules.names)
+        source.given_labels = self._part_map.kept(source.given_labels)
+        return source
 
     def _folders(self, data: Mapping[str, Any], split: str) -> Folders:
         fields = self._field_folders(data)
@@ -294,7 +325,10 @@ class SegmentationKind(TilingKind):
 
     def _with_known_classes(self, source: Source) -> Source:
         """Have a source check its masks against a number of classes that a scan or a checkpoint has brought."""
-        if isinstance(source, drawn.DrawnSource):
+        if isinstance(source, JoinedImages):
+            for member in members(source):
+                self._with_known_classes(member)
+        elif isinstance(source, drawn.DrawnSource):
             if self.run.fitted()["classes"] is None:
                 self._name_classes()
             source.change_rules(num_classes=self.count_classes(), names=self.run.fitted()["classes"])

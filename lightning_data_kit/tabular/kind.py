@@ -12,6 +12,9 @@ import torch
 from lightning_data_kit.engine.epochs import Batching
 from lightning_data_kit.engine.kind import Context, Kind
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.parts.layout import Layout, layout_of
+from lightning_data_kit.engine.parts.part import Part
+from lightning_data_kit.engine.parts.tables import relabelled, stacked
 from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
@@ -23,6 +26,7 @@ from lightning_data_kit.order.orders import Order, probe
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.options import ReadOptions
+from lightning_data_kit.storage.tables.table import Table, joined
 from lightning_data_kit.tabular import orders
 from lightning_data_kit.tabular.assembler import DiskAssembler, RowAssembler, TableAssembler, collated
 from lightning_data_kit.tabular.decoding import decoded_columns, is_heads
@@ -40,6 +44,7 @@ from lightning_data_kit.tabular.targets import ClassTarget, class_targets, dropp
 class TableKind(Kind):
     """Reads a table, fits an encoder to its training rows, and gathers encoded rows."""
 
+    takes_parts = True
     fixed_arguments = frozenset(
         {
             *("target", "task", "numeric", "categorical", "dates", "drop", "missing", "scale", "encode", "min_count"),
@@ -76,8 +81,24 @@ class TableKind(Kind):
         self.run.sources = {split: cast(TableSource, it).noting_faults() for split, it in self.run.sources.items()}
 
     def open(self, data: Any, split: str) -> Source:
-        table = self.module.read(data)
-        source = cast(TableSource, table if isinstance(table, TableSource) else self.read(table, split))
+        return self._finished(self._source_of(self.module.read(data), split), split)
+
+    def open_part(self, part: Part, split: str) -> Source:
+        if part.images is not None:
+            raise DataError("a table's Part takes no images.")
+        source = self._source_of(self.module.read(part.data), split)
+        if own := LabelMap(part.label_map):
+            return self._source_of(relabelled(_whole(source), self._settings.targets, own), split)
+        return source
+
+    def joined(self, layout: Layout, split: str) -> Source:
+        table = stacked({piece.name: _whole(piece.source) for piece in layout.pieces})
+        return self._finished(self._source_of(table, split), split)
+
+    def _source_of(self, table: Any, split: str) -> TableSource:
+        return cast(TableSource, table if isinstance(table, TableSource) else self.read(table, split))
+
+    def _finished(self, source: TableSource, split: str) -> TableSource:
         if split == "train" and self.run.saved:
             source = source.as_fingerprinted(self.run.saved["data"]["fingerprint"])
         if self._notes_faults:
@@ -142,6 +163,8 @@ class TableKind(Kind):
             self._settings = dataclasses.replace(self._settings, task=encoder.task)
         if isinstance(source := self.run.sources.get("train"), TableSource) and self.run.saved:
             source.find_labels = functools.partial(first_target, self._settings)
+            for part in layout.sources if (layout := layout_of(source)) else ():
+                part.find_labels = source.find_labels
             self.run.sources["train"] = source.as_fingerprinted(self.run.saved["data"]["fingerprint"])
         for each in encoder.targets:
             each.masked |= self._settings.masked
@@ -228,6 +251,10 @@ def _is_for_decoding(output: Any, encoder: TabularEncoder) -> bool:
     elif encoder.stacked and is_heads(output, len(encoder.targets)):
         heads = output
     return bool(encoder.targets) and all(isinstance(head, torch.Tensor) for head in heads)
+
+
+def _whole(source: TableSource) -> Table:
+    return joined(list(source.store.data.blocks()))
 
 
 def _table(subset: Split) -> tuple[TableSource, Order]:

@@ -11,6 +11,9 @@ import pyarrow as pa
 from lightning_data_kit.engine.arguments import as_list, check_choice, check_count, shown
 from lightning_data_kit.engine.epochs import Batching
 from lightning_data_kit.engine.kind import Context
+from lightning_data_kit.engine.parts.layout import Layout
+from lightning_data_kit.engine.parts.part import Part
+from lightning_data_kit.engine.parts.tables import relabelled, stacked
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import Split
@@ -39,6 +42,7 @@ from lightning_data_kit.text.tokens import Types, counts_of
 class TextKind(TokenKind):
     """Reads texts from tables or folders, and batches those of alike lengths."""
 
+    takes_parts = True
     loading_arguments = TokenKind.loading_arguments | {"max_tokens", "bucket"}
     sample_arguments = TokenKind.sample_arguments | {"max_length"}
     fixed_arguments = TokenKind.fixed_arguments | {"text", "target", "classes", "label_map"}
@@ -50,6 +54,7 @@ class TextKind(TokenKind):
         self._given_classes = None if classes is None else list(map(label_key, given_classes(classes)))
         self.label_map = LabelMap(label_map)
         self._found = FoundLabels("texts")
+        self._part_map = LabelMap()
 
     def check_arguments(self) -> None:
         super().check_arguments()
@@ -86,12 +91,30 @@ class TextKind(TokenKind):
         elif not text and len(text := [name for name in table.names if name not in target]) != 1:
             raise DataError(f"Pass text=, the column of text: one of {', '.join(map(repr, text))}.")
         skip = skip if self.module.skip_labels is None else as_list(self.module.skip_labels)
+        table = relabelled(table, target, self._part_map) if self._part_map else table
         targets = Targets(table, [] if split == "predict" else target, skip, self.label_map)
+        targets.are_classes |= bool(self._part_map)
         if self.label_map and split != "predict":
             if len(targets.names) != 1:
                 refuse_without_classes()
             self._found.add(self.run, self.label_map, split, targets.label_counts())
         return Texts(table, text, targets, names, self.tokenizer, self._framing, Cache(self.module.cache).enabled)
+
+    def open_part(self, part: Part, split: str) -> Any:
+        self._part_map = LabelMap(part.label_map)
+        return super().open_part(Part(part.data, part.images), split)
+
+    def joined(self, layout: Layout, split: str) -> Texts:
+        each: list[Texts] = layout.sources
+        if len(shapes := {(len(texts.text), len(texts.targets.names)) for texts in each}) > 1:
+            raise DataError(f"The parts differ in their numbers of texts and of targets: {sorted(shapes)}.")
+        text, target = each[0].text_names, each[0].targets.names
+        tables = {piece.name: piece.source.table_as([*text, *target]) for piece in layout.pieces}
+        targets = Targets(table := stacked(tables), target, [], self.label_map)
+        starts = np.cumsum([0, *map(len, tables.values())])
+        targets.rows = np.concatenate([own.targets.rows + start for own, start in zip(each, starts, strict=False)])
+        targets.are_classes = any(own.targets.are_classes for own in each)
+        return Texts(table, text, targets, None, self.tokenizer, self._framing, Cache(self.module.cache).enabled)
 
     def splits(self, earlier: State | None) -> Splits:
         if not self.label_map.drops:

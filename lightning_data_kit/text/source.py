@@ -54,7 +54,7 @@ class Texts:
                 f"Column {lists[0]!r} holds lists or records. Join a text's tokens with spaces, and give each of "
                 "several labels a column of 0 and 1."
             )
-        self.targets = targets
+        self.targets, self.text_names = targets, list(text)
         self._rows = self.targets.rows
         self.skipped = len(table) - len(self._rows)
         self.text = [self._kept(table.text(name).fill_null("").cast(pa.large_string())) for name in text]
@@ -67,6 +67,11 @@ class Texts:
     def __getitem__(self, index: int) -> str | tuple[str, ...]:
         texts = tuple(column[index].as_py() for column in self.text)
         return texts if len(texts) > 1 else texts[0]
+
+    def table_as(self, names: Sequence[str]) -> Table:
+        """Return all rows of the texts and then the targets, as columns of these names."""
+        columns = [*map(self._table.text, self.text_names), *map(self._table.text, self.targets.names)]
+        return Table(pa.table(columns, list(names)), self._table.runs)
 
     def where(self, index: int) -> str:
         """Name a sample's file or line."""

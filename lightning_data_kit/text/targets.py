@@ -25,11 +25,14 @@ class Targets:
     Attributes:
         names: Of the columns, of which there may be none.
         rows: Each sample's row in the table.
+        are_classes: Whether they are so by their origin, as folders and categories are, even if they are numbers.
     """
 
     def __init__(self, table: Table, names: Sequence[str], skip: Sequence[Any], label_map: LabelMap) -> None:
         self.label_map = label_map
         self._table, self.names, self.rows = table, [table.find(name) for name in names], np.arange(len(table))
+        are_categories = any(pa.types.is_dictionary(table.column(name).type) for name in self.names)
+        self.are_classes = isinstance(table, Documents) or are_categories
         skipped = {label_key(label) for label in skip}
         for name in self.names if skipped else ():
             codes, labels = self._factorized(name, mapped=False)
@@ -90,7 +93,7 @@ class Targets:
 
     def _task(self, name: str) -> str:
         """Infer the task from all rows, so that it is the same in every fold. Folders and categories are classes."""
-        if isinstance(self._table, Documents) or pa.types.is_dictionary(self._table.column(name).type):
+        if self.are_classes:
             return "classification"
         values, unread = self._table.try_numbers(name)
         is_number = np.isfinite(values[self.rows])

@@ -19,6 +19,7 @@ class Batch:
 
     Attributes:
         ids: Each sample's number in its source, as int64.
+        parts: Where the data is a list of `Part`s, the place in it of each sample's part, as int64.
 
     Example:
         >>> class Pair(Batch):
@@ -34,6 +35,7 @@ class Batch:
     """The attributes that stay on the CPU."""
 
     ids: torch.Tensor
+    parts: torch.Tensor
 
     def __iter__(self) -> Iterator[Any]:
         return iter([getattr(self, name) for name in self.fields])

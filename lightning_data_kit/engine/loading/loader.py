@@ -16,6 +16,7 @@ from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.devices import one_ahead, pinned
 from lightning_data_kit.engine.loading.placement import auto_workers, process_group_rank
 from lightning_data_kit.engine.loading.workers import InProcess, Runners
+from lightning_data_kit.engine.parts.layout import layout_of
 from lightning_data_kit.engine.progress.callback import DataKitCallback
 from lightning_data_kit.engine.progress.clocks import Pass
 from lightning_data_kit.engine.progress.internals import calling_trainer, counted_batches, loop_setting_up
@@ -147,6 +148,8 @@ class Loader:
             self._report(loaded.skipped)
         payload, device = loaded.payload, self.placement.device
         batches = payload.unpack(device, self._runners.buffers) if isinstance(payload, Packed) else [payload]
+        if self.maker.kind.takes_parts and (layout := layout_of(self._source)):
+            batches = [layout.marked(batch) for batch in batches]
         return map(pinned, batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
 
     def transformed(self, batch: Any, transforms: BatchTransforms, at: Position) -> Any:
@@ -163,6 +166,10 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: value for name, value in vars(self).items() if name != "assembler"}
         return {**kept, "_runners": Runners(), "_counted_by": None}
+
+    @property
+    def _source(self) -> Any:
+        return self.maker.source(self.split if self.maker.splits.is_separate(self.split) else "train")
 
     @property
     def _link(self) -> TrainerLink | None:

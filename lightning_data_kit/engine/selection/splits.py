@@ -44,7 +44,12 @@ class Splits:
         predict: The ``predict`` argument.
         earlier: The `state` with which the model was trained so far. What was held out then stays held out.
         recorder: Writes and follows the record of that.
+
+    Attributes:
+        mixture: What draws a training epoch from several parts, if the data is given as parts.
     """
+
+    mixture: Any = None
 
     def __init__(
         self,

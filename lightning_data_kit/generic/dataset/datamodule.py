@@ -3,14 +3,17 @@
 from typing import Any
 
 import numpy as np
+from torch.utils.data import ConcatDataset
 
 from lightning_data_kit.engine.kind import Context
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.parts.layout import Layout
+from lightning_data_kit.engine.parts.part import Part
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.engine.selection.splits import Splits
-from lightning_data_kit.errors import DataError
+from lightning_data_kit.errors import DataError, some_of
 from lightning_data_kit.generic.base import AnySamplesDataModule, AnySamplesKind
 from lightning_data_kit.generic.dataset.assembler import DatasetAssembler
 from lightning_data_kit.generic.dataset.checks import DatasetInspector
@@ -40,6 +43,20 @@ class DatasetKind(AnySamplesKind):
         self.label_map = relabelled.label_map
         self._found.add(self.run, self.label_map, split, relabelled.label_counts)
         return relabelled
+
+    def open_part(self, part: Part, split: str) -> Any:
+        if self.label_map:
+            raise DataError("label_map cannot be applied to datasets that are parts. Relabel them first.")
+        return super().open_part(part, split)
+
+    def joined(self, layout: Layout, split: str) -> DatasetSource:
+        listed = {piece.name: own for piece in layout.pieces if (own := piece.source.classes) is not None}
+        if any(own != next(iter(listed.values())) for own in listed.values()):
+            found = "; ".join(f"{name!r} has {some_of(list(map(repr, own)), 5)}" for name, own in listed.items())
+            raise DataError(f"The datasets number their classes differently: {found}. Give all the same list.")
+        source = DatasetSource(ConcatDataset([own.dataset for own in layout.sources]))
+        source.classes = next(iter(listed.values()), None)
+        return source
 
     def splits(self, earlier: State | None) -> Splits:
         if not self.label_map.drops:

@@ -29,6 +29,7 @@ class StreamKind(AnySamplesKind):
     loading_arguments = AnySamplesKind.loading_arguments | {"buffer_size"}
     sample_arguments = AnySamplesKind.sample_arguments | {"copy_samples"}
     has_random_access = False
+    takes_parts = False
 
     @property
     def orders(self) -> StreamOrders:

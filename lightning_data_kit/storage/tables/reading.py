@@ -86,7 +86,9 @@ class TableData:
                 location = path if isinstance(path, Location) else Location.of(path, storage_options)
                 self.files += _files(location, options)
         self.origin: Origin = self.files[0] if self.files else _InMemory()
-        if not self.files:
+        if isinstance(data, Table):
+            self._table, self.origin = data, data.runs[0].origin
+        elif not self.files:
             arrow = _named(_exported(data), self.origin)
             self._table = Table(arrow, [RowSpan(self.origin, 0, len(arrow), options.decimal or "point")])
 

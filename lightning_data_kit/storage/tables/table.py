@@ -73,6 +73,8 @@ class Table:
     def try_numbers(self, name: str, missing: Iterable[Any] = ()) -> tuple[NDArray[np.float64], NDArray[np.int64]]:
         """Return `numbers`, with NaN for what cannot be read, and the rows where that is so."""
         column, markers = self.column(name), list(map(cells.trimmed_text, missing))
+        if pa.types.is_dictionary(column.type) and len({run.decimal for run in self.runs}) > 1:
+            column = self.text(name)  # or each run would be judged by the words of all
         start, values, unread = 0, [], []
         for run in self.runs:  # each has its own decimal mark
             numbers, rows = cells.as_numbers(cells.contiguous(column.slice(start, run.length)), run.decimal, markers)

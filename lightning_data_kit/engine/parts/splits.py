@@ -1,0 +1,197 @@
+"""The splits of several parts, each of which is cut, recorded and followed by itself."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.parts.layout import Layout, Piece, joint_fingerprint
+from lightning_data_kit.engine.parts.mixture import Ingredient, Mixture
+from lightning_data_kit.engine.parts.part import Part
+from lightning_data_kit.engine.parts.reading import leaves_validation_open, naming
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.selection import sources
+from lightning_data_kit.engine.selection.sources import Split
+from lightning_data_kit.engine.selection.splits import SPLITS, Splits
+from lightning_data_kit.engine.selection.splitting import checked_ids, is_id_list
+from lightning_data_kit.errors import DataError, ResumeError, first_few
+from lightning_data_kit.order.orders import listed, probe
+
+_CUT = ("train", "val", "test")
+
+
+class _Share(NamedTuple):
+    """What one part gives to one split: ids of a piece, which begins at ``start``."""
+
+    piece: Piece
+    start: int
+    subset: Split
+
+
+class PartSplits(Splits):
+    """Joins what the kind's own `Splits` make of each part. The state has each part's under ``parts``, by name."""
+
+    def __init__(self, run: Any, parts: list[Part], earlier: State | None) -> None:
+        super().__init__(run.source, run.kind.split_settings.of(run.module), run.module.predict, earlier)
+        self._run, self._parts = run, parts
+        self._separate: Splits = run.kind.splits(None)
+        self._unclaimed: dict[str, State] = {}  # of earlier parts that are no longer given
+
+    def find(self, split: str) -> Split | None:
+        if split not in SPLITS or split == "predict" or self.is_separate(split):
+            return self._separate.find(split)
+        return Split(self._source("train"), self._ids[split]) if split in self._ids else None
+
+    def check(self, split: str) -> None:
+        if self._earlier is None or split == "predict" or self.is_separate(split):
+            return
+        for name, own in self._each.items():
+            with naming(name):
+                own.check(split)
+
+    @functools.cached_property
+    def mixture(self) -> Mixture:  # type: ignore[override]
+        return Mixture(
+            [
+                Ingredient(piece.name, subset, start, self._parts[piece.part].weight)
+                for piece, start, subset in self._shares["train"]
+            ]
+        )
+
+    @functools.cached_property
+    def has_changed(self) -> bool:
+        if self._earlier is None:
+            return False
+        return self._earlier["data"] != self.identity["data"] or any(own.has_changed for own in self._each.values())
+
+    @functools.cached_property
+    def identity(self) -> State:
+        return {
+            "data": {"samples": self._layout.edges[-1], "fingerprint": joint_fingerprint(self._layout.sources)},
+            "splits": {split: f"{len(ids):,} samples ({probe(ids)})" for split, ids in self._ids.items()},
+            "split_settings": {name: shown(value) for name, value in vars(self._settings).items()},
+        }
+
+    @functools.cached_property
+    def state(self) -> State:
+        states = {name: own.state for name, own in self._each.items()}
+        gone = {f"{name} (earlier)" if name in states else name: own for name, own in self._unclaimed.items()}
+        return {**self.identity, "held_out": None, "probes": {}, "parts": gone | states}
+
+    def changes(self) -> str:
+        return "\n".join(f"{name}: {text}" for name, own in self._each.items() if (text := own.changes()))
+
+    def report_changes(self) -> None:
+        for own in self._each.values():
+            own.report_changes()
+
+    def size_of(self, split: str) -> str:
+        if self.is_separate(split):
+            return super().size_of(split)
+        each = ", ".join(f"{len(share.subset.ids):,} of {share.piece.name}" for share in self._shares[split])
+        return f"{super().size_of(split)} ({each})"
+
+    @functools.cached_property
+    def _layout(self) -> Layout:
+        layout: Layout = self._run.source("train").part_layout
+        return layout
+
+    @functools.cached_property
+    def _each(self) -> dict[str, Splits]:
+        """Cut each part, following the earlier part that it is: by content and name, by either, or by its samples."""
+        earlier = self._earlier or {}
+        saved = dict(earlier.get("parts", {"": earlier} if earlier else {}))
+        pieces = {piece.name: piece for piece in self._layout.pieces if not piece.is_validation}
+
+        def has_content(name: str, then: str) -> bool:
+            return bool(saved[then]["data"]["fingerprint"] == sources.fingerprint(pieces[name].source))
+
+        def has_samples(name: str, then: str) -> bool:
+            try:
+                self._cut_part(pieces[name], saved[then]).check("train")
+            except ResumeError:
+                return False
+            return True
+
+        def is_the_first(name: str, then: str) -> bool:  # the checkpoint had one dataset, and no part is like it
+            return not then and not pieces[name].part
+
+        followed: dict[str, State] = {}
+        tests = (lambda name, then: name == then and has_content(name, then), has_content, str.__eq__, has_samples)
+        for is_same in (*tests, is_the_first):
+            for name in (name for name in pieces if name not in followed):
+                if (then := next((then for then in saved if is_same(name, then)), None)) is not None:
+                    followed[name] = saved.pop(then)
+        self._unclaimed = saved
+        return {name: self._cut_part(piece, followed.get(name)) for name, piece in pieces.items()}
+
+    def _cut_part(self, piece: Piece, earlier: State | None) -> Splits:
+        start, read = self._start_of(piece.part, False), {"train": piece.source}
+        arguments: dict[str, Any] = {}
+        for split in ("val", "test"):
+            if is_id_list(given := getattr(self._settings, split)):
+                ids = checked_ids(given, self._layout.edges[-1], split) - start
+                arguments[split] = ids[(ids >= 0) & (ids < len(piece.source))]
+        for other in self._layout.pieces if leaves_validation_open(self._run.module) else ():
+            if other.part == piece.part and other.is_validation:
+                arguments["val"], read["val"] = "its own", other.source
+        view = self._run.view(**arguments)
+        view.sources = read
+        splits: Splits = view.kind.splits(earlier)
+        return splits
+
+    def _start_of(self, part: int, is_validation: bool) -> int:
+        kinds = [(piece.part, piece.is_validation) for piece in self._layout.pieces]
+        return self._layout.edges[kinds.index((part, is_validation))]
+
+    @functools.cached_property
+    def _shares(self) -> dict[str, list[_Share]]:
+        shares = {split: list(self._shares_of(split)) for split in _CUT if not self.is_separate(split)}
+        self._refuse_leaks(shares)
+        return shares
+
+    def _shares_of(self, split: str) -> Iterator[_Share]:
+        for piece, start in zip(self._layout.pieces, self._layout.edges, strict=False):
+            if (own := self._each[piece.name]).is_separate(split) == piece.is_validation:
+                with naming(piece.name):
+                    subset = own.find(split)
+                if subset is not None:
+                    yield _Share(piece, start, subset)
+
+    @functools.cached_property
+    def _ids(self) -> dict[str, Any]:
+        return {
+            split: np.concatenate([listed(share.subset.ids) + share.start for share in shares])
+            for split, shares in self._shares.items()
+            if shares
+        }
+
+    def _refuse_leaks(self, shares: dict[str, list[_Share]]) -> None:
+        """Refuse a file or a group that one part trains on and another holds out."""
+        held_out = [share for split in ("val", "test") for share in shares.get(split, ())]
+        if len(self._layout.pieces) == 1 or not held_out:
+            return
+        trained = [(share.piece, self._marks(share)) for share in shares["train"]]
+        for share in held_out:
+            own = self._marks(share)
+            for piece, marks in trained:
+                is_its_twin = piece.part == share.piece.part and (
+                    sources.fingerprint(piece.source) == sources.fingerprint(share.piece.source)
+                )
+                if not is_its_twin and (both := [name for mark, name in own.items() if mark in marks]):
+                    raise DataError(
+                        f"Each part is split by itself, and {share.piece.name!r} holds out what {piece.name!r} trains "
+                        f"on:{first_few(both, len(both))}\nKeep each in one part, or say what is held out with val= or "
+                        "split_column. If groups only happen to have the same names, rename them."
+                    )
+
+    def _marks(self, share: _Share) -> dict[str, str]:
+        """Return the files and groups of some samples, each with its name for a message."""
+        marks: dict[str, str] = self._run.kind.files_of(share.subset)
+        if group_by := self._settings.group_by:
+            groups = sources.values_of(share.subset.source, group_by, "group_by").iloc[listed(share.subset.ids)]
+            return marks | {(name := f"group {str(group)!r}"): name for group in pd.unique(groups)}
+        return marks

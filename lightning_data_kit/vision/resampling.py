@@ -21,6 +21,8 @@ SHARP_UP_TO = 1.3
 MOST_CHANNELS = 128
 """What OpenCV takes in one array."""
 
+_MOST_UNEVEN = 2.5  # photographs and their random crops stay below it
+
 
 def scaling(source: Size, target: Size) -> Matrix:
     """Return the matrix that stretches one size to another."""
@@ -102,17 +104,19 @@ def warp_image(
         fill: The new canvas's colour, as one pixel, if it is not black.
         flags: OpenCV's interpolation.
     """
-    if image.shape[2] > (most := MOST_CHANNELS if fill is None else 4):  # a border's colour has up to four
+    most = MOST_CHANNELS if fill is None and flags == cv2.INTER_LINEAR else 4  # for a border's colour, or bicubic
+    if image.shape[2] > most:
         image, parts = image if colour is None else recoloured(image, colour), []
         for group in _groups(image, most):
             own = np.ascontiguousarray(image[..., group]), size, matrix, canvas
             parts.append(warp_image(*own, fill=None if fill is None else fill[..., group], flags=flags))
         return np.dstack(parts) if onto is None else np.add(onto, np.dstack(parts), out=onto)
     (a, b, x), (c, d, y) = matrix[:2].tolist()
+    image = _evened(image, size[0] * math.hypot(b, d), size[1] * math.hypot(a, c))
     shrink = math.sqrt(image.shape[0] * image.shape[1] / (size[0] * size[1] * abs(a * d - b * c)))
     image = _filtered(image, shrink)
     if not (a or d):  # a quarter turn, whose edges stay upright
-        image, size, a, b, c, d = _with_channels(cv2.transpose(image)), (size[1], size[0]), b, 0, 0, c
+        image, size, a, b, c, d = _transposed(image), (size[1], size[0]), b, 0, 0, c
     across, down = size[1] / image.shape[1], size[0] / image.shape[0]
     if b or c:
         image = image if colour is None else recoloured(image, colour)
@@ -206,6 +210,23 @@ def _filtered(image: Image, shrink: float) -> Image:
     while shrink > 1.99 and min(size_of(image)) > 1:
         image, shrink = cv2.resize(image, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA), shrink / 2
     return _with_channels(cv2.GaussianBlur(image, (3, 3), 0.42 * shrink) if shrink > SHARP_UP_TO else image)
+
+
+def _evened(image: Image, height: float, width: float) -> Image:
+    """Shrink the side that loses far more than the other on the way to this size, as `_filtered` treats both alike."""
+    down, across = max(image.shape[0] / height, 1), max(image.shape[1] / width, 1)
+    if max(down, across) < _MOST_UNEVEN * min(down, across):
+        return image
+    least = min(down, across)
+    size = math.ceil(image.shape[1] * least / across), math.ceil(image.shape[0] * least / down)
+    parts = [cv2.resize(image[..., group], size, interpolation=cv2.INTER_AREA) for group in _groups(image, 4)]
+    return np.dstack(parts)
+
+
+def _transposed(image: Image) -> Image:
+    if image.shape[2] > 4:  # OpenCV takes only some sizes of a pixel
+        return np.ascontiguousarray(image.swapaxes(0, 1))
+    return _with_channels(cv2.transpose(image))
 
 
 def _covered(edge: float, other: float, side: int) -> tuple[int, int]:

@@ -239,10 +239,10 @@ def test_further_images_are_left_to_the_library(declared):
     after = picture(seed=1) if declared else tv_tensors.Image(picture(seed=1).transpose(2, 0, 1))
     transforms = [v2.RandomCrop(64), v2.RandomInvert(), *PREPARE]
     settings = {"val": None, "num_workers": 0, "fields": {"after": "image"} if declared else None}
-    ours, theirs = (
-        ImageDataModule([{"image": picture(), "after": after}] * 4, train_transforms=own, **settings).batch_at(0, 0)
-        for own in (fuse(transforms), transforms)
-    )
+    samples = [{"image": picture(), "after": after}] * 4
+    with pytest.warns(UserWarning, match="fuse leaves samples with 'after' to the library"):
+        ours = ImageDataModule(samples, train_transforms=fuse(transforms), **settings).batch_at(0, 0)
+    theirs = ImageDataModule(samples, train_transforms=transforms, **settings).batch_at(0, 0)
     assert torch.equal(ours.images, theirs.images)
     assert torch.equal(ours.targets["after"], theirs.targets["after"])
 
@@ -288,7 +288,8 @@ def test_a_dataset_gets_the_types_that_the_library_gives(form, transforms):
 def test_it_can_be_called_as_a_compose_can():
     fused = fuse([v2.CenterCrop(20)])
     assert fused(PIL.Image.fromarray(picture())).size == (20, 20)
-    image, mask = fused(tv_tensors.Image(torch.zeros(3, 30, 30)), tv_tensors.Mask(torch.zeros(30, 30)))
+    with pytest.warns(UserWarning, match="fuse leaves tv_tensors"):
+        image, mask = fused(tv_tensors.Image(torch.zeros(3, 30, 30)), tv_tensors.Mask(torch.zeros(30, 30)))
     assert (image.shape, mask.shape) == ((3, 20, 20), (20, 20))
     assert repr(fuse(fused)) == repr(fused)
 

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from lightning_data_kit import fuse
+from lightning_data_kit import DataError, fuse
 from lightning_data_kit.engine.randomness import own_random_state, seed_globals
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA
 from lightning_data_kit.vision.transforms.adapters import adapted
@@ -265,6 +265,39 @@ def test_many_bands():
     compare(
         [*transforms, v2.GaussianBlur(3), FLOAT, v2.Normalize([0.5] * 6, [0.3] * 6)], {"image": picture(channels=6)}
     )
+
+
+@pytest.mark.parametrize("channels", [5, 13])
+def test_any_number_of_bands_can_be_turned_and_resized_bicubically(channels):
+    compare(v2.Resize(120, v2.InterpolationMode.BICUBIC), {"image": (image := picture(channels=channels))})
+    (turned,) = outputs(fuse(A.Transpose(p=1)), {"image": image}, [0])
+    assert np.array_equal(turned["image"], image.swapaxes(0, 1))
+
+
+@pytest.mark.parametrize("transform", [v2.RandomChannelPermutation(), v2.Grayscale(3), v2.RandomInvert()], ids=named)
+def test_values_that_a_function_has_normalised_are_not_cut_off(transform):
+    compare(transform, {"image": picture() / np.float32(64) - 2})
+
+
+@pytest.mark.parametrize(
+    ("transform", "image", "message"),
+    [
+        (v2.Pad(3, RED), picture(channels=1), "each of 1 channels"),
+        (A.PadIfNeeded(140, 140, fill=RED), picture(channels=5), "each of 5 channels"),
+        (v2.RandomSolarize(130, 1), picture() / np.float32(255), "from 0 to 1"),
+    ],
+    ids=["grey", "bands", "float"],
+)
+def test_an_argument_for_8_bit_rgb_is_refused_on_other_images(transform, image, message):
+    with pytest.raises(DataError, match=message):
+        list(outputs(fuse(transform), {"image": image}, [0]))
+
+
+@pytest.mark.parametrize("size", [(96, 16), (12, 128)], ids=str)
+def test_shrinking_one_side_neither_aliases_it_nor_blurs_the_other(size):
+    noise = {"image": np.random.default_rng(0).integers(0, 256, (96, 128, 3), np.uint8)}
+    (ours,) = outputs(fuse(v2.Resize(size)), noise, [0])
+    assert distance(ours["image"], cv2.resize(noise["image"], size[::-1], interpolation=cv2.INTER_AREA)) < 1
 
 
 def test_iou_crop_draws_as_torchvision_does_and_moves_as_it_would():

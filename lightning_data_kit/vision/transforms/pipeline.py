@@ -60,13 +60,12 @@ class ImagePipeline:
     defers_normalization: bool = False
 
     def __post_init__(self) -> None:
-        if any(field.is_image for field in self.schema.fields.values()):  # which need the libraries, at full size
-            self.transforms = list(map(_unfused, self.transforms))
         last = self.transforms[-1] if self.transforms else None
         self._augment = last if isinstance(last, Augment) else None
         self._earlier = self.transforms[:-1] if self._augment else self.transforms
         first = self._earlier[0] if self._earlier else None
-        self._first_fused = first if isinstance(first, FusedTransforms) else None
+        has_second = any(field.is_image for field in self.schema.fields.values())  # for the library, at full size
+        self._first_fused = first if isinstance(first, FusedTransforms) and not has_second else None
 
     @property
     def is_built_in(self) -> bool:

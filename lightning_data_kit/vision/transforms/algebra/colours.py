@@ -47,7 +47,8 @@ class Colours:
         for kind, values, function in self.passes:
             if kind == "matrix":
                 image = recoloured(image, values)
-                image = image if self._dtype == np.uint8 else image.clip(0, 1, out=image)
+                if self._dtype != np.uint8 and not _only_averages(values):
+                    image.clip(0, 1, out=image)
             else:
                 image = (cv2.LUT(image, values) if kind == "table" else function(image)).reshape(image.shape)
         return image
@@ -82,3 +83,8 @@ class Colours:
             if least < -0.002 * white or most > 1.002 * white:
                 return False
         return True
+
+
+def _only_averages(matrix: NDArray) -> bool:
+    """Tell greyscale and new orders of channels, which suit values of any range, such as normalised ones."""
+    return bool(matrix.min() >= 0 and not matrix[:, -1].any() and abs(matrix.sum(axis=1) - 1).max() < 1e-6)

@@ -8,6 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import (
@@ -125,7 +126,9 @@ class Draft:
         """Return, as one pixel, what an operation at this point means by a number, or by one for each channel."""
         if not (self.normalization or np.count_nonzero(value)):
             return np.zeros((1, 1, self.channels), self.dtype)
-        values = np.zeros((1, 1, self.channels)) + value
+        if np.size(value) not in (1, self.channels) and np.ptp(value):
+            raise DataError(f"The colour {value} needs one value, or one for each of {self.channels} channels.")
+        values = np.resize(np.asarray(value, float), (1, 1, self.channels))
         if self.normalization:
             values = self.normalization.to_stored(values, self.dtype)
         return stored(values, self.dtype) if self.dtype == np.uint8 else values.astype(self.dtype)

@@ -104,8 +104,14 @@ def per_pixel(draft: Draft, function: Recolouring) -> None:
     draft.recolour(lambda colours: colours.add_function(function))
 
 
+def invert(draft: Draft) -> None:
+    """Take each value from white."""
+    white = draft.white
+    curve(draft, lambda values: white - values)
+
+
 def solarize(draft: Draft, threshold: float) -> None:
-    """Invert the values from this share of white up. With 0 that is all."""
+    """Invert the values from this share of white up."""
     white = draft.white
     curve(draft, lambda values: np.where(values >= threshold * white - 1e-6, white - values, values))
 

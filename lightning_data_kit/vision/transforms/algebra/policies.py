@@ -40,7 +40,7 @@ _COLOURS: dict[str, Callable[[Space, float, Draft], None]] = {
     "Solarize": lambda space, level, draft: operations.solarize(draft, 1 - level),
     "AutoContrast": lambda space, level, draft: operations.autocontrast(draft),
     "Equalize": lambda space, level, draft: operations.equalize(draft),
-    "Invert": lambda space, level, draft: operations.solarize(draft, 0),
+    "Invert": lambda space, level, draft: operations.invert(draft),
 }
 _SIGNED = {*_MATRICES, "Brightness", "Color", "Contrast", "Sharpness"}
 _WITHOUT_STRENGTH = {"Identity", "AutoContrast", "Equalize", "Invert"}

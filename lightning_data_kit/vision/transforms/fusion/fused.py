@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
@@ -52,8 +53,10 @@ class FusedTransforms(LibraryTransform):
         return outcomes(self._library, self.transforms, {Outcome(size)})
 
     def takes(self, sample: Sample, schema: Schema) -> bool:
-        """Tell whether a sample can be drafted."""
-        return not (schema.images_in(sample) or self.declared(sample, schema))
+        """Tell whether a sample can be drafted. Warn if it cannot, as the printout says otherwise."""
+        if others := [*schema.images_in(sample), *self.declared(sample, schema)]:
+            _warn(f"samples with {others[0]!r}")
+        return not others
 
     def drafted(self, draft: Draft, sample: Sample, size: Size, rng: np.random.Generator, schema: Schema) -> Draft:
         """Add the transforms to the draft of a sample whose fields have this frame."""
@@ -77,6 +80,7 @@ class FusedTransforms(LibraryTransform):
 
     def on_other(self, sample: Any, rng: np.random.Generator) -> Any:
         if self._tells_types_apart or not _is_plain_image(sample):
+            _warn("tv_tensors, and images that are not plain grey or RGB")
             return self.unfused.on_other(sample, rng)
         alone = {"image": as_image(sample)}
         size = size_of(alone["image"])
@@ -95,6 +99,10 @@ class FusedTransforms(LibraryTransform):
         self, image: Image, given: Primitives, declared: Sample, rng: np.random.Generator
     ) -> tuple[Sample, Sample]:
         return self.unfused.move(image, given, declared, rng)
+
+
+def _warn(cause: str) -> None:
+    rank_zero_warn(f"fuse leaves {cause} to the library, so it gains nothing there.")
 
 
 def _is_plain_image(image: Any) -> bool:

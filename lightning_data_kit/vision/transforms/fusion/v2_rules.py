@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torchvision import tv_tensors
 
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields.boxes import areas, shorter_sides
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Size, scaled
@@ -91,6 +92,12 @@ def _distort(d: Draft, t: Any, p: Drawn) -> None:
     _jitter(d, p, [0, 1, 2, 3] if p["contrast_before"] else [0, 2, 3, 1])
     if p["channel_permutation"] is not None:
         ops.permute_channels(d, p["channel_permutation"].tolist())
+
+
+def _solarize(d: Draft, t: Any, p: Drawn) -> None:
+    if t.threshold > (white := 1 if d.normalization else d.white):
+        raise DataError(f"RandomSolarize's threshold is {t.threshold}, but this image's values are from 0 to {white}.")
+    ops.solarize(d, t.threshold / white)
 
 
 def _erase(d: Draft, t: Any, p: Drawn) -> None:
@@ -197,11 +204,9 @@ RULES = {
     "Grayscale": _colour(lambda d, t, p: ops.grayscale(d, t.num_output_channels), "num_output_channels"),
     "RandomGrayscale": _colour(lambda d, t, p: ops.saturation(d, 0)),
     "RGB": _colour(lambda d, t, p: ops.grayscale(d, 3) if d.channels == 1 else None),
-    "RandomInvert": _colour(lambda d, t, p: ops.solarize(d, 0)),
+    "RandomInvert": _colour(lambda d, t, p: ops.invert(d)),
     "RandomPosterize": _colour(lambda d, t, p: ops.posterize(d, t.bits), "bits"),
-    "RandomSolarize": _colour(
-        lambda d, t, p: ops.solarize(d, t.threshold / (1 if d.normalization else d.white)), "threshold"
-    ),
+    "RandomSolarize": _colour(_solarize, "threshold"),
     "RandomAutocontrast": _filter(lambda d, t, p: ops.autocontrast(d)),
     "RandomEqualize": _filter(lambda d, t, p: ops.equalize(d)),
     "RandomAdjustSharpness": _filter(lambda d, t, p: ops.sharpness(d, t.sharpness_factor), "sharpness_factor"),

@@ -13,7 +13,7 @@ from lightning_data_kit.engine.progress.state import State
 
 def noted(changed: State, module: Any, name: str, value: Any) -> State:
     """Return the record of changes with an assignment that is about to be made."""
-    entry = {"first": _first(changed, module, name)}
+    entry: State = {"first": _first(changed, module, name)}
     if name == "sampler" and (isinstance(value, list | tuple) or hasattr(value, "ndim")):
         entry["value"] = value.tolist() if hasattr(value, "tolist") else list(map(float, value))
     elif kept := savable({name: value})[0]:

@@ -17,7 +17,10 @@ from lightning_data_kit import (
     Part,
     SegmentationDataModule,
     Tiles,
+    write_shards,
 )
+from lightning_data_kit.engine.input_files import find_input
+from lightning_data_kit.storage.files import Location
 from lightning_data_kit.testing import check_datamodule
 from tests.parts import data
 
@@ -199,3 +202,64 @@ def test_contract(parts, tmp_path, kind):
     else:
         parts, classes = segmentation_parts(tmp_path / "masks"), ["background", "road", "person"]
         check_datamodule(functools.partial(SegmentationDataModule, parts, classes=classes), world_sizes=())
+
+
+def test_instance_masks_and_workers(tmp_path):
+    parts = [Part(*data.coco(tmp_path / "a"), weight=1), Part(*data.coco(tmp_path / "b", 4, 900, ("dog", "auto")), 1)]
+    settings = {"targets": ["masks"], "image_size": 32, "aspect_grouping": True, "normalize": "fit", "batch_size": 4}
+    here, there = (list(DetectionDataModule(parts, num_workers=n, **settings).train_dataloader()) for n in (0, 1))
+    for own, other in zip(here, there, strict=True):
+        assert torch.equal(own.images, other.images) and torch.equal(own.parts, other.parts)
+        assert [int(target["masks"].sum()) for target in own.targets] == [100] * len(own.ids)
+
+
+def test_boxes_in_shards_beside_a_table(parts, tmp_path):
+    labels = {"boxes": [[1, 1, 9, 9]], "labels": ["bus"]}
+    write_shards(({"__key__": str(n), "png": data.picture(n + 800), "json": labels} for n in range(10)), tmp_path / "s")
+    dm = DetectionDataModule([parts[0], tmp_path / "s"], box_format="xyxy", sampler="repeat_factor", **QUICK)
+    (batch,) = dm.val_dataloader()
+    assert [dm.classes[own["labels"].item()] == "bus" for own in batch.targets] == batch.parts.bool().tolist()
+    assert "8 of s" in str(dm) and dm.preview().width
+
+
+def test_predictions_need_no_part_and_replace_none(parts, tmp_path):
+    state = (dm := DetectionDataModule(parts, **QUICK)).state_dict()
+    assert find_input(dm, *entry_of(parts[1].data), of_images=True)[0] == "data"
+    shutil.rmtree(tmp_path / "b")
+    (dm := DetectionDataModule(parts, predict=parts[0].images, **QUICK)).load_state_dict(state)
+    assert [len(batch.ids) for batch in dm.predict_dataloader()] == [20]
+
+
+def entry_of(path):
+    location = Location.of(path)
+    return location, [location.info()._replace(name=str(path))]
+
+
+def test_folds_and_sets_beside_parts(parts, tmp_path):
+    night = Part(*data.coco(tmp_path / "c", first=900), label_map={"auto": "car"})
+    dm = DetectionDataModule(parts, folds=2, val_sets={"night": night}, **QUICK)
+    assert sorted(np.concatenate([fold.indices("val") for fold in dm.each_fold()])) == list(range(30))
+    assert [len(next(iter(loader)).ids) for loader in dm.val_dataloader().values()] == [15, 10]
+    assert not [it for it in dm.check().findings if it.severity == "error"]
+
+
+def test_a_part_of_masks_as_held_out_data(tmp_path):
+    masks, images = data.mask_folders(tmp_path / "a", 1)
+    val = Part(*data.mask_folders(tmp_path / "b", 7, first=900), label_map={7: "road"})
+    dm = SegmentationDataModule(images=images, masks=masks, classes=["sky", "road"], val=val, num_workers=0)
+    assert next(iter(dm.val_dataloader())).masks.unique().tolist() == [1]
+
+
+@pytest.mark.parametrize(("task", "channels"), [("binary", 1), ("multilabel", 3)])
+def test_other_tasks_of_masks(tmp_path, task, channels):
+    parts = [Part(*data.coco(tmp_path / "a")), Part(*data.coco(tmp_path / "b", 4, 900, ("dog", "auto")))]
+    if task == "binary":
+        parts = [Part(data.mask_shards(tmp_path / "c", 1)), Part(*data.mask_folders(tmp_path / "d", 0))]
+    dm = SegmentationDataModule(parts, task=task, val=None, shuffle=False, num_workers=0)
+    (batch,) = dm.train_dataloader()
+    assert batch.masks.shape[1] == dm.num_classes == len(dm.class_frequencies()) == channels
+    if task == "binary":
+        assert batch.masks.mean((1, 2, 3)).tolist() == (1 - batch.parts).tolist()
+    else:
+        found = [dm.classes[at] for at in batch.masks.sum((2, 3)).argmax(1)]
+        assert found == ["auto", "person"] * 5 + ["dog", "auto"] * 2

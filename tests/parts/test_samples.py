@@ -156,3 +156,44 @@ def test_contract_and_check(tables, kind):
     check_datamodule(make, world_sizes=())
     report = make(num_workers=0).check()
     assert report.samples["val"] and not [it for it in report.findings if it.kind in ("refused", "unreadable")]
+
+
+@pytest.mark.parametrize("kind", ["table", "text"])
+def test_the_shared_label_map_follows_a_parts_own_and_drops(tables, kind):
+    frame(30, 0, ["no", "maybe"]).to_csv(tables[0].data, index=False)
+    settings = {"target": "y", "label_map": {"maybe": None, "yes": "sure"}, "val": None, "batch_size": 64}
+    if kind == "table":
+        dm = TabularDataModule(tables, drop=["words"], **settings)
+    else:
+        dm = TextDataModule(tables, text="words", num_workers=0, **settings)
+    (batch,) = dm.train_dataloader()
+    assert dm.classes == ["no", "sure"] and batch.parts.bincount().tolist() == [15, 20]
+    assert batch[2].tolist() == (batch.ids % 2).tolist()
+
+
+def test_each_table_keeps_its_decimal_mark(tmp_path):
+    (tmp_path / "a.csv").write_text("x;y\n0,5;a\n1,5;b\n")
+    pd.DataFrame({"x": [1.234, 2.125], "y": ["a", "b"]}).to_parquet(tmp_path / "b.parquet")
+    parts = [Part(tmp_path / "a.csv"), Part(tmp_path / "b.parquet")]
+    (batch,) = TabularDataModule(parts, target="y", val=None, shuffle=False).train_dataloader()
+    assert batch.numeric[:, 0].argsort().tolist() == [0, 2, 1, 3]
+
+
+def test_a_table_as_held_out_data_has_its_own_labels(tables):
+    dm = TabularDataModule(tables[0].data, target="y", drop=["words"], val=tables[1])
+    (batch,) = dm.val_dataloader()
+    assert batch[2].tolist() == [0, 1] * 10
+
+
+def test_a_table_that_is_divided_into_parts_holds_out_no_trained_row():
+    whole = frame(100, 0, ["no", "yes"])
+    first = TabularDataModule(whole, target="y", drop=["words"])
+    dm = TabularDataModule([Part(whole[:50]), Part(whole[50:])], target="y", drop=["words"])
+    dm.load_state_dict(first.state_dict())
+    assert dm.indices("val").tolist() == first.indices("val").tolist()
+
+
+def test_a_new_part_of_unnamed_samples_is_cut_afresh():
+    first = DataModule([Part(range(50))])
+    (dm := DataModule([Part(range(50)), Part(range(100, 120))])).load_state_dict(first.state_dict())
+    assert dm.indices("val")[:10].tolist() == first.indices("val").tolist() and len(dm.indices("val")) == 14

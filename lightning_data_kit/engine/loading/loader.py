@@ -16,7 +16,7 @@ from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.devices import one_ahead, pinned
 from lightning_data_kit.engine.loading.placement import auto_workers, process_group_rank
 from lightning_data_kit.engine.loading.workers import InProcess, Runners
-from lightning_data_kit.engine.parts.layout import layout_of
+from lightning_data_kit.engine.parts.layout import Layout, layout_of
 from lightning_data_kit.engine.progress.callback import DataKitCallback
 from lightning_data_kit.engine.progress.clocks import Pass
 from lightning_data_kit.engine.progress.internals import calling_trainer, counted_batches, loop_setting_up
@@ -148,7 +148,7 @@ class Loader:
             self._report(loaded.skipped)
         payload, device = loaded.payload, self.placement.device
         batches = payload.unpack(device, self._runners.buffers) if isinstance(payload, Packed) else [payload]
-        if self.maker.kind.takes_parts and (layout := layout_of(self._source)):
+        if layout := self._layout:
             batches = [layout.marked(batch) for batch in batches]
         return map(pinned, batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
 
@@ -167,9 +167,12 @@ class Loader:
         kept = {name: value for name, value in vars(self).items() if name != "assembler"}
         return {**kept, "_runners": Runners(), "_counted_by": None}
 
-    @property
-    def _source(self) -> Any:
-        return self.maker.source(self.split if self.maker.splits.is_separate(self.split) else "train")
+    @functools.cached_property
+    def _layout(self) -> Layout | None:
+        run = self.maker
+        if not run.kind.takes_parts:
+            return None
+        return layout_of(run.source(self.split if run.splits.is_separate(self.split) else "train"))
 
     @property
     def _link(self) -> TrainerLink | None:
@@ -232,6 +235,7 @@ class Loader:
     def _renew(self, epochs: Epochs) -> None:
         self.close()
         vars(self).pop("maker", None)
+        vars(self).pop("_layout", None)
         if (link := self._link) and self.split == "train" and self._is_counted and link.epochs:
             link.epochs = epochs
         self.epochs, self._changes_seen = epochs, self.run.all_changes()

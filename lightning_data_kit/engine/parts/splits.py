@@ -53,7 +53,7 @@ class PartSplits(Splits):
                 own.check(split)
 
     @functools.cached_property
-    def mixture(self) -> Mixture:  # type: ignore[override]
+    def mixture(self) -> Mixture:
         return Mixture(
             [
                 Ingredient(piece.name, subset, start, self._parts[piece.part].weight)
@@ -103,7 +103,8 @@ class PartSplits(Splits):
     def _each(self) -> dict[str, Splits]:
         """Cut each part, following the earlier part that it is: by content and name, by either, or by its samples."""
         earlier = self._earlier or {}
-        saved = dict(earlier.get("parts", {"": earlier} if earlier else {}))
+        saved = earlier.get("parts", {"": earlier} if earlier else {})
+        unclaimed = dict(saved)
         pieces = {piece.name: piece for piece in self._layout.pieces if not piece.is_validation}
 
         def has_content(name: str, then: str) -> bool:
@@ -123,9 +124,11 @@ class PartSplits(Splits):
         tests = (lambda name, then: name == then and has_content(name, then), has_content, str.__eq__, has_samples)
         for is_same in (*tests, is_the_first):
             for name in (name for name in pieces if name not in followed):
-                if (then := next((then for then in saved if is_same(name, then)), None)) is not None:
-                    followed[name] = saved.pop(then)
-        self._unclaimed = saved
+                candidates = saved if is_same is has_samples else unclaimed  # one may have been divided into several
+                if (then := next((then for then in candidates if is_same(name, then)), None)) is not None:
+                    followed[name] = saved[then]
+                    unclaimed.pop(then, None)
+        self._unclaimed = unclaimed
         return {name: self._cut_part(piece, followed.get(name)) for name, piece in pieces.items()}
 
     def _cut_part(self, piece: Piece, earlier: State | None) -> Splits:

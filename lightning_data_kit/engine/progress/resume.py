@@ -165,7 +165,7 @@ class Resume:
             set_counters(trainer, self.start)
             progress.enter(Snapshot(self.start, validated=0 if saved.place.is_last else progress.validated))
             progress.expect(self.start)
-            if every := trainer.reload_dataloaders_every_n_epochs:  # a hook that was made up may have changed them
+            if every := loop.trainer.reload_dataloaders_every_n_epochs:  # reload when the saved run would have
                 loop._last_train_dl_reload_epoch = saved.place.epoch - saved.place.epoch % every
             # Restarting keeps the counters and the open loaders, but later makes Lightning skip a plateau step.
             loop._restarting = loop.epoch_loop.restarting = True

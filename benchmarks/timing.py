@@ -19,11 +19,16 @@ def race(
     rounds: int = 5,
     warm_up: bool = True,
     clock: Callable[[], float] = time.perf_counter,
+    pause: float = 0,
 ) -> dict[str, float]:
-    """Return each contender's median rate. A contender does one run, such as an epoch, and returns how much it did."""
+    """Return each contender's median rate. A contender does one run, such as an epoch, and returns how much it did.
+
+    ``pause`` is the seconds before each run, in which the last contender's prefetching ends.
+    """
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(-warm_up, rounds):
         for name, run in contenders.items():
+            time.sleep(pause)
             start = clock()
             done = run()
             if number >= 0:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 from lightning_data_kit.classification.checks import ClassInspector
-from lightning_data_kit.classification.evaluation import Interpolation
 from lightning_data_kit.classification.kind import ClassificationKind
+from lightning_data_kit.classification.pipelines import Interpolation
 from lightning_data_kit.classification.targets import Task
 from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.selection.splitting import is_auto

@@ -2,15 +2,16 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any, get_args
 
 from lightning_data_kit.classification import folders, predictions
 from lightning_data_kit.classification.batch import ClassificationBatch, ViewsBatch
-from lightning_data_kit.classification.evaluation import CroppingPipeline, Interpolation
 from lightning_data_kit.classification.mixing import LabelMixing
 from lightning_data_kit.classification.parts import JoinedLabelledImages
+from lightning_data_kit.classification.pipelines import CappedPipeline, CroppingPipeline, Interpolation
 from lightning_data_kit.classification.reading import Reader, top_level
 from lightning_data_kit.classification.source import LabelledImages
 from lightning_data_kit.classification.targets import ClassTargets, EncodeLabel, NumberTargets, Task
@@ -232,11 +233,14 @@ class ClassificationKind(ImageKind):
 
     def _pipeline(self, transforms: list[Transform], training: bool, traced: bool) -> ImagePipeline:
         pipeline = super()._pipeline(transforms, training, traced)
-        if training or self.module.resize != "cover":
+        if self.module.resize != "cover":
             return pipeline
+        settings = {field.name: getattr(pipeline, field.name) for field in dataclasses.fields(pipeline)}
+        if training:
+            return CappedPipeline(**settings)
         own = CroppingPipeline if self.module.eval_interpolation else ImagePipeline
-        crop = CentreCrop("cover", zoom=1 / self.module.crop_pct)
-        return own(transforms, pipeline.canvas, pipeline.max_side, pipeline.schema, traced, crop)
+        settings["resize"] = CentreCrop("cover", zoom=1 / self.module.crop_pct)
+        return own(**settings)
 
     def _check_targets(self, recipe: Recipe) -> None:
         """Refuse labels that the fitted task and classes have no place for."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from lightning_data_kit.classification.evaluation import Interpolation
+from lightning_data_kit.classification.pipelines import Interpolation
 from lightning_data_kit.classification.targets import ClassTargets, NumberTargets, Targets
 from lightning_data_kit.engine.parts.layout import Layout
 from lightning_data_kit.errors import DataError

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lightning_data_kit.classification.evaluation import Interpolation, resized_by_pillow
+from lightning_data_kit.classification.pipelines import Interpolation, resized_by_pillow
 from lightning_data_kit.classification.targets import ClassTargets, Targets
 from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.storage.store import Store

@@ -92,6 +92,12 @@ def test_soft_labels_are_the_shares_of_the_pixels(pets, augment):
     assert next(iter(dm.val_dataloader())).labels.dtype == torch.int64
 
 
+def test_max_side_shrinks_what_training_decodes_and_moves_no_crop(pets):
+    whole, capped = (module(pets, train_transforms=Augment.imagenet(), max_side=side) for side in (None, 12))
+    assert capped.train_dataloader().assembler.pipeline.working_size((20, 24)) == (10, 12)
+    assert np.allclose(whole.batch_at(0, 0).matrix(0), capped.batch_at(0, 0).matrix(0))
+
+
 def test_labels_stay_vectors_after_mixing_ends(pets):
     images, labels = module(pets, train_transforms=Augment(cutmix=1.0, mix_until=1)).batch_at(1, 0)
     assert torch.equal(labels, torch.eye(3)[shown_classes(images).round().long()])

@@ -1,4 +1,4 @@
-"""Evaluation with the very pixels of timm and torchvision, which resize with Pillow."""
+"""The size to decode to: capped for training, and for evaluation that of timm and torchvision, which use Pillow."""
 
 from typing import Literal
 
@@ -10,6 +10,13 @@ from lightning_data_kit.vision.resampling import Image, Size
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 
 Interpolation = Literal["bilinear", "bicubic"]
+
+
+class CappedPipeline(ImagePipeline):
+    """Decodes within ``max_side`` even for small crops, which would otherwise keep every image whole in the cache."""
+
+    def working_size(self, size: Size) -> Size:
+        return min(super().working_size(size), self._capped(size))
 
 
 class CroppingPipeline(ImagePipeline):

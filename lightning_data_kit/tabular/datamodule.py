@@ -156,4 +156,7 @@ class TabularDataModule(DataModule):
 
     def decode(self, predictions: Any) -> NDArray:
         """Return labels or values in the file's units, given classes, scores, outputs, or a list of such batches."""
-        return self.encoder.decode(predictions)
+        decoded = self.encoder.decode(predictions)
+        if isinstance(predictions, list):
+            self._kind.refuse_regrouped(len(decoded))
+        return decoded

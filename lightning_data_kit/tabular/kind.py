@@ -22,7 +22,7 @@ from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.labels.mapping import LabelMap, refuse_without_classes
-from lightning_data_kit.order.orders import Order, probe
+from lightning_data_kit.order.orders import Order, listed, probe
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.options import ReadOptions
@@ -210,6 +210,18 @@ class TableKind(Kind):
             columns = decoded_columns(targets, self.encoder.stacked, output)
             output = {f"predicted_{target.name}": values for target, values in zip(targets, columns, strict=True)}
         return as_columns(batch, output)
+
+    def refuse_regrouped(self, count: int) -> None:
+        """Refuse the outputs of a whole prediction, if ``batch_by`` has put them in another order than the table's."""
+        if not self._settings.batch_by or self.run.running or "predict" not in self.run.splits:
+            return
+        source, ids = _table(self.run.splits["predict"])
+        if count == len(ids) and (np.diff(group_numbers(source)[listed(ids)]) < 0).any():
+            raise DataError(
+                "batch_by brought each group's rows together, so these predictions are not in the order of the table. "
+                "Use PredictionWriter, which restores it, or sort the table by its groups, or decode each batch "
+                "beside its batch.ids."
+            )
 
     def order_settings(self) -> State:
         batch_by = self._settings.batch_by

@@ -122,3 +122,15 @@ def test_refusals(arguments, message):
     frame = searches().assign(session=lambda it: it["query"].where(it.index != 3))
     with pytest.raises(DataError, match=message):
         len(module(frame, **arguments).loader("val", rank=0, world_size=2))
+
+
+def test_a_whole_prediction_is_decoded_only_in_the_order_of_its_table():
+    frame = pd.DataFrame({"query": np.arange(60) % 20, "x": np.arange(60) / 7, "y": np.arange(60) / 3})
+
+    def decoded(predict):
+        module = TabularDataModule(frame, "y", batch_by="query", predict=predict, eval_batch_size=4)
+        return module.decode([batch.ids.float() for batch in module.predict_dataloader()])
+
+    assert decoded(frame.sort_values("query")).tolist() == list(range(60))
+    with pytest.raises(DataError, match="not in the order of the table"):
+        decoded(frame)

@@ -55,7 +55,9 @@ class SeriesInspector(Inspector):
             return super().draw(batch)
         panel = self._kind.panel("predict") if batch.target is None else self.run.source("train")
         count, plots = len(encoder.targets), []
-        for row, index in enumerate(batch.ids[: max(MOST_PLOTS // count, 1)].tolist()):
+        shown = min(max(MOST_PLOTS // count, 1), len(batch.ids))
+        for row in np.linspace(0, len(batch.ids) - 1, shown, dtype=int).tolist():  # neighbours are nearly the same
+            index = int(batch.ids[row])
             past = np.where(as_array(batch.past_mask[row]), as_array(batch.past[row]), np.nan)[:, :count]
             future = np.full((panel.shape.horizon, count), np.nan)
             if batch.target is not None and batch.target_mask is not None:

@@ -14,7 +14,7 @@ from lightning_data_kit.tabular.columns import Floats
 MOST_PLOTS = 12
 
 _WIDTH, _HEIGHT, _ACROSS = 520, 150, 2
-_LEFT, _TOP, _MARGIN = 64, 26, 12
+_LEFT, _TOP, _MARGIN = 80, 26, 12
 _PAST, _TARGET, _HORIZON = (59, 111, 182), (217, 95, 2), (253, 238, 222)
 
 
@@ -48,7 +48,7 @@ def _drawn(plot: Plot) -> PIL.Image.Image:
     low, high = plot.values[steps].min(), plot.values[steps].max()
     y = bottom - (plot.values - low) / (high - low or 1) * (bottom - _TOP)
     for value, height in ((high, _TOP), (low, bottom - 12)):
-        pen.text((_MARGIN, height), f"{value:.4g}", INK, face)
+        pen.text((_MARGIN, height), f"{value:,.0f}" if 1e3 <= abs(value) < 1e8 else f"{value:.4g}", INK, face)
     for step in steps.tolist():
         colour = _PAST if step < plot.history else _TARGET
         pen.ellipse((x[step] - 1, y[step] - 1, x[step] + 1, y[step] + 1), colour)

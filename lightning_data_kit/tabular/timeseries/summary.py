@@ -70,7 +70,7 @@ def of_forecast(encoder: SeriesEncoder, panel: Panel, ids: Ids, left_out: Mappin
     series = panel.series[ids]
     unseen = series[encoder.codes(panel)[series] == 0]
     padded = series[(panel.stop - panel.first)[series] < panel.shape.history]
-    early = series[panel.stop[series] < panel.span.stop]
+    early = series[panel.stop[series] < panel.span.stop].astype(np.int64)
     later = np.count_nonzero(panel.step_of(panel.slots) >= panel.stop[panel.series[panel.slots]] + panel.shape.horizon)
     lines = {
         "left out": [f"{_series(panel, some)}: {cause}" for cause, some in left_out.items() if len(some)],

@@ -52,7 +52,7 @@ class RasterioWindows(Dataset):
         return self.scenes * self.per_image
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self.files and self.cache is not None:
+        if not self.files and self.cache is not None:  # for the whole process, so --workers 0 limits both peers
             rasterio.env.set_gdal_config("GDAL_CACHEMAX", self.cache)
         image, mask = (self._opened(f"{kind}/{index % self.scenes}.tif") for kind in ("images", "masks"))
         window = Window(*torch.randint(image.width - SIDE + 1, (2,)).tolist(), SIDE, SIDE)

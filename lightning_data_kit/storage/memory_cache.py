@@ -63,9 +63,9 @@ class MemoryCache(RecordFile):
         _start_watching(os.getpid())
         return cache
 
-    def get(self, number: int) -> list[NDArray] | None:
+    def get(self, number: int, rows: slice | None = None) -> list[NDArray] | None:
         os.utime(self.descriptor)
-        return super().get(number)
+        return super().get(number, rows)
 
     def room(self, wanted: int) -> int:
         return budget.room_for(os.fstat(self.descriptor), wanted, max(self.opened, time.time() - IDLE_AFTER))

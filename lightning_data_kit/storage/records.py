@@ -68,8 +68,12 @@ class RecordFile:
     def __contains__(self, number: int) -> bool:
         return self._offset(number) != 0
 
-    def get(self, number: int) -> list[NDArray] | None:
-        """Return a record as new arrays, or ``None`` if it is absent or damaged."""
+    def get(self, number: int, rows: slice | None = None) -> list[NDArray] | None:
+        """Return a record as new arrays, or ``None`` if it is absent or damaged.
+
+        Args:
+            rows: The only ones that are needed. The others may be left unread, and then hold anything.
+        """
         with contextlib.suppress(OSError, struct.error, ValueError, TypeError, OverflowError, MemoryError):
             shrunk = self._times_shrunk()
             if not (offset := self._offset(number)):
@@ -78,8 +82,11 @@ class RecordFile:
             arrays: list[Any] = [np.empty(shape, dtype) for shape, dtype in _shapes_and_types(layout)]
             if owner != number or not arrays:
                 return None
-            read = preadv(self.descriptor, arrays, offset + _HEADER.size)
-            is_whole = read == sum([array.nbytes for array in arrays]) and self._checksum(arrays) == checksum
+            if rows is None or self._folder:  # a checksum takes them all
+                read = preadv(self.descriptor, arrays, offset + _HEADER.size)
+                is_whole = read == sum([array.nbytes for array in arrays]) and self._checksum(arrays) == checksum
+            else:
+                is_whole = self._read_rows(arrays, rows, offset + _HEADER.size)
             if is_whole and shrunk == self._times_shrunk():  # else another record may have taken its place
                 return arrays
         return None
@@ -123,6 +130,15 @@ class RecordFile:
     @property
     def _start(self) -> int:
         return (self.length + 1) * _OFFSET.size
+
+    def _read_rows(self, arrays: list[Any], rows: slice, offset: int) -> bool:
+        """An array of one row is read whole, as it stands for any."""
+        for array in arrays:
+            part, skipped = (array[rows], rows.start * array.strides[0]) if len(array) > 1 else (array, 0)
+            if preadv(self.descriptor, [part], offset + skipped) != part.nbytes:
+                return False
+            offset += array.nbytes
+        return True
 
     def _times_shrunk(self) -> int:
         return self._offset(self.length)

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,7 +21,7 @@ from lightning_data_kit.vision.resampling import Image
 _SIDE = 256
 _CELL = _SIDE, _SIDE
 
-Cells = dict[Window, list[Image]]
+_Slices = tuple[slice, slice]
 
 
 @dataclass
@@ -65,12 +65,37 @@ class CellCache:
             return layer.read(window)
         first = int(self._starts[-1]) * number + int(self._starts[scene])
         cells = _LayerCells(self._records, layer, first, int(self._columns[scene]))
-        wanted = list(window.blocks(_CELL, layer.size))
-        found = cells.get(wanted)
-        if len(found) < len(wanted):
+        joined, lacking = _Joined(window), []
+        for cell in window.blocks(_CELL, layer.size):
+            if not cells.paste(cell, joined):
+                lacking.append(cell)
+        if lacking:
             with _only_decoder(derive(self._key, first)) if layer.is_one_block else contextlib.nullcontext():
-                cells.complete(wanted, found)
-        return _joined(window, {cell: found[cell] for cell in wanted})
+                cells.complete(lacking, joined)
+        return joined.arrays
+
+
+class _Joined:
+    """A window's arrays. Each cell is pasted as it comes, while the CPU's cache still has it."""
+
+    def __init__(self, window: Window) -> None:
+        self._window = window
+        self.arrays: list[Image] = []
+
+    def places(self, cell: Window) -> tuple[_Slices, _Slices]:
+        """Return where the pixels that a cell has of the window lie in that cell, and in the window."""
+        (top, left, height, width), (y, x, down, across) = self._window, cell
+        first, last = max(top, y), min(top + height, y + down)
+        start, stop = max(left, x), min(left + width, x + across)
+        return np.s_[first - y : last - y, start - x : stop - x], np.s_[
+            first - top : last - top, start - left : stop - left
+        ]
+
+    def paste(self, arrays: list[Image], source: _Slices, target: _Slices) -> None:
+        if not self.arrays:
+            self.arrays = [np.empty((*self._window.size, *array.shape[2:]), array.dtype) for array in arrays]
+        for out, array in zip(self.arrays, arrays, strict=True):
+            out[target] = array if array.shape[:2] == (1, 1) else array[source]
 
 
 @dataclass
@@ -80,31 +105,36 @@ class _LayerCells:
     first: int
     columns: int
 
-    def get(self, cells: Iterable[Window]) -> Cells:
-        return {cell: arrays for cell in cells if (arrays := self.records.get(self._number(cell))) is not None}
+    def paste(self, cell: Window, joined: _Joined) -> bool:
+        """Paste a cell, and tell whether it was kept."""
+        source, target = joined.places(cell)
+        if arrays := self.records.get(self._number(cell), source[0]):
+            joined.paste(arrays, source, target)
+        return bool(arrays)
 
-    def complete(self, wanted: list[Window], found: Cells) -> None:
-        """Add the cells that are lacking, a row at a time, so that a wide scene's strips take little memory."""
+    def complete(self, wanted: list[Window], joined: _Joined) -> None:
+        """Paste cells that were lacking, a row at a time, so that a wide scene's strips take little memory."""
+        left = set(wanted)
         for _, row in itertools.groupby(wanted, lambda cell: cell.top):
-            lacking = [cell for cell in row if cell not in found]
-            found |= self.get(lacking)  # another process may have been quicker
-            if lacking := [cell for cell in lacking if cell not in found]:
+            lacking = [cell for cell in row if cell in left and not self.paste(cell, joined)]  # another's, by now
+            if lacking:
                 first, last = lacking[0], lacking[-1]
-                found |= self._decoded(Window.between(first.top, first.left, last.bottom, last.right), wanted)
+                for cell, arrays in self._decoded(Window.between(first.top, first.left, last.bottom, last.right)):
+                    if cell in left:
+                        left.remove(cell)
+                        joined.paste(arrays, *joined.places(cell))
 
-    def _decoded(self, window: Window, wanted: list[Window]) -> Cells:
-        """Decode the blocks under a window, keep all the cells that they fill, and return those that are wanted."""
+    def _decoded(self, window: Window) -> Iterator[tuple[Window, list[Image]]]:
+        """Decode the blocks under a window, and keep and yield all the cells that they fill."""
         area = window.aligned(self.layer.block_size, self.layer.size)
-        arrays, found = self.layer.read(area), {}
+        arrays = self.layer.read(area)
         for cell in area.blocks(_CELL, self.layer.size):
             if cell & area != cell:
                 continue
             parts = [array[cell.within(area)] for array in arrays]
-            if cell in wanted:
-                found[cell] = parts
             if self._number(cell) not in self.records:
                 self.records.put(self._number(cell), list(map(_shrunk, parts)))
-        return found
+            yield cell, parts
 
     def _number(self, cell: Window) -> int:
         return self.first + cell.top // _SIDE * self.columns + cell.left // _SIDE
@@ -114,15 +144,6 @@ def _shrunk(array: Image) -> Image:
     """Return a cell of one value, as a sparse scene and a mask have many, as a single pixel."""
     is_plain = (array[0] == array[-1, -1]).all() and (array == array[0]).all()
     return array[:1, :1] if is_plain else array
-
-
-def _joined(window: Window, cells: Cells) -> list[Image]:
-    joined = [np.empty((*window.size, *array.shape[2:]), array.dtype) for array in next(iter(cells.values()))]
-    for cell, arrays in cells.items():
-        shared = cell & window
-        for out, array in zip(joined, arrays, strict=True):
-            out[shared.within(window)] = array if array.shape[:2] == (1, 1) else array[shared.within(cell)]
-    return joined
 
 
 @contextlib.contextmanager

@@ -70,6 +70,9 @@ class PixelFormat:
         if self.value_range is None:
             return values
         low, high = np.array(self.value_range).T
+        is_from_zero = values.dtype == np.uint16 and not low.any() and high.max() <= _MOST_LEVELS
+        if is_from_zero and not np.mod(high, 1).any() and values.max() <= high.min():
+            return values  # looking takes a fifth of the time of clipping
         if values.dtype.kind in "iu" and values.itemsize <= 4 and max(self.white) <= _MOST_LEVELS:
             least, most = np.iinfo(values.dtype).min, np.iinfo(values.dtype).max
             if not np.any(np.mod(self.value_range, 1)) and low.max() <= most and high.min() >= least:

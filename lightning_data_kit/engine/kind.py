@@ -157,6 +157,10 @@ class Kind:
         """Return, as plain values, what is fitted to the training data and travels in the checkpoint."""
         return {}
 
+    def fit_all(self) -> None:
+        """Fit now whatever is otherwise fitted to the training split when it is first needed."""
+        self.run.fitted()
+
     def restore(self, fitted: State) -> State:
         """Return a checkpoint's `fit` result to use in place of a fresh one, or raise if an argument contradicts it."""
         return fitted

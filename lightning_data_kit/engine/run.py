@@ -105,7 +105,7 @@ class Run:
         """Return the run that makes a loader's batches: a member's, that of one of ``val_sets``, or else this one."""
         if name is None or name in self.members:
             return self if name is None else self.members[name]
-        self.fitted()  # for the copy to share
+        self.kind.fit_all()  # for the copy to share, whose training split has what this run holds out
         run, key = self.with_set(split, name), f"{split}/{name}"
         if key in self.sources:
             run.sources[split] = self.sources[key]

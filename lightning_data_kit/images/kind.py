@@ -18,6 +18,7 @@ from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.parts.layout import Joined, Layout, divided, members
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
+from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError, ResumeError, first_few
 from lightning_data_kit.images import normalizing
@@ -87,10 +88,14 @@ class ImageKind(AnyKind):
         if "pixel_statistics" not in (fitted := self.run.fitted()):
             subset = self.run.splits["train"]
             self.check_files(subset.source, "train")
-            found = fitted["pixel_statistics"] = fit_statistics(self.readable(subset, "train"), self.array_format)
+            found = fitted["pixel_statistics"] = fit_statistics(self.counted_once(subset), self.array_format)
             mean, std = (", ".join(f"{value:.4g}" for value in found[name]) for name in ("mean", "std"))
             self.run.summarize("normalize", f"normalize='fit': mean [{mean}], std [{std}]")
         return Normalization(*(tuple(fitted["pixel_statistics"][name]) for name in ("mean", "std")))
+
+    def fit_all(self) -> None:
+        super().fit_all()
+        self.normalization()
 
     def canvas(self, training: bool = True) -> Size | None:
         """Return ``image_size`` or ``eval_image_size`` as (height, width)."""
@@ -142,8 +147,8 @@ class ImageKind(AnyKind):
             self.refuse_overlap("val")
         if stage == "test" and "train" in self.run.sources:
             self.refuse_overlap("test")
-        for split, source in list(self.run.sources.items()):
-            self.check_files(source, split)
+        for split in [split for split in SPLITS if split in self.run.sources]:  # a named set's own run checks it
+            self.check_files(self.run.sources[split], split)
 
     def setup(self, stage: str) -> None:
         normalizing.check_arguments(self.module, stage == "fit", self._evaluates())
@@ -210,6 +215,10 @@ class ImageKind(AnyKind):
     def readable(self, subset: Split, split: str) -> Split:
         """Return a split as it is to be read many times."""
         return subset
+
+    def counted_once(self, train: Split) -> Split:
+        """Return samples that have each pixel of the training split once."""
+        return self.readable(train, "train")
 
     def whole(self, subset: Split) -> Split:
         """Return the whole images that a split's samples are, or are parts of."""

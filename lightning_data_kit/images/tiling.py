@@ -15,11 +15,12 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.images.assembler import Fetched, ImageAssembler
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.images.shards import SplitInRuns
+from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import listed
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.tiles import Tiles
 from lightning_data_kit.tiles.scenes import Scenes
-from lightning_data_kit.tiles.source import TileSource
+from lightning_data_kit.tiles.source import OwnedPixels, TileSource
 from lightning_data_kit.tiles.splits import TiledSplits
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.footprints import footprint
@@ -27,6 +28,8 @@ from lightning_data_kit.vision.resampling import scaling, size_of
 from lightning_data_kit.vision.samples import TILE, Sample
 from lightning_data_kit.vision.sources import ImageSource, refuse_large_images
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
+
+_MOST_DRAWS = 8
 
 
 class TileAssembler(ImageAssembler):
@@ -41,7 +44,13 @@ class TileAssembler(ImageAssembler):
         self._key = key
 
     def fetch(self, index: int, job: Job) -> Fetched:
-        return super().fetch(index, dataclasses.replace(job, extra=self.source.tile(index, self._key)))
+        """A random window without any data is drawn again, as a batch of those would make a loss NaN."""
+        for draw in range(_MOST_DRAWS):
+            tile = self.source.tile(index, derive(self._key, "again", draw) if draw else self._key)
+            fetched = super().fetch(index, dataclasses.replace(job, extra=tile))
+            if tile.owned or fetched.missing is None or not fetched.missing.all():
+                break
+        return fetched
 
     def process(self, sample: Fetched, key: int) -> Sample:
         finished, (scene, window, owned) = super().process(sample, key), sample.job.extra
@@ -94,6 +103,11 @@ class TilingKind(ImageKind):
         if source.tiles.object_share and split == "train":
             scenes.find_objects(np.unique([region.scene for region in source.trained_regions]), schema)
         return Split(source.reading(scenes, schema), subset.ids)
+
+    def counted_once(self, train: Split) -> Split:
+        if not isinstance(source := (readable := super().counted_once(train)).source, TileSource):
+            return readable
+        return Split(OwnedPixels(source), source.grid_ids())
 
     def whole(self, subset: Split) -> Split:
         if not isinstance(source := subset.source, TileSource):

@@ -211,6 +211,20 @@ class TileSource(ImageSource):
         return TrainingArea(self.scenes.size(scene), self._shape, own, held_out)
 
 
+class OwnedPixels(ImageSource):
+    """What each tile of a grid owns, so that statistics count each pixel once."""
+
+    def __init__(self, tiles: TileSource) -> None:
+        self._tiles, self.pixel_format, self.cache_key = tiles, tiles.pixel_format, tiles.cache_key
+
+    def __len__(self) -> int:
+        return len(self._tiles)
+
+    def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
+        scene, window, owned = self._tiles.tile(index)
+        return self._tiles.scenes.pixels(scene, owned or window)
+
+
 def _check_sizes(scenes: Scenes, tiles: Tiles) -> None:
     """Refuse a scene whose grid would fill the memory, as a damaged header's may."""
     counts = np.ceil(scenes.sizes / tiles.stride).prod(axis=1)

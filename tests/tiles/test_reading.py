@@ -13,7 +13,17 @@ from lightning_data_kit import DataError, DetectionDataModule, SegmentationDataM
 from lightning_data_kit.vision import decoding
 from lightning_data_kit.vision.tiff_reader import TiffReader
 from tests.servers import http_server
-from tests.tiles.scenes import BANDS, classes, coordinates, detection, segmentation, write_sparse, write_tiff
+from tests.tiles.scenes import (
+    BANDS,
+    SIZES,
+    classes,
+    coordinates,
+    detection,
+    segmentation,
+    write_scenes,
+    write_sparse,
+    write_tiff,
+)
 
 RGB = {"channels": None, "value_range": None}
 
@@ -224,6 +234,36 @@ def test_no_data_is_ignored_and_normalize_is_fitted_to_the_trained_blocks(tmp_pa
     assert module.normalization.mean == (0.25, 0.25)
     batch = module.batch_at(0, 0)
     assert torch.equal((batch.masks == 255).sum(dim=(1, 2)), (20 - batch.windows[:, 0]).clamp(0) * 32)
+
+
+def test_normalize_counts_each_training_pixel_once_however_windows_are_drawn(tmp_path):
+    write_scenes(tmp_path)
+    pixels = np.concatenate([coordinates(SIZES[scene], scene).reshape(-1, 4) for scene in (0, 2, 3, 4)]) / 4096
+    fitted = segmentation(tmp_path, Tiles(64, per_image=1), val=[1], normalize="fit").normalization
+    assert np.allclose([fitted.mean, fitted.std], [pixels.mean(axis=0), pixels.std(axis=0)], atol=1e-6)
+
+
+def test_a_window_without_data_is_drawn_again(tmp_path):
+    image = coordinates((300, 300))
+    image[:120] = 9999
+    write_tiff(tmp_path / "images/0.tif", image, extratags=[(42113, "s", 0, "9999", True)])
+    write_tiff(tmp_path / "masks/0.tif", classes((300, 300)))
+    (batch,) = segmentation(tmp_path, Tiles(32, per_image=64), val=None, batch_size=64).train_dataloader()
+    assert batch.pixel_mask.flatten(1).any(dim=1).all()
+    assert torch.equal(batch.pixel_mask[:, :, 0].sum(dim=1), (batch.windows[:, 0] - 88).clamp(max=32))
+
+
+def test_named_sets_are_tiled_and_never_change_what_is_fitted(tmp_path):
+    write_scenes(tmp_path, [(300, 300)])
+    write_scenes(tmp_path / "b", [(100, 140)], first=1)
+    sets = {"b": {name: str(tmp_path / "b" / name) for name in ("images", "masks")}}
+    module = segmentation(tmp_path, val_sets=sets, test=0.3, normalize="fit")
+    module.setup("fit")
+    module.check()
+    batches = list(module.val_dataloader()["b"])
+    assert sum(batch.owned_mask.sum() for batch in batches) == 100 * 140
+    assert batches[0].normalization == segmentation(tmp_path, val=None, test=0.3, normalize="fit").normalization
+    module.setup("test")
 
 
 def test_palette_colour_and_black_and_white_masks_are_read_by_windows(tmp_path):

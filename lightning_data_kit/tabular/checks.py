@@ -58,7 +58,7 @@ class TableInspector(Inspector):
             cast(TableKind, self.run.kind).note_faults()
             self.run.forget_splits()
             super().check()
-        sources = sorted(self.run.sources.items(), key=lambda it: SPLITS.index(it[0]))
+        sources = [(split, self.run.sources[split]) for split in SPLITS if split in self.run.sources]
         self.report.findings[:0] = [
             it for split, source in sources for it in _bad_cells(split, cast(TableSource, source))
         ]

@@ -111,7 +111,7 @@ def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
     found, first = first_epochs(epochs, functools.partial(statistics, size=options.size), len(work.paths))
     check_comparable(found)
     runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
-    rates = race(runs | {LIMIT: lambda: decode_all(work)}, options.rounds, warm_up=False)
+    rates = race(runs | {LIMIT: lambda: decode_all(work)}, options.rounds, warm_up=False, pause=0.3)
     report_own_transforms(title, rates, ("albumentations", "torchvision v2"), "DataLoader + {}")
     report(
         f"{title}, {options.size} px, batches of {options.batch_size}, {options.workers} workers",

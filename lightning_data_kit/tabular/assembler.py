@@ -96,9 +96,9 @@ class RowAssembler(Assembler):
         return batch.replace(ids=torch.tensor(ids)) if isinstance(batch, Batch) else batch
 
 
-def collated(samples: list[dict[str, Any]]) -> TabularBatch:
+def collated(samples: list[dict[str, Any]], is_grouped: bool) -> TabularBatch:
     """Stack rows into a batch. Keys that a transform has added become attributes."""
     fields = default_collate(samples)
-    if "group" in fields:
+    if is_grouped and "group" in fields:
         (fields["group_bounds"],) = group_bounds(fields["group"].numpy(), [len(samples)])
     return TabularBatch(torch.empty(0), fields["numeric"], fields["categorical"]).replace(**fields)

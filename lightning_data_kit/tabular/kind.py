@@ -201,7 +201,7 @@ class TableKind(Kind):
         return (DiskAssembler if source.store.on_disk and orders.is_large(source) else TableAssembler)(recipe, rows)
 
     def collate(self, samples: list[Any]) -> Any:
-        return collated(samples)
+        return collated(samples, is_grouped=bool(self._settings.batch_by))
 
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
         """Decode a tensor, or one for each target. Anything else is the user's own form."""

@@ -96,6 +96,12 @@ def test_groups_of_several_columns():
     assert groups_in(batch) == [[0, 2], [1], [3], [4]]
 
 
+def test_without_batch_by_a_transform_may_add_a_group_of_its_own():
+    made = module(searches(), batch_by=None, train_transforms=lambda row: {**row, "group": "a"}, batch_size=2)
+    batch = made.batch_at(0, 0)
+    assert batch.group == ["a", "a"] and batch.group_bounds is None
+
+
 def test_a_table_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "CELLS_IN_A_PART", 1)
     monkeypatch.setattr(store, "PARTS_IN_MEMORY", 1)

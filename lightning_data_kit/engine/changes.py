@@ -61,18 +61,20 @@ def _forget_what_follows(run: Run, name: str, value: Any, is_own: bool) -> None:
     if name in run.kind.loading_arguments:
         return
     is_split = name in SPLIT_SETTINGS or name in _SPLIT_OF_ARGUMENT
-    is_fitting = (driver := run.running) is not None and driver.epochs is not None and driver.stage == "fit"
+    leader = run.owner[0] if run.owner and run.owner[0].driver and not run.running else run  # which the Trainer ran
+    is_fitting = (driver := leader.running) is not None and driver.epochs is not None and driver.stage == "fit"
     same_model = not is_split and (is_own or name in run.kind.sample_arguments)
     if is_fitting and not (is_split or same_model):
         raise DataError(f"{name} decides what is read and fitted, so it cannot be changed in the middle of a fit.")
-    to_score = name == "predict" or (name in ("val", "test") and is_separate(value) and run.driver)
-    if is_fitting or (run.training_epochs and same_model):
+    to_score = name == "predict" or (name in ("val", "test") and is_separate(value) and leader.driver)
+    if is_fitting or (leader.training_epochs and same_model):
         run.earlier = run.splits.state
-    elif (not to_score and (run.saved is None or run.driver)) if is_split else run.saved is None:
+    elif (not to_score and (run.saved is None or leader.driver)) if is_split else run.saved is None:
         before = run.superseded
-        if run.driver and run.driver.epochs and not before:
-            before = weakref.ref(run.driver.trainer.lightning_module), run.state()
-        run.start_over()
+        if leader.driver and leader.driver.epochs and not before:
+            before = weakref.ref(leader.driver.trainer.lightning_module), run.state()
+        for each in {run, leader}:
+            each.start_over()
         run.superseded = before
     run.forget_splits()
     kept = (split for split in run.sources if is_split and split != _SPLIT_OF_ARGUMENT.get(name))

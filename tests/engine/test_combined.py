@@ -1,4 +1,5 @@
 import copy
+import os
 import pickle
 
 import lightning.pytorch as pl
@@ -109,6 +110,28 @@ def test_a_resume_on_two_ranks_with_larger_steps_loses_and_repeats_nothing(tmp_p
     assert arguments or len(samples(first + later, "many")) == 3 * 48
 
 
+@pytest.mark.timeout(120)
+def test_ranks_share_a_members_samples_though_each_gave_it_another_seed():
+    def epoch():
+        member = numbers(48, batch_size=6, seed=int(os.environ["LOCAL_RANK"]))
+        return fit(ldk.CombinedDataModule({"many": member}), max_epochs=1, devices=2, strategy="ddp").steps
+
+    first, second = run_ranks(epoch, 2)
+    assert sorted(samples(first + second, "many")) == list(range(48))
+
+
+def test_a_members_new_split_is_refused_for_the_trained_model_and_is_a_new_experiment_for_another(tmp_path):
+    fit(ldk.CombinedDataModule({"many": numbers(48, val=0.25, batch_size=6)}), save=tmp_path / "a.ckpt", max_steps=2)
+    module = ldk.CombinedDataModule({"many": (member := numbers(48, val=0.25, batch_size=6))})
+    fit(module, tmp_path / "a.ckpt", max_epochs=1)
+    member.val = 0.5
+    model = fit(module, max_epochs=1)
+    assert sorted(samples(model.steps, "many")) == sorted(member.indices("train")) and len(model.steps) == 4
+    member.val = 0.75
+    with pytest.raises(ldk.ResumeError, match=r"val: saved 0\.5, now 0\.75"):
+        quiet_trainer().validate(model, module)
+
+
 def test_a_members_new_batch_size_takes_effect_and_loses_nothing():
     module = pair()
     loader = module.train_dataloader()
@@ -154,6 +177,10 @@ def test_members_of_other_kinds_are_scored_apart_with_what_was_fitted(folder, tm
         (lambda: pair(weights={"few": 1, "many": 1e-6}), "'many' gets none"),
         (lambda: ldk.CombinedDataModule([numbers(3)]), "a dict of"),
         (lambda: ldk.CombinedDataModule({"a": ldk.StreamDataModule(kinds.rows)}), "steps_per_epoch"),
+        (
+            lambda: ldk.TimeSeriesDataModule("a.csv", "t", "y", history=2, horizon=1, val_sets={"b": "b.csv"}),
+            "val_sets",
+        ),
         (lambda: setattr(pair(), "batch_size", 3), "cannot be changed"),
     ],
 )

@@ -114,11 +114,12 @@ class TrainerLink:
 
     def recall_training(self, model: object) -> None:
         """Score a model with the splits and fitted state of its training, though arguments have changed since."""
-        if self.stage == "fit":
-            self.run.superseded = None
-        elif self.run.superseded and self.run.superseded[0]() is model:
-            state, self.run.superseded = self.run.superseded[1], None
-            self.run.restore(state)
+        for run in (self.run, *self.run.members.values()):
+            if self.stage == "fit":
+                run.superseded = None
+            elif run.superseded and run.superseded[0]() is model:
+                state, run.superseded = run.superseded[1], None
+                run.restore(state)
 
     def restore(self, state: State) -> None:
         """Give the DataModule a checkpoint's state."""
@@ -206,6 +207,9 @@ class TrainerLink:
         strategy, identity = self.trainer.strategy, self.run.identity()
         self.run.given_seed = None
         self.run.given_seed, first = strategy.broadcast((self.run.seed, identity))
+        for member in self.run.members.values():
+            if member.module.seed is not None:  # the others follow from this run's
+                member.given_seed = strategy.broadcast(int(member.module.seed))
         same = (first["data"], first["splits"]) == (identity["data"], identity["splits"])
         if not strategy.reduce_boolean_decision(same):
             raise DataError(

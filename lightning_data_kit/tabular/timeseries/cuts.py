@@ -13,7 +13,7 @@ from lightning_data_kit.engine.selection.splitting import is_absent, is_fraction
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.tabular.timeseries.panel import Panel
 
-_NOT_BY_TIME = ("stratify", "group_by", "order_by", "split_column")
+_NOT_BY_TIME = ("stratify", "group_by", "order_by", "split_column", "val_sets", "test_sets")
 
 
 def as_plain(start: Any) -> Any:

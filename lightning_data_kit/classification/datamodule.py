@@ -6,6 +6,7 @@ from typing import Any, Literal
 from lightning_data_kit.classification.checks import ClassInspector
 from lightning_data_kit.classification.kind import ClassificationKind
 from lightning_data_kit.classification.pipelines import Interpolation
+from lightning_data_kit.classification.sizes import DEFAULT_SIDE
 from lightning_data_kit.classification.targets import Task
 from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.selection.splitting import is_auto
@@ -65,7 +66,7 @@ class ImageClassificationDataModule(ImageDataModule):
         classes: Sequence[str | int] | None = None,
         label_map: dict[Any, Any] | None = None,
         label_separator: str | None = None,
-        image_size: int | tuple[int, int] | None = 224,
+        image_size: int | tuple[int, int] | None = DEFAULT_SIDE,
         resize: ResizeMode | None = None,
         crop_pct: float = 1.0,
         eval_interpolation: Interpolation | None = None,

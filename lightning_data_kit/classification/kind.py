@@ -13,6 +13,7 @@ from lightning_data_kit.classification.mixing import LabelMixing
 from lightning_data_kit.classification.parts import JoinedLabelledImages
 from lightning_data_kit.classification.pipelines import CappedPipeline, CroppingPipeline, Interpolation
 from lightning_data_kit.classification.reading import Reader, top_level
+from lightning_data_kit.classification.sizes import check_default_size
 from lightning_data_kit.classification.source import LabelledImages
 from lightning_data_kit.classification.targets import ClassTargets, EncodeLabel, NumberTargets, Task
 from lightning_data_kit.classification.views import View, ViewsAssembler, checked_views
@@ -61,7 +62,11 @@ class ClassificationKind(ImageKind):
         super().check_arguments()
         module = self.module
         check_choice("task", module.task, (None, *get_args(Task)))
-        checked_views(module.views, module.train_transforms)
+        for view in checked_views(module.views, module.train_transforms) or [View()]:
+            transforms = module.train_transforms if view.transforms is None else view.transforms
+            advice = "image_size={}" if view.transforms is None else "that view as dict(transforms=..., image_size={})"
+            check_default_size(transforms, view.image_size or module.image_size, advice)
+        check_default_size(module.eval_transforms, self.canvas(training=False), "eval_image_size={}")
         for name in ("images", "val_images", "test_images", "predict_images"):
             if not isinstance(getattr(module, name), str | os.PathLike | None):
                 raise DataError(f"{name}={shown(getattr(module, name))} must be the path or URL of one folder.")

@@ -127,6 +127,7 @@ def test_torchvision_transforms(pets):
         ({"views": [{"size": 8}]}, "image_size"),
         ({"views": 0}, "from 1 up"),
         ({"views": [v2.Normalize([0.5], [0.5])]}, "normalize="),
+        ({"views": [{}, Augment(hflip=0.5)], "train_transforms": v2.Normalize([0.5], [0.5])}, "only some of the views"),
         ({"crop_pct": 0.875, "resize": "stretch"}, "cover"),
         ({"crop_pct": 256}, "at most 1"),
         ({"task": "regression"}, "contradicts"),

@@ -28,8 +28,8 @@ from lightning_data_kit.labels.spelling import lookalikes, spelled
 from lightning_data_kit.storage.files import Entry, Location
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.storage.tables import Table
-from lightning_data_kit.vision.decoding import unturned
 from lightning_data_kit.vision.folders import Listing, scan_headers, why_unreadable
+from lightning_data_kit.vision.headers import unturned
 from lightning_data_kit.vision.stores.folders import Folders
 
 ONLY_CLASS = "object"

@@ -16,8 +16,8 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import Hashes, digest, hash_names, keyed
 from lightning_data_kit.order.splits import Labels
 from lightning_data_kit.storage.store import Store
-from lightning_data_kit.vision.decoding import Header
 from lightning_data_kit.vision.fields.keypoints import within
+from lightning_data_kit.vision.headers import Header
 from lightning_data_kit.vision.identities import ImageFiles, identifying_bytes
 from lightning_data_kit.vision.instances import Instances
 from lightning_data_kit.vision.ragged import offsets_of

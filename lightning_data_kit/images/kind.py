@@ -1,37 +1,35 @@
 """The kind of data whose samples are images, from any store."""
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, get_args
+from collections.abc import Callable
+from typing import Any, get_args
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_data_kit.datamodule import AnyKind
-from lightning_data_kit.engine.arguments import check_choice, check_count, shown
+from lightning_data_kit.engine.arguments import check_choice, check_count
 from lightning_data_kit.engine.epochs import Batching
 from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.loading.transport import Arena
-from lightning_data_kit.engine.parts.layout import Joined, Layout, divided, members
+from lightning_data_kit.engine.parts.layout import Joined, Layout, members
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
+from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.engine.selection.splitting import is_auto
-from lightning_data_kit.errors import DataError, ResumeError, first_few
+from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.images import normalizing
 from lightning_data_kit.images.assembler import ImageAssembler, planned_augment
+from lightning_data_kit.images.files import ImageFilesKind
 from lightning_data_kit.images.parts import JoinedImages
 from lightning_data_kit.images.pixel_setup import check_pixel_format, fit_statistics
 from lightning_data_kit.images.shards import SplitInRuns, shards_of
-from lightning_data_kit.order.orders import Order, listed
+from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.runs import in_stretches
 from lightning_data_kit.storage.cache import Cache
-from lightning_data_kit.storage.files import Location, redact
-from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.decode_cache import DecodeCache
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Field, Schema
@@ -44,17 +42,16 @@ from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.sources import ImageSource, store_of
-from lightning_data_kit.vision.stores import StoreRequest, open_store
-from lightning_data_kit.vision.stores.hugging_face import DatasetStore, labelled_splits
+from lightning_data_kit.vision.stores.hugging_face import labelled_splits
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.resizing import Resize, ResizeMode, checked_size
 
 
-class ImageKind(AnyKind):
+class ImageKind(ImageFilesKind):
     """Decodes, transforms and packs images. A task overrides `schema`, `empty_batch` and `preparer`."""
 
-    loading_arguments = AnyKind.loading_arguments | {
+    loading_arguments = ImageFilesKind.loading_arguments | {
         "image_size",
         "resize",
         "eval_image_size",
@@ -62,11 +59,8 @@ class ImageKind(AnyKind):
         "normalize",
         "max_side",
     }
-    sample_arguments = AnyKind.sample_arguments | {"disk_cache_gb"}
+    sample_arguments = ImageFilesKind.sample_arguments | {"disk_cache_gb"}
     split_settings = SplitInRuns
-    overlap_advice: ClassVar[str] = (
-        "Narrow the training data to a subfolder, or its shards with a glob or a brace pattern."
-    )
     _reads_files = False
 
     @property
@@ -219,59 +213,6 @@ class ImageKind(AnyKind):
     def counted_once(self, train: Split) -> Split:
         """Return samples that have each pixel of the training split once."""
         return self.readable(train, "train")
-
-    def whole(self, subset: Split) -> Split:
-        """Return the whole images that a split's samples are, or are parts of."""
-        return subset
-
-    def files_of(self, subset: Split) -> dict[str, str]:
-        if isinstance(subset.source, Joined):
-            return {path: name for own in divided(subset) for path, name in self.files_of(own).items()}
-        origins = () if (store := store_of(subset.source)) is None else store.origins()
-        return {origin: redact(origin) for origin in origins}
-
-    def not_held_out(self, root: Location, names: list[str]) -> list[str]:
-        """Return those files below a folder that no separate validation or test data has."""
-        splits = self.run.splits
-        held_out = (self.whole(splits[split]) for split in ("val", "test") if splits.is_separate(split))
-        taken = {path for subset in held_out for path in self.files_of(subset)}
-        return [name for name, path in zip(names, root.resolved(names), strict=True) if path not in taken]
-
-    def open_store(
-        self, data: Any, split: str, pictures: Mapping[str, str | None], **wishes: Any
-    ) -> tuple[Store | None, list[str]]:
-        """Open data that holds its own images, if it does, with lines for the summary. See `StoreRequest`."""
-        module = self.module
-        request = StoreRequest(data, split, pictures, storage_options=module.storage_options, **wishes)
-        request.cache, request.disk_cache_gb = Cache(module.cache), module.disk_cache_gb
-        return open_store(request), request.notes
-
-    def has_training_files(self) -> bool:
-        """Tell whether the training data can be read, which a checkpoint's model does not need for evaluation."""
-        try:
-            self.run.splits.require("train")
-        except (DataError, OSError):
-            return False
-        return True
-
-    def refuse_overlap(self, split: str) -> None:
-        """Refuse separate held-out data whose files are trained on, unless it is, on purpose, the very same data."""
-        if not self.run.splits.is_separate(split):
-            return
-        train, held_out = self.whole(self.run.splits["train"]), self.whole(self.run.splits[split])
-        trained = self.files_of(train)
-        shared = [name for path, name in self.files_of(held_out).items() if path in trained]
-        advice = self.overlap_advice.format(split=split)
-        first, second = store_of(train.source), store_of(held_out.source)
-        is_one_dict = getattr(self.module, split) is self.module.data
-        if isinstance(first, DatasetStore) and isinstance(second, DatasetStore) and not is_one_dict:
-            shared = second.rows_among(listed(held_out.ids), first, listed(train.ids))
-            advice = "Pass the two parts of one train_test_split, or a fraction."
-        if shared and fingerprint(train.source) != fingerprint(held_out.source):
-            raise DataError(
-                f"{len(shared):,} files of {split}={shown(getattr(self.module, split))} are also trained on:"
-                f"{first_few(shared, len(shared))}\n{advice}"
-            )
 
     @property
     def array_format(self) -> PixelFormat:

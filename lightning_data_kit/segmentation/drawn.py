@@ -19,7 +19,7 @@ from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.segmentation.masks import MOST_CLASSES, MaskRules
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.tiles.windows import Window
-from lightning_data_kit.vision.decoding import Header
+from lightning_data_kit.vision.headers import Header
 from lightning_data_kit.vision.pixels import Pixels
 from lightning_data_kit.vision.rasterizing import paint, runs_of
 from lightning_data_kit.vision.resampling import Image, Size

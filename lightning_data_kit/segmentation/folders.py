@@ -9,8 +9,8 @@ import numpy as np
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.segmentation.pairing import grouped, matching, separated
 from lightning_data_kit.storage.files import Entry, Location, PathLike
-from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES
 from lightning_data_kit.vision.folders import images_among
+from lightning_data_kit.vision.headers import IMAGE_SUFFIXES
 from lightning_data_kit.vision.stores.folders import Folders
 
 Listed = tuple[Location, list[Entry]]

@@ -11,17 +11,8 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
-from lightning_data_kit.vision.decoding import (
-    PNG_GREY,
-    PNG_PALETTE,
-    PNG_RGB,
-    check_pixel_count,
-    decode_png,
-    png_type,
-    read_header,
-    tiff_header,
-    upright,
-)
+from lightning_data_kit.vision.decoding import PNG_GREY, PNG_PALETTE, PNG_RGB, decode_png, upright
+from lightning_data_kit.vision.headers import check_pixel_count, png_type, read_header, tiff_header
 from lightning_data_kit.vision.no_data import find_missing
 from lightning_data_kit.vision.rasters import open_picture, palette_of, whole_tiff_raster
 from lightning_data_kit.vision.resampling import Image

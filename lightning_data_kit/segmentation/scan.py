@@ -23,8 +23,8 @@ from lightning_data_kit.segmentation.scenes import mask_parts
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.shards.read_ahead import Stretch, read_ahead
-from lightning_data_kit.vision.decoding import as_a_scene
 from lightning_data_kit.vision.fields.dense import channels_last
+from lightning_data_kit.vision.headers import as_a_scene
 from lightning_data_kit.vision.resampling import Image, size_of
 from lightning_data_kit.vision.samples import as_image
 

@@ -13,7 +13,7 @@ from lightning_data_kit.segmentation.masks import MaskRules, at_image_size
 from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.storage.store import Store
-from lightning_data_kit.vision.decoding import Header, read_header, unturned
+from lightning_data_kit.vision.headers import Header, read_header, unturned
 from lightning_data_kit.vision.resampling import Image, Size
 from lightning_data_kit.vision.shard_source import IMAGE_TIERS, IMAGE_WORDS, ImageMembers, ShardSource, worded
 from lightning_data_kit.vision.sources import Pixels, header_in

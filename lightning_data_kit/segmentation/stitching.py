@@ -18,8 +18,8 @@ from lightning_data_kit.tiles.canvas import Blender, Canvas
 from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.tiles.stitching import Piece, SceneStitcher
 from lightning_data_kit.tiles.windows import Window
-from lightning_data_kit.vision.decoding import MOST_SCENE_PIXELS
 from lightning_data_kit.vision.fields import Field
+from lightning_data_kit.vision.headers import MOST_SCENE_PIXELS
 
 
 class MaskStitcher(SceneStitcher):

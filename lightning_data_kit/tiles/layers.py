@@ -15,7 +15,7 @@ from lightning_data_kit.storage.ranged import RangedFile
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision import rasters
-from lightning_data_kit.vision.decoding import as_a_scene
+from lightning_data_kit.vision.headers import as_a_scene
 from lightning_data_kit.vision.pixel_checks import colour_bands
 from lightning_data_kit.vision.pixel_format import PixelFormat
 from lightning_data_kit.vision.pixels import Pixels, pixels_of

@@ -30,9 +30,10 @@ from lightning_data_kit.tiles.layers import (
 )
 from lightning_data_kit.tiles.sampling import Objects
 from lightning_data_kit.tiles.windows import Window
-from lightning_data_kit.vision.decoding import Header, are_full_range, as_a_scene
+from lightning_data_kit.vision.decoding import are_full_range
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Field, Schema
 from lightning_data_kit.vision.fields.class_mask import ClassMask
+from lightning_data_kit.vision.headers import Header, as_a_scene
 from lightning_data_kit.vision.pixel_format import PixelFormat
 from lightning_data_kit.vision.pixels import Pixels, pixels_of_array
 from lightning_data_kit.vision.ragged import ranges

@@ -20,7 +20,7 @@ from lightning_data_kit.storage.files import Entry, Location
 from lightning_data_kit.storage.listing import DANGLING
 from lightning_data_kit.storage.ranged import RangedFile
 from lightning_data_kit.storage.remote import concurrently
-from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, Header, read_header
+from lightning_data_kit.vision.headers import IMAGE_SUFFIXES, Header, read_header
 
 _SCAN_FORMAT = 4
 _HEAD, _READ_WHOLE_UP_TO = 1 << 16, 1 << 18

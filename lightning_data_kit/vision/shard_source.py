@@ -12,9 +12,9 @@ from lightning_data_kit.storage.shards import Members, Shards
 from lightning_data_kit.storage.shards.encoding import decoded
 from lightning_data_kit.storage.shards.pairing import Finder, Suffixes
 from lightning_data_kit.storage.store import Store
-from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES
 from lightning_data_kit.vision.fields import Field
 from lightning_data_kit.vision.fields.planes import resolution_ratio
+from lightning_data_kit.vision.headers import IMAGE_SUFFIXES
 from lightning_data_kit.vision.identities import ImageFiles, identifying_bytes
 from lightning_data_kit.vision.pixel_checks import PixelFormatError
 from lightning_data_kit.vision.resampling import Size, scaled, size_of

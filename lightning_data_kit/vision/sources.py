@@ -14,11 +14,12 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import permutation
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision import no_data
-from lightning_data_kit.vision.decoding import Header, are_full_range, check_pixel_count, decode, read_header
+from lightning_data_kit.vision.decoding import are_full_range, decode
 from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Field
 from lightning_data_kit.vision.fields.schema import validated
 from lightning_data_kit.vision.fields.second_image import Reduced
 from lightning_data_kit.vision.folders import header_of_file
+from lightning_data_kit.vision.headers import Header, check_pixel_count, read_header
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.pixels import Pixels
 from lightning_data_kit.vision.resampling import Size, size_of

@@ -6,7 +6,8 @@ import numpy as np
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
-from lightning_data_kit.vision.decoding import PNG_GREY, check_pixel_count, png_type, read_header, tiff_header, upright
+from lightning_data_kit.vision.decoding import PNG_GREY, upright
+from lightning_data_kit.vision.headers import check_pixel_count, png_type, read_header, tiff_header
 from lightning_data_kit.vision.no_data import with_nan
 from lightning_data_kit.vision.rasters import open_picture, png_raster
 from lightning_data_kit.vision.resampling import Image

@@ -10,7 +10,7 @@ import tifffile
 import torch
 
 from lightning_data_kit import DataError, DetectionDataModule, SegmentationDataModule, Tiles, read_image, write_shards
-from lightning_data_kit.vision import decoding
+from lightning_data_kit.vision import decoding, headers
 from lightning_data_kit.vision.tiff_reader import TiffReader
 from tests.servers import http_server
 from tests.tiles.scenes import (
@@ -199,7 +199,7 @@ def test_a_scene_too_large_without_tiles_names_the_argument(tmp_path):
 
 
 def test_a_png_over_the_limit_for_images_is_read_as_a_scene(tmp_path, monkeypatch):
-    monkeypatch.setattr(decoding, "MOST_PIXELS", 1000)
+    monkeypatch.setattr(headers, "MOST_PIXELS", 1000)
     monkeypatch.setattr(PIL.Image, "MAX_IMAGE_PIXELS", 500)
     image, mask = np.random.default_rng(0).integers(0, 255, (90, 90, 3), np.uint8), classes((90, 90)) == 1
     for name, values in (("images", image), ("masks", mask)):

@@ -7,7 +7,8 @@ import pytest
 import simplejpeg
 
 from lightning_data_kit import DataError, read_image
-from lightning_data_kit.vision.decoding import decode, read_header
+from lightning_data_kit.vision.decoding import decode
+from lightning_data_kit.vision.headers import read_header
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 
 RAMP = np.dstack(np.broadcast_arrays(np.arange(64)[None] * 4, np.arange(48)[:, None] * 5, 90)).astype(np.uint8)

@@ -10,7 +10,8 @@ import pytest
 import tifffile
 
 from lightning_data_kit import DataError, DetectionDataModule, SegmentationDataModule, read_image
-from lightning_data_kit.vision.decoding import Header, are_full_range, decode, read_header
+from lightning_data_kit.vision.decoding import are_full_range, decode
+from lightning_data_kit.vision.headers import Header, read_header
 from tests.tars import encoded, write_tar
 
 SIZE = 24, 32

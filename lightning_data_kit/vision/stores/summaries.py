@@ -29,8 +29,8 @@ from lightning_data_kit.storage.shards.writing import METADATA_KEY
 from lightning_data_kit.storage.tars.copies import local_copy
 from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.storage.tars.listing import HEADER, MOST_HEADER_BYTES, is_undated
-from lightning_data_kit.vision.decoding import IMAGE_SUFFIXES, Header
 from lightning_data_kit.vision.folders import header_of_file
+from lightning_data_kit.vision.headers import IMAGE_SUFFIXES, Header
 from lightning_data_kit.vision.sources import header_of
 
 FORMAT = "lightning_data_kit shard summary 1"

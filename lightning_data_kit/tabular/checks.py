@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, cast
@@ -99,6 +100,8 @@ class TableInspector(Inspector):
                 places = [Place(f"column {name!r} of {self.source(survey.split).origin}") for name in names]
                 finding = Finding("giveaway", "warning", survey.split, summary, advice, len(names), places)
                 self.report.findings.append(finding)
+        for known, held_out in itertools.combinations(surveys, 2):
+            self._find_torn_groups(known, held_out)
 
     def copies(self, known: Survey, held_out: Survey) -> Copies:
         """Match rows that are equal, or equal but for one feature, and too unusual to be so by chance."""
@@ -164,6 +167,19 @@ class TableInspector(Inspector):
 
     def _rows(self, split: str) -> Rows:
         return cast(TableKind, self.run.kind).rows(split)
+
+    def _find_torn_groups(self, known: Survey, held_out: Survey) -> None:
+        """Warn of groups of ``batch_by`` that two tables share. It is no error, as each may number its own from 0."""
+        theirs, own = (self.source(survey.split).groups for survey in (known, held_out))
+        if own is None:
+            return
+        ids = held_out.ids[pd.Series(own).take(held_out.ids).isin(pd.Series(theirs).take(known.ids))]
+        if len(ids):
+            summary = f"{counted(len(ids), 'row')} of groups that {known.split} has too"
+            advice = "Move each group of batch_by to one table, unless the tables number their groups apart."
+            places = [self.place(held_out.split, int(ids[0]))]
+            finding = Finding("torn_group", "warning", held_out.split, summary, advice, len(ids), places, ids.tolist())
+            self.report.findings.append(finding)
 
     def _compared(self, *splits: str) -> tuple[list[str], list[str]]:
         """Return the features, and the columns of text that are left out but tell rows apart, such as names."""

@@ -102,6 +102,16 @@ def test_without_batch_by_a_transform_may_add_a_group_of_its_own():
     assert batch.group == ["a", "a"] and batch.group_bounds is None
 
 
+@pytest.mark.parametrize("batch_by", ["query", ["query", "day"]])
+def test_a_check_finds_groups_that_two_tables_share(batch_by):
+    frame = searches().sort_values("query", ignore_index=True)
+    start = frame.index[frame["query"].duplicated()][-10]
+    torn = frame.index[start:][frame["query"][start:] == frame["query"][start]] - start
+    findings = module(frame[:start], val=frame[start:], batch_by=batch_by).check().findings
+    assert [(it.split, it.ids) for it in findings if it.kind == "torn_group"] == [("val", torn.tolist())]
+    assert "torn_group" not in [it.kind for it in module(frame, batch_by=batch_by).check().findings]
+
+
 def test_a_table_on_disk(tmp_path, monkeypatch):
     monkeypatch.setattr(store, "CELLS_IN_A_PART", 1)
     monkeypatch.setattr(store, "PARTS_IN_MEMORY", 1)

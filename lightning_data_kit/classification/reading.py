@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from lightning_data_kit.classification import folders, shards, tables
+from lightning_data_kit.classification import folders, recording, shards, tables
 from lightning_data_kit.classification.columns import TargetColumns
 from lightning_data_kit.classification.source import LabelledImages
 from lightning_data_kit.classification.targets import Targets, Task
@@ -176,9 +176,14 @@ class Reader:
         return LabelledImages(store, self._targets(table, table.names, samples, store.catalog().class_names))
 
     def _shards(self, tars: list[Tar], request: StoreRequest) -> LabelledImages:
+        disk_cache = DiskCache.open(request.cache, request.disk_cache_gb)
+        if self._wants_labels and (found := recording.read_recorded(tars, self._module.image_key, disk_cache)):
+            if self._target:
+                raise DataError(f"The labels of {tars[0]} were chosen by `ldk shard`. Leave out target=.")
+            return found
         role = shards.label_member(tars, self._target, self._may_lack_labels) if self._wants_labels else None
         members = shards.ClassMembers((("image", self._module.image_key), *([(role, role)] if role else [])))
-        store = LabelledShards(tars, members, DiskCache.open(request.cache, request.disk_cache_gb))
+        store = LabelledShards(tars, members, disk_cache)
         if role != "json":
             return LabelledImages(store, None if role is None else shards.class_numbers(store, role))
         columns = shards.json_columns(store, self._target, self._split_columns)

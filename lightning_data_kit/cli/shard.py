@@ -1,4 +1,4 @@
-"""Write images with their annotations, or with their masks, as shuffled, indexed WebDataset shards."""
+"""Write images with their annotations, masks or classes as shuffled, indexed WebDataset shards."""
 
 import argparse
 import io
@@ -18,7 +18,11 @@ from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.annotations.stored import read_store
 from lightning_data_kit.annotations.targets import NoTargetError
+from lightning_data_kit.classification import ImageClassificationDataModule
+from lightning_data_kit.classification import recording as class_recording
+from lightning_data_kit.classification.targets import Task
 from lightning_data_kit.engine.arguments import check_count
+from lightning_data_kit.engine.run import run_of
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import printable_lines
 from lightning_data_kit.segmentation.folders import paired_folders
@@ -49,7 +53,8 @@ Sample = dict[str, Any]
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
-    parser.usage = "%(prog)s ANNOTATIONS OUT [--images FOLDER] [options]\n       %(prog)s IMAGES MASKS OUT [options]"
+    forms = "ANNOTATIONS OUT [--images FOLDER]", "IMAGES MASKS OUT", "FOLDERS_OR_TABLE OUT --task TASK"
+    parser.usage = "\n       ".join(f"%(prog)s {form} [options]" for form in forms)
     parser.add_argument("inputs", nargs="+", help="annotations of any format, or a folder of images and one of masks")
     parser.add_argument("out", help="a local folder for the shards")
     parser.add_argument("--max-side", type=int, help="shrink larger images, with their labels, to this longest side")
@@ -62,9 +67,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     masks = parser.add_argument_group("with masks")
     masks.add_argument("--image-suffix", help="what the images' names end in, such as _leftImg8bit")
     masks.add_argument("--mask-suffix", help="what the masks' names end in, such as _gtFine_labelIds")
+    labels = parser.add_argument_group("with class folders or a table of labels, as for ImageClassificationDataModule")
+    labels.add_argument("--task", choices=get_args(Task), help="also takes --images, --split, --classes and --encoding")
+    labels.add_argument("--target", nargs="+", help="the table's columns of labels")
+    labels.add_argument("--label-separator", help="what stands between several labels in one cell")
+    labels.add_argument("--image-key", help="the table's column of images")
     boxes = parser.add_argument_group("with annotations, as for DetectionDataModule")
     boxes.add_argument("--images", help="the folder of the images; by default that of the annotations")
-    boxes.add_argument("--split", choices=("train", "val", "test"), default="train", help="of a YOLO dataset")
+    boxes.add_argument("--split", choices=("train", "val", "test"), default="train", help="of a dataset that has several")
     boxes.add_argument("--targets", nargs="*", choices=get_args(Target), help="by default all that there are")
     boxes.add_argument("--box-format", choices=get_args(BoxFormat))
     boxes.add_argument("--columns", type=json.loads, metavar="JSON", help="by role, or a list of names")
@@ -82,7 +92,10 @@ def run(args: argparse.Namespace) -> None:
     files = [name for name in args.inputs if suffixes(name)[0][1:] in _ANNOTATION_SUFFIXES]
     if len(args.inputs) == 2 and len(files) == 1:
         args.images, args.inputs = args.inputs[args.inputs[0] == files[0]], files
-    count, sample, metadata = _with_boxes(args) if len(args.inputs) == 1 else _with_masks(args)
+    if not args.task and (args.target or args.label_separator or args.image_key):
+        raise DataError("--target, --label-separator and --image-key need --task.")
+    read = _with_labels if args.task else _with_boxes if len(args.inputs) == 1 else _with_masks
+    count, sample, metadata = read(args)
     options = {name: getattr(args, name) for name in ("shard_mb", "samples_per_shard", "prefix", "shuffle", "seed")}
     paths = write_shards(_each(sample, count), args.out, metadata=metadata, **options)
     for file in find_shards(paths):
@@ -113,9 +126,36 @@ def _with_masks(args: argparse.Namespace) -> tuple[int, Callable[[int], Sample],
     return len(source), sample, None
 
 
+def _with_labels(args: argparse.Namespace) -> tuple[int, Callable[[int], Sample], dict[str, Any]]:
+    if len(args.inputs) > 1:
+        raise DataError("With --task, give the class folders or the table of labels, and an output folder.")
+    names = "images", "target", "task", "label_separator", "image_key", "encoding", "storage_options"
+    options = {name: getattr(args, name) for name in names}
+    state = run_of(ImageClassificationDataModule(args.inputs[0], classes=args.classes or None, **options))
+    if args.split != "train" and not state.splits.is_separate(args.split):
+        raise DataError(f"{args.inputs[0]} has no {args.split} folder with the classes of its training folder.")
+    fitted = state.fitted()
+    source: Any = state.source(args.split)
+    if fitted["classes"]:
+        source.targets.check_known(fitted["classes"], source.names, args.inputs[0])
+    labels = list(class_recording.label_members(source, fitted))
+
+    def sample(index: int) -> Sample:
+        name = str(source.names[index])
+        own = header_of(source.image_bytes(index))[:2] if args.max_side else (0, 0)
+        size = _shrunk(own, args.max_side)
+        image = _file(source.store, index, "image") if size == own else _shrunk_image(source, index, size, name)
+        return {"__key__": posixpath.splitext(name)[0], "image": image, **labels[index]}
+
+    return len(source), sample, class_recording.metadata_of(fitted)
+
+
 def _with_boxes(args: argparse.Namespace) -> tuple[int, Callable[[int], Sample], dict[str, Any]]:
-    targets = _targets(args) if args.targets is None else args.targets
-    source, reader = _read(args, targets)
+    try:
+        targets = _targets(args) if args.targets is None else args.targets
+        source, reader = _read(args, targets)
+    except DataError as error:
+        raise DataError(f"{error}\nFor class folders, or a table of labels without boxes, give --task.") from None
     print(printable_lines(reader.summary(source) + "".join(f"\n- with {target}" for target in targets)))
     columns = recording.image_columns(source, reader.unused)
 

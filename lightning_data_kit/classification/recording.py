@@ -1,0 +1,72 @@
+"""Labelled images as ``ldk shard`` writes them, and the way back.
+
+Format 1 gives each sample a JSON member with its ``label``, the ``split_name`` that a fraction is cut by, and a table's
+other ``columns``. The shard's metadata has the ``task``, and the ``classes`` or the regression ``columns``. A single
+class is also written as a ``.cls`` member, for other readers.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from lightning_data_kit.classification.source import LabelledImages
+from lightning_data_kit.classification.targets import ClassTargets, NumberTargets, Targets
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.labels.classes import ClassNumbers
+from lightning_data_kit.storage.shards.disk_cache import DiskCache
+from lightning_data_kit.storage.shards.index import index_of
+from lightning_data_kit.storage.shards.writing import METADATA_KEY
+from lightning_data_kit.storage.tars.file import Tar
+from lightning_data_kit.vision.shard_source import ImageMembers
+from lightning_data_kit.vision.stores.labelled_shards import LabelledShards
+
+FORMAT = "lightning_data_kit labels 1"
+
+
+def metadata_of(fitted: State) -> dict[str, Any]:
+    """Return what every shard says of the whole dataset."""
+    return {"format": FORMAT, **{key: fitted[key] for key in ("task", "classes", "columns")}}
+
+
+def label_members(source: LabelledImages, fitted: State) -> Iterator[dict[str, Any]]:
+    """Yield each sample's members but for its image."""
+    numbers = ClassNumbers(fitted["classes"] or ())
+    columns = {name: _plain(source.columns[name]) for name in source.columns}
+    for index, name in enumerate(source.split_names):
+        label = source.fields(index)["label"]
+        own = {column: values[index] for column, values in columns.items()}
+        record = {"label": label, "split_name": str(name), "columns": own}
+        yield {"json": record, "cls": int(numbers([label])[0]) if fitted["task"] == "classification" else None}
+
+
+def read_recorded(files: list[Tar], image_key: str | None, disk_cache: DiskCache | None) -> LabelledImages | None:
+    """Read shards if they have this format."""
+    if METADATA_KEY not in index_of(files[0], files[0].serves_ranges())[0]["key"].to_pylist():
+        return None
+    store = LabelledShards(files, ImageMembers((("image", image_key), ("json", "json")), ("json",)), disk_cache)
+    catalog = store.catalog()
+    if catalog.metadata.get("format") != FORMAT:
+        return None
+    records = list(catalog.records)
+    targets = _targets([record["label"] for record in records], dict(catalog.metadata))
+    table = pa.Table.from_pylist([record["columns"] for record in records])
+    return LabelledImages(store, targets, table, [record["split_name"] for record in records])
+
+
+def _targets(labels: list[Any], said: dict[str, Any]) -> Targets:
+    if said["task"] == "regression":
+        return NumberTargets(np.array(labels, np.float32).reshape(len(labels), -1), said["columns"])
+    samples = np.arange(len(labels))
+    if said["task"] == "multilabel":
+        samples = samples.repeat(list(map(len, labels)))
+        labels = [label for own in labels for label in own]
+    return ClassTargets.of(said["task"], samples, labels, said["classes"])
+
+
+def _plain(column: Iterable[Any]) -> list[Any]:
+    values = pd.Series(column).astype(object)
+    known = values.where(values.notna(), None).tolist()
+    return [value if isinstance(value, str | int | float | None) else str(value) for value in known]

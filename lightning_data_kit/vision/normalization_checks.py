@@ -40,10 +40,13 @@ class Normalizers(NamedTuple):
         own: Any = next((member for _, member in self.normalizers if type(member).__name__ == "Normalize"), None)
         if own is None and (self.normalize is not None or not self.is_opaque):
             own = given
-        if getattr(own, "normalization", "standard") != "standard" or not np.size(getattr(own, "std", ())):
+        if getattr(own, "normalization", "standard") != "standard" or not hasattr(own, "std"):
             return None
-        count = max(np.size(own.mean), np.size(own.std))
-        values = np.concatenate([np.resize(part, 3 if count == 1 else count) for part in (own.mean, own.std)])
+        mean, std = np.asarray(own.mean), np.asarray(own.std)  # timm gives tensors
+        if not std.size:
+            return None
+        count = max(mean.size, std.size)
+        values = np.concatenate([np.resize(part, 3 if count == 1 else count) for part in (mean, std)])
         return list(map(float, values / 255 if values.max() > 2 else values))
 
     def check_once(self) -> None:

@@ -7,6 +7,8 @@ import os
 from collections.abc import Sequence
 from typing import Any, get_args
 
+import numpy as np
+
 from lightning_data_kit.classification import folders, predictions
 from lightning_data_kit.classification.batch import ClassificationBatch, ViewsBatch
 from lightning_data_kit.classification.mixing import LabelMixing
@@ -257,7 +259,9 @@ class ClassificationKind(ImageKind):
         if targets.task != fitted["task"]:
             raise DataError(f"{origin} has labels for {targets.task}, but the model is for {fitted['task']}.")
         if isinstance(targets, ClassTargets):
-            targets.check_known(fitted["classes"], source.names, origin)
+            if self.run.saved:  # a class that was added since is no matter to a held-out set without it
+                targets = targets.among(recipe.subset.ids.take(np.arange(len(recipe.subset.ids))))
+            targets.check_known(fitted["classes"], source.names, origin, can_list=not self.run.saved)
         elif [name.casefold() for name in targets.columns] != [name.casefold() for name in fitted["columns"]]:
             raise DataError(f"{origin} has the targets {targets.columns}, but the model is for {fitted['columns']}.")
 

@@ -149,7 +149,7 @@ class Reader:
         if self._wants_labels and not self._may_lack_labels:
             raise DataError(
                 f"{shown(data)} gives images, but no labels. Pass the one folder that has a folder for each class, a "
-                "table of labels, or target=False."
+                "table of labels, or target=False. To train on several such folders, pass [Part(one), Part(other)]."
             )
         return LabelledImages(Folders({"image": found}), None)
 

@@ -12,13 +12,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from lightning_data_kit.classification.shards import has_metadata
 from lightning_data_kit.classification.source import LabelledImages
 from lightning_data_kit.classification.targets import ClassTargets, NumberTargets, Targets
 from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.labels.classes import ClassNumbers
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
-from lightning_data_kit.storage.shards.index import index_of
-from lightning_data_kit.storage.shards.writing import METADATA_KEY
 from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.vision.shard_source import ImageMembers
 from lightning_data_kit.vision.stores.labelled_shards import LabelledShards
@@ -44,13 +44,16 @@ def label_members(source: LabelledImages, fitted: State) -> Iterator[dict[str, A
 
 def read_recorded(files: list[Tar], image_key: str | None, disk_cache: DiskCache | None) -> LabelledImages | None:
     """Read shards if they have this format."""
-    if METADATA_KEY not in index_of(files[0], files[0].serves_ranges())[0]["key"].to_pylist():
+    if not has_metadata(files[0]):
         return None
     store = LabelledShards(files, ImageMembers((("image", image_key), ("json", "json")), ("json",)), disk_cache)
     catalog = store.catalog()
     if catalog.metadata.get("format") != FORMAT:
         return None
     records = list(catalog.records)
+    for index, record in enumerate(records):
+        if not (isinstance(record, dict) and record.keys() >= {"label", "split_name", "columns"}):
+            raise DataError(f"{store.names[index]!r} in {store.place(index)} lacks the JSON that `ldk shard` wrote.")
     targets = _targets([record["label"] for record in records], dict(catalog.metadata))
     table = pa.Table.from_pylist([record["columns"] for record in records])
     return LabelledImages(store, targets, table, [record["split_name"] for record in records])

@@ -9,6 +9,8 @@ import pyarrow as pa
 
 from lightning_data_kit.classification.targets import ClassTargets
 from lightning_data_kit.errors import DataError, suggestion
+from lightning_data_kit.storage.shards.index import index_of
+from lightning_data_kit.storage.shards.writing import METADATA_KEY
 from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.vision.shard_source import ImageMembers
 from lightning_data_kit.vision.stores.labelled_shards import LabelledShards
@@ -31,8 +33,13 @@ class ClassMembers(ImageMembers):
 
 
 def are_shards(files: list[Tar]) -> bool:
-    """Tell shards from the archive of a folder: one tar without ``.cls`` members."""
-    return len(files) > 1 or any(map(is_class_number, fields_in(files[0])))
+    """Tell shards from the archive of a folder: one tar without ``.cls`` members or metadata."""
+    return len(files) > 1 or any(map(is_class_number, fields_in(files[0]))) or has_metadata(files[0])
+
+
+def has_metadata(file: Tar) -> bool:
+    """Tell whether a shard describes its dataset, as those of ``ldk shard`` do."""
+    return METADATA_KEY in index_of(file, file.serves_ranges())[0]["key"].to_pylist()
 
 
 def label_member(files: list[Tar], target: Sequence[str], is_optional: bool) -> str | None:

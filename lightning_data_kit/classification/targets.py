@@ -85,11 +85,19 @@ class ClassTargets:
             raise self._error(markers, names, f"{origin} has images without a label", "Fix these rows.")
         return found_classes(self.labels, origin)
 
-    def check_known(self, classes: Sequence[str], names: Sequence[str], origin: str) -> None:
-        """Refuse labels that are not in a class list."""
+    def among(self, ids: Ids) -> Self:
+        """Return the targets of only these samples, which keep their numbers."""
+        kept = np.isin(self.samples, ids)
+        used, codes = np.unique(self.codes[kept], return_inverse=True)
+        return replace(self, samples=self.samples[kept], codes=codes, labels=[self.labels[code] for code in used])
+
+    def check_known(self, classes: Sequence[str], names: Sequence[str], origin: str, can_list: bool = True) -> None:
+        """Refuse labels that are not in a class list, which ``classes=`` cannot extend if it is a checkpoint's."""
         if unknown := [self.labels[code] for code in np.flatnonzero(ClassNumbers(classes)(self.labels) < 0)]:
             known = f"The {len(classes):,} classes are {some_of(list(map(repr, classes)), 10)}."
-            raise self._error(unknown, names, f"{origin} has labels that are not classes", known)
+            if not can_list:
+                known += " They are the checkpoint's. To train on more, load the model's weights alone."
+            raise self._error(unknown, names, f"{origin} has labels that are not classes", known, can_list)
 
     def renamed(self, names: Sequence[str | None]) -> Self:
         """Give each label a name, or none to drop it, and keep each pair once."""
@@ -99,10 +107,12 @@ class ClassTargets:
         samples, codes = np.divmod(np.unique(self.samples[kept] * width + codes[self.codes[kept]]), width)
         return replace(self, samples=samples, codes=codes, labels=labels.tolist())
 
-    def _error(self, labels: list[str], names: Sequence[str], fault: str, advice: str) -> DataError:
+    def _error(
+        self, labels: list[str], names: Sequence[str], fault: str, advice: str, can_list: bool = True
+    ) -> DataError:
         pairs = np.flatnonzero(np.isin(self.labels, labels)[self.codes])
         lines = (f"{names[int(self.samples[at])]}: {self.labels[self.codes[at]]!r}" for at in pairs)
-        return DataError(f"{fault}:{first_few(lines, len(pairs))}\n{advice} {unknown_advice(labels)}")
+        return DataError(f"{fault}:{first_few(lines, len(pairs))}\n{advice} {unknown_advice(labels, can_list)}")
 
 
 @dataclass

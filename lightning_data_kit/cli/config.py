@@ -21,9 +21,11 @@ from lightning_data_kit.detection import DetectionDataModule
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.generic import DatasetDataModule, StreamDataModule
 from lightning_data_kit.segmentation import SegmentationDataModule
+from lightning_data_kit.storage.files import Location
 from lightning_data_kit.tabular import TabularDataModule
 from lightning_data_kit.tabular.timeseries import TimeSeriesDataModule
 from lightning_data_kit.text import LanguageModelDataModule, TextDataModule
+from lightning_data_kit.vision.folders import images_among
 
 YAML_SUFFIXES = (".yaml", ".yml")
 
@@ -142,6 +144,8 @@ def _fitting(given: dict[str, Any]) -> type[DataModule]:
         own = class_path and _imported(class_path)
         is_stream = isinstance(own, type) and (issubclass(own, IterableDataset) or not hasattr(own, "__getitem__"))
         kinds = (StreamDataModule,) if is_stream else (DatasetDataModule, StreamDataModule)
+    elif _holds_images_or_shards(data):
+        kinds = (ImageClassificationDataModule, *kinds)
     names = {name.partition(".")[0].rstrip("+") for name in given}
     kind = min(kinds, key=lambda kind: len(names - _arguments(kind)))
     if unknown := sorted(names - _arguments(kind)):
@@ -150,6 +154,13 @@ def _fitting(given: dict[str, Any]) -> type[DataModule]:
             f"in --data train.Birds. {suggestion(unknown[0], sorted(_arguments(kind)))}"
         )
     return kind
+
+
+def _holds_images_or_shards(data: Any) -> bool:
+    if not (isinstance(data, str) and os.path.isdir(data)):
+        return False
+    files = Location.of_folder(data, None).walk()
+    return 2 * len(images_among(files)) > len(files) or any(file.name.endswith(".tar") for file in files)
 
 
 def _arguments(kind: type) -> set[str]:

@@ -74,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     labels.add_argument("--image-key", help="the table's column of images")
     boxes = parser.add_argument_group("with annotations, as for DetectionDataModule")
     boxes.add_argument("--images", help="the folder of the images; by default that of the annotations")
-    boxes.add_argument("--split", choices=("train", "val", "test"), default="train", help="of a dataset that has several")
+    boxes.add_argument("--split", choices=("train", "val", "test"), default="train", help="of a dataset with splits")
     boxes.add_argument("--targets", nargs="*", choices=get_args(Target), help="by default all that there are")
     boxes.add_argument("--box-format", choices=get_args(BoxFormat))
     boxes.add_argument("--columns", type=json.loads, metavar="JSON", help="by role, or a list of names")

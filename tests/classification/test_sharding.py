@@ -48,5 +48,13 @@ def test_a_table_keeps_its_targets_and_groups(tmp_path, task, target):
     assert shard(table, tmp_path / "out", "--task", task, "--target", *target) == 0
     before = module(table, target=target, task=task, group_by="site")
     assert held_out(module(tmp_path / "out", group_by="site")) == held_out(before)
+    assert module(tmp_path / "out/shard-000000.tar").num_classes == len(target)
     with pytest.raises(DataError, match="Leave out target="):
         module(tmp_path / "out", target="site").setup("fit")
+
+
+def test_ldk_takes_a_folder_of_images_for_class_folders(tmp_path, capsys):
+    main(["check", "--data.data", str(class_folders(tmp_path / "photos"))])
+    shard(tmp_path / "photos", tmp_path / "out", "--task", "classification")
+    main(["check", "--data.data", str(tmp_path / "out")])
+    assert capsys.readouterr().out.count("ImageClassificationDataModule: 24 train, 6 val") == 2

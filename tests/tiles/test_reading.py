@@ -258,8 +258,6 @@ def test_named_sets_are_tiled_and_never_change_what_is_fitted(tmp_path):
     write_scenes(tmp_path / "b", [(100, 140)], first=1)
     sets = {"b": {name: str(tmp_path / "b" / name) for name in ("images", "masks")}}
     module = segmentation(tmp_path, val_sets=sets, test=0.3, normalize="fit")
-    module.setup("fit")
-    module.check()
     batches = list(module.val_dataloader()["b"])
     assert sum(batch.owned_mask.sum() for batch in batches) == 100 * 140
     assert batches[0].normalization == segmentation(tmp_path, val=None, test=0.3, normalize="fit").normalization

@@ -159,7 +159,7 @@ class ImageKind(ImageFilesKind):
     def assembler(self, recipe: Recipe) -> Assembler:
         self._check_saved_format()
         self.check_files(recipe.subset.source, recipe.split)
-        normalizing.check_arguments(self.module, recipe.training, self._evaluates())
+        normalizing.check_arguments(self.module, recipe.training, not recipe.training or self._evaluates())
         recipe = recipe._replace(subset=self.readable(recipe.subset, recipe.split))
         evaluation = None
         if not recipe.training:

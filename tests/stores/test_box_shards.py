@@ -125,7 +125,7 @@ def test_a_start_reads_only_summaries_and_an_epoch_is_a_read_for_each_shard(coco
         assert sum(size for name, size in server.served if name.endswith(".tar")) < 8192
         server.served.clear()
         assert objects_of(module) == expected
-        assert len(server.served) == 3
+        assert len(server.served) == 1 + 3  # one image shows what kind of pixels they have
 
 
 def test_an_edited_shard_never_gives_the_boxes_of_its_old_summary(coco):

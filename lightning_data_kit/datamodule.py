@@ -18,6 +18,7 @@ from lightning_data_kit.engine.kind import Kind
 from lightning_data_kit.engine.loading.assembler import error_message
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.loading.transforms import Transform, Transforms
+from lightning_data_kit.engine.named_sets import run_named, set_names, sets_of, with_set
 from lightning_data_kit.engine.parts.part import names_of_parts, parts_in
 from lightning_data_kit.engine.progress.callback import DataKitCallback
 from lightning_data_kit.engine.progress.internals import read_checkpoint
@@ -184,7 +185,7 @@ class DataModule(pl.LightningDataModule):
 
     def has_split(self, split: str) -> bool:
         """Tell whether the arguments give this split."""
-        return self._run.has_split(split)
+        return bool(sets_of(self._run, split)) or split in self._run.splits
 
     def datapipe(self, split: str = "train") -> IterDataPipe:
         """Return a split's samples as they are read, with no shuffle, transforms or sharing among ranks."""
@@ -199,8 +200,8 @@ class DataModule(pl.LightningDataModule):
         """Read all the data, and report what is unreadable, mislabelled or on both sides of a split."""
         run = run_of(copy.copy(self))  # the user's own keeps its arguments and its workers
         report = self._inspector(run).check()
-        for split, name in run.set_names():
-            report.include(self._inspector(run.with_set(split, name)).check(), {split: f"{split}/{name}"})
+        for split, name in set_names(run):
+            report.include(self._inspector(with_set(run, split, name)).check(), {split: f"{split}/{name}"})
         return report
 
     def preview(
@@ -233,7 +234,7 @@ class DataModule(pl.LightningDataModule):
         What is not given comes from the running Trainer, else from the process group.
         """
         run, given = self._run, {"rank": rank, "world_size": world_size, "device": device}
-        if not (sets := run.sets(split)):
+        if not (sets := sets_of(run, split)):
             return Loader(run, split, given)
         own = {split: Loader(run, split, given)} if split in run.splits else {}
         return own | {name: Loader(run, split, given, name) for name in sets}
@@ -345,8 +346,8 @@ class DataModule(pl.LightningDataModule):
             self._kind.prepare("fit")
             run.fitted()
             sizes = [f"{split}: {run.splits.size_of(split)}" for split in SPLITS if split in run.splits]
-            for split, name in run.set_names():
-                sizes.append(f"{split}/{name}: {run.named(split, name).splits.size_of(split)}")
+            for split, name in set_names(run):
+                sizes.append(f"{split}/{name}: {run_named(run, split, name).splits.size_of(split)}")
             lines = [*run.summaries.values(), ", ".join(sizes), run.splits.changes()]
         except (DataError, OSError) as error:
             lines = [f"The data cannot be read yet: {error_message(error)}"]

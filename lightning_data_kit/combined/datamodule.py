@@ -8,6 +8,7 @@ from lightning_data_kit.combined.kind import CombinedKind
 from lightning_data_kit.combined.loader import MembersLoader
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.loading.loader import Loader
+from lightning_data_kit.engine.named_sets import set_names
 from lightning_data_kit.engine.run import run_of
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import Inspector, Report
@@ -51,7 +52,7 @@ class CombinedDataModule(DataModule):
             raise DataError("members must be a dict of lightning_data_kit DataModules by name, none of them combined.")
         if len(set(map(id, modules))) < len(modules):
             raise DataError("A DataModule can be only one member. Give copy.copy(dm) as the other.")
-        if any(run_of(member).set_names() for member in modules):
+        if any(set_names(run_of(member)) for member in modules):
             raise DataError("A member cannot have val_sets or test_sets. Give it val and test.")
         self.weights, self.steps_per_epoch = weights, steps_per_epoch
         self._run.adopt({name: run_of(member) for name, member in members.items()})
@@ -67,7 +68,7 @@ class CombinedDataModule(DataModule):
         if split == "train":
             return MembersLoader(self._run, split, placement)
         self._run.splits.require(split)
-        members = (name for name, member in self._run.members.items() if member.has_split(split))
+        members = (name for name, member in self._run.members.items() if split in member.splits)
         loaders = {name: Loader(self._run, split, placement, name) for name in members}
         return next(iter(loaders.values())) if split == "predict" and len(loaders) == 1 else loaders
 

@@ -27,7 +27,7 @@ class MemberSplits:
         self._members = members
 
     def __contains__(self, split: str) -> bool:
-        return any(member.has_split(split) for member in self._members.values())
+        return any(split in member.splits for member in self._members.values())
 
     def require(self, split: str) -> None:
         if split not in self:

@@ -28,8 +28,7 @@ from lightning_data_kit.engine.randomness import default_seed, epoch_key
 from lightning_data_kit.engine.rebuilding import require_given
 from lightning_data_kit.engine.selection import sampling
 from lightning_data_kit.engine.selection.sources import Source
-from lightning_data_kit.engine.selection.splits import STAGE_OF_SPLIT, Splits, argument_of
-from lightning_data_kit.engine.selection.splitting import SPLIT_SETTINGS
+from lightning_data_kit.engine.selection.splits import Splits, argument_of
 from lightning_data_kit.engine.wording import printable_lines
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
@@ -101,43 +100,10 @@ class Run:
         for name, member in members.items():
             member.owner = self, name
 
-    def named(self, split: str, name: str | None) -> "Run":
-        """Return the run that makes a loader's batches: a member's, that of one of ``val_sets``, or else this one."""
-        if name is None or name in self.members:
-            return self if name is None else self.members[name]
-        self.kind.fit_all()  # for the copy to share, whose training split has what this run holds out
-        run, key = self.with_set(split, name), f"{split}/{name}"
-        if key in self.sources:
-            run.sources[split] = self.sources[key]
-        else:  # which also compares it with the training data, if that has been read
-            run.kind.prepare("fit" if split == "val" and "train" in run.sources else STAGE_OF_SPLIT[split])
-            self.sources[key] = run.source(split)
-        return run
-
     def view(self, **arguments: Any) -> "Run":
         """Return the run of a copy that has other arguments, and keeps all that has been read and fitted."""
         vars(module := copy.copy(self.module)).update(arguments)
         return run_of(module)
-
-    def with_set(self, split: str, name: str) -> "Run":
-        """Return the run of a copy that has all the training data, and one named set as its only other split."""
-        others = dict.fromkeys([*SPLIT_SETTINGS, "val_sets", "test_sets", "predict"]) | {"split_seed": 0}
-        run = self.view(**others | {split: self.sets(split)[name]})
-        run.earlier, run.shared = None, self.shared
-        run.sources = {key: source for key, source in self.sources.items() if key == "train"}
-        return run
-
-    def sets(self, split: str) -> dict[str, Any]:
-        """Return the data of ``val_sets`` or ``test_sets`` by name."""
-        return dict(getattr(self.module, f"{split}_sets", None) or {}) if split in ("val", "test") else {}
-
-    def set_names(self) -> list[tuple[str, str]]:
-        """Return the split and the name of each of those."""
-        return [(split, name) for split in ("val", "test") for name in self.sets(split)]
-
-    def has_split(self, split: str) -> bool:
-        """Tell whether the arguments give a split, or named sets of it."""
-        return bool(self.sets(split)) or split in self.splits
 
     def all_changes(self) -> Counter[str]:
         """Count the `changes`, the members' too."""

@@ -16,6 +16,7 @@ from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.devices import one_ahead, pinned
 from lightning_data_kit.engine.loading.placement import auto_workers, process_group_rank
 from lightning_data_kit.engine.loading.workers import InProcess, Runners
+from lightning_data_kit.engine.named_sets import run_named
 from lightning_data_kit.engine.parts.layout import Layout, layout_of
 from lightning_data_kit.engine.progress.callback import DataKitCallback
 from lightning_data_kit.engine.progress.clocks import Pass
@@ -99,7 +100,7 @@ class Loader:
     @functools.cached_property
     def maker(self) -> Run:
         """The run whose batches this loader yields, which for one with a `name` is not the DataModule's own."""
-        return self.run.named(self.split, self.name)
+        return run_named(self.run, self.split, self.name)
 
     @functools.cached_property
     def assembler(self) -> Assembler:
@@ -195,7 +196,7 @@ class Loader:
 
     def _fresh_epochs(self) -> Epochs:
         """Return the epochs under the arguments as they are now."""
-        return self.run.named(self.split, self.name).epochs(self.split, self.placement.world_size)
+        return run_named(self.run, self.split, self.name).epochs(self.split, self.placement.world_size)
 
     def _join_trainer(self) -> Any:
         """Link the DataModule to a Trainer that is setting up its loaders, and return the loop that does so."""

@@ -9,6 +9,7 @@ from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from lightning_data_kit.engine.epochs import Epochs, Position
 from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.loading.placement import Placement
+from lightning_data_kit.engine.named_sets import sets_of
 from lightning_data_kit.engine.progress.fit_progress import FitProgress
 from lightning_data_kit.engine.progress.internals import (
     FitPosition,
@@ -197,7 +198,7 @@ class TrainerLink:
     def turn_off_absent_validation(self) -> None:
         """Have Lightning ask for no validation loader under ``val=None``."""
         is_none = all(
-            is_absent(run.module.val) and not run.sets("val") for run in self.run.members.values() or [self.run]
+            is_absent(run.module.val) and not sets_of(run, "val") for run in self.run.members.values() or [self.run]
         )
         if self.is_in_use and is_none and not overrides(self.run.module, "val_dataloader"):
             self.trainer.fit_loop.epoch_loop.val_loop._data_source.instance = self.trainer.lightning_module

@@ -19,6 +19,7 @@ from lightning_data_kit.segmentation.tasks import TASKS, TaskName
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.storage.shards import ShardsArgument
 from lightning_data_kit.tiles import Tiles
+from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX
 
 
 class SegmentationDataModule(ImageDataModule):
@@ -42,8 +43,8 @@ class SegmentationDataModule(ImageDataModule):
         mask_map: Renumbers the masks' values, or the palette's classes. Those that it lacks stay as they are.
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``. A dropped class becomes
             ``ignore_index``. ``classes`` and ``num_classes`` then describe the masks before this map.
-        ignore_index: The value of pixels that no loss should count, such as padding. By default 255, and none for
-            regression.
+        ignore_index: The value of pixels that no loss should count, such as padding. For regression, 255 is a
+            value like any other unless ``mask_map={255: 255}``.
         image_key: What the image's name ends in within a shard, such as ``"left.jpg"``, or its column.
             By default a usual name.
         mask_key: The same for the mask, such as ``"fine.png"``.
@@ -77,7 +78,7 @@ class SegmentationDataModule(ImageDataModule):
         palette: Sequence[Sequence[int]] | None = None,
         mask_map: dict[int, int] | None = None,
         label_map: dict[Any, Any] | None = None,
-        ignore_index: int | None = None,
+        ignore_index: int = DEFAULT_IGNORE_INDEX,
         image_key: str | None = None,
         mask_key: str | None = None,
         extra_keys: Sequence[str] = (),
@@ -94,8 +95,8 @@ class SegmentationDataModule(ImageDataModule):
         super().__init__(shards, **kwargs)
         self.images, self.masks, self.palette, self.mask_map = images, masks, palette, mask_map
         check_choice("task", task, tuple(TASKS))
-        chosen = TASKS[task](ignore_index)
-        self.task, self.ignore_index, self.mask_key = task, chosen.ignore_index, mask_key
+        chosen = TASKS[task](ignore_index, mask_map)
+        self.task, self.ignore_index, self.mask_key = task, ignore_index, mask_key
         self.image_suffix, self.mask_suffix = image_suffix, mask_suffix
         self.columns, self.unlisted, self.apply_exif, self.encoding = columns, unlisted, apply_exif, encoding
         if (images is None) != (masks is None) or (shards and images is not None):

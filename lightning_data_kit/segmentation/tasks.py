@@ -1,6 +1,6 @@
 """The ``task`` argument: all that differs between class numbers, binary and multi-label masks, and regression."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Literal, Protocol
 
 import numpy as np
@@ -41,14 +41,15 @@ class Multiclass:
     """A class number for each pixel. The other tasks override what differs.
 
     Attributes:
-        given_ignore_index: The argument, which is ``None`` if it was left out.
+        given_ignore_index: The argument, or ``None`` if it is the default and ``mask_map`` does not confirm it.
     """
 
     drawn_source: ClassVar[type[DrawnSource] | None] = DrawnSource
 
-    def __init__(self, ignore_index: int | None) -> None:
-        self.given_ignore_index = ignore_index
-        self.ignore_index = DEFAULT_IGNORE_INDEX if ignore_index is None else ignore_index
+    def __init__(self, ignore_index: int, mask_map: Any) -> None:
+        is_confirmed = isinstance(mask_map, Mapping) and mask_map.get(WHITE) == WHITE
+        self.given_ignore_index = ignore_index if ignore_index != DEFAULT_IGNORE_INDEX or is_confirmed else None
+        self.ignore_index = ignore_index
 
     def rules(self, num_classes: int | None, classes: Sequence[str] | None, palette: Any, mask_map: Any) -> MaskRules:
         """Check the arguments of these names."""
@@ -135,6 +136,7 @@ class Regression(Multiclass):
     drawn_source = None
 
     def rules(self, num_classes: int | None, classes: Sequence[str] | None, palette: Any, mask_map: Any) -> MaskRules:
+        mask_map = None if mask_map == {WHITE: WHITE} else mask_map
         if any(argument is not None for argument in (num_classes, classes, palette, mask_map)):
             raise DataError("task='regression' has no classes. Leave out num_classes, classes, palette and mask_map.")
         return super().rules(None, None, None, None)
@@ -172,6 +174,6 @@ def _without_white(sample: Sample) -> Sample:
     if sample.get("mask") is not None and (sample["mask"] == WHITE).any():
         raise DataError(
             "its mask holds 255. If that is the foreground, return mask > 127. If it marks pixels to ignore, pass "
-            "ignore_index=255."
+            "mask_map={255: 255}."
         )
     return sample

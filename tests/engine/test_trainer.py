@@ -141,6 +141,8 @@ import sys
 from tests.engine.test_trainer import *
 trainer = quiet_trainer(devices=1, num_nodes=2, strategy="ddp", max_epochs=2, default_root_dir=sys.argv[1])
 trainer.fit(Reporting(), Numbers(batch_size=3))
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
 """
 
 

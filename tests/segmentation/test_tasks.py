@@ -179,6 +179,12 @@ def test_255_is_an_ordinary_value_in_regression(tmp_path):
     assert batch.masks.max() == 255
 
 
+def test_mask_map_makes_255_a_hole_in_regression(tmp_path):
+    data = folders(tmp_path, PLANES[0] * 255)
+    batch = SegmentationDataModule(**data, task="regression", mask_map={255: 255}).batch_at(0, 0)
+    assert np.array_equal(batch.pixel_mask[0], PLANES[0] == 0)
+
+
 @pytest.mark.parametrize(
     ("task", "mask", "threshold", "written"),
     [

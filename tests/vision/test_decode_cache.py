@@ -67,10 +67,12 @@ def test_ranks_and_workers_share_one_copy_that_leaves_no_file(make, tmp_path):
         torch.distributed.barrier()
         os.kill(os.getpid(), signal.SIGKILL)
 
+    folder = Path(os.environ["LDK_CACHE_DIR"], "decoded")
+    of_other_tests = set(folder.glob("*"))
     with pytest.raises(AssertionError, match="died"):
         run_ranks(load, 2)
     assert len(list(tmp_path.glob("inode-*"))) == 1
-    assert not list(Path(os.environ["LDK_CACHE_DIR"], "decoded").glob("*"))
+    assert set(folder.glob("*")) == of_other_tests
     assert not list(Path("/dev/shm").glob("*ldk*"))
 
 

@@ -217,6 +217,7 @@ def test_a_substitute_is_never_a_sample_that_the_sampler_leaves_out():
     assert set(flat(ids_of(module.train_dataloader()))) == set(range(3, 8))
 
 
+@pytest.mark.slow
 def test_two_hundred_epochs_leave_memory_descriptors_and_processes_flat():
     loader = Unbatched(Growing(4), val=None, batch_size=1, num_workers=2).train_dataloader()
 
@@ -254,3 +255,17 @@ def test_one_ahead_keeps_the_order():
     made = []
     items = one_ahead((made.append(number) or number for number in range(3)), torch.device("cpu"))
     assert [(item, len(made)) for item in items] == [(0, 2), (1, 3), (2, 3)]
+
+
+def test_the_workers_of_a_dropped_loader_stop_without_the_garbage_collector():
+    gc.collect()
+    gc.disable()
+    try:
+        before = set(multiprocessing.active_children())
+        batches = iter(Numbers(40, num_workers=1, batch_size=2).train_dataloader())
+        next(batches)
+        assert set(multiprocessing.active_children()) - before
+        del batches
+        assert not set(multiprocessing.active_children()) - before
+    finally:
+        gc.enable()

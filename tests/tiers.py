@@ -19,6 +19,8 @@ def is_slow(item):
     fixtures = [definition.func for chain in item._fixtureinfo.name2fixturedefs.values() for definition in chain]
     parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
     functions = filter(inspect.isfunction, [item.function, *fixtures, *parameters])
+    if item.path.name.endswith("examples.py") or item.name.startswith("test_bench"):  # these train and time
+        return True
     return any(SLOW_NAMES.intersection(names) for names in [item.fixturenames, *map(_names_reached, functions)])
 
 

@@ -40,6 +40,7 @@ class Anything(DataModule):
         return Rows(len(data))
 
 
+@pytest.mark.slow
 def test_state_is_small_and_safe_whatever_the_arguments(tmp_path):
     table = pd.DataFrame({"a": np.arange(100_000)})
     arguments = {"where": Path("data"), "batch_size": np.int64(4), "train_transforms": lambda sample: sample}

@@ -224,6 +224,7 @@ def some(items, count, seed):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
+@pytest.mark.slow
 def test_from_a_checkpoint_saved_in_any_hook(tmp_path, setup):
     savers = [Saver(tmp_path / "early"), LateSaver(tmp_path / "late")]
     unbroken = fit(setup, tmp_path, savers)

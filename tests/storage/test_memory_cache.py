@@ -166,6 +166,7 @@ def roomy(monkeypatch, request):
     gc.enable()
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_only_its_latest_cache(make, roomy):
     names = {}  # as at a script's top level: before Python 3.13, save_hyperparameters copies a function's locals
     for size in (200, 199, 198):

@@ -164,6 +164,7 @@ def test_a_header_that_claims_a_huge_size_is_refused_in_little_memory(tmp_path, 
 
 
 @pytest.mark.parametrize("task", [{"task": "regression"}, {"task": "multilabel", "num_classes": 2}])
+@pytest.mark.slow
 def test_float_masks_have_the_limit_of_images(tmp_path, task):
     write_tiff(tmp_path / "images/0.tif", coordinates((100, 100)))
     write_sparse(tmp_path / "masks/0.tif", 70_000, {})
@@ -171,6 +172,7 @@ def test_float_masks_have_the_limit_of_images(tmp_path, task):
         list(segmentation(tmp_path, val=None, **task).train_dataloader())
 
 
+@pytest.mark.slow
 def test_a_scene_of_50_000_pixels_sets_up_and_trains_in_little_memory(tmp_path):
     write_sparse(tmp_path / "images/0.tif", 50_000, {(3, 4): 90, (90, 95): 200}, bands=3)
     write_sparse(tmp_path / "masks/0.tif", 50_000, {(3, 4): 1, (90, 95): 2})

@@ -71,9 +71,7 @@ class Workers:
 
     def run(self, jobs: Iterable[Job]) -> Iterator[Loaded]:
         """Yield each job's result. Its lent arrays are valid until the next one is asked for."""
-        segments = (
-            self._segments
-        )  # the tasks must not refer to self: in a cycle, workers stop late and slowly
+        segments = self._segments  # the tasks must not refer to self: in a cycle, workers stop late and slowly
         slotted = ((job, number % len(segments)) for number, job in enumerate(map(self._for_worker, jobs)))
         self._tasks.pending = ((job, slot, getattr(segments[slot], "token", None)) for job, slot in slotted)
         try:

@@ -67,9 +67,10 @@ def _forget_what_follows(run: Run, name: str, value: Any, is_own: bool) -> None:
     if is_fitting and not (is_split or same_model):
         raise DataError(f"{name} decides what is read and fitted, so it cannot be changed in the middle of a fit.")
     to_score = name == "predict" or (name in ("val", "test") and is_separate(value) and leader.driver)
+    keeps_checkpoint = run.saved is not None and not (is_split and leader.driver)
     if is_fitting or (leader.training_epochs and same_model):
         run.earlier = run.splits.state
-    elif (not to_score and (run.saved is None or leader.driver)) if is_split else run.saved is None:
+    elif not (to_score or keeps_checkpoint):
         before = run.superseded
         if leader.driver and leader.driver.epochs and not before:
             before = weakref.ref(leader.driver.trainer.lightning_module), run.state()

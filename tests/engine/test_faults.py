@@ -183,6 +183,15 @@ def test_loops_left_early_side_by_side_and_fit_after_fit(data, kind, devices):
     assert run_ranks(use, devices, timeout=60) == [[]] * devices
 
 
+def lasting_descriptors(process):
+    """Count a process's descriptors but for those that another thread has open for a moment."""
+    counts = []
+    for _ in range(10):
+        counts.append(process.num_fds())
+        time.sleep(0.007)
+    return min(counts)
+
+
 class Weighing(Watcher):
     """Notes the id, descriptors, threads and MiB of each of this rank's processes, early in a fit and at its end."""
 
@@ -195,7 +204,9 @@ class Weighing(Watcher):
         if self.current_epoch in (20, self.trainer.max_epochs - 1):
             gc.collect()
             processes = [psutil.Process(), *sorted(psutil.Process().children(), key=lambda child: child.pid)]
-            self.seen.append([(p.pid, p.num_fds(), p.num_threads(), p.memory_info().rss >> 20) for p in processes])
+            self.seen.append(
+                [(p.pid, lasting_descriptors(p), p.num_threads(), p.memory_info().rss >> 20) for p in processes]
+            )
 
 
 @pytest.mark.parametrize(("kind", "devices"), [("segmentation", 1), ("detection", 2)])

@@ -23,6 +23,8 @@ from lightning_data_kit.engine.loading.processes import WorkerProcess
 from tests.helpers import quiet_trainer
 from tests.scripts import run_script
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[1]
 PAGES = [
     page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))] if "```python" in page.read_text()

@@ -13,6 +13,8 @@ from lightning_data_kit.cli import bench, main
 from lightning_data_kit.cli.timing import STAGES, timed_stages
 from tests.tars import pair_shards
 
+pytestmark = pytest.mark.slow
+
 AUGMENT = {"class_path": "lightning_data_kit.Augment", "init_args": {"hflip": 0.5}}
 BOXES = {"annotations": "boxes.csv", "image_size": 32, "batch_size": 4, "train_transforms": AUGMENT}
 

@@ -9,6 +9,8 @@ from lightning_data_kit import DataModule, DetectionDataModule, Part
 from tests.helpers import quiet_trainer
 from tests.parts import data
 
+pytestmark = pytest.mark.slow
+
 
 class Model(pl.LightningModule):
     def __init__(self):

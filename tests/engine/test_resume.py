@@ -14,6 +14,8 @@ from lightning_data_kit import DataModule, ResumeError
 from lightning_data_kit.testing import run_ranks
 from tests.helpers import Model, Numbers, Rows, flat, ids_of, quiet_trainer
 
+pytestmark = pytest.mark.slow
+
 EPOCHS, BATCHES = 3, 6
 
 

@@ -215,7 +215,7 @@ def assert_same(resumed, unbroken, note, but=()):
     assert ours == theirs, note
 
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 EVERY = bool(os.environ.get("LDK_TEST_EVERY_RESUME"))  # else a sample of the places, which is ten times as quick
 
 
@@ -224,7 +224,6 @@ def some(items, count, seed):
 
 
 @pytest.mark.parametrize("setup", SETUPS)
-@pytest.mark.slow
 def test_from_a_checkpoint_saved_in_any_hook(tmp_path, setup):
     savers = [Saver(tmp_path / "early"), LateSaver(tmp_path / "late")]
     unbroken = fit(setup, tmp_path, savers)

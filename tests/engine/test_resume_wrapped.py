@@ -72,7 +72,7 @@ DATA = {
     "own and another": lambda: [Combining(29, batch_size=4)],
     **{mode: lambda mode=mode: combined(mode) for mode in ("min_size", "max_size", "max_size_cycle")},
 }
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 
 def fit(data, path=None, **arguments):

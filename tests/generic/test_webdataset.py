@@ -21,6 +21,8 @@ from lightning_data_kit import DataError, StreamDataModule
 from lightning_data_kit.testing import check_datamodule, run_ranks
 from tests.helpers import Model, flat, quiet_trainer
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def shards(tmp_path_factory):

@@ -14,6 +14,8 @@ from lightning_data_kit.inspection import copies
 from lightning_data_kit.vision import drawing, likeness
 from tests.tars import encoded, pair, pair_members, pair_shards, write_tar
 
+pytestmark = pytest.mark.slow
+
 HEADER = "filename,class,xmin,ymin,xmax,ymax\n"
 
 

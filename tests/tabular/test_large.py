@@ -19,6 +19,8 @@ from lightning_data_kit.order.orders import Span, listed
 from lightning_data_kit.tabular import assembler, cache, fitting, orders, store
 from lightning_data_kit.testing import check_datamodule, run_ranks
 
+pytestmark = pytest.mark.slow
+
 
 def turn_down(set_attribute=setattr):
     for module, name, value in [

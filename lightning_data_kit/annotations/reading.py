@@ -18,7 +18,7 @@ from lightning_data_kit.annotations.contents import Annotations, listed, not_rea
 from lightning_data_kit.annotations.finding import KNOWN_FORMATS
 from lightning_data_kit.annotations.objects import RowImages, TableObjects
 from lightning_data_kit.annotations.source import BoxSource, Provenance, image_column
-from lightning_data_kit.engine.loading.loader import MOST_SKIPPED
+from lightning_data_kit.engine.loading.assembler import MOST_SKIPPED
 from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse

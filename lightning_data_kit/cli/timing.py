@@ -79,7 +79,7 @@ def _loader(module: DataModule, split: str, workers: int, cached: bool = False) 
 def _sizes(loader: Loader, steps: int | None = None) -> Generator[int, None, None]:
     """Make the first epoch's batches, or its first so many, for ever, and yield the size of each."""
     while True:
-        with contextlib.closing(loader.batches_from(Position())) as batches:
+        with contextlib.closing(loader.producer.batches_from(Position())) as batches:
             yield from (size for _, size in itertools.islice(batches, steps))
 
 
@@ -110,9 +110,9 @@ class _Stopwatch(contextlib.ExitStack):
         elif isinstance(source, BoxSource):
             self._watch("read", source, "image_bytes")
         self._watch("augment", assembler, "process")
-        self._watch("augment", loader, "transformed")
+        self._watch("augment", loader.producer, "transformed")
         self._watch("hand-over", assembler, "gather")
-        self._watch("hand-over", loader, "unpacked")
+        self._watch("hand-over", loader.producer, "unpacked")
         if isinstance(assembler, SampleAssembler):  # which may read a whole step, and collates in `load`
             self._watch("read", assembler, "read_at_once")
             self._watch("hand-over", assembler, "load")

@@ -61,6 +61,10 @@ class CombinedKind(Kind):
 
     run: Run
 
+    @property
+    def batch_size_arguments(self) -> frozenset[str]:  # type: ignore[override]
+        return frozenset().union(*(member.kind.batch_size_arguments for member in self.run.members.values()))
+
     def check_arguments(self) -> None:
         super().check_arguments()
         check_count("steps_per_epoch", self.module.steps_per_epoch)

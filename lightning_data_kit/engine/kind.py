@@ -65,6 +65,7 @@ class Kind:
     Attributes:
         module: The DataModule, for its arguments and its public hooks.
         loading_arguments: The arguments that only decide how batches are made.
+        batch_size_arguments: Those of them that only decide how an epoch is cut into steps.
         sample_arguments: Those with which the data is read again, for the same model.
         fixed_arguments: Those that only the constructor takes. All others decide what is read and fitted.
         has_random_access: Whether `open` returns a `Source`.
@@ -73,13 +74,14 @@ class Kind:
         split_settings: The class whose ``of(module)`` checks and holds the split arguments.
     """
 
-    loading_arguments: ClassVar[frozenset[str]] = frozenset(
-        {
-            *("batch_size", "global_batch_size", "eval_batch_size", "drop_last", "shuffle", "sampler", "batch_sampler"),
-            *("split_batches", "seed", "train_transforms", "eval_transforms", "batch_transforms"),
-            *("num_workers", "on_error", "on_resume_conflict"),
-        }
+    batch_size_arguments: ClassVar[frozenset[str]] = frozenset(
+        {"batch_size", "global_batch_size", "eval_batch_size", "drop_last"}
     )
+    loading_arguments: ClassVar[frozenset[str]] = batch_size_arguments | {
+        *("shuffle", "sampler", "batch_sampler", "split_batches", "seed"),
+        *("train_transforms", "eval_transforms", "batch_transforms"),
+        *("num_workers", "on_error", "on_resume_conflict"),
+    }
     sample_arguments: ClassVar[frozenset[str]] = frozenset({"cache", "storage_options"})
     fixed_arguments: ClassVar[frozenset[str]] = frozenset()
     has_random_access: ClassVar[bool] = True

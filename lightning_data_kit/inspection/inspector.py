@@ -14,8 +14,8 @@ import PIL.Image
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.kind import overrides
-from lightning_data_kit.engine.loading.assembler import Assembler, Job, error_message
-from lightning_data_kit.engine.loading.loader import MOST_SKIPPED, Loader
+from lightning_data_kit.engine.loading.assembler import MOST_SKIPPED, Assembler, Job, error_message
+from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.randomness import seed_globals
 from lightning_data_kit.engine.run import Run
 from lightning_data_kit.engine.selection.sources import describe

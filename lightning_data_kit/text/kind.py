@@ -43,6 +43,7 @@ class TextKind(TokenKind):
     """Reads texts from tables or folders, and batches those of alike lengths."""
 
     takes_parts = True
+    batch_size_arguments = TokenKind.batch_size_arguments | {"max_tokens"}
     loading_arguments = TokenKind.loading_arguments | {"max_tokens", "bucket"}
     sample_arguments = TokenKind.sample_arguments | {"max_length"}
     fixed_arguments = TokenKind.fixed_arguments | {"text", "target", "classes", "label_map"}

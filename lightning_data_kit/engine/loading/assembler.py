@@ -19,6 +19,9 @@ from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Plan, Share
 from lightning_data_kit.storage.files import redact
 
+MOST_SKIPPED = 0.05
+"""The share of a split that ``on_error="skip"`` may leave out."""
+
 _SUBSTITUTES = 10
 
 

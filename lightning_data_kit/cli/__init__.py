@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from lightning_data_kit.cli import bench, cache, check, config, index, preview, shard
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import printable_lines
+from lightning_data_kit.messages import log
 
 _COMMANDS = {"check": check, "preview": preview, "bench": bench, "cache": cache, "shard": shard, "index": index}
 
@@ -19,15 +20,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, command in _COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
     args = parser.parse_args(list(config.with_data_flags_gathered(sys.argv[1:] if argv is None else argv)))
-    summaries = logging.getLogger("lightning.pytorch.utilities.rank_zero")
-    summaries.addFilter(_made_printable)
+    log.addFilter(_made_printable)
     try:
         return _COMMANDS[args.command].run(args) or 0
     except (DataError, OSError) as error:
         print(printable_lines(f"ldk {args.command}: {error}"), file=sys.stderr)
         return 1
     finally:
-        summaries.removeFilter(_made_printable)
+        log.removeFilter(_made_printable)
 
 
 def _made_printable(record: logging.LogRecord) -> bool:

@@ -5,10 +5,9 @@ Lightning does not call again the hook that set them, so a checkpoint holds each
 
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
-
 from lightning_data_kit.engine.arguments import savable, shown
 from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.messages import inform, warn
 
 
 def noted(changed: State, module: Any, name: str, value: Any) -> State:
@@ -28,9 +27,9 @@ def take_up(saved: State, changed: State, module: Any) -> None:
             continue
         if "value" in entry:
             setattr(module, name, entry["value"])
-            rank_zero_info(f"{name}={shown(entry['value'])}, as it was set during the saved run.")
+            inform(f"{name}={shown(entry['value'])}, as it was set during the saved run.")
         else:
-            rank_zero_warn(
+            warn(
                 f"{name} was set during the saved run, to something that a checkpoint cannot hold. Set it again in "
                 "train_dataloader, by trainer.current_epoch."
             )

@@ -7,7 +7,6 @@ from typing import Any
 import lightning.pytorch as pl
 import pandas as pd
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_data_kit.engine.input_files import find_input
 from lightning_data_kit.engine.loading.batch import Batch
@@ -15,6 +14,7 @@ from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.mask_folder import MaskFolder
 from lightning_data_kit.engine.predicted import Predicted, Stitcher
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import warn
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.urls import is_web
 
@@ -113,7 +113,7 @@ class PredictionWriter(pl.Callback):
         limit = trainer.limit_predict_batches  # fast_dev_run sets it too
         self._writes = not (files and (isinstance(limit, int) or limit < 1))
         if not self._writes:
-            rank_zero_warn(f"{self.location} exists, so a run under fast_dev_run or limit_predict_batches leaves it.")
+            warn(f"{self.location} exists, so a run under fast_dev_run or limit_predict_batches leaves it.")
 
     def _wrong_path(self) -> DataError:
         return DataError(

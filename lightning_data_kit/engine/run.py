@@ -7,8 +7,6 @@ import weakref
 from collections import Counter
 from typing import Any
 
-from lightning.pytorch.utilities import rank_zero_info
-
 from lightning_data_kit.engine import curriculum
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.epochs import Batching, Epochs, Position
@@ -31,6 +29,7 @@ from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.selection.splits import Splits, argument_of
 from lightning_data_kit.engine.wording import printable_lines
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import inform
 from lightning_data_kit.order.hashing import derive
 
 DEFAULT_BATCH_SIZE = 32
@@ -143,7 +142,7 @@ class Run:
     def summarize(self, topic: str, text: str) -> None:
         """Log what was read or fitted, and keep it for ``print``."""
         self.summaries = {**self.summaries, topic: printable_lines(text)}
-        rank_zero_info(self.summaries[topic])
+        inform(self.summaries[topic])
 
     def forget_splits(self) -> None:
         """Have the splits cut again."""

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, get_args
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_data_kit.engine.arguments import check_choice, check_count
 from lightning_data_kit.engine.epochs import Batching
@@ -26,6 +25,7 @@ from lightning_data_kit.images.files import ImageFilesKind
 from lightning_data_kit.images.parts import JoinedImages
 from lightning_data_kit.images.pixel_setup import check_pixel_format, fit_statistics
 from lightning_data_kit.images.shards import SplitInRuns, shards_of
+from lightning_data_kit.messages import warn
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.runs import in_stretches
@@ -250,7 +250,7 @@ class ImageKind(ImageFilesKind):
         if until is None or until >= 0:
             return math.inf if until is None else until
         if self.run.driver is None:
-            rank_zero_warn(f"mix_until={until} counts from a Trainer's last epoch, so without one mixing never ends.")
+            warn(f"mix_until={until} counts from a Trainer's last epoch, so without one mixing never ends.")
             return math.inf
         if (epochs := self.run.driver.max_epochs) is None:
             raise DataError(f"mix_until={until} counts from the Trainer's max_epochs. Set that, or give the epoch.")

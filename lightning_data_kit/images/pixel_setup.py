@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_warn
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.selection.sources import Split, names_of
 from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.messages import warn
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import permutation
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
@@ -61,7 +61,7 @@ def check_pixel_format(source: ImageSource, split: str) -> None:
             f"hold:{found}\n{advice}."
         )
     if is_wasted:
-        rank_zero_warn(f"With {own}, the {fine} images of {split} that were looked at are all black or all white.")
+        warn(f"With {own}, the {fine} images of {split} that were looked at are all black or all white.")
 
 
 def fit_statistics(subset: Split, pixel_format: PixelFormat) -> dict[str, list[float]]:

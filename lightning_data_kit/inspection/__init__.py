@@ -1,11 +1,18 @@
 """`DataModule.check` and `preview`: the `Inspector` that each kind's ``checks.py`` extends, and what it produces."""
 
-from lightning_data_kit.engine.wording import aligned, counted, printable, printable_lines
-from lightning_data_kit.inspection.findings import Chart, Finding, Place
-from lightning_data_kit.inspection.inspector import Copies, Inspector, Look, Survey
-from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
-from lightning_data_kit.inspection.refusals import refuse
-from lightning_data_kit.inspection.report import Report
+from typing import TYPE_CHECKING
+
+from lightning_data_kit.lazy import lazy_names
+
+if TYPE_CHECKING:
+    from lightning_data_kit.engine.wording import aligned, counted, printable, printable_lines
+    from lightning_data_kit.inspection.findings import Chart, Finding, Place
+    from lightning_data_kit.inspection.inspector import Copies, Inspector, Look, Survey
+    from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
+    from lightning_data_kit.inspection.refusals import refuse
+    from lightning_data_kit.inspection.report import Report
+else:
+    __getattr__, __dir__ = lazy_names(__name__)
 
 __all__ = [
     "MOST_SAMPLES",

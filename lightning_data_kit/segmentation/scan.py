@@ -7,13 +7,13 @@ from itertools import islice, repeat
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 from tqdm.auto import tqdm
 
 from lightning_data_kit.engine.selection.sources import Source, describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.images.shards import shards_of
+from lightning_data_kit.messages import inform
 from lightning_data_kit.order.hashing import derive, digest
 from lightning_data_kit.order.orders import Ids, permutation
 from lightning_data_kit.segmentation.mask_files import stored_mask
@@ -105,7 +105,7 @@ def number_of_classes(sources: Sequence[Source], rules: MaskRules, skip: bool) -
             f"{value}, as only {pixels[value]:,} pixels in {masks[value]:,} masks do. If it is a class, pass "
             f"num_classes={met[-1] + 1}. If not, fix those masks or pass mask_map={{{value}: {rules.ignore_index}}}."
         )
-    rank_zero_info(f"num_classes={count}: the masks hold {np.array2string(met, separator=', ', threshold=24)}")
+    inform(f"num_classes={count}: the masks hold {np.array2string(met, separator=', ', threshold=24)}")
     return count
 
 

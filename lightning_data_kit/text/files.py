@@ -7,9 +7,9 @@ from collections.abc import Collection, Generator, Iterable, Iterator
 from typing import Any
 
 import pyarrow as pa
-from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.messages import inform
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.remote import concurrently
@@ -147,7 +147,7 @@ def _contents(folder: Location, names: list[str]) -> Iterator[bytes]:
 
 def _name_left_out(folder: Location, names: Collection[str], why: str) -> None:
     if names:
-        rank_zero_info(f"Left out {len(names):,} of the files in {folder}. {why}{first_few(names, len(names))}")
+        inform(f"Left out {len(names):,} of the files in {folder}. {why}{first_few(names, len(names))}")
 
 
 def _classes_of(names: list[str]) -> dict[str, str]:

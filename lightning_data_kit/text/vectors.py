@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import inform
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.storage.tables.files import suffixes
 from lightning_data_kit.text.files import numbered_lines, text_files
@@ -51,7 +51,7 @@ def read_vectors(
         raise DataError(
             f"{file} has no vector for any of the {len(tokens):,} tokens. It must have a word on each line."
         )
-    rank_zero_info(f"{file} has vectors for {found.sum():,} of {len(tokens):,} tokens.")
+    inform(f"{file} has vectors for {found.sum():,} of {len(tokens):,} tokens.")
     return matrix, found
 
 

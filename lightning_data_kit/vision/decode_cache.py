@@ -7,9 +7,9 @@ import cv2
 import imagecodecs
 import numpy as np
 import simplejpeg
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import warn
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.housekeeping import drop_outdated
@@ -48,7 +48,7 @@ class DecodeCache:
                 else:
                     held[name] = cls(_on_disk(cache, source, settings, key))
             except OSError as error:
-                rank_zero_warn(f"Decoded images are not cached: {error}")
+                warn(f"Decoded images are not cached: {error}")
                 held[name] = None
         found: DecodeCache | None = held[name]
         return found

@@ -96,7 +96,7 @@ def test_a_subclass_prepares_its_data_first(command, capsys):
 
 def test_the_set_up_summary_does_not_steer_the_terminal(caplog):
     Path("t.csv").write_text("x,y\n" + "1.5,\x1b[2J\n2.5,b\n" * 9)
-    with caplog.at_level("INFO", "lightning.pytorch.utilities.rank_zero"):
+    with caplog.at_level("INFO", "lightning_data_kit"):
         main(["check", "--data.data", "t.csv", "--data.target", "y"])
     assert "\\x1b[2J" in "".join(caplog.messages) and "\x1b" not in "".join(caplog.messages)
 

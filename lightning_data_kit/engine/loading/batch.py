@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Self
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import moved
 from lightning_data_kit.errors import DataError
 
 
@@ -58,7 +58,7 @@ class Batch:
         if self.ids.device == torch.device(device):
             return self
         moving = {name: value for name, value in vars(self).items() if name not in self.on_host}
-        return self.replace(**move_data_to_device(moving, device))
+        return self.replace(**moved(moving, device))
 
     def cast(self, dtype: torch.dtype) -> Self:
         """Return the batch with its model inputs, and nothing else, in another floating-point type."""

@@ -7,7 +7,6 @@ from itertools import islice
 from typing import Any, TypeVar
 
 import torch
-from lightning.fabric.utilities import move_data_to_device
 from lightning_utilities import apply_to_collection
 from numpy.typing import NDArray
 
@@ -22,7 +21,7 @@ def to_device(array: NDArray | torch.Tensor, device: torch.device) -> torch.Tens
 
 def all_to_device(collection: Any, device: torch.device) -> Any:
     """Move a collection's tensors to a device. From unpinned memory, CUDA may first wait for the running step."""
-    return move_data_to_device(pinned(collection) if device.type == "cuda" else collection, device)
+    return moved(pinned(collection) if device.type == "cuda" else collection, device)
 
 
 class _MovesItself(metaclass=ABCMeta):  # noqa: B024
@@ -31,6 +30,18 @@ class _MovesItself(metaclass=ABCMeta):  # noqa: B024
     @classmethod
     def __subclasshook__(cls, other: type) -> bool:
         return callable(getattr(other, "to", None))
+
+
+def moved(collection: Any, device: torch.device | str) -> Any:
+    """Return a collection with all that has a ``to`` method on a device, as Lightning moves a batch."""
+    device = torch.device(device)
+
+    def move(item: Any) -> Any:
+        is_queued = isinstance(item, torch.Tensor) and device.type not in ("cpu", "mps")
+        result = item.to(device, non_blocking=True) if is_queued else item.to(device)
+        return item if result is None else result
+
+    return apply_to_collection(collection, _MovesItself, move)
 
 
 def pinned(batch: T) -> T:

@@ -4,13 +4,13 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
-from lightning.pytorch.utilities import rank_zero_warn
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_data_kit.engine.progress import hooks
 from lightning_data_kit.engine.progress.fit_progress import BATCH_START, FitProgress, Snapshot
 from lightning_data_kit.engine.progress.hooks import BATCH_END, EPOCH_END, VALIDATION_END
 from lightning_data_kit.engine.progress.monitors import has_plateau_scheduler
+from lightning_data_kit.messages import warn
 
 # What code raises when the outputs that it collects during an epoch are missing.
 _FROM_NO_OUTPUTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
@@ -93,7 +93,7 @@ class CatchUp:
 
     def _give_up(self, what: str, error: Exception) -> None:
         self._has_failed = True
-        rank_zero_warn(
+        warn(
             f"{what} was still to come when the checkpoint was saved. It is skipped, because it fails without what "
             f"that epoch's batches left behind: {error!r}. Save such outputs in on_save_checkpoint to keep it."
         )

@@ -5,9 +5,9 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from lightning.pytorch.utilities import rank_zero_info
 
 from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.messages import inform
 
 
 def callbacks_of(trainer: pl.Trainer, *kinds: type) -> list[Any]:
@@ -52,7 +52,7 @@ def restore_monitors(trainer: pl.Trainer, saved: State) -> None:
         if state := saved["stoppers"].get(stopper.state_key):
             stopper.load_state_dict(state)
         if stopper.state_key in saved["stopped_by"]:
-            rank_zero_info("EarlyStopping had stopped this run. To train on, resume without that callback.")
+            inform("EarlyStopping had stopped this run. To train on, resume without that callback.")
             trainer.should_stop = True
     for saver in callbacks_of(trainer, ModelCheckpoint):
         if state := saved["savers"].get(saver.state_key):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.progress.state import State, differences
@@ -14,6 +13,7 @@ from lightning_data_kit.engine.selection.held_out import Recorder, SampleRecorde
 from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_separate
 from lightning_data_kit.errors import DataError, ResumeError, suggestion
+from lightning_data_kit.messages import inform, warn
 from lightning_data_kit.order.orders import Span, listed, probe
 
 SPLITS = ("train", "val", "test", "predict")
@@ -161,7 +161,7 @@ class Splits:
         if not self._is_reported and (changes := self.changes()):
             sizes = self._earlier_sizes()
             has_lost_most = any(2 * len(ids) < sizes.get(split, 0) for split, ids in self._cut.splits.items())
-            (rank_zero_warn if has_lost_most else rank_zero_info)(changes)
+            (warn if has_lost_most else inform)(changes)
         self._is_reported = True
 
     def _earlier_sizes(self) -> dict[str, int]:

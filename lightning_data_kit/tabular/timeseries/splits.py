@@ -4,13 +4,12 @@ import functools
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from lightning.pytorch.utilities import rank_zero_info
-
 from lightning_data_kit.engine.progress.state import State, differences
 from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.engine.selection.splits import SPLITS, Splits
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError, ResumeError
+from lightning_data_kit.messages import inform
 from lightning_data_kit.order.orders import Ids, probe
 from lightning_data_kit.tabular.timeseries.cuts import TimeCuts
 from lightning_data_kit.tabular.timeseries.encoder import SeriesEncoder
@@ -132,7 +131,7 @@ class TimeSplits(Splits):
 
     def report_changes(self) -> None:
         if not self._has_reported and (changes := self.changes()):
-            rank_zero_info(changes)
+            inform(changes)
         self._has_reported = True
 
     @property

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import warn
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema
 from lightning_data_kit.vision.resampling import Image, Size, size_of
 from lightning_data_kit.vision.samples import Sample, as_image
@@ -102,7 +102,7 @@ class FusedTransforms(LibraryTransform):
 
 
 def _warn(cause: str) -> None:
-    rank_zero_warn(f"fuse leaves {cause} to the library, so it gains nothing there.")
+    warn(f"fuse leaves {cause} to the library, so it gains nothing there.")
 
 
 def _is_plain_image(image: Any) -> bool:

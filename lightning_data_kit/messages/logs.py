@@ -1,0 +1,60 @@
+"""Summaries and warnings, through the standard ``logging`` and ``warnings``."""
+
+import logging
+import os
+import sys
+import warnings
+
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+log = logging.getLogger("lightning_data_kit")
+"""Takes what any rank has to report. `inform` is for what all ranks would say alike."""
+
+_LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
+
+
+class _UnlessConfigured(logging.Handler):
+    """Writes to standard error as long as the program has no handler of its own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        has_other = len(log.handlers) > 1 or (log.propagate and logging.getLogger().handlers)
+        if not has_other:
+            logging.StreamHandler().emit(record)
+
+
+log.addHandler(_UnlessConfigured())
+
+
+def inform(text: str) -> None:
+    """Log a summary on the first rank."""
+    if is_informing():
+        file, line, function, _ = log.findCaller(stacklevel=2)
+        log.handle(log.makeRecord(log.name, logging.INFO, file, line, text, (), None, function))
+
+
+def warn(text: str) -> None:
+    """Give a ``UserWarning`` on the first rank."""
+    if _rank() == 0:
+        warnings.warn(text, stacklevel=2)
+
+
+def is_informing() -> bool:
+    """Tell whether this process shows summaries and progress. Until our logger has a level, Lightning's decide."""
+    level = log.level or max(map(_level_of, _LIGHTNING_PACKAGES))
+    return _rank() == 0 and log.manager.disable < logging.INFO and level <= logging.INFO
+
+
+def _level_of(package: str) -> int:
+    """Return the level of a Lightning package's own summaries, which the root logger has no say in."""
+    names = (f"{package}.utilities.rank_zero", f"{package}.utilities", package)
+    return next(filter(None, (logging.getLogger(name).level for name in names)), logging.INFO)
+
+
+def _rank() -> int:
+    """Return the process group's rank, else the one that Lightning has worked out, else the launcher's."""
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    launched = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), 0)
+    return int(getattr(rank_zero_only, "rank", launched))

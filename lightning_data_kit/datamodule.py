@@ -17,7 +17,7 @@ from lightning_data_kit.engine.datapipe import SamplesPipe
 from lightning_data_kit.engine.kind import Kind
 from lightning_data_kit.engine.loading.assembler import error_message
 from lightning_data_kit.engine.loading.loader import Loader
-from lightning_data_kit.engine.loading.transforms import Transform, Transforms
+from lightning_data_kit.engine.loading.transforms import Transforms
 from lightning_data_kit.engine.named_sets import run_named, set_names, sets_of, with_set
 from lightning_data_kit.engine.parts.part import names_of_parts, parts_in
 from lightning_data_kit.engine.progress.callback import DataKitCallback
@@ -33,16 +33,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import Inspector, Report
 from lightning_data_kit.order.orders import Ids, listed
 from lightning_data_kit.storage.files import PathLike
-from lightning_data_kit.vision.transforms.adapters import adapted
-
-
-class AnyKind(Kind):
-    """Samples of any form, whose transforms may be those of albumentations or torchvision."""
-
-    takes_parts = True
-
-    def transforms(self, value: Any, argument: str) -> list[Transform]:
-        return super().transforms(adapted(value), argument)
+from lightning_data_kit.vision.any_kind import AnyKind
 
 
 class DataModule(pl.LightningDataModule):

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-from lightning_data_kit.datamodule import AnyKind, DataModule
+from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.loading.assembler import Recipe
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.collation import Stacker
 from lightning_data_kit.generic.fields import FinishFields
 from lightning_data_kit.generic.transforms import routed
+from lightning_data_kit.vision.any_kind import AnyKind
 from lightning_data_kit.vision.fields import Field
 from lightning_data_kit.vision.fields.declaring import declared_fields
 

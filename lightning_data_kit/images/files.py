@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from lightning_data_kit.datamodule import AnyKind
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.parts.layout import Joined, divided
 from lightning_data_kit.engine.selection.sources import Split, fingerprint
@@ -12,6 +11,7 @@ from lightning_data_kit.order.orders import listed
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import Location, redact
 from lightning_data_kit.storage.store import Store
+from lightning_data_kit.vision.any_kind import AnyKind
 from lightning_data_kit.vision.sources import store_of
 from lightning_data_kit.vision.stores import StoreRequest, open_store
 from lightning_data_kit.vision.stores.hugging_face import DatasetStore

@@ -10,8 +10,8 @@ from lightning.pytorch.tuner import Tuner
 from lightning.pytorch.utilities import CombinedLoader
 
 from lightning_data_kit import ResumeError, StreamDataModule
-from lightning_data_kit.datamodule import AnyKind
 from lightning_data_kit.testing import run_ranks
+from lightning_data_kit.vision.any_kind import AnyKind
 from tests.helpers import Model, Numbers, Rows, flat, ids_of, quiet_trainer
 
 

@@ -134,7 +134,7 @@ def measure_fuse(title: str, annotations: Path, options: argparse.Namespace) -> 
         found = {own: statistics(epoch(), options.size) for own, epoch in epochs.items()}  # the warm-up too
         check_comparable(found)
         runs = {own: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for own, epoch in epochs.items()}
-        report(f"{title}, the same v2 list ({name}), fused", race(runs, options.rounds, warm_up=False))
+        report(f"{title}, the same v2 list ({name}), fused", race(runs, options.rounds, warm_up=False, pause=0.3))
 
 
 def arguments(description: str | None, samples: int) -> argparse.ArgumentParser:

@@ -83,7 +83,7 @@ def measure(title: str, epochs: dict, options: argparse.Namespace) -> dict[str, 
     for name, epoch in epochs.items():
         describe(name, epoch(), options.size)
     runs = {name: lambda epoch=epoch: sum(len(batch[0]) for batch in epoch()) for name, epoch in epochs.items()}
-    return race(runs, options.rounds, warm_up=False)
+    return race(runs, options.rounds, warm_up=False, pause=0.3)
 
 
 def mosaics(title: str, folder: Path, options: argparse.Namespace) -> None:

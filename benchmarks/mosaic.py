@@ -59,7 +59,7 @@ def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
     for name, values in found.items():
         print(f"{name}: mean pixel, boxes a sample, box side = {values.round(2)}")
     runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
-    rates = race(runs, options.rounds, warm_up=False)
+    rates = race(runs, options.rounds, warm_up=False, pause=0.3)
     report(f"{title}: {options.size} px, batches of {options.batch_size}, {options.workers} workers", rates)
     report(f"{title}: the first epoch", first)
 

@@ -223,7 +223,7 @@ def main() -> None:
         runs = {name: lambda run=run: sum(len(images) for images, _ in run()) for name, run in epochs.items()}
         runs[LIMIT] = decoding_alone(pairs, args.samples)
         runs[LIMIT]()  # its workers start now too: after a fork, the next write to each page of this process is slow
-        rates = race(runs, args.rounds, warm_up=False)
+        rates = race(runs, args.rounds, warm_up=False, pause=0.3)
     title = f"Segmentation, {args.images or args.kind} to {args.size} px, from {'S3' if args.rclone else 'a disk'}"
     peer = f"webdataset + {{}}, {args.peer_workers[0]} workers"
     report_own_transforms(title, rates, ("albumentations", "torchvision v2"), peer)

@@ -115,7 +115,9 @@ def main() -> None:
         loaders = {name: make() for name, make in loaders_of(Path(temporary), options).items()}
         means = {name: [part.float().mean() for part in next(iter(loader))] for name, loader in loaders.items()}
         check_comparable({name: np.array(own) for name, own in means.items()})
-        rates = race({name: functools.partial(epoch, loader) for name, loader in loaders.items()}, options.rounds)
+        rates = race(
+            {name: functools.partial(epoch, loader) for name, loader in loaders.items()}, options.rounds, pause=0.3
+        )
     title = f"{SIDE} px windows of {options.scenes} scenes of {options.side} px, {options.compression}"
     no_cache, peer, later, cached_peer = rates
     report(f"{title}, without a cache", {name: rates[name] for name in (no_cache, peer)})

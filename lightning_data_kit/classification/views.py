@@ -75,6 +75,7 @@ class ViewsAssembler(Assembler):
         self._views = views
         self.reader = max(views, key=lambda view: view.pipeline.working_size(_LARGE_IMAGE))
         self.runs_user_code = any(view.runs_user_code for view in views)
+        self.can_run_early = not self.runs_user_code
         for view in views:
             view.cache = view.cache if view is self.reader else None
 

@@ -97,6 +97,7 @@ class ImageAssembler(Assembler):
         self._files: ImageSource | None = source if isinstance(source, ImageSource) else None
         self._read_ahead = None if (shards := shards_of(source)) is None else ReadAhead(shards, source.pixel_roles)
         self.runs_user_code = self.recipe.own_collate or self._files is None or not self.pipeline.is_built_in
+        self.can_run_early = not self.runs_user_code
         self._changes_colours = any(isinstance(own, Augment) and own.changes_colours for own in recipe.transforms)
         mixes_ranges = self._changes_colours and len(packer.pixel_format.white) == 3  # of the three colours
         retouches = any(isinstance(own, Augment) and own.needs_floats for own in recipe.transforms)

@@ -81,6 +81,8 @@ class Assembler:
     """Whether ``num_workers="auto"`` should start any."""
     runs_user_code = True
     """Whether the global generators must be seeded for each sample."""
+    can_run_early = False
+    """Whether a job may run before its epoch begins: nothing that the user does between epochs changes its result."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe

@@ -13,8 +13,9 @@ from lightning_data_kit.engine.loading.assembler import MOST_SKIPPED, Assembler,
 from lightning_data_kit.engine.loading.batch import Batch, Packed
 from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.devices import one_ahead, pinned
+from lightning_data_kit.engine.loading.passes import Passes
 from lightning_data_kit.engine.loading.placement import Placement, auto_workers
-from lightning_data_kit.engine.loading.workers import InProcess, Runners
+from lightning_data_kit.engine.loading.workers import InProcess
 from lightning_data_kit.engine.parts.layout import Layout, layout_of
 from lightning_data_kit.engine.run import Run
 from lightning_data_kit.errors import DataError, first_few
@@ -35,11 +36,9 @@ class Producer:
         self.run, self.split, self.placement = run, split, placement
         self.epochs = run.epochs(split, placement.world_size)
         self.skipped: dict[int, str] = {}
-        self._runners = Runners()
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: value for name, value in vars(self).items() if name != "assembler"}
-        return {**kept, "_runners": Runners()}
+        return {name: value for name, value in vars(self).items() if name not in ("assembler", "_passes")}
 
     @functools.cached_property
     def assembler(self) -> Assembler:
@@ -72,7 +71,7 @@ class Producer:
         if loaded.skipped:
             self._report(loaded.skipped)
         payload, device = loaded.payload, self.placement.device
-        batches = payload.unpack(device, self._runners.buffers) if isinstance(payload, Packed) else [payload]
+        batches = payload.unpack(device, self._passes.buffers) if isinstance(payload, Packed) else [payload]
         if layout := self._layout:
             batches = [layout.marked(batch) for batch in batches]
         return map(pinned, batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
@@ -84,9 +83,16 @@ class Producer:
 
     def close(self) -> None:
         """Stop the workers and free their memory. Another pass starts new ones."""
-        self._runners.close()
+        if passes := vars(self).pop("_passes", None):
+            passes.close()
         if assembler := vars(self).pop("assembler", None):
             assembler.close()
+
+    @functools.cached_property
+    def _passes(self) -> Passes:
+        module = self.run.module
+        has_own_sampler = module.batch_sampler is not None or not isinstance(module.sampler, str | None)
+        return Passes(self.epochs, self.placement, self.split == "train" and not has_own_sampler)
 
     @functools.cached_property
     def _layout(self) -> Layout | None:
@@ -107,21 +113,11 @@ class Producer:
 
     def _epoch(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         """Yield each untransformed batch from a position on, with its number of samples."""
-        steps = -1 if self.epochs.length is None else self.epochs.steps_left(start) or -1
-        jobs = self.epochs.jobs(start, self.placement.rank, self.assembler)
-        last: Iterable[tuple[Any, int]] = ()
-        # Closed, or idle workers would keep a stream open after a loop is left early.
-        with contextlib.closing(jobs), self._runners.borrowed(self.assembler, self.worker_count) as runner:
-            results = ((self.unpacked(loaded), loaded.sizes) for loaded in runner.run(jobs))
+        with contextlib.closing(self._passes.results(start, self.assembler, self.worker_count)) as loaded:
+            results = ((self.unpacked(each), each.sizes) for each in loaded)
             device = self.placement.device
             for unpacked, sizes in one_ahead(results, device) if device.type == "cuda" else results:
-                batches = zip(unpacked, sizes, strict=True)
-                steps -= len(sizes)
-                if not steps:  # Lightning never asks for the batch after the last, so finish before it
-                    last = batches
-                    break
-                yield from batches
-        yield from last
+                yield from zip(unpacked, sizes, strict=True)
 
     def _report(self, skipped: dict[int, str]) -> None:
         for index in skipped.keys() - self.skipped.keys():

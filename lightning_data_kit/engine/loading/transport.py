@@ -91,6 +91,11 @@ class Parcel(NamedTuple):
     pickled: bytes
     spans: list[tuple[int, int, bool]]  # each array's start, size, and whether it is only lent
 
+    @property
+    def size(self) -> int:
+        """The result's bytes."""
+        return len(self.pickled) + sum(size for _, size, _ in self.spans)
+
     def open(self, segment: Segment | None, buffers: BufferPool) -> Any:
         """Rebuild the result. Every array that is not lent is copied out of the segment."""
         arrays = []

@@ -1,14 +1,15 @@
 """Run jobs in order, in this process or in worker processes that last from epoch to epoch."""
 
-import contextlib
 import copy
 import functools
 import gc
 import multiprocessing
 import pickle
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
@@ -18,10 +19,19 @@ from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.processes import Flag, WorkerProcess, check_start
 from lightning_data_kit.engine.loading.transport import Arena, Parcel, Segment, wrap
+from lightning_data_kit.storage.limits import free_memory
 
-_JOBS_AHEAD = 2  # for each worker
+_SLOTS_A_WORKER = 2
+_FEWEST_IN_FLIGHT = 2  # the one that the loader has, and one that is being made
+_SHARE_OF_MEMORY = 1 / 8
 
-_Task = tuple[Job, int, int | None]  # a job, its slot, and the token of the segment that the loader has for the slot
+
+class _Task(NamedTuple):
+    job: Job
+    slot: int
+    known: int | None  # the token of the segment that the loader has for the slot
+    largest: int  # the bytes of the largest result so far
+    keeps: bool  # whether the slot's memory is to be used again
 
 
 class InProcess:
@@ -45,13 +55,15 @@ class InProcess:
 class Workers:
     """Runs jobs in a torch DataLoader's processes, which hold no position and no random state.
 
-    Each job is given one of a ring of shared slots. The ring is longer than the jobs in flight, so a slot is not
-    written again before the loader has finished with it.
+    Each job is given one of a ring of shared slots, which is not written again before the loader has finished with it.
+    Where a whole ring would take more than this rank's share of the free memory, fewer jobs run at once, and each
+    result's memory is freed after use.
     """
 
-    def __init__(self, assembler: Assembler, count: int, buffers: BufferPool) -> None:
+    def __init__(self, assembler: Assembler, count: int, buffers: BufferPool, local_processes: int = 1) -> None:
+        self._room, self._largest = int(free_memory() * _SHARE_OF_MEMORY / local_processes), 0
         self._buffers, self._for_worker = buffers, assembler.for_worker
-        self._segments: list[Segment | None] = [None] * (count * (_JOBS_AHEAD + 1))
+        self._segments: list[Segment | None] = [None] * (count * _SLOTS_A_WORKER)
         self._tasks = _Tasks()
         context: Any = copy.copy(multiprocessing.get_context())
         self._processes: list[WorkerProcess] = []
@@ -62,7 +74,7 @@ class Workers:
             batch_size=None,
             collate_fn=_unchanged,
             num_workers=count,
-            prefetch_factor=_JOBS_AHEAD,
+            prefetch_factor=_SLOTS_A_WORKER,
             persistent_workers=True,
             worker_init_fn=_start_worker,
             multiprocessing_context=context,
@@ -71,13 +83,8 @@ class Workers:
 
     def run(self, jobs: Iterable[Job]) -> Iterator[Loaded]:
         """Yield each job's result. Its lent arrays are valid until the next one is asked for."""
-        segments = self._segments  # the tasks must not refer to self: in a cycle, workers stop late and slowly
-        slotted = ((job, number % len(segments)) for number, job in enumerate(map(self._for_worker, jobs)))
-        self._tasks.pending = ((job, slot, getattr(segments[slot], "token", None)) for job, slot in slotted)
         try:
-            for slot, parcel, new_segment in self._loader:
-                segments[slot] = new_segment or segments[slot]
-                yield parcel.open(segments[slot], self._buffers)
+            yield from self._results(map(self._for_worker, jobs))
         except RuntimeError:
             check_start(self._processes)
             raise
@@ -91,45 +98,66 @@ class Workers:
         if iterator is not None:
             iterator._shutdown_workers()
 
+    @property
+    def _most_in_flight(self) -> int:
+        """How many results may exist at once. Until one has come, nothing is known of their size."""
+        fitting = self._room // self._largest if self._largest else 0
+        return min(max(fitting, _FEWEST_IN_FLIGHT), len(self._segments))
 
-class Runners:
-    """A loader's workers. Passes take turns with the same ones, and a pass during another gets its own."""
+    @property
+    def _keeps_slots(self) -> bool:
+        return self._largest * len(self._segments) <= self._room
 
-    def __init__(self) -> None:
-        self.buffers = BufferPool()
-        self._all: list[InProcess | Workers] = []
-        self._idle: list[InProcess | Workers] = []
+    def _results(self, jobs: Iterator[Job]) -> Iterator[Loaded]:
+        results: Any = iter(self._loader)
+        slots = len(self._segments)
+        waiting: deque[Job] = deque()
+        sent = received = 0
 
-    @contextlib.contextmanager
-    def borrowed(self, assembler: Assembler, count: Callable[[], int]) -> Iterator[InProcess | Workers]:
-        """Lend an idle runner, or a new one with ``count()`` workers. An error stops its workers."""
-        if self._idle:
-            runner = self._idle.pop()
-        else:
-            runner = Workers(assembler, workers, self.buffers) if (workers := count()) else InProcess(assembler)
-            self._all.append(runner)
-        try:
-            yield runner
-        except Exception:
-            runner.close()
-            raise
-        finally:
-            if runner in self._all:
-                self._idle.append(runner)
+        def send(most: int) -> None:
+            nonlocal sent
+            while waiting and sent - received < most:
+                known = getattr(self._segments[slot := sent % slots], "token", None)
+                self._tasks.ready.append(_Task(waiting.popleft(), slot, known, self._largest, self._keeps_slots))
+                results._try_put_index()  # a DataLoader has no public way to vary the number in flight
+                sent += 1
 
-    def close(self) -> None:
-        """Stop all workers and free their memory."""
-        for runner in self._all:
-            runner.close()
-        self._all, self._idle, self.buffers = [], [], BufferPool()
+        while True:
+            # Jobs are read equally far ahead whatever their size, since the ranks of a stream read in step.
+            for job in islice(jobs, slots - (sent - received) - len(waiting)):
+                waiting.append(job)
+                send(self._most_in_flight)
+            send(self._most_in_flight)
+            if sent == received:
+                return
+            loaded = self._opened(*next(results))
+            received += 1
+            send(self._most_in_flight - 1)
+            yield loaded
+            del loaded
+
+    def _opened(self, slot: int, parcel: Parcel, new_segment: Segment | None) -> Loaded:
+        self._largest = max(self._largest, parcel.size)
+        segment = self._segments[slot] = new_segment or self._segments[slot]
+        loaded: Loaded = parcel.open(segment, self._buffers)
+        if not self._keeps_slots:
+            self._segments[slot] = None
+        return loaded
 
 
 class _Tasks:
-    def __init__(self) -> None:
-        self.pending: Iterator[_Task] = iter(())
+    """The DataLoader's sampler, which seems to have ended whenever no task is ready."""
 
-    def __iter__(self) -> Iterator[_Task]:
-        return self.pending
+    def __init__(self) -> None:
+        self.ready: list[_Task] = []
+
+    def __iter__(self) -> "_Tasks":
+        return self
+
+    def __next__(self) -> _Task:
+        if not self.ready:
+            raise StopIteration
+        return self.ready.pop()
 
 
 class _Worker(Dataset):
@@ -142,12 +170,13 @@ class _Worker(Dataset):
         return _unpickled_worker, (cloudpickle.dumps(self._assembler),)
 
     def __getitem__(self, task: _Task) -> tuple[int, Parcel, Segment | None]:
-        job, slot, known = task
-        segment = self._segments.get(slot)
+        segment = self._segments.get(task.slot)
+        if segment is None and task.largest:
+            segment = Segment(2 * task.largest)
         arena = Arena(segment.memory if segment else None)
-        parcel, segment = wrap(self._assembler.load(job, arena), arena, segment)
-        self._segments[slot] = segment
-        return slot, parcel, segment if segment and segment.token != known else None
+        parcel, segment = wrap(self._assembler.load(task.job, arena), arena, segment)
+        self._segments = {**self._segments, task.slot: segment} if task.keeps else {}
+        return task.slot, parcel, segment if segment and segment.token != task.known else None
 
 
 def _unpickled_worker(pickled: bytes) -> _Worker:

@@ -7,7 +7,7 @@ test test-quick test-oldest: export OMP_WAIT_POLICY := PASSIVE
 # pip compiles nothing, and Python keeps what it compiles: most of what is installed is never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-oldest test-wheel bench wheel release release-wheel release-git release-oldest
+.PHONY: demo docs test test-quick test-oldest test-wheel bench wheel release release-wheel release-git release-oldest
 
 demo: .venv/installed-base
 	$(BIN)/python -m examples.demo
@@ -34,6 +34,11 @@ test-oldest: .venv/installed-dev
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/oldest lightning==$(OLDEST)
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(PARALLEL) \
 		tests/engine tests/generic/test_stream.py tests/text/test_ranks.py
+
+# The manual and the API reference. A broken link or anchor fails the build.
+docs: .venv/installed-dev
+	rm -rf docs/api
+	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs out/docs
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

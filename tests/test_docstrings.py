@@ -2,6 +2,7 @@
 
 import doctest
 import inspect
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -50,3 +51,8 @@ def test_the_example_runs(name, tmp_path, monkeypatch):
     for example in test.examples:
         compile(example.source, name, "exec")  # also those that are skipped
     assert not doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test).failed
+
+
+def test_the_api_reference_lists_every_public_name():
+    listed = (Path(__file__).parents[1] / "docs/api.rst").read_text().splitlines()
+    assert set(PUBLIC) <= {line.strip().partition(".")[0] for line in listed}

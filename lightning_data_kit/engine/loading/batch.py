@@ -19,7 +19,7 @@ class Batch:
 
     Attributes:
         ids: Each sample's number in its source, as int64.
-        parts: Where the data is a list of `Part`s, the place in it of each sample's part, as int64.
+        parts: Where the data is a list of parts, the place in it of each sample's part, as int64.
 
     Example:
         >>> class Pair(Batch):

@@ -2,12 +2,14 @@
 
 import contextlib
 import operator
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, cast
 
 import torch
 
 from lightning_data_kit.engine.epochs import Epochs, Position
+from lightning_data_kit.engine.frameworks.skipping import start_after
+from lightning_data_kit.engine.frameworks.stand_in import DataLoaderStandIn
 from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.engine.loading.placement import process_group_rank
 from lightning_data_kit.engine.loading.producer import Producer
@@ -22,7 +24,7 @@ from lightning_data_kit.engine.shared_seed import agreeing_on, check_same_seed, 
 from lightning_data_kit.errors import DataError
 
 
-class Loader:
+class Loader(DataLoaderStandIn):
     """Yields one rank's model-ready batches of a split. ``len`` is the number of steps in a whole epoch.
 
     It is not a DataLoader, so Lightning never rebuilds it or shards it again. Inside a Trainer the epoch is the
@@ -33,6 +35,8 @@ class Loader:
         module: The DataModule that made it.
         name: That of its set in ``val_sets`` or ``test_sets``, or of its member in a `CombinedDataModule`.
         producer: What makes its batches.
+        relay: What the batches of a pass and their sizes go through, once Accelerate has prepared the loader.
+        was_measured: Whether ``len`` has been asked.
 
     Example:
         >>> loader = DataModule(list(range(100)), val=None, batch_size=10, num_workers=0).loader("train")
@@ -42,6 +46,8 @@ class Loader:
     """
 
     producer_class = Producer
+    relay: Callable[[Iterable[Any]], Iterator[Any]] | None = None
+    was_measured = False
 
     def __init__(self, run: Run, split: str, given: dict[str, Any], name: str | None = None) -> None:
         """Take the parts of the placement that are ``given``. The rest follow whoever runs the loader."""
@@ -63,6 +69,7 @@ class Loader:
 
     def __len__(self) -> int:
         self._follow()
+        self.was_measured = True
         if (length := self._next_epochs.length) is None:
             raise TypeError(f"The {self.split} stream's length is unknown.")
         return length
@@ -71,13 +78,6 @@ class Loader:
         """Yield one epoch. Nothing is read before the first batch is asked for, as Lightning requires."""
         self._follow()
         return self._pass()
-
-    @property
-    def dataset(self) -> Any:
-        """The split's ids. Lightning's batch size finder reads their number."""
-        if not self.maker.kind.has_random_access:
-            raise AttributeError("dataset")
-        return self.maker.splits[self.split].ids
 
     @property
     def epoch(self) -> int:
@@ -113,6 +113,15 @@ class Loader:
         if self.split == "train":
             self.run.clock.set_epoch(self._next_epochs, epoch)
 
+    def place(self, **parts: Any) -> None:
+        """Take a rank, world size or device from whoever runs the loader, unless it was given."""
+        self._given = parts | self._given
+        self._follow()
+
+    def batches_after(self, steps: int) -> Generator[Any, None, None]:
+        """Yield the next pass without the first steps of its epoch, which are not read."""
+        return self._pass(steps)
+
     def state_dict(self) -> dict[str, Any]:
         """Return the DataModule's state. It is empty for a running Trainer's ``datamodule``, which saves its own."""
         link = self._link
@@ -132,7 +141,7 @@ class Loader:
         self.producer.close()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_counted_by": None}
+        return {**vars(self), "_counted_by": None, "relay": None}
 
     @property
     def _link(self) -> TrainerLink | None:
@@ -200,7 +209,7 @@ class Loader:
         producer.skipped = self.skipped
         self.producer, self._changes_seen = producer, self.run.all_changes()
 
-    def _pass(self) -> Generator[Any, None, None]:
+    def _pass(self, skipped_steps: int | None = None) -> Generator[Any, None, None]:
         self._follow()
         self._follow_arguments()
         link = self._link
@@ -209,9 +218,14 @@ class Loader:
         with agreeing_on(own_seed() if is_shared and not has_own_seed else None) as is_kept:
             if (current := self._begin(link)) is None:
                 return
+            if skipped_steps is not None:
+                epoch, saved = current.start.epoch, self.run.saved if self.split == "train" else None
+                current.start = start_after(self.epochs, current.start, skipped_steps, saved)
+                if current.start.epoch != epoch or skipped_steps == self.epochs.length:
+                    return
             with contextlib.closing(self.producer.batches_from(current.start)) as batches:
                 sized = _one_behind(batches, link) if link and self.epochs.length is None else batches
-                for batch, size in sized:
+                for batch, size in self.relay(sized) if self.relay else sized:
                     current.taken += 1
                     if link:
                         link.work.batch_size = size

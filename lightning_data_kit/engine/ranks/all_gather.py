@@ -1,7 +1,7 @@
 """Make Lightning's ``all_gather`` refuse unequal shapes, on which it would abort, hang or return stray memory."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import lightning.pytorch as pl
@@ -17,11 +17,7 @@ from lightning_data_kit.errors import DataError
 @contextlib.contextmanager
 def checked_all_gather(trainer: pl.Trainer) -> Iterator[None]:
     """Check each tensor that the strategy gathers, and the number of tensors that a model asks it for."""
-    gather_tensor, gather_collection = trainer.strategy.all_gather, pl.LightningModule.all_gather
-
-    def of_strategy(tensor: torch.Tensor, group: Group = None, sync_grads: bool = False) -> torch.Tensor:
-        _require_equal([*tensor.shape, tensor.itemsize], f"{tensor.dtype} of shape {list(tensor.shape)}", group)
-        return gather_tensor(tensor, group=group, sync_grads=sync_grads)
+    of_strategy, gather_collection = refusing_unequal_shapes(trainer.strategy.all_gather), pl.LightningModule.all_gather
 
     def of_model(model: pl.LightningModule, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
         if not isinstance(data, torch.Tensor) and model.trainer is trainer:
@@ -32,6 +28,16 @@ def checked_all_gather(trainer: pl.Trainer) -> Iterator[None]:
 
     with patched(trainer.strategy, "all_gather", of_strategy), patched(pl.LightningModule, "all_gather", of_model):
         yield
+
+
+def refusing_unequal_shapes(all_gather: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Return a strategy's ``all_gather`` with a check before it."""
+
+    def checked(tensor: torch.Tensor, group: Group = None, sync_grads: bool = False) -> torch.Tensor:
+        _require_equal([*tensor.shape, tensor.itemsize], f"{tensor.dtype} of shape {list(tensor.shape)}", group)
+        return all_gather(tensor, group=group, sync_grads=sync_grads)
+
+    return checked
 
 
 def _require_equal(numbers: list[int], description: str, group: Group) -> None:

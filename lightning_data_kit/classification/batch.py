@@ -71,7 +71,7 @@ class ViewsBatch(Batch):
     """
 
     fields = ("images", "labels")
-    on_host = ("names", "_views")
+    on_host = ("names",)
 
     def __init__(self, views: Sequence[ClassificationBatch]) -> None:
         self.images = [view.images for view in views]

@@ -10,7 +10,7 @@ from torch.utils.data import default_convert
 
 from lightning_data_kit.annotations.run_lengths import to_counts
 from lightning_data_kit.detection import hugging_face
-from lightning_data_kit.engine.loading.devices import all_to_device, to_device
+from lightning_data_kit.engine.loading.devices import all_to_device, each_to_device, each_to_host, to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.batch import ImageBatch, map_back
 from lightning_data_kit.vision.box_formats import from_corners, to_corners
@@ -209,19 +209,23 @@ class DetectionBatch(ImageBatch):
     def columns(self) -> Mapping[str, Any]:
         names = dict.fromkeys(name for target in self.targets for name in target)
         columns = {name: [target.get(name) for target in self.targets] for name in names}
-        return columns | {"boxes": [torch.from_numpy(self.corners(target["boxes"])) for target in self.targets]}
+        boxes = each_to_host([target["boxes"] for target in self.targets])
+        return columns | {"boxes": [torch.from_numpy(self.corners(own)) for own in boxes]}
 
     def with_columns(self, changed: dict[str, Any]) -> Self:
-        targets, device = [], self.images.device
-        for index, target in enumerate(self.targets):
-            moved = {name: column[index] for name, column in changed.items()}
-            corners = moved.pop("boxes")
-            target = target | {name: torch.as_tensor(value).to(target[name]) for name, value in moved.items()}
-            target |= {name: to_device(value, device) for name, value in self._geometry(corners).items()}
-            if isinstance(field := self.schema.fields_in(target).get("masks"), InstanceMasks):
-                target["area"] = field.areas(target["masks"])
-            targets.append(self.schema.select(target, np.flatnonzero(shorter_sides(corners) > 0)))
-        return self.replace(targets=targets)
+        device, counts = self.images.device, [len(own) for own in changed["boxes"]]
+        geometry = self._geometry(np.concatenate(changed["boxes"]))
+        columns = {name: per_image(ObjectRows(rows, counts), device) for name, rows in geometry.items()}
+        for name in changed.keys() - {"boxes"}:
+            columns[name] = each_to_device(changed[name], [target[name] for target in self.targets])
+        if "masks" in columns and isinstance(field := self.schema.fields["masks"], InstanceMasks):
+            columns["area"] = [field.areas(masks) for masks in columns["masks"]]
+        targets = [
+            target | {name: column[index] for name, column in columns.items()}
+            for index, target in enumerate(self.targets)
+        ]
+        kept = [np.flatnonzero(shorter_sides(corners) > 0) for corners in changed["boxes"]]
+        return self.replace(targets=self.schema.select_each(targets, kept, device))
 
     @property
     def _predicted_schema(self) -> Schema:

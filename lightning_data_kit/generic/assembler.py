@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from itertools import pairwise
 from typing import Any
 
@@ -20,20 +20,15 @@ from lightning_data_kit.order.hashing import derive, keyed
 
 
 @dataclasses.dataclass
-class PackedSteps(Packed, Sequence[Any]):
-    """A job's batches. With ``stack``, each is made only when it is asked for, so that few are in memory at once."""
+class PackedSteps(Packed):
+    """A job's batches, or with ``stack`` what they are to be made of."""
 
     items: list[Any]
-    stack: Callable[[Any], Any] | None = None
+    stack: Callable[[Stacker, Any], Any] | None = None
 
-    def __len__(self) -> int:
-        return len(self.items)
-
-    def __getitem__(self, step: Any) -> Any:
-        return self.stack(self.items[step]) if self.stack else self.items[step]
-
-    def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[Any]:
-        return self
+    def unpack(self, device: torch.device, buffers: BufferPool) -> Iterable[Any]:
+        """Make each batch only when it is asked for, so that few are in memory at once."""
+        return map(functools.partial(self.stack, Stacker(buffers)), self.items) if self.stack else self.items
 
 
 class SampleAssembler(Assembler):
@@ -80,7 +75,7 @@ class SampleAssembler(Assembler):
     def stacked(self, steps: list[Any], stack: Callable[[Stacker, Any], Any], arena: Arena) -> PackedSteps:
         """Return a batch of each step: in a worker now, into its arena, and else when it is asked for."""
         if os.getpid() == self._loader_process:
-            return PackedSteps(steps, functools.partial(stack, Stacker()))
+            return PackedSteps(steps, stack)
         return PackedSteps([stack(Stacker(arena), step) for step in steps])
 
     def _seeded_samples(self, job: Job, read: list[Any] | None) -> list[Any]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.loading.assembler import Recipe
+from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic.collation import Stacker
@@ -29,7 +30,7 @@ class AnySamplesKind(AnyKind):
         return [routed(step, fields, argument == "batch_transforms") for step in super().transforms(value, argument)]
 
     def collate(self, samples: list[Any]) -> Any:
-        return (self.module.collate_fn or Stacker().samples)(samples)
+        return (self.module.collate_fn or Stacker(BufferPool()).samples)(samples)
 
     def completed(self, recipe: Recipe) -> Recipe:
         """Return the recipe with the last transform for ``fields``, and a ``collate_fn`` as the user's ``collate``."""

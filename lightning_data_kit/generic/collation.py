@@ -11,22 +11,23 @@ from PIL.Image import Image
 from torch.utils.data._utils.collate import collate, collate_tensor_fn, default_collate_fn_map
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.pinning import as_tensor
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 
 _LARGE = 1 << 16  # bytes
-_BUFFERS = BufferPool()
 
 
 class Stacker:
     """Collates as ``default_collate`` does.
 
     Args:
-        arena: In a worker, the job's arena. The batch is then only complete once it has crossed to the loader.
+        memory: Where large tensors are stacked: in a worker the job's arena, and else the loader's pool.
     """
 
-    def __init__(self, arena: Arena | None = None) -> None:
-        self._arena = arena
+    def __init__(self, memory: Arena | BufferPool) -> None:
+        self._memory = memory
         own: Any = {torch.Tensor: self._tensors, np.ndarray: self._arrays, int: _integers, Image: _refuse_images}
         self._ways = {**default_collate_fn_map, **own}
 
@@ -44,7 +45,8 @@ class Stacker:
 
     def rows(self, ids: NDArray[np.int64], tensors: Iterable[torch.Tensor]) -> list[Any]:
         """Return these rows of each tensor, as stacking them one by one would."""
-        return [self._rows(torch.from_numpy(ids).to(tensor.device), tensor) for tensor in tensors]
+        rows = torch.from_numpy(ids)
+        return [self._rows(rows if tensor.is_cpu else to_device(ids, tensor.device), tensor) for tensor in tensors]
 
     def _rows(self, ids: torch.Tensor, tensor: torch.Tensor) -> Any:
         return self._made(lambda out: torch.index_select(tensor, 0, ids, out=out), tensor, len(ids), tensor.shape[1:])
@@ -67,26 +69,7 @@ class Stacker:
         size = math.prod(shape) * like.itemsize
         if size < _LARGE or not like.is_cpu or like.requires_grad or like.is_quantized:
             return write(None)
-        memory = (self._arena or _BUFFERS).empty((size,), np.uint8)
-        out = torch.from_numpy(memory).view(like.dtype).view(shape)
-        write(out)
-        return out if self._arena is None else _Lent(memory, like.dtype, shape)
-
-
-class _Lent:
-    """A tensor in a worker's arena. The loader unpickles it as a copy that the user may keep."""
-
-    def __init__(self, *parts: Any) -> None:
-        self._parts = parts
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _kept, self._parts
-
-
-def _kept(lent: NDArray[np.uint8], dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    memory = _BUFFERS.empty(lent.shape, np.uint8)
-    memory[:] = lent
-    return torch.from_numpy(memory).view(dtype).view(shape)
+        return write(as_tensor(self._memory.empty((size,), np.uint8)).view(like.dtype).view(shape))
 
 
 def _integers(batch: list[int], **_: Any) -> torch.Tensor:

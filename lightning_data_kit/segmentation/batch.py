@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.devices import each_to_device, to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.vision.batch import ImageBatch
@@ -113,8 +113,7 @@ class SegmentationBatch(ImageBatch):
         extras = {name: column for name, column in changed.items() if name not in ("mask", _COUNTS)}
         for name in self.schema.fields_in(extras):
             if isinstance(self.extras[name], list):
-                pairs = zip(extras[name], self.extras[name], strict=True)
-                extras[name] = [torch.as_tensor(after).to(before) for after, before in pairs]
+                extras[name] = list(each_to_device(extras[name], self.extras[name]))
         return self.replace(masks=changed["mask"], extras=self.extras | extras, **_as_pixel_mask(changed.get(_COUNTS)))
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.batch import Batch, Packed
 from lightning_data_kit.engine.loading.buffers import BufferPool
-from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.devices import all_to_device, to_device
 
 
 class TextBatch(Batch):
@@ -48,7 +48,7 @@ class TextBatch(Batch):
     def mask(self) -> torch.Tensor:
         """True at tokens and False at padding, as bool ``[B, T]``."""
         device, width = self.tokens.device, self.tokens.shape[1]
-        columns, lengths = torch.arange(width, device=device), self.lengths.to(device, non_blocking=True)[:, None]
+        columns, lengths = torch.arange(width, device=device), all_to_device(self.lengths, device)[:, None]
         return columns >= width - lengths if self.padding_side == "left" else columns < lengths
 
 

@@ -186,8 +186,8 @@ class ImageBatch(Batch):
         images, changed = transform_batch(transform, images, columns, schema)
         real = {"pixel_mask": changed.pop("pixel_mask").bool()} if "pixel_mask" in changed else {}
         if own != Normalization():
-            images = v2.functional.normalize(images, list(own.mean), list(own.std))
-            changed |= {name: v2.functional.normalize(changed[name], [*own.mean], [*own.std]) for name in normalized}
+            images = own.redo(images)
+            changed |= {name: own.redo(changed[name]) for name in normalized}
         return self.replace(images=images, _matrices=self._matrices * np.nan, **real).with_columns(changed)
 
     def draw_targets(
@@ -263,13 +263,14 @@ class ImageBatch(Batch):
         targets, fields = {**self.targets, **changed}, self.schema.fields_in(changed)
         for name in fields:
             if isinstance(changed[name], list):
-                targets[name] = torch.stack([torch.as_tensor(own) for own in changed[name]]).to(self.targets[name])
+                stacked, like = torch.stack([torch.as_tensor(own) for own in changed[name]]), self.targets[name]
+                targets[name] = all_to_device(stacked.to(like.dtype), like.device)
         if "boxes" not in changed:
             return self.replace(targets=targets)
         kept = (targets["boxes"][..., 2:] > targets["boxes"][..., :2]).all(dim=-1)
         for name in self.schema.per_object({name: targets[name][0] for name in targets.keys() & {*fields, "labels"}}):
-            targets[name] = targets[name].clone()
-            targets[name][~kept] = OBJECT_LABELS.get(name, 0)
+            is_padding = ~kept.view(*kept.shape, *[1] * (targets[name].ndim - 2))
+            targets[name] = targets[name].masked_fill(is_padding, OBJECT_LABELS.get(name, 0))
         return self.replace(targets=targets, object_mask=kept)
 
 

@@ -60,7 +60,18 @@ class Normalization:
 
     def undo(self, images: torch.Tensor) -> torch.Tensor:
         """Return images as values from 0 to 1 again."""
-        return images * images.new_tensor(self.std)[:, None, None] + images.new_tensor(self.mean)[:, None, None]
+        mean, std = self._like(images)
+        return images * std + mean
+
+    def redo(self, images: torch.Tensor) -> torch.Tensor:
+        """Return values from 0 to 1 as normalised images."""
+        mean, std = self._like(images)
+        return (images - mean).div_(std)
+
+    def _like(self, images: torch.Tensor) -> torch.Tensor:
+        """Return the mean and the deviation on the images' device."""
+        terms = torch.from_numpy(np.array(np.broadcast_arrays(self.mean, self.std)))
+        return to_device(terms.to(torch.promote_types(images.dtype, torch.float16)), images.device)[..., None, None]
 
     def on_image(self, image: Image) -> Image:
         """Return one uint8 or float32 image, with the channels last, as normalised float32."""

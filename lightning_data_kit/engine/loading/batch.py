@@ -2,13 +2,13 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self
 
 import torch
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
-from lightning_data_kit.engine.loading.devices import moved
+from lightning_data_kit.engine.loading.devices import all_to_device, are_on
 from lightning_data_kit.errors import DataError
 
 
@@ -54,11 +54,10 @@ class Batch:
         return changed
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:
-        """Return the batch on a device. Attributes that belong on the CPU stay there."""
-        if self.ids.device == torch.device(device):
-            return self
+        """Return the batch on a device. Attributes that belong on the CPU stay there. CUDA is never waited for."""
+        device = torch.device(device)
         moving = {name: value for name, value in vars(self).items() if name not in self.on_host}
-        return self.replace(**moved(moving, device))
+        return self if are_on(moving.values(), device) else self.replace(**all_to_device(moving, device))
 
     def cast(self, dtype: torch.dtype) -> Self:
         """Return the batch with its model inputs, and nothing else, in another floating-point type."""
@@ -81,7 +80,7 @@ class Packed(ABC):
     """One or more batches in the compact form that crosses from a worker. The loader's process finishes them."""
 
     @abstractmethod
-    def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[Any]:
+    def unpack(self, device: torch.device, buffers: BufferPool) -> Iterable[Any]:
         """Return the finished batch of each step. Arrays from the `Arena` are only lent, so nothing may keep them."""
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lightning_data_kit.engine.loading.batch import Batch
-from lightning_data_kit.engine.loading.devices import moved
+from lightning_data_kit.engine.loading.devices import all_to_device
 from lightning_data_kit.engine.loading.transforms import Transform, returned
 from lightning_data_kit.engine.randomness import seeded_on
 
@@ -20,7 +20,7 @@ class BatchTransforms(NamedTuple):
 
     def apply(self, batch: Any, device: torch.device, key: int) -> Any:
         """Return a batch transformed, with the draws that follow from the key."""
-        batch = moved(batch, device)
+        batch = all_to_device(batch, device)
         with seeded_on(device, key) as generator:
 
             def augment_batch(batch: Any) -> Any:

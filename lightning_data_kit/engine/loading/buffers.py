@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 _POOLED_FROM = 1 << 18
 _SPARES = 4
+_MOST_UNFITTING = 1 << 28  # bytes of spares that are kept when none of them fits
 
 
 class BufferPool:
@@ -39,4 +40,6 @@ class BufferPool:
             if size <= len(memory) <= 2 * size:
                 return memory
             self._spares.appendleft(memory)
+        while sum(map(len, self._spares.copy())) > _MOST_UNFITTING:
+            self._spares.popleft()
         return np.empty(size, np.uint8)

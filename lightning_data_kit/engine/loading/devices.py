@@ -2,21 +2,60 @@
 
 import functools
 from abc import ABCMeta
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from lightning_utilities import apply_to_collection
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.loading.pinning import as_tensor
+
 T = TypeVar("T")
+
+_WITHOUT_TENSORS = frozenset({type(None), bool, int, float, str, bytes, np.ndarray})
 
 
 def to_device(array: NDArray | torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return an array as a tensor on a device: on the CPU without a copy, on CUDA without waiting for it."""
-    tensor = torch.as_tensor(array, device="cpu")
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+    if device.type != "cuda":
+        return torch.as_tensor(array, device="cpu").to(device)
+    tensor = as_tensor(array) if isinstance(array, np.ndarray) else torch.as_tensor(array, device="cpu")
+    return pinned_tensor(tensor).to(device, non_blocking=True)
+
+
+def each_to_device(arrays: Sequence[Any], like: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Give arrays or tensors the device and type of others. Arrays of one row shape cross in one transfer."""
+    are_rows = all(isinstance(array, np.ndarray) and array.ndim for array in arrays)
+    if are_rows and len({(array.shape[1:], own.dtype) for array, own in zip(arrays, like, strict=True)}) == 1:
+        joined = torch.from_numpy(np.concatenate(arrays)).to(like[0].dtype)
+        return to_device(joined, like[0].device).split([len(array) for array in arrays])
+    return [torch.as_tensor(array).to(own) for array, own in zip(arrays, like, strict=True)]
+
+
+def each_to_host(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Return tensors of one device on the CPU, in one transfer: each waits for all that the device has queued."""
+    if all(tensor.is_cpu for tensor in tensors) or len({(own.device, own.dtype) for own in tensors}) > 1:
+        return [tensor.cpu() for tensor in tensors]
+    pieces = torch.cat([tensor.reshape(-1) for tensor in tensors]).cpu().split([own.numel() for own in tensors])
+    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+def are_on(values: Iterable[Any], device: torch.device) -> bool:
+    """Tell, quickly, whether these values are known to hold no tensor of another device."""
+    for value in values:
+        kind = type(value)
+        if kind is torch.Tensor:
+            if value.device != device:
+                return False
+        elif kind in (dict, list, tuple):
+            if not are_on(value.values() if kind is dict else value, device):
+                return False
+        elif kind not in _WITHOUT_TENSORS:
+            return False
+    return True
 
 
 def all_to_device(collection: Any, device: torch.device) -> Any:
@@ -48,11 +87,18 @@ def pinned(batch: T) -> T:
     """Return a batch of the user's own form in pinned memory, from which Lightning moves it without waiting."""
 
     def pin(item: Any) -> Any:
-        is_plain = type(item) is torch.Tensor and item.is_cpu and item.layout == torch.strided and not item.is_nested
-        return item.pin_memory() if is_plain and all(item.stride()) else item  # torch cannot pin an expanded tensor
+        return pinned_tensor(item) if type(item) is torch.Tensor else item
 
     result: T = apply_to_collection(batch, _MovesItself, pin, allow_frozen=True)
     return result
+
+
+def pinned_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor in pinned memory, unless it is of a kind that torch cannot pin, such as an expanded one."""
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
+    if not is_plain or any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        return tensor
+    return tensor.pin_memory()
 
 
 def one_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from lightning_data_kit.engine.epochs import Epochs, Position
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
-from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.pinning import buffers_for
 from lightning_data_kit.engine.loading.placement import Placement
 from lightning_data_kit.engine.loading.workers import InProcess, Workers
 
@@ -30,7 +30,7 @@ class Passes:
     """
 
     def __init__(self, epochs: Epochs, placement: Placement, are_foreseeable: bool) -> None:
-        self.buffers = BufferPool()
+        self.buffers = buffers_for(placement.device)
         self._epochs, self._placement, self._are_foreseeable = epochs, placement, are_foreseeable
         self._all: list[InProcess | Workers] = []
         self._idle: list[InProcess | Workers] = []
@@ -67,7 +67,8 @@ class Passes:
             self._release(self._begun)
         for runner in self._all:
             runner.close()
-        self._all, self._idle, self._expected, self._begun, self.buffers = [], [], None, None, BufferPool()
+        self._all, self._idle, self._expected, self._begun = [], [], None, None
+        self.buffers = buffers_for(self._placement.device)
 
     def _lease(self, start: Position, assembler: Assembler, count: Callable[[], int]) -> _Lease:
         is_expected = self._expected is not None and self._expected == self._keyed(start)

@@ -71,7 +71,10 @@ class Producer:
         if loaded.skipped:
             self._report(loaded.skipped)
         payload, device = loaded.payload, self.placement.device
-        batches = payload.unpack(device, self._passes.buffers) if isinstance(payload, Packed) else [payload]
+        if isinstance(payload, Packed):
+            batches = payload.unpack(device, self._passes.buffers)
+        else:
+            batches = [payload.to(device) if isinstance(payload, Batch) and device.type != "cpu" else payload]
         if layout := self._layout:
             batches = [layout.marked(batch) for batch in batches]
         return map(pinned, batches) if device.type == "cuda" else batches  # a `Batch` is on the device already

@@ -8,13 +8,14 @@ import pickle
 import sys
 import uuid
 import weakref
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import DTypeLike, NDArray
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.pinning import as_tensor
 from lightning_data_kit.storage.posix import memory_file
 
 if sys.platform == "linux":
@@ -66,7 +67,7 @@ class Arena:
         self.lent: dict[int, NDArray] = {}  # by address
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray:
-        """Return an uninitialised array. It must go, whole, into a `Packed` result."""
+        """Return an uninitialised array. It must go, whole, into a `Packed` result or a tensor."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         start = self.reserve(size)
         fits = self.used <= len(self.memory)
@@ -85,27 +86,36 @@ class Arena:
         return Arena(self.memory if self.used <= len(self.memory) else np.empty(2 * self.used, np.uint8))
 
 
+class Span(NamedTuple):
+    """Where an array lies in a segment."""
+
+    start: int
+    size: int
+    use: Literal["lent", "tensor", "array"]  # a lent one is for `Packed.unpack`, and the others may be kept
+
+
 class Parcel(NamedTuple):
     """A result whose large arrays lie in a segment."""
 
     pickled: bytes
-    spans: list[tuple[int, int, bool]]  # each array's start, size, and whether it is only lent
+    spans: list[Span]
 
     @property
     def size(self) -> int:
         """The result's bytes."""
-        return len(self.pickled) + sum(size for _, size, _ in self.spans)
+        return len(self.pickled) + sum(span.size for span in self.spans)
+
+    def arrays(self, segment: Segment | None) -> list[Bytes]:
+        """Return the large arrays where they lie."""
+        return [segment.memory[start : start + size] for start, size, _ in self.spans] if segment else []
 
     def open(self, segment: Segment | None, buffers: BufferPool) -> Any:
         """Rebuild the result. Every array that is not lent is copied out of the segment."""
-        arrays = []
-        for start, size, lent in self.spans:
-            assert segment is not None
-            array = segment.memory[start : start + size]
-            if not lent:
-                array, shared = buffers.empty((size,), np.uint8), array
-                array[:] = shared
-            arrays.append(array)
+        arrays = self.arrays(segment)
+        for number, span in enumerate(self.spans):
+            if span.use != "lent":
+                shared, arrays[number] = arrays[number], buffers.empty((span.size,), np.uint8)
+                arrays[number][:] = shared
         return pickle.loads(self.pickled, buffers=arrays)
 
 
@@ -120,7 +130,8 @@ def wrap(result: Any, arena: Arena, segment: Segment | None) -> tuple[Parcel, Se
         return False
 
     stream = io.BytesIO()
-    TensorPickler(stream, protocol=5, buffer_callback=keep_in_pickle).dump(result)
+    pickler = TensorPickler(stream, protocol=5, buffer_callback=keep_in_pickle)
+    pickler.dump(result)
     lent = [array.ctypes.data in arena.lent for array in arrays]
     starts = [
         array.ctypes.data - arena.memory.ctypes.data if in_place else arena.reserve(len(array))
@@ -131,14 +142,25 @@ def wrap(result: Any, arena: Arena, segment: Segment | None) -> tuple[Parcel, Se
         fresh = Arena()
         starts, moving = [fresh.reserve(len(array)) for array in arrays], [True] * len(arrays)
         segment = Segment(2 * arena.used)  # pages that are never touched cost nothing
-    for array, start, moves in zip(arrays, starts, moving, strict=True):
+    spans = []
+    for array, start, moves, is_lent in zip(arrays, starts, moving, lent, strict=True):
         if moves and segment is not None:
             segment.memory[start : start + len(array)] = array
-    return Parcel(stream.getvalue(), list(zip(starts, map(len, arrays), lent, strict=True))), segment
+        is_tensor = array.ctypes.data in pickler.addresses
+        spans.append(Span(start, len(array), "tensor" if is_tensor else "lent" if is_lent else "array"))
+    return Parcel(stream.getvalue(), spans), segment
 
 
 class TensorPickler(pickle.Pickler):
-    """Pickles plain tensors as bytes, so that none holds a descriptor or a segment of its own."""
+    """Pickles plain tensors as bytes, so that none holds a descriptor or a segment of its own.
+
+    Attributes:
+        addresses: Where those bytes are.
+    """
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        super().__init__(*arguments, **keywords)
+        self.addresses: set[int] = set()
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is not torch.Tensor or obj.layout != torch.strided or obj.is_nested or obj.is_quantized:
@@ -146,8 +168,9 @@ class TensorPickler(pickle.Pickler):
         if not obj.is_cpu or obj.requires_grad or not obj.numel():
             return NotImplemented
         flat = obj.resolve_conj().contiguous().as_strided((obj.numel(),), (1,))
+        self.addresses.add(flat.data_ptr())
         return _tensor, (flat.view(torch.uint8).numpy(), obj.dtype, tuple(obj.shape))
 
 
 def _tensor(raw: Bytes, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    return torch.from_numpy(raw).view(dtype).view(shape)
+    return as_tensor(raw).view(dtype).view(shape)

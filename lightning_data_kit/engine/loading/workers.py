@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, Dataset
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.processes import Flag, WorkerProcess, check_start
+from lightning_data_kit.engine.loading.staging import Arrival, opened
 from lightning_data_kit.engine.loading.transport import Arena, Parcel, Segment, wrap
 from lightning_data_kit.storage.limits import free_memory
 
@@ -84,7 +85,7 @@ class Workers:
     def run(self, jobs: Iterable[Job]) -> Iterator[Loaded]:
         """Yield each job's result. Its lent arrays are valid until the next one is asked for."""
         try:
-            yield from self._results(map(self._for_worker, jobs))
+            yield from opened(self._results(map(self._for_worker, jobs)), self._buffers)
         except RuntimeError:
             check_start(self._processes)
             raise
@@ -108,7 +109,7 @@ class Workers:
     def _keeps_slots(self) -> bool:
         return self._largest * len(self._segments) <= self._room
 
-    def _results(self, jobs: Iterator[Job]) -> Iterator[Loaded]:
+    def _results(self, jobs: Iterator[Job]) -> Iterator[Arrival]:
         results: Any = iter(self._loader)
         slots = len(self._segments)
         waiting: deque[Job] = deque()
@@ -130,19 +131,18 @@ class Workers:
             send(self._most_in_flight)
             if sent == received:
                 return
-            loaded = self._opened(*next(results))
+            arrival = self._arrived(*next(results))
             received += 1
             send(self._most_in_flight - 1)
-            yield loaded
-            del loaded
+            yield arrival
+            del arrival
 
-    def _opened(self, slot: int, parcel: Parcel, new_segment: Segment | None) -> Loaded:
+    def _arrived(self, slot: int, parcel: Parcel, new_segment: Segment | None) -> Arrival:
         self._largest = max(self._largest, parcel.size)
         segment = self._segments[slot] = new_segment or self._segments[slot]
-        loaded: Loaded = parcel.open(segment, self._buffers)
         if not self._keeps_slots:
             self._segments[slot] = None
-        return loaded
+        return parcel, segment
 
 
 class _Tasks:

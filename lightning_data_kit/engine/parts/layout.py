@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.engine.selection import sources
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.errors import DataError
@@ -51,7 +52,7 @@ class Layout:
         """Return the number of each sample's part, on the device of the ids."""
         later = zip(self.pieces[1:], self.edges[1:], strict=False)
         starts = torch.tensor([start for piece, start in later if not piece.is_validation], dtype=torch.int64)
-        return torch.bucketize(ids.contiguous(), starts.to(ids.device, non_blocking=True), right=True)
+        return torch.bucketize(ids.contiguous(), to_device(starts, ids.device), right=True)
 
 
 def layout_of(source: Any) -> Layout | None:

@@ -76,6 +76,9 @@ def placement_in(trainer: pl.Trainer) -> Placement:
     """Return the data-parallel rank, which tensor-parallel peers share, and the Trainer's device and precision."""
     shard = trainer.distributed_sampler_kwargs or {}
     dtype = trainer.precision_plugin.convert_input(torch.zeros(1)).dtype
+    fsdp = getattr(trainer.strategy, "mixed_precision_config", None)  # its cast of the inputs passes a `Batch` by
+    if fsdp and fsdp.cast_root_forward_inputs:
+        dtype = fsdp.param_dtype or dtype
     device = trainer.strategy.root_device
     return Placement(shard.get("rank", 0), shard.get("num_replicas", 1), device, dtype, trainer.num_devices)
 

@@ -42,6 +42,9 @@ class DatasetAssembler(SampleAssembler):
             yield Job(plan.share(first, stop, rank), epoch, key)
             first = stop
 
+    def worker_count(self, wanted: int) -> int:
+        return 0 if wanted and self.source.uses_cuda else wanted
+
     def load(self, job: Job, arena: Arena) -> Loaded:
         started = time.perf_counter()
         loaded = self._rows(job, arena) if self._is_tensors else super().load(job, arena)

@@ -16,6 +16,7 @@ from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.selection.probes import each_digest
 from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.generic.dataset.cuda_watch import CudaWatch
 from lightning_data_kit.generic.draws import Draws
 from lightning_data_kit.order.hashing import derive
 
@@ -129,6 +130,16 @@ class DatasetSource:
         with self.isolated():
             return self.dataset[0]
 
+    @functools.cached_property
+    def uses_cuda(self) -> bool:
+        """Whether reading a sample touches a CUDA tensor, which a forked worker cannot do."""
+        if not torch.cuda.is_initialized():
+            return False
+        watch = CudaWatch()
+        with contextlib.suppress(Exception), self.isolated(), watch:  # the loader will name the sample, or skip it
+            watch.note(self.dataset[0])
+        return watch.has_seen_cuda
+
     @contextlib.contextmanager
     def isolated(self, key: int = 0) -> Iterator[None]:
         """Read in this process, seeded. Then restore the attributes, so that workers inherit no open file."""
@@ -183,7 +194,7 @@ def _plain(values: Iterable[Any]) -> np.ndarray:
     if isinstance(values, list | tuple):
         plain = [value.tolist() if hasattr(value, "tolist") else value for value in values]
         return pd.Series(plain).to_numpy()
-    return np.asarray(values)
+    return values.numpy(force=True) if isinstance(values, torch.Tensor) else np.asarray(values)
 
 
 def _is_table(dataset: Any) -> bool:

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.devices import each_to_host
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.drawing import colour
@@ -168,7 +169,7 @@ class InstanceMasks(Field):
 
 def boxes_around(masks: torch.Tensor) -> NDArray[np.int64]:
     """Return the xyxy box around each mask's pixels, or the whole canvas if it has none. Masks stay on their device."""
-    columns, rows = (masks.any(dim=axis).numpy(force=True) for axis in (1, 2))
+    columns, rows = (lines.numpy() for lines in each_to_host([masks.any(dim=axis) for axis in (1, 2)]))
     starts = [lines.argmax(axis=1) for lines in (columns, rows)]
     stops = [lines.shape[1] - lines[:, ::-1].argmax(axis=1) for lines in (columns, rows)]
     return np.column_stack([*starts, *stops])

@@ -56,7 +56,9 @@ def resampled(planes: torch.Tensor, warp: Warp, mode: str) -> tuple[torch.Tensor
     x, y = torch.arange(width, device=device) + 0.5, torch.arange(height, device=device)[:, None] + 0.5
     grid = torch.stack([a * x + b * y + c - 1, d * x + e * y + f - 1], dim=-1)
     stacked = planes.reshape(1, -1, *planes.shape[-2:]).float()
-    sampled = torch.nn.functional.grid_sample(stacked, grid[None], mode, "border", align_corners=False)
+    # This is the padding mode "border", which MPS lacks on torch 2.8 and 2.9.
+    inside = grid[None].clamp(-1, 1)
+    sampled = torch.nn.functional.grid_sample(stacked, inside, mode, "reflection", align_corners=False)
     return sampled.reshape(*planes.shape[:-2], height, width), (grid.abs() > 1).any(dim=-1)
 
 

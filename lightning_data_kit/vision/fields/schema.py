@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
@@ -13,7 +14,14 @@ from lightning_data_kit.vision.fields.boxes import Boxes, shorter_sides
 from lightning_data_kit.vision.fields.class_mask import ClassMask, ValidMask
 from lightning_data_kit.vision.fields.field import VALID, Field, Warp
 from lightning_data_kit.vision.fields.keypoints import Keypoints
-from lightning_data_kit.vision.fields.values import OBJECT_LABELS, concatenate, has_object_rows, take_rows
+from lightning_data_kit.vision.fields.values import (
+    OBJECT_LABELS,
+    ObjectRows,
+    concatenate,
+    has_object_rows,
+    per_image,
+    take_rows,
+)
 from lightning_data_kit.vision.resampling import Size, size_of
 from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample
 from lightning_data_kit.vision.spatial import image_size, spatial_fields
@@ -130,15 +138,22 @@ class Schema:
         plain = (name for name in sample if name != "image" and name not in self.fields)
         return names + [name for name in plain if has_object_rows(sample[name], count, size)]
 
-    def select(self, sample: Sample, rows: NDArray[np.intp]) -> Sample:
-        """Return a sample with only these objects."""
+    def select(self, sample: Sample, rows: NDArray[np.intp], on_device: Any = None) -> Sample:
+        """Return a sample with only these objects. Its tensors are indexed by the rows ``on_device``, if given."""
         selected = dict(sample)
         if rows.tolist() == list(range(len(sample["boxes"]))):
             return selected
         for name in self.per_object(sample):
             select = self.fields[name].select if name in self.fields else take_rows
-            selected[name] = select(sample[name], rows)
+            is_on_device = on_device is not None and isinstance(sample[name], torch.Tensor)
+            selected[name] = select(sample[name], on_device if is_on_device else rows)
         return selected
+
+    def select_each(self, targets: list[Sample], rows: list[NDArray[np.intp]], device: torch.device) -> list[Sample]:
+        """Return a batch's targets with only these objects of each, whose numbers reach the device in one transfer."""
+        if all(len(own) == len(target["boxes"]) for own, target in zip(rows, targets, strict=True)):
+            return targets
+        return list(map(self.select, targets, rows, per_image(ObjectRows.of(rows), device)))
 
     def drop_empty(self, sample: Sample) -> Sample:
         """Return a sample without the objects whose boxes have no area."""

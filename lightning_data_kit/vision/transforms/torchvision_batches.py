@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils._pytree import tree_map_only
 from torchvision import tv_tensors
 
-from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.devices import each_to_host, to_device
 from lightning_data_kit.engine.randomness import own_random_state
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.fields.second_image import warp_batch
-from lightning_data_kit.vision.fields.values import as_numpy
+from lightning_data_kit.vision.fields.values import as_numpy, concatenate
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.spatial import refuse_left_behind
 from lightning_data_kit.vision.transforms.primitives import (
@@ -123,13 +124,26 @@ def _at_once(
             stacks.append(field.from_primitive(before, after, size))
         changed[name] = stacks[0] if isinstance(columns[name], torch.Tensor) else [stack[0] for stack in stacks]
     if matrix is not None:
-        padding = padding_of(moved)
-        for index, boxes in enumerate(coordinates["boxes"][0]):
-            sample = {name: changed[name][index] for name in schema.fields}
-            sample = schema.after_library(sample, boxes, matrix, padding, size)
-            for name in coordinates:
-                changed[name][index] = sample[name]
+        changed |= _after_library(changed, coordinates, schema, matrix, padding_of(moved), size)
     return images, changed
+
+
+def _after_library(
+    changed: dict[str, Any], coordinates: dict[str, Any], schema: Schema, matrix: NDArray, padding: Any, size: Size
+) -> dict[str, Any]:
+    """Return the coordinates after `Schema.after_library`. Masks are on the device, so all are asked at once."""
+    earlier, counts = coordinates["boxes"]
+    on_host = Schema({name: schema.fields[name] for name in coordinates})
+    samples = [
+        on_host.after_library({name: changed[name][index] for name in coordinates}, boxes, matrix, padding, size)
+        for index, boxes in enumerate(earlier)
+    ]
+    finished = {name: [sample[name] for sample in samples] for name in coordinates}
+    if masks := [name for name, field in schema.fields.items() if field.per_object and name not in coordinates]:
+        objects = {name: concatenate((changed | finished)[name]) for name in ("boxes", *masks)}
+        boxes = schema.after_library(objects, np.concatenate(earlier), matrix, padding, size)["boxes"]
+        finished["boxes"] = np.split(boxes, np.cumsum(counts)[:-1])
+    return finished
 
 
 def _to_primitives(
@@ -146,7 +160,7 @@ def _to_primitives(
             numbers = torch.arange(1, size[0] * size[1] + 1, dtype=torch.int32, device=columns[name][0].device)
             given[name] = "mask", numbers.view(size)
         else:
-            values = [as_numpy(value) for value in columns[name]]
+            values = [as_numpy(value) for value in each_to_host(list(columns[name]))]
             parts = [field.to_primitive(value) for value in values]
             given[name] = primitive, np.concatenate(parts)
             coordinates[name] = values, [len(part) for part in parts]

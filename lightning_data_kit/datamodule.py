@@ -1,7 +1,6 @@
 """The base DataModule: the shared arguments, the hooks for subclasses, and Lightning's entry points."""
 
 import copy
-import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, Self
 
@@ -11,9 +10,11 @@ import PIL.Image
 import torch
 from torch.utils.data import IterDataPipe
 
-from lightning_data_kit.engine.arguments import savable, shown
+from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.changes import follow_assignment
+from lightning_data_kit.engine.constructors import FullSignature, accepting, is_ours, outermost_constructor
 from lightning_data_kit.engine.datapipe import SamplesPipe
+from lightning_data_kit.engine.hyperparameters import is_for_loggers, logged_settings, saved_arguments
 from lightning_data_kit.engine.kind import Kind
 from lightning_data_kit.engine.loading.assembler import error_message
 from lightning_data_kit.engine.loading.loader import Loader
@@ -21,7 +22,7 @@ from lightning_data_kit.engine.loading.transforms import Transforms
 from lightning_data_kit.engine.named_sets import run_named, set_names, sets_of, with_set
 from lightning_data_kit.engine.parts.part import names_of_parts, parts_in
 from lightning_data_kit.engine.progress.callback import DataKitCallback
-from lightning_data_kit.engine.progress.internals import read_checkpoint
+from lightning_data_kit.engine.progress.internals import call_stack, read_checkpoint
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.rebuilding import rebuilt
 from lightning_data_kit.engine.run import DEFAULT_BATCH_SIZE, Run, run_of
@@ -84,6 +85,14 @@ class DataModule(pl.LightningDataModule):
         >>> inputs, targets = next(iter(Squares(100, batch_size=8, num_workers=0).train_dataloader()))
     """
 
+    __signature__ = FullSignature()
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if is_ours(cls) and "__init__" in vars(cls):
+            cls.__init__ = accepting(cls.__init__)  # type: ignore[method-assign]
+
+    @accepting
     def __init__(
         self,
         data: Any = None,
@@ -120,12 +129,7 @@ class DataModule(pl.LightningDataModule):
     ) -> None:
         self._run = Run(self)
         super().__init__()
-        frame = inspect.currentframe()
-        while frame and (caller := frame.f_back) and caller.f_locals.get("self") is self:
-            if caller.f_code.co_name != "__init__":
-                break
-            frame = caller  # out to the constructor that the user called
-        self.save_hyperparameters(frame=frame, logger=False)
+        self.save_hyperparameters(frame=outermost_constructor(self, call_stack()))
         if is_auto(val):
             val = None if val_sets and not (folds or split_column) else DEFAULT_VAL
         self.val_sets, self.test_sets = val_sets, test_sets
@@ -305,10 +309,15 @@ class DataModule(pl.LightningDataModule):
         run.restore(state)
         return module
 
+    @property
+    def hparams_initial(self) -> Any:
+        """The hyperparameters as they were first saved. Lightning's loggers get the data settings in their place."""
+        return logged_settings(self._run, self.trainer) if is_for_loggers(call_stack()) else super().hparams_initial
+
     def _set_hparams(self, hp: Any) -> None:
         """Filter every call of Lightning's ``save_hyperparameters``, a subclass's too."""
         if isinstance(hp, Mapping):
-            hp, left_out = savable(hp)
+            hp, left_out = saved_arguments(self, hp)
             if "_run" in vars(self):
                 self._run.unsaved |= left_out
         super()._set_hparams(hp)
@@ -317,7 +326,7 @@ class DataModule(pl.LightningDataModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if "_run" in vars(self):
-            follow_assignment(self._run, name, value)
+            value = follow_assignment(self._run, name, value)
         super().__setattr__(name, value)
 
     def __copy__(self) -> Self:

@@ -18,7 +18,8 @@ from torch.utils.data import IterableDataset
 from lightning_data_kit.classification import ImageClassificationDataModule
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.detection import DetectionDataModule
-from lightning_data_kit.errors import DataError, suggestion
+from lightning_data_kit.engine.other_names import advice
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.generic import DatasetDataModule, StreamDataModule
 from lightning_data_kit.segmentation import SegmentationDataModule
 from lightning_data_kit.storage.files import Location
@@ -151,7 +152,7 @@ def _fitting(given: dict[str, Any]) -> type[DataModule]:
     if unknown := sorted(names - _arguments(kind)):
         raise DataError(
             f"{kind.__name__} fits best, but has no argument {unknown[0]!r}. If the DataModule is your own, name it as "
-            f"in --data train.Birds. {suggestion(unknown[0], sorted(_arguments(kind)))}"
+            f"in --data train.Birds. {advice(unknown[0], list(inspect.signature(kind).parameters))}"
         )
     return kind
 
@@ -164,6 +165,4 @@ def _holds_images_or_shards(data: Any) -> bool:
 
 
 def _arguments(kind: type) -> set[str]:
-    """Return a class's own arguments and those that it forwards. Its first one stands in for ``data``."""
-    own, *others = (list(inspect.signature(base).parameters) for base in kind.__mro__ if issubclass(base, DataModule))
-    return {*own, *(name for names in others for name in names[1:])} - {"kwargs"}
+    return set(inspect.signature(kind).parameters)

@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from lightning_data_kit.engine.containers import MOST_ITEMS
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import redact
-
-_MOST_ITEMS = 10_000
 
 
 class _UnsavableError(Exception):
@@ -68,9 +67,9 @@ def _plain(value: Any, name: Any = "") -> Any:
         value = value.to_config()
     if value is None or type(value) in (bool, int, float) or (type(value) is str and redact(value) == value):
         return value
-    if type(value) in (list, tuple) and len(value) <= _MOST_ITEMS:
+    if type(value) in (list, tuple) and len(value) <= MOST_ITEMS:
         return type(value)(_plain(item) for item in value)
-    if type(value) is dict and len(value) <= _MOST_ITEMS and not (name == "storage_options" and value):
+    if type(value) is dict and len(value) <= MOST_ITEMS and not (name == "storage_options" and value):
         return {_plain(key): _plain(item, key) for key, item in value.items()}
     raise _UnsavableError
 

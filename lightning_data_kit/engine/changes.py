@@ -5,7 +5,6 @@ decides what is read and fitted, so it starts a new experiment, and is refused i
 """
 
 import functools
-import inspect
 import os
 import weakref
 from typing import Any
@@ -13,7 +12,8 @@ from typing import Any
 import lightning.pytorch as pl
 
 from lightning_data_kit.engine import curriculum
-from lightning_data_kit.engine.arguments import savable
+from lightning_data_kit.engine.constructors import accepted, is_ours, own_parameters
+from lightning_data_kit.engine.hyperparameters import saved_arguments
 from lightning_data_kit.engine.progress.internals import call_stack
 from lightning_data_kit.engine.run import Run
 from lightning_data_kit.engine.selection.splits import SPLITS, argument_of
@@ -24,8 +24,15 @@ _SPLIT_OF_ARGUMENT = {argument_of(split): split for split in SPLITS}
 _RIVALS = {"batch_size": "global_batch_size", "global_batch_size": "batch_size"}
 
 
-def follow_assignment(run: Run, name: str, value: Any) -> None:
-    """Get a run ready for an attribute that is about to be set on its DataModule."""
+def follow_assignment(run: Run, name: str, value: Any) -> Any:
+    """Get a run ready for an attribute that is about to be set on its DataModule, and return the value to set."""
+    if _arguments_of(type(run.module).__mro__).get(name) and not _running_methods(run.module):
+        value = accepted(run.module, name, value)
+    _follow(run, name, value)
+    return value
+
+
+def _follow(run: Run, name: str, value: Any) -> None:
     module = run.module
     arguments, attributes = _arguments_of(type(module).__mro__), vars(module)
     is_fixed = (name in run.kind.fixed_arguments or name in ("val_sets", "test_sets")) and arguments[name]
@@ -85,10 +92,10 @@ def _forget_what_follows(run: Run, name: str, value: Any, is_own: bool) -> None:
 
 def _save_argument(run: Run, name: str, value: Any) -> None:
     """Put the new value in the hyperparameters, from which a checkpoint rebuilds the DataModule."""
-    parameters = inspect.signature(type(run.module)).parameters
+    parameters = own_parameters(type(run.module))
     name = next(iter(parameters), name) if name == "data" else name
     if name in parameters or any(it.kind is it.VAR_KEYWORD for it in parameters.values()):
-        kept, left_out = savable({name: value})
+        kept, left_out = saved_arguments(run.module, {name: value})
         run.module.hparams.pop(name, None)
         run.module.hparams.update(kept)
         run.unsaved = run.unsaved - {name} | left_out
@@ -107,8 +114,7 @@ def _arguments_of(bases: tuple[Any, ...]) -> dict[str, bool]:
     found: dict[str, bool] = {}
     for base in bases:
         if issubclass(base, pl.LightningDataModule) and "__init__" in vars(base):
-            is_ours = base.__module__.startswith("lightning_data_kit.")
-            found |= dict.fromkeys(list(inspect.signature(base.__init__).parameters)[1:], is_ours)
+            found |= dict.fromkeys(own_parameters(base), is_ours(base))
     return found
 
 

@@ -1,9 +1,9 @@
 """Builds a DataModule again from the hyperparameters in a checkpoint."""
 
-import inspect
 from collections.abc import Set
 from typing import Any
 
+from lightning_data_kit.engine.constructors import own_parameters
 from lightning_data_kit.engine.progress.internals import instantiate
 from lightning_data_kit.engine.progress.state import State, find_state
 from lightning_data_kit.errors import ResumeError
@@ -25,7 +25,7 @@ def rebuilt(cls: Any, checkpoint: State, given: dict[str, Any]) -> tuple[Any, St
     if state["version"] == 1 and saved.get("val") == 0.2 and state["split_settings"]["val"] != "0.2":
         saved["val"] = "auto"  # format 1 saved the default even where the dataset's own split took its place
     missing = frozenset(state["unsaved"] - given.keys())
-    data = next(iter(inspect.signature(cls).parameters), "")
+    data = next(iter(own_parameters(cls)), "")
     require_given(missing - _NOT_FOR_PREDICTION - {data} if given.get("predict") is not None else missing)
     return instantiate(cls, checkpoint, state, {**dict.fromkeys(missing & {data}, ""), **given}), state, missing
 

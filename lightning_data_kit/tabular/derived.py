@@ -8,10 +8,13 @@ T = TypeVar("T")
 
 
 class Derived:
-    """Results by name."""
+    """Results by name. A pickle of it is empty."""
 
     def __init__(self) -> None:
         self._kept: dict[str, tuple[tuple[object, ...], Any]] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Derived, ()
 
     def get(self, name: str, build: Callable[..., T], *arguments: object) -> T:
         """Return ``build(*arguments)``, which is kept under a name until an argument is another object."""

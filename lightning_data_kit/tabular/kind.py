@@ -61,9 +61,6 @@ class TableKind(Kind):
         self._derived = Derived()
         self._notes_faults = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_derived": Derived()}
-
     @property
     def encoder(self) -> TabularEncoder:
         """What is fitted to the training rows, or a checkpoint's."""

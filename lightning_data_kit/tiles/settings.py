@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_data_kit.engine.arguments import check_count, shown
+from lightning_data_kit.engine.containers import PairOrCount, plain_arguments
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.transforms.resizing import checked_size
@@ -30,13 +31,14 @@ class Tiles:
         (384, 384)
     """
 
-    size: int | tuple[int, int]
+    size: PairOrCount
     overlap: float = 0.25
     per_image: int | None = None
     object_share: float = 0.0
     min_visibility: float = 0.1
 
     def __post_init__(self) -> None:
+        vars(self).update(plain_arguments(vars(self)))
         if checked_size("size", self.size) is None:
             raise DataError("Tiles needs a size, such as Tiles(512).")
         check_count("per_image", self.per_image)

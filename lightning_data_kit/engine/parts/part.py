@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.containers import plain_argument
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.storage.files import PathLike, redact
@@ -40,6 +41,7 @@ class Part:
         label_map: dict[Any, Any] | None = None,
         name: str | None = None,
     ) -> None:
+        data, label_map = plain_argument("data", data), plain_argument("label_map", label_map)
         if weight is not None and not (isinstance(weight, numbers.Real) and 0 <= weight < math.inf):
             raise DataError(f"A Part's weight={weight!r} must be a number from 0 up.")
         if not isinstance(images, str | os.PathLike | None):

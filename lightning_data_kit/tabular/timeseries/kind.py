@@ -54,9 +54,6 @@ class SeriesKind(Kind):
         self._settings, self._missing, self._options = settings, missing, options
         self._derived = Derived()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_derived": Derived()}
-
     @property
     def encoder(self) -> SeriesEncoder:
         """What is fitted to the training time, or a checkpoint's."""

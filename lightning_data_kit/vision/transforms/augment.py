@@ -3,12 +3,12 @@
 import dataclasses
 import numbers
 import random
-from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from lightning_data_kit.engine.containers import PairOrCount, PairOrNumber, Pairs, plain_arguments
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
@@ -102,20 +102,20 @@ class Augment(Transform):
 
     hflip: float = 0.0
     vflip: float = 0.0
-    scale: tuple[float, float] | float | None = None
+    scale: PairOrNumber | None = None
     crop: tuple[float, float] | None = None
-    translate: tuple[float, float] | float = 0.0
-    rotate: tuple[float, float] | float = 0.0
-    brightness: tuple[float, float] | float = 0.0
-    contrast: tuple[float, float] | float = 0.0
-    saturation: tuple[float, float] | float = 0.0
-    hue: tuple[float, float] | float = 0.0
+    translate: PairOrNumber = 0.0
+    rotate: PairOrNumber = 0.0
+    brightness: PairOrNumber = 0.0
+    contrast: PairOrNumber = 0.0
+    saturation: PairOrNumber = 0.0
+    hue: PairOrNumber = 0.0
     _: KW_ONLY
     aspect: tuple[float, float] | None = None
-    shear: tuple[float, float] | float = 0.0
+    shear: PairOrNumber = 0.0
     rotate90: float = 0.0
     grayscale: float = 0.0
-    rand_augment: tuple[int, int] | bool = False
+    rand_augment: PairOrCount = False
     trivial_augment: bool = False
     blur: float = 0.0
     blur_sigma: tuple[float, float] = (0.1, 2.0)
@@ -128,11 +128,12 @@ class Augment(Transform):
     copy_paste: float = 0.0
     mix_within_batch: bool = False
     mix_until: int | None = None
-    multi_scale: tuple[float, float] | float | None = None
+    multi_scale: PairOrNumber | None = None
     min_visibility: float = 0.0
-    keypoint_pairs: Sequence[tuple[int, int]] = ()
+    keypoint_pairs: Pairs = ()
 
     def __post_init__(self) -> None:
+        vars(self).update(plain_arguments(vars(self)))
         shares = "hflip", "vflip", "rotate90", "grayscale", "blur", "erase", "mosaic", "mixup", "cutmix", "copy_paste"
         for name in (*shares, "min_visibility"):
             if not 0 <= getattr(self, name) <= 1:

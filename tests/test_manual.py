@@ -117,6 +117,23 @@ def test_the_readme_runs_as_pasted_where_workers_are_spawned(tmp_path):
     assert result.stdout.count("torch.Size([8, 3, 256, 256])") == 1
 
 
+@pytest.mark.parametrize(
+    ("name", "metric", "least", "written"),
+    [
+        ("detection", "val_recall", 0.6, "predictions.csv"),
+        ("segmentation", "val_miou", 0.8, "predicted/00007.png"),
+        ("table", "val_accuracy", 0.8, "predictions.csv"),
+        ("existing-datamodule", "val_accuracy", 0.9, "stopped.ckpt"),
+    ],
+)
+def test_a_tutorial_learns_as_pasted_where_workers_are_spawned(name, metric, least, written, tmp_path):
+    score = f"print(trainer.validate(model, datamodule=data, verbose=False)[0][{metric!r}])"
+    result = run_script("\n".join([*snippets_of(ROOT / f"docs/tutorials/{name}.md"), score]), tmp_path, "spawn")
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.split()[-1]) > least
+    assert (tmp_path / written).is_file()
+
+
 def snippets_of(page):
     return re.findall(r"(?sm)^```python\n(.*?)^```", page.read_text())
 

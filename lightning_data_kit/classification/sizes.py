@@ -29,6 +29,6 @@ def _last_size(transforms: Any) -> tuple[int, ...] | None:
         if (name := type(member).__name__) in _GIVE_A_SIZE:
             own = getattr(member, "size", None) or (getattr(member, "height", 0), getattr(member, "width", 0))
             size = tuple(own) if isinstance(own, list | tuple) and len(own) == 2 and all(own) else None
-        elif "Pad" in name or (isinstance(member, Augment) and member.resamples):
+        elif "Pad" in name or (isinstance(member, Augment) and member.draws.resamples):
             size = None
     return size

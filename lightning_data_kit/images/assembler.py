@@ -89,7 +89,7 @@ class ImageAssembler(Assembler):
         self._step_canvas: Callable[[float], Size] | None = None  # given a number from 0 to 1
         if augment := planned_augment(recipe.transforms):
             if augment.multi_scale:
-                self._step_canvas = functools.partial(augment.step_canvas, pipeline.canvas)  # type: ignore[arg-type]
+                self._step_canvas = functools.partial(augment.draws.step_canvas, pipeline.canvas)  # type: ignore[arg-type]
                 self.pipeline = dataclasses.replace(pipeline, canvas=self._step_canvas(1))
             if augment.mixes:
                 self.mixing = Mixing(self.pipeline, augment, mix_until)
@@ -98,7 +98,7 @@ class ImageAssembler(Assembler):
         self._read_ahead = None if (shards := shards_of(source)) is None else ReadAhead(shards, source.pixel_roles)
         self.runs_user_code = self.recipe.own_collate or self._files is None or not self.pipeline.is_built_in
         self.can_run_early = not self.runs_user_code
-        self._changes_colours = any(isinstance(own, Augment) and own.changes_colours for own in recipe.transforms)
+        self._changes_colours = any(isinstance(own, Augment) and own.draws.change_colours for own in recipe.transforms)
         mixes_ranges = self._changes_colours and len(packer.pixel_format.white) == 3  # of the three colours
         retouches = any(isinstance(own, Augment) and own.needs_floats for own in recipe.transforms)
         self._needs_floats = self.runs_user_code or self.mixing is not None or mixes_ranges or retouches

@@ -21,6 +21,7 @@ SHARP_UP_TO = 1.3
 MOST_CHANNELS = 128
 """What OpenCV takes in one array."""
 
+_REACH = 4  # pixels of the output that filtering takes in, past both ends of a side together
 _MOST_UNEVEN = 2.5  # photographs and their random crops stay below it
 
 
@@ -144,15 +145,22 @@ def warp_image(
 
 def shown_part(image: Image, size: Size, matrix: Matrix, canvas: Size) -> tuple[Image, tuple[float, float], Matrix]:
     """Return `warp_image`'s first arguments for just the part that a canvas shows, so that no more is filtered."""
-    across, down = size[1] / image.shape[1], size[0] / image.shape[0]
-    left, top, right, bottom = extent(canvas, inverse(matrix))
-    margin = 2 + 2 * (right - left) / (across * canvas[1])
-    left, right = _in_blocks(left / across - margin, right / across + margin, image.shape[1])
-    top, bottom = _in_blocks(top / down - margin, bottom / down + margin, image.shape[0])
+    height, width = size_of(image)
+    across, down = size[1] / width, size[0] / height
     (a, b, x), (c, d, y), _ = matrix.tolist()
-    x, y = x + a * left * across + b * top * down, y + c * left * across + d * top * down
-    part_size = (bottom - top) * down, (right - left) * across
-    return image[top:bottom, left:right], part_size, np.array([[a, b, x], [c, d, y], [0, 0, 1]])
+    scale = a * d - b * c
+    to_middle_x, to_middle_y = canvas[1] / 2 - x, canvas[0] / 2 - y
+    # Where the canvas's middle and its sides lie in the image, in its pixels.
+    column = (d * to_middle_x - b * to_middle_y) / (scale * across)
+    row = (a * to_middle_y - c * to_middle_x) / (scale * down)
+    columns = (abs(d) * (canvas[1] + _REACH) + abs(b) * (canvas[0] + _REACH)) / abs(2 * scale * across) + 2
+    rows = (abs(a) * (canvas[0] + _REACH) + abs(c) * (canvas[1] + _REACH)) / abs(2 * scale * down) + 2
+    left, right = _in_blocks(column - columns, column + columns, width)
+    top, bottom = _in_blocks(row - rows, row + rows, height)
+    if left or top:
+        x, y = x + a * left * across + b * top * down, y + c * left * across + d * top * down
+        matrix = np.array([[a, b, x], [c, d, y], [0, 0, 1]])
+    return image[top:bottom, left:right], ((bottom - top) * down, (right - left) * across), matrix
 
 
 def recoloured(image: Image, colour: NDArray | Callable[[Image], Image]) -> Image:

@@ -9,7 +9,7 @@ import PIL.Image
 import torch
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.resampling import MOST_CHANNELS, Image, Matrix, Size, warp_image
+from lightning_data_kit.vision.resampling import MOST_CHANNELS, Image, Matrix, Size, shown_part, warp_image
 
 Sample = dict[str, Any]
 
@@ -67,14 +67,14 @@ def is_unit_range(image: Image) -> bool:
 
 def warp_recoloured(
     image: Image,
-    size: tuple[float, float],
+    size: Size,
     matrix: Matrix,
     canvas: Size,
     colour: Image | None,
     onto: Image | None = None,
 ) -> Image:
-    """Do what `warp_image` does, and keep floats that are within 0 and 1 there, as whole numbers saturate."""
-    moved = warp_image(image, size, matrix, canvas, colour, onto)
+    """Warp the `shown_part`, and keep floats that are within 0 and 1 there, as whole numbers saturate."""
+    moved = warp_image(*shown_part(image, size, matrix, canvas), canvas, colour, onto)
     if colour is not None and moved.dtype == np.float32 and is_unit_range(image):
         moved.clip(0, 1, out=moved)
     return moved

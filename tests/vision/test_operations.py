@@ -73,7 +73,7 @@ def test_matrices_join_unless_one_cuts_off_and_curves_always_do():
 def test_imagenet_draws_the_windows_of_random_resized_crop(size, mode):
     augment, theirs = Augment.imagenet(hflip=0), v2.RandomResizedCrop(64)
     corners = np.array([[0, 64], [0, 64], [1, 1]])
-    matrices = [augment.draw(size, (64, 64), rng, Resize(mode, True)).matrix for rng in generators(600)]
+    matrices = [augment.draws.draw(size, (64, 64), rng, Resize(mode, True)).matrix for rng in generators(600)]
     ours = np.array([(np.linalg.inv(matrix) @ corners)[:2].T.ravel() for matrix in matrices])
     ours[:, 2:] -= ours[:, :2]
     with torch.random.fork_rng():
@@ -148,10 +148,10 @@ def test_chances_are_kept_and_no_new_argument_moves_another_draw():
     more, counts = Augment(**plain, grayscale=0.2, blur=0.5, erase=0.7), collections.Counter()
     for seed in range(500):
         first, second, third = (np.random.default_rng(seed) for _ in range(3))
-        before, after = Augment(**plain).draw(SIZE, SIZE, first), more.draw(SIZE, SIZE, second)
+        before, after = Augment(**plain).draws.draw(SIZE, SIZE, first), more.draws.draw(SIZE, SIZE, second)
         assert np.allclose(before.matrix, after.matrix)
         assert (before.values["brightness"], first.random()) == (after.values["brightness"], second.random())
-        alone = Augment(erase=0.7).draw(SIZE, SIZE, third).retouching
+        alone = Augment(erase=0.7).draws.draw(SIZE, SIZE, third).retouching
         _, sigma, erased = after.retouching or (0, 0, None)
         assert erased == (alone and alone.erased)
         counts.update(grey=after.values["saturation"] == 0, blur=sigma > 0, erase=erased is not None)

@@ -4,7 +4,7 @@ import dataclasses
 import numbers
 import random
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,40 +13,16 @@ from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
 from lightning_data_kit.vision.footprints import footprint
-from lightning_data_kit.vision.resampling import Image, Matrix, Size, shown_part, size_of
+from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of
 from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, warp_recoloured
 from lightning_data_kit.vision.spatial import refuse_left_behind
-from lightning_data_kit.vision.transforms.algebra import geometry
-from lightning_data_kit.vision.transforms.algebra.operations import JITTER, has_colours
-from lightning_data_kit.vision.transforms.further_draws import FurtherDraws
+from lightning_data_kit.vision.transforms.algebra.operations import has_colours
+from lightning_data_kit.vision.transforms.draws import Draw, Draws
 from lightning_data_kit.vision.transforms.jitter import jitter_matrix
-from lightning_data_kit.vision.transforms.placement import placement, window_for
-from lightning_data_kit.vision.transforms.ranges import Range, between, checked_pair, checked_range
+from lightning_data_kit.vision.transforms.ranges import Range
 from lightning_data_kit.vision.transforms.resizing import LETTERBOX, Resize
-from lightning_data_kit.vision.transforms.retouching import Retouching
 
 CLASS_PATH = "lightning_data_kit.Augment"
-
-_STRIDE = 32
-_KEEPS_THE_GRID = {"scale": 1, "crop": 1, "translate": 0, "rotate": 0}
-# For each ranged argument: the value that changes nothing, and the bounds of its range.
-_RANGES = {
-    "scale": (1, 0.01, 100),
-    "translate": (0, -1, 1),
-    "rotate": (0, -360, 360),
-    "brightness": (1, 0, 16),
-    "contrast": (1, 0, 16),
-    "saturation": (1, 0, 16),
-    "hue": (0, -0.5, 0.5),
-}
-
-
-class Draw(NamedTuple):
-    """One sample's random choices."""
-
-    matrix: Matrix
-    values: dict[str, float]
-    retouching: Retouching | None = None
 
 
 @dataclass(repr=False)
@@ -142,11 +118,8 @@ class Augment(Transform):
             raise DataError("Augment's mixup_alpha and cutmix_alpha must be above 0.")
         if not isinstance(self.mix_until, numbers.Integral | None):
             raise DataError(f"Augment(mix_until={self.mix_until!r}) must be an epoch, or negative to count back.")
-        self._factors = checked_range("multi_scale", self.multi_scale, 1, 0.05, 4)
-        self._ranges = {name: checked_range(name, getattr(self, name), *limits) for name, limits in _RANGES.items()}
-        self._ranges["crop"] = checked_pair("crop", self.crop, 0.0001, 1, "shares of the area, such as (0.3, 1.0)")
-        self._further = FurtherDraws(self)
-        self.moves = bool(self.hflip or self.vflip or self.rotate90 or self.resamples or self.needs_plan)
+        self.draws = Draws(self)
+        self.moves = bool(self.hflip or self.vflip or self.rotate90 or self.draws.resamples or self.needs_plan)
         self.may_write = type(self) is not Augment
 
     @staticmethod
@@ -215,13 +188,7 @@ class Augment(Transform):
 
     @property
     def is_augmentation(self) -> bool:
-        varies = any(low != high for low, high in self._ranges.values()) or bool({self.hflip, self.vflip} - {0, 1})
-        return varies or self._further.is_random or self.needs_plan
-
-    @property
-    def changes_colours(self) -> bool:
-        """Whether it has any colour jitter."""
-        return bool(self.grayscale) or any(self._ranges[name] != (_RANGES[name][0],) * 2 for name in JITTER)
+        return self.draws.are_random or self.needs_plan
 
     @property
     def needs_floats(self) -> bool:
@@ -237,14 +204,6 @@ class Augment(Transform):
     def needs_plan(self) -> bool:
         """Whether it looks beyond the one sample, to others or to the step."""
         return self.mixes or bool(self.multi_scale)
-
-    def step_canvas(self, canvas: Size, draw: float) -> Size:
-        """Return the size of a step's images, given ``image_size`` and a number from 0 to 1."""
-        if not self.multi_scale:
-            return canvas
-        factor = self._factors[0] + (self._factors[1] - self._factors[0]) * draw
-        height, width = (max(round(side * factor / _STRIDE), 1) * _STRIDE for side in canvas)
-        return height, width
 
     def apply(self, sample: Any, rng: np.random.Generator, schema: Schema = STANDARD_SCHEMA) -> Any:
         if self.needs_plan:
@@ -267,29 +226,11 @@ class Augment(Transform):
         resize: Resize = LETTERBOX,
     ) -> tuple[Sample, Matrix]:
         """Augment a sample from the frame ``size`` onto a canvas. Return it and the matrix that moved it."""
-        draw = self.draw(size, canvas, rng, resize)
+        draw = self.draws.draw(size, canvas, rng, resize)
         sample = self.moved(sample, size, draw, canvas, schema)
         if draw.retouching:
             sample = draw.retouching.applied(sample, schema, [footprint(size, draw.matrix, canvas)])
         return sample, draw.matrix
-
-    def draw(self, size: Size, canvas: Size, rng: np.random.Generator, resize: Resize = LETTERBOX) -> Draw:
-        """Choose how the frame ``size`` goes onto a canvas, and how its colours change."""
-        *first, seed = rng.random(16).tolist()  # as many whatever is switched on, so that no setting moves another
-        draws = iter(first)
-        value = {name: low + (high - low) * next(draws) for name, (low, high) in self._ranges.items()}
-        value["hflip"], value["vflip"] = (-1 if next(draws) < chance else 1 for chance in (self.hflip, self.vflip))
-        value["translate_y"] = between(self._ranges["translate"], next(draws))
-        if not self._further.is_used:
-            return Draw(placement(size, canvas, resize, value, draws), value)
-        further = self._further.drawn(seed, size, canvas)
-        if further.is_grey:
-            value["saturation"] = 0
-        if further.fit is None:
-            matrix = placement(further.size, canvas, resize, value, draws)
-        else:
-            matrix = placement(canvas, canvas, LETTERBOX, value | {"crop": 1}, draws) @ further.fit
-        return Draw(further.after @ matrix @ further.before, value, further.retouching)
 
     def moved(
         self, sample: Sample, size: Size, draw: Draw, canvas: Size, schema: Schema, onto: Image | None = None
@@ -302,36 +243,9 @@ class Augment(Transform):
         if self.grayscale or self.rand_augment or self.trivial_augment:  # whatever this sample has drawn
             has_colours(sample["image"].shape[2], "Augment's grayscale, rand_augment and trivial_augment")
         colour = jitter_matrix(sample["image"], draw.values)
-        whole = sample["image"], size, draw.matrix
-        image, image_size, matrix = shown_part(*whole, canvas) if self.aspect else whole
-        image = warp_recoloured(image, image_size, matrix, canvas, colour, onto)
+        image = warp_recoloured(sample["image"], size, draw.matrix, canvas, colour, onto)
         warp = Warp(draw.matrix, size, canvas, self.min_visibility, self.keypoint_pairs, colour)
         return schema.warp({**sample, "image": image}, warp)
-
-    @property
-    def zoom_limits(self) -> tuple[float, float]:
-        """The smallest share that a crop keeps, and the scale to keep detail for."""
-        return self._ranges["crop"][0], geometry.detail_for(self._ranges["scale"][1])
-
-    @property
-    def resamples(self) -> bool:
-        """Whether it moves pixels off their grid, so that decoding to just the output's size would save no step."""
-        ranges = self._ranges
-        return self._further.resamples or any(ranges[name] != (same, same) for name, same in _KEEPS_THE_GRID.items())
-
-    @property
-    def zoom_settings(self) -> tuple[Any, ...]:
-        """All that `needed_zoom` and `resamples` depend on."""
-        return self.zoom_limits, self.resamples, *(name for name in ("aspect", "rotate90") if getattr(self, name))
-
-    def needed_zoom(self, size: Size, canvas: Size, resize: Resize = LETTERBOX) -> float:
-        """Return the share of an image's resolution that the output needs."""
-        share, scale = self.zoom_limits
-        resize = Resize("stretch") if self.aspect else resize
-        needed = resize.needed_zoom(window_for(size, canvas, share), canvas)
-        if self.rotate90:
-            needed = max(needed, resize.needed_zoom(window_for((size[1], size[0]), canvas, share), canvas))
-        return needed * scale
 
 
 def check_resizable(sample: Sample, size: Size, schema: Schema) -> None:

@@ -77,7 +77,7 @@ class Mixing:
 
     def _mosaic(self, pieces: list[Piece], canvas: Size, rng: np.random.Generator) -> Sample:
         """Lay four images, each as large as it would be alone, corner to corner. Each is resampled once."""
-        draw = self._augment.draw(canvas, canvas, rng)
+        draw = self._augment.draws.draw(canvas, canvas, rng)
         y, x = (round(side * between(_MEETING_POINT, rng.random())) for side in canvas)
         parts: list[Sample] = []
         footprints = []

@@ -76,7 +76,7 @@ class ImagePipeline:
     def working_settings(self) -> str:
         """All that `working_size` depends on."""
         augment = self._augment or _NO_CHANGE
-        output = self.canvas, self.resize.settings, *augment.zoom_settings
+        output = self.canvas, self.resize.settings, *augment.draws.zoom_settings
         if self._first_fused:
             return repr((self.max_side, output, self._first_fused.settings, len(self.transforms) == 1))
         return repr((self.max_side, None if self._earlier else output))
@@ -89,10 +89,10 @@ class ImagePipeline:
         elif self._earlier:
             return self._capped(size)
         else:
-            zoom, resizes = augment.needed_zoom(size, *self._output(size, self.canvas)), []
+            zoom, resizes = augment.draws.needed_zoom(size, *self._output(size, self.canvas)), []
         if zoom * SHARP_UP_TO >= 1:
             return size
-        most = _SHORT_BY_AT_MOST if (self._first_fused or augment).resamples else 1
+        most = _SHORT_BY_AT_MOST if (self._first_fused or augment.draws).resamples else 1
         half = 2 ** math.floor(math.log2(most / zoom))  # halving is cheap, and may be near enough
         if zoom * half * SHARP_UP_TO >= 1:
             return scaled(size, 1 / half)
@@ -174,7 +174,9 @@ class ImagePipeline:
         canvas, how = self._output(size, canvas)
         if how.mode != "letterbox" or size != canvas:
             moved = (
-                letterbox(size, canvas) if how.mode == "letterbox" else _NO_CHANGE.draw(size, canvas, rng, how).matrix
+                letterbox(size, canvas)
+                if how.mode == "letterbox"
+                else _NO_CHANGE.draws.draw(size, canvas, rng, how).matrix
             )
             draft.move(moved, canvas)
         if not self.defers_normalization:
@@ -189,7 +191,9 @@ class ImagePipeline:
         """Return the share of an image's resolution that is needed, and the sizes that it may first be resized to."""
 
         def fit(own: Size) -> float:
-            return _NO_CHANGE.needed_zoom(own, *self._output(own, self.canvas)) if len(self.transforms) == 1 else 1
+            return (
+                _NO_CHANGE.draws.needed_zoom(own, *self._output(own, self.canvas)) if len(self.transforms) == 1 else 1
+            )
 
         capped = self._capped(size)
         outcomes = first.outcomes(capped)

@@ -27,6 +27,7 @@ from lightning_data_kit.vision.footprints import footprint
 from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.normalization_checks import looks_normalized, train_eval_mismatch_error, twice
 from lightning_data_kit.vision.packing import Packer
+from lightning_data_kit.vision.partial_decoding import Deferrable, Verdicts
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.pixels import Pixels, pixels_of_array
 from lightning_data_kit.vision.resampling import Image, Size, scaling, size_of, warp_mask
@@ -103,6 +104,10 @@ class ImageAssembler(Assembler):
         retouches = any(isinstance(own, Augment) and own.needs_floats for own in recipe.transforms)
         self._needs_floats = self.runs_user_code or self.mixing is not None or mixes_ranges or retouches
         self._needs_floats |= any(field.is_image for field in pipeline.schema.fields.values())
+        is_one_file = self._files is not None and self.has_fixed_pixels and not self._files.stored_fields
+        self._may_defer = is_one_file and self.pipeline.takes_deferred
+        self._defers = False  # whether `fetch` may return a `DeferredImage`: only for `samples`, which uses each once
+        self._verdicts = Verdicts.open(len(source)) if self._may_defer else None
         self._range_checks = 8  # an image may lack the dark or bright pixels that show how it is scaled
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
@@ -117,10 +122,11 @@ class ImageAssembler(Assembler):
     def samples(self, job: Job, ids: list[int]) -> Iterator[Any]:
         if self.mixing and (mates := self.mixing.batch_mates(job.share.ids.tolist(), job.epoch)):
             self._mates = dict(zip(self.keys(job), mates, strict=True))
+        self._defers = self._may_defer and not self._mates
         try:
             yield from super().samples(job, ids)
         finally:
-            self._mates, self._kept = {}, {}
+            self._mates, self._kept, self._defers = {}, {}, False
 
     def fetch(self, index: int, job: Job) -> Fetched:
         if (files := self._files) is None:
@@ -138,10 +144,18 @@ class ImageAssembler(Assembler):
         return self._with_fields(index, sample_of(pixels, files.fields(index, job.extra)), pixels, stored, job)
 
     def _pixels(self, source: ImageSource, index: int, job: Job) -> Pixels:
-        if (pixels := self.cache.get(index) if self.cache else None) is None:
-            pixels = source.pixels(index, self.pipeline.working_size, job.extra)
-            if self.cache:
-                self.cache.put(index, pixels)
+        cache, wanted = self.cache, self.pipeline.working_size
+        if cache and self._defers:
+            pixels = cache.get_deferred(index, lambda: source.pixels(index, wanted, job.extra))
+        else:
+            pixels = cache.get(index) if cache else None
+        if pixels is not None:
+            return pixels
+        if self._defers and self._verdicts and (cache is None or cache.records.is_full):
+            return source.pixels(index, Deferrable(wanted, self._verdicts, index), job.extra)
+        pixels = source.pixels(index, wanted, job.extra)
+        if cache:
+            cache.put(index, pixels)
         return pixels
 
     def _with_fields(self, index: int, sample: Sample, first: Pixels, decoded: dict[str, Pixels], job: Job) -> Fetched:
@@ -174,7 +188,7 @@ class ImageAssembler(Assembler):
             finished = self._with_holes(finished, warp_mask(sample.missing, matrix, size_of(finished["image"]), 0))
         if self._range_checks and finished["image"].dtype == np.float32:
             self._range_checks -= 1
-            self._check_range(finished, valid, size)
+            self._check_range(finished, {**valid, "image": valid["image"][:, :]}, size)
         if self.recipe.own_collate:
             finished = self.pipeline.schema.as_arrays(finished)
         name = str(index if self._names is None else self._names[index])
@@ -251,7 +265,8 @@ class ImageAssembler(Assembler):
                 found = self._fetch_or_substitute(self.recipe.spare(own), own, alone)
             assert found
             partner, size = self._piece(found[1])
-            if (image := partner["image"]).dtype != dtype:  # files of several depths
+            if partner["image"].dtype != dtype:  # files of several depths
+                image = partner["image"][:, :]
                 image = (image.clip(0, 1) * 255).round().astype(dtype) if dtype == np.uint8 else RGB.as_float(image)
                 partner = {**partner, "image": image}
             yield partner, size

@@ -9,7 +9,7 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from numpy.typing import NDArray
 
@@ -66,6 +66,10 @@ class MemoryCache(RecordFile):
     def get(self, number: int, rows: slice | None = None) -> list[NDArray] | None:
         os.utime(self.descriptor)
         return super().get(number, rows)
+
+    def get_deferred(self, number: int, place: int) -> tuple[list[NDArray], Callable[[slice], bool]] | None:
+        os.utime(self.descriptor)
+        return super().get_deferred(number, place)
 
     def room(self, wanted: int) -> int:
         return budget.room_for(os.fstat(self.descriptor), wanted, max(self.opened, time.time() - IDLE_AFTER))

@@ -14,7 +14,7 @@ import struct
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,7 @@ _LAYOUT = struct.Struct("<" + "4sB3Q" * _MOST_ARRAYS)  # each array's type, rank
 _HEADER = struct.Struct(f"<QQ{_LAYOUT.size}s")  # number, checksum and layout
 _CHECK_ROOM_EVERY = 1 << 22
 _FULL_FOR = 1.0  # seconds
+_DAMAGE = OSError, struct.error, ValueError, TypeError, OverflowError, MemoryError, IndexError
 _threads: dict[int, "threading.RLock"] = {}  # by process, as a POSIX lock keeps out other processes only
 
 
@@ -74,26 +75,52 @@ class RecordFile:
         Args:
             rows: The only ones that are needed. The others may be left unread, and then hold anything.
         """
-        with contextlib.suppress(OSError, struct.error, ValueError, TypeError, OverflowError, MemoryError):
+        with contextlib.suppress(*_DAMAGE):
             shrunk = self._times_shrunk()
-            if not (offset := self._offset(number)):
+            if (found := self._unread(number)) is None:
                 return None
-            owner, checksum, layout = _HEADER.unpack(pread(self.descriptor, _HEADER.size, offset))
-            arrays: list[Any] = [np.empty(shape, dtype) for shape, dtype in _shapes_and_types(layout)]
-            if owner != number or not arrays:
-                return None
+            arrays, start, checksum = found
             if rows is None or self._folder:  # a checksum takes them all
-                read = preadv(self.descriptor, arrays, offset + _HEADER.size)
-                is_whole = read == sum([array.nbytes for array in arrays]) and self._checksum(arrays) == checksum
+                is_whole = self._read(arrays, start) and self._checksum(arrays) == checksum
             else:
-                is_whole = self._read_rows(arrays, rows, offset + _HEADER.size)
+                is_whole = self._read_rows(arrays, rows, start)
             if is_whole and shrunk == self._times_shrunk():  # else another record may have taken its place
                 return arrays
         return None
 
+    def get_deferred(self, number: int, place: int) -> tuple[list[NDArray], Callable[[slice], bool]] | None:
+        """Return a record in which the array at one place may be unread, and what reads some of its rows.
+
+        That tells whether it could, as the record may be gone by then.
+        """
+        if self._folder:
+            return None if (whole := self.get(number)) is None else (whole, lambda rows: True)
+        with contextlib.suppress(*_DAMAGE):
+            shrunk = self._times_shrunk()
+            if (found := self._unread(number)) is None:
+                return None
+            arrays, start, _ = found
+            later, own_start = arrays[place], start + sum([array.nbytes for array in arrays[:place]])
+
+            def read(rows: slice) -> bool:
+                with contextlib.suppress(OSError):
+                    is_read = self._read([later[rows]], own_start + rows.start * later.strides[0])
+                    return is_read and shrunk == self._times_shrunk()
+                return False
+
+            is_read = self._read(arrays[:place], start) and self._read(arrays[place + 1 :], own_start + later.nbytes)
+            if is_read and shrunk == self._times_shrunk():
+                return arrays, read
+        return None
+
+    @property
+    def is_full(self) -> bool:
+        """Whether `put` has just found no room, and would not look again yet."""
+        return time.monotonic() < self._full_until
+
     def put(self, number: int, arrays: Sequence[NDArray]) -> None:
         """Keep up to four numeric arrays, of one to three dimensions, if there is room."""
-        if time.monotonic() < self._full_until:
+        if self.is_full:
             return
         arrays = [np.ascontiguousarray(array) for array in arrays]
         layout = [item for a in arrays for item in (a.dtype.str.encode(), a.ndim, *(*a.shape, 0, 0)[:3])]
@@ -131,11 +158,22 @@ class RecordFile:
     def _start(self) -> int:
         return (self.length + 1) * _OFFSET.size
 
+    def _unread(self, number: int) -> tuple[list[Any], int, int] | None:
+        """Return empty arrays for a record, where their values start, and their checksum."""
+        if not (offset := self._offset(number)):
+            return None
+        owner, checksum, layout = _HEADER.unpack(pread(self.descriptor, _HEADER.size, offset))
+        arrays = [np.empty(shape, dtype) for shape, dtype in _shapes_and_types(layout)]
+        return (arrays, offset + _HEADER.size, checksum) if owner == number and arrays else None
+
+    def _read(self, arrays: list[Any], offset: int) -> bool:
+        return not arrays or preadv(self.descriptor, arrays, offset) == sum([array.nbytes for array in arrays])
+
     def _read_rows(self, arrays: list[Any], rows: slice, offset: int) -> bool:
         """An array of one row is read whole, as it stands for any."""
         for array in arrays:
             part, skipped = (array[rows], rows.start * array.strides[0]) if len(array) > 1 else (array, 0)
-            if preadv(self.descriptor, [part], offset + skipped) != part.nbytes:
+            if not self._read([part], offset + skipped):
                 return False
             offset += array.nbytes
         return True

@@ -1,12 +1,14 @@
 """The ``cache`` argument: decoded pixels at their working size, kept by sample id."""
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import cv2
 import imagecodecs
 import numpy as np
 import simplejpeg
+from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.messages import warn
@@ -16,9 +18,13 @@ from lightning_data_kit.storage.housekeeping import drop_outdated
 from lightning_data_kit.storage.memory_cache import MemoryCache
 from lightning_data_kit.storage.posix import getuid
 from lightning_data_kit.storage.records import RecordFile
-from lightning_data_kit.vision.sources import Pixels
+from lightning_data_kit.vision.deferred import DeferredImage, channel_means
+from lightning_data_kit.vision.pixels import Pixels
+from lightning_data_kit.vision.resampling import Image
 
-_FORMAT = 5  # raise it whenever decoding or the working size gives other values, or refuses more files
+_IMAGE, _MEANS = 1, slice(3, None)  # their places in a record, and in its facts
+_DEFERRED_FROM = 1 << 18  # bytes
+_FORMAT = 6  # raise it whenever decoding or the working size gives other values, or refuses more files
 
 
 class DecodeCache:
@@ -55,16 +61,31 @@ class DecodeCache:
 
     def get(self, index: int) -> Pixels | None:
         """Return a sample's pixels, if they are kept."""
-        if (record := self.records.get(index)) is None:
+        record = self.records.get(index)
+        return None if record is None else _pixels(*record)
+
+    def get_deferred(self, index: int, decode: Callable[[], Pixels]) -> Pixels | None:
+        """Do what `get` does, with a `DeferredImage` where that saves time. It decodes if it is dropped meanwhile."""
+        if (found := self.records.get_deferred(index, _IMAGE)) is None:
             return None
-        facts, image, *others = record
-        height, width, has_mask = facts.tolist()
-        return Pixels(image, (height, width), *(others if has_mask else [None, *others]))
+        record, read = found
+        pixels, means = _pixels(*record), record[0][_MEANS].tolist()
+        image = pixels.image
+        if not means or pixels.missing is not None or image.nbytes < _DEFERRED_FROM:
+            return pixels if read(slice(0, len(image))) else None
+        deferred = DeferredImage(image.shape, means, lambda rows, _: image if read(rows) else decode().image)
+        return Pixels(cast(Image, deferred), pixels.size, pixels.mask)
 
     def put(self, index: int, pixels: Pixels) -> None:
         """Keep a sample's pixels, if there is room."""
-        others = [array for array in (pixels.mask, pixels.missing) if array is not None]
-        self.records.put(index, [np.array([*pixels.size, pixels.mask is not None]), pixels.image, *others])
+        image, others = pixels.image, [array for array in (pixels.mask, pixels.missing) if array is not None]
+        means = channel_means(image) if image.dtype == np.uint8 and image.shape[2:] == (3,) else ()
+        self.records.put(index, [np.array([*pixels.size, pixels.mask is not None, *means], float), image, *others])
+
+
+def _pixels(facts: NDArray, image: Image, *others: Image) -> Pixels:
+    height, width, has_mask, *_ = facts.tolist()
+    return Pixels(image, (int(height), int(width)), *(others if has_mask else (None, *others)))
 
 
 def _on_disk(cache: Cache, source: Any, settings: str, key: str) -> RecordFile:

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import operator
 import re
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,12 +9,11 @@ from typing import Any
 import cv2
 import kornia_rs
 import numpy as np
-import simplejpeg
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC
-from lightning_data_kit.vision import pixel_checks, rasters
+from lightning_data_kit.vision import jpeg, pixel_checks, rasters
 from lightning_data_kit.vision.headers import Header, check_pixel_count, png_type, read_header, tiff_header
 from lightning_data_kit.vision.pixel_format import RGB, ChannelsArgument, PixelFormat, ValueRangeArgument
 from lightning_data_kit.vision.pixels import Pixels, pixels_of
@@ -25,7 +23,6 @@ from lightning_data_kit.vision.tiff_reader import TIFF_MAGIC, TiffReader
 
 PNG_GREY, PNG_RGB, PNG_PALETTE = 0, 2, 3
 
-_JPEG_END = b"\xff\xd9"
 _DARK_SHARE = 0.25  # of a full-range set's 16-bit files
 _LOST_DATA = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
 _REDUCED = {
@@ -57,8 +54,7 @@ def decode(
     size = header.height, header.width
     check_pixel_count(*(tiff_header(tiff)[:2] if tiff else size))
     target = wanted(size) if wanted else size
-    turned = header.orientation > 4
-    stored, stored_target = (size[::-1], target[::-1]) if turned else (size, target)
+    stored, stored_target = stored_size(size, header), stored_size(target, header)
     if tiff:
         _check_size(tiff.size, stored)
         raster, pixel_format = _tiff_raster(tiff, data, pixel_format)
@@ -134,6 +130,18 @@ def upright(image: Image, orientation: int) -> Image:
     return image if flip is None else cv2.flip(image, flip)
 
 
+def stored_size(size: Size, header: Header) -> Size:
+    """Return the size that an upright image has before its EXIF orientation is applied."""
+    return (size[1], size[0]) if header.orientation > 4 else size
+
+
+def trimmed(image: Image, size: Size, step: int) -> Image:
+    """Return a JPEG that was decoded at a step without a last row or column that is mostly the encoder's padding."""
+    _check_size(size_of(image), jpeg.reduced(size, step))
+    height, width = scaled(size, 1 / step)
+    return np.ascontiguousarray(image[:height, :width])
+
+
 def _is_rgb(raster: Raster) -> bool:
     return raster.values.dtype == np.uint8 and raster.values.shape[2] == 3 and not raster.are_pages
 
@@ -148,7 +156,7 @@ def _tiff_raster(tiff: TiffReader, data: bytes, pixel_format: PixelFormat) -> tu
 
 def _raster(data: bytes, size: Size, target: Size, pixel_format: PixelFormat) -> Raster:
     """Decode any file but a TIFF. A JPEG comes at no more than the size that the target needs."""
-    if data[:2] == b"\xff\xd8":
+    if data.startswith(jpeg.MAGIC):
         image = _decode_jpeg(data, size, target)
         is_one_band = pixel_format.picks_bands and rasters.open_picture(io.BytesIO(data)).mode == "L"
         return Raster(image[..., :1] if is_one_band else image)
@@ -170,22 +178,16 @@ def _raster(data: bytes, size: Size, target: Size, pixel_format: PixelFormat) ->
 
 def _decode_jpeg(data: bytes, size: Size, target: Size) -> Image:
     """Decode at the smallest of 1, 1/2, 1/4 and 1/8 of the size that still covers the target."""
-    if not data.endswith(_JPEG_END):  # some writers leave it out; a file that lacks pixels is still refused
-        data += _JPEG_END
-    step = next((k for k in (8, 4, 2) if all(map(operator.ge, scaled(size, 1 / k), target))), 1)
-    reduced = -(-size[0] // step), -(-size[1] // step)
+    data, step = jpeg.ended(data), jpeg.step_for(size, target)
     try:
-        least = {"min_height": reduced[0], "min_width": reduced[1]} if step > 1 else {}
-        image: Image = simplejpeg.decode_jpeg(data, **least)
+        image = jpeg.decode_whole(data, size, step)
     except ValueError as error:
         if _LOST_DATA.search(str(error)):
             raise DataError(f"it is cut short or damaged ({error})") from None
         if "precision" in str(error):
             raise DataError("it is a JPEG of more than 8 bits. Save it as a 16-bit PNG or TIFF") from None
         image = _decode_other(data, step)  # harmless oddities, such as padding between markers
-    height, width = scaled(size, 1 / step)  # without a last row or column that is mostly the encoder's padding
-    _check_size(size_of(image), reduced)
-    return np.ascontiguousarray(image[:height, :width])
+    return trimmed(image, size, step)
 
 
 def _decode_other(data: bytes, step: int = 1) -> Image:

@@ -131,8 +131,8 @@ def warp_image(
     left, right = _covered(x, x + a * size[1], canvas[1])
     top, bottom = _covered(y, y + d * size[0], canvas[0])
     if right > left and bottom > top:
-        if colour is not None and onto is None and across * down * abs(a * d) > 1:
-            image, colour = recoloured(image, colour), None  # it is cheaper before enlarging, unless little is shown
+        if colour is not None and across * down * abs(a * d) > 1:
+            image, colour = recoloured(image, colour), None  # it is cheaper before enlarging
         steps = on_pixel_centres([[a * across, 0, x - left], [0, d * down, y - top]])
         covered = out[top:bottom, left:right]
         cv2.warpAffine(image, steps, (right - left, bottom - top), covered, flags, cv2.BORDER_REPLICATE)

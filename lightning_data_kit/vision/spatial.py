@@ -19,6 +19,7 @@ import torch
 from torchvision import tv_tensors
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.vision.deferred import DeferredImage
 from lightning_data_kit.vision.resampling import Size
 
 HOW_TO_MOVE = (
@@ -49,7 +50,7 @@ def image_size(value: Any) -> Size | None:
     """Return the (height, width) of a Pillow image, an HWC array or a CHW tensor, or ``None`` for anything else."""
     if isinstance(value, PIL.Image.Image):
         return value.height, value.width
-    if not isinstance(value, torch.Tensor | np.ndarray) or value.ndim < 2:
+    if not isinstance(value, torch.Tensor | np.ndarray | DeferredImage) or value.ndim < 2:
         return None
     return (value.shape[-2], value.shape[-1]) if isinstance(value, torch.Tensor) else (value.shape[0], value.shape[1])
 

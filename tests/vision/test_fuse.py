@@ -26,7 +26,7 @@ from lightning_data_kit import (
     fuse,
 )
 from lightning_data_kit.cli import config
-from lightning_data_kit.vision import decoding
+from lightning_data_kit.vision import jpeg
 from lightning_data_kit.vision.transforms import pipeline
 from lightning_data_kit.vision.transforms.algebra import draft
 from tests.vision.pictures import distance, picture
@@ -92,7 +92,7 @@ def test_a_batch_is_what_it_is_unfused(annotations, name, settings):
 @pytest.mark.parametrize("name", ["classification", "centre", "zoom out", "jitter", "albumentations"])
 def test_it_decodes_small_and_resamples_8_bits_once(annotations, monkeypatch, name):
     decoded, warped = (
-        recorded(monkeypatch, decoding.simplejpeg, "decode_jpeg"),
+        recorded(monkeypatch, jpeg.simplejpeg, "decode_jpeg"),
         recorded(monkeypatch, draft, "warp_image"),
     )
     packed = recorded(monkeypatch, pipeline.ImagePipeline, "placed")
@@ -116,7 +116,7 @@ def test_it_decodes_small_and_resamples_8_bits_once(annotations, monkeypatch, na
     ids=str,
 )
 def test_it_decodes_all_the_detail_that_some_draw_needs(annotations, monkeypatch, transforms):
-    decoded = recorded(monkeypatch, decoding.simplejpeg, "decode_jpeg")
+    decoded = recorded(monkeypatch, jpeg.simplejpeg, "decode_jpeg")
     module_of(annotations, fuse(transforms), image_size=64).batch_at(0, 0)
     assert {image.shape[:2] for image in decoded} == {(400, 520), (480, 360)}
 
@@ -128,7 +128,7 @@ def test_the_cache_changes_no_value_and_is_not_shared_with_other_sizes(annotatio
         cached = module_of(annotations, transforms, cache=tmp_path)
         cached.batch_at(0, 0)
         with monkeypatch.context() as patch:
-            decoded = recorded(patch, decoding.simplejpeg, "decode_jpeg")
+            decoded = recorded(patch, jpeg.simplejpeg, "decode_jpeg")
             assert torch.equal(cached.batch_at(1, 0).images, expected)
         assert not decoded
 

@@ -14,6 +14,7 @@ from lightning_data_kit.vision.transforms.resizing import LETTERBOX, Resize
 from lightning_data_kit.vision.transforms.retouching import Retouching
 
 _STRIDE = 32
+_CROPPING_ZOOM = 1.5
 _KEEPS_THE_GRID = {"scale": 1, "crop": 1, "translate": 0, "rotate": 0}
 # For each ranged argument: the value that changes nothing, and the bounds of its range.
 _RANGES = {
@@ -42,6 +43,7 @@ class Draws:
         are_random: Whether samples are known to differ in what they draw.
         change_colours: Whether there is any colour jitter.
         resamples: Whether pixels move off their grid, so that decoding to just the output's size would save no step.
+        crop: Whether most samples show only a part of their image.
         zoom_limits: The smallest share that a crop keeps, and the scale to keep detail for.
         zoom_settings: All that `needed_zoom` and ``resamples`` depend on.
     """
@@ -59,6 +61,7 @@ class Draws:
         leaves_grid = any(ranges[name] != (same, same) for name, same in _KEEPS_THE_GRID.items())
         self.resamples = leaves_grid or self._further.resamples
         self.zoom_limits = ranges["crop"][0], geometry.detail_for(ranges["scale"][1])
+        self.crop = bool(augment.mosaic) or ranges["crop"][0] < 1 or ranges["scale"][1] >= _CROPPING_ZOOM
         shapes = [name for name in ("aspect", "rotate90") if getattr(augment, name)]
         self.zoom_settings = self.zoom_limits, self.resamples, *shapes
 

@@ -3,32 +3,33 @@
 import math
 import operator
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_data_kit.vision.deferred import channel_means
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.transforms.algebra.operations import JITTER, LUMA, has_colours
+from lightning_data_kit.vision.transforms.algebra.operations import JITTER, LUMA, has_colours, identity
 
+_AMOUNTS = operator.itemgetter(*JITTER)
 _TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
-_FROM_YIQ = np.linalg.inv(_TO_YIQ)
+_IN_YIQ = np.diag([1, 0, 0]), np.diag([0, 1, 1]), np.array([[0, 0, 0], [0, 0, 1], [0, -1, 0]])
+# The flattened maps that keep the grey, keep the chroma, and turn the chroma by a quarter.
+_PARTS = np.array([(np.linalg.inv(_TO_YIQ) @ part @ _TO_YIQ @ identity(3)).ravel() for part in _IN_YIQ])
 
 
 def jitter_matrix(image: Image, value: dict[str, float]) -> NDArray | None:
     """Return the affine map of colours that these draws make, or ``None`` for no change."""
-    brightness, contrast, saturation, hue = (value[name] for name in JITTER)
+    brightness, contrast, saturation, hue = _AMOUNTS(value)
     if (brightness, contrast, saturation, hue) == (1, 1, 1, 0):
         return None
     channels = image.shape[2]
-    gain, offsets = brightness * contrast, [0.0] * channels
-    if contrast != 1:
-        means = cv2.mean(image[::8])[:channels] if channels <= 4 else image[::8].mean(axis=0).mean(axis=0).tolist()
-        greys = [sum(map(operator.mul, LUMA, means))] * 3 if channels == 3 else means
-        offsets = [brightness * (1 - contrast) * grey for grey in greys]
-    colour = np.zeros((channels, channels + 1))
-    for channel, offset in enumerate(offsets):
-        colour[channel, channel], colour[channel, -1] = gain, offset
+    gain = brightness * contrast
     if (saturation, hue) != (1, 0) and has_colours(channels, "Augment's saturation and hue"):
-        cos, sin = saturation * math.cos(math.tau * hue), saturation * math.sin(math.tau * hue)
-        colour[:, :3] = _FROM_YIQ @ np.array([[1, 0, 0], [0, cos, sin], [0, -sin, cos]]) @ _TO_YIQ * gain
+        chroma, angle = gain * saturation, math.tau * hue
+        colour: NDArray = np.dot((gain, chroma * math.cos(angle), chroma * math.sin(angle)), _PARTS).reshape(3, 4)
+    else:
+        colour = identity(channels) * gain
+    if contrast != 1:
+        means, pull = channel_means(image), brightness * (1 - contrast)
+        colour[:, -1] = pull * (sum(map(operator.mul, LUMA, means)) if channels == 3 else np.array(means))
     return colour

@@ -73,6 +73,13 @@ class ImagePipeline:
         return all(type(transform) is Augment for transform in self.transforms)
 
     @property
+    def takes_deferred(self) -> bool:
+        """Whether it shows only a part of most images, in one resample. Then it may be given a `DeferredImage`."""
+        if self._earlier:
+            return len(self.transforms) == 1 and self._first_fused is not None and self._first_fused.crops
+        return self.is_built_in and (self.resize.slides or (self._augment or _NO_CHANGE).draws.crop)
+
+    @property
     def working_settings(self) -> str:
         """All that `working_size` depends on."""
         augment = self._augment or _NO_CHANGE
@@ -126,7 +133,7 @@ class ImagePipeline:
         sample, size, matrix = self._after(last, sample, size, matrix, rng)
         canvas, how = self._output(size, canvas or self.canvas)
         if not self._augment and size == size_of(sample["image"]) == canvas and how.zoom == 1:
-            moved = np.eye(3)
+            sample, moved = {**sample, "image": sample["image"][:, :]}, np.eye(3)
         elif self._augment or how.mode != "letterbox":
             sample, moved = (self._augment or _NO_CHANGE).onto(sample, size, canvas, rng, self.schema, how)
         else:
@@ -215,7 +222,7 @@ class ImagePipeline:
         """Bring everything into the image's frame."""
         working = self._capped(size)
         matrix = scaling(size, working)
-        sample = {**sample, "image": resize(sample["image"], working)}
+        sample = {**sample, "image": resize(sample["image"][:, :], working)}
         if working != size:
             check_resizable(sample, size, self.schema)
             sample = self.schema.warp(sample, Warp(matrix, size, working))

@@ -52,7 +52,7 @@ class Draft:
     What a crop has cut off stays cut off, and padding gets only the colour changes that come after it.
 
     Args:
-        sample: A valid sample. It is never changed. Its image may have any resolution.
+        sample: A valid sample. It is never changed. Its image may have any resolution, and be deferred.
         size: The frame of its fields.
 
     Attributes:
@@ -111,7 +111,7 @@ class Draft:
     def mean(self) -> list[float]:
         """Return each channel's mean as it is now, estimated from some thousands of pixels."""
         canvas = scaled(self.size, min(_THUMBNAIL / (self.size[0] * self.size[1]) ** 0.5, 1))
-        image, matrix = self._image, scaling(self.size, canvas)
+        image, matrix = self._image[:, :], scaling(self.size, canvas)
         if (share := self._density() * geometry.zoom_of(matrix)) < 1:
             image = _picked(image, scaled(size_of(image), share))
         if self._borders or not geometry.lies_within(self._image_size, self._image_matrix, self.size):
@@ -172,7 +172,7 @@ class Draft:
     def _drawn(self, image: Image, matrix: Matrix, canvas: Size) -> Image:
         size = self._image_size
         if matrix is _STILL and size_of(image) == canvas:
-            return self._colours(image)
+            return self._colours(image[:, :])
         colours = [border.later(border.colour) for border in self._borders]
         fill = colours[0] if colours and np.count_nonzero(colours[0]) else None
         flags = cv2.INTER_CUBIC if self.is_cubic else cv2.INTER_LINEAR

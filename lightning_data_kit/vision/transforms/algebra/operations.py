@@ -59,7 +59,7 @@ def linear(draft: Draft, matrix: NDArray) -> None:
 
 def multiply_add(draft: Draft, factor: float | NDArray, offset: float | NDArray = 0) -> None:
     """Multiply and then add, by one number or by one for each channel."""
-    matrix = (_identity(draft.channels).T * factor).T.copy()
+    matrix = (identity(draft.channels).T * factor).T.copy()
     matrix[:, -1] = offset
     linear(draft, matrix)
 
@@ -73,7 +73,7 @@ def contrast(draft: Draft, factor: float) -> None:
 def saturation(draft: Draft, factor: float) -> None:
     """Scale the distance from each pixel's grey. With 0 that is greyscale."""
     if has_colours(draft.channels, "Saturation and greyscale"):
-        linear(draft, factor * _identity(3) + (1 - factor) * _TO_GREY)
+        linear(draft, factor * identity(3) + (1 - factor) * _TO_GREY)
 
 
 def grayscale(draft: Draft, channels: int) -> None:
@@ -86,7 +86,7 @@ def grayscale(draft: Draft, channels: int) -> None:
 def permute_channels(draft: Draft, order: Sequence[int]) -> None:
     """Take the channels in another order."""
     if draft.channels <= MOST_CHANNELS:
-        linear(draft, _identity(draft.channels)[list(order)])
+        linear(draft, identity(draft.channels)[list(order)])
     else:
         per_pixel(draft, lambda image: image.take(order, axis=2))
 
@@ -212,7 +212,8 @@ def has_colours(channels: int, operations: str) -> bool:
 
 
 @functools.cache
-def _identity(channels: int) -> NDArray:
+def identity(channels: int) -> NDArray:
+    """Return the affine map that changes no colour, for reading only."""
     return np.eye(channels, channels + 1)
 
 

@@ -29,6 +29,7 @@ class FusedTransforms(LibraryTransform):
         transforms: Copies of the user's, whose generators it may seed.
         unfused: Runs them through the library. It gets the samples with fields that only the library can move.
         resamples: Whether any moves pixels off their grid at random.
+        crops: Whether any takes a part of the image.
     """
 
     def __init__(self, library: Library, transforms: list[Any]) -> None:
@@ -36,6 +37,7 @@ class FusedTransforms(LibraryTransform):
         self._library, self.transforms, self.unfused = library, copy.deepcopy(transforms), library.adapter(transforms)
         rules = [(own, rule) for own in members(self.transforms) if (rule := library.rule(own))]
         self.resamples = any(rule.resamples for _, rule in rules)
+        self.crops = any("Crop" in type(own).__name__ for own, _ in rules)
         self._conversions = [own for own, rule in rules if rule.converts is not None]
         by_type = (getattr(own, name, None) for own, _ in rules for name in ("fill", "dtype"))
         self._tells_types_apart = any(isinstance(argument, dict) for argument in by_type)

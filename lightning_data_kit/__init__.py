@@ -1,5 +1,6 @@
 """Ready PyTorch Lightning DataModules with exact, repeatable and fast epochs on any number of GPUs."""
 
+import sys
 from typing import TYPE_CHECKING
 
 from lightning_data_kit.lazy import lazy_names
@@ -41,7 +42,10 @@ if TYPE_CHECKING:
     from lightning_data_kit.vision.fields.dense import Dense
     from lightning_data_kit.vision.shard_source import ShardSource
 else:
-    __getattr__, __dir__ = lazy_names(__name__)
+    # LightningCLI and load_from_checkpoint find a class by its short name only among the imported subclasses.
+    __getattr__, __dir__ = lazy_names(__name__, family="DataModule")
+    if sys.modules.keys() & {"lightning", "pytorch_lightning"}:
+        __getattr__("DataModule")
 
 __all__ = [
     "Augment",

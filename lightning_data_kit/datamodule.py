@@ -22,6 +22,7 @@ from lightning_data_kit.engine.loading.transforms import Transforms
 from lightning_data_kit.engine.named_sets import run_named, set_names, sets_of, with_set
 from lightning_data_kit.engine.parts.part import names_of_parts, parts_in
 from lightning_data_kit.engine.progress.callback import DataKitCallback
+from lightning_data_kit.engine.progress.either_datamodule import EitherDataModule
 from lightning_data_kit.engine.progress.internals import call_stack, read_checkpoint
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.rebuilding import rebuilt
@@ -37,7 +38,7 @@ from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.vision.any_kind import AnyKind
 
 
-class DataModule(pl.LightningDataModule):
+class DataModule(EitherDataModule):
     """Gives any random-access data exact, level, repeatable and resumable epochs on any number of ranks.
 
     A subclass overrides `read`, and may override `augment`, `collate` and `augment_batch`. Those run on a copy of the

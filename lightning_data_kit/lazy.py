@@ -7,15 +7,25 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from lightning_data_kit.messages.logs import keeping_loggers
 
-def lazy_names(package: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """Return ``__getattr__`` and ``__dir__`` for a package that imports its names under ``TYPE_CHECKING``."""
+
+def lazy_names(package: str, family: str | None = None) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """Return ``__getattr__`` and ``__dir__`` for a package that imports its names under ``TYPE_CHECKING``.
+
+    Args:
+        package: Its ``__name__``.
+        family: The names that end in this are imported together.
+    """
     module = sys.modules[package]
     homes = _imports_of(module)
 
     def find(name: str) -> Any:
         if homes.get(name, package) != package:
-            setattr(module, name, getattr(importlib.import_module(homes[name]), name))
+            relatives = [each for each in homes if family and name.endswith(family) and each.endswith(family)]
+            with keeping_loggers():
+                for each in relatives or [name]:
+                    setattr(module, each, getattr(importlib.import_module(homes[each]), each))
         elif name.isidentifier() and not name.startswith("_") and importlib.util.find_spec(f"{package}.{name}"):
             return importlib.import_module(f"{package}.{name}")
         else:

@@ -13,6 +13,7 @@ from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.mask_folder import MaskFolder
 from lightning_data_kit.engine.predicted import Predicted, Stitcher
+from lightning_data_kit.engine.progress.packages import Callback
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.messages import warn
 from lightning_data_kit.storage.files import Location, PathLike
@@ -23,7 +24,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".json", ".jsonl")
 _STEPS_AT_ONCE = 32
 
 
-class PredictionWriter(pl.Callback):
+class PredictionWriter(Callback):
     """Writes what ``predict_step`` returns on all ranks, once for each sample and in the order of the source.
 
     Boxes and masks are mapped back to each file's own pixels, and a table's predictions to its labels and units.

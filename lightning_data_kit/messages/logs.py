@@ -1,11 +1,13 @@
 """Summaries and warnings, through the standard ``logging`` and ``warnings``."""
 
+import contextlib
 import logging
 import os
 import sys
 import warnings
+from collections.abc import Iterator
 
-from lightning_utilities.core.rank_zero import rank_zero_only
+from lightning_utilities.core import rank_zero
 
 log = logging.getLogger("lightning_data_kit")
 """Takes what any rank has to report. `inform` is for what all ranks would say alike."""
@@ -41,8 +43,30 @@ def warn(text: str) -> None:
 
 def is_informing() -> bool:
     """Tell whether this process shows summaries and progress. Until our logger has a level, Lightning's decide."""
-    level = log.level or max(map(_level_of, _LIGHTNING_PACKAGES))
+    level = log.level or _lightning_level()
     return _rank() == 0 and log.manager.disable < logging.INFO and level <= logging.INFO
+
+
+def passes_lightning_levels(record: logging.LogRecord) -> bool:
+    """Tell whether a message of Lightning's is to show, whichever of its packages the user has quieted."""
+    return record.levelno < logging.INFO or record.levelno >= _lightning_level()
+
+
+@contextlib.contextmanager
+def keeping_loggers() -> Iterator[None]:
+    """Undo what importing a Lightning package does: it resets its level, and takes the other package's messages."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _LIGHTNING_PACKAGES) if logger.level}
+    is_taken = rank_zero.log.name != rank_zero.__name__
+    shared = {name: getattr(rank_zero, name) for name in ("log", "rank_zero_deprecation_category") if is_taken}
+    yield
+    vars(rank_zero).update(shared)
+    for logger, level in levels.items():
+        logger.setLevel(level)
+
+
+def _lightning_level() -> int:
+    """Return the level of the quieter of Lightning's two packages."""
+    return max(map(_level_of, _LIGHTNING_PACKAGES))
 
 
 def _level_of(package: str) -> int:
@@ -57,4 +81,4 @@ def _rank() -> int:
     if distributed and distributed.is_available() and distributed.is_initialized():
         return int(distributed.get_rank())
     launched = next((os.environ[name] for name in _RANK_VARIABLES if name in os.environ), 0)
-    return int(getattr(rank_zero_only, "rank", launched))
+    return int(getattr(rank_zero.rank_zero_only, "rank", launched))

@@ -9,6 +9,7 @@ from itertools import islice
 from typing import Any
 
 import cloudpickle
+import lightning.pytorch as pl
 import numpy as np
 import torch
 
@@ -24,7 +25,12 @@ _READ_TWICE = 8  # samples of each held-out split
 
 
 def check_datamodule(
-    make: Make, *, unbatch: Unbatch = split_rows, global_batch_size: int = 6, world_sizes: tuple[int, ...] = (2, 3)
+    make: Make,
+    *,
+    unbatch: Unbatch = split_rows,
+    global_batch_size: int = 6,
+    world_sizes: tuple[int, ...] = (2, 3),
+    trainer_class: type = pl.Trainer,
 ) -> None:
     """Check that a DataModule is exact, level, repeatable, resumable and free of leaks.
 
@@ -39,6 +45,7 @@ def check_datamodule(
         unbatch: Takes a batch apart into samples. Pass your own to cut off padding that depends on the batch.
         global_batch_size: At least twice the largest number of ranks, and at most half of the training split.
         world_sizes: The numbers of real processes to run Trainers in. ``()`` runs none.
+        trainer_class: The ``Trainer`` of ``lightning.pytorch`` or of ``pytorch_lightning``.
 
     Raises:
         AssertionError: Naming the first guarantee that is broken.
@@ -53,7 +60,7 @@ def check_datamodule(
     _check_repeatable(make, unbatch, expected)
     _check_no_leaks(make, unbatch, expected)
     _check_resumable(make, unbatch, expected["train"])
-    check_in_trainers(make, unbatch, expected, world_sizes)
+    check_in_trainers(make, unbatch, expected, world_sizes, trainer_class)
 
 
 def _epochs(module: DataModule, split: str, unbatch: Unbatch, world_size: int = 1) -> list[Step]:

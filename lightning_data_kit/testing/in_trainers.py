@@ -9,12 +9,18 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
+from lightning_data_kit.engine.progress.packages import twin_for
 from lightning_data_kit.testing.ranks import run_ranks
 from lightning_data_kit.testing.seen import Make, Step, Steps, Unbatch, joined, pooled, require, see
 
 
-class _RecordingModel(pl.LightningModule):
+class _Recording:
     """Notes every batch, logs a mean over the samples, and saves a checkpoint after its first step."""
+
+    trainer: pl.Trainer
+    global_step: int
+    log: Any
+    parameters: Any
 
     def __init__(self, unbatch: Unbatch, checkpoint: Path | None) -> None:
         super().__init__()
@@ -48,12 +54,16 @@ class _RecordingModel(pl.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.1)
 
 
-def check_in_trainers(make: Make, unbatch: Unbatch, expected: Steps, world_sizes: tuple[int, ...]) -> None:
+def check_in_trainers(
+    make: Make, unbatch: Unbatch, expected: Steps, world_sizes: tuple[int, ...], trainer_class: type
+) -> None:
     """Compare every stage on each number of ranks with one process, each run resuming the checkpoint of the last."""
     with tempfile.TemporaryDirectory() as folder:
         checkpoint = Path(folder, "first-step.ckpt")
         for number, world_size in enumerate(world_sizes):
-            run = functools.partial(_all_stages, make, unbatch, list(expected), world_size, checkpoint, number == 0)
+            run = functools.partial(
+                _all_stages, make, unbatch, list(expected), world_size, checkpoint, number == 0, trainer_class
+            )
             steps, means = zip(*run_ranks(run, world_size), strict=True)
             got = {stage: joined([rank[stage] for rank in steps]) for stage in steps[0]}
             _compare(got, means[0], expected, f"in a Trainer with {world_size} ranks")
@@ -73,16 +83,19 @@ def _compare(got: Steps, means: dict[str, float], expected: Steps, where: str) -
 
 
 def _all_stages(
-    make: Make, unbatch: Unbatch, splits: list[str], world_size: int, checkpoint: Path, first: bool
+    make: Make, unbatch: Unbatch, splits: list[str], world_size: int, checkpoint: Path, first: bool, trainer_class: type
 ) -> tuple[Steps, dict[str, float]]:
     """Return a rank's steps and logged means. The first run has a worker, and the later ones begin with a resume."""
-    model = _RecordingModel(unbatch, checkpoint)
+    model_class = type("RecordingModel", (_Recording, twin_for(trainer_class, pl.LightningModule)), {})
+    model = model_class(unbatch, checkpoint)
     if not first:
-        resumed = _RecordingModel(unbatch, None)
-        _trainer(world_size, use_distributed_sampler=False).fit(resumed, datamodule=make(), ckpt_path=checkpoint)
+        resumed = model_class(unbatch, None)
+        _trainer(trainer_class, world_size, use_distributed_sampler=False).fit(
+            resumed, datamodule=make(), ckpt_path=checkpoint
+        )
         model.steps["resumed"] = resumed.steps["train"]
     module, means = make(num_workers=1 if first else 0), {}
-    trainer = _trainer(world_size, use_distributed_sampler=first)
+    trainer = _trainer(trainer_class, world_size, use_distributed_sampler=first)
     trainer.fit(model, datamodule=module)
     for split, stage in (("val", trainer.validate), ("test", trainer.test)):
         if split in splits:
@@ -92,8 +105,8 @@ def _all_stages(
     return model.steps, means
 
 
-def _trainer(world_size: int, use_distributed_sampler: bool) -> pl.Trainer:
-    return pl.Trainer(
+def _trainer(trainer_class: type, world_size: int, use_distributed_sampler: bool) -> Any:
+    return trainer_class(
         accelerator="cpu",
         devices=world_size,
         strategy="ddp",

@@ -24,7 +24,9 @@ def run_ranks(function: Callable[[], T], world_size: int, timeout: float = 120) 
         AssertionError: With its traceback if a rank fails, or if they are not all done in time.
     """
     context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
-    context.set_forkserver_preload(["lightning_data_kit.testing"])  # so that each rank starts at once
+    context.set_forkserver_preload(
+        ["lightning", "lightning_data_kit.testing.contract"]
+    )  # so that each rank starts at once
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

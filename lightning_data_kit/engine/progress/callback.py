@@ -21,6 +21,7 @@ from lightning_data_kit.engine.progress.internals import (
 )
 from lightning_data_kit.engine.progress.monitors import callbacks_of
 from lightning_data_kit.engine.progress.optimizers import optimizer_settings, stateful_parts
+from lightning_data_kit.engine.progress.packages import Callback, twin_for
 from lightning_data_kit.engine.progress.resume import Resume, Starts
 from lightning_data_kit.engine.progress.saved_run import KEY, SavedRun, StoppedFit
 from lightning_data_kit.engine.progress.state import FORMAT, find_state
@@ -29,7 +30,7 @@ from lightning_data_kit.engine.ranks.callback import UnevenRanks
 from lightning_data_kit.engine.run import Run
 
 
-class DataKitCallback(pl.Callback):
+class DataKitCallback(Callback):
     """Serves every DataModule that a Trainer runs. The first of them adds it, so users never do."""
 
     def __init__(self, trainer: pl.Trainer) -> None:
@@ -57,7 +58,8 @@ class DataKitCallback(pl.Callback):
         if not callbacks_of(trainer, UnevenRanks):
             put_first(trainer, [UnevenRanks()])
         link = cls.of(trainer).link_to(run)
-        if trainer.state.fn == TrainerFn.FITTING and not is_overridden("validation_step", trainer.lightning_module):
+        validates = twin_for(trainer, is_overridden)("validation_step", trainer.lightning_module)
+        if trainer.state.fn == TrainerFn.FITTING and not validates:
             link.turn_off_absent_validation()  # now, or Lightning warns of a loader that goes unused
         return link
 

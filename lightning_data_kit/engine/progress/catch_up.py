@@ -10,6 +10,7 @@ from lightning_data_kit.engine.progress import hooks
 from lightning_data_kit.engine.progress.fit_progress import BATCH_START, FitProgress, Snapshot
 from lightning_data_kit.engine.progress.hooks import BATCH_END, EPOCH_END, VALIDATION_END
 from lightning_data_kit.engine.progress.monitors import has_plateau_scheduler
+from lightning_data_kit.engine.progress.packages import twin_for, twins
 from lightning_data_kit.messages import warn
 
 # What code raises when the outputs that it collects during an epoch are missing.
@@ -52,7 +53,7 @@ class CatchUp:
             self._progress.on_train_batch_end()
             for listener in self._listeners(BATCH_END):
                 # The batch and its outputs are gone, and this is the one callback known to need neither.
-                if type(listener).on_train_batch_end is ModelCheckpoint.on_train_batch_end:
+                if type(listener).on_train_batch_end is twin_for(trainer, ModelCheckpoint).on_train_batch_end:
                     hooks.call_hook(trainer, BATCH_END, listener, None, None, loop.batch_idx)
         loop._skip_next_val = self._saved.validated >= self._saved.place.batch
         loop.on_advance_end(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
@@ -67,7 +68,7 @@ class CatchUp:
         logging.on_epoch_end()
         try:
             loop.epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
-        except MisconfigurationException as error:
+        except twin_for(trainer, MisconfigurationException) as error:
             self._give_up("A step of the plateau scheduler", error)
         loop.epoch_loop._batches_that_stepped -= 1
         logging.update_train_epoch_metrics()
@@ -82,7 +83,7 @@ class CatchUp:
 
     def _call(self, hook_name: str) -> None:
         for listener in self._listeners(hook_name):
-            if isinstance(listener, ProgressBar | FitProgress):
+            if isinstance(listener, twins(ProgressBar, FitProgress)):
                 continue
             try:
                 hooks.call_hook(self._trainer, hook_name, listener)

@@ -20,6 +20,7 @@ from lightning_data_kit.engine.progress.hooks import BATCH_END, EPOCH_END, VALID
 from lightning_data_kit.engine.progress.internals import FitPosition, call_stack, epoch_number, internals
 from lightning_data_kit.engine.progress.monitors import save_monitors
 from lightning_data_kit.engine.progress.optimizers import ManualGradients, save_schedules
+from lightning_data_kit.engine.progress.packages import Callback
 from lightning_data_kit.engine.progress.state import State
 
 EPOCH_START, BATCH_START = "on_train_epoch_start", "on_train_batch_start"
@@ -51,7 +52,7 @@ class Snapshot:
         return cls(**{**saved, "place": FitPosition(*saved["place"])})
 
 
-class FitProgress(pl.Callback):
+class FitProgress(Callback):
     """The Trainer's first callback, so it knows of each hook before any other can save a checkpoint in it.
 
     Attributes:

@@ -9,6 +9,8 @@ import lightning.pytorch as pl
 from lightning.pytorch.callbacks import Checkpoint, EarlyStopping
 from lightning.pytorch.trainer import call
 
+from lightning_data_kit.engine.progress.packages import twins
+
 BATCH_END, VALIDATION_END, EPOCH_END = "on_train_batch_end", "on_validation_end", "on_train_epoch_end"
 
 
@@ -21,7 +23,7 @@ def listeners(trainer: pl.Trainer, hook_name: str) -> list[Any]:
 
 def is_monitoring(listener: Any) -> bool:
     """Tell whether this is a callback that acts on logged metrics."""
-    return isinstance(listener, EarlyStopping | Checkpoint)
+    return isinstance(listener, twins(EarlyStopping, Checkpoint))
 
 
 def call_hook(trainer: pl.Trainer, hook_name: str, callback: Any, *arguments: Any) -> None:
@@ -34,7 +36,7 @@ def call_hook(trainer: pl.Trainer, hook_name: str, callback: Any, *arguments: An
         model._current_fx_name = before
 
 
-_CALLERS = {call._call_callback_hooks.__code__, call._call_lightning_module_hook.__code__, call_hook.__code__}
+_CALLERS = {it.__code__ for it in twins(call._call_callback_hooks, call._call_lightning_module_hook, call_hook)}
 
 
 def running_listener(trainer: pl.Trainer, hook_name: str, frames: Iterable[FrameType]) -> Any:
@@ -63,4 +65,4 @@ def named(trainer: pl.Trainer, hook_name: str, names: list[str]) -> list[Any]:
 
 
 def _name(listener: Any) -> str:
-    return listener.state_key if isinstance(listener, pl.Callback) else "LightningModule"
+    return listener.state_key if isinstance(listener, twins(pl.Callback)) else "LightningModule"

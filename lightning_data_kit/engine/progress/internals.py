@@ -18,10 +18,11 @@ from lightning.pytorch.trainer.connectors.data_connector import _parse_num_batch
 from lightning.pytorch.tuner.lr_finder import _LRCallback
 
 from lightning_data_kit.engine.loading.placement import Placement
+from lightning_data_kit.engine.progress.packages import twin_for, twins
 from lightning_data_kit.engine.progress.state import FORMAT, State
 from lightning_data_kit.errors import ResumeError
 
-TESTED_LIGHTNING = ">=2.6.0,<2.7"
+TESTED_LIGHTNING = ">=2.5.5,<2.7"
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 
@@ -67,7 +68,7 @@ def loop_setting_up() -> Any:
 
 def _locals_of(method: str, owner: type) -> dict[str, Any]:
     for frame in call_stack():
-        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), owner):
+        if frame.f_code.co_name == method and isinstance(frame.f_locals.get("self"), twins(owner)):
             return frame.f_locals
     return {}
 
@@ -103,7 +104,7 @@ def counted_batches(trainer: pl.Trainer, length: int | None) -> float:
     stage = trainer.state.stage
     assert stage is not None
     limit = getattr(trainer, f"limit_{stage.dataloader_prefix}_batches")
-    return _parse_num_batches(stage, math.inf if length is None else length, limit)
+    return twin_for(trainer, _parse_num_batches)(stage, math.inf if length is None else length, limit)
 
 
 def is_cycling(trainer: pl.Trainer, loader: Any) -> bool:
@@ -134,7 +135,7 @@ def epoch_number(trainer: pl.Trainer) -> int:
 def put_first(trainer: Any, callbacks: list[pl.Callback]) -> None:
     """Put callbacks ahead of the others, but behind that of ``lr_find``, which reads its results from the first."""
     others = [each for each in trainer.callbacks if each not in callbacks]
-    tuners = [each for each in others if isinstance(each, _LRCallback)]
+    tuners = [each for each in others if isinstance(each, twins(_LRCallback))]
     trainer.callbacks = [*tuners, *callbacks, *(each for each in others if each not in tuners)]
 
 
@@ -157,8 +158,7 @@ def set_counters(trainer: pl.Trainer, place: FitPosition) -> None:
 
 def read_checkpoint(path: Any, weights_only: bool | None) -> dict[str, Any]:
     """Load a checkpoint file to the CPU."""
-    options = {} if weights_only is None else {"weights_only": weights_only}
-    checkpoint: dict[str, Any] = _load(path, map_location="cpu", **options)
+    checkpoint: dict[str, Any] = _load(path, map_location="cpu", weights_only=weights_only)
     return checkpoint
 
 
@@ -171,7 +171,8 @@ def starting_checkpoint(trainer: pl.Trainer) -> dict[str, Any]:
         return loaded
     if Path(path).is_dir():  # a sharded one: FSDP's, else DeepSpeed's
         path = next((file for name in ("meta.pt", "*/*model_states.pt") for file in Path(path).glob(name)), path)
-    return trainer.strategy.checkpoint_io.load_checkpoint(path, weights_only=arguments.get("weights_only"))
+    options = {name: arguments[name] for name in arguments.keys() & {"weights_only"}}  # Lightning 2.5 has none
+    return trainer.strategy.checkpoint_io.load_checkpoint(path, **options)
 
 
 def instantiate(cls: type, checkpoint: dict[str, Any], state: State, arguments: dict[str, Any]) -> Any:

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, SingleDeviceStrategy
 from torch.optim import Optimizer
 
+from lightning_data_kit.engine.progress.packages import twins
 from lightning_data_kit.engine.progress.state import State
 
 
@@ -48,7 +49,8 @@ class ManualGradients:
             return None, {}
         partial = mid_batch and self._in_backward
         strategy = self._trainer.strategy
-        whole = isinstance(strategy, SingleDeviceStrategy | DDPStrategy) and not isinstance(strategy, DeepSpeedStrategy)
+        is_sharded = isinstance(strategy, twins(DeepSpeedStrategy))
+        whole = isinstance(strategy, twins(SingleDeviceStrategy, DDPStrategy)) and not is_sharded
         unusable = partial or self._unsynced or not whole
         if self.first_batch is not None and (self._has_stepped or unusable):  # else the model may update itself
             return self.first_batch, {}

@@ -9,6 +9,7 @@ import torch
 from lightning.fabric.utilities.apply_func import convert_to_tensors
 from lightning_utilities import apply_to_collection
 
+from lightning_data_kit.engine.progress.packages import twin_for
 from lightning_data_kit.engine.ranks.collectives import Group, backend_device, gather_equal, gather_objects
 from lightning_data_kit.engine.ranks.patching import patched
 from lightning_data_kit.errors import DataError
@@ -17,7 +18,8 @@ from lightning_data_kit.errors import DataError
 @contextlib.contextmanager
 def checked_all_gather(trainer: pl.Trainer) -> Iterator[None]:
     """Check each tensor that the strategy gathers, and the number of tensors that a model asks it for."""
-    of_strategy, gather_collection = refusing_unequal_shapes(trainer.strategy.all_gather), pl.LightningModule.all_gather
+    model_class = twin_for(trainer, pl.LightningModule)
+    of_strategy, gather_collection = refusing_unequal_shapes(trainer.strategy.all_gather), model_class.all_gather
 
     def of_model(model: pl.LightningModule, data: Any, group: Group = None, sync_grads: bool = False) -> Any:
         if not isinstance(data, torch.Tensor) and model.trainer is trainer:
@@ -26,7 +28,7 @@ def checked_all_gather(trainer: pl.Trainer) -> Iterator[None]:
             _require_equal([len(tensors)], f"{len(tensors)} values", group)
         return gather_collection(model, data, group, sync_grads)
 
-    with patched(trainer.strategy, "all_gather", of_strategy), patched(pl.LightningModule, "all_gather", of_model):
+    with patched(trainer.strategy, "all_gather", of_strategy), patched(model_class, "all_gather", of_model):
         yield
 
 

@@ -12,6 +12,7 @@ from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.placement import process_group_rank, publish_binding
 from lightning_data_kit.engine.progress.internals import put_first
 from lightning_data_kit.engine.progress.monitors import callbacks_of
+from lightning_data_kit.engine.progress.packages import Callback
 from lightning_data_kit.engine.ranks.all_gather import checked_all_gather
 from lightning_data_kit.engine.ranks.collectives import data_parallel_group
 from lightning_data_kit.engine.ranks.metrics import Sizes, compute_unfinished, syncing_lists
@@ -21,7 +22,7 @@ _patches: dict[pl.Trainer, contextlib.ExitStack] = {}
 _epochs: dict[pl.Trainer, dict[tuple[bool, int], Sizes]] = {}  # by whether it is training, and the loader's number
 
 
-class UnevenRanks(pl.Callback):
+class UnevenRanks(Callback):
     """Keeps a model's collectives exact while a Trainer runs. The DataModule adds it, so users never do."""
 
     @classmethod

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning_utilities import apply_to_collection
 
+from lightning_data_kit.engine.progress.packages import twins
+
 T = TypeVar("T")
 
 Group = Any
@@ -32,7 +34,8 @@ class _Slot:
 def data_parallel_group(trainer: pl.Trainer) -> Group:
     """Return the ranks that see other samples than this one does, as its tensor-parallel peers do not."""
     strategy = trainer.strategy
-    return strategy.device_mesh["data_parallel"].get_group() if isinstance(strategy, ModelParallelStrategy) else None
+    has_mesh = isinstance(strategy, twins(ModelParallelStrategy))
+    return strategy.device_mesh["data_parallel"].get_group() if has_mesh else None
 
 
 def backend_device(group: Group, preferred: Iterable[str]) -> torch.device:

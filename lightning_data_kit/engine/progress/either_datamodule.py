@@ -1,0 +1,44 @@
+"""The base class that makes a DataModule one of both Lightning packages."""
+
+import inspect
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import lightning.pytorch as pl
+
+from lightning_data_kit.engine.progress.packages import pytorch_lightning, twin_for, twins
+
+
+class _DefaultHook:
+    """A hook as the Trainer's own package defines it. Any other counts as overridden, and would hide the model's."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, module: Any, owner: type) -> Any:
+        later = owner.__mro__[owner.__mro__.index(EitherDataModule) + 1 :]
+        mixins = (base for base in later if self._name in vars(base) and base not in twins(pl.core.hooks.DataHooks))
+        home = next(mixins, twin_for(getattr(module, "trainer", None), pl.core.hooks.DataHooks))
+        return vars(home)[self._name].__get__(module, owner)
+
+
+if TYPE_CHECKING:  # to a type checker, one base's annotations would contradict the other's
+    _Twin = Any
+else:
+    _Twin = pytorch_lightning.LightningDataModule
+
+
+class EitherDataModule(pl.LightningDataModule, _Twin):
+    """A LightningDataModule for the Trainer and the LightningCLI of either package."""
+
+    if not TYPE_CHECKING:
+        transfer_batch_to_device = _DefaultHook()
+        on_before_batch_transfer = _DefaultHook()
+        on_after_batch_transfer = _DefaultHook()
+
+    def save_hyperparameters(self, *args: Any, frame: FrameType | None = None, **options: Any) -> None:  # type: ignore[override]
+        """Save arguments to ``hparams`` as Lightning does. Under a LightningCLI they are those of its config."""
+        is_given = pytorch_lightning.core.mixins.hparams_mixin._given_hyperparameters.get() is not None
+        base: Any = twins(pl.LightningDataModule)[is_given]
+        here: Any = inspect.currentframe()
+        base.save_hyperparameters(self, *args, frame=frame or here.f_back, **options)

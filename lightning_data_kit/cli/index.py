@@ -3,8 +3,7 @@
 import argparse
 import json
 
-from tqdm.auto import tqdm
-
+from lightning_data_kit.messages import progress
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.shards import find_shards
 from lightning_data_kit.storage.shards.index import write_index
@@ -28,5 +27,5 @@ def run(args: argparse.Namespace) -> None:
     """Index the shards."""
     files = find_shards(args.shards, args.storage_options)
     counts = concurrently(_index, files, threads=not files[0].location.is_local)
-    members = sum(tqdm(counts, "Indexing shards", len(files), unit="shard", delay=0.5))
+    members = sum(progress(counts, "Indexing shards", len(files), unit="shard"))
     print(f"Indexed {members:,} members in {len(files):,} shards")

@@ -4,13 +4,12 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
-from tqdm.auto import tqdm
-
 from lightning_data_kit.engine.loading.assembler import Assembler, Loaded, as_in_a_worker
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.placement import auto_workers
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.loading.workers import InProcess, Workers
+from lightning_data_kit.messages import progress
 
 SAMPLES_IN_A_JOB = 32
 
@@ -26,7 +25,7 @@ def in_workers(
     runner = Workers(_Work(work), count, BufferPool()) if count else InProcess(_Work(work))
     with contextlib.closing(runner):
         results = (result for loaded in runner.run(jobs) for result in loaded.payload)
-        yield from tqdm(results, title, total, leave=False, disable=None)
+        yield from progress(results, title, total)
 
 
 class _Work(Assembler):

@@ -16,10 +16,27 @@ _LIGHTNING_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 _RANK_VARIABLES = ("RANK", "LOCAL_RANK", "SLURM_PROCID", "JSM_NAMESPACE_RANK")
 
 
+class _StatusLine:
+    """The last line of standard error, which is written over."""
+
+    def __init__(self) -> None:
+        self._text = ""
+
+    def show(self, text: str) -> None:
+        """Replace the line. An empty text leaves it free for other output."""
+        if text != self._text:
+            print("\r" + text.ljust(len(self._text)), end="" if text else "\r", file=sys.stderr, flush=True)
+            self._text = text
+
+
+status_line = _StatusLine()
+
+
 class _UnlessConfigured(logging.Handler):
     """Writes to standard error as long as the program has no handler of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        status_line.show("")
         has_other = len(log.handlers) > 1 or (log.propagate and logging.getLogger().handlers)
         if not has_other:
             logging.StreamHandler().emit(record)
@@ -38,6 +55,7 @@ def inform(text: str) -> None:
 def warn(text: str) -> None:
     """Give a ``UserWarning`` on the first rank."""
     if _rank() == 0:
+        status_line.show("")
         warnings.warn(text, stacklevel=2)
 
 

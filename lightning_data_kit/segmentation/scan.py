@@ -8,12 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from lightning_data_kit.engine.selection.sources import Source, describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.images.shards import shards_of
-from lightning_data_kit.messages import inform
+from lightning_data_kit.messages import inform, progress
 from lightning_data_kit.order.hashing import derive, digest
 from lightning_data_kit.order.orders import Ids, permutation
 from lightning_data_kit.segmentation.mask_files import stored_mask
@@ -121,7 +120,7 @@ def count_classes(source: Source, ids: Ids, rules: MaskRules, skip: bool) -> Cou
 
     def count() -> Arrays:
         counts = Counts(*np.zeros((3, rules.num_classes or MOST_CLASSES), np.int64))
-        for index, mask in tqdm(_masks(source, ids, read, skip), "Counting classes", len(ids), unit="mask", delay=1):
+        for index, mask in progress(_masks(source, ids, read, skip), "Counting classes", len(ids), unit="mask"):
             values, lengths = runs_of(mask)
             labelled = values != rules.ignore_index
             pixels = np.bincount(values[labelled], lengths[labelled]).astype(np.int64)
@@ -146,7 +145,7 @@ def summed(source: Source, ids: Ids, tally: Callable[[Image], NDArray[np.int64]]
         return tally(channels_last(sample["mask"], size_of(as_image(sample["image"]))))
 
     def count() -> Arrays:
-        found = tqdm(_masks(source, ids, read, skip), "Counting classes", len(ids), unit="mask", delay=1)
+        found = progress(_masks(source, ids, read, skip), "Counting classes", len(ids), unit="mask")
         return {"sums": np.asarray(sum(own for _, own in found))}
 
     if not isinstance(source, MaskSource):

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import progress
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.segmentation.drawn import DrawnSource
@@ -81,7 +81,7 @@ class MaskScenes(Scenes):
         return self._objects[scene]
 
     def find_objects(self, scenes: Ids, schema: Schema) -> None:
-        for scene in tqdm(scenes.tolist(), "Finding objects", leave=False, unit="mask", delay=1):
+        for scene in progress(scenes.tolist(), "Finding objects", unit="mask"):
             try:
                 self.objects(scene, schema)
             except (DataError, OSError):  # which the loader reports, or skips

@@ -9,10 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from lightning_data_kit.engine.selection.sources import labels_of, names_of
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import progress
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids, permutation
 from lightning_data_kit.order.splits import Labels
@@ -252,7 +252,7 @@ class Scenes:
 
         def scan() -> Arrays:
             found = concurrently(functools.partial(header_in, store), range(len(self)), threads=not store.is_local)
-            return {"headers": np.array(list(tqdm(found, "Reading image sizes", len(self), False, delay=2)), np.int32)}
+            return {"headers": np.array(list(progress(found, "Reading image sizes", len(self), "image")), np.int32)}
 
         return cached_arrays("image-sizes", f"1-{derive('scenes', store.key):016x}", scan)["headers"]
 

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import progress
 from lightning_data_kit.storage.cache import cache_folder, cached_value
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.shards.finding import TAR_ENDING
@@ -97,7 +97,7 @@ def _built(files: list[Tar], members: Members) -> tuple[pa.RecordBatch, Facts]:
         return pa.concat_batches([part]), copied  # a copy in Arrow's memory, which unlike NumPy's can be given back
 
     found = concurrently(samples_of, files, threads=remote is not None)
-    parts, copied = zip(*tqdm(found, "Indexing shards", len(files), unit="shard", delay=0.5), strict=True)
+    parts, copied = zip(*progress(found, "Indexing shards", len(files), unit="shard"), strict=True)
     _refuse_twins(files, parts)
     counts = [len(part) for part in parts]
     table = pa.concat_batches(parts)

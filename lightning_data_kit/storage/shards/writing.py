@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import progress
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.shards.encoding import members_of
 from lightning_data_kit.storage.shards.finding import find_shards
@@ -87,7 +87,7 @@ def write_shards(
             text = json.dumps(metadata).encode()
             ending[METADATA_KEY] = [_Member("json", len(text), spool.tell())]
             spool.write(text)
-        for name, part in zip(tqdm(names, "Writing shards", unit="shard", delay=0.5), parts, strict=True):
+        for name, part in zip(progress(names, "Writing shards", unit="shard"), parts, strict=True):
             _write(Path(work, f"{name}.part"), {key: spooled[key] for key in part} | ending, spool)
         _refuse_to_overwrite(folder, prefix)
         for name in names:
@@ -106,7 +106,7 @@ def _spooled(samples: Any, spool: IO[bytes]) -> dict[str, list[_Member]]:
     is_map = isinstance(samples, Sized) and hasattr(samples, "__getitem__") and not isinstance(samples, Iterable)
     stream = map(samples.__getitem__, range(len(samples))) if is_map else iter(samples)
     spooled: dict[str, list[_Member]] = {}
-    for number, sample in enumerate(tqdm(stream, "Reading samples", len(samples) if is_map else None, delay=0.5)):
+    for number, sample in enumerate(progress(stream, "Reading samples", len(samples) if is_map else None)):
         given = sample.get("__key__") if isinstance(sample, Mapping) else None
         # WebDataset ends a key at its first dot, and merges neighbours that share one.
         key = f"{number:09d}" if given is None else "/".join(_PART.findall(str(given).replace(".", "_")))

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from tqdm.auto import tqdm
 
 from lightning_data_kit.errors import DataError, suggestion
+from lightning_data_kit.messages import progress
 from lightning_data_kit.order.hashing import derive, digest, hash_contents, hash_names
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.files import Location
@@ -169,7 +169,7 @@ class CellStore(Store):
         """Go through the cells once, in order."""
         sizes, headers = np.full((len(roles), count), -1), np.zeros((count, 3), np.int32)
         names, links, hashes = [], [], np.zeros(count, np.uint64)
-        for index in tqdm(range(count), "Reading image sizes", leave=False, delay=2):
+        for index in progress(range(count), "Reading image sizes"):
             for role, own in zip(roles, sizes, strict=True):
                 data, path = _parts(self.cell(index, role))
                 if data is not None:

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
-from tqdm.auto import tqdm
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import progress
 from lightning_data_kit.storage.ranged import RangedFile
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.shards import Shards, find_shards
@@ -62,7 +62,7 @@ class LabelledShards(Shards):
 
     def _summaries(self) -> list[pa.RecordBatch]:
         found = concurrently(self._summary, range(len(self.files)), threads=not self.is_local)
-        return list(tqdm(found, "Reading labels", len(self.files), unit="shard", delay=0.5))
+        return list(progress(found, "Reading labels", len(self.files), unit="shard"))
 
     def _summary(self, number: int) -> pa.RecordBatch:
         return summary_of(self.files[number], *self.members_in(number))

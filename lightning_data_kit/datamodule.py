@@ -15,7 +15,7 @@ from lightning_data_kit.engine.changes import follow_assignment
 from lightning_data_kit.engine.constructors import FullSignature, accepting, is_ours, outermost_constructor
 from lightning_data_kit.engine.datapipe import SamplesPipe
 from lightning_data_kit.engine.hyperparameters import is_for_loggers, logged_settings, saved_arguments
-from lightning_data_kit.engine.kind import Kind
+from lightning_data_kit.engine.kind import Kind, declared_splits
 from lightning_data_kit.engine.loading.assembler import error_message
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.loading.transforms import Transforms
@@ -131,7 +131,11 @@ class DataModule(EitherDataModule):
         self._run = Run(self)
         super().__init__()
         self.save_hyperparameters(frame=outermost_constructor(self, call_stack()))
-        if is_auto(val):
+        declared = [] if split_column else declared_splits(self, data)
+        test = data if test is None and "test" in declared else test
+        if is_auto(val) and "val" in declared and not folds:
+            val = data
+        elif is_auto(val):
             val = None if val_sets and not (folds or split_column) else DEFAULT_VAL
         self.val_sets, self.test_sets = val_sets, test_sets
         self.data, self.val, self.test, self.predict = data, val, test, predict

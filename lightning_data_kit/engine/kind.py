@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 from torch.utils.data import default_collate
 
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
+from lightning_data_kit.engine.dataset_dict import labelled_splits, split_of
 from lightning_data_kit.engine.epochs import Batching, Epochs, IndexedEpochs
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.transforms import Transform, as_transforms
@@ -121,7 +122,7 @@ class Kind:
 
     def read(self, data: Any, split: str) -> Any:
         """Do what the DataModule's ``read`` does unless a subclass overrides it."""
-        return data
+        return split_of(data, split)
 
     def open_part(self, part: Part, split: str) -> Any:
         """Return the source of a part. This runs on a copy of the kind and of its DataModule, which it may change."""
@@ -132,7 +133,7 @@ class Kind:
 
     def declares_validation(self) -> bool:
         """Tell whether a part, which is this copy's ``data``, has a validation split that `open_part` can read."""
-        return False
+        return "val" in declared_splits(self.module, self.module.data)
 
     def joined(self, layout: Layout, split: str) -> Any:
         """Return one source with the samples of several parts, end to end."""
@@ -218,6 +219,11 @@ class Kind:
     def extra_state(self, position: State | None) -> State:
         """Return further entries for the checkpoint, which come back in the run's ``saved``."""
         return {}
+
+
+def declared_splits(module: Any, data: Any) -> list[str]:
+    """Return the held-out splits that some data brings along. A subclass's own ``read`` gets none this way."""
+    return [] if overrides(module, "read") else labelled_splits(data)
 
 
 def overrides(module: Any, hook: str) -> bool:

@@ -9,14 +9,15 @@ from typing import Any
 
 from lightning_data_kit.engine import curriculum
 from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.dataset_dict import labelled_splits, unread_splits
 from lightning_data_kit.engine.epochs import Batching, Epochs, Position
 from lightning_data_kit.engine.kind import Kind, overrides
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.placement import Placement, process_group_placement
 from lightning_data_kit.engine.loading.transforms import Call, flattened
-from lightning_data_kit.engine.parts.part import parts_in
-from lightning_data_kit.engine.parts.reading import read_parts
+from lightning_data_kit.engine.parts.part import Part, parts_in
+from lightning_data_kit.engine.parts.reading import leaves_validation_open, read_parts
 from lightning_data_kit.engine.parts.splits import PartSplits
 from lightning_data_kit.engine.progress import state as states
 from lightning_data_kit.engine.progress.clocks import Driver, OwnClock
@@ -125,6 +126,8 @@ class Run:
             if self.kind.has_random_access:
                 self._check_source(source, data, argument_of(split))
             self.sources[split] = source
+            if split == "train" and not overrides(self.module, "read"):
+                self._name_unread_splits(parts)
         return self.sources[split]
 
     @functools.cached_property
@@ -306,6 +309,13 @@ class Run:
         self.clock = OwnClock()
         self.loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         self.shared: dict[str, Any] = {}
+
+    def _name_unread_splits(self, parts: list[Part]) -> None:
+        takes_val = bool(parts) and leaves_validation_open(self.module)
+        for number, data in enumerate([part.data for part in parts] or [self.module.data]):
+            read = ["train", "val"] if takes_val and "val" in labelled_splits(data) else ["train"]
+            if text := unread_splits(data, self.module, read):
+                self.summarize(f"unread splits {number}", text)
 
     def _check_source(self, source: Any, data: Any, argument: str) -> None:
         if isinstance(source, str | bytes) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):

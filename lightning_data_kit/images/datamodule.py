@@ -3,15 +3,12 @@
 from typing import Any, Literal
 
 from lightning_data_kit.datamodule import DataModule
-from lightning_data_kit.engine.kind import overrides
-from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX
 from lightning_data_kit.vision.fields.declaring import FieldsArgument
 from lightning_data_kit.vision.normalization import Normalization, NormalizeArgument
 from lightning_data_kit.vision.pixel_format import ChannelsArgument, ValueRangeArgument
-from lightning_data_kit.vision.stores.hugging_face import labelled_splits
 from lightning_data_kit.vision.transforms.resizing import ResizeMode
 
 
@@ -70,11 +67,6 @@ class ImageDataModule(DataModule):
         self.image_size, self.normalize, self.max_side = image_size, normalize, max_side
         self.fields = fields
         self.resize, self.eval_image_size, self.pad_to = resize, eval_image_size, pad_to
-        has_own = [] if overrides(self, "read") else labelled_splits(data)
-        if "val" in has_own and is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column):
-            self.val = data
-        if "test" in has_own and self.test is None and not self.split_column:
-            self.test = data
         self.channels, self.value_range = channels, value_range
         self._compose(ImageKind, ImageInspector)
 

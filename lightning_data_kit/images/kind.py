@@ -42,7 +42,6 @@ from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.sources import ImageSource, store_of
-from lightning_data_kit.vision.stores.hugging_face import labelled_splits
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.resizing import Resize, ResizeMode, checked_size
@@ -118,9 +117,6 @@ class ImageKind(ImageFilesKind):
         if isinstance(source, ShardSource):
             source.declare(self.declared(), required=split != "predict" and not overrides(self.module, "read"))
         return source
-
-    def declares_validation(self) -> bool:
-        return not overrides(self.module, "read") and "val" in labelled_splits(self.module.data)
 
     def joined(self, layout: Layout, split: str) -> Any:
         for source in layout.sources:

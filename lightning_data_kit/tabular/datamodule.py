@@ -7,9 +7,11 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.arguments import as_list
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.labels.tasks import Task
 from lightning_data_kit.storage.tables import cells
+from lightning_data_kit.storage.tables.frames import targets_of
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.checks import TableInspector
 from lightning_data_kit.tabular.encoder import TabularEncoder
@@ -24,7 +26,8 @@ class TabularDataModule(DataModule):
     dicts of ``numeric``, ``categorical`` and ``target``.
 
     Args:
-        data: A DataFrame, an Arrow table, or a file, glob, folder or URL of CSV, TSV, Parquet, JSON Lines or xlsx.
+        data: A file, glob, folder or URL of CSV, TSV, Parquet, JSON Lines or xlsx; a DataFrame or LazyFrame; an Arrow
+            table or dataset; a Hugging Face ``Dataset`` or ``DatasetDict``; or arrays, as ``(X, y)``.
         target: The column to predict, a list of them, or ``None``.
         task: Needed only where a target of whole numbers could be classes as well as amounts. For a list of
             targets it may be a list too, or a dict for some of them.
@@ -90,6 +93,9 @@ class TabularDataModule(DataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)
+        if getattr(data, "ndim", 0) == 2 and len(as_list(target)) == len(data) > data.shape[1]:
+            raise DataError("target names the columns to predict. Give arrays as one pair: TabularDataModule((X, y)).")
+        target = targets_of(data) if target is None else target
         missing_cells = list(map(cells.trimmed_text, as_list(missing)))
         options = ReadOptions.of(encoding, column_names, read_options)
         separators = dict(tags) if isinstance(tags, Mapping) else {}

@@ -89,7 +89,7 @@ class TableKind(Kind):
         return source
 
     def joined(self, layout: Layout, split: str) -> Source:
-        table = stacked({piece.name: _whole(piece.source) for piece in layout.pieces})
+        table = stacked({piece.title: _whole(piece.source) for piece in layout.pieces})
         return self._finished(self._source_of(table, split), split)
 
     def _source_of(self, table: Any, split: str) -> TableSource:
@@ -114,7 +114,7 @@ class TableKind(Kind):
         return SplitsWithoutDropped(self, earlier, lambda it: dropped_rows(it, self._mapped_targets(), self.label_map))
 
     def read(self, data: Any, split: str) -> Source:
-        options = self._options
+        data, options = super().read(data, split), self._options
         if options.column_names and split == "predict":  # such a file may lack the target
             targets = {name.casefold() for name in self._settings.targets}
             others = tuple(name for name in options.column_names if name.casefold() not in targets)

@@ -47,7 +47,7 @@ class TableSource:
         self._batch_by = batch_by
         self.origin, self.missing, self.find_labels = data.origin, list(missing), labels
         # A file that cannot tell when it has changed is not taken from an earlier run.
-        versioned = all(file.entry.version for file in data.files)
+        versioned = not data.is_lazy and all(file.entry.version for file in data.files)
         self._cache = TableCache(cache if versioned else False)
         self.store = TableStore(data, self._cache, self.missing)
         self._spellings: dict[str, list[str]] = {}  # so that a wide table is not searched for each column

@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.storage.tables import Table, TableData, cells
-from lightning_data_kit.storage.tables.table import RowSpan
+from lightning_data_kit.storage.tables.table import Origin, RowSpan
 from lightning_data_kit.tabular.cache import TableCache
 from lightning_data_kit.tabular.faults import Faults
 from lightning_data_kit.tabular.mapped import MappedArray, append
@@ -79,9 +79,10 @@ class TableStore:
         self._parts: list[dict[str, Any]] = []  # each part's arrays, or their spans in the cached file
         self._folder: Path | None = None
         parts, cached = self._compacted_parts(), bool(data.files) and cache.has(self._key)
+        may_spill = bool(data.files) or data.is_lazy
         if not cached:
-            self._parts = list(itertools.islice(parts, PARTS_IN_MEMORY + 1 if data.files else None))
-        if cached or (data.files and len(self._parts) > PARTS_IN_MEMORY):
+            self._parts = list(itertools.islice(parts, PARTS_IN_MEMORY + 1 if may_spill else None))
+        if cached or (may_spill and len(self._parts) > PARTS_IN_MEMORY):
             self._open(cache.get(self._key, lambda folder: self._write(folder, parts)))
         self.names = dict.fromkeys(itertools.chain.from_iterable(self._parts))
         self.edges = [0, *itertools.accumulate(sum(run.length for run in runs) for runs in self._runs)]
@@ -146,6 +147,10 @@ class TableStore:
             start += len(rows)
         return arrays
 
+    @property
+    def _origins(self) -> Sequence[Origin]:
+        return self.data.files or [self.data.origin]
+
     def _compacted_parts(self) -> Iterator[dict[str, pa.Array]]:
         with ThreadPoolExecutor(1) as pool:  # which reads the next part meanwhile
             tables = self.data.parts(CELLS_IN_A_PART, self._measured)
@@ -179,9 +184,11 @@ class TableStore:
                 return pa.nulls(len(text))
             may_be_numbers = not self._only and name not in self.declared
             if may_be_numbers and decimal and (numbers := _numbers(text, decimal, self._missing)) is not None:
-                if pa.types.is_floating(numbers.type):
+                if not pa.types.is_floating(numbers.type):
+                    return numbers
+                if not self.data.is_lazy:  # which cannot be read again for the spelling
                     self._rounded.add(name)
-                return numbers
+                    return numbers
             coded = text.dictionary_encode()
             return pa.DictionaryArray.from_arrays(_narrow(coded.indices), coded.dictionary, safe=False)
 
@@ -192,7 +199,7 @@ class TableStore:
         first = (self._parts.pop(0) for _ in range(len(self._parts)))  # so that each is freed once it is written
         with pa.OSFile(os.fspath(folder / "cells"), "wb") as file:
             spans = [{name: _written(file, part[name]) for name in part} for part in itertools.chain(first, rest)]
-        numbers = {id(file): number for number, file in enumerate(self.data.files)}
+        numbers = {id(file): number for number, file in enumerate(self._origins)}
         runs = [[(numbers[id(run.origin)], *run[1:]) for run in runs] for runs in self._runs]
         marked = [sorted(names) for names in (self._rounded, self.declared, self.typed)]
         index = {"marked": marked, "runs": runs, "parts": spans, "long_lists": self.long_lists}
@@ -202,7 +209,7 @@ class TableStore:
         index = json.loads((folder / "index.json").read_text())
         self._folder, self._parts, self.long_lists = folder, index["parts"], index["long_lists"]
         self._rounded, self.declared, self.typed = map(set, index["marked"])
-        self._runs = [[RowSpan(self.data.files[file], *rest) for file, *rest in runs] for runs in index["runs"]]
+        self._runs = [[RowSpan(self._origins[file], *rest) for file, *rest in runs] for runs in index["runs"]]
 
 
 def _first_length(column: pa.ChunkedArray) -> int:

@@ -180,6 +180,8 @@ def class_target(column: Column, settings: Settings) -> ClassTarget:
     """Take the given classes, or else find those of all rows, so that they are the same for every split and fold."""
     label_map = LabelMap(settings.label_map)
     given = settings.classes
+    if given is None and (listed := column.store.data.class_names.get(column.name)):
+        given = list(label_map.origins(listed))
     names = _found_classes(column, label_map, settings.masked) if given is None else given_classes(given)
     if not names:
         raise DataError(f"The target {column.name!r} has no label in any row.")

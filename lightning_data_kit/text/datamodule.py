@@ -6,6 +6,7 @@ from typing import Any, Literal
 from lightning_data_kit.engine.arguments import as_list
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.labels.classes import as_values
+from lightning_data_kit.storage.tables.frames import targets_of
 from lightning_data_kit.text.base import TokenDataModule
 from lightning_data_kit.text.batch import TextBatch
 from lightning_data_kit.text.checks import TextInspector
@@ -20,7 +21,8 @@ class TextDataModule(TokenDataModule):
     `read` may return a DataFrame, a dict of columns, or a list of dicts.
 
     Args:
-        data: A table (a DataFrame, or a path, glob, folder or URL), or a folder with a folder of files for each class.
+        data: A table, in any form that `TabularDataModule` takes, such as a ``DatasetDict`` or ``(texts, labels)``; or
+            a folder with a folder of files for each class.
         text: The column of text, or two for a pair, which become one sequence. A folder of files needs none.
         target: The column of classes or scores, or several columns of numbers. In a folder, the class is the folder.
         task: Needed only where numbers could be either, as a rating from 1 to 5 could.
@@ -68,6 +70,7 @@ class TextDataModule(TokenDataModule):
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)
+        target = targets_of(data) if target is None else target
         self.text, self.target, self.task, self.skip_labels = as_list(text), as_list(target), task, skip_labels
         self.max_length, self.max_tokens, self.bucket = max_length, max_tokens, bucket
         self.bos_token, self.eos_token = bos_token, eos_token

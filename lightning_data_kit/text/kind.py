@@ -9,8 +9,9 @@ import pandas as pd
 import pyarrow as pa
 
 from lightning_data_kit.engine.arguments import as_list, check_choice, check_count, shown
+from lightning_data_kit.engine.dataset_dict import split_of
 from lightning_data_kit.engine.epochs import Batching
-from lightning_data_kit.engine.kind import Context
+from lightning_data_kit.engine.kind import Context, overrides
 from lightning_data_kit.engine.parts.layout import Layout
 from lightning_data_kit.engine.parts.part import Part
 from lightning_data_kit.engine.parts.tables import relabelled, stacked
@@ -26,14 +27,14 @@ from lightning_data_kit.order.orders import Order, listed, shuffled
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.samplers import bucketed
 from lightning_data_kit.storage.cache import Cache
-from lightning_data_kit.storage.tables import Table, first_row, read_table
+from lightning_data_kit.storage.tables import Table, first_row, frames, read_table
 from lightning_data_kit.text import files
 from lightning_data_kit.text.assembler import EncodedTexts, Sample, collated, samples_of
 from lightning_data_kit.text.batch import TextBatch
 from lightning_data_kit.text.bucketing import Budget, by_length, in_turn
 from lightning_data_kit.text.regrouping import BatchSize
 from lightning_data_kit.text.source import Texts
-from lightning_data_kit.text.targets import Targets
+from lightning_data_kit.text.targets import Targets, with_names
 from lightning_data_kit.text.token_kind import TokenKind
 from lightning_data_kit.text.tokenizing import SEP, Framing, Tokenizer
 from lightning_data_kit.text.tokens import Types, counts_of
@@ -92,9 +93,13 @@ class TextKind(TokenKind):
         elif not text and len(text := [name for name in table.names if name not in target]) != 1:
             raise DataError(f"Pass text=, the column of text: one of {', '.join(map(repr, text))}.")
         skip = skip if self.module.skip_labels is None else as_list(self.module.skip_labels)
-        table = relabelled(table, target, self._part_map) if self._part_map else table
-        targets = Targets(table, [] if split == "predict" else target, skip, self.label_map)
-        targets.are_classes |= bool(self._part_map)
+        declared = [] if split == "predict" else self._listed_classes(data, split, table)
+        in_order = declared if self._goes_by_names(declared) else []
+        named, skip = with_names(table, target[0], skip, in_order) if in_order else (table, skip)
+        named = relabelled(named, target, self._part_map) if self._part_map else named
+        targets = Targets(named, [] if split == "predict" else target, skip, self.label_map)
+        targets.are_classes |= bool(self._part_map or declared)
+        targets.listed = in_order
         if self.label_map and split != "predict":
             if len(targets.names) != 1:
                 refuse_without_classes()
@@ -110,7 +115,7 @@ class TextKind(TokenKind):
         if len(shapes := {(len(texts.text), len(texts.targets.names)) for texts in each}) > 1:
             raise DataError(f"The parts differ in their numbers of texts and of targets: {sorted(shapes)}.")
         text, target = each[0].text_names, each[0].targets.names
-        tables = {piece.name: piece.source.table_as([*text, *target]) for piece in layout.pieces}
+        tables = {piece.title: piece.source.table_as([*text, *target]) for piece in layout.pieces}
         targets = Targets(table := stacked(tables), target, [], self.label_map)
         starts = np.cumsum([0, *map(len, tables.values())])
         targets.rows = np.concatenate([own.targets.rows + start for own, start in zip(each, starts, strict=False)])
@@ -123,6 +128,7 @@ class TextKind(TokenKind):
         return SplitsWithoutDropped(self, earlier, lambda texts: pd.isna(texts.targets.labels()))
 
     def read(self, data: Any, split: str) -> Any:
+        data = super().read(data, split)
         if (held := _in_memory(data)) is not data:
             return read_table(held)
         if self.module.line_pattern:
@@ -160,7 +166,7 @@ class TextKind(TokenKind):
 
     def fit_targets(self, subset: Any) -> State:
         self._found.check(self.run, self.label_map, self._given_classes)
-        task = self.module.task or _declared_task(self.module)
+        task = self.module.task
         classes = self._given_classes or subset.source.targets.classes(listed(subset.ids), task)
         if self.label_map and not classes:
             refuse_without_classes()
@@ -198,6 +204,18 @@ class TextKind(TokenKind):
         texts = EncodedTexts(subset.source, self.checked_vocab(), targets, self.tokenize(), self.tokenizer.padding)
         return Split(texts, subset.ids)
 
+    def _listed_classes(self, data: Any, split: str, table: Table) -> list[str]:
+        """Return the names of the target's class numbers, if it is a Hugging Face ``ClassLabel``."""
+        if len(self.module.target) != 1 or self.module.task == "regression" or overrides(self.module, "read"):
+            return []
+        names = frames.class_names(split_of(data, split))
+        return names.get(table.find(self.module.target[0]), []) if names else []
+
+    def _goes_by_names(self, names: list[str]) -> bool:
+        """Tell whether these are the labels. They are not if an argument speaks of the classes by their numbers."""
+        spoken = {*self.label_map.entries, *self._part_map.entries} or set(self._given_classes or ())
+        return bool(names) and not any(label.isdigit() for label in spoken - set(map(label_key, names)))
+
     @property
     def _framing(self) -> Framing:
         return Framing(self.module.max_length, self.module.bos_token, self.module.eos_token)
@@ -234,16 +252,9 @@ class TextKind(TokenKind):
         return by_length(order, texts.buckets, budget, key) if sorts else in_turn(order, lengths, budget)
 
 
-def _declared_task(module: Any) -> str | None:
-    """A Hugging Face dataset says that a column holds classes by listing their names."""
-    features = getattr(module.data, "features", None)
-    is_listed = isinstance(features, Mapping) and any(hasattr(features.get(name), "names") for name in module.target)
-    return "classification" if is_listed else None
-
-
 def _in_memory(data: Any) -> Any:
-    """Make an Arrow table of a Hugging Face dataset or a list of dicts."""
-    if hasattr(data, "with_format") and hasattr(data, "num_rows") and not isinstance(data, Mapping):
-        return data.with_format("arrow")[:]
+    """Make an Arrow table of a Hugging Face dataset, with its class numbers, or of a list of dicts."""
+    if frames.is_instance(data, "datasets", "Dataset"):
+        return frames.hugging_face_rows(data)[:]
     is_rows = isinstance(data, Sequence) and len(data) and isinstance(data[0], Mapping)
     return pa.Table.from_pylist(list(data)) if is_rows else data

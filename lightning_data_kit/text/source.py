@@ -70,7 +70,7 @@ class Texts:
 
     def table_as(self, names: Sequence[str]) -> Table:
         """Return all rows of the texts and then the targets, as columns of these names."""
-        columns = [*map(self._table.text, self.text_names), *map(self._table.text, self.targets.names)]
+        columns = [*map(self._table.text, self.text_names), *map(self.targets.table.text, self.targets.names)]
         return Table(pa.table(columns, list(names)), self._table.runs)
 
     def where(self, index: int) -> str:

@@ -26,6 +26,11 @@ class Piece(NamedTuple):
     source: Any
     is_validation: bool = False
 
+    @property
+    def title(self) -> str:
+        """Its name, which tells a part's validation split from the rest of it."""
+        return self.name + " (validation)" * self.is_validation
+
 
 class Layout:
     """The pieces of a source, whose ids run on from each to the next. A source of parts has it as ``part_layout``."""

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 from torch.utils.data import ConcatDataset
 
 from lightning_data_kit.engine.kind import Context
@@ -18,8 +19,9 @@ from lightning_data_kit.generic.base import AnySamplesDataModule, AnySamplesKind
 from lightning_data_kit.generic.dataset.assembler import DatasetAssembler
 from lightning_data_kit.generic.dataset.checks import DatasetInspector
 from lightning_data_kit.generic.dataset.relabelling import RelabelledSource, classes_of
-from lightning_data_kit.generic.dataset.source import DatasetSource
+from lightning_data_kit.generic.dataset.source import ArrayPair, DatasetSource
 from lightning_data_kit.labels.mapping import LabelMap
+from lightning_data_kit.storage.tables.frames import is_pair
 
 _HELD_OUT_LOOKED_AT = 8
 
@@ -43,6 +45,14 @@ class DatasetKind(AnySamplesKind):
         self.label_map = relabelled.label_map
         self._found.add(self.run, self.label_map, split, relabelled.label_counts)
         return relabelled
+
+    def read(self, data: Any, split: str) -> Any:
+        if not (is_pair(data) and hasattr(data[0], "shape")):
+            return super().read(data, split)
+        inputs, targets = (it if isinstance(it, torch.Tensor) else np.asarray(it) for it in data)
+        if len(inputs) != len(targets):
+            raise DataError(f"X has {len(inputs):,} rows, but y has {len(targets):,}.")
+        return ArrayPair(inputs, targets)
 
     def open_part(self, part: Part, split: str) -> Any:
         if self.label_map:
@@ -104,7 +114,8 @@ class DatasetDataModule(AnySamplesDataModule):
 
     Args:
         data: Anything with ``__len__`` and ``__getitem__``: a torchvision or Hugging Face dataset, a map datapipe, a
-            list, or your own. Leave its random transforms out of it, and pass them as ``train_transforms``.
+            list, or your own. Or a ``DatasetDict``, or arrays as ``(X, y)``. Leave its random transforms out of it, and
+            pass them as ``train_transforms``.
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``.
             Dropped samples are in no split.
 

@@ -1,6 +1,7 @@
 """A map-style dataset as a source: its names, labels and columns, found where datasets keep them."""
 
 import contextlib
+import copy
 import functools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -24,6 +25,20 @@ _FINGERPRINTED = 4
 _SEEDS_TRIED = 3
 _LABEL_ATTRIBUTES = ("targets", "labels", "_labels")
 LABEL_FIELDS = ("label", "labels", "target")
+
+
+class ArrayPair:
+    """The rows of ``X`` and ``y`` as a dataset. Each sample is a copy, which a transform may write to."""
+
+    def __init__(self, inputs: Any, targets: Any) -> None:
+        self.inputs, self.targets = inputs, targets
+
+    def __len__(self) -> int:
+        return len(self.inputs)
+
+    def __getitem__(self, index: int) -> tuple[Any, ...]:
+        rows = self.inputs[index], self.targets[index]
+        return tuple(row.clone() if isinstance(row, torch.Tensor) else copy.copy(row) for row in rows)
 
 
 class DatasetSource:

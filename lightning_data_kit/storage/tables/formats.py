@@ -14,6 +14,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.tables import cells, limits
 from lightning_data_kit.storage.tables.delimited import DelimitedFile
 from lightning_data_kit.storage.tables.files import TableFile
+from lightning_data_kit.storage.tables.frames import no_rows
 from lightning_data_kit.storage.tables.sheets import SheetFile
 
 _CELLS_AT_ONCE = 1 << 20
@@ -28,14 +29,9 @@ class ParquetFile(TableFile):
             schema, groups = parquet.schema_arrow, map(parquet.metadata.row_group, range(parquet.num_row_groups))
             limits.check_expansion(sum(group.total_byte_size for group in groups), file.seek(0, io.SEEK_END), self)
             batches = parquet.iter_batches(max(_CELLS_AT_ONCE // _values_in_a_row(parquet), 1024))
-            for block in itertools.chain([_no_rows(schema)], map(pa.table, batches)):
+            for block in itertools.chain([no_rows(schema)], map(pa.table, batches)):
                 block.validate(full=True)
                 yield block
-
-
-def _no_rows(schema: pa.Schema) -> pa.Table:
-    """Do what ``empty_table`` does, which fails on a column of tensors."""
-    return pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
 
 
 def _values_in_a_row(parquet: pyarrow.parquet.ParquetFile) -> int:
@@ -53,7 +49,7 @@ class ArrowFile(TableFile):
     def blocks(self) -> Generator[pa.Table, None, None]:
         with self.open() as file:
             reader = pa.ipc.open_file(file)
-            yield _no_rows(reader.schema)
+            yield no_rows(reader.schema)
             for batch in map(reader.get_batch, range(reader.num_record_batches)):
                 batch.validate(full=True)  # Arrow trusts a file's offsets
                 yield pa.table(batch)

@@ -8,12 +8,11 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-import pandas as pd
 import pyarrow as pa
 
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.storage.files import Entry, Location, redact
-from lightning_data_kit.storage.tables import cells, limits
+from lightning_data_kit.storage.tables import frames, limits
 from lightning_data_kit.storage.tables.delimited import DelimitedFile
 from lightning_data_kit.storage.tables.files import RowFile, TableFile, suffixes
 from lightning_data_kit.storage.tables.footers import refuse_footer
@@ -38,8 +37,8 @@ def read_table(
     """Read a whole table.
 
     Args:
-        data: A DataFrame, an Arrow table or anything that exports one, a path, glob, folder or URL, or a list of those
-            last four.
+        data: A DataFrame, LazyFrame, Arrow table or dataset, Hugging Face dataset, array or pair ``(X, y)``; or a path,
+            glob, folder or URL, or a list of those.
         storage_options: For fsspec.
         encoding: Of text files. UTF-8 by default.
         column_names: The names of the columns of text files and sheets that have no header.
@@ -75,6 +74,8 @@ class TableData:
     Attributes:
         files: Its files in order, or none if it is in memory.
         origin: What messages call it.
+        is_lazy: Whether it is an object that is read in blocks, and may not give the same rows twice.
+        class_names: The classes in order, for the columns that list theirs.
     """
 
     def __init__(self, data: Any, storage_options: dict[str, Any] | None, options: ReadOptions) -> None:
@@ -86,19 +87,26 @@ class TableData:
                 location = path if isinstance(path, Location) else Location.of(path, storage_options)
                 self.files += _files(location, options)
         self.origin: Origin = self.files[0] if self.files else _InMemory()
-        if isinstance(data, Table):
+        self.is_lazy, self.class_names = frames.is_lazy(data), frames.class_names(data)
+        if self.is_lazy:
+            self._lazy = data
+            if frames.is_instance(data, "pyarrow.dataset", "FileSystemDataset"):
+                _refuse_mixed_files("The dataset", data.files)
+        elif isinstance(data, Table):
             self._table, self.origin = data, data.runs[0].origin
         elif not self.files:
-            arrow = _named(_exported(data), self.origin)
+            arrow = _named(frames.exported(data), self.origin)
             self._table = Table(arrow, [RowSpan(self.origin, 0, len(arrow), options.decimal or "point")])
 
     def first_row(self) -> list[str]:
         """Return the cells that would be taken as the header."""
-        return self.files[0].first_row() if self.files else self._table.names
+        return self.files[0].first_row() if self.files else next(self.blocks()).names
 
     def blocks(self) -> Iterator[Table]:
         """Yield the rows in order, a few megabytes of a file at a time."""
-        if not self.files:
+        if self.is_lazy:
+            yield from self._lazy_blocks()
+        elif not self.files:
             yield self._table
         names: list[str] = []
         for file in self.files:
@@ -126,20 +134,15 @@ class TableData:
         if count:
             yield joined(waiting)
 
-
-def _exported(data: Any) -> pa.Table:
-    if isinstance(data, pd.DataFrame):
-        return pa.table([cells.column_of(column) for _, column in data.items()], list(map(str, data.columns)))
-    if isinstance(data, Mapping) or hasattr(data, "__arrow_c_stream__") or hasattr(data, "__arrow_c_array__"):
+    def _lazy_blocks(self) -> Iterator[Table]:
+        first = 0
         try:
-            return pa.table(data)
-        except (pa.ArrowException, TypeError) as error:
-            raise DataError(
-                f"Could not make a table of this {type(data).__name__}: {error}. Pass a DataFrame."
-            ) from None
-    raise DataError(
-        f"A table must be a DataFrame, an Arrow table, or a path, glob, folder or URL, not {type(data).__name__}."
-    )
+            for arrow in frames.lazy_blocks(self._lazy):
+                span = RowSpan(self.origin, first, len(arrow), self.options.decimal or "point")
+                yield Table(_named(arrow, self.origin), [span])
+                first += len(arrow)
+        except (OSError, pa.ArrowException) as error:
+            raise DataError(f"Could not read the {type(self._lazy).__name__}: {redact(str(error))}") from None
 
 
 def _named(arrow: pa.Table, origin: object) -> pa.Table:
@@ -225,13 +228,31 @@ def _entries(location: Location, options: ReadOptions) -> list[Entry]:
             refuse_mixed_splits(location, [found.name for found in files])
         return [found._replace(name=location.path(found.name)) for found in files]
     matches = location.glob() if glob.has_magic(path) else []
-    return [found for found in matches if posixpath.basename(found.name) != "_SUCCESS"]
+    matches = [found for found in matches if posixpath.basename(found.name) != "_SUCCESS"]
+    _refuse_mixed_files(location, [found.name for found in matches])
+    return matches
+
+
+def _refuse_mixed_files(origin: object, paths: Sequence[str]) -> None:
+    """Refuse the files that a pattern or a dataset gathers, if their paths differ by naming splits."""
+    root = posixpath.dirname(posixpath.commonprefix(paths))
+    if splits := _mixed_splits([path[len(root) :].lstrip("/").partition("?")[0] for path in paths]):
+        raise DataError(
+            f"{origin} takes in several splits: {', '.join(splits.values())}. Pass the files to train on as the data, "
+            "and the others as val= and test=. To join them on purpose, pass a list of them."
+        )
+
+
+def _mixed_splits(names: Collection[str]) -> dict[str, str]:
+    """Return a name for each split, if the names are those of a training split and of others."""
+    marked = [(match[1].lower(), name) for name in sorted(names) if (match := _SPLIT_WORD.search(name))]
+    splits = dict(marked)
+    return splits if "train" in splits and len(splits) > 1 and 2 * len(marked) >= len(names) else {}
 
 
 def refuse_mixed_splits(folder: Location, names: Collection[str]) -> None:
     """Refuse a dataset's top folder, given the names in it, because training would take in its test set."""
-    marked = [(match[1].lower(), name) for name in sorted(names) if (match := _SPLIT_WORD.search(name))]
-    if "train" in (splits := dict(marked)) and len(splits) > 1 and 2 * len(marked) >= len(names):
+    if splits := _mixed_splits(names):
         raise DataError(
             f"{folder} holds several splits: {', '.join(splits.values())}. Pass the one to train on, as in "
             f"'{folder.at(folder.path(splits['train']))}', as the data, and the others as val= and test=."

@@ -2,11 +2,13 @@
 
 from typing import Any, cast
 
+import numpy as np
 import pandas as pd
 import torch
 from torch.utils.data import default_collate
 
 from lightning_data_kit.engine.arguments import check_count
+from lightning_data_kit.engine.dataset_dict import is_dataset_dict
 from lightning_data_kit.engine.epochs import Batching, Epochs
 from lightning_data_kit.engine.kind import Context, Kind
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
@@ -14,7 +16,7 @@ from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.progress.state import State, differences
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.errors import DataError, ResumeError
-from lightning_data_kit.storage.tables import TableData
+from lightning_data_kit.storage.tables import TableData, frames
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.assembler import RowAssembler, TableAssembler
 from lightning_data_kit.tabular.derived import Derived
@@ -79,6 +81,14 @@ class SeriesKind(Kind):
         return panel
 
     def read(self, data: Any, split: str) -> TableSource:
+        if is_dataset_dict(data) and split == "train" and len(data) > 1:
+            raise DataError(
+                f"Time series are split by time, but the DatasetDict has the splits {list(data)}. Pass one of them, or "
+                "join them with datasets.concatenate_datasets, and give val= and test= the times at which they start."
+            )
+        data = super().read(data, split)
+        if isinstance(data, np.ndarray) or frames.is_pair(data):
+            data = frames.exported(data).to_pandas()  # whose index may be the time
         if isinstance(data, pd.Series):
             data = data.to_frame(self._settings.named["target"][0] if data.name is None else data.name)
         if isinstance(data, pd.DataFrame):

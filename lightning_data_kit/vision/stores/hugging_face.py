@@ -1,34 +1,28 @@
 """A ``Dataset`` or ``DatasetDict`` of Hugging Face's ``datasets``, which is never imported here."""
 
 import os
-import sys
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from lightning_data_kit.engine.dataset_dict import split_of
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.storage.tables.frames import hugging_face_rows, is_instance
 from lightning_data_kit.vision.stores.cells import CellStore, holds_files, picture_columns
 from lightning_data_kit.vision.stores.request import StoreRequest
 
 _ORIGIN = "the Hugging Face dataset"
 _MOST_COPIES = 0.1  # of held-out rows. Public datasets have a few images in two splits, which `check` reports
-_SPLITS = {
-    "train": ("train", "training"),
-    "val": ("validation", "val", "valid", "dev"),
-    "test": ("test", "testing"),
-    "predict": ("predict", "test", "testing"),
-}
 
 
 class DatasetStore(CellStore):
     """Takes the files from a dataset's Arrow table as they are, so that ``datasets`` decodes nothing."""
 
     def __init__(self, dataset: Any, request: StoreRequest) -> None:
-        schema = dataset.features.arrow_schema
+        self._dataset, schema = hugging_face_rows(dataset), dataset.features.arrow_schema
         pictures = picture_columns(schema, request, _ORIGIN)
-        self._dataset = dataset.with_format("arrow")
         self._pictures = {role: dataset.with_format("arrow", columns=[name]) for role, name in pictures.items()}
         self._other_names = [field.name for field in schema if not holds_files(field.type)]
         dates = [os.stat(file["filename"]).st_mtime for file in dataset.cache_files]
@@ -64,59 +58,17 @@ class DatasetStore(CellStore):
 def open_dataset(request: StoreRequest) -> DatasetStore | None:
     """Open a dataset, or that split of a ``DatasetDict`` which is being read."""
     dataset = request.data
-    if _is(dataset, "IterableDataset") or _is(dataset, "IterableDatasetDict"):
+    if is_instance(dataset, "datasets", "IterableDataset", "IterableDatasetDict"):
         raise DataError(
             "A streaming dataset has no random access. Load it whole, or pass the URL of its Parquet files."
         )
     if isinstance(dataset, str | os.PathLike) and _is_saved(dataset):
         raise DataError(f"{dataset} is from save_to_disk. Pass datasets.load_from_disk({os.fspath(dataset)!r}).")
-    if _is(dataset, "DatasetDict"):
-        if (name := _name_of(dataset, request.split)) is None:
-            raise DataError(f"The DatasetDict has no {request.split} split, only {list(dataset)}. Pass one of those.")
-        used = {_name_of(dataset, split) for split in ("train", *labelled_splits(dataset))}
-        if request.split == "train" and (others := [str(other) for other in dataset if other not in used]):
-            request.notes.append(f"splits that have no labels or no usual name are not read: {', '.join(others)}")
-        dataset = dataset[name]
-    if not _is(dataset, "Dataset"):
-        return None
-    if dataset.format["type"] == "custom":
-        raise DataError(
-            "The dataset has a transform from set_transform or with_transform, which would not be run. Pass "
-            "dataset.with_format(None), and give the transform as train_transforms or eval_transforms."
-        )
-    return DatasetStore(dataset, request)
-
-
-def labelled_splits(data: Any) -> list[str]:
-    """Return which of ``"val"`` and ``"test"`` a ``DatasetDict`` has, but for one whose labels are withheld."""
-    if not _is(data, "DatasetDict") or (train := _name_of(data, "train")) is None:
-        return []
-    names = {split: _name_of(data, split) for split in ("val", "test")}
-    return [split for split, name in names.items() if name and _filled(data[name]) >= _filled(data[train])]
-
-
-def _filled(dataset: Any) -> set[str]:
-    """Return the columns of files, objects and classes that hold anything in the first rows."""
-    rows = dataset.with_format("arrow")[:64]
-    nested = [field.name for field in rows.schema if pa.types.is_nested(field.type) or holds_files(field.type)]
-    classes = [name for name, feature in dataset.features.items() if hasattr(feature, "int2str")]
-    filled = {name for name in nested if any(_holds_anything(cell.as_py()) for cell in rows[name])}
-    return filled | {name for name in classes if set(rows[name].to_pylist()) - {None, -1}}
-
-
-def _holds_anything(value: Any) -> bool:
-    return any(map(_holds_anything, value.values())) if isinstance(value, dict) else value not in (None, [])
+    dataset = split_of(dataset, request.split)
+    return DatasetStore(dataset, request) if is_instance(dataset, "datasets", "Dataset") else None
 
 
 def _is_saved(folder: Any) -> bool:
     """Tell a local folder that ``save_to_disk`` has written."""
     markers = ["dataset_dict.json"], ["dataset_info.json", "state.json"]
     return any(all(os.path.isfile(os.path.join(folder, name)) for name in names) for names in markers)
-
-
-def _name_of(splits: Any, split: str) -> str | None:
-    return next((name for name in _SPLITS[split] if name in splits), None)
-
-
-def _is(data: Any, name: str) -> bool:
-    return isinstance(data, getattr(sys.modules.get("datasets"), name, ()))

@@ -51,7 +51,8 @@ class DataModule(EitherDataModule):
         test: The same for the test split.
         val_sets: Validation data by name, each with a loader of its own. They replace the default fraction.
         test_sets: The same for the test split.
-        predict: Data to predict on. It needs no labels.
+        predict: Data to predict on, which needs no labels. ``"val"``, ``"test"``, ``"train"`` or the name of a set
+            predicts on that split, with the evaluation transforms.
         stratify: Keep each class's share in every split: ``True`` for the labels, or a column.
         group_by: Keep groups whole: a column, a regular expression over sample names, or a function of the name.
         order_by: Hold out the latest samples by this column, pattern or function.

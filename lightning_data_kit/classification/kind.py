@@ -27,6 +27,7 @@ from lightning_data_kit.engine.parts.layout import Layout
 from lightning_data_kit.engine.parts.part import Part, parts_in
 from lightning_data_kit.engine.parts.reading import held_out_parts
 from lightning_data_kit.engine.predicted import Predicted, as_columns
+from lightning_data_kit.engine.probabilities import Probabilities, no_classes_error
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection import sampling
@@ -203,6 +204,13 @@ class ClassificationKind(ImageKind):
 
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
         return as_columns(batch, predictions.named(output, self.run.fitted(), self.module.label_separator or "|"))
+
+    def probabilities(self, output: Any, convert: Probabilities) -> dict[str, Any]:
+        if not (classes := (fitted := self.run.fitted())["classes"]):
+            raise no_classes_error(self.module)
+        if fitted["task"] == "multilabel":
+            return convert.of_labels(output, classes)
+        return convert.of_classes(output, classes, "label")
 
     def empty_batch(self, source: Source | None) -> ClassificationBatch:
         return ClassificationBatch(self.schema(), self.normalization())

@@ -65,7 +65,9 @@ class LabelledImages(ShardSource):
             return self.store.columns
         own = self.store.columns
         names = dict.fromkeys([*own, *table.column_names])
-        return LazyColumns(names, lambda name: own[name] if name in own else table[name].to_pandas())
+        return LazyColumns(
+            names, lambda name: own[name] if name in own else table[name].to_pandas(integer_object_nulls=True)
+        )
 
     def dropped(self) -> NDArray[np.bool_]:
         """Tell which samples have lost their one class to ``label_map``."""

@@ -36,7 +36,7 @@ class JoinedBoxes(JoinedImages):
         self.keypoint_flip = next((source.keypoint_flip for source in each if source.keypoint_flip), None)
 
     def fields(self, index: int, extra: Any = None) -> Sample:
-        fields = super().fields(index)
+        fields = super().fields(index, extra)
         fields.pop("image_id", None)
         if self._has_crowds:
             fields.setdefault("iscrowd", np.zeros(len(fields["boxes"]), np.int64))

@@ -76,7 +76,7 @@ def _forget_what_follows(run: Run, name: str, value: Any, is_own: bool) -> None:
     to_score = name == "predict" or (name in ("val", "test") and is_separate(value) and leader.driver)
     keeps_checkpoint = run.saved is not None and not (is_split and leader.driver)
     if is_fitting or (leader.training_epochs and same_model):
-        run.earlier = run.splits.state
+        run.earlier = run.splits_so_far()
     elif not (to_score or keeps_checkpoint):
         before = run.superseded
         if leader.driver and leader.driver.epochs and not before:

@@ -1,28 +1,32 @@
 """The contract for a kind of data: all that differs between detection, tables, text and the rest."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Protocol
 
+import pyarrow as pa
 from torch.utils.data import default_collate
 
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
 from lightning_data_kit.engine.dataset_dict import labelled_splits, split_of
 from lightning_data_kit.engine.epochs import Batching, Epochs, IndexedEpochs
+from lightning_data_kit.engine.kept import Kept, kept_of, source_columns
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.transforms import Transform, as_transforms
 from lightning_data_kit.engine.parts.layout import Joined, Layout
 from lightning_data_kit.engine.parts.part import Part
 from lightning_data_kit.engine.parts.reading import check_parts
 from lightning_data_kit.engine.predicted import Predicted, Stitcher, as_columns
+from lightning_data_kit.engine.probabilities import Probabilities, no_classes_error
 from lightning_data_kit.engine.progress.clocks import Driver
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection import sampling
+from lightning_data_kit.engine.selection.predicting import chosen_split
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import SPLITS_OF_STAGE, Splits
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_separate
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.orders import Order, shuffled
+from lightning_data_kit.order.orders import Ids, Order, shuffled
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.cache import Cache
 
@@ -31,6 +35,7 @@ class Context(Protocol):
     """What a kind may ask of the `Run` that it serves. The members are documented there."""
 
     sources: dict[str, Source]
+    set_name: str | None
     saved: State | None
     shared: dict[str, Any]
     driver: Driver | None
@@ -72,6 +77,7 @@ class Kind:
         has_random_access: Whether `open` returns a `Source`.
         takes_parts: Whether `open_part` and `joined` are right for it.
         takes_part_dicts: Whether a dict with the key ``data`` is a `Part`, since it cannot be a sample.
+        predicts_any_batch: Whether `predictions` needs no more of a batch than its ids.
         split_settings: The class whose ``of(module)`` checks and holds the split arguments.
     """
 
@@ -88,6 +94,7 @@ class Kind:
     has_random_access: ClassVar[bool] = True
     takes_parts: ClassVar[bool] = False
     takes_part_dicts: ClassVar[bool] = False
+    predicts_any_batch: ClassVar[bool] = True
     split_settings: ClassVar[Any] = SplitSettings
 
     def __init__(self, module: Any, run: Context) -> None:
@@ -114,6 +121,7 @@ class Kind:
         if module.batch_sampler is not None and module.drop_last and module.split_batches:
             raise DataError("batch_sampler makes the batches, so drop_last has nothing to drop. Leave it out.")
         self.split_settings.of(module)
+        chosen_split(module)
         check_parts(module, self.takes_parts, self.takes_part_dicts)
 
     def open(self, data: Any, split: str) -> Any:
@@ -207,6 +215,18 @@ class Kind:
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
         """Return what ``predict_step`` gave, as `PredictionWriter` is to write it to a file with this suffix."""
         return as_columns(batch, output)
+
+    def probabilities(self, output: Any, convert: Probabilities) -> dict[str, Any]:
+        """Return a classifier's scores as named columns, for `predictions`."""
+        raise no_classes_error(self.module)
+
+    def kept(self, subset: Split, names: Sequence[str]) -> Kept:
+        """Return the input's own columns for a split's predictions."""
+        return kept_of(subset, lambda source, ids: self.input_columns(source, names, ids))
+
+    def input_columns(self, source: Any, names: Sequence[str], ids: Ids) -> pa.Table:
+        """Return columns of one dataset's samples with the values that the input has."""
+        return source_columns(source, names, ids)
 
     def stitcher(self, subset: Split, suffix: str) -> Stitcher | None:
         """Return what takes the place of `predictions`, if a split's samples are parts of what is to be written."""

@@ -1,10 +1,12 @@
 """A folder of predicted masks, with the list that tells them from the user's own files."""
 
 import io
+import re
 from typing import IO
 
 import pandas as pd
 
+from lightning_data_kit.engine.prediction_files import as_text
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location
 
@@ -30,7 +32,7 @@ class MaskFolder:
         self.files = location.walk() if location.is_folder() else []
         names = {file.name for file in self.files}
         listing = location.read(LISTING) if LISTING in names else b"" if names else _HEADER
-        if listing.splitlines()[:1] != [_HEADER]:
+        if not re.match(_HEADER + rb'(\r?\n|$|,"?input_)', listing):  # kept columns may follow
             raise DataError(f"{location} holds files that masks could replace. Give PredictionWriter a new folder.")
         earlier = pd.read_csv(io.BytesIO(listing), dtype=str, keep_default_na=False)
         self._earlier = earlier[earlier["mask"].isin(names)]
@@ -58,7 +60,9 @@ class MaskFolder:
             return
         self._rows = [pd.concat(self._rows).sort_index(kind="stable")]
         self._earlier = self._earlier[~self._earlier["mask"].isin(self._taken)]
-        listing = self._rows[0].to_csv(index=False) + self._earlier.to_csv(index=False, header=False)
+        columns = self._rows[0].columns.union(self._earlier.columns, sort=False)
+        earlier = self._earlier.reindex(columns=columns).to_csv(index=False, header=False)
+        listing = as_text(self._rows[0].reindex(columns=columns)) + earlier
         self._location.write(LISTING, listing.encode())
         for name, content in self._waiting:
             self._location.write(name, content)

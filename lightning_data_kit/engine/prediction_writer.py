@@ -1,25 +1,28 @@
 """`PredictionWriter`: every rank's predictions, in the order of the source, in one file or folder."""
 
-import io
 import posixpath
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
 import lightning.pytorch as pl
 import pandas as pd
 import torch
 
+from lightning_data_kit.engine.arguments import as_list
 from lightning_data_kit.engine.input_files import find_input
+from lightning_data_kit.engine.kept import Kept, values_as_columns, with_columns
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.mask_folder import MaskFolder
+from lightning_data_kit.engine.parts.marking import unmarked
 from lightning_data_kit.engine.predicted import Predicted, Stitcher
+from lightning_data_kit.engine.prediction_files import TABLE_SUFFIXES, encoded
+from lightning_data_kit.engine.probabilities import Probabilities, Scores, refuse_second_softmax
 from lightning_data_kit.engine.progress.packages import Callback
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.messages import warn
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.urls import is_web
-
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".json", ".jsonl")
 
 _STEPS_AT_ONCE = 32
 
@@ -37,13 +40,29 @@ class PredictionWriter(Callback):
         path: A ``.csv``, ``.tsv``, ``.parquet``, ``.json`` or ``.jsonl`` file, or for masks a folder. It may be a URL.
             Detections in a ``.json`` are COCO results.
         storage_options: For fsspec.
+        keep: Columns or fields of the input to write beside the predictions, with the values that it has.
+        probabilities: Write a column for each class. ``"from_logits"`` applies the softmax or sigmoid that the task
+            calls for, and ``"as_given"`` is for a ``predict_step`` that has done so.
 
     Example:
         >>> trainer = Trainer(callbacks=[PredictionWriter("predictions.csv")])  # doctest: +SKIP
         >>> trainer.predict(model, datamodule=dm, return_predictions=False)  # doctest: +SKIP
     """
 
-    def __init__(self, path: PathLike, storage_options: dict[str, Any] | None = None) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        storage_options: dict[str, Any] | None = None,
+        *,
+        keep: str | Sequence[str] = (),
+        probabilities: Scores | None = None,
+    ) -> None:
+        if probabilities and probabilities not in get_args(Scores):
+            raise DataError(
+                f"probabilities={probabilities!r} must say what predict_step returns: 'from_logits' for logits or "
+                "log-probabilities, or 'as_given' if it has applied the softmax or sigmoid."
+            )
+        self.keep, self.probabilities = list(dict.fromkeys(as_list(keep))), probabilities
         self.location = Location.of(path, storage_options)
         url = self.location.url
         suffix = posixpath.splitext(url.partition("?" if is_web(url) else "::")[0])[1].lower()
@@ -52,15 +71,24 @@ class PredictionWriter(Callback):
         self._stitcher: Stitcher | None = None
         self._rows: list[pd.DataFrame] = []
         self._folder: MaskFolder | None = None
+        self._kept: Kept | None = None
+        self._keeps_fields = False  # of each batch, as a stream's samples cannot be looked up
+        self._convert: Probabilities | None = None
         self._writes = False
 
     def on_predict_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._waiting, self._rows, self._folder, self._writes = [], [], None, False
         loader, refusal = _loader(trainer), None
-        self._stitcher = loader.maker.kind.stitcher(loader.run.splits[loader.split], self._suffix)
+        kind, subset = loader.maker.kind, loader.maker.splits[loader.split]
+        self._stitcher = kind.stitcher(subset, self._suffix)
+        self._convert = Probabilities(self.probabilities) if self.probabilities else None
+        self._keeps_fields = bool(self.keep) and not kind.has_random_access
+        if getattr(loader.maker.module, "sharded", False) and loader.placement.world_size > 1:
+            raise DataError("A sharded stream's samples have no one order to write them in. Predict on one device.")
         if trainer.is_global_zero:
             try:
                 self._open(trainer, loader)
+                self._kept = kind.kept(subset, self.keep) if self.keep and kind.has_random_access else None
             except (DataError, OSError) as error:
                 refusal = str(error)
         if refusal := trainer.strategy.broadcast(refusal):
@@ -69,13 +97,21 @@ class PredictionWriter(Callback):
     def on_predict_batch_end(
         self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if not isinstance(batch, Batch):
-            raise DataError("PredictionWriter needs batches that know their samples' ids, as the ready kinds' do.")
+        loader, given = _loader(trainer), batch
+        kind = loader.maker.kind
+        if not isinstance(unmarked(batch), Batch) or not hasattr(batch, "ids"):
+            if not kind.predicts_any_batch or (ids := loader.producer.recent_ids.of_step(batch_idx)) is None:
+                raise DataError("To write these predictions, `collate` must return the DataModule's own batch.")
+            batch = Batch().replace(ids=ids)
+        if self._convert:
+            outputs = kind.probabilities(outputs, self._convert)
         if self._stitcher:  # scores for each pixel are too large to wait
             self._waiting = self._stitcher.pieces(batch, outputs)
             self._gather(trainer)
             return
-        predicted = _loader(trainer).maker.kind.predictions(batch, outputs, self._suffix)
+        predicted = kind.predictions(batch, outputs, self._suffix)
+        if self._keeps_fields:
+            predicted = Predicted(with_columns(predicted.rows, self._fields_of(given)))
         if not (self._suffix or predicted.files):
             raise self._wrong_path()
         self._waiting.append(predicted)
@@ -90,8 +126,8 @@ class PredictionWriter(Callback):
             self._folder.flush()
         elif self._rows:
             filled = [rows for rows in self._rows if len(rows)] or self._rows
-            self.location.write("", _encoded(pd.concat(filled).sort_index(kind="stable"), self._suffix))
-        self._rows, self._folder, self._stitcher = [], None, None
+            self.location.write("", encoded(self._with_kept(pd.concat(filled).sort_index(kind="stable")), self._suffix))
+        self._rows, self._folder, self._stitcher, self._kept = [], None, None, None
         trainer.strategy.barrier()  # so that every rank can go on to read the file
 
     def _open(self, trainer: pl.Trainer, loader: Loader) -> None:
@@ -116,6 +152,14 @@ class PredictionWriter(Callback):
         if not self._writes:
             warn(f"{self.location} exists, so a run under fast_dev_run or limit_predict_batches leaves it.")
 
+    def _with_kept(self, rows: pd.DataFrame, last: bool = False) -> pd.DataFrame:
+        return self._kept.beside(rows, last) if self._kept else rows
+
+    def _fields_of(self, batch: Any) -> Any:
+        if lacking := [name for name in self.keep if not isinstance(batch, Mapping) or name not in batch]:
+            raise DataError(f"keep={lacking[0]!r} needs a stream's batches to be dicts that have this key.")
+        return values_as_columns({name: list(batch[name]) for name in self.keep})
+
     def _wrong_path(self) -> DataError:
         return DataError(
             f"PredictionWriter's path, {self.location}, must end in one of {', '.join(TABLE_SUFFIXES)} and be a file, "
@@ -128,6 +172,11 @@ class PredictionWriter(Callback):
         if trainer.world_size > 1:
             torch.distributed.gather_object(shares[0], shares if trainer.is_global_zero else None)
         self._waiting = []
+        if self._convert:
+            tallies = [self._convert.tally] * trainer.world_size
+            if trainer.world_size > 1:
+                torch.distributed.all_gather_object(tallies, self._convert.tally)
+            refuse_second_softmax(tallies)
         if self._writes:
             gathered = [item for share in dict(shares).values() for item in share]
             self._take(self._stitcher.add(gathered) if self._stitcher else gathered)
@@ -136,7 +185,9 @@ class PredictionWriter(Callback):
         if batches:
             rows = [batch.rows for batch in batches]
             if self._folder:
-                self._folder.add(pd.concat(rows), [file for batch in batches for file in batch.files])
+                self._folder.add(
+                    self._with_kept(pd.concat(rows), last=True), [file for batch in batches for file in batch.files]
+                )
             else:
                 self._rows += rows
 
@@ -145,14 +196,3 @@ def _loader(trainer: pl.Trainer) -> Loader:
     if not isinstance(loader := trainer.predict_dataloaders, Loader):
         raise DataError("PredictionWriter needs one loader of a lightning_data_kit DataModule to predict on.")
     return loader
-
-
-def _encoded(rows: pd.DataFrame, suffix: str) -> bytes:
-    file = io.BytesIO()
-    if suffix == ".parquet":
-        rows.to_parquet(file, index=False)
-    elif suffix in (".csv", ".tsv"):
-        rows.to_csv(file, sep="," if suffix == ".csv" else "\t", index=False)
-    else:
-        rows.to_json(file, orient="records", lines=suffix == ".jsonl", double_precision=15)
-    return file.getvalue()

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import weakref
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 from lightning_data_kit.engine import curriculum
 from lightning_data_kit.engine.arguments import shown
@@ -16,6 +16,7 @@ from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.placement import Placement, process_group_placement
 from lightning_data_kit.engine.loading.transforms import Call, flattened
+from lightning_data_kit.engine.named_sets import read_set
 from lightning_data_kit.engine.parts.part import Part, parts_in
 from lightning_data_kit.engine.parts.reading import leaves_validation_open, read_parts
 from lightning_data_kit.engine.parts.splits import PartSplits
@@ -26,6 +27,7 @@ from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.randomness import default_seed, epoch_key
 from lightning_data_kit.engine.rebuilding import require_given
 from lightning_data_kit.engine.selection import sampling
+from lightning_data_kit.engine.selection.predicting import PredictingOn, chosen_split
 from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.selection.splits import Splits, argument_of
 from lightning_data_kit.engine.wording import printable_lines
@@ -45,6 +47,7 @@ class Run:
         sources: Those that have been read, by split. Splits that are cut from the training data have none.
         opening: The split whose source is being opened. The public hook ``read`` takes only the data, and may
             hand it on in a thread.
+        set_name: In the copy that reads one of ``val_sets`` or ``test_sets``, its name.
         summaries: What was read and fitted, by topic.
         saved: The state that was restored last.
         earlier: The state whose splits the model has been trained with.
@@ -66,6 +69,7 @@ class Run:
         self.kind = Kind(module, self)
         self.sources: dict[str, Source] = {}
         self.opening = "train"
+        self.set_name: str | None = None
         self.summaries: dict[str, str] = {}
         self.saved: State | None = None
         self.earlier: State | None = None
@@ -113,6 +117,10 @@ class Run:
 
     def source(self, split: str) -> Any:
         """Return the source of ``"train"``, or of a split that is separate data."""
+        if split == "predict" and (chosen := chosen_split(self.module)):
+            if chosen.name:
+                return read_set(self, *chosen).source(chosen.split)
+            split = chosen.split if self.splits.is_separate(chosen.split) else "train"
         if split != "predict":
             require_given(self.not_given_again)
         if split not in self.sources:
@@ -134,7 +142,11 @@ class Run:
     def splits(self) -> Splits:
         """Finds the samples of each split."""
         parts = parts_in(self.module.data, self.kind.takes_part_dicts)
-        return PartSplits(self, parts, self.earlier) if parts else self.kind.splits(self.earlier)
+        splits = PartSplits(self, parts, self.earlier) if parts else self.kind.splits(self.earlier)
+        if (chosen := chosen_split(self.module)) is None:
+            return splits
+        holder = functools.cache(lambda: read_set(self, *chosen).splits if chosen.name else splits)
+        return cast(Splits, PredictingOn(splits, chosen, holder))
 
     def fitted(self) -> State:
         """Return the classes, encoder or vocabulary: a checkpoint's, or else fitted now."""
@@ -146,6 +158,10 @@ class Run:
         """Log what was read or fitted, and keep it for ``print``."""
         self.summaries = {**self.summaries, topic: printable_lines(text)}
         inform(self.summaries[topic])
+
+    def splits_so_far(self) -> State:
+        """Return what later splits are to follow. Weighted parts go on from the position."""
+        return self.splits.state | ({"position": self._position()} if self.splits.mixture is not None else {})
 
     def forget_splits(self) -> None:
         """Have the splits cut again."""

@@ -48,14 +48,15 @@ class SampleAssembler(Assembler):
 
     def load(self, job: Job, arena: Arena) -> Loaded:
         with self.draws.isolated():
-            samples = self.read_at_once(job)
+            samples, ids = self.read_at_once(job), job.share.ids
             if samples is None or self.recipe.transforms:
-                samples = self._seeded_samples(job, samples)
+                samples, ids = self._seeded_samples(job, samples)
             steps = split_into_steps(job, samples)
             sizes = list(map(len, steps))
             if self.recipe.own_collate:
-                return Loaded(PackedSteps(self._collated(job, steps)), sizes, job.skipped)
-        return Loaded(self.stacked(steps, Stacker.samples, arena), sizes, job.skipped)  # copying may use all threads
+                return Loaded(PackedSteps(self._collated(job, steps)), sizes, job.skipped, ids)
+        batches = self.stacked(steps, Stacker.samples, arena)  # copying may use all threads
+        return Loaded(batches, sizes, job.skipped, ids)
 
     def keys(self, job: Job) -> list[int]:
         ids, positions, _ = job.share
@@ -78,12 +79,13 @@ class SampleAssembler(Assembler):
             return PackedSteps(steps, stack)
         return PackedSteps([stack(Stacker(arena), step) for step in steps])
 
-    def _seeded_samples(self, job: Job, read: list[Any] | None) -> list[Any]:
-        """Return the job's samples, transformed. They are made again if they drew from an unseeded generator."""
+    def _seeded_samples(self, job: Job, read: list[Any] | None) -> tuple[list[Any], Any]:
+        """Return the job's transformed samples and their ids, made again if they drew from an unseeded generator."""
         job.skipped.clear()
         self.draws.watch()
-        samples = list(self.samples(dataclasses.replace(job, extra=iter(read) if read else None), []))
-        return self._seeded_samples(job, None) if self.draws.missed_any() else samples
+        ids: list[int] = []
+        samples = list(self.samples(dataclasses.replace(job, extra=iter(read) if read else None), ids))
+        return self._seeded_samples(job, None) if self.draws.missed_any() else (samples, ids)
 
     def _collated(self, job: Job, steps: list[list[Any]]) -> list[Any]:
         _, positions, offsets = job.share

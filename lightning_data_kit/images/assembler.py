@@ -17,7 +17,7 @@ from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.randomness import generator, own_random_state
 from lightning_data_kit.engine.selection.sources import names_of
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.images.shards import ReadAhead, shards_of
+from lightning_data_kit.images.shards import ReadAhead, reads_shards
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
@@ -96,7 +96,7 @@ class ImageAssembler(Assembler):
                 self.mixing = Mixing(self.pipeline, augment, mix_until)
         source: Any = self.source
         self._files: ImageSource | None = source if isinstance(source, ImageSource) else None
-        self._read_ahead = None if (shards := shards_of(source)) is None else ReadAhead(shards, source.pixel_roles)
+        self._read_ahead = ReadAhead(source) if reads_shards(source) else None
         self.runs_user_code = self.recipe.own_collate or self._files is None or not self.pipeline.is_built_in
         self.can_run_early = not self.runs_user_code
         self._changes_colours = any(isinstance(own, Augment) and own.draws.change_colours for own in recipe.transforms)

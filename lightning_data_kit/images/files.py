@@ -72,7 +72,8 @@ class ImageFilesKind(AnyKind):
             shared = second.rows_among(listed(held_out.ids), first, listed(train.ids))
             advice = "Pass the two parts of one train_test_split, or a fraction."
         if shared and fingerprint(train.source) != fingerprint(held_out.source):
+            argument = f"{split}_sets[{self.run.set_name!r}]" if self.run.set_name else split
             raise DataError(
-                f"{len(shared):,} files of {split}={shown(getattr(self.module, split))} are also trained on:"
+                f"{len(shared):,} files of {argument}={shown(getattr(self.module, split))} are also trained on:"
                 f"{first_few(shared, len(shared))}\n{advice}"
             )

@@ -24,7 +24,7 @@ from lightning_data_kit.images.assembler import ImageAssembler, planned_augment
 from lightning_data_kit.images.files import ImageFilesKind
 from lightning_data_kit.images.parts import JoinedImages
 from lightning_data_kit.images.pixel_setup import check_pixel_format, fit_statistics
-from lightning_data_kit.images.shards import SplitInRuns, shards_of
+from lightning_data_kit.images.shards import SplitInRuns, reads_shards
 from lightning_data_kit.messages import warn
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
@@ -145,7 +145,7 @@ class ImageKind(ImageFilesKind):
         super().setup(stage)
 
     def default_order(self, subset: Split, batching: Batching, key: int) -> Order | Batches:
-        if batching.split != "train" and shards_of(subset.source) is not None:
+        if batching.split != "train" and reads_shards(subset.source):
             return in_stretches(subset.ids, batching.size, batching.world_size)
         is_shuffled = batching.split == "train" and self.module.shuffle not in (False, "global")
         if is_shuffled and (store := store_of(subset.source)) is not None:

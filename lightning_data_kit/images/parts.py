@@ -11,7 +11,7 @@ from lightning_data_kit.vision.sources import ImageSource
 
 
 class JoinedImages(Joined, ImageSource):
-    """Has each sample decoded by the source of its part. Nothing is read ahead for it."""
+    """Has each sample decoded by the source of its part. That gets what `ReadAhead` has fetched for it."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
@@ -30,15 +30,16 @@ class JoinedImages(Joined, ImageSource):
 
     def pixels(self, index: int, wanted: Callable[[Size], Size] | None = None, extra: Any = None) -> Pixels:
         source, own = self._located(index)
-        return source.pixels(own, wanted)
+        return source.pixels(own, wanted, _fetched(extra, index - own))
 
     def fields(self, index: int, extra: Any = None) -> Sample:
         source, own = self._located(index)
-        return source.fields(own)
+        return source.fields(own, _fetched(extra, index - own))
 
     def field_pixels(self, index: int, first: Pixels, extra: Any, caches: Mapping[str, Any]) -> dict[str, Pixels]:
         source, own = self._located(index)
-        return source.field_pixels(own, first, None, {})  # a member would look in the caches by its own ids
+        fetched = _fetched(extra, index - own)
+        return source.field_pixels(own, first, fetched, {})  # a member would look in the caches by its own ids
 
     def original_size(self, index: int) -> Size | None:
         source, own = self._located(index)
@@ -47,3 +48,7 @@ class JoinedImages(Joined, ImageSource):
     def _located(self, index: int) -> tuple[ImageSource, int]:
         piece, own = self.part_layout.located(index)
         return piece.source, own
+
+
+def _fetched(extra: Any, start: int) -> Any:
+    return extra.get(start) if extra else None

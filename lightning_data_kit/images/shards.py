@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.kind import Context, overrides
 from lightning_data_kit.engine.loading.assembler import Job
+from lightning_data_kit.engine.parts.layout import Joined, members
 from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.selection.splitting import SplitSettings
 from lightning_data_kit.errors import DataError
@@ -27,6 +28,8 @@ from lightning_data_kit.vision.sources import store_of
 
 CUT_IN_RUNS_FROM = 256 << 20
 _MOST_HELD_OUT_TOGETHER = 64
+
+IsCached = Callable[[Ids], NDArray[np.bool_]]
 
 
 def shards_of(source: Source) -> Shards | None:
@@ -50,34 +53,57 @@ class SplitInRuns(SplitSettings):
         return hash_names(shards.names.array.take(starts).to_pylist()).repeat(np.diff(starts, append=len(shards)))
 
 
-class ReadAhead:
-    """Fetches in the loader's process, so that a rank's requests are the same for any number of workers."""
+def reads_shards(source: Source) -> bool:
+    """Tell whether a source, or any of its parts, reads shards."""
+    return any(shards_of(member) is not None for member in members(source))
 
-    def __init__(self, shards: Shards, pixel_roles: Sequence[str]) -> None:
-        self._shards, self._pixel_roles = shards, pixel_roles
+
+class ReadAhead:
+    """Fetches in the loader's process, so that a rank's requests are the same for any number of workers.
+
+    A job's ``extra`` is what is `Fetched` for it. For several parts it has that by the id at which each begins.
+    """
+
+    def __init__(self, source: Any) -> None:
+        self._source = source
         self._readers: weakref.WeakSet[Generator[Fetched, None, None]] = weakref.WeakSet()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ReadAhead, (self._shards, self._pixel_roles)
+        return ReadAhead, (self._source,)
 
-    def jobs(
-        self, plan: Plan, rank: int, epoch: int, key: int, is_cached: Callable[[Ids], NDArray[np.bool_]]
-    ) -> Iterator[Job]:
+    def jobs(self, plan: Plan, rank: int, epoch: int, key: int, is_cached: IsCached) -> Iterator[Job]:
         """Yield a rank's jobs, each with the bytes that it needs."""
-        is_pixels = np.isin(self._shards.members.roles, self._pixel_roles)
-        steps = max(samples_to_plan(self._shards) * plan.world_size // int(np.ptp(plan.edges(0, 1)) or 1), 1)
-        shares, upcoming = tee(plan.share(at, min(at + steps, len(plan)), rank) for at in range(0, len(plan), steps))
-        stretches = (Stretch(ids, offsets, ~(is_cached(ids)[:, None] & is_pixels)) for ids, _, offsets in upcoming)
-        self._readers.add(reader := read_ahead(self._shards, stretches))
+        is_joined = isinstance(self._source, Joined)
+        starts = self._source.part_layout.edges if is_joined else [0]
+        each = {start: it for start, it in zip(starts, members(self._source), strict=False) if reads_shards(it)}
+        samples = min(samples_to_plan(member.store) for member in each.values())
+        steps = max(samples * plan.world_size // int(np.ptp(plan.edges(0, 1)) or 1), 1)
+        planned = (plan.share(at, min(at + steps, len(plan)), rank) for at in range(0, len(plan), steps))
+        shares, *upcoming = tee(planned, 1 + len(each))
+        readers = {
+            first: read_ahead(member.store, _stretches(member, first, own, is_cached))
+            for (first, member), own in zip(each.items(), upcoming, strict=True)
+        }
+        self._readers.update(readers.values())
         for ids, positions, offsets in shares:
             for start, stop in zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True):
                 share = Share(ids[start:stop], positions[start:stop], np.array([0, stop - start]))
-                yield Job(share, epoch, key, next(reader))
+                fetched = {first: next(reader) for first, reader in readers.items()}
+                yield Job(share, epoch, key, fetched if is_joined else fetched[0])
 
     def close(self) -> None:
         """Stop fetching."""
         for reader in list(self._readers):
             reader.close()
+
+
+def _stretches(source: Any, start: int, shares: Iterator[Share], is_cached: IsCached) -> Iterator[Stretch]:
+    """Yield what some steps need of the shards whose ids begin at ``start``."""
+    is_pixels = np.isin(source.store.members.roles, source.pixel_roles)
+    for ids, _, offsets in shares:
+        places = np.flatnonzero((start <= ids) & (ids < start + len(source)))
+        own = ids[places]
+        yield Stretch(own - start, np.searchsorted(places, offsets), ~(is_cached(own)[:, None] & is_pixels))
 
 
 def checked_extra_keys(extra_keys: Sequence[str]) -> list[str]:

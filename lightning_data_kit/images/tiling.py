@@ -1,10 +1,12 @@
 """What the ``tiles`` argument changes in a kind of images, and in its workers."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import numpy as np
 
+from lightning_data_kit.engine.kept import Kept
 from lightning_data_kit.engine.loading.assembler import Job, Recipe
 from lightning_data_kit.engine.parts.layout import Layout
 from lightning_data_kit.engine.parts.part import parts_in
@@ -71,6 +73,7 @@ class TilingKind(ImageKind):
 
     sample_arguments = ImageKind.sample_arguments | {"tiles"}
     takes_part_dicts = True
+    predicts_any_batch = False
     scenes_class: ClassVar[type[Scenes]] = Scenes
 
     @property
@@ -113,6 +116,9 @@ class TilingKind(ImageKind):
         if not isinstance(source := subset.source, TileSource):
             return subset
         return Split(source.scenes.source, np.unique(source.scenes_of(listed(subset.ids))))
+
+    def kept(self, subset: Split, names: Sequence[str]) -> Kept:
+        return super().kept(self.whole(subset), names)
 
     def order_settings(self) -> State:
         return super().order_settings() | ({"tiles": self.tiles.draws} if self.tiles else {})

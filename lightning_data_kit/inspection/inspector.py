@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.loading.assembler import MOST_SKIPPED, Assembler, Job, error_message
 from lightning_data_kit.engine.loading.loader import Loader
+from lightning_data_kit.engine.parts.marking import unmarked
 from lightning_data_kit.engine.randomness import seed_globals
 from lightning_data_kit.engine.run import Run
 from lightning_data_kit.engine.selection.sources import describe
@@ -235,7 +236,7 @@ class Inspector:
 
     def _batch(self, split: str, epoch: int, step: int) -> Any:
         with contextlib.closing(Loader(self.run, split, {})) as loader:
-            return loader.batch_at(epoch, step)
+            return unmarked(loader.batch_at(epoch, step))
 
     def _read(self, assembler: Assembler, job: Job) -> list[tuple[int, Look | str]]:
         looks: list[tuple[int, Look | str]] = []

@@ -20,25 +20,44 @@ def decoded(targets: Sequence[Target], stacked: bool, predictions: Any) -> NDArr
 
 def decoded_columns(targets: Sequence[Target], stacked: bool, output: Any) -> list[NDArray]:
     """Decode one batch, as an array for each target."""
+    heads, padded = _heads(targets, stacked, output)
+    return [target.decode(values, padded) for target, values in zip(targets, heads, strict=True)]
+
+
+def probability_columns(targets: Sequence[Target], stacked: bool, output: Any, convert: Any) -> dict[str, NDArray]:
+    """Return each target's prediction and its classes' probabilities, by the `Probabilities` in ``convert``."""
+    heads, padded = _heads(targets, stacked, output)
+    columns = {}
+    for target, values in zip(targets, heads, strict=True):
+        if isinstance(target, ClassTarget):
+            scores = values[:, : len(target.classes)] if padded and values.ndim == 2 else values
+            columns |= convert.of_classes(scores, target.classes, target.name, f"{target.name}_" * (len(targets) > 1))
+        else:
+            columns[f"predicted_{target.name}"] = target.decode(values, padded)
+    return columns
+
+
+def _heads(targets: Sequence[Target], stacked: bool, output: Any) -> tuple[list[NDArray], bool]:
+    """Return each target's part of an output, and whether scores may be padded beyond the classes."""
     if isinstance(output, Mapping):
         by_name = {str(name).casefold(): head for name, head in output.items()}
         if lacking := [target.name for target in targets if target.name.casefold() not in by_name]:
             raise DataError(f"decode got a dict without the target {lacking[0]!r}. It has {list(output)}.")
-        return _decoded_heads(targets, [by_name[target.name.casefold()] for target in targets])
+        return _squeezed([by_name[target.name.casefold()] for target in targets]), False
     if stacked and is_heads(output, len(targets)):
-        return _decoded_heads(targets, output)
+        return _squeezed(output), False
     values = _as_array(output)
     if not stacked:
-        return [targets[0].decode(values, padded=False)]
+        return [values], False
     widths = [len(target.classes) if isinstance(target, ClassTarget) else 1 for target in targets]
     if values.shape[1:] == (sum(widths),) != (len(targets),):
-        return _decoded_heads(targets, np.split(values, np.cumsum(widths[:-1]), axis=1))
+        return _squeezed(np.split(values, np.cumsum(widths[:-1]), axis=1)), False
     if values.ndim < 2 or values.shape[1] != len(targets):
         raise DataError(
             f"decode needs {len(targets)} targets on the second axis, or a tuple or dict with an output for each, "
             f"but got {values.shape}."
         )
-    return [target.decode(values[:, place], padded=True) for place, target in enumerate(targets)]
+    return list(values.swapaxes(0, 1)), True
 
 
 def is_heads(output: Any, count: int) -> bool:
@@ -59,9 +78,8 @@ def _is_batches(predictions: Any, count: int, stacked: bool) -> bool:
     return bool(getattr(first, "ndim", 0)) or isinstance(first, Mapping) or is_heads(first, count)
 
 
-def _decoded_heads(targets: Sequence[Target], heads: Sequence[Any]) -> list[NDArray]:
-    arrays = [values[:, 0] if values.shape[1:] == (1,) else values for values in map(_as_array, heads)]
-    return [target.decode(values, padded=False) for target, values in zip(targets, arrays, strict=True)]
+def _squeezed(heads: Sequence[Any]) -> list[NDArray]:
+    return [values[:, 0] if values.shape[1:] == (1,) else values for values in map(_as_array, heads)]
 
 
 def _joined(columns: list[NDArray], stacked: bool) -> NDArray:

@@ -3,33 +3,37 @@
 import dataclasses
 import functools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from lightning_data_kit.engine.epochs import Batching
+from lightning_data_kit.engine.kept import table_columns
 from lightning_data_kit.engine.kind import Context, Kind
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.parts.layout import Layout, layout_of
 from lightning_data_kit.engine.parts.part import Part
+from lightning_data_kit.engine.parts.reading import refuse_weights
 from lightning_data_kit.engine.parts.tables import relabelled, stacked
 from lightning_data_kit.engine.predicted import Predicted, as_columns
+from lightning_data_kit.engine.probabilities import Probabilities, no_classes_error
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.labels.mapping import LabelMap, refuse_without_classes
-from lightning_data_kit.order.orders import Order, listed, probe
+from lightning_data_kit.order.orders import Ids, Order, listed, probe
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.storage.tables.table import Table, joined
 from lightning_data_kit.tabular import orders
 from lightning_data_kit.tabular.assembler import DiskAssembler, RowAssembler, TableAssembler, collated
-from lightning_data_kit.tabular.decoding import decoded_columns, is_heads
+from lightning_data_kit.tabular.decoding import decoded_columns, is_heads, probability_columns
 from lightning_data_kit.tabular.derived import Derived
 from lightning_data_kit.tabular.encoder import TabularEncoder
 from lightning_data_kit.tabular.fitting import EncoderFitter
@@ -68,6 +72,8 @@ class TableKind(Kind):
 
     def check_arguments(self) -> None:
         super().check_arguments()
+        if self._settings.batch_by:
+            refuse_weights(self.module, "batch_by has each group once")
         for name in ("sampler", "batch_sampler"):
             if self._settings.batch_by and getattr(self.module, name) is not None:
                 raise DataError(f"batch_by makes the batches of whole groups, so leave {name} out.")
@@ -208,6 +214,14 @@ class TableKind(Kind):
             output = {f"predicted_{target.name}": values for target, values in zip(targets, columns, strict=True)}
         return as_columns(batch, output)
 
+    def probabilities(self, output: Any, convert: Probabilities) -> dict[str, Any]:
+        if not any(isinstance(target, ClassTarget) for target in self.encoder.targets):
+            raise no_classes_error(self.module)
+        return probability_columns(self.encoder.targets, self.encoder.stacked, output, convert)
+
+    def input_columns(self, source: Any, names: Sequence[str], ids: Ids) -> pa.Table:
+        return table_columns(source.store.data.blocks(), names).take(ids)
+
     def refuse_regrouped(self, count: int) -> None:
         """Refuse the outputs of a whole prediction, if ``batch_by`` has put them in another order than the table's."""
         if not self._settings.batch_by or self.run.running or "predict" not in self.run.splits:
@@ -227,7 +241,8 @@ class TableKind(Kind):
     def rows(self, split: str) -> Rows:
         """Return the encoded rows of the whole source that a split was read from."""
         name = split if self.run.splits.is_separate(split) else "train"
-        return self._derived.get(name, self._encoded, self.encoder, self.run.splits[split].source, split != "predict")
+        labelled = self.run.splits.is_labelled(split)
+        return self._derived.get(name, self._encoded, self.encoder, self.run.splits[split].source, labelled)
 
     def _encoded(self, encoder: TabularEncoder, source: TableSource, labelled: bool) -> Rows:
         rows = encoder.rows(source, labelled)

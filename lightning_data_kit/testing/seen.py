@@ -10,6 +10,7 @@ from lightning_data_kit.classification import ViewsBatch
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.content import content_digest
 from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.engine.parts.marking import unmarked
 
 Make = Callable[..., DataModule]
 Unbatch = Callable[[Any], Sequence[Any]]
@@ -44,7 +45,7 @@ def split_rows(batch: Any) -> Sequence[Any]:
 
 def see(batch: Any, unbatch: Unbatch) -> Step:
     """Return the samples of a batch."""
-    rows = unbatch(batch)
+    rows = unbatch(unmarked(batch))
     ids = batch.ids.tolist() if isinstance(batch, Batch) else [-1] * len(rows)
     return [Seen(index, content_digest(row)) for index, row in zip(ids, rows, strict=True)]
 

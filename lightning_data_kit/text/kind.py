@@ -14,7 +14,9 @@ from lightning_data_kit.engine.epochs import Batching
 from lightning_data_kit.engine.kind import Context, overrides
 from lightning_data_kit.engine.parts.layout import Layout
 from lightning_data_kit.engine.parts.part import Part
+from lightning_data_kit.engine.parts.reading import refuse_weights
 from lightning_data_kit.engine.parts.tables import relabelled, stacked
+from lightning_data_kit.engine.probabilities import Probabilities, no_classes_error
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import Split
@@ -23,7 +25,7 @@ from lightning_data_kit.errors import DataError, ResumeError
 from lightning_data_kit.labels.classes import given_classes, is_same_list
 from lightning_data_kit.labels.mapping import LabelMap, refuse_without_classes
 from lightning_data_kit.labels.spelling import label_key
-from lightning_data_kit.order.orders import Order, listed, shuffled
+from lightning_data_kit.order.orders import Ids, Order, listed, shuffled
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.samplers import bucketed
 from lightning_data_kit.storage.cache import Cache
@@ -75,6 +77,8 @@ class TextKind(TokenKind):
                 "max_tokens gives every epoch the same number of steps by sorting the same texts into buckets. "
                 "Leave out sampler, batch_sampler, bucket=False and shuffle='global', or use a batch size."
             )
+        if self.module.max_tokens:
+            refuse_weights(self.module, "max_tokens needs the same texts in every epoch")
         if self.module.max_tokens and self.module.drop_last:
             raise DataError("max_tokens makes batches of many sizes, so drop_last has nothing to drop. Leave it out.")
 
@@ -150,6 +154,17 @@ class TextKind(TokenKind):
 
     def collate(self, samples: list[Sample]) -> TextBatch:
         return collated(samples, self.vocab, self.tokenizer.padding)
+
+    def probabilities(self, output: Any, convert: Probabilities) -> dict[str, Any]:
+        targets = self.module.target
+        if classes := self.run.fitted()["classes"]:
+            return convert.of_classes(output, classes, targets[0] if targets else "label")
+        if len(targets) < 2 or self.module.task == "regression":
+            raise no_classes_error(self.module)
+        return convert.of_labels(output, targets)
+
+    def input_columns(self, source: Any, names: Sequence[str], ids: Ids) -> pa.Table:
+        return source.as_read(names).take(ids)
 
     def marks(self) -> list[str]:
         return [

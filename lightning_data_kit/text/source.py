@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.kept import table_columns
 from lightning_data_kit.engine.selection.identities import Basis, hash_numbers
 from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.errors import DataError
@@ -72,6 +73,10 @@ class Texts:
         """Return all rows of the texts and then the targets, as columns of these names."""
         columns = [*map(self._table.text, self.text_names), *map(self.targets.table.text, self.targets.names)]
         return Table(pa.table(columns, list(names)), self._table.runs)
+
+    def as_read(self, names: Sequence[str]) -> pa.Table:
+        """Return any columns of the samples, untouched."""
+        return table_columns([self._table], names).take(self._rows)
 
     def where(self, index: int) -> str:
         """Name a sample's file or line."""

@@ -111,6 +111,10 @@ class TiledSplits(Splits):
         source = self._tiled[origin]
         return Split(source, source.drawn_ids if split == "train" else source.grid_ids(listed(part.ids)))
 
+    def for_evaluation(self, split: str) -> Split:
+        subset = self[split]
+        return Split(subset.source, self._tiled["train"].grid_ids()) if split == "train" else subset
+
     def size_of(self, split: str) -> str:
         units = super().find(split)
         assert units is not None

@@ -83,7 +83,9 @@ def test_samples_that_look_like_parts_stay_samples():
         (lambda: DataModule([Part([1], images="folder")]).setup(), "takes no images"),
         (lambda: DatasetDataModule([Part([(1, 0)])], label_map={0: 1}).setup(), "cannot be applied"),
         (lambda: StreamDataModule([Part([1])]), "takes no Part"),
-        (lambda: LanguageModelDataModule([Part("a.txt")], 4), "takes no Part"),
+        (lambda: LanguageModelDataModule([Part("a.txt", weight=1)], 4, shuffle=False), "in its order"),
+        (lambda: TabularDataModule([Part("a.csv", weight=1)], "y", batch_by="query"), "each group once"),
+        (lambda: TextDataModule([Part("a.csv", weight=1)], max_tokens=99), "same texts"),
         (lambda: Part([1], weight=-1), "from 0 up"),
     ],
 )

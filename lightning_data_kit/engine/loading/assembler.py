@@ -42,6 +42,7 @@ class Loaded(NamedTuple):
     payload: Any  # one batch, or a `Packed`
     sizes: list[int]  # the number of samples in each step
     skipped: dict[int, str]  # why each unreadable sample was left out, by id
+    ids: Any = None  # of all steps' samples, where the batches may not know them
 
 
 class Recipe(NamedTuple):
@@ -100,7 +101,7 @@ class Assembler:
         ids: list[int] = []
         with as_in_a_worker() if self.runs_user_code else contextlib.nullcontext():
             payload = self.gather(self.samples(job, ids), job, ids, arena)
-        return Loaded(payload, [len(ids)], job.skipped)
+        return Loaded(payload, [len(ids)], job.skipped, ids)
 
     def samples(self, job: Job, ids: list[int]) -> Iterator[Any]:
         """Yield a job's samples, each seeded, read and transformed, and add each one's id to ``ids``."""

@@ -15,8 +15,10 @@ from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.devices import one_ahead, pinned
 from lightning_data_kit.engine.loading.passes import Passes
 from lightning_data_kit.engine.loading.placement import Placement, auto_workers
+from lightning_data_kit.engine.loading.recent_ids import RecentIds
 from lightning_data_kit.engine.loading.workers import InProcess
 from lightning_data_kit.engine.parts.layout import Layout, layout_of
+from lightning_data_kit.engine.parts.marking import marked, marked_like, unmarked
 from lightning_data_kit.engine.run import Run
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.hashing import derive
@@ -30,12 +32,14 @@ class Producer:
     Attributes:
         epochs: Those of the arguments as they were when it was made.
         skipped: What ``on_error="skip"`` has left out: the reason, by id.
+        recent_ids: Those of the latest steps of a pass, for batches of the user's own form.
     """
 
     def __init__(self, run: Run, split: str, placement: Placement) -> None:
         self.run, self.split, self.placement = run, split, placement
         self.epochs = run.epochs(split, placement.world_size)
         self.skipped: dict[int, str] = {}
+        self.recent_ids = RecentIds()
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("assembler", "_passes")}
@@ -55,6 +59,7 @@ class Producer:
     def batches_from(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         """Yield each batch from a position to the end of its epoch, with its number of samples."""
         transforms, dtype = self.run.batch_transforms(self.split), self.placement.dtype
+        self.recent_ids = RecentIds()
         is_finished = not transforms and dtype is torch.float32
         return self._epoch(start) if is_finished else self._finished(start, transforms, dtype)
 
@@ -75,14 +80,14 @@ class Producer:
             batches = payload.unpack(device, self._passes.buffers)
         else:
             batches = [payload.to(device) if isinstance(payload, Batch) and device.type != "cpu" else payload]
-        if layout := self._layout:
-            batches = [layout.marked(batch) for batch in batches]
-        return map(pinned, batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
+        self.recent_ids.add(loaded)
+        ready = map(pinned, batches) if device.type == "cuda" else batches  # a `Batch` is on the device already
+        return list(marked(ready, loaded, layout)) if (layout := self._layout) else ready
 
     def transformed(self, batch: Any, transforms: BatchTransforms, at: Position) -> Any:
         """Return a batch after the batch transforms, with the draws of its position."""
         key = derive(self.run.epoch_key(at.epoch), "batch", at.offset, self.placement.rank)
-        return transforms.apply(batch, self.placement.device, key)
+        return marked_like(transforms.apply(unmarked(batch), self.placement.device, key), batch)
 
     def close(self) -> None:
         """Stop the workers and free their memory. Another pass starts new ones."""

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.engine.selection import sources
 from lightning_data_kit.engine.selection.sources import Source, Split
@@ -46,12 +45,6 @@ class Layout:
             raise IndexError(index)
         place = bisect.bisect_right(self.edges, index) - 1
         return self.pieces[place], index - self.edges[place]
-
-    def marked(self, batch: Any) -> Any:
-        """Give a `Batch` its ``parts``, and return it."""
-        if isinstance(batch, Batch) and hasattr(batch, "ids"):
-            batch.parts = self.parts_of(batch.ids)
-        return batch
 
     def parts_of(self, ids: torch.Tensor) -> torch.Tensor:
         """Return the number of each sample's part, on the device of the ids."""

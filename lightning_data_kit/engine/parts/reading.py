@@ -16,7 +16,9 @@ def check_parts(module: Any, takes_parts: bool, plain: bool) -> None:
     held_out = held_out_parts(module, plain)
     parts = parts_in(module.data, plain)
     if parts_in(module.predict):
-        raise DataError("predict takes one dataset, not a Part. Pass the data itself.")
+        raise DataError(
+            "predict takes one dataset, not a Part. Pass the data itself, or the parts as test with predict='test'."
+        )
     if (parts or held_out) and not takes_parts:
         raise DataError(f"{type(module).__name__} takes no Part. Join the data first, or use CombinedDataModule.")
     if any(part.weight is not None for part in held_out):
@@ -28,6 +30,12 @@ def check_parts(module: Any, takes_parts: bool, plain: bool) -> None:
     for name in ("sampler", "batch_sampler") if weights else ():
         if getattr(module, name) is not None:
             raise DataError(f"The parts' weights decide what an epoch draws, and so does {name}. Leave one out.")
+
+
+def refuse_weights(module: Any, reason: str) -> None:
+    """Refuse weighted parts, for a reason that follows an "and" in the message."""
+    if any(part.weight is not None for part in parts_in(module.data)):
+        raise DataError(f"The parts' weights draw some samples again and others not, and {reason}. Leave one out.")
 
 
 def held_out_parts(module: Any, plain: bool) -> list[Part]:

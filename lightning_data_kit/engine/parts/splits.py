@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from lightning_data_kit.engine.arguments import shown
+from lightning_data_kit.engine.parts.following import followed_parts
 from lightning_data_kit.engine.parts.layout import Layout, Piece, joint_fingerprint
 from lightning_data_kit.engine.parts.mixture import Ingredient, Mixture
 from lightning_data_kit.engine.parts.part import Part
@@ -16,8 +17,9 @@ from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection import sources
 from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.engine.selection.splits import SPLITS, Splits
-from lightning_data_kit.engine.selection.splitting import checked_ids, is_id_list
-from lightning_data_kit.errors import DataError, ResumeError, first_few
+from lightning_data_kit.engine.selection.splitting import checked_ids, is_fraction, is_id_list
+from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.messages import warn
 from lightning_data_kit.order.orders import listed, probe
 
 _CUT = ("train", "val", "test")
@@ -38,7 +40,7 @@ class PartSplits(Splits):
         super().__init__(run.source, run.kind.split_settings.of(run.module), run.module.predict, earlier)
         self._run, self._parts = run, parts
         self._separate: Splits = run.kind.splits(None)
-        self._unclaimed: dict[str, State] = {}  # of earlier parts that are no longer given
+        self._saved: dict[Any, State] = earlier.get("parts", {"": earlier}) if earlier else {}
 
     def find(self, split: str) -> Split | None:
         if split not in SPLITS or split == "predict" or self.is_separate(split):
@@ -54,12 +56,15 @@ class PartSplits(Splits):
 
     @functools.cached_property
     def mixture(self) -> Mixture:
-        return Mixture(
-            [
-                Ingredient(piece.name, subset, start, self._parts[piece.part].weight)
-                for piece, start, subset in self._shares["train"]
-            ]
-        )
+        ingredients = [
+            Ingredient(piece.name, subset, start, self._parts[piece.part].weight, self._followed_line(piece.name))
+            for piece, start, subset in self._shares["train"]
+        ]
+        position = (self._earlier or {}).get("position")
+        return Mixture(ingredients, position["epoch"] + bool(position["offset"]) if position else 0)
+
+    def _followed_line(self, name: str) -> State | None:
+        return self._saved.get(self._followed.get(name), {}).get("line")
 
     @functools.cached_property
     def has_changed(self) -> bool:
@@ -77,16 +82,31 @@ class PartSplits(Splits):
 
     @functools.cached_property
     def state(self) -> State:
-        states = {name: own.state for name, own in self._each.items()}
-        gone = {f"{name} (earlier)" if name in states else name: own for name, own in self._unclaimed.items()}
+        states = {
+            name: {**own.state, "line": self.mixture.state[name], "only_trained": name in self._only_trained}
+            for name, own in self._each.items()
+        }
+        unclaimed = {name: own for name, own in self._saved.items() if name not in self._followed.values()}
+        gone = {f"{name} (earlier)" if name in states else name: own for name, own in unclaimed.items()}
         return {**self.identity, "held_out": None, "probes": {}, "parts": gone | states}
 
     def changes(self) -> str:
-        return "\n".join(f"{name}: {text}" for name, own in self._each.items() if (text := own.changes()))
+        lines = [f"{name}: {text}" for name, own in self._each.items() if (text := own.changes())]
+        return "\n".join([*lines, *self._unsplit_notes()])
 
     def report_changes(self) -> None:
         for own in self._each.values():
             own.report_changes()
+        for note in () if self._is_reported else self._unsplit_notes():
+            warn(note)
+        self._is_reported = True
+
+    def _unsplit_notes(self) -> list[str]:
+        return [
+            f"All of the part {name!r} goes to training, as it may hold samples that the model was trained on in a "
+            "part that has since shrunk or gone. To score on such data, give it in val_sets."
+            for name in self._only_trained
+        ]
 
     def size_of(self, split: str) -> str:
         if self.is_separate(split):
@@ -100,38 +120,49 @@ class PartSplits(Splits):
         return layout
 
     @functools.cached_property
+    def _pieces(self) -> dict[str, Piece]:
+        return {piece.name: piece for piece in self._layout.pieces if not piece.is_validation}
+
+    @functools.cached_property
+    def _followed(self) -> dict[str, str]:
+        """The name in `_saved` of each part that the model has been trained with."""
+        return followed_parts(self._pieces, self._saved, self._cut_part)
+
+    @functools.cached_property
+    def _only_trained(self) -> list[str]:
+        """The parts of which no fraction is held out: those that came when trained samples had left their own."""
+        sizes = dict.fromkeys(self._saved, 0)
+        for name, then in self._followed.items():
+            sizes[then] += len(self._pieces[name].source)
+        have_left = any(size < self._saved[then]["data"]["samples"] for then, size in sizes.items())
+        return [
+            name
+            for name, piece in self._pieces.items()
+            if (self._saved[self._followed[name]].get("only_trained") if name in self._followed else have_left)
+            and self._is_cut_by_chance(piece)
+        ]
+
+    def _is_cut_by_chance(self, piece: Piece) -> bool:
+        view = self._view_of(piece)
+        return bool(view.kind.split_settings.of(view.module).cuts_fractions(piece.source))
+
+    @functools.cached_property
     def _each(self) -> dict[str, Splits]:
-        """Cut each part, following the earlier part that it is: by content and name, by either, or by its samples."""
-        earlier = self._earlier or {}
-        saved = earlier.get("parts", {"": earlier} if earlier else {})
-        unclaimed = dict(saved)
-        pieces = {piece.name: piece for piece in self._layout.pieces if not piece.is_validation}
+        return {
+            name: self._cut_part(piece, self._saved.get(self._followed.get(name)), name in self._only_trained)
+            for name, piece in self._pieces.items()
+        }
 
-        def has_content(name: str, then: str) -> bool:
-            return bool(saved[then]["data"]["fingerprint"] == sources.fingerprint(pieces[name].source))
+    def _cut_part(self, piece: Piece, earlier: State | None, only_trained: bool = False) -> Splits:
+        view = self._view_of(piece)
+        if only_trained:
+            fractions = [split for split in ("val", "test") if is_fraction(getattr(view.module, split))]
+            vars(view.module).update(dict.fromkeys([*fractions, "folds", "fold", "stratify", "order_by"]))
+        splits: Splits = view.kind.splits(earlier)
+        return splits
 
-        def has_samples(name: str, then: str) -> bool:
-            try:
-                self._cut_part(pieces[name], saved[then]).check("train")
-            except ResumeError:
-                return False
-            return True
-
-        def is_the_first(name: str, then: str) -> bool:  # the checkpoint had one dataset, and no part is like it
-            return not then and not pieces[name].part
-
-        followed: dict[str, State] = {}
-        tests = (lambda name, then: name == then and has_content(name, then), has_content, str.__eq__, has_samples)
-        for is_same in (*tests, is_the_first):
-            for name in (name for name in pieces if name not in followed):
-                candidates = saved if is_same is has_samples else unclaimed  # one may have been divided into several
-                if (then := next((then for then in candidates if is_same(name, then)), None)) is not None:
-                    followed[name] = saved[then]
-                    unclaimed.pop(then, None)
-        self._unclaimed = unclaimed
-        return {name: self._cut_part(piece, followed.get(name)) for name, piece in pieces.items()}
-
-    def _cut_part(self, piece: Piece, earlier: State | None) -> Splits:
+    def _view_of(self, piece: Piece) -> Any:
+        """Return a run that has this part as its only data."""
         start, read = self._start_of(piece.part, False), {"train": piece.source}
         arguments: dict[str, Any] = {}
         for split in ("val", "test"):
@@ -143,8 +174,7 @@ class PartSplits(Splits):
                 arguments["val"], read["val"] = "its own", other.source
         view = self._run.view(**arguments)
         view.sources = read
-        splits: Splits = view.kind.splits(earlier)
-        return splits
+        return view
 
     def _start_of(self, part: int, is_validation: bool) -> int:
         kinds = [(piece.part, piece.is_validation) for piece in self._layout.pieces]

@@ -74,6 +74,14 @@ class Splits:
 
     __getitem__ = require
 
+    def for_evaluation(self, split: str) -> Split:
+        """Return a split as it is to be predicted on, which for training may differ from what it draws."""
+        return self[split]
+
+    def is_labelled(self, split: str) -> bool:
+        """Tell whether a split's samples must have their targets."""
+        return split != "predict"
+
     def size_of(self, split: str) -> str:
         """Say how large a split is."""
         return f"{len(self[split].ids):,} samples"

@@ -69,7 +69,7 @@ class DatasetAssembler(SampleAssembler):
     def _rows(self, job: Job, arena: Arena) -> Loaded:
         steps = [ids % len(self._base) for ids in self._in_base(job)]
         stack = functools.partial(Stacker.rows, tensors=self._base.tensors)
-        return Loaded(self.stacked(steps, stack, arena), list(map(len, steps)), {})
+        return Loaded(self.stacked(steps, stack, arena), list(map(len, steps)), {}, job.share.ids)
 
     def _in_base(self, job: Job) -> list[np.ndarray]:
         ids = job.share.ids if self._ids_in_base is None else self._ids_in_base[job.share.ids]

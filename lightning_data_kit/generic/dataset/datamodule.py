@@ -1,8 +1,10 @@
 """`DatasetDataModule`: any map-style dataset."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch.utils.data import ConcatDataset
 
@@ -10,17 +12,20 @@ from lightning_data_kit.engine.kind import Context
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.parts.layout import Layout
 from lightning_data_kit.engine.parts.part import Part
+from lightning_data_kit.engine.probabilities import Probabilities
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import DataError, some_of
 from lightning_data_kit.generic.base import AnySamplesDataModule, AnySamplesKind
+from lightning_data_kit.generic.dataset import predictions
 from lightning_data_kit.generic.dataset.assembler import DatasetAssembler
 from lightning_data_kit.generic.dataset.checks import DatasetInspector
 from lightning_data_kit.generic.dataset.relabelling import RelabelledSource, classes_of
 from lightning_data_kit.generic.dataset.source import ArrayPair, DatasetSource
 from lightning_data_kit.labels.mapping import LabelMap
+from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.tables.frames import is_pair
 
 _HELD_OUT_LOOKED_AT = 8
@@ -92,6 +97,15 @@ class DatasetKind(AnySamplesKind):
         if not recipe.training:
             self._refuse_augmented(recipe.split)
         return DatasetAssembler(self.completed(recipe))
+
+    def probabilities(self, output: Any, convert: Probabilities) -> dict[str, Any]:
+        if "classes" not in self.run.shared:
+            self.run.shared["classes"] = predictions.classes_and_task(self.run.source("train"), self.module)
+        classes, is_multilabel = self.run.shared["classes"]
+        return convert.of_labels(output, classes) if is_multilabel else convert.of_classes(output, classes, "label")
+
+    def input_columns(self, source: Any, names: Sequence[str], ids: Ids) -> pa.Table:
+        return predictions.fields_of(source, names, ids)
 
     def _refuse_augmented(self, split: str) -> None:
         if self.run.splits.is_separate(split):

@@ -217,10 +217,15 @@ def _is_table(dataset: Any) -> bool:
     return hasattr(type(dataset), "column_names") and hasattr(type(dataset), "with_format")
 
 
-def _column(field: str | int, dataset: Any) -> Any:
+def stored_column(dataset: Any, field: str | int) -> Any:
+    """Return a column of a Hugging Face dataset as an Arrow array, or ``None`` if it is no such thing."""
     if not _is_table(dataset) or field not in dataset.column_names:
         return None
-    return dataset.select_columns(field).with_format("arrow")[:][field].to_pylist()
+    return dataset.select_columns(field).with_format("arrow")[:][field]
+
+
+def _column(field: str | int, dataset: Any) -> Any:
+    return None if (column := stored_column(dataset, field)) is None else column.to_pylist()
 
 
 def _labels(dataset: Any) -> Any:

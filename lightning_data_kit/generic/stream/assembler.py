@@ -39,7 +39,7 @@ class StreamAssembler(SampleAssembler):
         if self.wants_workers:
             return super().load(job, arena)
         steps = split_into_steps(job, self.read_at_once(job))  # no code of the user's runs, so nothing is seeded
-        return Loaded(self.stacked(steps, Stacker.samples, arena), list(map(len, steps)), {})
+        return Loaded(self.stacked(steps, Stacker.samples, arena), list(map(len, steps)), {}, job.share.ids)
 
     def read_at_once(self, job: Job) -> list[Any]:
         return list(pickle.loads(job.extra) if isinstance(job.extra, bytes) else job.extra)

@@ -14,7 +14,7 @@ from lightning_data_kit.generic.stream.endless import Cursor, stretch_of
 from lightning_data_kit.generic.stream.levelling import WHOLE, Shard, levelled, spread
 from lightning_data_kit.generic.stream.shuffle import buffered_shuffle
 from lightning_data_kit.generic.stream.source import Numbered
-from lightning_data_kit.generic.stream.splits import StreamSplit, StreamSplits
+from lightning_data_kit.generic.stream.splits import StreamSplit
 
 VERSION = 2
 _OPEN_TARS = 16
@@ -36,7 +36,7 @@ class StreamOrders:
 
     def split(self, split: str) -> StreamSplit:
         """Return the source of a split."""
-        return cast(StreamSplits, self.run.splits).stream_of(split)
+        return cast(StreamSplit, self.run.splits[split].source)
 
     def declared(self, split: str, size: int, epoch: int | None) -> int | None:
         """Return the number of samples in an epoch, or in a usual one for ``None``, if that is known."""

@@ -59,12 +59,8 @@ class StreamSplits(Splits):
             raise changed_data_error(earlier, current, "without key= its samples are split by their content")
 
     def size_of(self, split: str) -> str:
-        found = self.stream_of(split)
+        found = cast(StreamSplit, self[split].source)
         return "a stream" if found.is_whole else f"{found.high - found.low:.0%} of the stream"
-
-    def stream_of(self, split: str) -> "StreamSplit":
-        """Return the source of a split."""
-        return cast(StreamSplit, self[split].source)
 
     def changes(self) -> str:
         return ""

@@ -1,5 +1,6 @@
 """The kind of data whose samples are windows of time series."""
 
+from collections.abc import Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.utils.data import default_collate
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.dataset_dict import is_dataset_dict
 from lightning_data_kit.engine.epochs import Batching, Epochs
+from lightning_data_kit.engine.kept import Kept, table_columns
 from lightning_data_kit.engine.kind import Context, Kind
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.predicted import Predicted
@@ -40,6 +42,7 @@ class SeriesKind(Kind):
     """Lays a table out by series and step, fits an encoder to its training time, and cuts windows."""
 
     split_settings = TimeCuts
+    predicts_any_batch = False
     sample_arguments = Kind.sample_arguments | set(_WINDOW_ARGUMENTS)
     fixed_arguments = frozenset(
         {
@@ -164,7 +167,17 @@ class SeriesKind(Kind):
 
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:
         ids, codes = map(forecasts.as_array, (batch.ids, batch.series))
-        return Predicted(forecasts.forecast_frame(self.encoder, self.panel("predict"), ids, codes, output))
+        frame = forecasts.forecast_frame(self.encoder, self.panel("predict"), ids, codes, output)
+        steps = np.tile(np.arange(self.module.horizon), len(ids))
+        if self.run.splits.is_labelled("predict"):  # a backtest's windows may overlap
+            frame["steps_ahead"] = steps + 1
+        return Predicted(frame.set_axis(pd.MultiIndex.from_arrays([frame.index, frame.index + steps])))
+
+    def kept(self, subset: Split, names: Sequence[str]) -> Kept:
+        panel = cast(Panel, subset.source)
+        columns = table_columns(panel.tables[-1].store.data.blocks(), names)  # the future rows, if there are such
+        slots = panel.slots[-len(columns) :]
+        return Kept(pd.Index(slots), columns)
 
     def order_settings(self) -> State:
         return super().order_settings() | {name: str(getattr(self.module, name)) for name in _WINDOW_ARGUMENTS}
@@ -175,7 +188,7 @@ class SeriesKind(Kind):
 
     def windows(self, split: str) -> Windows:
         """Return that panel encoded."""
-        labelled = split != "predict"
+        labelled = self.run.splits.is_labelled(split)
         return self._derived.get(
             "train" if labelled else split, encoded_windows, self.encoder, self.panel(split), labelled
         )

@@ -5,6 +5,7 @@ from typing import Any, cast
 import numpy as np
 import PIL.Image
 
+from lightning_data_kit.engine.parts.layout import members
 from lightning_data_kit.inspection import MOST_SAMPLES, Copies, Inspector, Place, Survey, copies, table_picture
 from lightning_data_kit.order.hashing import keyed
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
@@ -22,17 +23,25 @@ class WindowInspector(Inspector):
     def survey(self, split: str) -> Survey:
         """Keep the hashes of some passages. The hash picks them, so they are the same ones in every copy."""
         self.run.assembler(split)  # which refuses a vocabulary that does not fit
-        corpus, ids = self.source(split), self.ids(split)
+        ids, start = self.ids(split), 0
+        kept: list[tuple[Any, Any]] = []
+        for corpus in members(self.source(split)):
+            kept += ((hashes, windows + start) for hashes, windows in self._passages(corpus, ids - start))
+            start += len(corpus)
+        return Survey(split, ids, tuple(map(np.concatenate, zip(*kept, strict=True))))
+
+    def _passages(self, corpus: Any, ids: Any) -> list[tuple[Any, Any]]:
+        """Return the picked passages in some windows of a corpus: their hashes and their windows, block by block."""
         hashes = hashes_of(corpus.types, self.module.vocab_size)
         length = _PASSAGE * (2 if self.module.vocab_size < _SMALL_VOCABULARY else 1)  # characters say less than words
-        is_own, kept = np.isin(np.arange(len(corpus) + 1), ids), []
+        is_own, kept = np.append(np.isin(np.arange(len(corpus)), ids), False), []
         for start in range(0, corpus.size, TOKENS_AT_ONCE):
             passages, reach = hashes[corpus.codes[start : start + TOKENS_AT_ONCE + length - 1]], 1
             while reach < length:
                 passages, reach = keyed(reach, passages[:-reach]) + passages[reach:], 2 * reach
             windows = (start + (picked := np.flatnonzero(passages % _ONE_PASSAGE_IN == 0))) // corpus.length
             kept.append((passages[picked[is_own[windows]]], windows[is_own[windows]]))
-        return Survey(split, ids, tuple(map(np.concatenate, zip(*kept, strict=True))))
+        return kept
 
     def copies(self, known: Survey, held_out: Survey) -> Copies:
         """Match the windows of which most passages are in the other split."""

@@ -6,11 +6,13 @@ import numpy as np
 
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.epochs import Batching
+from lightning_data_kit.engine.parts.layout import Joined, members
+from lightning_data_kit.engine.parts.reading import refuse_weights
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.order.orders import Order, listed
+from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.runs import in_stretches
 from lightning_data_kit.storage.tables.files import suffixes
@@ -18,6 +20,7 @@ from lightning_data_kit.text.assembler import Sample, stacked
 from lightning_data_kit.text.files import text_files
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
 from lightning_data_kit.text.language_model.held_out import EndHeldOut, PassageRecorder
+from lightning_data_kit.text.language_model.parts import JoinedWindows, token_counts
 from lightning_data_kit.text.language_model.source import Corpus, EncodedWindows
 from lightning_data_kit.text.regrouping import BatchSize
 from lightning_data_kit.text.token_kind import TokenKind
@@ -27,12 +30,15 @@ from lightning_data_kit.text.tokens import Types
 class WindowKind(TokenKind):
     """Cuts text into windows, and holds out its end."""
 
+    takes_parts = True
     split_settings = EndHeldOut
     sample_arguments = TokenKind.sample_arguments | {"sequence_length"}
 
     def check_arguments(self) -> None:
         super().check_arguments()
         check_count("sequence_length", self.module.sequence_length or 0)
+        if not self.module.shuffle:
+            refuse_weights(self.module, "shuffle=False reads the text in its order")
 
     def open(self, data: Any, split: str) -> Source:
         self.check_arguments()
@@ -55,15 +61,15 @@ class WindowKind(TokenKind):
         return [self.module.eos_token] if self.module.eos_token else []
 
     def count(self, subset: Any) -> tuple[Types, np.ndarray]:
-        held_out = np.ones(len(subset.source), bool)
-        held_out[listed(subset.ids)] = False
-        return subset.source.types, subset.source.counts(np.flatnonzero(held_out))
+        return token_counts(subset)
 
     def describe(self, subset: Any, fitted: State) -> str:
-        corpus, ids = subset
-        return f"{len(ids):,} training windows of {corpus.length:,}, from {corpus.size:,} tokens"
+        size = sum(corpus.size for corpus in members(subset.source))
+        return f"{len(subset.ids):,} training windows of {self.module.sequence_length:,}, from {size:,} tokens"
 
     def encoded(self, subset: Any) -> Split:
+        if isinstance(subset.source, Joined):
+            return Split(JoinedWindows(subset.source.part_layout, self.checked_vocab()), subset.ids)
         return Split(EncodedWindows(subset.source, self.checked_vocab()), subset.ids)
 
     def collate(self, samples: list[Sample]) -> LanguageModelBatch:

@@ -100,8 +100,12 @@ class EncodedWindows:
     def __len__(self) -> int:
         return len(self._corpus)
 
+    def windows(self, index: Any) -> NDArray:
+        """Return the inputs and the token after them, of one window or of an array of them."""
+        return self._corpus[index] if self._ids is None else self._ids.take(self._corpus[index])
+
     def __getitem__(self, index: Any) -> dict[str, Any]:
-        window = self._corpus[index] if self._ids is None else self._ids.take(self._corpus[index])
+        window = self.windows(index)
         return {"id": index, "inputs": window[..., :-1].astype(np.int64), "targets": window[..., 1:].astype(np.int64)}
 
     def steps(self, ids: Ids, sizes: Ids) -> PackedText:

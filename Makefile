@@ -3,11 +3,11 @@ BIN := .venv/bin
 PARALLEL := -n auto --maxprocesses 4 --dist worksteal
 export NO_ALBUMENTATIONS_UPDATE := 1
 # Tests run side by side, and torch's idle threads would spin on the other tests' cores.
-test test-quick test-oldest: export OMP_WAIT_POLICY := PASSIVE
+test test-quick test-oldest test-pytorch-lightning: export OMP_WAIT_POLICY := PASSIVE
 # pip compiles nothing, and Python keeps what it compiles: most of what is installed is never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-quick test-oldest test-wheel bench wheel release release-wheel release-git release-oldest
+.PHONY: demo docs test test-quick test-oldest test-pytorch-lightning test-wheel bench wheel release release-wheel release-git release-oldest
 
 demo: .venv/installed-base
 	$(BIN)/python -m examples.demo
@@ -31,7 +31,8 @@ test-quick: .venv/installed-dev
 # The tests that depend on Lightning's internals, on the oldest release that pyproject.toml admits.
 OLDEST := $(shell sed -n 's/.*"lightning>=\([0-9.]*\),.*/\1/p' pyproject.toml)
 test-oldest: .venv/installed-dev
-	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/oldest lightning==$(OLDEST)
+	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/oldest \
+		lightning==$(OLDEST) pytorch-lightning==$(OLDEST)
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(PARALLEL) \
 		tests/engine tests/generic/test_stream.py tests/text/test_ranks.py
 
@@ -50,6 +51,14 @@ bench: .venv/installed-bench
 
 # Starts a command in a folder outside the checkout, which has the tests and is removed afterwards.
 OUTSIDE = folder=$$(mktemp -d) && trap 'rm -rf "$$folder"' EXIT && cd "$$folder" && ln -s "$(CURDIR)/tests" .
+
+# The tests that run Trainers hardest, with their imports rewritten to Lightning's other package.
+TRAINER_TESTS := $(addprefix tests/engine/test_,trainer.py checkpointing.py resume*.py prediction_writer.py) \
+	tests/engine/ranks
+test-pytorch-lightning: .venv/installed-dev
+	$(OUTSIDE) && rm tests && cp -R "$(CURDIR)/tests" "$(CURDIR)/examples" "$(CURDIR)/pyproject.toml" . \
+		&& find tests -name '*.py' ! -name test_packages.py -exec perl -pi -e 's/lightning\.pytorch/pytorch_lightning/g' {} + \
+		&& "$(CURDIR)/$(BIN)/pytest" $(PARALLEL) $(TRAINER_TESTS)
 
 # setuptools would also pack the deleted modules that an old build/ still holds.
 wheel:

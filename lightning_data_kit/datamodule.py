@@ -33,9 +33,11 @@ from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, is_auto
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import Inspector, Report
+from lightning_data_kit.messages import working
 from lightning_data_kit.order.orders import Ids, listed
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.vision.any_kind import AnyKind
+from lightning_data_kit.vision.transforms.albumentations import turn_off_update_check
 
 
 class DataModule(EitherDataModule):
@@ -129,6 +131,7 @@ class DataModule(EitherDataModule):
         on_resume_conflict: Literal["raise", "next_epoch"] = "raise",
         storage_options: dict[str, Any] | None = None,
     ) -> None:
+        turn_off_update_check()
         self._run = Run(self)
         super().__init__()
         self.save_hyperparameters(frame=outermost_constructor(self, call_stack()))
@@ -200,9 +203,10 @@ class DataModule(EitherDataModule):
     def check(self) -> Report:
         """Read all the data, and report what is unreadable, mislabelled or on both sides of a split."""
         run = run_of(copy.copy(self))  # the user's own keeps its arguments and its workers
-        report = self._inspector(run).check()
-        for split, name in set_names(run):
-            report.include(self._inspector(with_set(run, split, name)).check(), {split: f"{split}/{name}"})
+        with working("Checking the data"):
+            report = self._inspector(run).check()
+            for split, name in set_names(run):
+                report.include(self._inspector(with_set(run, split, name)).check(), {split: f"{split}/{name}"})
         return report
 
     def preview(
@@ -253,11 +257,13 @@ class DataModule(EitherDataModule):
 
     def prepare_data(self) -> None:
         """Scan the running stage's data once on each machine, where the other ranks wait without a time limit."""
-        self._kind.prepare(driver.stage if (driver := self._run.running) else "fit")
+        with working("Preparing the data"):
+            self._kind.prepare(driver.stage if (driver := self._run.running) else "fit")
 
     def setup(self, stage: str | None = None) -> None:
         """Read and split the data that a stage needs. Loaders and properties also do that when they are used."""
-        self._kind.setup(getattr(stage, "value", stage) or "fit")
+        with working("Setting up the data"):
+            self._kind.setup(getattr(stage, "value", stage) or "fit")
 
     def teardown(self, stage: str | None = None) -> None:
         """Stop all workers."""
@@ -309,6 +315,7 @@ class DataModule(EitherDataModule):
             ResumeError: If an argument that could not be saved, such as a function, a DataFrame or credentials, is
                 needed and is not given again.
         """
+        turn_off_update_check()
         module, state, missing = rebuilt(cls, read_checkpoint(checkpoint_path, weights_only), kwargs)
         run = run_of(module)
         run.not_given_again, run.unsaved = missing, run.unsaved | missing

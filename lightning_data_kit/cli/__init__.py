@@ -9,12 +9,14 @@ from lightning_data_kit.cli import bench, cache, check, config, index, preview, 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import printable_lines
 from lightning_data_kit.messages import log
+from lightning_data_kit.vision.transforms.albumentations import turn_off_update_check
 
 _COMMANDS = {"check": check, "preview": preview, "bench": bench, "cache": cache, "shard": shard, "index": index}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a subcommand and return the exit status."""
+    turn_off_update_check()
     parser = argparse.ArgumentParser("ldk", description="Prepare and inspect data for lightning_data_kit.")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():

@@ -32,7 +32,7 @@ from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.selection.splits import Splits, argument_of
 from lightning_data_kit.engine.wording import printable_lines
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.messages import inform
+from lightning_data_kit.messages import inform, working
 from lightning_data_kit.order.hashing import derive
 
 DEFAULT_BATCH_SIZE = 32
@@ -128,7 +128,8 @@ class Run:
             outer, self.opening = self.opening, split  # opening one split may open another
             try:
                 parts = parts_in(data, self.kind.takes_part_dicts)
-                source = read_parts(self, parts, split) if parts else self.kind.open(data, split)
+                with working(f"Reading the {split} data"):
+                    source = read_parts(self, parts, split) if parts else self.kind.open(data, split)
             finally:
                 self.opening = outer
             if self.kind.has_random_access:
@@ -151,7 +152,8 @@ class Run:
     def fitted(self) -> State:
         """Return the classes, encoder or vocabulary: a checkpoint's, or else fitted now."""
         if self._fitted is None:
-            self._fitted = self.kind.fit()
+            with working("Scanning the training data"):
+                self._fitted = self.kind.fit()
         return self._fitted
 
     def summarize(self, topic: str, text: str) -> None:

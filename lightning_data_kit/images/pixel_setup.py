@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.selection.sources import Split, names_of
 from lightning_data_kit.errors import DataError, first_few
-from lightning_data_kit.messages import warn
+from lightning_data_kit.messages import warn, working
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import permutation
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
@@ -86,6 +86,7 @@ def fit_statistics(subset: Split, pixel_format: PixelFormat) -> dict[str, list[f
             faults.append(error)
             return None
 
+    @working("Measuring the pixels' mean and deviation")
     def fit() -> Arrays:
         found: list[NDArray] = []
         for first in range(0, len(ids), _FITTED_TOGETHER):

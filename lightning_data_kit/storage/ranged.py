@@ -3,13 +3,13 @@
 import contextlib
 import io
 import os
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
+from lightning_data_kit.messages import working
 from lightning_data_kit.storage.addresses import Address, entry
 from lightning_data_kit.storage.listing import details
 from lightning_data_kit.storage.remote import RefusedError, ask, with_retries
@@ -135,7 +135,9 @@ def downloaded(file: RangedFile, folder: os.PathLike[str] | None = None) -> IO[b
     """Return a temporary copy of a file on an HTTP server."""
     with contextlib.ExitStack() as on_failure, _Streamed(file.location, file.size) as stream:
         copy = on_failure.enter_context(tempfile.TemporaryFile(dir=folder))
-        shutil.copyfileobj(stream, copy, STREAMED_AT_ONCE)
+        with working("Downloading", file.size, "B") as advance:
+            while data := stream.read(STREAMED_AT_ONCE):
+                advance(copy.write(data))
         on_failure.pop_all()
     copy.seek(0)
     return copy

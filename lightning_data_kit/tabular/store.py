@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_data_kit.messages import progress, working
 from lightning_data_kit.storage.tables import Table, TableData, cells
 from lightning_data_kit.storage.tables.table import Origin, RowSpan
 from lightning_data_kit.tabular.cache import TableCache
@@ -131,6 +132,7 @@ class TableStore:
         self, key: Callable[[], object], shapes: ArraySpecs, pieces: Iterable[Mapping[str, NDArray]]
     ) -> Mapping[str, NDArray | MappedArray]:
         """Join arrays from pieces of their rows. For a table in the cache they are built once, and mapped."""
+        pieces = progress(pieces, "Encoding the table", unit="part")
 
         def fill(folder: Path) -> None:
             for piece in pieces:
@@ -152,13 +154,15 @@ class TableStore:
         return self.data.files or [self.data.origin]
 
     def _compacted_parts(self) -> Iterator[dict[str, pa.Array]]:
-        with ThreadPoolExecutor(1) as pool:  # which reads the next part meanwhile
+        # The pool reads the next part meanwhile.
+        with ThreadPoolExecutor(1) as pool, working("Reading the table", unit="row") as advance:
             tables = self.data.parts(CELLS_IN_A_PART, self._measured)
             table = next(tables, None)
             while table is not None:
                 coming = pool.submit(next, tables, None)
                 self._runs.append(table.runs)
                 yield self._compacted(table)
+                advance(table.arrow.num_rows)
                 table = coming.result()
 
     def _measured(self, first: Table) -> int:

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from lightning_data_kit.errors import DataError, first_few
-from lightning_data_kit.messages import inform
+from lightning_data_kit.messages import inform, progress
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.remote import concurrently
@@ -140,7 +140,8 @@ def read_documents(folder: Location, encoding: str | None) -> Documents | None:
 
 def _contents(folder: Location, names: list[str]) -> Iterator[bytes]:
     try:
-        yield from concurrently(folder.read, names, threads=not folder.is_local)
+        contents = concurrently(folder.read, names, threads=not folder.is_local)
+        yield from progress(contents, "Reading texts", len(names), "file")
     except OSError as error:
         raise DataError(f"Could not read a text in {folder}: {error}") from None
 

@@ -13,6 +13,7 @@ from lightning_data_kit.engine.kept import table_columns
 from lightning_data_kit.engine.selection.identities import Basis, hash_numbers
 from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import working
 from lightning_data_kit.order.hashing import Hashes, derive, digest, hash_contents, keyed
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.cache import cached_arrays
@@ -132,10 +133,13 @@ class Texts:
         """Tokenise the texts, which end at these bytes, a block at a time."""
         edges = np.unique([*np.searchsorted(ends, np.arange(0, ends[-1], _BYTES_AT_ONCE)), len(self)])
         lexicon, parts = Lexicon(), []
-        for block in map(slice, edges, edges[1:]):
-            part = self._tokenizer.texts([column[block].to_numpy() for column in self.text], self._framing, lexicon)
-            narrowest = np.min_scalar_type(len(self._tokenizer.vocab or lexicon))
-            parts.append(part._replace(codes=part.codes.astype(narrowest, copy=False)))
+        with working("Tokenising", len(self), "text") as advance:
+            for block in map(slice, edges, edges[1:]):
+                columns = [column[block].to_numpy() for column in self.text]
+                part = self._tokenizer.texts(columns, self._framing, lexicon)
+                narrowest = np.min_scalar_type(len(self._tokenizer.vocab or lexicon))
+                parts.append(part._replace(codes=part.codes.astype(narrowest, copy=False)))
+                advance(len(columns[0]))
         return Tokens.joined(parts, self._tokenizer.types(lexicon))
 
     def _column(self, name: str) -> pd.Series:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.messages import inform
+from lightning_data_kit.messages import inform, progress
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.storage.tables.files import suffixes
 from lightning_data_kit.text.files import numbered_lines, text_files
@@ -36,7 +36,8 @@ def read_vectors(
         if size > _MOST_DIMENSIONS:
             raise DataError(f"{file} has vectors of {size:,} numbers, past the limit of {_MOST_DIMENSIONS:,}.")
         matrix = np.zeros((len(tokens), max(size, 0)), np.float32)
-        for number, line in lines if header else itertools.chain([first], lines):
+        rest = lines if header else itertools.chain([first], lines)
+        for number, line in progress(rest, "Reading word vectors", unit="word"):
             word = _WORD.match(line)[0]  # type: ignore[index]
             if word not in wanted:
                 continue

@@ -1,6 +1,7 @@
 """Know image files again after they have been moved, renamed or packed anew."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.selection.identities import Basis, distinct_depth, hash_endings
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import progress
 from lightning_data_kit.order.hashing import Hashes, derive, hash_contents
 from lightning_data_kit.storage.cache import cached_arrays
 from lightning_data_kit.storage.remote import concurrently
@@ -81,7 +83,8 @@ class ImageFiles:
                 return hash_contents([self.read(index) or b""])[0]
             return np.uint64(_UNREAD)
 
-        return np.fromiter(concurrently(content, ids, threads=not self.is_local), np.uint64)
+        hashes = concurrently(content, ids, threads=not self.is_local)
+        return np.fromiter(progress(hashes, "Hashing images", operator.length_hint(ids), "image"), np.uint64)
 
 
 def identifying_bytes(store: Store, index: int) -> bytes | None:

@@ -287,7 +287,7 @@ def test_an_ordinary_checkpoint_keeps_the_plateau_step(tmp_path):
         trainer = quiet_trainer(
             max_epochs=epochs, default_root_dir=tmp_path, enable_checkpointing=True, enable_progress_bar=True
         )
-        trainer.fit(Flat(), Numbers(), ckpt_path=path, weights_only=True)
+        trainer.fit(Flat(), Numbers(), ckpt_path=path)
         path = trainer.checkpoint_callback.best_model_path
     assert trainer.optimizers[0].param_groups[0]["lr"] == 0.0125
 

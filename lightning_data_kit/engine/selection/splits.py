@@ -13,7 +13,7 @@ from lightning_data_kit.engine.selection.held_out import Recorder, SampleRecorde
 from lightning_data_kit.engine.selection.sources import Source, Split, fingerprint
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_separate
 from lightning_data_kit.errors import DataError, ResumeError, suggestion
-from lightning_data_kit.messages import inform, warn
+from lightning_data_kit.messages import inform, warn, working
 from lightning_data_kit.order.orders import Span, listed, probe
 
 SPLITS = ("train", "val", "test", "predict")
@@ -181,6 +181,7 @@ class Splits:
         return bool(self._earlier and self._earlier.get("held_out"))
 
     @functools.cached_property
+    @working("Splitting the data")
     def _cut(self) -> _Cut:
         source, earlier = self._source("train"), self._earlier or {}
         obstacle, record = "", earlier.get("held_out")

@@ -8,6 +8,7 @@ from typing import IO
 import fsspec.compression
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import working
 from lightning_data_kit.storage.addresses import Address
 from lightning_data_kit.storage.cache import build_once, cache_folder
 from lightning_data_kit.storage.housekeeping import drop_outdated, in_use_since
@@ -56,14 +57,14 @@ def _unpack(tar: Tar, packed: IO[bytes], path: Path) -> None:
     room = Room(path.parent, "unpacked", in_use_since(path.parent))
     try:
         unpacked = fsspec.compression.compr[compression](packed, mode="rb")
-        with path.open("wb") as out:
+        with path.open("wb") as out, working(f"Unpacking {tar}", unit="B") as advance:
             while data := unpacked.read(STREAMED_AT_ONCE):
                 if out.tell() + len(data) > most:
                     raise DataError(f"{tar} unpacks to more than {most:,} bytes, its size's limit. Unpack it yourself.")
                 with room.lock():
                     if not room.claim(len(data)):
                         raise OSError(errno.ENOSPC, "Copies of tars may take only half of the disk's free space")
-                out.write(data)
+                advance(out.write(data))
     except DataError:
         raise
     except Exception as error:  # each decompressor has errors of its own, and none of them has a number

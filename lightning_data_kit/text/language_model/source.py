@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import working
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.cache import Arrays, Cache, cached_arrays
@@ -127,11 +128,12 @@ def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: st
     """Write the codes to a file named by its content, which ranks and runs can share, and which is never stale."""
     lexicon, state, dtype = Lexicon(), hashlib.sha256(), np.dtype(np.uint32)
     with _writing_to(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
-        with (path := Path(partial, "tokens")).open("wb") as out:
+        with (path := Path(partial, "tokens")).open("wb") as out, working("Tokenising", unit="token") as advance:
             for codes in _tokenized(documents, tokenizer, eos, lexicon):
                 out.write(codes.data)
                 state.update(codes.data)
                 dtype = codes.dtype
+                advance(len(codes))
         types = json.dumps(tokenizer.types(lexicon)).encode()
         state.update(types)
         name, size = state.hexdigest()[:32], path.stat().st_size

@@ -169,7 +169,7 @@ class CellStore(Store):
         """Go through the cells once, in order."""
         sizes, headers = np.full((len(roles), count), -1), np.zeros((count, 3), np.int32)
         names, links, hashes = [], [], np.zeros(count, np.uint64)
-        for index in progress(range(count), "Reading image sizes"):
+        for index in progress(range(count), "Reading image sizes", unit="image"):
             for role, own in zip(roles, sizes, strict=True):
                 data, path = _parts(self.cell(index, role))
                 if data is not None:
@@ -188,7 +188,7 @@ class CellStore(Store):
     def _with_links(self, found: Arrays) -> Arrays:
         """Complete a scan with the files that cells only name."""
         for role in found.keys() - {"headers", "hashes", "names", "links"}:
-            for index in np.flatnonzero(found[role] < 0).tolist():
+            for index in progress(np.flatnonzero(found[role] < 0).tolist(), "Reading linked files", unit="file"):
                 if (path := _parts(self.cell(index, role))[1]) and (location := self._linked(path)).is_file():
                     found[role][index] = len(data := location.read())
                     if role == "image":

@@ -18,6 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import progress
 from lightning_data_kit.order.hashing import derive, keyed
 from lightning_data_kit.order.orders import Order, Pick, listed, permutation
 from lightning_data_kit.storage.cache import build_once, cache_folder, cached_value
@@ -105,7 +106,8 @@ class ParquetStore(CellStore):
         if not self._other_names:
             return pa.table({})
         files = [file for file in self._files if file.footer.num_rows]
-        parts = concurrently(self._other_columns_of, files, threads=not self.is_local)
+        found = concurrently(self._other_columns_of, files, threads=not self.is_local)
+        parts = progress(found, "Reading labels", len(files), "file")
         try:
             return pa.concat_tables(list(parts), promote_options="permissive")
         except pa.ArrowException as error:

@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import inspect
+import os
 import random
 import warnings
 from collections.abc import Mapping
@@ -26,6 +28,11 @@ from lightning_data_kit.vision.transforms.traits import members
 _KINDS = ("image", "images", "mask", "masks", "bboxes", "keypoints")
 _KIND_OF = {"points": "keypoints", "boxes": "bboxes", "mask": "mask", "masks": "masks", "image": "image"}
 _BOX_FILTERS = ("min_area", "min_visibility", "min_width", "min_height", "max_accept_ratio", "check_each_transform")
+
+
+def turn_off_update_check() -> None:
+    """Keep albumentations from asking PyPI for news when a worker, a config or a checkpoint imports it."""
+    os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")
 
 
 class Albumentations(LibraryTransform):
@@ -157,6 +164,8 @@ class Albumentations(LibraryTransform):
             options["bbox_params"] = theirs
         if "keypoints" in kinds.values():
             options["keypoint_params"] = library.KeypointParams("xy", remove_invisible=False)
+        if "telemetry" in inspect.signature(library.Compose).parameters:  # AlbumentationsX reports each Compose
+            options["telemetry"] = False
         with warnings.catch_warnings(action="ignore"):  # that a list of colour transforms has no use for boxes
             return library.Compose(getattr(own, "transforms", own), p=getattr(own, "p", 1.0), **options)
 

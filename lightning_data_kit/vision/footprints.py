@@ -20,6 +20,13 @@ def footprint(size: Size, matrix: Matrix, canvas: Size) -> Footprint:
     return np.array([(x, y), (x + a, y + c), (x + a + b, y + c + d), (x + b, y + d), canvas[::-1]])
 
 
+def fills_canvas(points: Footprint) -> bool:
+    """Tell an upright image that leaves no padding."""
+    (x, y), _, (far_x, far_y), _, (width, height) = points.tolist()
+    margins = min(x, far_x), min(y, far_y), width - max(x, far_x), height - max(y, far_y)
+    return max(margins) < _ROUNDING and _is_upright(points[:4])
+
+
 def pixel_masks(footprints: NDArray[np.float64], size: Size) -> NDArray[np.bool_]:
     """Return masks of shape [B, H, W], given footprints in fractions of that size."""
     masks = np.zeros((len(footprints), *size), np.uint8)

@@ -45,12 +45,12 @@ def decode_whole(data: bytes, size: Size, step: int) -> Image:
 
 
 def decode_top(data: bytes, size: Size, step: int, rows: int) -> Image:
-    """Return what `decode_whole` has returned for this file before, but with anything at all below so many rows.
+    """Return what `decode_whole` does, but with anything at all below so many rows.
 
     Decoding takes time in proportion to the rows, and stops at the height that the header gives. The decoder then
-    complains of the data that is left, so it has to be told to ignore faults, and would not notice damage.
+    complains of the data that is left, so it is told to ignore faults. Only a call for all rows notices damage.
     """
-    if (frame := _frame_start(data)) is None:
+    if (rows + 1) * step >= size[0] or (frame := _frame_start(data)) is None:
         return decode_whole(data, size, step)
     at_full_size, for_each_step = _UNSURE_ROWS[data[frame + 1]]
     height = (rows + for_each_step) * step + at_full_size

@@ -1,4 +1,4 @@
-"""Decode only the rows of a JPEG that a crop shows, once a whole decode has found the same bytes undamaged.
+"""Decode only the rows of a file that a crop shows, once a whole decode has found the same bytes undamaged.
 
 So a damaged file fails whichever part is drawn, as it does with the cache.
 """
@@ -12,16 +12,18 @@ import struct
 import sys
 import tempfile
 import weakref
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, cast
 
 import imagecodecs
+import numpy as np
 
 from lightning_data_kit.storage.posix import DupFd, pread, pwrite
 from lightning_data_kit.vision import jpeg
-from lightning_data_kit.vision.decoding import decode, stored_size, trimmed, upright
+from lightning_data_kit.vision.decoding import PNG_RGB, decode, decode_png, stored_size, trimmed, upright
 from lightning_data_kit.vision.deferred import DeferredImage, channel_means
-from lightning_data_kit.vision.headers import Header, check_pixel_count, read_header
+from lightning_data_kit.vision.headers import Header, check_pixel_count, png_type, read_header
 from lightning_data_kit.vision.pixels import Pixels
 from lightning_data_kit.vision.resampling import Image, Size, resize, scaled
 
@@ -78,8 +80,13 @@ class Deferrable(NamedTuple):
         return self.working_size(size)
 
 
+def can_stop_early(data: bytes) -> bool:
+    """Tell a JPEG, or an 8-bit RGB PNG that is not interlaced."""
+    return data.startswith(jpeg.MAGIC) or (png_type(data) == (8, PNG_RGB) and data[28:29] == b"\0")
+
+
 def decode_deferred(data: bytes, wanted: Deferrable, header: Header | None) -> Pixels:
-    """Return what `decode` does for a JPEG as RGB, with a `DeferredImage` if the file is known to be undamaged."""
+    """Return what `decode` does as RGB for a file that `can_stop_early`, deferred if it is known to be undamaged."""
     header = header or read_header(io.BytesIO(data))
     size, checksum = (header.height, header.width), imagecodecs.deflate_crc32(data)
     check_pixel_count(*size)
@@ -101,16 +108,28 @@ def decode_deferred(data: bytes, wanted: Deferrable, header: Header | None) -> P
 
 def _decoded(data: bytes, header: Header, target: Size, *window: slice) -> Image:
     """Return the upright image, in which only some rows and columns are right if those are given."""
-    data, size = jpeg.ended(data), stored_size((header.height, header.width), header)
-    step = jpeg.step_for(size, stored_target := stored_size(target, header))
-    if window:
-        rows = _stored_rows(target, header.orientation, *window)
-        if (decoded := scaled(size, 1 / step)) != stored_target:
-            rows = math.ceil((rows + _RESIZING_REACH) * decoded[0] / stored_target[0])
-        image = jpeg.decode_top(data, size, step, rows)
+    size, stored_target = stored_size((header.height, header.width), header), stored_size(target, header)
+    is_jpeg = data.startswith(jpeg.MAGIC)
+    step = jpeg.step_for(size, stored_target) if is_jpeg else 1
+    rows = _stored_rows(target, header.orientation, *window) if window else stored_target[0]
+    if (decoded := scaled(size, 1 / step)) != stored_target:
+        rows = math.ceil((rows + _RESIZING_REACH) * decoded[0] / stored_target[0])
+    if is_jpeg:
+        image = trimmed(jpeg.decode_top(jpeg.ended(data), size, step, rows), size, step)
     else:
-        image = jpeg.decode_whole(data, size, step)
-    return upright(resize(trimmed(image, size, step), stored_target), header.orientation)
+        image = _top_of_png(data, size, rows)
+    return upright(resize(image, stored_target), header.orientation)
+
+
+def _top_of_png(data: bytes, size: Size, rows: int) -> Image:
+    """Decode so many rows, by lowering the height in the header. The others hold anything."""
+    if rows >= size[0]:
+        return decode_png(data, size)
+    header = data[12:20] + rows.to_bytes(4) + data[24:29]
+    lowered = b"".join([data[:12], header, zlib.crc32(header).to_bytes(4), memoryview(data)[33:]])
+    image = np.empty((*size, 3), np.uint8)
+    image[:rows] = decode_png(lowered, (rows, size[1]))
+    return image
 
 
 def _stored_rows(size: Size, orientation: int, rows: slice, columns: slice) -> int:

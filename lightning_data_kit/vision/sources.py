@@ -13,14 +13,14 @@ from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import permutation
 from lightning_data_kit.storage.store import Store
-from lightning_data_kit.vision import jpeg, no_data
+from lightning_data_kit.vision import no_data
 from lightning_data_kit.vision.decoding import are_full_range, decode
 from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, Field
 from lightning_data_kit.vision.fields.schema import validated
 from lightning_data_kit.vision.fields.second_image import Reduced
 from lightning_data_kit.vision.folders import header_of_file
 from lightning_data_kit.vision.headers import Header, check_pixel_count, read_header
-from lightning_data_kit.vision.partial_decoding import Deferrable, decode_deferred
+from lightning_data_kit.vision.partial_decoding import Deferrable, can_stop_early, decode_deferred
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.pixels import Pixels
 from lightning_data_kit.vision.resampling import Size, size_of
@@ -76,7 +76,7 @@ class ImageSource(ABC):
 
     def decode(self, data: bytes, wanted: Callable[[Size], Size] | None, header: Header | None = None) -> Pixels:
         """Decode one of this source's image files or npy arrays."""
-        if isinstance(wanted, Deferrable) and data.startswith(jpeg.MAGIC) and self.pixel_format == RGB:
+        if isinstance(wanted, Deferrable) and can_stop_early(data) and self.pixel_format == RGB:
             return decode_deferred(data, wanted, header)
         return decode(data, wanted, header, self.pixel_format, lambda: self.is_full_range)
 

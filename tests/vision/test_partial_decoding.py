@@ -37,12 +37,12 @@ def black_where_unread(monkeypatch):
     monkeypatch.setattr(np, "empty", np.zeros)
 
 
-def jpeg(size=SIZE, seed=0, mode="RGB", orientation=1, **options):
+def noise(size=SIZE, seed=0, mode="RGB", orientation=1, kind="JPEG", **options):
     """Noise, in which any row that comes out differently shows."""
     image = PIL.Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size, 3), np.uint8)).convert(mode)
     exif = PIL.Image.Exif()
     exif[0x0112] = orientation
-    image.save(file := io.BytesIO(), "JPEG", exif=exif, **options)
+    image.save(file := io.BytesIO(), kind, exif=exif, **options)
     return file.getvalue()
 
 
@@ -56,23 +56,25 @@ def without_last_scans(data):
 
 
 def with_thumbnail(data):
-    thumbnail = jpeg((16, 16))
+    thumbnail = noise((16, 16))
     return data[:2] + b"\xff\xe5" + (len(thumbnail) + 2).to_bytes(2) + thumbnail + data[2:]
 
 
 FILES = {
-    "4:4:4": lambda size: jpeg(size, subsampling=0),
-    "4:2:2": lambda size: jpeg(size, subsampling=1),
-    "4:2:0": lambda size: jpeg(size, subsampling=2),
-    "grey": lambda size: jpeg(size, mode="L"),
-    "cmyk": lambda size: jpeg(size, mode="CMYK"),
-    "restarts": lambda size: jpeg(size, restart_marker_blocks=5),
-    "progressive": lambda size: jpeg(size, progressive=True),
-    "progressive with restarts": lambda size: jpeg(size, progressive=True, restart_marker_rows=1),
-    "progressive without detail": lambda size: without_last_scans(jpeg(size, progressive=True)),
-    "thumbnail": lambda size: with_thumbnail(jpeg(size)),
-    "no end marker": lambda size: jpeg(size)[:-2],
-    **{f"orientation {code}": functools.partial(jpeg, orientation=code) for code in range(2, 9)},
+    "4:4:4": lambda size: noise(size, subsampling=0),
+    "4:2:2": lambda size: noise(size, subsampling=1),
+    "4:2:0": lambda size: noise(size, subsampling=2),
+    "grey": lambda size: noise(size, mode="L"),
+    "cmyk": lambda size: noise(size, mode="CMYK"),
+    "restarts": lambda size: noise(size, restart_marker_blocks=5),
+    "progressive": lambda size: noise(size, progressive=True),
+    "progressive with restarts": lambda size: noise(size, progressive=True, restart_marker_rows=1),
+    "progressive without detail": lambda size: without_last_scans(noise(size, progressive=True)),
+    "thumbnail": lambda size: with_thumbnail(noise(size)),
+    "png": lambda size: noise(size, kind="PNG"),
+    "turned png": lambda size: noise(size, orientation=6, kind="PNG"),
+    "no end marker": lambda size: noise(size)[:-2],
+    **{f"orientation {code}": functools.partial(noise, orientation=code) for code in range(2, 9)},
 }
 
 
@@ -89,14 +91,23 @@ def test_any_window_has_the_pixels_of_a_whole_decode(kind):
 
 
 def test_only_the_rows_down_to_the_window_are_decoded(monkeypatch):
-    image, heights, real = twice(jpeg())[2].image, [], simplejpeg.decode_jpeg
+    image, heights, real = twice(noise())[2].image, [], simplejpeg.decode_jpeg
     monkeypatch.setattr(simplejpeg, "decode_jpeg", lambda *given, **named: heights.append(len(real(*given, **named))))
     image[20:100, :]
     assert heights == [104]
 
 
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+@pytest.mark.parametrize("zoom", [1, 0.7, 0.5, 0.125, 0.03])
+def test_a_file_that_lacks_its_last_rows_is_refused_every_time(kind, zoom):
+    wanted = Deferrable(lambda size: scaled(size, zoom), Verdicts.open(1), 0)
+    for _ in range(2):
+        with pytest.raises(DataError, match="cut short"):
+            decode_deferred(noise((403, 300), kind=kind)[:-200], wanted, None)
+
+
 def test_a_file_with_a_harmless_oddity_is_always_decoded_whole():
-    whole, first, later = twice(jpeg().replace(b"\xff\xdb", b"\0\0\xff\xdb", 1))
+    whole, first, later = twice(noise().replace(b"\xff\xdb", b"\0\0\xff\xdb", 1))
     assert np.array_equal(first, whole) and np.array_equal(later.image, whole)
 
 
@@ -105,7 +116,7 @@ def folder(tmp_path):
     for number in range(COUNT):
         for name in (f"classes/{number % 2}", "images", "masks"):
             (tmp_path / name).mkdir(parents=True, exist_ok=True)
-        data = jpeg(seed=number)
+        data = noise(seed=number)
         (tmp_path / f"classes/{number % 2}/{number}.jpg").write_bytes(data)
         (tmp_path / f"images/{number}.jpg").write_bytes(data)
         PIL.Image.fromarray(np.eye(*SIZE, dtype=np.uint8)).save(tmp_path / f"masks/{number}.png")

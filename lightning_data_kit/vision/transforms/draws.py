@@ -81,7 +81,9 @@ class Draws:
             matrix = placement(further.size, canvas, resize, value, draws)
         else:
             matrix = placement(canvas, canvas, LETTERBOX, value | {"crop": 1}, draws) @ further.fit
-        return Draw(further.after @ matrix @ further.before, value, further.retouching)
+        matrix = matrix if further.after is None else further.after @ matrix
+        matrix = matrix if further.before is None else matrix @ further.before
+        return Draw(matrix, value, further.retouching)
 
     def step_canvas(self, canvas: Size, draw: float) -> Size:
         """Return the size of a step's images, given ``image_size`` and a number from 0 to 1."""

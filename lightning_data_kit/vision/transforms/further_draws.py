@@ -15,6 +15,7 @@ from lightning_data_kit.vision.transforms.ranges import between, checked_pair, c
 from lightning_data_kit.vision.transforms.retouching import Retouching
 
 _ERASED_SHARE, _ERASED_ASPECT = (0.02, 0.33), (0.3, 3.3)
+_CHANCES = 8  # the draws before the windows'
 _RAND_AUGMENT = 2, 9
 _STRONGEST = policies.BINS - 1
 
@@ -22,10 +23,10 @@ _STRONGEST = policies.BINS - 1
 class Further(NamedTuple):
     """One sample's choices."""
 
-    before: Matrix  # the quarter turns
+    before: Matrix | None  # the quarter turns
     size: Size  # after them
     fit: Matrix | None  # puts a window with an aspect on the canvas
-    after: Matrix  # on the canvas
+    after: Matrix | None  # on the canvas
     is_grey: bool
     retouching: Retouching | None
 
@@ -64,14 +65,20 @@ class FurtherDraws:
     def drawn(self, seed: float, size: Size, canvas: Size) -> Further:
         """Return the choices for an image of this size."""
         draws = random.Random(int(seed * 2**53))
-        turn, quarters, shear_x, shear_y, grey, blur, sigma, erase = (draws.random() for _ in range(8))
-        for_window, for_erasing = ([draws.random() for _ in range(geometry.WINDOW_DRAWS)] for _ in range(2))
-        before, size = geometry.quarter_turns(size, int(quarters * 4) if turn < self._turn else 0)
-        shear = between(self._shear, shear_x), between(self._shear, shear_y)
-        after, colours = geometry.affine(geometry.middle(canvas), shear=shear), []
+        uniform = draws.random
+        drawn = [uniform() for _ in range(_CHANCES + 2 * geometry.WINDOW_DRAWS)]
+        turn, quarters, shear_x, shear_y, grey, blur, sigma, erase = drawn[:_CHANCES]
+        for_window, for_erasing = drawn[_CHANCES : -geometry.WINDOW_DRAWS], drawn[-geometry.WINDOW_DRAWS :]
+        before = after = None
+        if turn < self._turn:
+            before, size = geometry.quarter_turns(size, int(quarters * 4))
+        if any(self._shear):
+            shear = between(self._shear, shear_x), between(self._shear, shear_y)
+            after = geometry.affine(geometry.middle(canvas), shear=shear)
+        colours = []
         for choice in (self._choice(draws) for _ in range(self._count)):
             if (matrix := choice.matrix(canvas)) is not None:
-                after = matrix @ after
+                after = matrix if after is None else matrix @ after
             elif choice.name != "Identity":
                 colours.append(choice)
         retouching = Retouching(

@@ -7,7 +7,7 @@ import numpy as np
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import Schema
-from lightning_data_kit.vision.footprints import Footprint, pixel_masks
+from lightning_data_kit.vision.footprints import Footprint, fills_canvas, pixel_masks
 from lightning_data_kit.vision.resampling import Image, Size, size_of
 from lightning_data_kit.vision.samples import Sample, is_unit_range
 from lightning_data_kit.vision.transforms.algebra import geometry, operations
@@ -25,16 +25,18 @@ class Retouching(NamedTuple):
     def applied(self, sample: Sample, schema: Schema, footprints: list[Footprint]) -> Sample:
         """Return a sample with its images retouched, given where they are not padding."""
         canvas = size_of(sample["image"])
-        real = pixel_masks(np.array(footprints) / canvas[::-1], canvas).view(np.uint8).max(axis=0)
+        real = None
+        if not any(map(fills_canvas, footprints)):
+            real = pixel_masks(np.array(footprints) / canvas[::-1], canvas).view(np.uint8).max(axis=0)
         others = schema.images_in(sample)
         return {**sample, **{name: self._on_image(sample[name], real, canvas) for name in ("image", *others)}}
 
-    def _on_image(self, image: Image, real: Image, canvas: Size) -> Image:
+    def _on_image(self, image: Image, real: Image | None, canvas: Size) -> Image:
         if self.policy and image.dtype != np.uint8 and not is_unit_range(image):
             raise DataError("rand_augment and trivial_augment need values from 0 to 1. Normalise after them.")
         size = size_of(image)
         draft, ratio = Draft({"image": image}, size), size[0] / canvas[0]
-        if not real.all():
+        if real is not None and not real.all():
             draft.measured = cv2.resize(real, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
         for choice in self.policy:
             choice.recolour(draft)

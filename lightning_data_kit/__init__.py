@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from lightning_data_kit.images import ImageDataModule, ShardDataModule
     from lightning_data_kit.inspection import Finding, Report
     from lightning_data_kit.segmentation import SegmentationBatch, SegmentationDataModule
+    from lightning_data_kit.serving.preprocessor import Preprocessor
     from lightning_data_kit.storage.shards import write_shards
     from lightning_data_kit.tabular import TabularBatch, TabularDataModule, TabularEncoder
     from lightning_data_kit.tabular.timeseries import TimeSeriesBatch, TimeSeriesDataModule
@@ -70,6 +71,7 @@ __all__ = [
     "Loader",
     "Part",
     "PredictionWriter",
+    "Preprocessor",
     "Report",
     "ResumeError",
     "SegmentationBatch",

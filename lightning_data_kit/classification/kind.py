@@ -15,7 +15,7 @@ from lightning_data_kit.classification.mixing import LabelMixing
 from lightning_data_kit.classification.parts import JoinedLabelledImages
 from lightning_data_kit.classification.pipelines import CappedPipeline, CroppingPipeline, Interpolation
 from lightning_data_kit.classification.reading import Reader, top_level
-from lightning_data_kit.classification.sizes import check_default_size
+from lightning_data_kit.classification.sizes import DEFAULT_SIDE, check_default_size
 from lightning_data_kit.classification.source import LabelledImages
 from lightning_data_kit.classification.targets import ClassTargets, EncodeLabel, NumberTargets, Task
 from lightning_data_kit.classification.views import View, ViewsAssembler, checked_views
@@ -47,6 +47,13 @@ class ClassificationKind(ImageKind):
     """Reads labelled images from any store, fits the list of classes, and mixes or multiplies training samples."""
 
     loading_arguments = ImageKind.loading_arguments | {"crop_pct", "eval_interpolation", "views"}
+    served_as = "classification"
+    preprocessing_defaults = ImageKind.preprocessing_defaults | {
+        "image_size": DEFAULT_SIDE,
+        "resize": "cover",
+        "crop_pct": 1.0,
+        "eval_interpolation": None,
+    }
     takes_part_dicts = True
     fixed_arguments = frozenset({"classes", "label_map"})
     overlap_advice = (

@@ -58,6 +58,12 @@ class DetectionKind(TilingKind):
     loading_arguments = TilingKind.loading_arguments | {
         *("target_format", "aspect_grouping", "repeat_threshold", "mask_stride", "keypoint_pairs")
     }
+    served_as = "detection"
+    preprocessing_defaults = TilingKind.preprocessing_defaults | {
+        "target_format": "xyxy",
+        "targets": (),
+        "mask_stride": 1,
+    }
     fixed_arguments = frozenset({"annotations", "classes", "label_map", "background"})
     overlap_advice = (
         "Remove them from one of the tables. If they are other images of the same names, pass {split}_images=."

@@ -79,6 +79,8 @@ class Kind:
         takes_part_dicts: Whether a dict with the key ``data`` is a `Part`, since it cannot be a sample.
         predicts_any_batch: Whether `predictions` needs no more of a batch than its ids.
         split_settings: The class whose ``of(module)`` checks and holds the split arguments.
+        served_as: The task's name in a `Preprocessor`'s file, if one can serve it.
+        preprocessing_defaults: The arguments that decide an evaluation batch, and what a checkpoint without one means.
     """
 
     batch_size_arguments: ClassVar[frozenset[str]] = frozenset(
@@ -96,6 +98,8 @@ class Kind:
     takes_part_dicts: ClassVar[bool] = False
     predicts_any_batch: ClassVar[bool] = True
     split_settings: ClassVar[Any] = SplitSettings
+    served_as: ClassVar[str | None] = None
+    preprocessing_defaults: ClassVar[State] = {"eval_transforms": None}
 
     def __init__(self, module: Any, run: Context) -> None:
         self.module, self.run = module, run
@@ -235,6 +239,14 @@ class Kind:
     def order_settings(self) -> State:
         """Return what decides the training order beside the seed, for the checkpoint."""
         return {name: shown(getattr(self.module, name)) for name in ("shuffle", "sampler", "batch_sampler")}
+
+    def preprocessing_arguments(self) -> State:
+        """Return the value of each of `preprocessing_defaults`, for the checkpoint."""
+        return {name: getattr(self.module, name, default) for name, default in self.preprocessing_defaults.items()}
+
+    def own_hooks(self) -> list[str]:
+        """Return the user's own methods that an evaluation batch depends on."""
+        return [hook for hook in ("read", "collate") if overrides(self.module, hook)]
 
     def extra_state(self, position: State | None) -> State:
         """Return further entries for the checkpoint, which come back in the run's ``saved``."""

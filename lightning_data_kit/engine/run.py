@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from typing import Any, cast
 
-from lightning_data_kit.engine import curriculum
+from lightning_data_kit.engine import curriculum, preprocessing
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.dataset_dict import labelled_splits, unread_splits
 from lightning_data_kit.engine.epochs import Batching, Epochs, Position
@@ -287,6 +287,7 @@ class Run:
             **self.identity(),
             **self.splits.state,
             **self.kind.extra_state(position),
+            **preprocessing.recorded(self.kind),
             **({"set_in_training": self.set_in_training} if self.set_in_training else {}),
         }
 
@@ -296,6 +297,8 @@ class Run:
         driver = (self.owner[0] if self.owner else self).running
         if driver is None or driver.stage == "fit":
             curriculum.take_up(changed, self.set_in_training, self.module)
+        elif self.saved is None and self.training_epochs is None and not self.changes:
+            vars(self.module).update(preprocessing.arguments_to_take_over(self.kind, state))
         self.saved, self.set_in_training = state, changed
         self._fitted = self.kind.restore(state["learned"])
         self.earlier, self.changes = state, (*self.changes, "checkpoint")

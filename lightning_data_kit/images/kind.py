@@ -32,7 +32,7 @@ from lightning_data_kit.order.runs import in_stretches
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.decode_cache import DecodeCache
-from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Field, Schema
+from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX, STANDARD_SCHEMA, Field, Schema
 from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.fields.declaring import declared_fields
 from lightning_data_kit.vision.normalization import Normalization, is_fitted
@@ -41,7 +41,7 @@ from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.shard_source import ShardSource
-from lightning_data_kit.vision.sources import ImageSource, store_of
+from lightning_data_kit.vision.sources import ImageSource, is_decoded_by_us, store_of
 from lightning_data_kit.vision.transforms.augment import Augment
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.resizing import Resize, ResizeMode, checked_size
@@ -60,6 +60,15 @@ class ImageKind(ImageFilesKind):
     }
     sample_arguments = ImageFilesKind.sample_arguments | {"disk_cache_gb"}
     split_settings = SplitInRuns
+    served_as = "images"
+    preprocessing_defaults = ImageFilesKind.preprocessing_defaults | {
+        **dict.fromkeys(("image_size", "pad_to", "max_side", "channels", "value_range", "normalize", "fields")),
+        "resize": "letterbox",
+        "eval_image_size": "auto",
+        "ignore_index": DEFAULT_IGNORE_INDEX,
+        "reads_files": True,
+        "full_16_bits": False,  # what the training data showed
+    }
     _reads_files = False
 
     @property
@@ -99,6 +108,10 @@ class ImageKind(ImageFilesKind):
 
     def check_arguments(self) -> None:
         super().check_arguments()
+        self.check_image_arguments()
+
+    def check_image_arguments(self) -> None:
+        """Refuse wrong sizes, channels, normalisation and fields."""
         check_count("max_side", self.module.max_side)
         PixelFormat.of(self.module.channels, self.module.value_range)
         if not is_fitted(self.module.normalize):
@@ -185,6 +198,18 @@ class ImageKind(ImageFilesKind):
     def extra_state(self, position: State | None) -> State:
         state: State = {"normalization": normalizing.in_training(self.module).statistics(self.normalization())}
         return state if self.pixel_format == RGB else {**state, "pixel_format": self.pixel_format.arguments()}
+
+    def preprocessing_arguments(self) -> State:
+        sources = members(self.run.sources.get("train"))
+        return super().preprocessing_arguments() | {
+            "reads_files": not self.run.sources.get("train") or all(isinstance(it, ImageSource) for it in sources),
+            "full_16_bits": any(getattr(source, "has_16_bits", False) for source in sources),
+        }
+
+    def own_hooks(self) -> list[str]:
+        """Leave out a ``read`` that only finds files, which the library then decodes."""
+        decodes = all(map(is_decoded_by_us, members(self.run.sources.get("train"))))
+        return [hook for hook in super().own_hooks() if not (hook == "read" and decodes)]
 
     def declared(self) -> dict[str, Field]:
         """Return the fields of the ``fields`` argument."""

@@ -46,6 +46,7 @@ def check_pixel_format(source: ImageSource, split: str) -> None:
             return
         else:
             fine, pixel_count = fine + 1, pixel_count + math.prod(pixels.size)
+            source.has_16_bits |= pixels.image.dtype == np.uint16
             if is_wasted:
                 image = own.as_float(pixels.image)
                 is_wasted = bool(image.max() < _NEARLY_BLACK or image.min() >= 1)

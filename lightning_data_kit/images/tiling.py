@@ -72,6 +72,7 @@ class TilingKind(ImageKind):
     """A kind whose DataModule takes ``tiles``. What is read and fitted stays whole scenes, and the splits are tiles."""
 
     sample_arguments = ImageKind.sample_arguments | {"tiles"}
+    preprocessing_defaults = ImageKind.preprocessing_defaults | {"tiles": None, "apply_exif": True}
     takes_part_dicts = True
     predicts_any_batch = False
     scenes_class: ClassVar[type[Scenes]] = Scenes

@@ -33,6 +33,8 @@ class SegmentationKind(MaskReadingKind):
     """Knows what the masks' values mean, and makes batches of them."""
 
     scenes_class = MaskScenes
+    served_as = "segmentation"
+    preprocessing_defaults = MaskReadingKind.preprocessing_defaults | {"task": "multiclass"}
     fixed_arguments = frozenset(
         {"shards", "extra_keys", "num_classes", "classes", "palette", "mask_map", "label_map", "ignore_index", "task"}
     )

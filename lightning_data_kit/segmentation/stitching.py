@@ -38,6 +38,15 @@ class MaskStitcher(SceneStitcher):
         masks = [mask.reshape(-1, *mask.shape[-2:]) for mask in masks_in(batch.within_windows(), output)]
         return [(mask.float() if mask.is_floating_point() else mask.int()).numpy(force=True) for mask in masks]
 
+    def whole_masks(self, pieces: list[Piece]) -> list[torch.Tensor]:
+        """Return each scene's class numbers as [H, W], or else its planes as [C, H, W], given all its pieces."""
+        scenes: dict[int, _SceneMask] = {}
+        for piece in pieces:
+            if piece.scene not in scenes:
+                scenes[piece.scene] = self.begin(piece)
+            scenes[piece.scene].add(piece)
+        return [scene.as_tensor() for scene in scenes.values()]
+
     def begin(self, first: Piece) -> "_SceneMask":
         return _SceneMask(self.source, first, self._rules, are_classes(torch.from_numpy(first.content), self._field))
 
@@ -68,6 +77,11 @@ class _SceneMask:
             self._write(self._blender.add(window, planes, self._source.overlaps(piece.id)))
         else:
             self._write([(owned, planes[:, *owned.within(window)])])
+
+    def as_tensor(self) -> torch.Tensor:
+        self._write(self._blender.rest())
+        planes = np.atleast_3d(self._canvas.as_array()).transpose(2, 0, 1)
+        return torch.from_numpy(planes[0].astype(np.int64) if self._is_classes else planes.copy())
 
     def finished(self) -> Predicted:
         self._write(self._blender.rest())

@@ -76,7 +76,7 @@ class TabularEncoder:
     @property
     def feature_names(self) -> list[str]:
         """The name of each column of ``numeric``, and then of each column of ``categorical``."""
-        names = [name + suffix for name, suffix in self._number_features]
+        names = [name + suffix for name, suffix in self.number_features]
         names += [column.name + suffix for column in self.tags for suffix in column.suffixes]
         if not self.one_hot:
             return names + [column.name for column in self.categories]
@@ -98,12 +98,12 @@ class TabularEncoder:
     @property
     def num_numeric(self) -> int:
         """The width of ``numeric``."""
-        return len(self._number_features) + sum(self._tag_widths) + sum(self._sizes) * self.one_hot
+        return len(self.number_features) + sum(self._tag_widths) + sum(self.category_sizes) * self.one_hot
 
     @property
     def cardinalities(self) -> list[int]:
         """The number of codes in each column of ``categorical``, with code 0 for unseen and rare values."""
-        return [] if self.one_hot else self._sizes
+        return [] if self.one_hot else self.category_sizes
 
     @property
     def task(self) -> Task | list[Task] | None:
@@ -215,8 +215,11 @@ class TabularEncoder:
     def rows(self, source: TableSource, labelled: bool) -> Rows:
         """Encode a whole source, once for all the ranks of a machine if it is large."""
         shapes: ArraySpecs = {
-            "numeric": ((len(source), len(self._number_features)), np.dtype(np.float32)),
-            "categorical": ((len(source), len(self.categories)), np.min_scalar_type(-max(self._sizes, default=1))),
+            "numeric": ((len(source), len(self.number_features)), np.dtype(np.float32)),
+            "categorical": (
+                (len(source), len(self.categories)),
+                np.min_scalar_type(-max(self.category_sizes, default=1)),
+            ),
         }
         if self.tags:
             shapes["tags"] = ((len(source), sum(-(-width // 8) for width in self._tag_widths)), np.dtype(np.uint8))
@@ -228,10 +231,10 @@ class TabularEncoder:
         if labelled and self.weight:
             shapes["weight"] = ((len(source),), np.dtype(np.float32))
         arrays = source.store.kept_arrays(self.state, shapes, self._encoded_parts(source, shapes))
-        return Rows(arrays, self._sizes if self.one_hot else None, self._tag_widths)
+        return Rows(arrays, self.category_sizes if self.one_hot else None, self._tag_widths)
 
     @property
-    def _number_features(self) -> list[tuple[str, str]]:
+    def number_features(self) -> list[tuple[str, str]]:
         """Each column's own value, in the file's order, then what is derived from them, and then the vectors."""
         derived = [(column.name, suffix) for column in self.numbers for suffix in column.suffixes[1:]]
         vectors = [(column.name, suffix) for column in self.vectors for suffix in column.suffixes]
@@ -242,7 +245,8 @@ class TabularEncoder:
         return [len(column.values) + 1 for column in self.tags]
 
     @property
-    def _sizes(self) -> list[int]:
+    def category_sizes(self) -> list[int]:
+        """The number of codes in each column of categories, be it one-hot or not."""
         return [len(column.values) + 1 for column in self.categories]
 
     def _encoded_parts(self, source: TableSource, shapes: ArraySpecs) -> Iterator[dict[str, NDArray]]:
@@ -259,7 +263,7 @@ class TabularEncoder:
         def parts(name: str) -> Iterator[ColumnPart]:
             return iter(source.column(name, self.missing))
 
-        places = {feature: place for place, feature in enumerate(self._number_features)}
+        places = {feature: place for place, feature in enumerate(self.number_features)}
         for it in self.numbers:
             yield _ColumnTask(parts(it.name), it.encode, "numeric", [places[it.name, suffix] for suffix in it.suffixes])
         for vector in self.vectors:

@@ -86,10 +86,13 @@ class Scaling:
         ranks = (np.searchsorted(sample, knots) + np.searchsorted(sample, knots, side="right")) / (2 * len(sample))
         return cls(fill, knots=knots.tolist(), scores=list(map(statistics.NormalDist().inv_cdf, ranks.tolist())))
 
+    def filled(self, values: Floats) -> Floats:
+        """Return the numbers with the missing ones imputed."""
+        return np.where(absent, self.fill, values) if (absent := np.isnan(values)).any() else values
+
     def apply(self, values: Floats) -> Floats:
         """Return the numbers filled and scaled, and within the range of float32."""
-        if (absent := np.isnan(values)).any():
-            values = np.where(absent, self.fill, values)
+        values = self.filled(values)
         if self.knots:
             return np.interp(values, self.knots, self.scores)
         with np.errstate(over="ignore"):
@@ -117,14 +120,20 @@ class NumberColumn:
 
     def encode(self, part: ColumnPart) -> list[NDArray]:
         """Return the features, an array for each suffix."""
-        raw = raw_values(part, self.kind, self.date_format)
+        return self.features(raw_values(part, self.kind, self.date_format))
+
+    def features(self, raw: Floats) -> list[NDArray]:
+        """Do what `encode` does, given the `raw_values`."""
         features: list[NDArray] = [self.scaling.apply(years(raw) if self.kind == "date" else raw)]
+        if not (self.gaps or self.cycles):
+            return features
+        absent = np.isnan(raw)
         if self.gaps:
-            features.append(np.isnan(raw))
+            features.append(absent)
         for cycle in self.cycles:
-            phase = raw / 24 if self.kind == "time" else _phase(np.nan_to_num(raw), cycle)
+            phase = raw / 24 if self.kind == "time" else _phase(np.where(absent, 0, raw), cycle)
             angle = (2 * np.pi * phase).astype(np.float32)
-            features += [np.where(np.isnan(raw), np.float32(0), wave(angle)) for wave in (np.sin, np.cos)]
+            features += [np.where(absent, np.float32(0), wave(angle)) for wave in (np.sin, np.cos)]
         return features
 
 

@@ -49,6 +49,10 @@ class TableKind(Kind):
     """Reads a table, fits an encoder to its training rows, and gathers encoded rows."""
 
     takes_parts = True
+    served_as = "table"
+    preprocessing_defaults = Kind.preprocessing_defaults | dict.fromkeys(
+        ("encoding", "column_names", "read_options", "batch_by", "decimal")  # the last as the training data showed it
+    )
     fixed_arguments = frozenset(
         {
             *("target", "task", "numeric", "categorical", "dates", "drop", "missing", "scale", "encode", "min_count"),
@@ -237,6 +241,12 @@ class TableKind(Kind):
     def order_settings(self) -> State:
         batch_by = self._settings.batch_by
         return super().order_settings() | ({"batch_by": str(batch_by)} if batch_by else {})
+
+    def preprocessing_arguments(self) -> State:
+        source = self.run.sources.get("train")
+        has_comma = isinstance(source, TableSource) and source.store.has_decimal_comma
+        own = {"batch_by": self._settings.batch_by, "decimal": "," if has_comma else None}
+        return {"eval_transforms": self.module.eval_transforms, **self._options.arguments(), **own}
 
     def rows(self, split: str) -> Rows:
         """Return the encoded rows of the whole source that a split was read from."""

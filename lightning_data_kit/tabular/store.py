@@ -98,6 +98,11 @@ class TableStore:
         """The cells in a row, with the numbers of long lists."""
         return len(self.names) + sum(self.long_lists.values())
 
+    @property
+    def has_decimal_comma(self) -> bool:
+        """Whether all of its files write numbers with a decimal comma."""
+        return {run.decimal for runs in self._runs for run in runs} == {","}
+
     def note_faults(self) -> None:
         """Note bad cells from now on. What is made in spite of them is kept apart, where no run will find it."""
         self.faults, self._cache, self._key = Faults(), TableCache(False), uuid.uuid4().hex

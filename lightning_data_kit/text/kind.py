@@ -46,6 +46,10 @@ class TextKind(TokenKind):
     """Reads texts from tables or folders, and batches those of alike lengths."""
 
     takes_parts = True
+    served_as = "text"
+    preprocessing_defaults = TokenKind.preprocessing_defaults | dict.fromkeys(
+        ("text", "max_length", "bos_token", "eos_token")
+    )
     batch_size_arguments = TokenKind.batch_size_arguments | {"max_tokens"}
     loading_arguments = TokenKind.loading_arguments | {"max_tokens", "bucket"}
     sample_arguments = TokenKind.sample_arguments | {"max_length"}

@@ -31,6 +31,7 @@ _VERSION = 1
 class TokenKind(Kind, ABC):
     """Fits a vocabulary to the training split, and encodes every split with it."""
 
+    preprocessing_defaults = Kind.preprocessing_defaults | {"tokenizer": "simple"}
     fixed_arguments = frozenset({"tokenizer", "vocab", "min_freq", "max_size", "specials"})
 
     def __init__(self, module: Any, run: Context, tokenizer: Tokenizer, vocab: Any) -> None:

@@ -39,6 +39,7 @@ class ImageSource(ABC):
         store: Where the files are. It decides the order of an epoch, and what is read ahead.
         pixel_format: The DataModule's ``channels`` and ``value_range``, which it sets with its ``ignore_index``.
         checked_format: The one that set-up has found to suit the files.
+        has_16_bits: Whether set-up has met a 16-bit image that the format suits.
         stored_fields: The declared fields that are files of their own.
     """
 
@@ -46,6 +47,7 @@ class ImageSource(ABC):
     store: Store | None = None
     pixel_format: PixelFormat = RGB
     checked_format: PixelFormat | None = None
+    has_16_bits = False
     ignore_index: int = DEFAULT_IGNORE_INDEX
     stored_fields: Mapping[str, Field] = {}
 
@@ -98,6 +100,12 @@ class ImageSource(ABC):
             mask = no_data.ignoring(mask, pixels.missing, np.nan if mask.dtype.kind == "f" else self.ignore_index)
         stored = field_values(self.stored_fields, self.field_pixels(index, pixels, None, {}), pixels, self.pixel_format)
         return sample_of(Pixels(pixels.for_user(self.pixel_format), pixels.size, mask), stored | self.fields(index))
+
+
+def is_decoded_by_us(source: object) -> bool:
+    """Tell whether a source's pixels are those of its files, with no code of the user's in between."""
+    methods = (getattr(type(source), name, None) for name in ("pixels", "decode"))
+    return isinstance(source, ImageSource) and all(it.__module__.startswith("lightning_data_kit.") for it in methods)
 
 
 def store_of(source: object) -> Store | None:

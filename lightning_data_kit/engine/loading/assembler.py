@@ -22,6 +22,8 @@ from lightning_data_kit.storage.files import redact
 MOST_SKIPPED = 0.05
 """The share of a split that ``on_error="skip"`` may leave out."""
 
+SKIP_ADVICE = "\nFix or remove it, or pass on_error='skip'."
+
 _SUBSTITUTES = 10
 
 
@@ -168,7 +170,7 @@ class Assembler:
             except Exception as error:
                 message = f"Could not read {describe(self.source, index)}: {error_message(error)}"
                 if not self.recipe.skip_errors:
-                    raise DataError(f"{message}\nFix or remove it, or pass on_error='skip'.") from error
+                    raise DataError(message + SKIP_ADVICE) from error
                 job.skipped[index] = message
             if not self.recipe.training:
                 return None

@@ -10,6 +10,7 @@ Format 2 is a dict of plain values:
 - ``held_out``: what finds the held-out samples in changed data, or ``None``; ``probes``: digests of some samples of a
   source that has no fingerprint to go by. Format 1 lacks these two, and is otherwise the same.
 - ``parts``: for a list of `Part`s, the entries from ``data`` to ``probes`` of each, by name.
+- ``preprocessing``: how evaluation makes a batch, as ``engine/preprocessing.py`` describes. Older states lack it.
 - ``set_in_training``: the arguments that were set after training began, if any were.
 - ``position``: ``None`` before training, else a `Position`, the batches run so far, and in the middle of an epoch a
   fingerprint of its order; ``order_settings`` shows that order's cause.

@@ -51,6 +51,16 @@ class ReadOptions:
         names = None if column_names is None else tuple(str(name).strip() for name in column_names)
         return cls("utf-8-sig" if codec == "utf-8" else codec, names, **given)
 
+    def arguments(self) -> dict[str, Any]:
+        """Return what `of` takes, by name."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        given |= {"skiprows": list(self.skiprows)} if isinstance(self.skiprows, range) else {}
+        return {
+            "encoding": given.pop("encoding"),
+            "column_names": given.pop("column_names", None),
+            "read_options": given,
+        }
+
     @property
     def skipped_lines(self) -> frozenset[int]:
         """The lines that ``skiprows`` leaves out, counted from 1."""

@@ -16,7 +16,6 @@ from lightning_data_kit.tabular.timeseries.checks import SeriesInspector
 from lightning_data_kit.tabular.timeseries.cuts import as_plain
 from lightning_data_kit.tabular.timeseries.encoder import INPUTS
 from lightning_data_kit.tabular.timeseries.forecasts import as_array, forecast_frame, window_frame
-from lightning_data_kit.tabular.timeseries.frequency import Frequency
 from lightning_data_kit.tabular.timeseries.kind import SeriesKind
 from lightning_data_kit.tabular.timeseries.settings import LinearScale, SeriesSettings
 
@@ -119,16 +118,8 @@ class TimeSeriesDataModule(DataModule):
         self.stride, self.eval_stride = stride, eval_stride
         roles = {"time": time, "target": target, "series": series, "known": known, "static": static, "drop": drop}
         named = roles | {"numeric": numeric, "categorical": categorical, "dates": dates}
-        settings = SeriesSettings(
-            named={argument: [str(name).strip() for name in as_list(names)] for argument, names in named.items()},
-            stacked=not isinstance(target, str | int),
-            step=None if step is None else Frequency.parse(step),
-            timezone=timezone,
-            calendar=calendar,
-            scale=scale,
-            scale_per_series=scale_per_series,
-            encode=encode,
-        )
+        scaling = {"scale": scale, "scale_per_series": scale_per_series, "encode": encode}
+        settings = SeriesSettings.of(named | scaling | {"step": step, "timezone": timezone, "calendar": calendar})
         missing_cells = list(map(cells.trimmed_text, as_list(missing)))
         options = ReadOptions.of(encoding, column_names, read_options)
         self._compose(SeriesKind, SeriesInspector, settings=settings, missing=missing_cells, options=options)

@@ -31,7 +31,7 @@ from lightning_data_kit.tabular.timeseries.encoder import SeriesEncoder
 from lightning_data_kit.tabular.timeseries.encoding import encoded_windows
 from lightning_data_kit.tabular.timeseries.fitting import fitted_encoder, roles_of
 from lightning_data_kit.tabular.timeseries.panel import Panel, WindowShape
-from lightning_data_kit.tabular.timeseries.settings import SeriesSettings
+from lightning_data_kit.tabular.timeseries.settings import NAMING_ARGUMENTS, SeriesSettings
 from lightning_data_kit.tabular.timeseries.splits import TimeSplits
 from lightning_data_kit.tabular.timeseries.windows import Windows
 
@@ -43,6 +43,15 @@ class SeriesKind(Kind):
 
     split_settings = TimeCuts
     predicts_any_batch = False
+    served_as = "series"
+    preprocessing_defaults = Kind.preprocessing_defaults | {
+        **dict.fromkeys((*NAMING_ARGUMENTS, "history", "horizon", "min_history", "step", "timezone", "missing")),
+        **dict.fromkeys(("encoding", "column_names", "read_options")),
+        "calendar": False,
+        "scale": "standard",
+        "scale_per_series": False,
+        "encode": "one_hot",
+    }
     sample_arguments = Kind.sample_arguments | set(_WINDOW_ARGUMENTS)
     fixed_arguments = frozenset(
         {
@@ -181,6 +190,10 @@ class SeriesKind(Kind):
 
     def order_settings(self) -> State:
         return super().order_settings() | {name: str(getattr(self.module, name)) for name in _WINDOW_ARGUMENTS}
+
+    def preprocessing_arguments(self) -> State:
+        own = {**self._settings.arguments(), **self._options.arguments(), "missing": self._missing}
+        return super().preprocessing_arguments() | own
 
     def panel(self, split: str) -> Panel:
         """Return the panel that a split's windows are cut from."""

@@ -1,17 +1,21 @@
 """The arguments of `TimeSeriesDataModule` that say what each column is."""
 
 import itertools
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, Self
 
 import pandas as pd
 
-from lightning_data_kit.engine.arguments import check_choice
+from lightning_data_kit.engine.arguments import as_list, check_choice
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.tabular.timeseries.frequency import Frequency
 
 LinearScale = Literal["standard", "robust"] | None
 
+NAMING_ARGUMENTS = ("time", "target", "series", "known", "static", "drop", "numeric", "categorical", "dates")
+
+_PLAIN_ARGUMENTS = ("timezone", "calendar", "scale", "scale_per_series", "encode")
 _ROLES = ("target", "time", "series", "known", "static", "drop")
 _MAY_SHARE = {("time", "known"), ("series", "static")}
 
@@ -33,6 +37,26 @@ class SeriesSettings:
     scale: LinearScale
     scale_per_series: bool
     encode: str
+
+    @classmethod
+    def of(cls, arguments: Mapping[str, Any]) -> Self:
+        """Gather the DataModule's arguments."""
+        return cls(
+            named={own: [str(name).strip() for name in as_list(arguments[own])] for own in NAMING_ARGUMENTS},
+            stacked=not isinstance(arguments["target"], str | int),
+            step=None if arguments["step"] is None else Frequency.parse(arguments["step"]),
+            **{name: arguments[name] for name in _PLAIN_ARGUMENTS},
+        )
+
+    def arguments(self) -> dict[str, Any]:
+        """Return what `of` takes, but for ``step``, which the encoder holds."""
+        target = self.named["target"] if self.stacked else self.named["target"][0]
+        return {
+            **self.named,
+            "target": target,
+            "step": None,
+            **{name: getattr(self, name) for name in _PLAIN_ARGUMENTS},
+        }
 
     def __post_init__(self) -> None:
         check_choice("scale", self.scale, ("standard", "robust", None))

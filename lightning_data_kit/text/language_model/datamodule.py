@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from lightning_data_kit.text.base import TokenDataModule
 from lightning_data_kit.text.language_model.checks import WindowInspector
 from lightning_data_kit.text.language_model.kind import WindowKind
-from lightning_data_kit.text.tokens import Lexicon, Tokens
 
 
 class LanguageModelDataModule(TokenDataModule):
@@ -30,6 +28,8 @@ class LanguageModelDataModule(TokenDataModule):
         >>> inputs, targets = next(iter(dm.train_dataloader()))  # doctest: +SKIP
     """
 
+    _kind: WindowKind
+
     def __init__(self, data: Any, sequence_length: int, *, eos_token: str | None = "<eos>", **kwargs: Any) -> None:
         super().__init__(data, **kwargs)
         self.sequence_length, self.eos_token = sequence_length, eos_token
@@ -37,7 +37,4 @@ class LanguageModelDataModule(TokenDataModule):
 
     def encode(self, text: str) -> torch.Tensor:
         """Return the ids of a prompt, as int64 ``[T]``."""
-        lexicon = Lexicon()
-        codes = self._kind.tokenizer.prompt(text, self.eos_token, lexicon)
-        tokens = Tokens(codes, np.array([len(codes)]), None, self._kind.tokenizer.types(lexicon))
-        return torch.from_numpy(tokens.ids(self._kind.checked_vocab()).astype(np.int64))
+        return torch.from_numpy(self._kind.prompt(text))

@@ -24,7 +24,7 @@ from lightning_data_kit.text.language_model.parts import JoinedWindows, token_co
 from lightning_data_kit.text.language_model.source import Corpus, EncodedWindows
 from lightning_data_kit.text.regrouping import BatchSize
 from lightning_data_kit.text.token_kind import TokenKind
-from lightning_data_kit.text.tokens import Types
+from lightning_data_kit.text.tokens import Lexicon, Tokens, Types
 
 
 class WindowKind(TokenKind):
@@ -32,6 +32,8 @@ class WindowKind(TokenKind):
 
     takes_parts = True
     split_settings = EndHeldOut
+    served_as = "language_model"
+    preprocessing_defaults = TokenKind.preprocessing_defaults | {"eos_token": "<eos>"}
     sample_arguments = TokenKind.sample_arguments | {"sequence_length"}
 
     def check_arguments(self) -> None:
@@ -71,6 +73,13 @@ class WindowKind(TokenKind):
         if isinstance(subset.source, Joined):
             return Split(JoinedWindows(subset.source.part_layout, self.checked_vocab()), subset.ids)
         return Split(EncodedWindows(subset.source, self.checked_vocab()), subset.ids)
+
+    def prompt(self, text: str) -> np.ndarray:
+        """Return the ids of a text that is to be continued."""
+        lexicon = Lexicon()
+        codes = self.tokenizer.prompt(text, self.module.eos_token, lexicon)
+        tokens = Tokens(codes, np.array([len(codes)]), None, self.tokenizer.types(lexicon))
+        return tokens.ids(self.checked_vocab()).astype(np.int64)
 
     def collate(self, samples: list[Sample]) -> LanguageModelBatch:
         values = stacked(samples)

@@ -1,0 +1,74 @@
+"""The record, in a checkpoint, of how evaluation turns an input into a batch.
+
+It has the ``task``, the ``arguments`` that decide such a batch, and under ``needs`` the names of the arguments and
+hooks that also do, but are no plain values.
+"""
+
+from typing import Any
+
+from lightning_data_kit.engine.arguments import savable
+from lightning_data_kit.engine.kind import Kind
+from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.messages import warn
+
+TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+_FROM_THE_DATA = ("reads_files", "full_16_bits", "decimal")
+_CHECKED_ELSEWHERE = ("eval_transforms", "normalize")
+
+
+def recorded(kind: Kind) -> State:
+    """Return the state's entry, if the kind can be served."""
+    if kind.served_as is None:
+        return {}
+    arguments, unsaved = savable(kind.preprocessing_arguments())
+    if arguments.get("eval_transforms"):  # a description of transforms is code to import
+        unsaved.add("eval_transforms")
+        del arguments["eval_transforms"]
+    hooks = [*kind.own_hooks(), *(hook for hook in TRANSFER_HOOKS if _is_replaced(kind.module, hook))]
+    return {"preprocessing": {"task": kind.served_as, "arguments": arguments, "needs": sorted({*unsaved, *hooks})}}
+
+
+def preprocessing_state(run: Any) -> State:
+    """Return a run's state with a record of its arguments as they are now. A restored one needs no training data."""
+    state: State = run.state()
+    if "train" in run.sources or not (record := recorded(run.kind).get("preprocessing")):
+        return state
+    saved = state.get("preprocessing", {}).get("arguments", {})
+    record["arguments"] |= {name: saved[name] for name in _FROM_THE_DATA if name in saved}
+    return state | {"preprocessing": record, "learned": run.fitted()}
+
+
+def arguments_to_take_over(kind: Kind, state: State) -> State:
+    """Return the checkpoint's sizes for a DataModule that was left at its defaults. Warn of any other difference."""
+    if (record := state.get("preprocessing")) is None or record["task"] != kind.served_as:
+        return {}
+    now, changeable = savable(kind.preprocessing_arguments())[0], kind.loading_arguments | kind.sample_arguments
+    saved = {
+        name: value
+        for name, value in record["arguments"].items()
+        if name in changeable and name not in _CHECKED_ELSEWHERE and _listed(now.get(name)) != _listed(value)
+    }
+    if not saved:
+        return {}
+    theirs, ours = (", ".join(f"{name}={values.get(name)!r}" for name in saved) for values in (saved, now))
+    if all(name in kind.loading_arguments and now.get(name) == kind.preprocessing_defaults[name] for name in saved):
+        warn(
+            f"Using the checkpoint's {theirs} in place of the default {ours}. To keep the default, build the "
+            f"DataModule with load_from_checkpoint(path, {ours})."
+        )
+        return saved
+    warn(
+        f"The checkpoint was trained with {theirs}, but this DataModule evaluates with {ours}. Unless that is on "
+        "purpose, pass the checkpoint's, or build the DataModule with load_from_checkpoint(path)."
+    )
+    return {}
+
+
+def _is_replaced(module: Any, hook: str) -> bool:
+    home = getattr(getattr(module, hook), "__module__", None) or ""
+    return home.partition(".")[0] not in ("lightning", "pytorch_lightning", "lightning_data_kit")
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value

@@ -39,8 +39,8 @@ def preprocessing_state(run: Any) -> State:
     return state | {"preprocessing": record, "learned": run.fitted()}
 
 
-def arguments_to_take_over(kind: Kind, state: State) -> State:
-    """Return the checkpoint's sizes for a DataModule that was left at its defaults. Warn of any other difference."""
+def arguments_to_take_over(kind: Kind, state: State, is_fresh: bool) -> State:
+    """Return the checkpoint's sizes for a fresh DataModule that was left at its defaults. Warn of other differences."""
     if (record := state.get("preprocessing")) is None or record["task"] != kind.served_as:
         return {}
     now, changeable = savable(kind.preprocessing_arguments())[0], kind.loading_arguments | kind.sample_arguments
@@ -52,7 +52,8 @@ def arguments_to_take_over(kind: Kind, state: State) -> State:
     if not saved:
         return {}
     theirs, ours = (", ".join(f"{name}={values.get(name)!r}" for name in saved) for values in (saved, now))
-    if all(name in kind.loading_arguments and now.get(name) == kind.preprocessing_defaults[name] for name in saved):
+    are_defaults = all(now.get(name) == kind.preprocessing_defaults[name] for name in saved)
+    if is_fresh and are_defaults and saved.keys() <= kind.loading_arguments:
         warn(
             f"Using the checkpoint's {theirs} in place of the default {ours}. To keep the default, build the "
             f"DataModule with load_from_checkpoint(path, {ours})."

@@ -297,8 +297,9 @@ class Run:
         driver = (self.owner[0] if self.owner else self).running
         if driver is None or driver.stage == "fit":
             curriculum.take_up(changed, self.set_in_training, self.module)
-        elif self.saved is None and self.training_epochs is None and not self.changes:
-            vars(self.module).update(preprocessing.arguments_to_take_over(self.kind, state))
+        else:
+            is_fresh = self.training_epochs is None and not self.changes
+            vars(self.module).update(preprocessing.arguments_to_take_over(self.kind, state, is_fresh))
         self.saved, self.set_in_training = state, changed
         self._fitted = self.kind.restore(state["learned"])
         self.earlier, self.changes = state, (*self.changes, "checkpoint")

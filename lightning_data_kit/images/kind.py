@@ -201,8 +201,9 @@ class ImageKind(ImageFilesKind):
 
     def preprocessing_arguments(self) -> State:
         sources = members(self.run.sources.get("train"))
+        is_task = "train" not in self.run.sources and type(self) is not ImageKind  # whose data is files, as a rule
         return super().preprocessing_arguments() | {
-            "reads_files": not self.run.sources.get("train") or all(isinstance(it, ImageSource) for it in sources),
+            "reads_files": is_task or all(isinstance(source, ImageSource) for source in sources),
             "full_16_bits": any(getattr(source, "has_16_bits", False) for source in sources),
         }
 

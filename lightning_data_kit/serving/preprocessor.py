@@ -52,11 +52,13 @@ class Preprocessor:
         return cls(Spec.of_checkpoint(read_plain_values(path, storage_options), member), arguments)
 
     @classmethod
-    def from_datamodule(cls, datamodule: Any, **arguments: Any) -> Self:
+    def from_datamodule(cls, datamodule: Any, *, member: str | None = None, **arguments: Any) -> Self:
         """Take over a DataModule's fitted state, transforms, tokenizer and hooks, all but an overridden ``read``."""
         from lightning_data_kit.engine.run import run_of  # which imports Lightning, as any DataModule has
 
-        spec = Spec.of_checkpoint(copy.deepcopy(preprocessing_state(run_of(datamodule))), None)
+        if member in getattr(datamodule, "members", ()):
+            datamodule, member = datamodule.members[member], None
+        spec = Spec.of_checkpoint(copy.deepcopy(preprocessing_state(run_of(datamodule))), member)
         own = {name: getattr(datamodule, name) for name in spec.needs if name != "read" and hasattr(datamodule, name)}
         return cls(spec, own | arguments)
 

@@ -5,6 +5,7 @@ from typing import Any
 from lightning_data_kit.engine.arguments import as_list
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import warn
 from lightning_data_kit.serving.server import Server, required
 from lightning_data_kit.serving.tables import are_records, read_options_of, table_of
 from lightning_data_kit.storage.tables import cells
@@ -42,14 +43,15 @@ class SeriesServer(Server):
         return _FittedSeriesKind(request, request, self._settings, self._missing, self._options)
 
     def batch(self, inputs: Any) -> Any:
-        request, targets = (
-            self.request(table_of(inputs) if are_records(inputs) else inputs),
-            self._settings.named["target"],
-        )
+        request = self.request(table_of(inputs) if are_records(inputs) else inputs)
+        targets = self._settings.named["target"]
         if not forecasts.has_targets(request.source("predict"), targets):
             raise DataError(f"A forecast needs the latest {request.history} steps of each series, with {targets}.")
         batch = self.loaded(request)
-        return batch if self.arguments["collate"] else batch.replace(panel=request.splits["predict"].source)
+        panel, ids = request.splits["predict"]
+        if len(ids) < len(panel.keys):
+            warn(request.summaries["predict"])
+        return batch if self.arguments["collate"] else batch.replace(panel=panel)
 
     def decode(self, output: Any, batch: Any) -> Any:
         ids, codes = map(forecasts.as_array, (required(batch).ids, batch.series))

@@ -29,6 +29,7 @@ ONE_AT_A_TIME = threading.RLock()
 
 _NO_TRAINING = {
     **dict.fromkeys((*SPLIT_SETTINGS, "data", "train_transforms", "batch_transforms", "storage_options")),
+    **dict.fromkeys(("val_sets", "test_sets", "sampler", "batch_sampler")),
     "split_seed": 0,
     "cache": False,
     "on_error": "raise",
@@ -51,6 +52,7 @@ class Request:
         vars(self).update({name: value for name, value in arguments.items() if name not in Server.hooks})
         self.predict, self.saved, self._learned = inputs, trained, learned
         self.sources: dict[str, Any] = {}
+        self.summaries: dict[str, str] = {}
         self.shared: dict[str, Any] = {}
 
     # As a DataModule.
@@ -80,7 +82,7 @@ class Request:
         return self._learned
 
     def summarize(self, topic: str, text: str) -> None:
-        pass
+        self.summaries[topic] = text
 
 
 class Server(ABC):
@@ -104,7 +106,7 @@ class Server(ABC):
 
     @classmethod
     def arguments_in(cls, state: State, is_ours: bool) -> State:
-        """Return the arguments that follow from a state without a record of them, and from whether its class is ours."""
+        """Return the arguments that an older state shows, given whether its class is one of the library's."""
         return {}
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from lightning_data_kit.engine.arguments import as_list
@@ -17,6 +18,8 @@ from lightning_data_kit.tabular.encoder import TabularEncoder
 from lightning_data_kit.tabular.kind import TableKind
 from lightning_data_kit.tabular.record_encoder import RecordEncoder
 from lightning_data_kit.tabular.settings import Settings
+
+_FEW_ROWS = 100
 
 
 class _FittedTableKind(TableKind):
@@ -49,9 +52,8 @@ class TableServer(Server):
             label_map={},
         )
         self._options = options = read_options_of(arguments)
-        self._records = RecordEncoder(
-            encoder, dataclasses.replace(options, decimal=arguments["decimal"] or options.decimal)
-        )
+        decimal = options.decimal or arguments["decimal"]
+        self._records = RecordEncoder(encoder, dataclasses.replace(options, decimal=decimal))
         self._is_plain = not (arguments["eval_transforms"] or arguments["collate"] or self._settings.batch_by)
 
     @classmethod
@@ -66,6 +68,8 @@ class TableServer(Server):
         return _FittedTableKind(request, request, self._settings, self._encoder.missing, self._options)
 
     def batch(self, inputs: Any) -> Any:
+        if self._is_plain and self._is_as_records(inputs):
+            inputs = [dict(zip(inputs.columns, row, strict=True)) for row in inputs.to_numpy(object).tolist()]
         if not are_records(inputs):
             return self.loaded(self.request(inputs))
         if self._is_plain:
@@ -74,6 +78,13 @@ class TableServer(Server):
 
     def decode(self, output: Any, batch: Any) -> Any:
         return self._encoder.decode(output)
+
+    def _is_as_records(self, table: Any) -> bool:
+        """Tell a small DataFrame that means the same as its rows do. A float32 would get more digits as a category."""
+        if not (isinstance(table, pd.DataFrame) and 0 < len(table) <= _FEW_ROWS) or self.arguments["decimal"]:
+            return False
+        has_all = table.columns.is_unique and set(table.columns).issuperset(self._records.names)
+        return has_all and not any(str(kind).lower().startswith(("float32", "float16")) for kind in set(table.dtypes))
 
 
 def read_options_of(arguments: State) -> ReadOptions:

@@ -214,12 +214,10 @@ class TabularEncoder:
 
     def rows(self, source: TableSource, labelled: bool) -> Rows:
         """Encode a whole source, once for all the ranks of a machine if it is large."""
+        code_type = np.min_scalar_type(-max(self.category_sizes, default=1))
         shapes: ArraySpecs = {
             "numeric": ((len(source), len(self.number_features)), np.dtype(np.float32)),
-            "categorical": (
-                (len(source), len(self.categories)),
-                np.min_scalar_type(-max(self.category_sizes, default=1)),
-            ),
+            "categorical": ((len(source), len(self.categories)), code_type),
         }
         if self.tags:
             shapes["tags"] = ((len(source), sum(-(-width // 8) for width in self._tag_widths)), np.dtype(np.uint8))

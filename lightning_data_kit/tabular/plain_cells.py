@@ -10,6 +10,8 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from lightning_data_kit.storage.tables.cells import MISSING_WORDS
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn
@@ -17,6 +19,7 @@ from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn
 Reader = Callable[[Any], float | None]
 
 _NAN = math.nan
+_NUMPY_NUMBERS = (np.float64, np.float32, np.int64, np.int32, np.bool_)
 _EXACT = 2**53
 _EMPTY = dict.fromkeys(("", *MISSING_WORDS), _NAN)
 _TRUTHS = {spell(word): word for word in ("True", "False") for spell in (str, str.lower, str.upper)}
@@ -54,7 +57,9 @@ def _number_reader(missing: set[str], has_comma: bool) -> Reader:
         elif cell is None:
             return _NAN
         elif kind is not float and kind is not int and kind is not bool:
-            return None
+            if kind not in _NUMPY_NUMBERS:
+                return None
+            cell = float(cell)
         if cell in marked or cell != cell:
             return _NAN
         return cell if -_EXACT < cell < _EXACT else None
@@ -65,6 +70,8 @@ def _number_reader(missing: set[str], has_comma: bool) -> Reader:
 def _text_reader(parse: Callable[[str], float | None], missing: set[str]) -> Reader:
     def read(cell: Any) -> float | None:
         if type(cell) is not str:
+            if isinstance(cell, datetime.date):
+                return _NAN if cell != cell else parse(cell.isoformat())
             return _NAN if _is_null(cell) else None
         return _NAN if cell in missing or cell.lower() in _EMPTY else parse(cell)
 

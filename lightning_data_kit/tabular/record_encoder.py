@@ -17,7 +17,7 @@ from lightning_data_kit.storage.tables.table import RowSpan
 from lightning_data_kit.tabular import plain_cells
 from lightning_data_kit.tabular.columns import ColumnPart, Floats
 from lightning_data_kit.tabular.encoder import TabularEncoder
-from lightning_data_kit.tabular.features import NumberColumn, Scaling, raw_values
+from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn, Scaling, raw_values
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.source import TableSource
 
@@ -75,6 +75,9 @@ class RecordEncoder:
     """Gives what `TabularEncoder.rows` does for the same rows in a file. A key that a row lacks is an empty cell.
 
     `plain_cells` reads the usual cells. Any other is left to the code that reads tables.
+
+    Attributes:
+        names: The columns that it uses.
     """
 
     def __init__(self, encoder: TabularEncoder, options: ReadOptions) -> None:
@@ -87,7 +90,7 @@ class RecordEncoder:
         self._readers: list[Callable[[Any], float | None]] = [
             plain_cells.reader(column, encoder.missing, options) for column in self._columns
         ]
-        self._names = [column.name for column in (*self._columns, *encoder.vectors, *encoder.tags)]
+        self.names = [column.name for column in (*self._columns, *encoder.vectors, *encoder.tags)]
         self._width, self._one_hot = len(places), encoder.category_sizes if encoder.one_hot else None
         self._keys = functools.lru_cache(_REMEMBERED_LAYOUTS)(self._matched_keys)
 
@@ -107,9 +110,9 @@ class RecordEncoder:
 
     def table(self, records: Sequence[Record], further: Sequence[str] = ()) -> Table:
         """Return the encoder's columns of some rows, and those further ones."""
-        further = tuple(name for name in further if name not in self._names)
+        further = tuple(name for name in further if name not in self.names)
         given = [map(record.get, self._keys(tuple(record), further)) for record in records]
-        columns = dict(zip([*self._names, *further], zip(*given, strict=True), strict=True))
+        columns = dict(zip([*self.names, *further], zip(*given, strict=True), strict=True))
         return self._table(columns, range(len(records)))
 
     def _read_unusual(self, given: list[list[Any]], read: list[list[Any]]) -> None:
@@ -133,7 +136,7 @@ class RecordEncoder:
 
     def _matched_keys(self, keys: tuple[Any, ...], further: tuple[str, ...] = ()) -> list[Any]:
         """Return the key of each column, in any letter case, or its own name if the row lacks it."""
-        names = [*self._names, *further]
+        names = [*self.names, *further]
         others = set(keys) - set(names)
         folded = {str(key).strip().casefold(): key for key in others}
         found = [name if name in keys else folded.get(name.casefold(), name) for name in names]
@@ -146,10 +149,10 @@ class RecordEncoder:
         return found
 
 
-def _read(column: Any, part: ColumnPart) -> NDArray:
-    return (
-        raw_values(part, column.kind, column.date_format) if isinstance(column, NumberColumn) else column.encode(part)
-    )
+def _read(column: NumberColumn | CategoryColumn, part: ColumnPart) -> NDArray:
+    if isinstance(column, NumberColumn):
+        return raw_values(part, column.kind, column.date_format)
+    return column.encode(part)
 
 
 def _letters(key: Any) -> str:

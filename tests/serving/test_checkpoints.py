@@ -155,7 +155,7 @@ class Engineered(ldk.TabularDataModule):
 
 
 def test_the_users_own_code_is_asked_for_by_name(data, tmp_path):
-    module = Engineered(data / "rows.csv", "odd", drop=["words"], scale=None, eval_transforms=dict)
+    module = Engineered(data / "rows.csv", "odd", drop=["words"], scale=None, eval_transforms=lambda row: row)
     path = checkpoint(module, tmp_path / "a.ckpt")
     with pytest.raises(ldk.ResumeError, match="collate, eval_transforms, on_after_batch_transfer, read"):
         ldk.Preprocessor.from_checkpoint(path)
@@ -198,7 +198,7 @@ def test_an_older_checkpoint_is_read_from_its_hyperparameters(kind, data, tmp_pa
 def test_files_of_format_1_open():
     detector = ldk.Preprocessor.load(HERE / "detection-v1.json")
     images = detector([torch.full((3, 10, 20), 255, dtype=torch.uint8)]).images
-    assert (images.shape, images[0, 0, 0, 0].item()) == ((1, 3, 16, 16), pytest.approx((1 - 0.485) / 0.229))
+    assert (images.shape, images[0, 0, 8, 8].item()) == ((1, 3, 16, 16), pytest.approx((1 - 0.485) / 0.229))
     assert len(detector.classes) == 4
     batch = ldk.Preprocessor.load(HERE / "table-v1.json")([{"x": 3, "plan": "b"}])
     assert (batch.numeric.tolist(), batch.categorical.tolist()) == ([[1.0]], [[2]])

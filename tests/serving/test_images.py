@@ -35,7 +35,7 @@ def photos(tmp_path_factory):
     return sorted(folder.iterdir())
 
 
-def module_of(task, data, photos, **arguments):
+def module_of(task, data, photos, /, **arguments):
     return make(
         task, data, **{"predict": list(map(str, photos)), "num_workers": 0, "eval_batch_size": 500, **arguments}
     )
@@ -86,7 +86,7 @@ def test_pixels_equal_their_lossless_file(data, photos, tmp_path):
         assert preprocessor([turned.convert("RGB")]).original_sizes.tolist() == [[150, 90]]
     with PIL.Image.open(photos[2]) as painted:
         painted.paste(0, (0, 0, 29, 41))
-        assert not preprocessor([painted]).images[0, :, :, :5].any()
+        assert not preprocessor([painted]).images.any()
 
 
 def classes_of(folder, suffix, write):

@@ -85,12 +85,12 @@ ODD_CELLS = {
         float("nan"),
         "007",
     ],
-    "member": [True, "TRUE", "false", 1, "0", "null"],
+    "member": [True, "TRUE", "false", False, "null"],
     "plan": ["PLUS", " basic", "ÉTÉ", "e\u0301te\u0301", "new", "", "?", "na", "日本", 5, True, 1.5, float("nan")],
     "zip code": ["007", "7", "345.0", 345, 345.0],
     "grade": ["2", 2, 2.0, "2.0", 9, -999],
     "joined": ["2020-02-29 23:59:59.25", "2021-03-04T05:06Z", "2021/3/4", "4 Mar 2021", "1850-01-01", "NaT", "?"],
-    "born": ["3/4/1999", "03.04.1999 10:30", "13/04/1999", "1999-04-03", pd.Timestamp("1999-04-03")],
+    "born": ["3/4/1999", "03.04.1999 10:30", "13/04/1999", "1999-04-03", pd.Timestamp("1999-04-03"), pd.NaT],
     "at": ["7:05", "7:05 pm", "23:59:59.5", "24:00", "none"],
 }
 
@@ -153,6 +153,8 @@ def test_forecasts(tmp_path):
     output = batch.past[:, -3:, 0]
     found = preprocessor.decode(output, batch)
     assert found.to_dict("list") == module.forecasts(output).to_dict("list")
+    with pytest.warns(UserWarning, match="no target value"):
+        assert len(preprocessor([*recent, recent[-1] | {"shop": "c"}]).ids) == 2
     with pytest.raises(ldk.DataError, match="latest 7 steps"):
         preprocessor([row for row in recent if row["sales"] is None])
 

@@ -55,11 +55,8 @@ class ReadOptions:
         """Return what `of` takes, by name."""
         given = {name: value for name, value in vars(self).items() if value is not None}
         given |= {"skiprows": list(self.skiprows)} if isinstance(self.skiprows, range) else {}
-        return {
-            "encoding": given.pop("encoding"),
-            "column_names": given.pop("column_names", None),
-            "read_options": given,
-        }
+        own = {name: given.pop(name, None) for name in ("encoding", "column_names")}
+        return {**own, "read_options": given}
 
     @property
     def skipped_lines(self) -> frozenset[int]:

@@ -51,12 +51,8 @@ class SeriesSettings:
     def arguments(self) -> dict[str, Any]:
         """Return what `of` takes, but for ``step``, which the encoder holds."""
         target = self.named["target"] if self.stacked else self.named["target"][0]
-        return {
-            **self.named,
-            "target": target,
-            "step": None,
-            **{name: getattr(self, name) for name in _PLAIN_ARGUMENTS},
-        }
+        plain = {name: getattr(self, name) for name in _PLAIN_ARGUMENTS}
+        return {**self.named, **plain, "target": target, "step": None}
 
     def __post_init__(self) -> None:
         check_choice("scale", self.scale, ("standard", "robust", None))

@@ -89,11 +89,14 @@ class WorkerProcess(multiprocessing.Process):
 
         A scheduler signals every process of a job. A worker that died of it would make torch raise in the middle of a
         training step, before Lightning can save a clean checkpoint. It takes a handler, since programs that the worker
-        starts would inherit a blocked or an ignored signal.
+        starts would inherit a blocked or an ignored signal. Slurm's warning before a time limit is ignored too.
         """
         if sys.platform != "win32":
             signal.signal(signal.SIGTERM, lambda *_: self._must_end.is_set() and os._exit(0))
             signal.siginterrupt(signal.SIGTERM, False)
+            for warning in (signal.SIGUSR1, signal.SIGUSR2):
+                signal.signal(warning, lambda *_: None)
+                signal.siginterrupt(warning, False)
             os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
             threading.Thread(target=self._watch_parent, daemon=True).start()
 

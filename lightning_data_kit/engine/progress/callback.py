@@ -22,6 +22,7 @@ from lightning_data_kit.engine.progress.internals import (
 from lightning_data_kit.engine.progress.monitors import callbacks_of
 from lightning_data_kit.engine.progress.optimizers import optimizer_settings, stateful_parts
 from lightning_data_kit.engine.progress.packages import Callback, twin_for
+from lightning_data_kit.engine.progress.requeue import Requeue
 from lightning_data_kit.engine.progress.resume import Resume, Starts
 from lightning_data_kit.engine.progress.saved_run import KEY, SavedRun, StoppedFit
 from lightning_data_kit.engine.progress.state import FORMAT, find_state
@@ -35,7 +36,7 @@ class DataKitCallback(Callback):
 
     def __init__(self, trainer: pl.Trainer) -> None:
         self.trainer, self.progress = trainer, FitProgress(trainer)
-        self.work = TrainerWork(self.progress)
+        self.work, self._requeue = TrainerWork(self.progress), Requeue(trainer)
         self._links: list[weakref.ref[TrainerLink]] = []  # a wrapper may make a new DataModule for each epoch
         self._saved: SavedRun | None = None
         self._stopped: StoppedFit | None = None
@@ -130,6 +131,15 @@ class DataKitCallback(Callback):
         if stopped and self.work.resume and self.work.resume.start:
             for new, old in zip(stateful_parts(trainer), stopped.optimizers, strict=False):
                 new.load_state_dict(old.state_dict())
+        self._requeue.listen()
+
+    def on_train_batch_start(self, *_: Any, **__: Any) -> None:
+        self._requeue.answer()
+        self._tell_batch_size()
+
+    def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
+        self._requeue.answer_in_validation()
+        self._tell_batch_size()
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -144,6 +154,7 @@ class DataKitCallback(Callback):
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._end_fit(None)
+        self._requeue.answer()
 
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         if trainer.state.fn == TrainerFn.FITTING and self._has_trained:
@@ -172,7 +183,7 @@ class DataKitCallback(Callback):
                 if count is not None and not count.is_floating_point():
                     metric.cumulated_batch_size = count.float()
 
-    on_train_batch_start = on_validation_batch_start = on_test_batch_start = _tell_batch_size
+    on_test_batch_start = _tell_batch_size
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = _count_in_floats
 
     @property

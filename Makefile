@@ -7,7 +7,7 @@ test test-quick test-oldest test-pytorch-lightning: export OMP_WAIT_POLICY := PA
 # pip compiles nothing, and Python keeps what it compiles: most of what is installed is never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-quick test-oldest test-pytorch-lightning test-wheel bench wheel release release-wheel release-git release-oldest
+.PHONY: demo docs test test-quick test-oldest test-pytorch-lightning test-wheel bench wheel release release-wheel release-git release-oldest release-clusters
 
 demo: .venv/installed-base
 	$(BIN)/python -m examples.demo
@@ -71,7 +71,7 @@ test-wheel: wheel .venv/installed-dev
 		&& "$(CURDIR)/$(BIN)/python" -m tests.installed
 
 # Each of these makes a fresh environment with its own torch, which takes several GB and some minutes.
-release: release-wheel release-git release-oldest
+release: release-wheel release-git release-oldest release-clusters
 
 release-wheel: wheel
 release-wheel: PACKAGE = "$(CURDIR)"/dist/*.whl
@@ -87,3 +87,12 @@ release-oldest:
 			--output-file "$$folder/bounds.txt" \
 		&& uv pip install --quiet --constraint "$$folder/bounds.txt" --editable ".[dev,gcs]" \
 		&& pytest $(PARALLEL)
+
+# Ray Train loses a worker, and torchrun changes its world size. Ray probes cloud metadata addresses when it starts, so
+# this runs in Linux namespaces that have nothing but loopback. Ray goes beside the environment, not into it.
+release-clusters: .venv/installed-dev
+	$(BIN)/pip install --quiet --no-compile --upgrade --target .venv/ray "ray[train]" \
+		--constraint <($(BIN)/pip list --format=freeze --exclude-editable)
+	PYTHONPATH=$(CURDIR)/.venv/ray unshare --map-root-user --net --uts sh -c \
+		'ip link set lo up && hostname localhost && $(BIN)/pytest tests/clusters/release_*.py'
+release-clusters: SHELL := bash

@@ -1,6 +1,11 @@
 """Accelerate runs a loader as it does a DataLoader, without sharding it again."""
 
+import contextlib
+import io
 import itertools
+import os
+import runpy
+import sys
 
 import pytest
 import torch
@@ -11,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from lightning_data_kit import CombinedDataModule, DataError, ResumeError, StreamDataModule
 from lightning_data_kit.testing import run_ranks
+from tests.clusters.jobs import ALL_ONCE
 from tests.helpers import Numbers, Rows, flat, ids_of
 
 
@@ -164,3 +170,23 @@ def test_what_would_go_wrong_on_two_ranks_is_refused():
         return ids_of(splitting.prepare(numbers(batch_size=None, global_batch_size=4).train_dataloader()))
 
     assert run_ranks(run, 2) == [[ids[rank::2] for ids in epochs_of(numbers())[0]] for rank in range(2)]
+
+
+def test_the_example_goes_on_after_a_failure_on_more_ranks(tmp_path):
+    def run(failing_batch):
+        os.environ["ACCELERATE_USE_CPU"], sys.argv[1:] = "true", [str(tmp_path), "--pause=0"]
+        backward, calls = Accelerator.backward, itertools.count()
+
+        def failing(accelerator, loss):
+            if next(calls) == failing_batch:
+                raise InterruptedError
+            backward(accelerator, loss)
+
+        Accelerator.backward = failing
+        with contextlib.redirect_stdout(io.StringIO()) as output, contextlib.suppress(InterruptedError):
+            runpy.run_module("examples.clusters.accelerate_loop", run_name="__main__")
+        return output.getvalue()
+
+    assert ALL_ONCE not in run_ranks(lambda: run(45), 2)[0]
+    output = run_ranks(lambda: run(None), 3)[0]
+    assert output.startswith("Starting in epoch 1 on 3 ranks.") and output.endswith(f"{ALL_ONCE}\n")

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping
 from lightning_data_kit.annotations.contents import Annotations
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse
+from lightning_data_kit.storage import watching
 from lightning_data_kit.storage.files import Entry, Location
 from lightning_data_kit.storage.remote import RefusedError, concurrently
 from lightning_data_kit.vision.folders import Listing
@@ -87,9 +88,13 @@ def _own_folder(beside: Location | None, written: list[str]) -> tuple[Listing, l
 
     if base.is_local and written:
         leads_out = beside is None or not whole(written[0]).startswith(os.path.join(base.path(), ""))
+        watching.note_path(whole(written[0]))
         if leads_out and os.path.isfile(whole(written[0])):
             paths = list(map(whole, written))
-            root = os.path.commonpath({os.path.dirname(path) for path in paths if os.path.isfile(path)})
+            folders = {os.path.dirname(path) for path in paths if os.path.isfile(path)}
+            if beside is None or folders != set(map(os.path.dirname, paths)):
+                watching.give_up()  # the working folder decides, or files that are not there
+            root = os.path.commonpath(folders)
             names = [path.removeprefix(os.path.join(root, "")).replace(os.sep, "/") for path in paths]
             return _named_folders(Location.of(root), names), names  # all that they share may be the whole disk
     if beside is None:

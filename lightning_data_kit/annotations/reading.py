@@ -1,6 +1,5 @@
 """Join annotations with their images into a `BoxSource`, and check the two against each other."""
 
-import functools
 import itertools
 import posixpath
 import re
@@ -17,9 +16,8 @@ from lightning_data_kit.annotations.columns import Columns, recognise
 from lightning_data_kit.annotations.contents import Annotations, listed, not_read
 from lightning_data_kit.annotations.finding import KNOWN_FORMATS
 from lightning_data_kit.annotations.objects import RowImages, TableObjects
-from lightning_data_kit.annotations.source import BoxSource, Provenance, image_column
+from lightning_data_kit.annotations.source import BoxSource, ImageColumns, Provenance
 from lightning_data_kit.engine.loading.assembler import MOST_SKIPPED
-from lightning_data_kit.engine.selection.sources import LazyColumns
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse
 from lightning_data_kit.labels.classes import sorted_classes
@@ -100,8 +98,7 @@ class Reader:
         self, source: BoxSource, annotations: Annotations, columns: Columns, row_images: NDArray, need_boxes: bool
     ) -> None:
         """Give a source the objects of a table, given the id of each row's image, or -1."""
-        column = functools.partial(image_column, annotations.table.arrow, row_images, source.names, columns.label)
-        source.columns = LazyColumns(annotations.table.names, column)
+        source.columns = ImageColumns(annotations.table.arrow, row_images, source.names, columns.label)
         source.categories = {_class_name(name): number for name, number in annotations.categories.items()}
         images, targets = RowImages(row_images, source.sizes, source.names), self.targets if need_boxes else ()
         objects = TableObjects(annotations, columns, images, self.box_format, targets)

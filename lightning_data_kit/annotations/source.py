@@ -1,7 +1,7 @@
 """Images with their boxes, in flat arrays that forked workers share without copying."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
@@ -181,16 +181,33 @@ def fields_of(shapes: Shapes, rows: slice, size: Size) -> Sample:
     return fields
 
 
-def image_column(arrow: pa.Table, images: NDArray[np.int64], names: NDArray, label: str | None, name: str) -> pd.Series:
-    """Return a box table's column with one value for each image, given the id of each row's image (-1 for none)."""
-    rows = pd.DataFrame({"image": images, "value": arrow[name].to_pandas()})
-    values = rows[rows["image"] >= 0].dropna().drop_duplicates().set_index("image")["value"]
-    if not values.index.is_unique:
-        if name != label:
-            image = values.index[values.index.duplicated()][0]
-            raise DataError(
-                f"Splits go by image, but column {name!r} has several values for {names[image]!r}: "
-                f"{values[image].tolist()[:5]}. Give all rows of an image the same one."
-            )
-        values = values.groupby(level=0).agg(list)
-    return values.reindex(range(len(names)))
+@dataclass(eq=False, repr=False)
+class ImageColumns(Mapping[str, pd.Series]):
+    """A box table's columns with one value for each image, given the id of each row's image (-1 for none)."""
+
+    arrow: pa.Table
+    images: NDArray[np.int64]
+    names: NDArray
+    label: str | None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrow.column_names)
+
+    def __len__(self) -> int:
+        return len(self.arrow.column_names)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.arrow.column_names
+
+    def __getitem__(self, name: str) -> pd.Series:
+        rows = pd.DataFrame({"image": self.images, "value": self.arrow[name].to_pandas()})
+        values = rows[rows["image"] >= 0].dropna().drop_duplicates().set_index("image")["value"]
+        if not values.index.is_unique:
+            if name != self.label:
+                image = values.index[values.index.duplicated()][0]
+                raise DataError(
+                    f"Splits go by image, but column {name!r} has several values for {self.names[image]!r}: "
+                    f"{values[image].tolist()[:5]}. Give all rows of an image the same one."
+                )
+            values = values.groupby(level=0).agg(list)
+        return values.reindex(range(len(self.names)))

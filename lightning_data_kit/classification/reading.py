@@ -10,12 +10,13 @@ import pyarrow as pa
 from lightning_data_kit.classification import folders, recording, shards, tables
 from lightning_data_kit.classification.columns import TargetColumns
 from lightning_data_kit.classification.source import LabelledImages
-from lightning_data_kit.classification.targets import Targets, Task
+from lightning_data_kit.classification.targets import ClassTargets, NumberTargets, Targets, Task
 from lightning_data_kit.engine.arguments import as_list, shown
 from lightning_data_kit.errors import DataError, some_of
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import Entry, Location
+from lightning_data_kit.storage.parsed import parsed_once
 from lightning_data_kit.storage.shards import find_shards
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
 from lightning_data_kit.storage.shards.finding import TAR_ENDING
@@ -26,11 +27,13 @@ from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.vision.folders import find_images, images_among
 from lightning_data_kit.vision.stores import StoreRequest, open_store
 from lightning_data_kit.vision.stores.cells import CellStore
-from lightning_data_kit.vision.stores.folders import Folders
+from lightning_data_kit.vision.stores.folders import FOLDER_CLASSES, Folders
 from lightning_data_kit.vision.stores.labelled_shards import LabelledShards
 
 # Beside shards or Parquet files that are so many times larger, so many images only illustrate them.
 _MOSTLY, _STRAY_IMAGES = 10, 5
+_READING_ARGUMENTS = ("target", "image_key", "label_separator", "encoding", "column_names", "read_options")
+_CLASSES = (LabelledImages, ClassTargets, NumberTargets, *FOLDER_CLASSES)
 
 
 def top_level(data: Any, storage_options: dict[str, Any] | None) -> folders.Level | None:
@@ -83,7 +86,7 @@ class Reader:
         request.disk_cache_gb = module.disk_cache_gb
         has_json = self._target and isinstance(data, str | os.PathLike) and TAR_ENDING.search(os.fspath(data))
         top = None if has_json else top_level(data, module.storage_options)
-        if top and (source := self._folder(top)) is not None:
+        if top and (source := self._once(data, top, lambda _: self._folder(top))) is not None:
             return source
         if any(map(TAR_ENDING.search, request.file_names)):
             return self._shards(find_shards(data, module.storage_options), request)
@@ -91,7 +94,28 @@ class Reader:
             return self._cells(store)
         if not (self._wants_labels and (self._target or self._images())) and (found := self._loose_images(data)):
             return found
-        return self._table(data)
+        source = self._once(data, None, lambda task: self._table(data, task))
+        self.has_matched_names = True
+        assert source is not None
+        return source
+
+    def _once(self, data: Any, top: folders.Level | None, read: Callable[..., Any]) -> LabelledImages | None:
+        """Read a folder or a table of names once a machine. ``read`` is given the function that returns the task."""
+        module, images, known = self._module, self._images(), len(self.notes)
+        arguments = (
+            *(top, self._split, self._classes, self._expects_classes, self._may_lack_labels, self._split_columns),
+            *(images and images.url, module.val is module.data, module.test is module.data),
+            module.stratify if isinstance(module.stratify, str) else None,
+            *(getattr(module, name) for name in _READING_ARGUMENTS),
+        )
+
+        def parse(task: Callable[[], Task | None]) -> tuple[LabelledImages | None, list[str], list[str]]:
+            return read(task), self.notes[known:], self.splits_found
+
+        source, self.notes[known:], self.splits_found = parsed_once(
+            Cache(module.cache), data, arguments, parse, _CLASSES, {"task": self._task}
+        )
+        return source
 
     def _folder(self, top: folders.Level) -> LabelledImages | None:
         """Read a folder of images, or return ``None`` if it has none."""
@@ -153,7 +177,7 @@ class Reader:
             )
         return LabelledImages(Folders({"image": found}), None)
 
-    def _table(self, data: Any) -> LabelledImages:
+    def _table(self, data: Any, task: Callable[[], Task | None]) -> LabelledImages:
         module = self._module
         options = {name: getattr(module, name) for name in ("storage_options", "encoding", "column_names")}
         table = read_table(data, read_options=module.read_options, **options)
@@ -161,10 +185,9 @@ class Reader:
         column = tables.image_column(table, module.image_key, given)
         beside = tables.folder_of(data, module.storage_options)
         store, samples, endings = tables.match_files(table, column, self._images(), beside, self.notes)
-        self.has_matched_names = True
         if not len(store.names):
             raise DataError(f"{shown(data)} names no images.")
-        targets = self._targets(table, [name for name in table.names if name != column], samples, {})
+        targets = self._targets(table, [name for name in table.names if name != column], samples, {}, task)
         rows = np.unique(samples, return_index=True)[1][-len(store.names) :]
         return LabelledImages(store, targets, _as_text(table).take(rows), endings)
 
@@ -191,7 +214,12 @@ class Reader:
         return LabelledImages(store, targets, columns)
 
     def _targets(
-        self, table: Table, candidates: list[str], samples: Ids, class_names: Mapping[str, Sequence[str]]
+        self,
+        table: Table,
+        candidates: list[str],
+        samples: Ids,
+        class_names: Mapping[str, Sequence[str]],
+        task: Callable[[], Task | None] | None = None,
     ) -> Targets | None:
         """Read the target columns of a table, given its columns but for that of the images."""
         for_splits = {name.casefold() for name in self._split_columns if name != self._module.stratify}
@@ -203,7 +231,8 @@ class Reader:
         if unused := [repr(name) for name in candidates if name not in names]:
             self.notes.append(f"labels from {some_of(list(map(repr, names)), 8)}, and not {some_of(unused, 8)}")
         separator = self._module.label_separator
-        return TargetColumns(table, names, samples, class_names, separator, self._expects_classes).targets(self._task())
+        columns = TargetColumns(table, names, samples, class_names, separator, self._expects_classes)
+        return columns.targets((task or self._task)())
 
     def _images(self) -> Location | None:
         """Return the folder that the user has given for this split's images."""

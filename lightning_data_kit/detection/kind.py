@@ -9,8 +9,9 @@ from typing import Any, get_args
 
 import numpy as np
 
-from lightning_data_kit.annotations.contents import Annotations, Request
-from lightning_data_kit.annotations.finding import has_validation, read_annotations
+from lightning_data_kit.annotations.contents import Request
+from lightning_data_kit.annotations.finding import has_validation
+from lightning_data_kit.annotations.parsing import AnnotationFiles
 from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.annotations.stored import read_store
@@ -40,6 +41,7 @@ from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Order, listed
 from lightning_data_kit.order.plan import Batches
+from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.vision.box_formats import BoxFormat
@@ -158,12 +160,9 @@ class DetectionKind(TilingKind):
         elif split == "predict" and (found := find_images(data, self.module.storage_options)):
             source = reader.unlabelled(*found)
         else:
-            images = self._images_of(split) or self._images_of("train")
             unclaimed = self.not_held_out if split == "train" else None
-            annotations = self._annotations(data, split, str(by_role.get("label") or ""))
-            if split == "predict":  # which needs no targets, but has those that its annotations have
-                reader.targets = [name for name in reader.targets if name in annotations.held]
-            source = reader.labelled(annotations, images, split != "predict" or bool(reader.targets), unclaimed)
+            files = self._annotation_files(data, split, str(by_role.get("label") or ""))
+            source = files.source(reader, Cache(self.module.cache), unclaimed, need_boxes=split != "predict")
         self.run.summarize(split, f"{shown(getattr(self.module, argument_of(split)))}: {reader.summary(source)}")
         return source
 
@@ -274,17 +273,14 @@ class DetectionKind(TilingKind):
         folder = {"val": self.module.val_images, "test": self.module.test_images}.get(split, self.module.images)
         return Location.of_folder(folder, self.module.storage_options) if folder else None
 
-    def _annotations(self, data: Any, split: str, label: str) -> Annotations:
+    def _annotation_files(self, data: Any, split: str, label: str) -> AnnotationFiles:
         names = None if isinstance(self.module.columns, Mapping) else self.module.columns
         options = ReadOptions.of(self.module.encoding, names, self.module.read_options)
         request = Request(
             split, self.module.storage_options, options, self._images_of(split), label, self.module.box_format
         )
         classes = [] if self.label_map else (self._given_classes or [])[self.module.background :]
-        annotations = read_annotations(data, replace(request, classes=classes, targets=self.module.targets))
-        if annotations.folder is None and isinstance(
-            path := getattr(self.module, argument_of(split)), str | os.PathLike
-        ):
-            own = Location.of(path, self.module.storage_options)  # which a subclass has read itself
-            annotations.folder = own if own.is_folder() else own.parent
-        return annotations
+        request = replace(request, classes=classes, targets=self.module.targets)
+        argument = getattr(self.module, argument_of(split))
+        images = self._images_of(split) or self._images_of("train")
+        return AnnotationFiles(data, request, images, argument if isinstance(argument, str | os.PathLike) else None)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage import watching
 
 _noted: ContextVar[list[DataError] | None] = ContextVar("noted", default=None)
 
@@ -13,6 +14,7 @@ def refuse(error: DataError) -> None:
     """Raise an error, unless a check is reading. The caller then goes on without the rows at fault, and caches none."""
     if (noted := _noted.get()) is None:
         raise error from None
+    watching.give_up()
     noted.append(error)
 
 

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 from collections.abc import Mapping
 from typing import Any
 
 from lightning_data_kit.annotations.contents import Request
-from lightning_data_kit.annotations.finding import has_format, has_validation, read_annotations
+from lightning_data_kit.annotations.finding import has_format, has_validation
+from lightning_data_kit.annotations.parsing import AnnotationFiles
 from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.kind import Context
@@ -20,12 +22,14 @@ from lightning_data_kit.images.shards import image_members, open_shards
 from lightning_data_kit.images.tiling import TilingKind
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.segmentation import drawn
-from lightning_data_kit.segmentation.folders import field_files, paired_folders
+from lightning_data_kit.segmentation.folders import PairedFolders, field_files, paired_folders
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.parts import check_numbering, with_part_map
 from lightning_data_kit.segmentation.source import MaskSource, PairMembers, UnturnedImages
 from lightning_data_kit.segmentation.tasks import Multiclass
+from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.parsed import parsed_once
 from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.finding import NoShardsError
 from lightning_data_kit.storage.store import Store
@@ -33,7 +37,7 @@ from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.vision.folders import find_images, is_image_or_array
 from lightning_data_kit.vision.shard_source import ShardSource
 from lightning_data_kit.vision.sources import refuse_large_images
-from lightning_data_kit.vision.stores.folders import Folders
+from lightning_data_kit.vision.stores.folders import FOLDER_CLASSES, Folders
 
 
 class MaskReadingKind(TilingKind):
@@ -183,7 +187,7 @@ class MaskReadingKind(TilingKind):
             self.label_map,
         )
         unclaimed = self.not_held_out if split == "train" else None
-        objects = reader.labelled(read_annotations(data["masks"], request), images, True, unclaimed)
+        objects = AnnotationFiles(data["masks"], request, images).source(reader, Cache(module.cache), unclaimed)
         self.run.summarize(split, f"{origin}: {reader.summary(objects, 'objects')}")
         source = self.task.drawn_source(objects, origin, self.rules, self._part_map.then(self.label_map))
         self._part_map.check([source.given_labels], self._given_rules.names)
@@ -198,7 +202,10 @@ class MaskReadingKind(TilingKind):
                 f"not of {list(data)}."
             )
         suffixes, skip = (self.module.image_suffix, self.module.mask_suffix), self.module.on_error == "skip"
-        folders = paired_folders(data["images"], data["masks"], *suffixes, self.module.storage_options, skip, fields)
+        paths = [data["images"], data["masks"], *fields.values()]
+        pair = functools.partial(paired_folders, *paths[:2], *suffixes, self.module.storage_options, skip, fields)
+        arguments, classes = ("pairs", suffixes, skip, list(fields)), (PairedFolders, *FOLDER_CLASSES)
+        folders = parsed_once(Cache(self.module.cache), paths, arguments, pair, classes)
         self.run.summarize(split, f"{shown(os.fspath(data['images']))}: {folders.summary()}")
         return folders
 

@@ -10,6 +10,7 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage import watching
 from lightning_data_kit.storage.remote import refusal
 from lightning_data_kit.storage.stores import file_system
 from lightning_data_kit.storage.urls import is_web, redact, unsigned, with_path
@@ -64,6 +65,8 @@ class Address:
 
     def connect(self) -> Connection:
         """Return the file system and the path inside it."""
+        if "://" in self.url:
+            watching.note_url(self.url, bool(self.options))
         if self._connection is None or self._connection[0] != os.getpid():
             try:
                 self._connection = os.getpid(), self.new_connection()

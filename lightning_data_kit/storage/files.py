@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.storage import listing
+from lightning_data_kit.storage import listing, watching
 from lightning_data_kit.storage.addresses import Address, Connection, Entry, entry
 from lightning_data_kit.storage.archives import Archive, TarFolder, ZipFolder, archive_file
 from lightning_data_kit.storage.cache import atomic
@@ -174,6 +174,7 @@ class Location(Address):
 
 
 def _open_local(path: str) -> IO[bytes]:
+    watching.note_path(path)
     try:
         return open(path, "rb")
     except FileNotFoundError:

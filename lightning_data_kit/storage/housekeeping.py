@@ -49,12 +49,13 @@ KINDS = {
     "text": CacheKind("tokenised text", r"H{32}\.tokens|(corpus|texts)-\d+-H{16}\.(npz|lock)", "."),
     "tar-indexes": CacheKind("indexes of shards", r"H{32}\.(arrow|lock)"),
     "shard-tables": CacheKind("samples of sets of shards", r"H{32}\.(arrow|lock)"),
+    "datasets": CacheKind("parsed annotations and folders", r"H{32}\.(arrays|lock)"),
     "image-sizes": CacheKind("sizes of images", r"\d+-H{16}\.(npz|lock)"),
     "pixel-statistics": CacheKind("means and deviations of images", r"H{16}\.(npz|lock)"),
     "image-hashes": CacheKind("hashes of images", r"\d+-H{16}\.(npz|lock)"),
     "masks": CacheKind("class counts of masks", r"(counts|white|palettes|objects)-H{16}\.(npz|lock)"),
 }
-_SAFE_IN_USE = ("decoded", "shards")  # a job that loses these decodes or fetches again
+_SAFE_IN_USE = ("decoded", "shards", "datasets")  # a job that loses these decodes, fetches or parses again
 _TABLE_FILES = {"cells", "sizes", "index.json", "value.json", "ids", "numeric", "categorical", "target", "weight"}
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage import watching
 from lightning_data_kit.storage.addresses import Address, Entry, entry
 from lightning_data_kit.storage.remote import MissingError, RefusedError, ask, concurrently, with_retries
 from lightning_data_kit.storage.urls import is_web
@@ -39,6 +40,8 @@ def details(place: Address) -> dict[str, Any]:
         MissingError: If the store answers that nothing is there.
     """
     fs, path = place.connect()
+    if place.is_local:
+        watching.note_path(path)
     fs.invalidate_cache(path)
     try:
         found: dict[str, Any] = ask(place, "info")
@@ -98,7 +101,9 @@ def walk(root: Address) -> list[Entry]:
 
 def is_pattern(place: Address) -> bool:
     """Tell whether a path has wildcards."""
-    return glob.has_magic(place.path()) and not os.path.exists(place.url)
+    if has_wildcards := glob.has_magic(place.path()):
+        watching.note_path(place.url)
+    return has_wildcards and not os.path.exists(place.url)
 
 
 def matches(pattern: Address) -> list[Entry]:
@@ -156,6 +161,7 @@ def _refuse_lost_folders(folder: Address, files: list[Entry]) -> None:
 
 
 def _local_contents(path: str) -> FolderContents:
+    watching.note_folder(path)
     found = FolderContents([], [])
     with os.scandir(path) as items:
         for item in items:

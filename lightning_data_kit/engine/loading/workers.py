@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any, NamedTuple
 
-import cloudpickle
 import torch
 from torch.utils.data import DataLoader, Dataset
 
@@ -21,6 +20,7 @@ from lightning_data_kit.engine.loading.processes import Flag, WorkerProcess, che
 from lightning_data_kit.engine.loading.staging import Arrival, opened
 from lightning_data_kit.engine.loading.transport import Arena, Parcel, Segment, wrap
 from lightning_data_kit.storage.limits import free_memory
+from lightning_data_kit.storage.snapshots import dumps_for_worker
 
 _SLOTS_A_WORKER = 2
 _FEWEST_IN_FLIGHT = 2  # the one that the loader has, and one that is being made
@@ -167,7 +167,7 @@ class _Worker(Dataset):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Let lambdas and classes defined in a notebook reach spawned workers too."""
-        return _unpickled_worker, (cloudpickle.dumps(self._assembler),)
+        return _unpickled_worker, (dumps_for_worker(self._assembler),)
 
     def __getitem__(self, task: _Task) -> tuple[int, Parcel, Segment | None]:
         segment = self._segments.get(task.slot)

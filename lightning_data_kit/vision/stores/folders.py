@@ -68,3 +68,7 @@ class Folders(Store):
 
     def place(self, index: int) -> str:
         return " and ".join(dict.fromkeys(map(str, self.roots.values())))
+
+
+FOLDER_CLASSES = (Folders, Names)
+"""What `parsed_once` needs to keep such a store."""

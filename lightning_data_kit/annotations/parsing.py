@@ -1,0 +1,76 @@
+"""Read annotation files and their images into a `BoxSource`, once a machine."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from lightning_data_kit.annotations.contents import Annotations, Request
+from lightning_data_kit.annotations.finding import read_annotations
+from lightning_data_kit.annotations.reading import Reader, Unclaimed
+from lightning_data_kit.annotations.source import BoxSource, ImageColumns, Provenance
+from lightning_data_kit.storage.cache import Cache
+from lightning_data_kit.storage.files import Location, PathLike
+from lightning_data_kit.storage.parsed import parsed_once
+from lightning_data_kit.storage.tables import Table
+from lightning_data_kit.vision.ragged import Ragged
+from lightning_data_kit.vision.shapes import Outlines, Shapes
+from lightning_data_kit.vision.stores.folders import FOLDER_CLASSES
+
+_CLASSES = (BoxSource, ImageColumns, Shapes, Outlines, Ragged, *FOLDER_CLASSES)
+
+
+@dataclass
+class AnnotationFiles:
+    """One split's annotations.
+
+    Attributes:
+        images: The folder that the user gave for the images.
+        argument: The path that the user gave, where images are looked for if a subclass has made a table of it.
+    """
+
+    data: Any
+    request: Request
+    images: Location | None
+    argument: PathLike | None = None
+
+    def source(self, reader: Reader, cache: Cache, unclaimed: Unclaimed | None, need_boxes: bool = True) -> BoxSource:
+        """Return what `Reader.labelled` does, and leave the reader with the same lines for the summary.
+
+        Unless it needs boxes, the source has just those of the reader's targets that the annotations have.
+        """
+        places = weakref.WeakKeyDictionary[BoxSource, Callable[[int], str]]()  # for a source that is not kept
+
+        def parse(unclaimed: Unclaimed | None = None) -> tuple[BoxSource, Any, list[str], list[str]]:
+            annotations = self._annotations()
+            targets = [name for name in reader.targets if need_boxes or name in annotations.held]
+            own = replace(reader, targets=targets)
+            source = own.labelled(annotations, self.images, need_boxes or bool(targets), unclaimed)
+            assert source.provenance
+            (places[source], *rows), source.provenance = source.provenance, None
+            return source, rows, own.notes, own.unused
+
+        names = [name for name in reader.split_columns if not callable(name)]  # a function prints as its address
+        argument = self.argument and (self.argument, Location.of(self.argument))
+        settings = replace(reader, split_columns=names)
+        arguments = self.request, self.images and self.images.url, argument, settings, need_boxes, bool(unclaimed)
+        questions = {"unclaimed": unclaimed} if unclaimed else {}
+        source, rows, reader.notes, reader.unused = parsed_once(cache, self.data, arguments, parse, _CLASSES, questions)
+        source.provenance = Provenance(places.get(source, self._where), *rows)
+        return source
+
+    def _annotations(self) -> Annotations:
+        annotations = read_annotations(self.data, self.request)
+        if annotations.folder is None and self.argument is not None:
+            own = Location.of(self.argument, self.request.storage_options)
+            annotations.folder = own if own.is_folder() else own.parent
+        return annotations
+
+    def _where(self, row: int) -> str:
+        return self._table.where(row)
+
+    @functools.cached_property
+    def _table(self) -> Table:
+        """Only a check's report names rows, so the cache lacks their places and the files are read again for that."""
+        return self._annotations().table

@@ -1,0 +1,148 @@
+"""Parse a dataset once a machine. Other ranks and later runs map the result for as long as no file of it changes."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.metadata
+import os
+import sys
+import time
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pyarrow as pa
+from filelock import FileLock, Timeout
+
+from lightning_data_kit.storage import snapshots, watching
+from lightning_data_kit.storage.cache import Cache, atomic
+from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.housekeeping import remove
+from lightning_data_kit.storage.room import Room
+
+MOST_BYTES = 16 << 30
+"""What all entries may take, and at most half of their disk's room. The least recently used give way."""
+
+_KIND = "datasets"
+_PARSERS = ("numpy", "pyarrow", "pandas", "msgspec", "pillow", "tifffile", "pyyaml", "clevercsv", "python-calamine")
+
+T = TypeVar("T")
+Questions = Mapping[str, Callable[..., Any]]
+
+
+def parsed_once(
+    cache: Cache,
+    data: Any,
+    arguments: object,
+    parse: Callable[..., T],
+    classes: Collection[type] = (),
+    questions: Questions | None = None,
+) -> T:
+    """Return what ``parse`` does, from the cache if none of the files and folders that it looked at has changed.
+
+    One process parses while the others wait. Errors are not kept, nor is anything read from a server or from memory.
+
+    Args:
+        data: The path or paths to read.
+        arguments: Its ``repr`` has all else that the result depends on.
+        classes: Those of the objects in the result. See `snapshots.write`.
+        questions: Functions that ``parse`` gets as keywords, to learn what neither files nor arguments say. They are
+            asked again each time, and other answers mean another result.
+    """
+    questions, classes, items = questions or {}, (*classes, Location), data if type(data) in (list, tuple) else [data]
+    paths = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
+    if not (cache.enabled and paths) or len(paths) < len(items) or any("://" in path for path in paths):
+        return parse(**questions)
+    key = repr((data, [Location.of(path).url for path in paths], arguments))
+    with contextlib.ExitStack() as held:
+        try:
+            path = cache.folder(_KIND) / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.arrays"
+            entry = _CacheEntry(path, classes, questions)
+        except OSError:
+            entry = None
+        found: list[T] = entry.wait_for_turn(held) if entry else []
+        if found:
+            return found[0]
+        return entry.build(parse, held.close) if entry else parse(**questions)
+
+
+class _CacheEntry:
+    """One dataset's file. A value comes in a list, which is empty if there is none."""
+
+    def __init__(self, path: Path, classes: Collection[type], questions: Questions) -> None:
+        self._path, self._classes, self._questions = path, classes, questions
+
+    def wait_for_turn(self, held: contextlib.ExitStack) -> list[Any]:
+        """Return the value, or else take the lock. Ranks check the files at the same time, outside it.
+
+        Those that have waited in vain go on together, or each in turn would find that it cannot keep its result.
+        """
+        seen, lock = self._state(), FileLock(self._path.with_suffix(".lock"))
+        if found := self._current():
+            return found
+        with contextlib.suppress(OSError, NotImplementedError):  # a file system without room, or without locks
+            try:
+                held.enter_context(lock.acquire(blocking=False))
+            except Timeout:
+                lock.acquire()
+                lock.release()
+        if self._state() == seen:
+            return []
+        held.close()
+        return self._current()
+
+    def build(self, parse: Callable[..., T], unlock: Callable[[], None]) -> T:
+        """Parse, and return the mapped result if it can be kept."""
+        watch, answers = watching.Watch(unlock), []
+
+        def ask(name: str, *arguments: Any) -> Any:
+            with watching.reporting_to(None):
+                answers.append((name, arguments, answer := self._questions[name](*arguments)))
+            return answer
+
+        with watching.reporting_to(watch):
+            value = parse(**{name: functools.partial(ask, name) for name in self._questions})
+        with contextlib.suppress(OSError, ValueError, snapshots.UnstorableError):
+            if watch.is_complete:
+                value = self._saved({"code": _code(), "stamps": watch.stamps, "answers": answers, "value": value})
+                pa.default_memory_pool().release_unused()
+        return value
+
+    def _state(self) -> tuple[int, int] | None:
+        with contextlib.suppress(OSError):
+            return (status := self._path.stat()).st_ino, status.st_size
+        return None
+
+    def _current(self) -> list[Any]:
+        try:
+            snapshot = snapshots.Snapshot.open(self._path)
+            if snapshot.value("code") != _code() or not watching.are_unchanged(snapshot.value("stamps")):
+                return []
+            answers, value = snapshot.value("answers", self._classes), snapshot.value("value", self._classes)
+        except (OSError, ValueError, KeyError):
+            return []
+        with contextlib.suppress(OSError):
+            os.utime(self._path)  # eviction goes by the last use
+        return [value] if all(self._questions[name](*given) == answer for name, given, answer in answers) else []
+
+    def _saved(self, values: dict[str, Any]) -> Any:
+        path = self._path
+        for remains in path.parent.glob(f".{path.name}.*"):  # of a killed process
+            remove(remains)
+        room = Room(path.parent, _KIND, time.time(), MOST_BYTES)
+        with atomic(path) as temporary:
+            snapshots.write(temporary, values, self._classes)
+            os.utime(temporary)
+            if room.free_up() < 0:
+                raise OSError("the cache has no room")
+            snapshot = snapshots.Snapshot.open(temporary)
+        return snapshot.value("value", self._classes)
+
+
+@functools.cache
+def _code() -> str:
+    """Return what changes with this package's source, and with the versions of Python and the parsers."""
+    state = hashlib.sha256(repr((sys.version, list(map(importlib.metadata.version, _PARSERS)))).encode())
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        state.update(path.read_bytes())
+    return state.hexdigest()

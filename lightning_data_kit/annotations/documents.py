@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from lightning_data_kit.annotations.contents import Annotations, Request, refuse_all
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import progress
 from lightning_data_kit.storage.files import Entry, Location, redact
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.tables.files import suffixes
@@ -158,7 +159,8 @@ def read_each(read: Callable[[Document], Any], documents: Sequence[Document]) ->
         except DataError as error:
             return document, error
 
-    results = list(concurrently(tried, documents, threads=bool(documents) and not documents[0].location.is_local))
+    found = concurrently(tried, documents, threads=bool(documents) and not documents[0].location.is_local)
+    results = list(progress(found, "Reading label files", len(documents), "file"))
     refuse_all([str(result) for _, result in results if isinstance(result, DataError)])
     return [(document, result) for document, result in results if not isinstance(result, DataError)]
 

@@ -10,6 +10,7 @@ from lightning_data_kit.annotations.contents import Annotations, Request
 from lightning_data_kit.annotations.finding import read_annotations
 from lightning_data_kit.annotations.reading import Reader, Unclaimed
 from lightning_data_kit.annotations.source import BoxSource, ImageColumns, Provenance
+from lightning_data_kit.messages import working
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.parsed import parsed_once
@@ -61,7 +62,8 @@ class AnnotationFiles:
         return source
 
     def _annotations(self) -> Annotations:
-        annotations = read_annotations(self.data, self.request)
+        with working("Reading annotations"):
+            annotations = read_annotations(self.data, self.request)
         if annotations.folder is None and self.argument is not None:
             own = Location.of(self.argument, self.request.storage_options)
             annotations.folder = own if own.is_folder() else own.parent

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from filelock import FileLock, Timeout
 
+from lightning_data_kit.messages import working
 from lightning_data_kit.storage import snapshots, watching
 from lightning_data_kit.storage.cache import Cache, atomic
 from lightning_data_kit.storage.files import Location
@@ -23,7 +24,6 @@ from lightning_data_kit.storage.room import Room
 MOST_BYTES = 16 << 30
 """What all entries may take, and at most half of their disk's room. The least recently used give way."""
 
-_KIND = "datasets"
 _PARSERS = ("numpy", "pyarrow", "pandas", "msgspec", "pillow", "tifffile", "pyyaml", "clevercsv", "python-calamine")
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ def parsed_once(
     key = repr((data, [Location.of(path).url for path in paths], arguments))
     with contextlib.ExitStack() as held:
         try:
-            path = cache.folder(_KIND) / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.arrays"
+            path = cache.folder("datasets") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.arrays"
             entry = _CacheEntry(path, classes, questions)
         except OSError:
             entry = None
@@ -84,8 +84,8 @@ class _CacheEntry:
             try:
                 held.enter_context(lock.acquire(blocking=False))
             except Timeout:
-                lock.acquire()
-                lock.release()
+                with working("Waiting for another process to read the data"), lock:
+                    pass
         if self._state() == seen:
             return []
         held.close()
@@ -129,7 +129,7 @@ class _CacheEntry:
         path = self._path
         for remains in path.parent.glob(f".{path.name}.*"):  # of a killed process
             remove(remains)
-        room = Room(path.parent, _KIND, time.time(), MOST_BYTES)
+        room = Room(path.parent, "datasets", time.time(), MOST_BYTES)
         with atomic(path) as temporary:
             snapshots.write(temporary, values, self._classes)
             os.utime(temporary)

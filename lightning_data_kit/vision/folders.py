@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import working
 from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.storage.files import Entry, Location
@@ -174,11 +174,11 @@ def scan_headers(root: Location, entries: Sequence[Entry]) -> NDArray[np.int32]:
 
     def scan() -> Arrays:
         rows = []
-        with tqdm(None, "Reading image sizes", len(entries), False, delay=2) as bar:
+        with working("Reading image sizes", len(entries), "image") as advance:
             for first in range(0, len(entries), 1024):
                 some = entries[first : first + 1024]
                 rows += list(map(header, some, concurrently(head, some, threads=not root.is_local)))
-                bar.update(len(some))
+                advance(len(some))
         return {"headers": np.array(rows, np.int32).reshape(-1, 3)}
 
     return cached_arrays("image-sizes", f"{_SCAN_FORMAT}-{files_key(root, entries)}", scan)["headers"]

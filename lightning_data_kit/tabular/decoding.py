@@ -27,7 +27,7 @@ def decoded_columns(targets: Sequence[Target], stacked: bool, output: Any) -> li
 def probability_columns(targets: Sequence[Target], stacked: bool, output: Any, convert: Any) -> dict[str, NDArray]:
     """Return each target's prediction and its classes' probabilities, by the `Probabilities` in ``convert``."""
     heads, padded = _heads(targets, stacked, output)
-    columns = {}
+    columns: dict[str, NDArray] = {}
     for target, values in zip(targets, heads, strict=True):
         if isinstance(target, ClassTarget):
             scores = values[:, : len(target.classes)] if padded and values.ndim == 2 else values

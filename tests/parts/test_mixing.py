@@ -156,3 +156,13 @@ def test_an_overlap_names_its_set(tmp_path):
     dm.setup("fit")
     with pytest.raises(ldk.DataError, match=r"files of val_sets\['night'\]="):
         dm.val_dataloader()
+
+
+def test_a_checkpoint_of_parts_asks_for_parts():
+    rows = frame(30, 0, "ny")
+    first = tables(rows, frame(30, 100, "ny"))
+    assert held_out(left := tables(rows, state=first.state_dict())) < held_out(first)
+    assert "part 'part 1' is gone" in str(left)
+    (alone := ldk.TabularDataModule(rows, target="y", drop=["words"])).load_state_dict(first.state_dict())
+    with pytest.raises(ldk.ResumeError, match="must stay a list of Parts"):
+        list(alone.val_dataloader())

@@ -92,6 +92,8 @@ class PartSplits(Splits):
 
     def changes(self) -> str:
         lines = [f"{name}: {text}" for name, own in self._each.items() if (text := own.changes())]
+        gone = [name for name in self._saved if name not in self._followed.values()]
+        lines += [f"The checkpoint's part {name!r} is gone, and what it held out is not scored." for name in gone]
         return "\n".join([*lines, *self._unsplit_notes()])
 
     def report_changes(self) -> None:

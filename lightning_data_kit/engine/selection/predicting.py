@@ -16,7 +16,7 @@ class Chosen(NamedTuple):
     """The split that ``predict`` names, and the set of it if it names one."""
 
     split: str
-    name: str | None = None
+    name: str = ""
 
 
 def chosen_split(module: Any) -> Chosen | None:
@@ -30,7 +30,7 @@ def chosen_split(module: Any) -> Chosen | None:
     found = [chosen for spelling, chosen in known if spelling == wanted]
     if not found:
         if wanted != given:
-            raise DataError(f"predict={given!r} names no split. {suggestion(wanted, [str(it) for it, _ in known])}")
+            raise DataError(f"predict={given!r} names no split. {suggestion(wanted, [it for it, _ in known])}")
         return None
     if wanted == given and os.path.exists(given):
         if not _may_differ(module, found[0], given):
@@ -74,7 +74,9 @@ class PredictingOn:
     def require(self, split: str) -> Split:
         if split != "predict":
             return self._splits.require(split)
-        return self._holder().for_evaluation(self._chosen.split)
+        if (chosen := self._chosen.split) not in self._holder():
+            raise DataError(f"predict={chosen!r} needs a {chosen} split. Pass {chosen}=, or name a set.")
+        return self._holder().for_evaluation(chosen)
 
     __getitem__ = require
 
@@ -84,7 +86,7 @@ class PredictingOn:
     def is_separate(self, split: str) -> bool:
         if split != "predict":
             return self._splits.is_separate(split)
-        return self._chosen.name is not None or self._splits.is_separate(self._chosen.split)
+        return bool(self._chosen.name) or self._splits.is_separate(self._chosen.split)
 
     def check(self, split: str) -> None:
         if not self.is_separate(split):

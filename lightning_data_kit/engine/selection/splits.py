@@ -214,6 +214,8 @@ class Splits:
         assert self._earlier is not None
         if "held_out" not in self._earlier:
             return "a checkpoint of format 1 does not record which samples it held out"
+        if "parts" in self._earlier:
+            return "its held-out samples are recorded by part, so it must stay a list of Parts, even of one"
         if len(self._earlier["splits"]) == 1:
             return "the model was trained on all of it"
         return "its samples have no names, or are too many, for the checkpoint to record which it held out"

@@ -14,8 +14,8 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.messages import progress
 from lightning_data_kit.storage.files import Entry, Location, redact
 from lightning_data_kit.storage.remote import concurrently
+from lightning_data_kit.storage.split_names import refuse_mixed_splits
 from lightning_data_kit.storage.tables.files import suffixes
-from lightning_data_kit.storage.tables.reading import refuse_mixed_splits
 from lightning_data_kit.vision.folders import is_image_name
 
 MOST_MIB = {".json": 2048, ".yaml": 1, ".txt": 256}

@@ -25,7 +25,7 @@ def _index(file: Tar) -> int:
 
 def run(args: argparse.Namespace) -> None:
     """Index the shards."""
-    files = find_shards(args.shards, args.storage_options)
+    files = find_shards(args.shards, args.storage_options, any_splits=True)
     counts = concurrently(_index, files, threads=not files[0].location.is_local)
     members = sum(progress(counts, "Indexing shards", len(files), unit="shard"))
     print(f"Indexed {members:,} members in {len(files):,} shards")

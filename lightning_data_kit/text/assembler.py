@@ -75,7 +75,7 @@ class EncodedTexts:
     ) -> None:
         tokens = texts.tokens
         self._texts, self._targets, self._tokenize, self._lengths = texts, targets, tokenize, tokens.lengths
-        self._rows, self._side = _rows_of(tokens, vocab, padding), padding.side
+        self._rows, self._keywords = _rows_of(tokens, vocab, padding), {"padding": padding, "pad_id": vocab.pad_id}
         self.names, self.mean_length = texts.names, float(tokens.lengths.mean())
 
     def __len__(self) -> int:
@@ -95,7 +95,7 @@ class EncodedTexts:
         widths = np.maximum.reduceat(lengths, starts_of(sizes))
         rows = {"ids": ids, "lengths": lengths, "target": None if self._targets is None else self._targets[ids]}
         padded = [values.padded(ids, sizes, widths) for values in self._rows.values()]
-        return PackedText(TextBatch, sizes.tolist(), rows, widths.tolist(), padded, {"padding_side": self._side})
+        return PackedText(TextBatch, sizes.tolist(), rows, widths.tolist(), padded, self._keywords)
 
 
 def samples_of(tokenizer: Tokenizer, framing: Framing, vocab: Vocab, width: int, texts: Sequence[Any]) -> list[Sample]:
@@ -134,7 +134,8 @@ def collated(samples: Sequence[Sample], vocab: Vocab, padding: Padding) -> TextB
     others = stacked(samples, "text", *padded)
     ids, target = others.pop("id"), others.pop("target", None)
     tensors = {name: torch.from_numpy(values) for name, values in padded.items()}
-    return TextBatch(ids, torch.tensor(lengths), target, **tensors, padding_side=padding.side).replace(**others)
+    batch = TextBatch(ids, torch.tensor(lengths), target, **tensors, padding=padding, pad_id=vocab.pad_id)
+    return batch.replace(**others)
 
 
 def stacked(samples: Sequence[Sample], *without: str) -> dict[str, Any]:

@@ -11,6 +11,10 @@ from numpy.typing import NDArray
 from lightning_data_kit.engine.loading.batch import Batch, Packed
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import all_to_device, to_device
+from lightning_data_kit.text.model_inputs import padded
+from lightning_data_kit.text.tokens import Padding
+
+_USUAL_PADDING = Padding()
 
 
 class TextBatch(Batch):
@@ -22,6 +26,7 @@ class TextBatch(Batch):
         target: Classes as int64 ``[B]``, numbers as float32 ``[B]`` or ``[B, K]``, or ``None``.
         segments: For pairs, the text that each token belongs to, as int64 ``[B, T]``: BERT's ``token_type_ids``.
         padding_side: ``"right"``, or ``"left"`` for a Hugging Face tokenizer that is set so.
+        pad_id: What ``tokens`` is padded with.
 
     Example:
         >>> dm = TextDataModule(pd.DataFrame({"text": ["a fine film", "dull"] * 20}))
@@ -39,10 +44,12 @@ class TextBatch(Batch):
         target: torch.Tensor | None,
         tokens: torch.Tensor,
         segments: torch.Tensor | None = None,
-        padding_side: str = "right",
+        padding: Padding = _USUAL_PADDING,
+        pad_id: int = 0,
     ) -> None:
         self.tokens, self.lengths, self.target, self.segments, self.ids = tokens, lengths, target, segments, ids
-        self.padding_side = padding_side
+        self.padding_side, self.pad_id = padding.side, pad_id
+        self._pad_segment, self._takes_segments = padding.segment, padding.has_segments
 
     @property
     def mask(self) -> torch.Tensor:
@@ -50,6 +57,21 @@ class TextBatch(Batch):
         device, width = self.tokens.device, self.tokens.shape[1]
         columns, lengths = torch.arange(width, device=device), all_to_device(self.lengths, device)[:, None]
         return columns >= width - lengths if self.padding_side == "left" else columns < lengths
+
+    def to_transformers(self, pad_to_multiple_of: int | None = None) -> dict[str, torch.Tensor]:
+        """Return the keyword arguments of a ``transformers`` model, as in ``model(**batch.to_transformers()).loss``.
+
+        They are ``input_ids`` and ``attention_mask``, ``labels`` if there is a target, and ``token_type_ids`` for
+        pairs if the tokenizer's model takes them.
+
+        Args:
+            pad_to_multiple_of: Pad further, to a width that suits tensor cores or a compiled model.
+        """
+        filled = functools.partial(padded, multiple=pad_to_multiple_of, side=self.padding_side)
+        inputs = {"input_ids": filled(self.tokens, self.pad_id), "attention_mask": filled(self.mask.long(), 0)}
+        if self.segments is not None and self._takes_segments:
+            inputs["token_type_ids"] = filled(self.segments, self._pad_segment)
+        return inputs if self.target is None else {**inputs, "labels": self.target}
 
 
 @dataclass

@@ -13,11 +13,11 @@ from lightning_data_kit.messages import inform, progress
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.remote import concurrently
+from lightning_data_kit.storage.split_names import refuse_mixed_splits
 from lightning_data_kit.storage.tables import Table, TableData, limits
 from lightning_data_kit.storage.tables.files import TableFile, suffixes
 from lightning_data_kit.storage.tables.formats import FORMATS
 from lightning_data_kit.storage.tables.options import ReadOptions
-from lightning_data_kit.storage.tables.reading import refuse_mixed_splits
 from lightning_data_kit.storage.tables.table import RowSpan
 
 _NOT_TEXT = re.compile(r"(^|/)(desktop\.ini|thumbs\.db|(readme|licen[cs]e)(\.\w+)?)$", re.IGNORECASE)

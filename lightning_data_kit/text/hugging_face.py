@@ -13,7 +13,7 @@ import numpy as np
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.storage.files import Location
-from lightning_data_kit.text.running_text import as_a_whole
+from lightning_data_kit.text.running_text import PIECE, as_a_whole
 from lightning_data_kit.text.tokenizing import Framing, Tokenizer
 from lightning_data_kit.text.tokens import Lexicon, Padding, Tokens
 from lightning_data_kit.text.vocab import Vocab
@@ -43,7 +43,9 @@ class HuggingFace(Tokenizer):
         )
         if callable(tokenizer):  # transformers
             side, segment = getattr(tokenizer, "padding_side", "right"), getattr(tokenizer, "pad_token_type_id", 0)
-            self.padding = Padding(side, segment)
+            self.padding = Padding(
+                side, segment, "token_type_ids" in getattr(tokenizer, "model_input_names", ["token_type_ids"])
+            )
         else:
             padding = _settings(tokenizer, "padding", "direction", "pad_type_id")
             self.padding = Padding(*padding.values())
@@ -69,6 +71,16 @@ class HuggingFace(Tokenizer):
         )
         if complete and eos:
             yield self._codes([self._ending])
+
+    def documents(self, texts: Sequence[str], eos: str | None, lexicon: Lexicon) -> list[np.ndarray]:
+        """Tokenise the short ones in one call, which the library spreads over its threads."""
+        short = [text for text in texts if len(text) <= PIECE]
+        rows = iter(self._encoded([short], None, whole_texts=False)[0] if short else ())
+        ending, in_pieces = self._ending if eos else [], super().documents
+        return [
+            self._codes([next(rows), ending]) if len(text) <= PIECE else in_pieces([text], eos, lexicon)[0]
+            for text in texts
+        ]
 
     def _codes(self, rows: list[list[int]]) -> np.ndarray:
         return _flat(rows, np.min_scalar_type(len(self.vocab)))

@@ -56,6 +56,10 @@ class Tokenizer(ABC):
     ) -> Iterator[np.ndarray]:
         """Yield the codes of a text that comes in consecutive blocks. A prompt is not ``complete``, so has no end."""
 
+    def documents(self, texts: Sequence[str], eos: str | None, lexicon: Lexicon) -> list[np.ndarray]:
+        """Return the codes of each of some whole documents."""
+        return [np.concatenate(list(self.document([text], eos, lexicon))) for text in texts]
+
     def prompt(self, text: str, eos: str | None, lexicon: Lexicon) -> np.ndarray:
         """Return the codes of a text that is to be continued."""
         return np.concatenate(list(self.document([text], eos, lexicon, complete=False)))

@@ -20,10 +20,11 @@ TOKENS_AT_ONCE = 1 << 21
 
 
 class Padding(NamedTuple):
-    """The side of a text on which a batch is padded, and the segment that the padding belongs to."""
+    """The side on which a batch is padded, the segment of the padding, and whether the model takes segments."""
 
     side: str = "right"
     segment: int = 0
+    has_segments: bool = True
 
 
 class Lexicon(dict[str | int, int]):

@@ -1,5 +1,7 @@
 """Tables that are objects of Polars, Arrow, NumPy and Hugging Face give what a pandas DataFrame gives."""
 
+import tarfile
+
 import datasets
 import numpy as np
 import pandas as pd
@@ -88,6 +90,15 @@ def test_files_of_several_splits_are_not_joined_by_a_pattern_or_a_dataset(tmp_pa
             KINDS["table"](data).setup()
     assert len(KINDS["table"](folder / "train-*.parquet").indices()) == 96
     assert len(KINDS["table"](sorted(folder.iterdir())).indices()) == 144
+
+
+def test_nor_are_shards(tmp_path):
+    for split in ("train", "val"):
+        with tarfile.open(tmp_path / f"{split}-0.tar", "w") as tar:
+            tar.addfile(tarfile.TarInfo("a.jpg"))
+    for data in (tmp_path, tmp_path / "*.tar"):
+        with pytest.raises(ldk.DataError, match=r"several splits: train-0\.tar, val-0\.tar"):
+            ldk.ShardDataModule(data).setup()
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, torch.tensor, np.ndarray.tolist])

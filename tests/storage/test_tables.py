@@ -277,7 +277,7 @@ def test_no_file_is_dropped_and_no_test_set_taken_in_silently(saved, tmp_path):
         with pytest.raises(DataError, match="several splits") as raised:
             read_table(data)
         assert_clean(read_table(str(raised.value).split("'")[1]))
-    assert_clean(read_table(tmp_path / "set/*.csv"), copies=2)
+    assert_clean(read_table(sorted(tmp_path.glob("set/*.csv"))), copies=2)
 
 
 def test_parts_are_cut_at_the_same_rows_however_the_files_are(saved):

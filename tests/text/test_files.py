@@ -116,8 +116,8 @@ def test_lists_and_records_are_not_read_as_their_json(tmp_path):
     for text, target, refused in (("words", None, "words"), ("text", "tags", "tags")):
         with pytest.raises(DataError, match=f"'{refused}' holds lists"):
             TextDataModule(pd.read_json(path, lines=True), text, target).setup()
-    with pytest.raises(DataError, match=r"rows\.jsonl holds records"):
-        LanguageModelDataModule(path, 4).setup()
+    with pytest.raises(DataError, match=r"'words' of rows\.jsonl must hold text"):
+        LanguageModelDataModule(path, 4, text="words").setup()
 
 
 def test_input_past_the_limits_is_refused(imdb, monkeypatch):

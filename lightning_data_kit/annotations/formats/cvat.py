@@ -16,8 +16,8 @@ from lightning_data_kit.annotations.documents import Document, Format, below_top
 from lightning_data_kit.annotations.regions import Drawings, Region
 from lightning_data_kit.annotations.xml_files import parse_xml
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.split_names import refuse_mixed_splits
 from lightning_data_kit.storage.tables import Table
-from lightning_data_kit.storage.tables.reading import refuse_mixed_splits
 
 _MOST_MIB = 512
 _START = re.compile(r"<annotations>\s*<(version|meta|image|track)\b")

@@ -13,6 +13,7 @@ from lightning_data_kit.storage import listing
 from lightning_data_kit.storage.files import Entry, Location, PathLike, entry
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.shards.index import INDEX_SUFFIX
+from lightning_data_kit.storage.split_names import refuse_mixed_files
 from lightning_data_kit.storage.tars.file import Tar
 
 ShardsArgument = PathLike | Sequence[PathLike]
@@ -24,14 +25,24 @@ class NoShardsError(DataError):
     """A folder or pattern holds no tars."""
 
 
-def find_shards(shards: ShardsArgument, storage_options: dict[str, Any] | None = None) -> list[Tar]:
-    """Return the shards in the order given. Those of one folder or glob come by name, with numbers in order."""
+def find_shards(
+    shards: ShardsArgument, storage_options: dict[str, Any] | None = None, *, any_splits: bool = False
+) -> list[Tar]:
+    """Return the shards in the order given. Those of one folder or glob come by name, with numbers in order.
+
+    Args:
+        any_splits: Whether one folder or glob may hold the shards of several splits.
+    """
     given: Sequence[Any] = shards if isinstance(shards, list | tuple) else [shards]
     if not given or not all(isinstance(item, str | os.PathLike) for item in given):
         raise DataError(f"Shards must be a path, a URL or a list of them, not this {type(shards).__name__}.")
     urls = [one for url in map(os.fspath, given) for one in _expanded(url)]
     locations = [Location.of(url, storage_options) for url in urls]
-    files = [file for found in concurrently(_found, locations, not locations[0].is_local) for file in found]
+    files: list[Tar] = []
+    for location, found in zip(locations, concurrently(_found, locations, not locations[0].is_local), strict=True):
+        if not any_splits:
+            refuse_mixed_files(location, [file.location.path() for file in found])
+        files += found
     url, times = collections.Counter(file.location.identity for file in files).most_common(1)[0]
     if times > 1:
         raise DataError(f"The shard {Location(url)} is given {times} times, so an epoch would repeat its samples.")

@@ -5,13 +5,14 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
 
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.storage.files import Entry, Location, redact
+from lightning_data_kit.storage.split_names import refuse_mixed_files, refuse_mixed_splits
 from lightning_data_kit.storage.tables import frames, limits
 from lightning_data_kit.storage.tables.delimited import DelimitedFile
 from lightning_data_kit.storage.tables.files import RowFile, TableFile, suffixes
@@ -22,7 +23,6 @@ from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.storage.tables.sheets import SheetFile
 from lightning_data_kit.storage.tables.table import Origin, RowSpan, Table, joined
 
-_SPLIT_WORD = re.compile(r"(?<![a-z=])(train|val|dev|test)(?:ing|id|idation)?(?![a-z])", re.IGNORECASE)
 _PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 
 
@@ -91,7 +91,7 @@ class TableData:
         if self.is_lazy:
             self._lazy = data
             if frames.is_instance(data, "pyarrow.dataset", "FileSystemDataset"):
-                _refuse_mixed_files("The dataset", data.files)
+                refuse_mixed_files("The dataset", data.files)
         elif isinstance(data, Table):
             self._table, self.origin = data, data.runs[0].origin
         elif not self.files:
@@ -229,31 +229,5 @@ def _entries(location: Location, options: ReadOptions) -> list[Entry]:
         return [found._replace(name=location.path(found.name)) for found in files]
     matches = location.glob() if glob.has_magic(path) else []
     matches = [found for found in matches if posixpath.basename(found.name) != "_SUCCESS"]
-    _refuse_mixed_files(location, [found.name for found in matches])
+    refuse_mixed_files(location, [found.name for found in matches])
     return matches
-
-
-def _refuse_mixed_files(origin: object, paths: Sequence[str]) -> None:
-    """Refuse the files that a pattern or a dataset gathers, if their paths differ by naming splits."""
-    root = posixpath.dirname(posixpath.commonprefix(paths))
-    if splits := _mixed_splits([path[len(root) :].lstrip("/").partition("?")[0] for path in paths]):
-        raise DataError(
-            f"{origin} takes in several splits: {', '.join(splits.values())}. Pass the files to train on as the data, "
-            "and the others as val= and test=. To join them on purpose, pass a list of them."
-        )
-
-
-def _mixed_splits(names: Collection[str]) -> dict[str, str]:
-    """Return a name for each split, if the names are those of a training split and of others."""
-    marked = [(match[1].lower(), name) for name in sorted(names) if (match := _SPLIT_WORD.search(name))]
-    splits = dict(marked)
-    return splits if "train" in splits and len(splits) > 1 and 2 * len(marked) >= len(names) else {}
-
-
-def refuse_mixed_splits(folder: Location, names: Collection[str]) -> None:
-    """Refuse a dataset's top folder, given the names in it, because training would take in its test set."""
-    if splits := _mixed_splits(names):
-        raise DataError(
-            f"{folder} holds several splits: {', '.join(splits.values())}. Pass the one to train on, as in "
-            f"'{folder.at(folder.path(splits['train']))}', as the data, and the others as val= and test=."
-        )

@@ -6,6 +6,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.text.model_inputs import IGNORED, padded
 
 
 class LanguageModelBatch(Batch):
@@ -26,6 +27,23 @@ class LanguageModelBatch(Batch):
 
     def __init__(self, ids: torch.Tensor, inputs: torch.Tensor, targets: torch.Tensor) -> None:
         self.inputs, self.targets, self.ids = inputs, targets, ids
+
+    def to_transformers(self, pad_to_multiple_of: int | None = None) -> dict[str, torch.Tensor]:
+        """Return the keyword arguments of a causal ``transformers`` model, whose loss is then that of ``targets``.
+
+        Such a model shifts ``labels`` itself, so those lie one place behind ``targets``, and ``targets`` is
+        given as ``shift_labels``. A model that ignores ``shift_labels`` leaves out each row's last target.
+
+        Args:
+            pad_to_multiple_of: Pad on the right, with positions that attention and the loss leave out.
+        """
+        labels = torch.nn.functional.pad(self.targets[:, :-1], (1, 0), value=IGNORED)
+        return {
+            "input_ids": padded(self.inputs, 0, pad_to_multiple_of),
+            "attention_mask": padded(torch.ones_like(self.inputs), 0, pad_to_multiple_of),
+            "labels": padded(labels, IGNORED, pad_to_multiple_of),
+            "shift_labels": padded(self.targets, IGNORED, pad_to_multiple_of).contiguous(),
+        }
 
 
 class CarriedState:

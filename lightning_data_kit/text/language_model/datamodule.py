@@ -10,7 +10,7 @@ from lightning_data_kit.text.language_model.kind import WindowKind
 
 
 class LanguageModelDataModule(TokenDataModule):
-    """Plain text of any size, as windows of ``inputs`` and the ``targets`` that follow them.
+    """Text of any size, as windows of ``inputs`` and the ``targets`` that follow them.
 
     A batch is a `LanguageModelBatch`. Windows are shuffled. With ``shuffle=False`` they come in continuous order, for
     truncated backpropagation through time: each row goes on where that row of the batch before it ended. A fraction
@@ -18,10 +18,12 @@ class LanguageModelDataModule(TokenDataModule):
     ``inputs`` and ``targets``. A subclass's `read` may return or yield a string for each document.
 
     Args:
-        data: Text files: a path, glob, folder or URL, or a list of them.
+        data: Text files: a path, glob, folder or URL, or a list of them. Or a table with a document in each row: JSON
+            Lines, Parquet, a DataFrame or a Hugging Face dataset. No row is in two splits.
         sequence_length: The tokens in each row.
+        text: A table's column of text. By default the one called ``text``, or else the only one.
         eos_token: Stands for the end of each line. A Hugging Face tokenizer gets the line ends themselves, and its own
-            end token after each file. With ``None`` no token is added, and the tokenizer gets the text as a whole.
+            end token after each file or row. With ``None`` no token is added, and the tokenizer gets the text whole.
 
     Example:
         >>> dm = LanguageModelDataModule("corpus/*.txt", sequence_length=256, tokenizer="hf:gpt2")  # doctest: +SKIP
@@ -30,9 +32,17 @@ class LanguageModelDataModule(TokenDataModule):
 
     _kind: WindowKind
 
-    def __init__(self, data: Any, sequence_length: int, *, eos_token: str | None = "<eos>", **kwargs: Any) -> None:
+    def __init__(
+        self,
+        data: Any,
+        sequence_length: int,
+        *,
+        text: str | None = None,
+        eos_token: str | None = "<eos>",
+        **kwargs: Any,
+    ) -> None:
         super().__init__(data, **kwargs)
-        self.sequence_length, self.eos_token = sequence_length, eos_token
+        self.sequence_length, self.text, self.eos_token = sequence_length, text, eos_token
         self._compose_tokens(WindowKind, WindowInspector)
 
     def encode(self, text: str) -> torch.Tensor:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from lightning_data_kit.engine.selection.held_out import Record, SplitIds
-from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.engine.selection.splitting import SplitSettings, is_fraction, is_id_list
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import digest, hash_contents
@@ -20,18 +19,30 @@ _BLOCKS, _BLOCK = 256, 64
 class EndHeldOut(SplitSettings):
     """Takes plain fractions from the end of the text. Scattered windows would share their articles with training."""
 
-    def cut(self, source: Source) -> SplitIds:
+    def cut(self, source: Any) -> SplitIds:
         lookups = self.stratify, self.group_by, self.order_by, self.split_column
         if any(lookups) or is_id_list(self.val) or is_id_list(self.test):
-            return super().cut(source)
+            return documents_apart(source, super().cut(source))
         val, test = (float(share) if is_fraction(share) else 0.0 for share in (self.val, self.test))
         val = 0.0 if self.folds else val
         edges = [0, *split_ends(len(source), [1 - val - test, val, test]).tolist()]
+        edges = _at_documents(source, edges)
         found: SplitIds = dict(zip(("train", "val", "test"), map(Span, edges, edges[1:]), strict=True))
         if self.folds:
             folds = np.array_split(np.arange(edges[1]), self.folds)
+            ends = _at_documents(source, [0, *np.cumsum(list(map(len, folds))).tolist()])
+            folds = list(map(np.arange, ends, ends[1:]))
+            if source.starts is not None and (fold := self.fold or 0) < self.folds - 1:
+                folds[fold] = folds[fold][:-1]  # which would take the next fold's first document from training
             found["val"], found["train"] = folds.pop(self.fold or 0), np.concatenate(folds)
-        return {name: ids for name, ids in found.items() if len(ids)}
+        found = documents_apart(source, {name: ids for name, ids in found.items() if len(ids)})
+        wanted = {"train": True, "val": bool(val or self.folds), "test": bool(test)}
+        if source.starts is not None and (empty := [name for name in wanted if wanted[name] and name not in found]):
+            raise DataError(
+                f"The table's {len(source.starts):,} documents stay whole, and none is left for {empty[0]}. Give "
+                "val and test other fractions, data of their own, or None."
+            )
+        return found
 
 
 class PassageRecorder:
@@ -67,7 +78,35 @@ class PassageRecorder:
                 done = stop
         found["train"].append(Span(done, len(source)))
         filled = {split: list(filter(len, spans)) for split, spans in found.items()}
-        return {split: _joined(spans) for split, spans in filled.items() if spans}
+        return documents_apart(source, {split: _joined(spans) for split, spans in filled.items() if spans})
+
+
+def _at_documents(corpus: Any, edges: list[int]) -> list[int]:
+    """Move each cut between windows to the nearest one at which a document begins. The ends stay."""
+    if corpus.starts is None or len(corpus.starts) < 2:
+        return edges
+    cuts = -(-corpus.starts[1:] // corpus.length)
+    cuts = cuts[cuts < edges[-1]]
+    return [int(cuts[np.abs(cuts - edge).argmin()]) if 0 < edge < edges[-1] and len(cuts) else edge for edge in edges]
+
+
+def documents_apart(corpus: Any, splits: SplitIds) -> SplitIds:
+    """Leave out each window that shares a table's document with test, and those of training that share one with val."""
+    if corpus.starts is None or len(splits) < 2:
+        return splits
+    kept, taken = dict(splits), np.zeros(len(corpus.starts), bool)
+    for split in (name for name in ("test", "val", "train") if name in splits):
+        ids = listed(splits[split])
+        firsts, stops = (np.searchsorted(corpus.starts, at * corpus.length, "right") for at in (ids, ids + 1))
+        before = np.concatenate([[0], np.cumsum(taken)])
+        is_own = before[stops] == before[firsts - 1]
+        opened, closed = (np.bincount(at[is_own], minlength=len(before)) for at in (firsts - 1, stops))
+        taken |= np.cumsum(opened - closed)[:-1] > 0
+        if is_own.any():
+            kept[split] = _joined(_runs(ids[is_own]))
+        else:
+            del kept[split]
+    return kept
 
 
 def _runs(ids: Order) -> list[Span]:

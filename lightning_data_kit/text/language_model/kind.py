@@ -15,12 +15,11 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.runs import in_stretches
-from lightning_data_kit.storage.tables.files import suffixes
 from lightning_data_kit.text.assembler import Sample, stacked
-from lightning_data_kit.text.files import text_files
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
 from lightning_data_kit.text.language_model.held_out import EndHeldOut, PassageRecorder
 from lightning_data_kit.text.language_model.parts import JoinedWindows, token_counts
+from lightning_data_kit.text.language_model.records import documents_of
 from lightning_data_kit.text.language_model.source import Corpus, EncodedWindows
 from lightning_data_kit.text.regrouping import BatchSize
 from lightning_data_kit.text.token_kind import TokenKind
@@ -51,10 +50,8 @@ class WindowKind(TokenKind):
         )
 
     def read(self, data: Any, split: str) -> Any:
-        files = text_files(data, self.module.encoding, self.module.storage_options)
-        if tables := [file for file in files if suffixes(str(file))[0] in (".jsonl", ".ndjson", ".parquet")]:
-            raise DataError(f"{tables[0]} holds records, not plain text. Override read to yield the text of each.")
-        return files
+        module = self.module
+        return documents_of(super().read(data, split), module.text, module.encoding, module.storage_options)
 
     def splits(self, earlier: State | None) -> Splits:
         return Splits(self.run.source, EndHeldOut.of(self.module), self.module.predict, earlier, PassageRecorder)
@@ -66,8 +63,10 @@ class WindowKind(TokenKind):
         return token_counts(subset)
 
     def describe(self, subset: Any, fitted: State) -> str:
-        size = sum(corpus.size for corpus in members(subset.source))
-        return f"{len(subset.ids):,} training windows of {self.module.sequence_length:,}, from {size:,} tokens"
+        corpora = members(subset.source)
+        rows = sum(len(corpus.starts) for corpus in corpora if corpus.starts is not None)
+        size = f"{sum(corpus.size for corpus in corpora):,} tokens" + f" in {rows:,} documents" * bool(rows)
+        return f"{len(subset.ids):,} training windows of {self.module.sequence_length:,}, from {size}"
 
     def encoded(self, subset: Any) -> Split:
         if isinstance(subset.source, Joined):

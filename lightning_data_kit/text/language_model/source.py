@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import tempfile
+from array import array
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,9 @@ from lightning_data_kit.storage.cache import Arrays, Cache, cached_arrays
 from lightning_data_kit.storage.tables.files import TableFile
 from lightning_data_kit.text.batch import PackedText
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
+from lightning_data_kit.text.language_model.records import Records
 from lightning_data_kit.text.tokenizing import Tokenizer
-from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, Lexicon, Types, counts_of
+from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, Lexicon, Types, counts_of, starts_of
 from lightning_data_kit.text.vocab import Vocab
 
 _CHARACTERS_AT_ONCE = 1 << 21
@@ -35,11 +37,14 @@ class Corpus:
     """Documents end to end, as windows of ``length`` tokens and the one after. Less than a window is left at the end.
 
     Args:
-        documents: Files, or strings.
+        documents: Files, strings, or the `Records` of a table.
         tokenizer: Splits each document.
         eos: The token for the end of a line, if any.
         length: The inputs in each window.
         cache: The argument of that name.
+
+    Attributes:
+        starts: The token at which each of a table's documents starts, or ``None`` for running text.
     """
 
     def __init__(
@@ -59,7 +64,7 @@ class Corpus:
         self.types: Types | None = json.loads(found["types"].tobytes())
         self.fingerprint = f"{found['digest']}-{length}"
         self._path, self._dtype = folder / f"{found['digest']}.tokens", str(found["dtype"])
-        self._counts = found["counts"]
+        self._counts, self.starts = found["counts"], found.get("starts")
         if self.size <= length:
             raise DataError(f"The text has {self.size:,} tokens, too few for sequence_length={length}.")
 
@@ -127,6 +132,7 @@ def _writing_to(folder: object) -> Iterator[None]:
 def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, folder: Path) -> Arrays:
     """Write the codes to a file named by its content, which ranks and runs can share, and which is never stale."""
     lexicon, state, dtype = Lexicon(), hashlib.sha256(), np.dtype(np.uint32)
+    lengths = array("q")
     with _writing_to(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
         with (path := Path(partial, "tokens")).open("wb") as out, working("Tokenising", unit="token") as advance:
             for codes in _tokenized(documents, tokenizer, eos, lexicon):
@@ -134,6 +140,7 @@ def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: st
                 state.update(codes.data)
                 dtype = codes.dtype
                 advance(len(codes))
+                lengths.append(len(codes))
         types = json.dumps(tokenizer.types(lexicon)).encode()
         state.update(types)
         name, size = state.hexdigest()[:32], path.stat().st_size
@@ -144,6 +151,8 @@ def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: st
             if not _has_size(folder / f"{name}.tokens", size):
                 raise
     facts = {"digest": name, "size": size, "dtype": dtype.str, "counts": counts}
+    if isinstance(documents, Records):
+        facts["starts"] = starts_of(np.array(lengths))
     return {"types": np.frombuffer(types, np.uint8), **{key: np.asarray(value) for key, value in facts.items()}}
 
 
@@ -155,6 +164,9 @@ def _tokenized(
     documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, lexicon: Lexicon
 ) -> Iterator[NDArray]:
     """Yield the codes of the documents, of which files are read a few megabytes at a time. An empty file has none."""
+    if isinstance(documents, Records):  # in one piece each
+        yield from (codes for texts in documents.blocks() for codes in tokenizer.documents(texts, eos, lexicon))
+        return
     for document in documents:
         if isinstance(document, str):
             yield from tokenizer.document([document], eos, lexicon)
@@ -171,6 +183,9 @@ def _tokenized(
 
 def _versions(documents: Any) -> str | None:
     """Return what changes when one of the files does, or ``None`` if that is unknown."""
+    if isinstance(documents, Records):
+        files = _versions(documents.table.files) if documents.table.files else None
+        return files and repr((files, "column", documents.text))
     if isinstance(documents, list) and all(isinstance(file, TableFile) and file.entry.version for file in documents):
         return repr([(file.location.key_of(file.entry), file.options.encoding) for file in documents])
     return None

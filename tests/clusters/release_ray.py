@@ -26,6 +26,7 @@ def test_every_sample_is_trained_on_once_when_a_worker_is_killed(tmp_path):
     log, folder = tmp_path / "log", tmp_path / "run"
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0", "RAY_ADDRESS": "local", "HOME": str(tmp_path)}
     settings |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # one node, at 127.0.0.1
+    settings |= {"RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "300"}
     with job(log, "-m", "examples.clusters.ray_train", folder, "--pause=0.3", **settings) as driver:
         wait_for(lambda: len(list(folder.glob("points/checkpoint_*/checkpoint.ckpt"))) > 1, driver)
         pid = int(re.search(r"pid=(\d+)\) world_rank=1", log.read_text())[1])

@@ -80,13 +80,13 @@ def is_pair(data: Any) -> bool:
 
 def targets_of(data: Any) -> str | list[str] | None:
     """Return the name of the column that the ``y`` of a pair becomes, or those of several."""
-    if not is_pair(data):
-        return None
-    if hasattr(values := data[1], "columns"):
-        return list(map(str, values.columns))
-    if np.ndim(values[:1]) > 1:
-        return [f"y{place}" for place in range(len(values[0]))]
-    return name if isinstance(name := getattr(values, "name", None), str) and name else "y"
+    return _target_names(data[1]) if is_pair(data) else None
+
+
+def target_columns(values: Any) -> pa.Table:
+    """Return a ``y`` as a table."""
+    table, names = exported(values if hasattr(values, "columns") else _frame(values)), _target_names(values)
+    return table.rename_columns([names] if isinstance(names, str) else names)
 
 
 def hugging_face_rows(dataset: Any) -> Any:
@@ -146,12 +146,19 @@ def _frame(values: Any) -> pd.DataFrame:
 
 
 def _side_by_side(features: Any, targets: Any) -> pa.Table:
-    table, names = _features(features), targets_of((features, targets))
-    columns = exported(targets if hasattr(targets, "columns") else _frame(targets)).columns
-    if len(columns[0]) != len(table):
-        raise DataError(f"X has {len(table):,} rows, but y has {len(columns[0]):,}.")
-    for name, column in zip([names] if isinstance(names, str) else names or (), columns, strict=True):
+    table, added = _features(features), target_columns(targets)
+    if len(added) != len(table):
+        raise DataError(f"X has {len(table):,} rows, but y has {len(added):,}.")
+    for name, column in zip(added.column_names, added.columns, strict=True):
         if name in table.column_names:
             raise DataError(f"X has a column {name!r}, which is also the name of y. Drop it, or rename one.")
         table = table.append_column(name, column)
     return table
+
+
+def _target_names(values: Any) -> str | list[str]:
+    if hasattr(values, "columns"):
+        return list(map(str, values.columns))
+    if len(shape := np.shape(values[:1])) > 1 and shape[1] > 1:
+        return [f"y{place}" for place in range(shape[1])]
+    return name if isinstance(name := getattr(values, "name", None), str) and name else "y"

@@ -1,6 +1,7 @@
 """One file for each `Store` of images. A new one defines a function that opens it, and is listed here."""
 
 from lightning_data_kit.storage.store import Store
+from lightning_data_kit.vision.stores.arrays import open_arrays
 from lightning_data_kit.vision.stores.hugging_face import open_dataset
 from lightning_data_kit.vision.stores.labelled_shards import open_labelled_shards
 from lightning_data_kit.vision.stores.parquet import open_parquet
@@ -8,7 +9,7 @@ from lightning_data_kit.vision.stores.request import StoreRequest
 
 __all__ = ["StoreRequest", "open_store"]
 
-STORES = [open_dataset, open_parquet, open_labelled_shards]
+STORES = [open_arrays, open_dataset, open_parquet, open_labelled_shards]
 """Each returns ``None`` for data that is not its own."""
 
 

@@ -367,3 +367,8 @@ def test_yaml(annotations, tmp_path):
     expected = module_of(annotations, fuse([v2.RandomResizedCrop(32), A.HorizontalFlip()]))
     assert repr(loaded.train_transforms) == repr(expected.train_transforms)
     assert torch.equal(loaded.batch_at(0, 0).images, expected.batch_at(0, 0).images)
+
+
+def test_the_successor_of_albumentations_is_left_unchanged(monkeypatch):
+    monkeypatch.delattr(A.BasicTransform, "should_apply")
+    assert "unchanged  HorizontalFlip (AlbumentationsX" in repr(fuse([A.HorizontalFlip()]))

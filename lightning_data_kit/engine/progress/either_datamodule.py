@@ -1,10 +1,14 @@
 """The base class that makes a DataModule one of both Lightning packages."""
 
+import contextvars
+import dataclasses
 import inspect
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
+from lightning.pytorch.core.mixins.hparams_mixin import _given_hyperparameters
+from lightning.pytorch.utilities.parsing import _get_init_args
 
 from lightning_data_kit.engine.progress.packages import pytorch_lightning, twin_for, twins
 
@@ -38,7 +42,13 @@ class EitherDataModule(pl.LightningDataModule, _Twin):
 
     def save_hyperparameters(self, *args: Any, frame: FrameType | None = None, **options: Any) -> None:  # type: ignore[override]
         """Save arguments to ``hparams`` as Lightning does. Under a LightningCLI they are those of its config."""
-        is_given = pytorch_lightning.core.mixins.hparams_mixin._given_hyperparameters.get() is not None
-        base: Any = twins(pl.LightningDataModule)[is_given]
         here: Any = inspect.currentframe()
-        base.save_hyperparameters(self, *args, frame=frame or here.f_back, **options)
+        caller = frame or here.f_back
+        if pytorch_lightning.core.mixins.hparams_mixin._given_hyperparameters.get() is not None:
+            pytorch_lightning.LightningDataModule.save_hyperparameters(self, *args, frame=caller, **options)
+            return
+        context = contextvars.copy_context()
+        if frame and _given_hyperparameters.get() is None and not dataclasses.is_dataclass(self):
+            # Lightning would go on to the frames outside it, and 2.5 fails on any method there that calls super().
+            context.run(_given_hyperparameters.set, _get_init_args(frame)[1])
+        context.run(super().save_hyperparameters, *args, frame=caller, **options)

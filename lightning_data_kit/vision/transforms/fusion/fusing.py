@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -97,6 +98,8 @@ def _members(transforms: Any, v2: Library, albumentations: Library) -> Iterator[
             yield from _members(list(transform), v2, albumentations)
         elif adapter is TorchvisionV2:
             yield from (_Member(own, v2) for own in in_turn(transform))
+        elif adapter is Albumentations and not hasattr(sys.modules["albumentations"].BasicTransform, "should_apply"):
+            yield _Member(transform, None, "AlbumentationsX draws its parameters in another way")
         elif adapter is Albumentations and not hasattr(transform, "is_check_shapes"):
             yield _Member(transform, albumentations)
         elif adapter is Albumentations and is_named(transform, "Compose"):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.finding import is_annotation_name
@@ -18,6 +19,7 @@ from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.segmentation.masks import MOST_CLASSES, MaskRules
 from lightning_data_kit.segmentation.source import MaskSource
+from lightning_data_kit.storage.shards.table import Names
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.headers import Header
 from lightning_data_kit.vision.pixels import Pixels
@@ -38,13 +40,15 @@ class DrawnSource(MaskSource):
         given_labels: Those that the DataModule's ``label_map`` may name.
     """
 
+    pixel_roles = BoxSource.pixel_roles
+
     def __init__(self, objects: BoxSource, origin: str, rules: MaskRules, label_map: LabelMap) -> None:
         if not len(objects):
             raise DataError(f"{origin} names no images.")
         self.objects, self._origin, self.label_map = objects, origin, label_map
         self.given_labels = [*objects.categories, *objects.classes.tolist(), BACKGROUND]
         self.labels, self.groups, self.split_names = objects.labels, objects.groups, objects.split_names
-        self.headers = objects.headers
+        self.headers, self._names = objects.headers, Names(pa.array(objects.names.tolist(), pa.string()))
         self._content = digest(objects.offsets, hash_names(objects.classes)[objects.codes], *objects.shapes.arrays())
         super().__init__(objects.store, rules)
         self.fingerprint = objects.fingerprint
@@ -53,6 +57,20 @@ class DrawnSource(MaskSource):
     def columns(self) -> Mapping[str, Any]:
         """The annotations' columns, with a value for each image."""
         return self.objects.columns
+
+    @property
+    def names(self) -> Sequence[str]:
+        """Each image's file name, also where a shard knows it by another key."""
+        return self._names
+
+    def member(self, index: int, role: str, extra: Any = None) -> bytes:
+        """Read an image as its objects' source does, which notices if the labels in a shard have changed."""
+        if role != "image":
+            return super().member(index, role, extra)
+        return (extra or {}).get((index, role)) or self.objects.image_bytes(index)
+
+    def original_size(self, index: int) -> Size | None:
+        return self.objects.original_size(index)
 
     def change_rules(self, **changes: Any) -> None:
         super().change_rules(**changes)

@@ -11,6 +11,8 @@ from lightning_data_kit.annotations.contents import Request
 from lightning_data_kit.annotations.finding import has_format, has_validation
 from lightning_data_kit.annotations.parsing import AnnotationFiles
 from lightning_data_kit.annotations.reading import Reader
+from lightning_data_kit.annotations.source import BoxSource
+from lightning_data_kit.annotations.stored import read_store
 from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.kind import Context
 from lightning_data_kit.engine.parts.layout import Layout
@@ -32,6 +34,7 @@ from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.parsed import parsed_once
 from lightning_data_kit.storage.shards import Shards
 from lightning_data_kit.storage.shards.finding import NoShardsError
+from lightning_data_kit.storage.shards.pairing import PairingError
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.vision.folders import find_images, is_image_or_array
@@ -92,8 +95,8 @@ class MaskReadingKind(TilingKind):
         return source
 
     def declares_validation(self) -> bool:
-        data, options = self.module.data, self.module.storage_options
-        return super().declares_validation() or (drawn.names_annotations(data) and has_validation(data, options))
+        data, options = self.module.data, (self.module.storage_options, Cache(self.module.cache))
+        return super().declares_validation() or (drawn.names_annotations(data) and has_validation(data, *options))
 
     def joined_files(self, layout: Layout) -> JoinedImages:
         check_numbering(layout, self._given_rules)
@@ -105,7 +108,7 @@ class MaskReadingKind(TilingKind):
         table = self._table(data, split)
         if split == "predict":
             return (ShardSource if self.module.apply_exif else UnturnedImages)(table or self._unlabelled(data))
-        store = table or (self._pairs(data, split) if isinstance(data, Mapping) else self._shards(data, split))
+        store = table or (self._pairs(data, split) if isinstance(data, Mapping) else self._masked_shards(data, split))
         if isinstance(store, drawn.DrawnSource):
             store.change_rules(in_parts=bool(self.tiles))
             return store
@@ -129,17 +132,43 @@ class MaskReadingKind(TilingKind):
             self.run.summarize(split, "\n- ".join([f"{store.place(0)}: {len(store.names):,} samples", *notes]))
         return store
 
-    def _shards(self, data: Any, split: str) -> Shards:
+    def _shards(self, data: Any, split: str, may_lack_masks: bool = False) -> Shards:
         module = self.module
         plain = image_members(module, module.extra_keys, split)
         suffixes = (*plain.suffixes, ("mask", module.mask_key))
         if split == "predict":
             members = PairMembers(suffixes, plain.optional, unread=("mask",), fields=plain.fields)
         else:
-            members = PairMembers(
-                suffixes, plain.optional + ("mask",) * (module.on_error == "skip"), fields=plain.fields
-            )
+            optional = plain.optional + ("mask",) * (may_lack_masks or module.on_error == "skip")
+            members = PairMembers(suffixes, optional, fields=plain.fields)
         return open_shards(module, self.run, data, split, members)
+
+    def _masked_shards(self, data: Any, split: str) -> Shards | drawn.DrawnSource:
+        """Take the masks from members of their own or else, as ``ldk shard`` writes them, from each image's JSON."""
+        module = self.module
+        try:
+            shards, fault = self._shards(data, split), DataError(f"No sample of {shown(data)} has a mask.")
+            if (shards.sizes["mask"] >= 0).any():
+                return shards
+        except PairingError as error:
+            if (self._shards(data, split, may_lack_masks=True).sizes["mask"] >= 0).any():
+                raise
+            fault = error
+        if module.mask_key or module.task == "regression":
+            raise fault
+        try:
+            pictures, may_lack = {"image": module.image_key}, module.unlisted == "background"
+            store, notes = self.open_store(data, split, pictures, needs_catalog=True, may_lack_labels=may_lack)
+            objects = None if store is None else read_store(store, reader := self._reader(), True)
+        except DataError as error:
+            raise DataError(f"{fault}\nNor can masks be drawn from JSON members: {error}") from None
+        if objects is None:
+            raise fault
+        if module.extra_keys:
+            raise DataError(f"extra_keys cannot be read from {shown(data)}, whose masks are drawn from JSON members.")
+        self._refuse_mask_file_arguments(shown(data))
+        reader.notes += notes
+        return self._painted(objects, reader, shown(data), split)
 
     def _pairs(self, data: Mapping[str, Any], split: str) -> Folders | drawn.DrawnSource:
         """A folder is one of mask files if it can be, as those may have annotations of any kind beside them."""
@@ -165,29 +194,32 @@ class MaskReadingKind(TilingKind):
 
     def _drawn(self, data: Mapping[str, Any], split: str) -> drawn.DrawnSource:
         module, origin = self.module, shown(data["masks"])
-        if self.task.drawn_source is None:
-            raise DataError(f"task='regression' needs files of values, but {origin} holds annotations.")
-        if self._given_rules.palette or self._given_rules.mask_map:
-            raise DataError(f"palette and mask_map are for mask files, but {origin} names its classes. Use label_map.")
+        self._refuse_mask_file_arguments(origin)
         images, columns = Location.of_folder(data["images"], module.storage_options), module.columns or {}
         label, classes = str(columns.get("label") or ""), (self._given_rules.names or [])[1:]
         classes = [] if self._part_map else classes
         request = self._request(
             split=split, images=images, label=label, targets=["masks"], classes=classes, in_layers=True
         )
-        split_columns = module.group_by, module.order_by, module.split_column
-        reader = Reader(
-            columns,
-            None,
-            module.unlisted,
-            module.apply_exif,
-            module.on_error,
-            split_columns,
-            request.targets,
-            self.label_map,
-        )
+        reader = self._reader()
         unclaimed = self.not_held_out if split == "train" else None
         objects = AnnotationFiles(data["masks"], request, images).source(reader, Cache(module.cache), unclaimed)
+        return self._painted(objects, reader, origin, split)
+
+    def _refuse_mask_file_arguments(self, origin: str) -> None:
+        if self.task.drawn_source is None:
+            raise DataError(f"task='regression' needs files of values, but {origin} holds annotations.")
+        if self._given_rules.palette or self._given_rules.mask_map:
+            raise DataError(f"palette and mask_map are for mask files, but {origin} names its classes. Use label_map.")
+
+    def _reader(self) -> Reader:
+        module = self.module
+        split_columns = module.group_by, module.order_by, module.split_column
+        settings = module.unlisted, module.apply_exif, module.on_error
+        return Reader(module.columns or {}, None, *settings, split_columns, ["masks"], self.label_map)
+
+    def _painted(self, objects: BoxSource, reader: Reader, origin: str, split: str) -> drawn.DrawnSource:
+        assert self.task.drawn_source is not None
         self.run.summarize(split, f"{origin}: {reader.summary(objects, 'objects')}")
         source = self.task.drawn_source(objects, origin, self.rules, self._part_map.then(self.label_map))
         self._part_map.check([source.given_labels], self._given_rules.names)

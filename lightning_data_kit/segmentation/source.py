@@ -36,10 +36,6 @@ class PairMembers(ImageMembers):
         tiers = worded(MASK_WORDS), (*_LOSSLESS, "npy") if has_image else ("npy",) * bool(find([_LOSSLESS], ()))
         return self.filled(self.filled(given, "mask", tiers, find), "image", IMAGE_TIERS, find)
 
-    def advice(self, role: str) -> str:
-        drawn = " Polygons in a .json member are not read: pass the annotations as masks=, with images=."
-        return super().advice(role) + drawn * (role == "mask")
-
 
 class UnturnedImages(ShardSource):
     """Images to predict on as they are stored, whatever their EXIF says."""

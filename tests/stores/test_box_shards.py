@@ -12,7 +12,14 @@ import pytest
 import torch
 import webdataset as wds
 
-from lightning_data_kit import Augment, DataError, DetectionDataModule, SegmentationDataModule, write_shards
+from lightning_data_kit import (
+    Augment,
+    DataError,
+    DetectionDataModule,
+    SegmentationDataModule,
+    Tiles,
+    write_shards,
+)
 from lightning_data_kit.annotations.contents import Request
 from lightning_data_kit.annotations.finding import read_annotations
 from lightning_data_kit.annotations.reading import Reader
@@ -56,6 +63,27 @@ def test_batches_equal_those_of_the_folder(coco, arguments):
         for folder, shards in zip(*(module.loader(split) for module in modules), strict=True):
             torch.testing.assert_close(tuple(shards), tuple(folder), rtol=0, atol=0)
             assert (list(shards.names), shards.image_ids) == (list(folder.names), folder.image_ids)
+
+
+@pytest.mark.parametrize("arguments", [{}, {"task": "multilabel"}, {"tiles": Tiles(32), "image_size": None}])
+def test_segmentation_draws_the_masks_of_the_folder(coco, arguments):
+    arguments = {
+        "val": 0.3,
+        "batch_size": 4,
+        "image_size": 64,
+        "num_workers": 0,
+        "seed": 0,
+        "shuffle": False,
+        **arguments,
+    }
+    folder = SegmentationDataModule(images=coco.parent, masks=coco, **arguments)
+    shards = SegmentationDataModule(sharded(coco, "--no-shuffle"), **arguments)
+    assert shards.classes == folder.classes
+    for split in ("train", "val"):
+        for ours, theirs in zip(shards.loader(split), folder.loader(split), strict=True):
+            torch.testing.assert_close(tuple(ours), tuple(theirs), rtol=0, atol=0)
+            assert list(ours.names) == list(theirs.names)
+    assert any(batch.masks.any() for batch in shards.loader("train"))
 
 
 def test_shapes_are_kept_exactly_and_webdataset_reads_the_shards(coco):

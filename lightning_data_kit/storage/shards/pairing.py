@@ -48,6 +48,10 @@ class Members:
         return f"Name the member to read as {role!r}."
 
 
+class PairingError(DataError):
+    """A sample lacks a member, or has two for one role."""
+
+
 class Paired(NamedTuple):
     """One shard's samples, in the order of their first members."""
 
@@ -78,7 +82,7 @@ def pair(index: pa.RecordBatch, members: Members, shard: str) -> Paired:
 
     def fault(problem: str, role: int) -> DataError:
         listing = ", ".join(f"{fields[code]!r} ({counts[code]:,})" for code in np.argsort(-counts, kind="stable")[:12])
-        return DataError(f"In {shard}, {problem}. Its members end in: {listing}. {members.advice(roles[role])}")
+        return PairingError(f"In {shard}, {problem}. Its members end in: {listing}. {members.advice(roles[role])}")
 
     if len(twice := np.flatnonzero(rows[numbers, role_codes[used]] != used)):
         number, role = numbers[twice[0]], role_codes[used[twice[0]]]

@@ -11,7 +11,9 @@ from lightning_data_kit.annotations.contents import Annotations, Request, listed
 from lightning_data_kit.annotations.documents import Document, Format, probes, suffix_of
 from lightning_data_kit.annotations.formats import DIALECTS, FORMATS
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import Entry, Location
+from lightning_data_kit.storage.parsed import parsed_once
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables import formats as tables
 from lightning_data_kit.storage.tables.files import RowFile, suffixes
@@ -77,15 +79,19 @@ def has_format(data: Any, request: Request) -> bool:
         return False
 
 
-def has_validation(data: Any, storage_options: dict[str, Any] | None) -> bool:
+def has_validation(data: Any, storage_options: dict[str, Any] | None, cache: Cache) -> bool:
     """Tell whether annotations describe a dataset that has validation images of its own."""
     if not isinstance(data, str | os.PathLike) or not data:
         return False
     if (suffix := suffix_of(os.fspath(data)))[1:] in tables.FORMATS:
         return False
-    try:
+
+    def look() -> bool:
         found, documents, _ = _find(data, request := Request(storage_options=storage_options))
         return bool(found and found.has_validation and found.has_validation(documents, request))
+
+    try:
+        return parsed_once(cache, data, "has_validation", look) if os.path.isdir(data) else look()
     except (DataError, OSError):
         # Reading reports the fault, unless only predictions are wanted. A server may be back by then, and its
         # failure must not have chosen other validation images.

@@ -11,6 +11,7 @@ from lightning_data_kit.detection.kind import DetectionKind
 from lightning_data_kit.engine.selection.splitting import is_auto
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.images.datamodule import ImageDataModule
+from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.tiles import Tiles
 from lightning_data_kit.vision.box_formats import BoxFormat
@@ -94,7 +95,7 @@ class DetectionDataModule(ImageDataModule):
         self.tiles = tiles
         self._compose(DetectionKind, BoxInspector, classes=classes, label_map=label_map)
         cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)
-        if cuts_by_default and has_validation(annotations, self.storage_options):
+        if cuts_by_default and has_validation(annotations, self.storage_options, Cache(self.cache)):
             self.val = annotations
 
     @property

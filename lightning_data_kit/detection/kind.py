@@ -115,7 +115,8 @@ class DetectionKind(TilingKind):
         return self._with_classes(source, split)
 
     def declares_validation(self) -> bool:
-        return super().declares_validation() or has_validation(self.module.data, self.module.storage_options)
+        module = self.module
+        return super().declares_validation() or has_validation(module.data, module.storage_options, Cache(module.cache))
 
     def joined_files(self, layout: Layout) -> JoinedBoxes:
         return JoinedBoxes(layout)

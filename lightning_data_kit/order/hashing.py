@@ -38,7 +38,9 @@ def hash_names(names: Sequence[str] | NDArray) -> Hashes:
     hashes = np.zeros(len(names), np.uint64)
     for start in range(0, len(names), _NAMES_AT_ONCE):
         part = hashes[start : start + _NAMES_AT_ONCE]
-        text = np.array([str(name).encode(errors="surrogatepass") for name in names[start : start + len(part)]])
+        some = names[start : start + len(part)]
+        some = some.tolist() if isinstance(some, np.ndarray) and some.dtype.kind in "TU" else some
+        text = np.array([str(name).encode("utf-8", "surrogatepass") for name in some])
         words = text.astype(f"S{-(-text.itemsize // 8) * 8}").view("<u8").reshape(len(part), -1)
         for word in words.T:
             np.copyto(part, _mix(part ^ word), where=word != 0)  # a zero word is padding

@@ -16,6 +16,7 @@ from lightning_data_kit.segmentation.drawn import names_annotations
 from lightning_data_kit.segmentation.kind import SegmentationKind
 from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.tasks import TASKS, TaskName
+from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import PathLike
 from lightning_data_kit.storage.shards import ShardsArgument
 from lightning_data_kit.tiles import Tiles
@@ -106,7 +107,11 @@ class SegmentationDataModule(ImageDataModule):
         rules = chosen.rules(num_classes, classes, palette, mask_map)
         self._compose(SegmentationKind, MaskInspector, rules=rules, label_map=label_map, task=chosen)
         cuts_by_default = is_auto(kwargs.get("val", "auto")) and not (self.folds or self.split_column)
-        if cuts_by_default and names_annotations(masks) and has_validation(masks, self.storage_options):
+        if (
+            cuts_by_default
+            and names_annotations(masks)
+            and has_validation(masks, self.storage_options, Cache(self.cache))
+        ):
             self.val = masks
 
     @property

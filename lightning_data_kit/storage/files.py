@@ -99,8 +99,13 @@ class Location(Address):
 
     def resolved(self, names: Iterable[str]) -> list[str]:
         """Return one spelling for each of these files below this folder, by whichever folder or link it was reached."""
-        real = functools.cache(os.path.realpath if self.is_local else lambda path: self.at(path).identity)
-        return [f"{real(folder)}/{base}" for folder, _, base in (self.path(name).rpartition("/") for name in names)]
+
+        @functools.cache
+        def real(folder: str, slash: str) -> str:
+            path = self.path(f"{folder}{slash}x").rpartition("/")[0]
+            return os.path.realpath(path) if self.is_local else self.at(path).identity
+
+        return [f"{real(folder, slash)}/{base}" for folder, slash, base in (name.rpartition("/") for name in names)]
 
     def read(self, name: str = "", most: int | None = None) -> bytes:
         """Return the bytes, or the first ``most``, of this file or of a file below this folder.

@@ -8,6 +8,7 @@ import hashlib
 import os
 import stat
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
@@ -96,35 +97,39 @@ def are_unchanged(stamps: Stamps) -> bool:
 
 def _stamp(path: str) -> tuple[str, int]:
     """Return what changes with a file or with a folder's contents, and the date of the last change."""
+    if not path.endswith("/"):
+        marks, changed = _marks([path], None)
+        return f"{marks[0]} {os.path.islink(path)}", changed
     try:
-        return _folder_stamp(path) if path.endswith("/") else _file_stamp(os.stat(path))
-    except OSError as error:
-        return f"error {error.errno} {os.path.islink(path)}", 0
-
-
-def _file_stamp(status: os.stat_result) -> tuple[str, int]:
-    """No program can set ``st_ctime`` back, so it shows an edit that has kept the size and the other date."""
-    if stat.S_ISDIR(status.st_mode):
-        return "folder", 0
-    if not stat.S_ISREG(status.st_mode):  # a pipe has other content each time
-        return os.urandom(8).hex(), 0
-    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {status.st_ino}", status.st_ctime_ns
-
-
-def _folder_stamp(path: str) -> tuple[str, int]:
-    state, newest = hashlib.sha256(), 0
-    with contextlib.ExitStack() as stack:
-        descriptor = None
+        names = sorted(os.listdir(path))
+        names = [name for name in names if name[0] != "." or os.path.isdir(path + name)]  # no listing has hidden files
+        data = [name for name in names if not name.endswith(_WORK_FILES)]
         if os.stat in os.supports_dir_fd:  # which saves looking up the folder for each file
-            stack.callback(os.close, descriptor := os.open(path, os.O_RDONLY))
-        for name in sorted(os.listdir(path)):
-            try:
-                stamp, changed = _file_stamp(os.stat(name if descriptor else path + name, dir_fd=descriptor))
-            except OSError as error:
-                stamp, changed = f"error {error.errno}", 0
-            if name.endswith(_WORK_FILES) and stamp != "folder":
-                stamp, changed = "", 0
-            if name[0] != "." or stamp == "folder":  # no listing shows hidden files
-                state.update(f"{name}/{stamp}/".encode(errors="surrogatepass"))
-                newest = changed if changed > newest else newest
-    return state.hexdigest(), newest
+            with contextlib.ExitStack() as stack:
+                stack.callback(os.close, folder := os.open(path, os.O_RDONLY))
+                marks, changed = _marks(data, folder)
+        else:
+            marks, changed = _marks([path + name for name in data], None)
+    except OSError as error:
+        return f"error {error.errno}", 0
+    return hashlib.sha256(os.fsencode("/".join(names)) + marks.tobytes()).hexdigest(), changed
+
+
+def _marks(names: list[str], folder: int | None) -> tuple["array[int]", int]:
+    """Hash each file's status. ``st_ctime`` cannot be set back, so it shows an edit that kept the size and date."""
+    marks, newest = array("q"), 0
+    for name in names:
+        try:
+            status = os.stat(name, dir_fd=folder)
+        except OSError as error:
+            marks.append(-(error.errno or 0))
+            continue
+        if stat.S_ISREG(status.st_mode):
+            marks.append(hash((status.st_size, status.st_mtime_ns, changed := status.st_ctime_ns, status.st_ino)))
+            if changed > newest:
+                newest = changed
+        elif stat.S_ISFIFO(status.st_mode):  # which has other content each time
+            marks.append(time.time_ns())
+        else:
+            marks.append(stat.S_IFMT(status.st_mode))
+    return marks, newest

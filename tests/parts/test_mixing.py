@@ -166,3 +166,22 @@ def test_a_checkpoint_of_parts_asks_for_parts():
     (alone := ldk.TabularDataModule(rows, target="y", drop=["words"])).load_state_dict(first.state_dict())
     with pytest.raises(ldk.ResumeError, match="must stay a list of Parts"):
         list(alone.val_dataloader())
+
+
+def test_an_epoch_under_changed_weights_resumes_in_its_middle(tmp_path):
+    class Reweighing(Noting):
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                self.trainer.datamodule.data = [Part(list(it.data), weight=3 - it.weight) for it in weighted(1, 2)]
+
+    def fit(steps, ckpt_path=None):
+        model, trainer = Reweighing(), quiet_trainer(max_steps=steps)
+        parts = [Part(list(it.data), weight=it.weight) for it in weighted(1, 2)]
+        dm = ldk.DataModule(parts, val=None, batch_size=8, num_workers=0)
+        if ckpt_path:  # a checkpoint holds no samples, so it cannot set these parts again
+            dm.data = [Part(it.data, weight=3 - it.weight) for it in parts]
+        trainer.fit(model, dm, ckpt_path=ckpt_path)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return torch.cat(model.seen).tolist()
+
+    assert fit(12) == fit(6) + fit(12, tmp_path / "last.ckpt")

@@ -41,6 +41,12 @@ docs: .venv/installed-dev
 	rm -rf docs/api
 	$(BIN)/sphinx-build --quiet --fresh-env --fail-on-warning docs out/docs
 
+# The device checks and timings on CUDA. A Python that can import the package is used as it is, so no network is needed.
+.PHONY: gpu
+gpu:
+	if $(PYTHON) -c "from lightning_data_kit import *" 2>/dev/null; then $(PYTHON) -m benchmarks.gpu $(ARGS); \
+	else $(MAKE) .venv/installed-base && $(BIN)/python -m benchmarks.gpu $(ARGS); fi
+
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -14,7 +14,6 @@ from pathlib import Path
 
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
 
-import cv2
 import numpy as np
 import pandas as pd
 import simplejpeg
@@ -22,22 +21,13 @@ import torch
 
 from benchmarks import detection_peers as peers
 from benchmarks.caching import ALL, NONE, THIRD, training_loader
+from benchmarks.pictures import photos
 from benchmarks.timing import check_comparable, first_epochs, race, report, report_own_transforms
-from lightning_data_kit import Augment, DetectionDataModule, fuse, toy
+from lightning_data_kit import Augment, DetectionDataModule, fuse
 
 AUGMENT = Augment(hflip=0.5, scale=peers.SCALE, translate=peers.SHIFT, brightness=peers.COLOUR, contrast=peers.COLOUR)
 FUSED = {"affine": peers.v2_list, "ssd": peers.ssd_list}
 LIMIT = "decoding alone, at full size"
-
-
-def photos(folder: Path, count: int, side: int) -> Path:
-    """Write toy pictures with enough grain that they decode about as slowly as photos."""
-    table, rng = toy.shapes(folder, count, side), np.random.default_rng(0)
-    for path in (folder / "images").iterdir():
-        image = cv2.imread(str(path))
-        grain = cv2.resize(rng.integers(0, 24, (side // 3, side // 3, 3), np.uint8), image.shape[1::-1])
-        cv2.imwrite(str(path), cv2.add(image, grain), [cv2.IMWRITE_JPEG_QUALITY, 90])
-    return table
 
 
 def crowded(table: Path, boxes: int) -> Path:

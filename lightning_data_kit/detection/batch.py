@@ -234,8 +234,8 @@ class DetectionBatch(ImageBatch):
 
     def _geometry(self, corners: NDArray) -> dict[str, NDArray]:
         boxes = from_corners(corners, self.target_format) / _units(self.target_format, self.image_size)
-        sides = corners[:, 2:] - corners[:, :2]
-        return {"boxes": boxes.astype(np.float32), "area": np.prod(sides, axis=1, dtype=np.float32)}
+        sides = (corners[:, 2:] - corners[:, :2]).astype(np.float32)
+        return {"boxes": boxes.astype(np.float32), "area": sides[:, 0] * sides[:, 1]}
 
     def _original(self, index: int, item: Mapping[str, Any], box_format: TargetFormat | None) -> dict[str, Any]:
         warp = self.warp(index)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.loading.devices import to_device
+from lightning_data_kit.engine.loading.devices import each_to_host, to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.box_formats import from_corners
 from lightning_data_kit.vision.fields.instance_masks import boxes_around
-from lightning_data_kit.vision.fields.values import as_numpy
+from lightning_data_kit.vision.fields.values import ObjectRows, as_numpy, per_image
 
 _MOST_FRACTION = 2  # a predicted box may reach half its size past the image
 
@@ -20,28 +20,30 @@ def model_inputs(batch: Any) -> dict[str, Any]:
     """Return ``pixel_values``, ``pixel_mask`` and ``labels``. Each image goes to the top left, as those models need."""
     images, device = batch.images, batch.images.device
     pixel_values, pixel_mask = torch.zeros_like(images), torch.zeros_like(batch.pixel_mask, dtype=torch.int64)
-    labels = []
-    for index, (target, frame) in enumerate(zip(batch.targets, boxes_around(batch.pixel_mask), strict=True)):
-        left, top, right, bottom = frame.tolist()
+    frames = boxes_around(batch.pixel_mask)
+    sizes, corners, labels = frames[:, 2:] - frames[:, :2], batch.columns()["boxes"], []
+    fractions = [
+        from_corners(((own.numpy() - np.tile(frame[:2], 2)) / np.tile(size, 2)).clip(0, 1), "cxcywh").astype(np.float32)
+        for own, frame, size in zip(corners, frames, sizes, strict=True)
+    ]
+    boxes = per_image(ObjectRows.of(fractions), device)
+    crowds = each_to_host([target["iscrowd"] for target in batch.targets])  # these models have no way to ignore one
+    objects = per_image(ObjectRows.of([np.flatnonzero(own.numpy() == 0) for own in crowds]), device)
+    both_sizes = to_device(np.stack([sizes[:, ::-1], batch.original_sizes.numpy()], axis=1), device)
+    for index, (target, (left, top, right, bottom)) in enumerate(zip(batch.targets, frames.tolist(), strict=True)):
         height, width = bottom - top, right - left
         pixel_values[index, :, :height, :width] = images[index, :, top:bottom, left:right]
         pixel_mask[index, :height, :width] = 1
-        corners = (batch.corners(target["boxes"]) - [left, top] * 2) / ([width, height] * 2)
-        label = {
-            "boxes": to_device(from_corners(corners.clip(0, 1), "cxcywh").astype(np.float32), device),
-            "class_labels": target["labels"],
-            **{name: target[name] for name in ("area", "iscrowd")},
-        }
+        label = {"boxes": boxes[index], "class_labels": target["labels"]}
+        label |= {name: target[name] for name in ("area", "iscrowd")}
         if (masks := target.get("masks")) is not None:
             if masks.shape[-2:] != images.shape[-2:]:
                 raise DataError("to_transformers() needs masks of the image's size. Leave mask_stride out.")
             label["masks"] = masks[:, top:bottom, left:right].bool()
-        is_object = target["iscrowd"] == 0  # these models have no way to ignore a crowd
-        sizes = {"size": torch.tensor([height, width]), "orig_size": batch.original_sizes[index]}
+        size, original_size = both_sizes[index]
         labels.append(
-            {name: rows[is_object] for name, rows in label.items()}
-            | {name: size.to(device) for name, size in sizes.items()}
-            | {"image_id": target["image_id"].reshape(1)}
+            {name: rows[objects[index]] for name, rows in label.items()}
+            | {"size": size, "orig_size": original_size, "image_id": target["image_id"].reshape(1)}
         )
     return {"pixel_values": pixel_values, "pixel_mask": pixel_mask, "labels": labels}
 

@@ -265,18 +265,6 @@ def test_only_images_follow_the_precision_and_lightning_knows_the_batch_size(mak
     assert trainer.callback_metrics["id"] == pytest.approx(11.5)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
-def test_a_gpu_gets_the_same_batches(make, precision):
-    make = functools.partial(make, val=None, batch_size=2, normalize="imagenet", train_transforms=Augment(rotate=9))
-    model = Watcher()
-    quiet_trainer(accelerator="cuda", devices=1, max_epochs=1, precision=precision).fit(model, make(num_workers=2))
-    for ours, expected in zip(model.batches, make().train_dataloader(), strict=True):
-        assert ours.images.is_cuda and ours.targets[0]["boxes"].is_cuda
-        torch.testing.assert_close(ours.images.cpu(), expected.images.to(ours.images.dtype))
-        torch.testing.assert_close(ours.to("cpu").targets, expected.targets)
-
-
 def test_a_checkpoint_outlives_its_folder(tmp_path):
     make = functools.partial(DetectionDataModule, image_size=32, batch_size=4, num_workers=0)
     table, path = toy.shapes(tmp_path / "old", 20, 48), tmp_path / "a.ckpt"

@@ -78,13 +78,14 @@ def assert_trains_alike(gpu, make, model=Keeper, **arguments):
 
 
 def waits_of_each_batch(gpu, module):
-    """Return the waits in a pass, with the move that Lightning makes, for each batch of it."""
+    """Return the waits for each batch of a pass, and all of them. A `Batch` must arrive on the device by itself."""
     loader = module.loader("train", device=gpu.device)
     loader.worker_count()  # set-up may wait
     with gpu.counting() as waits:
-        steps = len([contents(moved(batch, gpu.device)) for batch in loader])
+        batches = [contents(own if isinstance(own, ldk.Batch) else moved(own, gpu.device)) for own in loader]
+    assert all(tensor.is_cuda != stays for batch in batches for tensor, stays in batch.values())
     loader.close()
-    return len(waits) / steps, waits
+    return len(waits) / len(batches), waits
 
 
 def trains_without_waiting(name, gpu, folder):
@@ -98,6 +99,13 @@ def v2_waits_a_handful_of_times(name, gpu, folder):
     assert_trains_alike(gpu, make)
     count, waits = waits_of_each_batch(gpu, make(global_batch_size=COUNT, val=None))
     assert count <= (1 if name == "detection" else A_HANDFUL), waits
+
+
+def to_transformers_waits_a_handful_of_times(gpu, folder):
+    (batch,) = instances(folder, global_batch_size=COUNT, val=None, num_workers=0).loader("train", device=gpu.device)
+    with gpu.counting() as waits:
+        batch.to_transformers()
+    assert 0 < len(waits) <= A_HANDFUL, waits
 
 
 def only_model_inputs_are_cast(gpu, folder):
@@ -220,6 +228,7 @@ CHECKS = {
     **{
         check.__name__: check
         for check in (
+            to_transformers_waits_a_handful_of_times,
             only_model_inputs_are_cast,
             a_tensor_that_is_added_moves_too,
             a_dataset_of_cuda_tensors_gets_no_workers,

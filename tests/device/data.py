@@ -115,7 +115,7 @@ MODULES = {
     "mixed labels": of_kind("classification", train_transforms=ldk.Augment(mixup=1)),
     "instances": instances,
     "detection tiles": of_class(ldk.DetectionDataModule, "coco.json", tiles=ldk.Tiles(40), global_batch_size=16),
-    "binary masks": of_class(ldk.SegmentationDataModule, task="binary", image_size=32),
+    "binary masks": of_class(ldk.SegmentationDataModule, task="binary", image_size=144),  # 3x: no ties in rounding
     "mask tiles": of_class(ldk.SegmentationDataModule, num_classes=2, tiles=ldk.Tiles(40), global_batch_size=16),
     "shards": of_class(ldk.ShardDataModule, "shards", image_size=16),
     "fields": of_class(ScenesDataModule, "images", **FIELDS),

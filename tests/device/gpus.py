@@ -13,6 +13,13 @@ from tests.helpers import quiet_trainer
 class RealGpu:
     device = simulated.CUDA
 
+    @property
+    def mixed_precision(self):
+        return "bf16-mixed" if torch.cuda.is_bf16_supported(including_emulation=False) else "16-mixed"
+
+    def synchronize(self):
+        torch.cuda.synchronize()
+
     def trainer(self, **arguments):
         return quiet_trainer(accelerator="cuda", devices=1, **arguments)
 
@@ -35,9 +42,13 @@ class RealGpu:
 
 class SimulatedGpu:
     device = simulated.CUDA
+    mixed_precision = "32-true"
 
     def __init__(self, simulator):
         self.simulator = simulator
+
+    def synchronize(self):
+        pass
 
     def trainer(self, **arguments):
         return quiet_trainer(**simulated.trainer_arguments(), **arguments)

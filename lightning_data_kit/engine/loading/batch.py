@@ -1,6 +1,5 @@
 """The batch object that the ready DataModules yield, and its form on the way from a worker."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar, Self
@@ -49,8 +48,8 @@ class Batch:
 
     def replace(self, **attributes: Any) -> Self:
         """Return a shallow copy with these attributes changed."""
-        changed = copy.copy(self)
-        vars(changed).update(attributes)
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **attributes)
         return changed
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> Self:

@@ -20,10 +20,10 @@ _WITHOUT_TENSORS = frozenset({type(None), bool, int, float, str, bytes, np.ndarr
 
 def to_device(array: NDArray | torch.Tensor, device: torch.device) -> torch.Tensor:
     """Return an array as a tensor on a device: on the CPU without a copy, on CUDA without waiting for it."""
-    if device.type != "cuda":
-        return torch.as_tensor(array, device="cpu").to(device)
     tensor = as_tensor(array) if isinstance(array, np.ndarray) else torch.as_tensor(array, device="cpu")
-    return pinned_tensor(tensor).to(device, non_blocking=True)
+    if (kind := device.type) == "cuda":
+        return pinned_tensor(tensor).to(device, non_blocking=True)
+    return tensor if kind == "cpu" else tensor.to(device)
 
 
 def each_to_device(arrays: Sequence[Any], like: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:

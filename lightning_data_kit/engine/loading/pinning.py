@@ -43,5 +43,7 @@ def as_tensor(array: NDArray) -> torch.Tensor:
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     if not isinstance(owner, _Block) or not array.size:
         return tensor
-    start = (tensor.data_ptr() - owner.tensor.data_ptr()) // array.itemsize
+    start, is_unaligned = divmod(tensor.data_ptr() - owner.tensor.data_ptr(), array.itemsize)
+    if is_unaligned:
+        return torch.from_numpy(array.copy())
     return tensor.set_(owner.tensor.untyped_storage(), start, tensor.shape, tensor.stride())

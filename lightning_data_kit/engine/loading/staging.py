@@ -16,7 +16,7 @@ from lightning_data_kit.engine.loading.pinning import PinnedPool
 from lightning_data_kit.engine.loading.transport import Bytes, Parcel, Segment
 
 _THREADS = 4  # one alone copies more slowly than 16 workers read the cache
-_LEAST_PIECE = 1 << 21  # bytes
+_LEAST_PIECE = 1 << 22  # bytes
 _THREADED_FROM = 1 << 18  # a smaller copy takes less time than handing it over
 
 Arrival = tuple[Parcel, Segment | None]

@@ -201,7 +201,10 @@ class Field(ABC):
         return ObjectRows.of(values)
 
     def unpack(self, packed: Any, device: torch.device, buffers: BufferPool) -> Any:
-        """Return a stacked tensor, a list with a tensor for each image, or a `ObjectRows`. The arena is only lent."""
+        """Return a stacked tensor, a list with a tensor for each image, or an `ObjectRows`.
+
+        The arena is only lent. Move arrays with ``to_device``, which keeps pinned memory until the copy is done.
+        """
         return packed
 
     @abstractmethod

@@ -35,7 +35,7 @@ class ObjectRows(NamedTuple):
 def per_image(column: Any, device: torch.device) -> Sequence[torch.Tensor]:
     """Return what a field's ``unpack`` gave as a tensor for each image."""
     if isinstance(column, ObjectRows):
-        return to_device(column.rows, device).split(column.counts)
+        return to_device(column.rows, device).split_with_sizes(column.counts)
     if isinstance(column, list):
         return [to_device(value, device) if isinstance(value, np.ndarray) else value for value in column]
     stacked: Sequence[torch.Tensor] = column

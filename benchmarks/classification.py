@@ -8,6 +8,7 @@ DALI and FFCV take part if they are installed. FFCV builds against Debian's libo
 import argparse
 import contextlib
 import dataclasses
+import functools
 import importlib.util
 import itertools
 import logging
@@ -22,7 +23,7 @@ import numpy as np
 import torch
 
 from benchmarks import classification_peers as peers
-from benchmarks.detection import photos
+from benchmarks.detection import LIMIT, decode_all, photos
 from benchmarks.timing import check_comparable, race, report
 from lightning_data_kit import Augment, ImageClassificationDataModule
 from lightning_data_kit.storage.memory_cache import MemoryCache
@@ -97,6 +98,7 @@ def measure(title: str, work: peers.Work, options: argparse.Namespace) -> None:
             first[name] = sum(len(images) for images, _ in epochs[name]()) / (time.perf_counter() - start)
     check_comparable({name: statistics(epoch(), work.size) for name, epoch in epochs.items()})
     runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
+    runs[LIMIT] = functools.partial(decode_all, sorted(work.folder.rglob("*.jpg")), work.workers)
     rates = race(runs, options.rounds, warm_up=False, pause=PAUSE)
     title = f"{title}, {work.size} px, batches of {work.batch_size}, {work.workers} workers"
     first = {
@@ -105,7 +107,7 @@ def measure(title: str, work: peers.Work, options: argparse.Namespace) -> None:
         if name not in (THIRD, CAPPED)
     }
     report(f"{title}: the first epoch, with all set-up", first)
-    report(f"{title}: later epochs, against peers that read the JPEGs", rates, limits=(FFCV,))
+    report(f"{title}: later epochs, against peers that read the JPEGs", rates, limits=(FFCV, LIMIT))
     if FFCV in rates:
         report(f"{title}: later epochs from memory", {name: rates[name] for name in (FULL, FFCV)})
     print(f"  The caches hold {cached_bytes(loaders[FULL]) >> 20} and {cached_bytes(loaders[THIRD]) >> 20} MiB.")

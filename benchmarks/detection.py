@@ -91,9 +91,9 @@ def statistics(batches, size: int) -> np.ndarray:
     return np.array([np.mean(pixels), len(torch.cat(sides)) / count, torch.cat(sides).mean()])
 
 
-def decode_all(work: peers.Work) -> int:
-    with ThreadPoolExecutor(max(work.workers, 1)) as pool:
-        return sum(pool.map(lambda path: simplejpeg.decode_jpeg(Path(path).read_bytes()).ndim // 3, work.paths))
+def decode_all(paths: list, workers: int) -> int:
+    with ThreadPoolExecutor(max(workers, 1)) as pool:
+        return sum(pool.map(lambda path: simplejpeg.decode_jpeg(Path(path).read_bytes()).ndim // 3, paths))
 
 
 def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
@@ -101,7 +101,7 @@ def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
     found, first = first_epochs(epochs, functools.partial(statistics, size=options.size), len(work.paths))
     check_comparable(found)
     runs = {name: lambda epoch=epoch: sum(len(images) for images, _ in epoch()) for name, epoch in epochs.items()}
-    rates = race(runs | {LIMIT: lambda: decode_all(work)}, options.rounds, warm_up=False, pause=0.3)
+    rates = race(runs | {LIMIT: lambda: decode_all(work.paths, work.workers)}, options.rounds, warm_up=False, pause=0.3)
     report_own_transforms(title, rates, ("albumentations", "torchvision v2"), "DataLoader + {}")
     report(
         f"{title}, {options.size} px, batches of {options.batch_size}, {options.workers} workers",

@@ -14,7 +14,8 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass
+from typing import Any, cast
 
 import imagecodecs
 import numpy as np
@@ -68,7 +69,8 @@ class Verdicts:
             pwrite(self._descriptor, _record(_MEANS.pack(*means), checksum), index * _RECORD_BYTES)
 
 
-class Deferrable(NamedTuple):
+@dataclass
+class Deferrable:
     """An `ImageSource`'s ``wanted`` from a caller that takes a `DeferredImage` too."""
 
     working_size: Callable[[Size], Size]

@@ -246,7 +246,7 @@ class DataModule(EitherDataModule):
 
     # Lightning's entry points.
 
-    @property
+    @property  # type: ignore[override]
     def trainer(self) -> pl.Trainer | None:
         """The Trainer that last ran this DataModule."""
         return self._run.driver.trainer if self._run.driver else None

@@ -26,13 +26,7 @@ class _DefaultHook:
         return vars(home)[self._name].__get__(module, owner)
 
 
-if TYPE_CHECKING:  # to a type checker, one base's annotations would contradict the other's
-    _Twin = Any
-else:
-    _Twin = pytorch_lightning.LightningDataModule
-
-
-class EitherDataModule(pl.LightningDataModule, _Twin):
+class EitherDataModule(pl.LightningDataModule, pytorch_lightning.LightningDataModule):  # type: ignore[misc]
     """A LightningDataModule for the Trainer and the LightningCLI of either package."""
 
     if not TYPE_CHECKING:
@@ -40,7 +34,7 @@ class EitherDataModule(pl.LightningDataModule, _Twin):
         on_before_batch_transfer = _DefaultHook()
         on_after_batch_transfer = _DefaultHook()
 
-    def save_hyperparameters(self, *args: Any, frame: FrameType | None = None, **options: Any) -> None:  # type: ignore[override]
+    def save_hyperparameters(self, *args: Any, frame: FrameType | None = None, **options: Any) -> None:
         """Save arguments to ``hparams`` as Lightning does. Under a LightningCLI they are those of its config."""
         here: Any = inspect.currentframe()
         caller = frame or here.f_back

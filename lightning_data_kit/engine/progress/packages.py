@@ -6,7 +6,7 @@ Neither knows the other's classes. The library names those of the first, and fin
 import functools
 import importlib
 import logging
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import lightning.pytorch as pl
 
@@ -39,5 +39,11 @@ def twin_for(trainer: object, original: T) -> T:
     return twin
 
 
-class Callback(pl.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+if TYPE_CHECKING:  # to a type checker, one base's annotations would contradict the other's
+    _Twin = Any
+else:
+    _Twin = pytorch_lightning.Callback
+
+
+class Callback(pl.Callback, _Twin):
     """A callback for the Trainer of either package."""

@@ -33,7 +33,7 @@ class _Slot:
 
 def data_parallel_group(trainer: pl.Trainer) -> Group:
     """Return the ranks that see other samples than this one does, as its tensor-parallel peers do not."""
-    strategy = trainer.strategy
+    strategy: Any = trainer.strategy
     has_mesh = isinstance(strategy, twins(ModelParallelStrategy))
     return strategy.device_mesh["data_parallel"].get_group() if has_mesh else None
 

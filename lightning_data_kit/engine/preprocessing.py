@@ -14,7 +14,7 @@ from lightning_data_kit.messages import warn
 TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 _FROM_THE_DATA = ("reads_files", "full_16_bits", "decimal")
-_CHECKED_ELSEWHERE = ("eval_transforms", "normalize")
+_CHECKED_ELSEWHERE = {"eval_transforms", "normalize"}
 
 
 def recorded(kind: Kind) -> State:
@@ -39,20 +39,26 @@ def preprocessing_state(run: Any) -> State:
     return state | {"preprocessing": record, "learned": run.fitted()}
 
 
-def arguments_to_take_over(kind: Kind, state: State, is_fresh: bool) -> State:
-    """Return the checkpoint's sizes for a fresh DataModule that was left at its defaults. Warn of other differences."""
-    if (record := state.get("preprocessing")) is None or record["task"] != kind.served_as:
+def arguments_to_take_over(kind: Kind, state: State, hparams: State, is_fresh: bool) -> State:
+    """Return the checkpoint's sizes for a fresh DataModule that was left at its defaults. Warn of other differences.
+
+    Args:
+        hparams: The checkpoint's hyperparameters, which stand in for the record that an older state lacks.
+    """
+    record = state.get("preprocessing") or {"task": kind.served_as, "arguments": hparams.get("init_args", hparams)}
+    if record["task"] != kind.served_as:
         return {}
-    now, changeable = savable(kind.preprocessing_arguments())[0], kind.loading_arguments | kind.sample_arguments
+    now = savable(kind.preprocessing_arguments())[0]
+    compared = (now.keys() - _CHECKED_ELSEWHERE) & (kind.loading_arguments | kind.sample_arguments)
     saved = {
         name: value
         for name, value in record["arguments"].items()
-        if name in changeable and name not in _CHECKED_ELSEWHERE and _listed(now.get(name)) != _listed(value)
+        if name in compared and _listed(now[name]) != _listed(value)
     }
     if not saved:
         return {}
     theirs, ours = (", ".join(f"{name}={values.get(name)!r}" for name in saved) for values in (saved, now))
-    are_defaults = all(now.get(name) == kind.preprocessing_defaults[name] for name in saved)
+    are_defaults = all(now[name] == kind.preprocessing_defaults[name] for name in saved)
     if is_fresh and are_defaults and saved.keys() <= kind.loading_arguments:
         warn(
             f"Using the checkpoint's {theirs} in place of the default {ours}. To keep the default, build the "

@@ -22,7 +22,7 @@ from lightning_data_kit.engine.parts.reading import leaves_validation_open, read
 from lightning_data_kit.engine.parts.splits import PartSplits
 from lightning_data_kit.engine.progress import state as states
 from lightning_data_kit.engine.progress.clocks import Driver, OwnClock
-from lightning_data_kit.engine.progress.internals import calling_trainer, placement_in
+from lightning_data_kit.engine.progress.internals import calling_trainer, placement_in, starting_checkpoint
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.randomness import default_seed, epoch_key
 from lightning_data_kit.engine.rebuilding import require_given
@@ -299,7 +299,9 @@ class Run:
             curriculum.take_up(changed, self.set_in_training, self.module)
         else:
             is_fresh = self.training_epochs is None and not self.changes
-            vars(self.module).update(preprocessing.arguments_to_take_over(self.kind, state, is_fresh))
+            is_older = "preprocessing" not in state and not self.owner
+            hparams = starting_checkpoint(driver.trainer).get("datamodule_hyper_parameters", {}) if is_older else {}
+            vars(self.module).update(preprocessing.arguments_to_take_over(self.kind, state, hparams, is_fresh))
         self.saved, self.set_in_training = state, changed
         self._fitted = self.kind.restore(state["learned"])
         self.earlier, self.changes = state, (*self.changes, "checkpoint")

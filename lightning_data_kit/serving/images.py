@@ -1,7 +1,7 @@
 """Serves the tasks whose inputs are images."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from lightning_data_kit.vision.shard_source import ShardSource
 class ImageServer(Server):
     """Images without a task of the library's."""
 
-    kind_class = ImageKind
+    kind_class: ClassVar[type[ImageKind]] = ImageKind
 
     def __init__(self, arguments: State, learned: State, trained: State) -> None:
         super().__init__(arguments, learned, trained)

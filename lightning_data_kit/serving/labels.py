@@ -23,4 +23,4 @@ def label_lists(output: Any, classes: Sequence[Any]) -> list[list[Any]]:
     chosen = torch.as_tensor(output)
     if chosen.is_floating_point() or chosen.shape[1:] != (len(classes),):
         raise DataError(f"For several labels, decode takes `scores > threshold`, of shape [B, {len(classes)}].")
-    return [[classes[number] for number in np.flatnonzero(row)] for row in chosen.numpy(force=True)]
+    return [[classes[number] for number in np.flatnonzero(row).tolist()] for row in chosen.numpy(force=True)]

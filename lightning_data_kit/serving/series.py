@@ -46,7 +46,9 @@ class SeriesServer(Server):
         request = self.request(table_of(inputs) if are_records(inputs) else inputs)
         targets = self._settings.named["target"]
         if not forecasts.has_targets(request.source("predict"), targets):
-            raise DataError(f"A forecast needs the latest {request.history} steps of each series, with {targets}.")
+            raise DataError(
+                f"A forecast needs the latest {self.arguments['history']} steps of each series, with {targets}."
+            )
         batch = self.loaded(request)
         panel, ids = request.splits["predict"]
         if len(ids) < len(panel.keys):

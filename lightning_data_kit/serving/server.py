@@ -154,7 +154,7 @@ def whole_batch(assembler: Assembler) -> Any:
         raise DataError(str(error).removesuffix(SKIP_ADVICE)) from error.__cause__
     finally:
         assembler.close()
-    return payload.unpack(CPU, BufferPool())[0] if isinstance(payload, Packed) else payload
+    return next(iter(payload.unpack(CPU, BufferPool()))) if isinstance(payload, Packed) else payload
 
 
 def checked_list(inputs: Any, what: str) -> list[Any]:

@@ -39,7 +39,7 @@ class _FittedTextKind(_Fitted, TextKind):
 
 class _PromptKind(_Fitted, WindowKind):
     def collate(self, samples: list[Sample]) -> LanguageModelBatch:
-        values = {"targets": None, **stacked(samples)}
+        values: dict[str, Any] = {"targets": None, **stacked(samples)}
         return LanguageModelBatch(*map(values.pop, ("id", "inputs", "targets"))).replace(**values)
 
 

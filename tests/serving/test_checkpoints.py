@@ -210,8 +210,12 @@ class Predictor(Watcher):
         return batch.images.shape[-1]
 
 
-def test_a_fresh_datamodule_predicts_at_the_checkpoints_size_or_says_that_it_does_not(data, tmp_path):
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_fresh_datamodule_predicts_at_the_checkpoints_size_or_says_that_it_does_not(is_older, data, tmp_path):
     path = trained(make("detection", data, num_workers=0), tmp_path / "a.ckpt")
+    if is_older:
+        saved = torch.load(path)
+        torch.save({name: without_record(it) if isinstance(it, dict) else it for name, it in saved.items()}, path)
 
     def sizes(**arguments):
         module = ldk.DetectionDataModule(

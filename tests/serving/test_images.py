@@ -188,3 +188,23 @@ def test_a_wrong_input_is_named(inputs, message, data, photos):
     with pytest.raises(ldk.DataError, match=message) as caught:
         ldk.Preprocessor.from_datamodule(module_of("detection", data, photos))(inputs)
     assert "on_error" not in str(caught.value)
+
+
+def test_a_normalisation_that_only_training_had_is_not_dropped(data, photos, tmp_path):
+    normalize = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.2] * 3)]
+    module = module_of("classification", data, photos, batch_transforms=normalize[1], eval_transforms=normalize)
+    assert_same(served(module, tmp_path, eval_transforms=normalize)(photos), evaluated(module))
+    with pytest.raises((ldk.DataError, ldk.ResumeError), match=r"(?i)normali"):
+        served(module, tmp_path, eval_transforms=None)(photos)
+
+
+def test_a_second_image(tmp_path):
+    rng = np.random.default_rng(0)
+    pairs = [{name: rng.integers(0, 256, (40, 60, 3), np.uint8) for name in ("image", "after")} for _ in range(5)]
+    ldk.write_shards(
+        [{f"{name}.png": it for name, it in pair.items()} for pair in pairs], shards := tmp_path / "shards"
+    )
+    module = ldk.ShardDataModule(shards, predict=shards, image_size=16, fields={"after": "image"}, num_workers=0)
+    batch, expected = served(module, tmp_path)(pairs), evaluated(module)
+    assert_same(batch, expected)
+    assert torch.equal(batch.targets["after"], expected.targets["after"])

@@ -1,6 +1,7 @@
 """Rows, series and texts equal the same ones read from a file."""
 
 import json
+import pickle
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import torch
 
 import lightning_data_kit as ldk
 from tests.serving.serving_tools import assert_same, evaluated, served
+from tests.text.test_hugging_face import word_pieces
 
 
 def customers(count, seed=0):
@@ -196,3 +198,10 @@ def test_prompts(tmp_path):
     assert preprocessor.decode(inputs) == [["one", "two", "three", "<eos>", "four"]]
     with pytest.raises(ldk.DataError, match="never seen padding"):
         preprocessor(["one", "one two"])
+
+
+def test_a_hugging_face_tokenizer_keeps_its_ids_and_padding(tmp_path):
+    word_pieces(pads="Left").save(path := str(tmp_path / "tokenizer.json"))
+    new = pd.DataFrame({"a": ["we are playing", "we"]})
+    module = ldk.TextDataModule(REVIEWS, "a", "y", tokenizer=path, predict=new)
+    assert_same(pickle.loads(pickle.dumps(served(module, tmp_path)))(new["a"]), evaluated(module))

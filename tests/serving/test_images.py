@@ -205,6 +205,7 @@ def test_a_second_image(tmp_path):
         [{f"{name}.png": it for name, it in pair.items()} for pair in pairs], shards := tmp_path / "shards"
     )
     module = ldk.ShardDataModule(shards, predict=shards, image_size=16, fields={"after": "image"}, num_workers=0)
-    batch, expected = served(module, tmp_path)(pairs), evaluated(module)
+    expected = evaluated(module)
+    batch = served(module, tmp_path)([pairs[int(name)] for name in expected.names])  # writing has shuffled them
     assert_same(batch, expected)
     assert torch.equal(batch.targets["after"], expected.targets["after"])

@@ -16,7 +16,6 @@ from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
 from lightning_data_kit.tiles.sampling import centres_in
 from lightning_data_kit.tiles.source import TileSource
-from lightning_data_kit.vision import drawing
 from lightning_data_kit.vision.ragged import Ragged
 
 TINY = 2
@@ -66,7 +65,7 @@ class BoxInspector(ImageInspector):
         def place(image: int, row: int | None, box: NDArray | None = None) -> Place:
             name = source.names[image]
             text = f"{written.where(row)} ({name})" if written and row is not None else name
-            return Place(text, [] if is_tiled else [drawing.thumbnail(self.picture(split, start + image), box)])
+            return Place(text, [] if is_tiled else self.place(split, start + image, box).thumbnails)
 
         def warn(kind: str, picked: NDArray[np.bool_], fault: str, advice: str) -> None:
             boxes = np.flatnonzero(own & picked)

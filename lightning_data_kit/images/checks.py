@@ -21,6 +21,7 @@ from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.samples import as_array, is_image_sample
+from lightning_data_kit.vision.thumbnails import thumbnail
 
 
 class ImageInspector(Inspector):
@@ -82,8 +83,9 @@ class ImageInspector(Inspector):
         kept[~same] = self._each(likeness.are_alike, title, {held_out.split: ids[~same], known.split: originals[~same]})
         return Copies(ids[kept], originals[kept], same[kept])
 
-    def place(self, split: str, index: int) -> Place:
-        return Place(super().place(split, index).text, [drawing.thumbnail(self.picture(split, index))])
+    def place(self, split: str, index: int, boxes: NDArray | None = None) -> Place:
+        """Name a sample, with a thumbnail that zooms on any xyxy boxes in the pixels of its `picture`."""
+        return Place(super().place(split, index).text, [thumbnail(self.picture(split, index), boxes)])
 
     def draw(self, batch: Any) -> PIL.Image.Image:
         if not isinstance(batch, ImageBatch):

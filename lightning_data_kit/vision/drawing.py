@@ -1,7 +1,6 @@
 """Draw the images of a batch side by side, with their names and whatever their kind puts on top."""
 
 import colorsys
-import io
 import math
 from collections.abc import Callable, Mapping, Sequence
 
@@ -19,7 +18,6 @@ DrawTargets = Callable[[PIL.Image.Image, int, float], None]
 
 _TILE = 256
 _PAGE = 2048  # larger images than a tile keep as much of their size as this width allows
-_THUMBNAIL = 128
 _CAPTION = 18
 _GAP = 6
 _SWATCH = 14
@@ -81,17 +79,6 @@ def with_legend(page: PIL.Image.Image, names: Mapping[int, str], ignore_index: i
         longer.paste(swatch, (x, y, x + _SWATCH, y + _SWATCH))
         PIL.ImageDraw.Draw(longer).text((x + _SWATCH + _GAP, y), name, INK, face)
     return longer
-
-
-def thumbnail(image: NDArray, box: NDArray | None = None) -> bytes:
-    """Return a small JPEG of an RGB image, with a frame around an xyxy box."""
-    picture, out = PIL.Image.fromarray(image), io.BytesIO()
-    zoom = _THUMBNAIL / max(picture.size)
-    picture = picture.resize((max(round(picture.width * zoom), 1), max(round(picture.height * zoom), 1)))
-    if box is not None:
-        PIL.ImageDraw.Draw(picture).rectangle((box * zoom + (-3, -3, 3, 3)).tolist(), outline="red", width=2)
-    picture.save(out, "JPEG", quality=80)
-    return out.getvalue()
 
 
 def hatched(size: tuple[int, ...]) -> NDArray[np.uint8]:

@@ -10,16 +10,15 @@ import PIL.Image
 import torch
 from torch.utils.data import IterDataPipe
 
-from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.changes import follow_assignment
 from lightning_data_kit.engine.constructors import FullSignature, accepting, is_ours, outermost_constructor
 from lightning_data_kit.engine.datapipe import SamplesPipe
+from lightning_data_kit.engine.description import described
 from lightning_data_kit.engine.hyperparameters import is_for_loggers, logged_settings, saved_arguments
 from lightning_data_kit.engine.kind import Kind, declared_splits
-from lightning_data_kit.engine.loading.assembler import error_message
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.loading.transforms import Transforms
-from lightning_data_kit.engine.named_sets import run_named, set_names, sets_of, with_set
+from lightning_data_kit.engine.named_sets import set_names, sets_of, with_set
 from lightning_data_kit.engine.parts.part import names_of_parts, parts_in
 from lightning_data_kit.engine.progress.callback import DataKitCallback
 from lightning_data_kit.engine.progress.either_datamodule import EitherDataModule
@@ -29,7 +28,6 @@ from lightning_data_kit.engine.rebuilding import rebuilt
 from lightning_data_kit.engine.run import DEFAULT_BATCH_SIZE, Run, run_of
 from lightning_data_kit.engine.selection.sampling import BatchSamplerArgument, SamplerArgument
 from lightning_data_kit.engine.selection.sources import Lookup
-from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, is_auto
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import Inspector, Report
@@ -354,17 +352,7 @@ class DataModule(EitherDataModule):
 
     def __str__(self) -> str:
         """Read the data, and say what it holds and how it is split."""
-        run = self._run
-        try:
-            self._kind.prepare("fit")
-            run.fitted()
-            sizes = [f"{split}: {run.splits.size_of(split)}" for split in SPLITS if split in run.splits]
-            for split, name in set_names(run):
-                sizes.append(f"{split}/{name}: {run_named(run, split, name).splits.size_of(split)}")
-            lines = [*run.summaries.values(), ", ".join(sizes), run.splits.changes()]
-        except (DataError, OSError) as error:
-            lines = [f"The data cannot be read yet: {error_message(error)}"]
-        return "\n".join([f"{type(self).__name__}({shown(self.data)})", *filter(None, lines)])
+        return described(self._run)
 
     # For the library's own DataModules.
 

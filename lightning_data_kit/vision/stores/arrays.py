@@ -39,7 +39,7 @@ class ArrayStore(CellStore):
         return True
 
     @property
-    def fingerprint(self) -> str:  # type: ignore[override]
+    def fingerprint(self) -> str:
         return self.key  # the files' sizes are all the same
 
     def cell(self, index: int, role: str) -> bytes | None:

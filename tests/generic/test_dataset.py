@@ -272,7 +272,7 @@ def test_a_hugging_face_dataset_splits_by_its_columns_and_names_its_classes():
     with pytest.raises(DataError, match="Did you mean 'who'"):
         Module(data, group_by="whom").setup()
     with pytest.raises(DataError, match=r"mapping of \['train'\]"):
-        Module(dict(train=data)).setup()
+        Module({"train": data}).setup()
 
 
 def test_an_image_folder_splits_by_file_name_wherever_it_lies(tmp_path):

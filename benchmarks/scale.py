@@ -137,19 +137,6 @@ def the_loaders_own_costs(table: Path) -> None:
     with timed("the pause before a later epoch's first batch"):
         next(iter(loader))
     module.teardown()
-    module.image_size = 8  # so that converting, which a GPU takes over, is nothing
-    loader = module.train_dataloader()
-    sum(1 for _ in loader)
-    start = time.process_time()
-    batches = sum(1 for _ in range(20) for _ in loader)
-    each = (time.process_time() - start) / batches
-    print(f"  CPU time of the main process, without converting: {each * 1e3:.2f} ms a batch")
-    module.teardown()
-    slots, staging = np.ones((6, 16, 3, 512, 512), np.uint8), np.ones((3, 16, 3, 512, 512), np.uint8)
-    start = time.perf_counter()
-    for number in range(100):
-        staging[number % 3] = slots[number % 6]
-    print(f"  one copy of a batch's bytes, as pinning makes: {(time.perf_counter() - start) * 10:.2f} ms")
 
 
 def import_time() -> None:

@@ -1,7 +1,7 @@
 """Steps a second inside a real Trainer, against a tuned DataLoader, with ready-made batches as the limit.
 
 python -m benchmarks.training --model python --devices 2     # a step that spends 30 ms in Python
-python -m benchmarks.training --model resnet18 --workers 16  # on a GPU
+python -m benchmarks.training --model resnet18 --devices 8   # on several GPUs; for one, see `make gpu`
 """
 
 import argparse

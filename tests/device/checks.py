@@ -80,7 +80,6 @@ def assert_trains_alike(gpu, make, model=Keeper, **arguments):
 def waits_of_each_batch(gpu, module):
     """Return the waits for each batch of a pass, and all of them. A `Batch` must arrive on the device by itself."""
     loader = module.loader("train", device=gpu.device)
-    loader.worker_count()  # set-up may wait
     with gpu.counting() as waits:
         batches = [contents(own if isinstance(own, ldk.Batch) else moved(own, gpu.device)) for own in loader]
     assert all(tensor.is_cuda != stays for batch in batches for tensor, stays in batch.values())

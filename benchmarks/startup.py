@@ -1,6 +1,6 @@
 """Set-up of large datasets: the first time, on a later run, and what each further rank adds to a machine's memory.
 
-python -m benchmarks.startup [--folder DIR] [coco] [yolo] [classes]
+python -m benchmarks.startup [--folder DIR] [coco] [drawn] [yolo] [classes]
 """
 
 import argparse
@@ -18,7 +18,7 @@ import cv2
 import numpy as np
 import psutil
 
-from lightning_data_kit import DetectionDataModule, ImageClassificationDataModule
+from lightning_data_kit import DetectionDataModule, ImageClassificationDataModule, SegmentationDataModule
 
 CLASSES, SIDE, POINTS = 80, 64, 24
 
@@ -69,6 +69,11 @@ CASES = {
         write_coco,
         lambda at: DetectionDataModule(at / "instances.json", at / "images", targets=["masks"], image_size=SIDE),
     ),
+    "drawn": (
+        "The same, for segmentation",
+        write_coco,
+        lambda at: SegmentationDataModule(images=at / "images", masks=at / "instances.json", image_size=SIDE),
+    ),
     "yolo": (
         "YOLO, 200,000 images and as many label files",
         write_yolo,
@@ -115,7 +120,7 @@ def main() -> None:
         os.environ["LDK_CACHE_DIR"] = f"{scratch}/cache"
         for case in arguments.cases:
             title, write, _ = CASES[case]
-            if not (folder := (arguments.folder or Path(scratch)) / case).exists():
+            if not (folder := (arguments.folder or Path(scratch)) / write.__name__.removeprefix("write_")).exists():
                 write(folder)
             print(title, flush=True)
             shutil.rmtree(f"{scratch}/cache", ignore_errors=True)

@@ -48,6 +48,8 @@ class AnnotationFiles:
             targets = [name for name in reader.targets if need_boxes or name in annotations.held]
             own = replace(reader, targets=targets)
             source = own.labelled(annotations, self.images, need_boxes or bool(targets), unclaimed)
+            if self.request.in_layers:  # painting starts from these, which read every outline, so they are kept too
+                _ = source.fingerprint, source.objects_key
             assert source.provenance
             (places[source], *rows), source.provenance = source.provenance, None
             return source, rows, own.notes, own.unused

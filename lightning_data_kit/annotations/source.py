@@ -156,6 +156,11 @@ class BoxSource(ImageSource):
         shapes = (array.ravel().view(np.uint32).sum(dtype=np.uint64) for array in self.shapes.values())
         return digest(hash_names(self.names), self.store.sizes["image"].astype(np.int64), [marks.sum(), *shapes])
 
+    @functools.cached_property
+    def objects_key(self) -> str:
+        """Changes with any object's class or shape, and with their order."""
+        return digest(self.offsets, hash_names(self.classes)[self.codes], *self.shapes.arrays())
+
     def identity_basis(self, ignored: Collection[str]) -> Basis:
         """Know a sample by its image, so that it stays held out when its boxes are corrected."""
         return self._files().basis()

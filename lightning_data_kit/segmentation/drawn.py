@@ -16,7 +16,6 @@ from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.errors import DataError, suggestion
 from lightning_data_kit.labels.classes import ClassNumbers, found_classes, is_background
 from lightning_data_kit.labels.mapping import LabelMap
-from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.segmentation.masks import MOST_CLASSES, MaskRules
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.storage.shards.table import Names
@@ -49,7 +48,6 @@ class DrawnSource(MaskSource):
         self.given_labels = [*objects.categories, *objects.classes.tolist(), BACKGROUND]
         self.labels, self.groups, self.split_names = objects.labels, objects.groups, objects.split_names
         self.headers, self._names = objects.headers, Names(pa.array(objects.names.tolist(), pa.string()))
-        self._content = digest(objects.offsets, hash_names(objects.classes)[objects.codes], *objects.shapes.arrays())
         super().__init__(objects.store, rules)
         self.fingerprint = objects.fingerprint
 
@@ -74,7 +72,7 @@ class DrawnSource(MaskSource):
 
     def change_rules(self, **changes: Any) -> None:
         super().change_rules(**changes)
-        self.cache_key += f" {self.objects.cache_key} {self.rules.names} {self.label_map} {self._content}"
+        self.cache_key += f" {self.objects.cache_key} {self.rules.names} {self.label_map} {self.objects.objects_key}"
         vars(self).pop("numbers", None)
 
     def check_classes(self) -> None:

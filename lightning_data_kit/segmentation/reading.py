@@ -234,8 +234,8 @@ class MaskReadingKind(TilingKind):
                 f"not of {list(data)}."
             )
         suffixes, skip = (self.module.image_suffix, self.module.mask_suffix), self.module.on_error == "skip"
-        paths = [data["images"], data["masks"], *fields.values()]
-        pair = functools.partial(paired_folders, *paths[:2], *suffixes, self.module.storage_options, skip, fields)
+        paths = [images := data["images"], masks := data["masks"], *fields.values()]
+        pair = functools.partial(paired_folders, images, masks, *suffixes, self.module.storage_options, skip, fields)
         arguments, classes = ("pairs", suffixes, skip, list(fields)), (PairedFolders, *FOLDER_CLASSES)
         folders = parsed_once(Cache(self.module.cache), paths, arguments, pair, classes)
         self.run.summarize(split, f"{shown(os.fspath(data['images']))}: {folders.summary()}")

@@ -1,5 +1,6 @@
 """Set-up is done once a machine, and again whenever anything that it rests on has changed."""
 
+import functools
 import json
 import logging.handlers
 import multiprocessing
@@ -7,8 +8,10 @@ import os
 import pickle
 import shutil
 import signal
+import sys
 import time
 import zipfile
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -267,3 +270,22 @@ def test_a_worker_maps_what_is_unchanged_even_after_the_cache_is_cleared(one, en
     assert len(pickled := snapshots.dumps_for_worker(kept[10:])) < 1000
     assert bytes(pickle.loads(pickled)) == b"a" * 99_990
     assert pickle.loads(snapshots.dumps_for_worker(edited))[4:7].tolist() == [97, 0, 97]
+
+
+def count_mapped(sample):
+    """Put into the image how many entries this process has mapped."""
+    sample["image"] = np.full_like(sample["image"], Path("/proc/self/maps").read_text().count("/datasets/"))
+    return sample
+
+
+@pytest.mark.timeout(200)
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_spawned_worker_maps_the_entry(data, monkeypatch):
+    for path in (data / "labels").iterdir():
+        path.write_text("".join(f"0 0.5 0.5 0.{100 + at} 0.5\n" for at in range(300)))
+    monkeypatch.setattr(multiprocessing, "get_context", functools.partial(multiprocessing.get_context, "spawn"))
+    module = MODULES["yolo"](data, val=None, num_workers=1, batch_size=6, train_transforms=count_mapped)
+    ((images, targets),) = module.train_dataloader()
+    module.teardown()
+    assert [len(target["boxes"]) for target in targets] == [300] * 6
+    assert round(float(images[0].max()) * 255) == 1

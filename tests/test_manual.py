@@ -12,10 +12,6 @@ import pandas as pd
 import PIL.Image
 import pytest
 import torch
-import webdataset as wds
-from lightning.pytorch.cli import LightningCLI
-from torchvision.datasets import ImageFolder
-from torchvision.transforms import v2
 
 import lightning_data_kit
 from lightning_data_kit.engine.loading import placement
@@ -100,6 +96,8 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket.socket, "connect", local_only(socket.socket.connect))
     lay_out_files()
+    build, brief = pl.Trainer.__init__, {"fast_dev_run": True, "devices": 1}
+    monkeypatch.setattr(pl.Trainer, "__init__", lambda self, **given: build(self, **given | brief))
     started, start = [], WorkerProcess.start
     monkeypatch.setattr(placement, "allowed_cpus", lambda: 1)
     monkeypatch.setattr(placement, "cpu_quota", lambda: 1)
@@ -139,17 +137,8 @@ def snippets_of(page):
 
 
 def run_snippets(page, module_name):
-    def trainer(**arguments):
-        return quiet_trainer(**(arguments | {"fast_dev_run": True, "devices": 1}))
-
-    names = {name: getattr(lightning_data_kit, name) for name in lightning_data_kit.__all__}
-    names |= {"json": json, "np": np, "torch": torch, "nn": torch.nn, "Path": Path, "v2": v2, "wds": wds}
-    names |= {"ImageFolder": ImageFolder, "DataLoader": torch.utils.data.DataLoader, "my_iterable": range(9)}
-    names |= {"Trainer": trainer, "trainer": trainer(), "model": AnyModel(), "LightningCLI": LightningCLI}
-    names["__name__"] = module_name
-    names["frame"] = pd.read_csv("test.csv")
-    names |= dict.fromkeys(["Classifier", "EmbeddingMLP"], AnyModel)
-    names |= dict.fromkeys(["encode", "augment", "resize"], lambda sample: sample)
+    """Run a page's blocks in turn. They get the reader's `model` and `trainer`, and must import all else."""
+    names = {"__name__": module_name, "model": AnyModel(), "trainer": quiet_trainer()}
     for snippet in snippets_of(page):
         exec(compile(snippet, page.name, "exec"), names)
     modules = [value for value in names.values() if isinstance(value, lightning_data_kit.DataModule)]

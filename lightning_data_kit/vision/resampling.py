@@ -125,11 +125,17 @@ def warp_image(
         border = [0] if fill is None else fill.ravel().tolist()
         rotated = _with_channels(cv2.warpAffine(image, steps, canvas[::-1], flags=flags, borderValue=border))
         return rotated if onto is None else cv2.add(onto, rotated, dst=onto)
-    out = onto
-    if out is None:
-        out = np.zeros((*canvas, image.shape[2]), image.dtype) if fill is None else filled(canvas, fill)
     left, right = _covered(x, x + a * size[1], canvas[1])
     top, bottom = _covered(y, y + d * size[0], canvas[0])
+    if onto is not None:
+        out = onto
+    elif fill is not None:
+        out = filled(canvas, fill)
+    elif right - left == canvas[1] and bottom > top:
+        out = np.empty((*canvas, image.shape[2]), image.dtype)
+        out[:top] = out[bottom:] = 0
+    else:
+        out = np.zeros((*canvas, image.shape[2]), image.dtype)
     if right > left and bottom > top:
         if colour is not None and across * down * abs(a * d) > 1:
             image, colour = recoloured(image, colour), None  # it is cheaper before enlarging

@@ -44,6 +44,8 @@ def as_image(given: Any) -> Image:
 
 def as_array(image: Any) -> Image:
     """Return what `as_image` takes as an HWC array of its own type."""
+    if type(image) is np.ndarray and image.shape[2:] == (3,) and image.size and image.flags.c_contiguous:
+        return image
     if isinstance(image, PIL.Image.Image):
         image = np.array(image if image.mode in ("RGB", "L") or image.mode[0] in "IF" else image.convert("RGB"))
     elif isinstance(image, torch.Tensor):
@@ -98,5 +100,6 @@ def write_planes(image: Image, planes: Image, name: Any, fill: Any = 0) -> None:
         cv2.split(image, list(planes[:, :height, :width]))
     else:
         planes[:, :height, :width] = image.transpose(2, 0, 1)
-    planes[:, height:] = fill
-    planes[:, :height, width:] = fill
+    if (height, width) != planes.shape[1:]:
+        planes[:, height:] = fill
+        planes[:, :height, width:] = fill

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import multiprocessing
 import os
 
 import numpy as np
@@ -224,6 +225,15 @@ def test_epochs_are_the_same_with_workers(folder, monkeypatch):
     expected = from_whole_images(functools.partial(classes, folder, batch_size=2), monkeypatch)
     loader = classes(folder, cache=False, num_workers=2, batch_size=2).train_dataloader()
     assert torch.equal(torch.cat([batch.images for _ in range(3) for batch in loader]), expected)
+
+
+@pytest.mark.timeout(120)
+def test_a_spawned_process_shares_the_verdicts():
+    verdicts = Verdicts.open(4)
+    worker = multiprocessing.get_context("spawn").Process(target=verdicts.put, args=(3, 77, (1, 2, 3)))
+    worker.start()
+    worker.join()
+    assert [verdicts.get(*asked) for asked in ((3, 77), (3, 78), (2, 77))] == [(1, 2, 3), None, None]
 
 
 @pytest.mark.parametrize("clean_epochs", [0, 2])

@@ -44,7 +44,7 @@ docs: .venv/installed-dev
 # The device checks and timings on CUDA. A Python that can import the package is used as it is, so no network is needed.
 .PHONY: gpu
 gpu:
-	if $(PYTHON) -c "from lightning_data_kit import *" 2>/dev/null; then $(PYTHON) -m benchmarks.gpu $(ARGS); \
+	@if $(PYTHON) -c "from lightning_data_kit import *" 2>/dev/null; then $(PYTHON) -m benchmarks.gpu $(ARGS); \
 	else $(MAKE) .venv/installed-base && $(BIN)/python -m benchmarks.gpu $(ARGS); fi
 
 bench: .venv/installed-bench

@@ -107,4 +107,4 @@ class _PackedViews(Packed):
     views: list[Packed]
 
     def unpack(self, device: torch.device, buffers: BufferPool) -> Sequence[ViewsBatch]:
-        return [ViewsBatch([view.unpack(device, buffers)[0] for view in self.views])]
+        return [ViewsBatch([next(iter(view.unpack(device, buffers))) for view in self.views])]

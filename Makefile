@@ -34,7 +34,8 @@ test-oldest: .venv/installed-dev
 	$(BIN)/pip install --quiet --no-compile --no-deps --upgrade --target .venv/oldest \
 		lightning==$(OLDEST) pytorch-lightning==$(OLDEST)
 	PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest $(PARALLEL) \
-		tests/engine tests/generic/test_stream.py tests/text/test_ranks.py
+		tests/engine tests/generic/test_stream.py tests/text/test_ranks.py \
+		tests/tabular/test_datamodule.py::test_the_example_learns_from_yaml
 
 # The manual and the API reference. A broken link or anchor fails the build.
 docs: .venv/installed-dev

@@ -22,7 +22,7 @@ from lightning_data_kit.engine.progress.packages import twin_for, twins
 from lightning_data_kit.engine.progress.state import FORMAT, State
 from lightning_data_kit.errors import ResumeError
 
-TESTED_LIGHTNING = ">=2.5.0,<2.7"
+TESTED_LIGHTNING = ">=2.5.2,<2.7"
 
 _COUNTERS = ("ready", "started", "processed", "completed")
 

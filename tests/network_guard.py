@@ -61,6 +61,7 @@ def start(log):
 
 
 def install():
+    socket.getfqdn = lambda name="": name or socket.gethostname()  # torchrun asks, for its log
     for name in ("getaddrinfo", "gethostbyname", "gethostbyname_ex", "gethostbyaddr", "getnameinfo"):
         setattr(socket, name, _look_up(getattr(socket, name)))
     for name in ("connect", "connect_ex", "sendto"):

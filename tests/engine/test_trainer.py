@@ -153,7 +153,7 @@ def test_two_nodes(tmp_path, pytestconfig):
         port = probe.getsockname()[1]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc-per-node=1"]
     torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-    environment = {**os.environ, "PYTHONPATH": str(pytestconfig.rootpath)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(pytestconfig.rootpath), os.environ["PYTHONPATH"]])}
     agents = [
         subprocess.Popen([*torchrun, f"--node-rank={node}", tmp_path / "train.py", tmp_path], env=environment)
         for node in range(2)

@@ -204,7 +204,7 @@ class DataModule(EitherDataModule):
         with working("Checking the data"):
             report = self._inspector(run).check()
             for split, name in set_names(run):
-                report.include(self._inspector(with_set(run, split, name)).check(), {split: f"{split}/{name}"})
+                report.include(self._inspector(with_set(run, split, name)).check(), {split: f"{split}/{name}"}, name)
         return report
 
     def preview(

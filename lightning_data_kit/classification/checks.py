@@ -11,11 +11,15 @@ import torch
 from lightning_data_kit.classification.batch import ClassificationBatch, ViewsBatch
 from lightning_data_kit.classification.views import ViewsAssembler
 from lightning_data_kit.engine.loading.assembler import Assembler
+from lightning_data_kit.images.assembler import Fetched
 from lightning_data_kit.images.checks import ImageInspector
-from lightning_data_kit.inspection import MOST_SAMPLES
+from lightning_data_kit.inspection import MOST_SAMPLES, Survey
+from lightning_data_kit.inspection.figures import Section
+from lightning_data_kit.inspection.inspector import glimpses_of
+from lightning_data_kit.inspection.overview import by_name, distribution
 from lightning_data_kit.vision import drawing
 
-_IMAGES_WITH_VIEWS = 4
+_IMAGES_WITH_VIEWS, _MOST_TARGETS = 4, 24
 
 
 class ClassInspector(ImageInspector):
@@ -32,6 +36,16 @@ class ClassInspector(ImageInspector):
 
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
         return {name: name for name in self.run.fitted()["classes"] or ()} if found else {}
+
+    def notes(self, sample: Any) -> Mapping[str, Any]:
+        label = (sample.sample if isinstance(sample, Fetched) else sample).get("label")
+        values = np.ravel(label)[:_MOST_TARGETS] if np.asarray(label).dtype.kind == "f" else ()
+        return {**super().notes(sample), **{f"target {place}": value for place, value in enumerate(values)}}
+
+    def sections(self, surveys: list[Survey]) -> list[Section]:
+        notes, columns = by_name(glimpses_of(surveys)), self.run.fitted()["columns"] or ()
+        found = ((name, notes.get(f"target {place}")) for place, name in enumerate(columns))
+        return [Section("Targets", [distribution(name, own) for name, own in found if own]), *super().sections(surveys)]
 
     def draw(self, batch: Any) -> PIL.Image.Image:
         if isinstance(batch, ViewsBatch):

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments."""
     config.add_arguments(parser)
     parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write JSON to a file, or else print it")
-    parser.add_argument("--html", metavar="FILE", help="write one page with thumbnails and charts")
+    parser.add_argument("--html", metavar="FILE", help="write one page with an overview of the data, and the findings")
     parser.add_argument("--strict", action="store_true", help="exit with status 1 for warnings too")
 
 

@@ -77,7 +77,7 @@ class CombinedDataModule(DataModule):
         report = Report(type(self).__name__)
         for name, member in self.members.items():
             own = member.check()
-            report.include(own, {split: f"{name}/{split}" for split in ("train", "val", "test", "predict")})
+            report.include(own, {split: f"{name}/{split}" for split in ("train", "val", "test", "predict")}, name)
         return report
 
     def preview(self, *_: Any, **__: Any) -> NoReturn:

@@ -10,13 +10,20 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.source import BoxSource
+from lightning_data_kit.detection.overview import box_figures
 from lightning_data_kit.engine.parts.layout import layout_of
+from lightning_data_kit.images.assembler import Fetched
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
+from lightning_data_kit.inspection.figures import Section
+from lightning_data_kit.inspection.inspector import glimpses_of
+from lightning_data_kit.inspection.overview import by_name
 from lightning_data_kit.tiles.sampling import centres_in
 from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.vision.ragged import Ragged
+from lightning_data_kit.vision.samples import as_array
+from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, thumbnail
 
 TINY = 2
 """A box with a side of fewer pixels, at the size that the model sees, is tiny."""
@@ -36,6 +43,26 @@ class BoxInspector(ImageInspector):
         classes = list(enumerate(self.run.fitted()["classes"] or ()))[self.module.background :]
         by_name = not found or isinstance(next(iter(found)), str)
         return {name if by_name else number: name for number, name in classes} or super().class_names(found)
+
+    def notes(self, sample: Any) -> Mapping[str, Any]:
+        own = sample.sample if isinstance(sample, Fetched) else sample
+        (height, width), boxes = as_array(own["image"]).shape[:2], np.asarray(own.get("boxes", ()), np.float32)
+        boxes = boxes if boxes.shape[1:] == (4,) else np.empty((0, 4), np.float32)  # the transforms will refuse others
+        boxes = boxes[own["owned"]] if "owned" in own else boxes
+        return {**super().notes(sample), "boxes": boxes / np.array([width, height, width, height], np.float32)}
+
+    def example_picture(self, split: str, index: int, label: Any) -> bytes:
+        sample, classes = self.source(split)[index], self.run.fitted()["classes"]
+        labels = np.asarray(sample.get("labels", ())).tolist()
+        name = classes[label] if classes and isinstance(label, int) else label
+        rows = [row for row, own in enumerate(labels) if own in (label, name)]
+        box = np.asarray(sample["boxes"])[rows[index % len(rows)]] if rows else None
+        return thumbnail(self.rgb(sample), box, EXAMPLE_SIDE)
+
+    def sections(self, surveys: list[Survey]) -> list[Section]:
+        notes = by_name(glimpses_of(surveys))
+        boxes = Section("Boxes", box_figures(notes["boxes"], notes["size"]), self.sampling_note(surveys))
+        return [*super().sections(surveys), boxes]
 
     def examine(self, surveys: list[Survey]) -> None:
         kind = cast(ImageKind, self.run.kind)

@@ -10,8 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.assembler import Assembler
+from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.images.assembler import Fetched, ImageAssembler
+from lightning_data_kit.images.overview import size_figures
 from lightning_data_kit.inspection import MOST_SAMPLES, Copies, Inspector, Look, Place, Survey, copies
+from lightning_data_kit.inspection.figures import Section
+from lightning_data_kit.inspection.inspector import glimpses_of
+from lightning_data_kit.inspection.overview import MOST_EXAMPLES, by_name
 from lightning_data_kit.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
 from lightning_data_kit.inspection.plain_samples import class_of, content_hash
 from lightning_data_kit.order.orders import Ids
@@ -21,13 +26,14 @@ from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.samples import as_array, is_image_sample
-from lightning_data_kit.vision.thumbnails import thumbnail
+from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, thumbnail
 
 
 class ImageInspector(Inspector):
     """Finds copies by small sketches, and then reads each pair again to be sure."""
 
     noun, counts = "image", "Images"
+    examples = MOST_EXAMPLES
 
     def assembler(self, split: str) -> Assembler:
         if isinstance(assembler := super().assembler(split), ImageAssembler):
@@ -49,11 +55,7 @@ class ImageInspector(Inspector):
         """Return a sample's picture as uint8 RGB."""
         if not is_image_sample(sample):
             STANDARD_SCHEMA.validate(sample)  # which says what it lacks
-        image = as_array(sample["image"])
-        if image.dtype != np.uint8:
-            image = np.nan_to_num(image[..., :3].astype(np.float32), posinf=0, neginf=0)  # missing values
-            image = ((image - image.min()) * (255 / (np.ptp(image) or 1))).astype(np.uint8)
-        return np.ascontiguousarray(image[..., :3] if image.shape[2] > 2 else image[..., [0, 0, 0]])
+        return as_rgb(sample["image"])
 
     def classes_in(self, sample: Any) -> Mapping[Any, int]:
         """Count the classes in a sample."""
@@ -87,6 +89,21 @@ class ImageInspector(Inspector):
         """Name a sample, with a thumbnail that zooms on any xyxy boxes in the pixels of its `picture`."""
         return Place(super().place(split, index).text, [thumbnail(self.picture(split, index), boxes)])
 
+    def notes(self, sample: Any) -> Mapping[str, Any]:
+        size, sample = (sample.size, sample.sample) if isinstance(sample, Fetched) else (None, sample)
+        return {"size": size or self.rgb(sample).shape[:2]}
+
+    def example(self, split: str, index: int, label: Any) -> Place:
+        return Place(describe(self.source(split), index), [self.example_picture(split, index, label)])
+
+    def example_picture(self, split: str, index: int, label: Any) -> bytes:
+        """Return a thumbnail of what a sample has of a class."""
+        return thumbnail(self.picture(split, index), side=EXAMPLE_SIDE)
+
+    def sections(self, surveys: list[Survey]) -> list[Section]:
+        title = "Tile sizes" if isinstance(self.source(surveys[0].split), TileSource) else "Image sizes"
+        return [Section(title, size_figures(by_name(glimpses_of(surveys))["size"]), self.sampling_note(surveys))]
+
     def draw(self, batch: Any) -> PIL.Image.Image:
         if not isinstance(batch, ImageBatch):
             return super().draw(batch)
@@ -113,6 +130,15 @@ class ImageInspector(Inspector):
             return [function(*map(self.picture, ids, row)) for row in job]
 
         return list(in_workers(work, jobs, len(rows), title, self.module.num_workers)) if len(rows) else []
+
+
+def as_rgb(pixels: Any) -> Image:
+    """Return an image of any type and bands as uint8 RGB."""
+    image = as_array(pixels)
+    if image.dtype != np.uint8:
+        image = np.nan_to_num(image[..., :3].astype(np.float32), posinf=0, neginf=0)  # missing values
+        image = ((image - image.min()) * (255 / (np.ptp(image) or 1))).astype(np.uint8)
+    return np.ascontiguousarray(image[..., :3] if image.shape[2] > 2 else image[..., [0, 0, 0]])
 
 
 def captions(names: Sequence[str], fields: Iterable[Any]) -> list[str]:

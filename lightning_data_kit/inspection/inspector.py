@@ -23,11 +23,13 @@ from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.engine.selection.splits import SPLITS, STAGE_OF_SPLIT
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.inspection import copies
+from lightning_data_kit.inspection import copies, overview
+from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.findings import Chart, Finding, Place, Severity
+from lightning_data_kit.inspection.overview import Glimpse
 from lightning_data_kit.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
-from lightning_data_kit.inspection.pictures import batch_picture
-from lightning_data_kit.inspection.plain_samples import class_of, content_hash, inputs_of
+from lightning_data_kit.inspection.pictures import batch_picture, brief
+from lightning_data_kit.inspection.plain_samples import class_of, content_hash, inputs_of, measures
 from lightning_data_kit.inspection.refusals import noting
 from lightning_data_kit.inspection.report import Report
 from lightning_data_kit.order.orders import Ids
@@ -44,6 +46,7 @@ class Look(NamedTuple):
 
     mark: Any  # what its copies are found by, or None
     classes: Mapping[Any, int]
+    notes: Mapping[str, Any] | None = None  # for the overview
 
 
 @dataclass
@@ -54,6 +57,7 @@ class Survey:
     ids: Ids
     marks: Any = None
     classes: Counter[Any] = field(default_factory=Counter)
+    glimpse: Glimpse = field(default_factory=Glimpse)
 
 
 class Copies(NamedTuple):
@@ -70,6 +74,8 @@ class Inspector:
     noun = "sample"
     counts = "Samples"
     """What is counted by class."""
+    examples = 4
+    """How many samples of a class the overview shows at most."""
     stray_copies = 0.0
     """The share of a split that may equal samples of another for a warning, and not yet an error."""
 
@@ -88,6 +94,7 @@ class Inspector:
         if labelled := [survey for survey in surveys if survey.split != "predict"]:
             self._count_classes(labelled)
             self.examine(labelled)
+        self.report.overview = self._overview([survey for survey in labelled or surveys if len(survey.ids)])
         for known, held_out in itertools.combinations([survey for survey in labelled if len(survey.ids)], 2):
             self._report_copies(known.split, held_out, self.copies(known, held_out))
         self.run.close()
@@ -139,6 +146,18 @@ class Inspector:
         """Name a sample's file or line."""
         return Place(describe(self.source(split), index))
 
+    def notes(self, sample: Any) -> Mapping[str, Any]:
+        """Measure a sample for the overview."""
+        return measures(sample)
+
+    def example(self, split: str, index: int, label: Any) -> Place:
+        """Show a sample in the overview, as one of a class or of ``None``."""
+        return Place(overview.shortened(brief(self.source(split)[index])))
+
+    def sections(self, surveys: list[Survey]) -> list[Section]:
+        """Return what the overview has beside examples, classes and parts."""
+        return [Section("Fields", overview.measured(glimpses_of(surveys)), self.sampling_note(surveys))]
+
     def draw(self, batch: Any) -> PIL.Image.Image:
         """Draw a batch: by default a column for each field, and a row for each sample."""
         return batch_picture(batch)
@@ -153,6 +172,10 @@ class Inspector:
         """Return a split's ids in order."""
         return np.sort(self.module.indices(split))
 
+    def sampling_note(self, surveys: list[Survey]) -> str:
+        """Say that the notes are on a sample, if they are."""
+        return overview.sampling_note((len(survey.ids) for survey in surveys), self.noun)
+
     def add(
         self, kind: str, severity: Severity, split: str, summary: str, advice: str, ids: Any, places: Iterable[Place]
     ) -> None:
@@ -164,6 +187,7 @@ class Inspector:
     def gathered(self, split: str, looks: Iterable[tuple[int, Look | str]]) -> Survey:
         """Make a survey of each sample's id with its look, and report those that came with a fault in its place."""
         ids, marks, classes, faults = [], [], Counter[Any](), {}
+        glimpse = Glimpse()
         for index, look in looks:
             if isinstance(look, str):
                 faults[index] = look
@@ -171,6 +195,7 @@ class Inspector:
                 ids.append(index)
                 marks.append(look.mark)
                 classes.update(look.classes)
+                glimpse.add(index, (label for label, count in look.classes.items() if count), look.notes)
         self.report.samples[split] = len(ids) + len(faults)
         self.add(
             "unreadable",
@@ -181,7 +206,7 @@ class Inspector:
             list(faults),
             map(Place, faults.values()),
         )
-        return Survey(split, np.array(ids, np.int64), marks, classes)
+        return Survey(split, np.array(ids, np.int64), marks, classes, glimpse=glimpse)
 
     # The inspector's side.
 
@@ -243,12 +268,26 @@ class Inspector:
         for index in job.share.ids.tolist():
             seed_globals(index)
             try:
-                look = self.look(sample := assembler.fetch(index, job))
+                look = self.look(sample := assembler.fetch(index, job))._replace(notes=self.notes(sample))
                 assembler.process(sample, index)
                 looks.append((index, look))
             except Exception as error:
                 looks.append((index, f"{describe(assembler.source, index)}: {error_message(error)}"))
         return looks
+
+    def _overview(self, surveys: list[Survey]) -> list[Section]:
+        """Describe the splits that have samples. A file that fails on its second reading must not cost the findings."""
+        if not surveys:
+            return []
+        try:
+            found = sum((survey.classes for survey in surveys), Counter())
+            names = dict(sorted(self.class_names(found).items(), key=lambda pair: -found[pair[0]]))
+            sections = [overview.galleries(names, glimpses_of(surveys), self.example, self.examples)]
+            sections += [overview.class_balance(self.report.classes)] if self.report.classes else []
+            sections.append(overview.parts({it.split: (self.source(it.split), it.ids) for it in surveys}))
+            return [section for section in (*sections, *self.sections(surveys)) if section.figures]
+        except Exception as error:
+            return [Section("No overview", note=error_message(error))]
 
     def _count_classes(self, surveys: list[Survey]) -> None:
         if not (names := self.class_names(sum((survey.classes for survey in surveys), Counter()))):
@@ -281,6 +320,11 @@ class Inspector:
                 ids,
                 map(both, ids, originals),
             )
+
+
+def glimpses_of(surveys: list[Survey]) -> dict[str, Glimpse]:
+    """Return what the overview has of each split."""
+    return {survey.split: survey.glimpse for survey in surveys}
 
 
 def prepared(module: Any) -> Any:

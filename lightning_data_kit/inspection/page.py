@@ -1,72 +1,88 @@
-"""A report as HTML. Whatever comes from the data goes through `_text`."""
+"""A report as one HTML page, which has no script and loads nothing."""
 
-import base64
 import html
+import importlib.resources
+import io
+from collections.abc import Mapping
 
-from lightning_data_kit.engine.wording import printable
-from lightning_data_kit.inspection.findings import Chart, Finding, Place
+import numpy as np
+import PIL.Image
 
-_BARS = 100
+from lightning_data_kit.inspection.figures import Gallery, Section
+from lightning_data_kit.inspection.findings import Finding, Place
+from lightning_data_kit.inspection.markup import drawn, folded, image, swatch, text
+
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
-<style>
-body { font: 15px/1.45 system-ui, sans-serif; color: #1f2328; background: #fff; max-width: 62em; margin: auto;
-  padding: 1em; overflow-wrap: anywhere }
-h2 { font-size: 1.05em; margin: .3em 0 }
-section { margin: 1.6em 0 }
-.error, .warning { border-left: 4px solid #b35900; padding: .4em 1em; background: #f6f8fa }
-.error { border-color: #cf222e }
-.error b { color: #cf222e } .warning b { color: #b35900 }
-p { white-space: pre-wrap; margin: .4em 0 }
-li { font: 13px/1.6 ui-monospace, monospace; list-style: none } ul { padding: 0 }
-figure { display: inline-block; vertical-align: top; width: 21em; margin: .4em 1em .4em 0 }
-figure, td { font-size: 13px } img { margin-right: 4px }
-table { width: 100%; border-collapse: collapse; table-layout: fixed }
-th { text-align: left } td, th { padding: 1px 1em 1px 0 }
-i { display: inline-block; height: .9em; margin-right: .4em; background: #4078c0; vertical-align: middle }
-</style>"""
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
+_FIGURES_OPEN, _GALLERIES_OPEN = 18, 12
+_MOST_CASES, _MOST_IN_A_CASE = 6, 4
+_COMPARED, _ALIKE = 12, 10  # pixels a side, and the mean difference in grey levels
 
 
-def document(title: str, verdict: str, findings: list[Finding], charts: list[Chart]) -> str:
-    """Return the whole page."""
-    top = f"<title>{_text(title)}</title><h1>{_text(title)}</h1><p>{_text(verdict)}</p>"
-    return "\n".join([_HEAD, top, *map(_finding, findings), *map(_chart, charts), "</html>\n"])
+def document(
+    title: str, verdict: str, samples: Mapping[str, int], overview: list[Section], findings: list[Finding]
+) -> str:
+    """Return the whole page: the verdict, the overview, and then the findings, of which errors come first."""
+    style = importlib.resources.files(__package__).joinpath("page.css").read_text("utf-8")
+    sizes = "".join(f"<span>{swatch(split)} <b>{count:,}</b></span>" for split, count in samples.items())
+    if findings:
+        # A link within a srcdoc frame would load the notebook itself, so `framed` changes it.
+        top = f'<p class="verdict {findings[0].severity}"><a href="#findings">{text(verdict)} See the findings</a></p>'
+    else:
+        top = f'<p class="verdict ok">{text(verdict)}</p>'
+    lines = [
+        _HEAD,
+        f"<title>{text(title)}</title><style>{style}</style>",
+        f'<header><h1>{text(title)}</h1>{top}<div class="sizes">{sizes or "Nothing could be read."}</div></header>',
+        *map(_section, overview),
+    ]
+    if findings:
+        lines.append(f'<section id="findings"><h2>Findings</h2>{"".join(map(_finding, findings))}</section>')
+    return "\n".join([*lines, "</html>\n"])
 
 
 def framed(page: str) -> str:
     """Return a page in a frame, which keeps its style out of a notebook's."""
-    return f'<iframe sandbox srcdoc="{html.escape(page)}" style="width: 100%; height: 36em; border: 0"></iframe>'
+    inner = html.escape(page.replace('<a href="#', '<a href="about:srcdoc#'))
+    return f'<iframe sandbox srcdoc="{inner}" style="width: 100%; height: 44em; border: 0"></iframe>'
 
 
-def _text(value: object) -> str:
-    return html.escape(printable(value))
+def _section(section: Section) -> str:
+    figures = list(map(drawn, section.figures))
+    shown = _GALLERIES_OPEN if any(isinstance(figure, Gallery) for figure in section.figures) else _FIGURES_OPEN
+    if len(figures) <= 1.5 * shown:
+        shown = len(figures)
+    first, rest = (f'<div class="figures">{"".join(some)}</div>' for some in (figures[:shown], figures[shown:]))
+    more = folded(f"{len(figures) - shown:,} more", rest) if figures[shown:] else ""
+    note = f'<p class="note">{text(section.note)}</p>' if section.note else ""
+    return f"<section><h2>{text(section.title)}</h2>{note}{first}{more}</section>"
 
 
 def _finding(finding: Finding) -> str:
-    figures = "".join(_figure(place) for place in finding.places if place.thumbnails)
-    lines = [_text(place.text) for place in finding.places if not place.thumbnails]
+    pictured = _unlike([place for place in finding.places if place.thumbnails])[:_MOST_CASES]
+    lines = [text(place.text) for place in finding.places if not any(place is it for it in pictured)]
     if 0 < len(finding.places) < finding.count:
         lines.append(f"... and {finding.count - len(finding.places):,} more")
-    advice = "\n".join(map(_text, finding.advice.splitlines()))
-    return (
-        f'<section class="{finding.severity}"><h2><b>{finding.severity.title()}</b> in {finding.split}: '
-        f"{_text(finding.summary)}</h2><p>{advice}</p>{figures}<ul>{''.join(f'<li>{line}' for line in lines)}</ul>"
-        "</section>"
-    )
+    rest = f"<ul>{''.join(f'<li>{line}' for line in lines)}</ul>" if lines else ""
+    if pictured:
+        more = folded(f"{finding.count - len(pictured):,} more", rest) if lines else ""
+        rest = f'<div class="cases">{"".join(map(_case, pictured))}</div>{more}'
+    advice = "\n".join(map(text, finding.advice.splitlines()))
+    heading = f"<b>{finding.severity.title()}</b> in {text(finding.split)}: {text(finding.summary)}"
+    return f'<article class="finding {finding.severity}"><h3>{heading}</h3><p>{advice}</p>{rest}</article>'
 
 
-def _figure(place: Place) -> str:
-    images = (f'<img alt="" src="data:image/jpeg;base64,{base64.b64encode(it).decode()}">' for it in place.thumbnails)
-    return f"<figure>{''.join(images)}<figcaption>{_text(place.text)}</figcaption></figure>"
+def _case(place: Place) -> str:
+    images = "".join(image(jpeg, place.text) for jpeg in place.thumbnails[:_MOST_IN_A_CASE])
+    return f"<figure><div>{images}</div><figcaption>{text(place.text)}</figcaption></figure>"
 
 
-def _chart(chart: Chart) -> str:
-    """Draw each split's bars to a scale of its own, so that the shapes can be compared."""
-    rows = ["".join(f"<th>{name}" for name in ("", *chart.counts))]
-    columns = [(counts, max(*counts, 1)) for counts in chart.counts.values()]
-    for row, label in enumerate(chart.labels[:_BARS]):
-        bars = (f'<td><i style="width: {0.65 * counts[row] / top:.1%}"></i>{counts[row]:,}' for counts, top in columns)
-        rows.append(f"<td>{_text(label)}{''.join(bars)}")
-    if len(chart.labels) > _BARS:
-        rows.append(f"<td>... and {len(chart.labels) - _BARS:,} more")
-    return f"<section><h2>{_text(chart.title)}</h2><table>{''.join(f'<tr>{row}' for row in rows)}</table></section>"
+def _unlike(places: list[Place]) -> list[Place]:
+    """Keep the first of the places whose thumbnails look nearly the same."""
+    kept: list[tuple[Place, np.ndarray]] = []
+    for place in places:
+        with PIL.Image.open(io.BytesIO(place.thumbnails[0])) as picture:
+            small = np.asarray(picture.convert("RGB").resize((_COMPARED, _COMPARED)), float)
+        if all(np.abs(small - other).mean() > _ALIKE for _, other in kept):
+            kept.append((place, small))
+    return [place for place, _ in kept]

@@ -58,7 +58,7 @@ def batch_picture(batch: Any) -> PIL.Image.Image:
     if not isinstance(fields, Mapping):
         fields = dict(enumerate(batch)) if isinstance(batch, tuple | list) else {"batch": batch}
     columns = [
-        [_brief(item) for item in value[:MOST_SAMPLES]] if _is_rows(value) else [_brief(value)]
+        [brief(item) for item in value[:MOST_SAMPLES]] if _is_rows(value) else [brief(value)]
         for value in fields.values()
     ]
     rows = [[number, *row] for number, row in enumerate(itertools.zip_longest(*columns, fillvalue=""))]
@@ -74,7 +74,12 @@ def _form(value: Any) -> str:
     return f"({str(value.dtype).removeprefix('torch.')} {list(value.shape)})" if is_array else ""
 
 
-def _brief(value: Any) -> str:
+def brief(value: Any) -> str:
+    """Return a value in a few words: the first numbers of an array, and the first fields of a sample."""
+    if isinstance(value, Mapping):
+        return ", ".join(f"{name}: {brief(own)}" for name, own in itertools.islice(value.items(), MOST_SAMPLES))
+    if isinstance(value, tuple):
+        return f"({', '.join(map(brief, value[:MOST_SAMPLES]))})"
     if not isinstance(value, torch.Tensor | np.ndarray):
         return value if isinstance(value, str) else reprlib.repr(value)
     first = [f"{it:.4g}" if isinstance(it, float) else str(it) for it in value.reshape(-1)[:7].tolist()]

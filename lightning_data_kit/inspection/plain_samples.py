@@ -1,15 +1,18 @@
 """What can be inferred about a sample of no known kind: its inputs and its class."""
 
+import itertools
 import numbers
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 
 from lightning_data_kit.engine.content import content_digest
 
 _LABEL_FIELDS = ("label", "cls", "target")
 _ID_FIELDS = ("id", "idx", "index", "__key__", "__url__")
+_MOST_FIELDS = 12
 
 
 def content_hash(value: Any) -> np.uint64:
@@ -35,3 +38,24 @@ def inputs_of(sample: Any) -> Any:
 
 def _scalar(value: Any) -> Any:
     return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
+def fields_of(sample: Any) -> dict[str, Any]:
+    """Return the first fields of a dict, a tuple or a lone value, by name."""
+    if isinstance(sample, tuple | list) and len(sample) <= _MOST_FIELDS:
+        return {f"field {place}": value for place, value in enumerate(sample)}
+    named = sample.items() if isinstance(sample, Mapping) else [("sample", sample)]
+    return {str(name): value for name, value in itertools.islice(named, _MOST_FIELDS) if name not in _ID_FIELDS}
+
+
+def measures(sample: Any) -> dict[str, float | str]:
+    """Return what the overview draws of each field: a number itself, a length, or an array's shape."""
+    found: dict[str, float | str] = {}
+    for name, value in fields_of(sample).items():
+        if isinstance(value := _scalar(value), numbers.Real):
+            found[name] = float(value)
+        elif isinstance(value, str | bytes | list | tuple):
+            found[f"{name}: length"] = len(value)
+        elif isinstance(value, torch.Tensor | np.ndarray) and not getattr(value, "is_nested", False):
+            found[f"{name}: shape"] = str(list(value.shape))
+    return found

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from lightning_data_kit.engine.wording import aligned, counted, printable
 from lightning_data_kit.inspection import page
+from lightning_data_kit.inspection.figures import Gallery, Section
 from lightning_data_kit.inspection.findings import Chart, Finding
 from lightning_data_kit.storage.files import redact
 
@@ -25,6 +26,7 @@ class Report:
         findings: Errors first.
         classes: Each split's count of each class, if there are classes.
         histograms: Of box sizes and text lengths.
+        overview: What the page shows above the findings. It is no part of the JSON.
 
     Example:
         >>> report = DatasetDataModule([(float(n), n % 2) for n in range(50)]).check()
@@ -37,14 +39,18 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     classes: Chart | None = None
     histograms: list[Chart] = field(default_factory=list)
+    overview: list[Section] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
         """Whether there is no error. There may be warnings."""
         return all(finding.severity != "error" for finding in self.findings)
 
-    def include(self, other: "Report", splits: dict[str, str]) -> None:
-        """Add what another report says of some splits, under new names."""
+    def include(self, other: "Report", splits: dict[str, str], name: str) -> None:
+        """Add what another report says of some splits, under new names, and its overview under its own."""
+        for section in other.overview:
+            if "train" in splits or not any(isinstance(figure, Gallery) for figure in section.figures):
+                self.overview.append(dataclasses.replace(section, title=f"{name}: {section.title}"))
         self.samples |= {splits[split]: count for split, count in other.samples.items() if split in splits}
         self.findings += [
             dataclasses.replace(it, split=splits[it.split]) for it in other.findings if it.split in splits
@@ -53,15 +59,15 @@ class Report:
 
     def to_json(self) -> str:
         """Return the report as JSON, without thumbnails."""
-        fields = dataclasses.asdict(self)
+        fields = dataclasses.asdict(dataclasses.replace(self, overview=[]))
+        del fields["overview"]
         for finding in fields["findings"]:
             finding["places"] = [redact(place["text"]) for place in finding["places"]]
         return json.dumps({"format": FORMAT, "ok": self.ok, **fields}, indent=1)
 
     def to_html(self) -> str:
         """Return the report as one page that loads nothing and runs nothing."""
-        charts = [self.classes, *self.histograms] if self.classes else self.histograms
-        return page.document(self.title, f"{self._sizes}. {self._verdict}", self.findings, charts)
+        return page.document(self.title, self._verdict, self.samples, self.overview, self.findings)
 
     def __repr__(self) -> str:
         return "\n".join(map(printable, self._lines()))

@@ -6,10 +6,12 @@ from typing import Any, cast
 
 import numpy as np
 import PIL.Image
+import torch
 
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.segmentation.float_masks import BinaryMask, RegressionTarget
+from lightning_data_kit.segmentation.overview import region_thumbnail
 from lightning_data_kit.vision.drawing import with_legend
 from lightning_data_kit.vision.fields.dense import channels_last
 from lightning_data_kit.vision.resampling import size_of
@@ -35,6 +37,17 @@ class MaskInspector(ImageInspector):
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
         names = self.module.classes if self.module.task in ("binary", "multilabel") else self.module.mask_rules.names
         return dict(enumerate(names or ())) or {number: number for number in sorted(found)}
+
+    def example_picture(self, split: str, index: int, label: Any) -> bytes:
+        if label is None:
+            return super().example_picture(split, index, label)
+        sample, field = self.source(split)[index], cast(ImageKind, self.run.kind).schema().fields["mask"]
+        image = self.rgb(sample)
+        if not isinstance(field, BinaryMask):
+            return region_thumbnail(image, self.module.mask_rules.checked(sample["mask"]) == label)
+        mask = field.finish(channels_last(sample["mask"], size_of(image)), size_of(image))
+        planes, _ = field.planes(torch.from_numpy(mask.astype(np.int32))[None])
+        return region_thumbnail(image, planes[0, label].numpy())
 
     def draw(self, batch: Any) -> PIL.Image.Image:
         page = super().draw(batch)

@@ -26,6 +26,7 @@ from lightning_data_kit.inspection import (
     copies,
     table_picture,
 )
+from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.order.hashing import Hashes, derive, hash_contents, keyed
 from lightning_data_kit.order.orders import Ids, shuffled
 from lightning_data_kit.tabular import giveaways
@@ -37,6 +38,7 @@ from lightning_data_kit.tabular.kind import TableKind
 from lightning_data_kit.tabular.kinds import is_named_like_id
 from lightning_data_kit.tabular.list_features import TagColumn, VectorColumn
 from lightning_data_kit.tabular.lists import number_lists
+from lightning_data_kit.tabular.overview import column_sections
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.targets import ClassTarget
@@ -127,6 +129,9 @@ class TableInspector(Inspector):
 
     def place(self, split: str, index: int) -> Place:
         return Place(self.source(split).where(index))
+
+    def sections(self, surveys: list[Survey]) -> list[Section]:
+        return column_sections(self.module.encoder, {it.split: (self.source(it.split), it.ids) for it in surveys})
 
     def draw(self, batch: Any) -> PIL.Image.Image:
         encoder = self.module.encoder

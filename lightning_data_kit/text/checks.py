@@ -22,6 +22,8 @@ from lightning_data_kit.inspection import (
     counted,
     table_picture,
 )
+from lightning_data_kit.inspection.figures import Section
+from lightning_data_kit.inspection.overview import Glimpse, distribution, shortened
 from lightning_data_kit.order.hashing import Hashes, keyed
 from lightning_data_kit.order.orders import Ids, spans
 from lightning_data_kit.text.batch import TextBatch
@@ -29,6 +31,7 @@ from lightning_data_kit.text.source import Texts
 from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, hashes_of, starts_of
 
 _MINIMA, _MOST_BITS = 16, 300  # of 1,024 bits, of which unrelated texts differ in half
+_MOST_TARGETS = 24
 _LEAST_TOKENS, _LEAST_SHARED = 10, 0.7
 
 
@@ -36,13 +39,15 @@ class TextInspector(Inspector):
     """Checks and draws labelled texts."""
 
     noun, counts, stray_copies = "text", "Texts", 0.01
+    examples = 3
 
     def survey(self, split: str) -> Survey:
         self.run.assembler(split)  # which refuses unknown labels and tokens
         texts, ids = self.source(split), self.ids(split)
-        survey, classes = Survey(split, ids), self.run.fitted()["classes"]
+        survey, classes = Survey(split, ids, glimpse=Glimpse.of(ids)), self.run.fitted()["classes"]
         if classes and (targets := texts.targets.encoded(ids, classes)) is not None:
             survey.classes.update(dict(enumerate(np.bincount(targets[ids]).tolist())))
+            survey.glimpse = Glimpse.of(ids, targets[ids])
         blocks = np.array_split(ids, min(texts.tokens.lengths[ids].sum() // TOKENS_AT_ONCE + 1, len(ids)))
         survey.marks = _text_hashes(texts, ids), np.concatenate(list(map(_Words(texts).sketches, blocks)))
         return survey
@@ -77,6 +82,21 @@ class TextInspector(Inspector):
     def place(self, split: str, index: int) -> Place:
         texts = self.source(split)
         return Place(f"{texts.where(index)} ({texts[index]!r:.60})")
+
+    def example(self, split: str, index: int, label: Any) -> Place:
+        own = self.source(split)[index]
+        return Place(" \N{RIGHTWARDS ARROW} ".join(map(shortened, [own] if isinstance(own, str) else own)))
+
+    def sections(self, surveys: list[Survey]) -> list[Section]:
+        splits = {survey.split: (self.source(survey.split), survey.ids) for survey in surveys}
+        lengths = {split: texts.tokens.lengths[ids] for split, (texts, ids) in splits.items()}
+        figures = [distribution("Tokens per text", lengths)]
+        if not self.run.fitted()["classes"]:
+            known = {split: (texts.targets.encoded(ids, None), ids) for split, (texts, ids) in splits.items()}
+            rows = {split: own[ids].reshape(len(ids), -1) for split, (own, ids) in known.items() if own is not None}
+            for place, name in enumerate(self.source(surveys[0].split).targets.names[:_MOST_TARGETS]):
+                figures.append(distribution(name, {split: own[:, place] for split, own in rows.items()}))
+        return [Section("Lengths and targets" if len(figures) > 1 else "Lengths", list(figures))]
 
     def draw(self, batch: Any) -> PIL.Image.Image:
         if not isinstance(batch, TextBatch):

@@ -8,7 +8,7 @@ import PIL.Image
 import PIL.ImageDraw
 from numpy.typing import ArrayLike, NDArray
 
-FINDING_SIDE = 224
+FINDING_SIDE, EXAMPLE_SIDE = 224, 128
 
 _CONTEXT = 1.8  # the side of the view, in sides of what it is about
 _LEAST_VIEW = 48  # pixels of the image, so that a speck can be placed
@@ -18,21 +18,27 @@ _OUTLINE = (0, 0, 0)
 
 def thumbnail(image: NDArray, boxes: ArrayLike | None = None, side: int = FINDING_SIDE) -> bytes:
     """Return a JPEG of an RGB image. Given one or more xyxy boxes, zoom on them, and mark each in its own colour."""
-    regions = np.reshape(() if boxes is None else boxes, (-1, 4)).astype(float)
-    left, top, right, bottom = _view(regions, *image.shape[:2])
-    zoom = side / max(right - left, bottom - top)
-    size = max(round((right - left) * zoom), 1), max(round((bottom - top) * zoom), 1)
-    interpolation = cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC
-    picture = PIL.Image.fromarray(cv2.resize(image[top:bottom, left:right], size, interpolation=interpolation))
+    pixels, regions = cropped(image, np.reshape(() if boxes is None else boxes, (-1, 4)).astype(float), side)
+    picture = PIL.Image.fromarray(pixels)
     pen = PIL.ImageDraw.Draw(picture)
-    for number, box in enumerate((regions - (left, top, left, top)) * zoom):
+    for number, box in enumerate(regions):
         margin = 2 + 3 * (number % len(_MARKS))  # boxes in one place all show, and so does one without an area
         corners = np.sort(box.reshape(2, 2), axis=0) + np.array([[-margin], [margin]])
-        corners = corners.clip(1, np.maximum(np.subtract(size, 2), 1)).ravel()
-        pen.rectangle((corners + (-1, -1, 1, 1)).tolist(), outline=_OUTLINE)
+        corners = corners.clip(1, np.maximum(np.subtract(picture.size, 2), 1)).ravel()
+        pen.rectangle(np.add(corners, (-1, -1, 1, 1)).tolist(), outline=_OUTLINE)
         pen.rectangle(corners.tolist(), outline=_MARKS[number % len(_MARKS)], width=2)
     picture.save(out := io.BytesIO(), "JPEG", quality=80)
     return out.getvalue()
+
+
+def cropped(image: NDArray, boxes: NDArray, side: int) -> tuple[NDArray, NDArray]:
+    """Return the surroundings of some boxes with a longer side of this length, and the boxes in them."""
+    left, top, right, bottom = _view(boxes, *image.shape[:2])
+    zoom = side / max(right - left, bottom - top)
+    size = max(round((right - left) * zoom), 1), max(round((bottom - top) * zoom), 1)
+    interpolation = cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC
+    pixels = cv2.resize(image[top:bottom, left:right], size, interpolation=interpolation)
+    return pixels, (boxes - np.array([left, top, left, top])) * zoom
 
 
 def _view(boxes: NDArray, height: int, width: int) -> tuple[int, int, int, int]:

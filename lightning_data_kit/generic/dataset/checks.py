@@ -7,13 +7,17 @@ from typing import Any
 
 from lightning_data_kit.generic.checks import SampleInspector, image_in
 from lightning_data_kit.images.checks import ImageInspector
-from lightning_data_kit.inspection import Report
+from lightning_data_kit.inspection import Place, Report
 from lightning_data_kit.vision.resampling import Image
 
 _TRIED = 3
 
 
 class _AnyDataset(SampleInspector):
+    def example(self, split: str, index: int, label: Any) -> Place:
+        with self.source(split).isolated(index):
+            return super().example(split, index, label)
+
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
         listed = dict(enumerate(self.run.source("train").classes or ())) if "train" in self.report.samples else {}
         return listed if found and found.keys() <= listed.keys() else super().class_names(found)

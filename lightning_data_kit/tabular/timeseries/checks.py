@@ -6,12 +6,14 @@ import numpy as np
 import PIL.Image
 
 from lightning_data_kit.inspection import Copies, Finding, Inspector, Place, Survey
+from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.order.orders import Ids, shuffled
 from lightning_data_kit.tabular import giveaways
 from lightning_data_kit.tabular.timeseries import summary
 from lightning_data_kit.tabular.timeseries.batch import TimeSeriesBatch
 from lightning_data_kit.tabular.timeseries.forecasts import as_array
 from lightning_data_kit.tabular.timeseries.kind import SeriesKind
+from lightning_data_kit.tabular.timeseries.overview import series_sections
 from lightning_data_kit.tabular.timeseries.panel import Panel
 from lightning_data_kit.tabular.timeseries.plots import MOST_PLOTS, Plot, plotted
 
@@ -48,6 +50,10 @@ class SeriesInspector(Inspector):
     def copies(self, known: Survey, held_out: Survey) -> Copies:
         """Find none: the splits share no time, and a series that repeats itself is no leak."""
         return Copies(held_out.ids[:0], known.ids[:0], np.zeros(0, bool))
+
+    def sections(self, surveys: list[Survey]) -> list[Section]:
+        windows = {survey.split: survey.ids for survey in surveys}
+        return series_sections(self._kind.panel(surveys[0].split), self._kind.encoder.targets, windows)
 
     def draw(self, batch: Any) -> PIL.Image.Image:
         encoder = self._kind.encoder

@@ -1,5 +1,6 @@
 """Find passages that are in two splits, and draw windows as words."""
 
+from collections import Counter
 from typing import Any, cast
 
 import numpy as np
@@ -7,12 +8,15 @@ import PIL.Image
 
 from lightning_data_kit.engine.parts.layout import members
 from lightning_data_kit.inspection import MOST_SAMPLES, Copies, Inspector, Place, Survey, copies, table_picture
+from lightning_data_kit.inspection.figures import Bars, Section
+from lightning_data_kit.inspection.overview import Glimpse, sampled, shortened
 from lightning_data_kit.order.hashing import keyed
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
 from lightning_data_kit.text.language_model.kind import WindowKind
 from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, hashes_of
 
 _PASSAGE, _SMALL_VOCABULARY, _ONE_PASSAGE_IN = 32, 1000, 16
+_WINDOWS_COUNTED, _COMMONEST = 200, 16
 
 
 class WindowInspector(Inspector):
@@ -28,7 +32,7 @@ class WindowInspector(Inspector):
         for corpus in members(self.source(split)):
             kept += ((hashes, windows + start) for hashes, windows in self._passages(corpus, ids - start))
             start += len(corpus)
-        return Survey(split, ids, tuple(map(np.concatenate, zip(*kept, strict=True))))
+        return Survey(split, ids, tuple(map(np.concatenate, zip(*kept, strict=True))), glimpse=Glimpse.of(ids))
 
     def _passages(self, corpus: Any, ids: Any) -> list[tuple[Any, Any]]:
         """Return the picked passages in some windows of a corpus: their hashes and their windows, block by block."""
@@ -51,8 +55,24 @@ class WindowInspector(Inspector):
         return Copies(ids[kept], known.marks[1][found[found >= 0][first[kept]]], np.ones(kept.sum(), bool))
 
     def place(self, split: str, index: int) -> Place:
-        tokens = cast(WindowKind, self.run.kind).encoded(self.run.splits[split]).source[index]["inputs"][:_PASSAGE]
-        return Place(f"window {index} ({' '.join(self.module.vocab.decode(tokens))!r:.80})")
+        (words,) = self._words(split, [index])
+        return Place(f"window {index} ({' '.join(words[:_PASSAGE])!r:.80})")
+
+    def example(self, split: str, index: int, label: Any) -> Place:
+        return Place(shortened(" ".join(*self._words(split, [index]))))
+
+    def sections(self, surveys: list[Survey]) -> list[Section]:
+        windows = {it.split: self._words(it.split, sampled(it.ids, _WINDOWS_COUNTED).tolist()) for it in surveys}
+        tallies = {split: Counter(word for words in own for word in words) for split, own in windows.items()}
+        top = [word for word, _ in sum(tallies.values(), Counter()).most_common(_COMMONEST)]
+        counts = {split: [tally[word] for word in top] for split, tally in tallies.items()}
+        totals = {split: tally.total() for split, tally in tallies.items()}
+        bars = Bars("The commonest", list(map(repr, top)), counts, totals=totals)
+        return [Section("Tokens", [bars], f"In up to {_WINDOWS_COUNTED} random windows of each split.")]
+
+    def _words(self, split: str, ids: list[int]) -> list[list[str]]:
+        windows = cast(WindowKind, self.run.kind).encoded(self.run.splits[split]).source
+        return [self.module.vocab.decode(windows[index]["inputs"]) for index in ids]
 
     def draw(self, batch: Any) -> PIL.Image.Image:
         if not isinstance(batch, LanguageModelBatch):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lightning_data_kit.engine.prediction_writer import PredictionWriter
     from lightning_data_kit.engine.ranks.gather import gather
     from lightning_data_kit.engine.ranks.metrics import exact_metrics
+    from lightning_data_kit.engine.selection.groups import Groups
     from lightning_data_kit.engine.selection.sources import Source
     from lightning_data_kit.engine.subset_sampler import SubsetSampler
     from lightning_data_kit.errors import DataError, ResumeError
@@ -63,6 +64,7 @@ __all__ = [
     "DetectionDataModule",
     "Field",
     "Finding",
+    "Groups",
     "ImageBatch",
     "ImageClassificationDataModule",
     "ImageDataModule",

@@ -26,6 +26,7 @@ from lightning_data_kit.engine.progress.internals import call_stack, read_checkp
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.rebuilding import rebuilt
 from lightning_data_kit.engine.run import DEFAULT_BATCH_SIZE, Run, run_of
+from lightning_data_kit.engine.selection.groups import Groups
 from lightning_data_kit.engine.selection.sampling import BatchSamplerArgument, SamplerArgument
 from lightning_data_kit.engine.selection.sources import Lookup
 from lightning_data_kit.engine.selection.splitting import DEFAULT_VAL, is_auto
@@ -54,7 +55,8 @@ class DataModule(EitherDataModule):
         predict: Data to predict on, which needs no labels. ``"val"``, ``"test"``, ``"train"`` or the name of a set
             predicts on that split, with the evaluation transforms.
         stratify: Keep each class's share in every split: ``True`` for the labels, or a column.
-        group_by: Keep groups whole: a column, a regular expression over sample names, or a function of the name.
+        group_by: Keep groups whole: a column, a regular expression over sample names, a function of the name, or
+            the `Groups` of copies that `check` has found, or their file.
         order_by: Hold out the latest samples by this column, pattern or function.
         split_column: A column that says train, val or test for each sample.
         folds: Cut the data into this many folds, one of which is for validation.
@@ -105,7 +107,7 @@ class DataModule(EitherDataModule):
         test_sets: dict[str, Any] | None = None,
         predict: Any = None,
         stratify: bool | Lookup | None = None,
-        group_by: Lookup | None = None,
+        group_by: Lookup | Groups | None = None,
         order_by: Lookup | None = None,
         split_column: str | None = None,
         folds: int | None = None,

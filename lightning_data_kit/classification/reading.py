@@ -12,6 +12,7 @@ from lightning_data_kit.classification.columns import TargetColumns
 from lightning_data_kit.classification.source import LabelledImages
 from lightning_data_kit.classification.targets import ClassTargets, NumberTargets, Targets, Task
 from lightning_data_kit.engine.arguments import as_list, shown
+from lightning_data_kit.engine.selection.groups import lookup_in
 from lightning_data_kit.errors import DataError, some_of
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.cache import Cache
@@ -72,7 +73,7 @@ class Reader:
         self._wants_labels = split != "predict" and module.target is not False
         self._may_lack_labels = module.views is not None
         self._target = [str(name) for name in as_list(module.target)] if module.target is not False else []
-        settings = module.group_by, module.order_by, module.split_column, module.stratify
+        settings = lookup_in(module.group_by), module.order_by, module.split_column, module.stratify
         self._split_columns = [name for name in settings if isinstance(name, str)]
         self.notes: list[str] = []
         self.splits_found: list[str] = []

@@ -74,7 +74,7 @@ class CombinedDataModule(DataModule):
 
     def check(self) -> Report:
         """Check each member. Splits are named as in ``"labelled/train"``."""
-        report = Report(type(self).__name__)
+        report = Report(type(self).__name__, grouping="Each member has its own: dm.members[name].check().groups().")
         for name, member in self.members.items():
             own = member.check()
             report.include(own, {split: f"{name}/{split}" for split in ("train", "val", "test", "predict")}, name)

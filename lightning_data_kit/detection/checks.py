@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.source import BoxSource
+from lightning_data_kit.detection import overlaps
 from lightning_data_kit.detection.overview import box_figures
 from lightning_data_kit.engine.parts.layout import layout_of
 from lightning_data_kit.images.assembler import Fetched
@@ -65,6 +66,7 @@ class BoxInspector(ImageInspector):
         return [*super().sections(surveys), boxes]
 
     def examine(self, surveys: list[Survey]) -> None:
+        super().examine(surveys)
         kind = cast(ImageKind, self.run.kind)
         sources = [(survey, kind.whole(self.run.splits[survey.split]).source) for survey in surveys]
         sizes = {it.split: np.concatenate(found) for it, own in sources if (found := self._examine_parts(it, own))}
@@ -100,6 +102,16 @@ class BoxInspector(ImageInspector):
             summary = f"{counted(len(boxes), 'box')} {fault}"
             self.add(kind, "warning", split, summary, advice, start + images[boxes], places)
 
+        def both(pair: NDArray) -> Place:
+            first = place(images[pair[0]], written and written.rows[pair[0]], source.boxes[pair])
+            label, other = source.classes[source.codes[pair]].tolist()
+            where = f" of {written.where(written.rows[pair[1]])}" if written else ""
+            return Place(f"{first.text}: {label!r} on {other!r}{where}", first.thumbnails)
+
+        def warn_of_pairs(kind: str, pairs: NDArray, fault: str, advice: str) -> None:
+            summary = f"{counted(len(pairs), 'box')} {fault}"
+            self.add(kind, "warning", split, summary, advice, start + images[pairs[:, 0]], map(both, pairs))
+
         if written:
             rows, holders = written.empty[np.isin(written.empty[:, 1], ids)].T
             summary = f"{counted(len(rows), 'box')} with no area"
@@ -107,6 +119,13 @@ class BoxInspector(ImageInspector):
             self.add("empty_box", "error", split, summary, advice, start + holders, map(place, holders, rows))
         again = pd.DataFrame(np.column_stack([images, source.codes, source.boxes.round()])).duplicated().to_numpy()
         warn("duplicate_box", again, "given again, with the same class and place", "Remove the repeats.")
+        pairs = overlaps.twins(source, images, own & ~again)
+        is_one_class = source.codes[pairs[:, 0]] == source.codes[pairs[:, 1]]
+        advice = "Remove one of each pair, unless they are two objects."
+        warn_of_pairs("near_duplicate_box", pairs[is_one_class], "on nearly the place of another of its class", advice)
+        conflicts = pairs[~is_one_class][~overlaps.by_design(source.codes, pairs[~is_one_class])]
+        advice = "If they are one object, decide which class it has."
+        warn_of_pairs("conflicting_box", conflicts, "on the place of one of another class", advice)
         canvas = cast(ImageKind, self.run.kind).canvas() if self.module.resize == "letterbox" else None
         sizes = np.broadcast_to(tiled.tiles.shape, source.sizes.shape) if is_tiled else source.sizes
         zoom = 1 if canvas is None else (canvas / sizes).min(axis=1).clip(max=1)[images]

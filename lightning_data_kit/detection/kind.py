@@ -32,6 +32,7 @@ from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels
 from lightning_data_kit.engine.selection import sources
+from lightning_data_kit.engine.selection.groups import lookup_in
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import argument_of
 from lightning_data_kit.errors import DataError, ResumeError
@@ -139,7 +140,7 @@ class DetectionKind(TilingKind):
 
     def read(self, data: Any, split: str) -> Source:
         by_role = self.module.columns if isinstance(self.module.columns, Mapping) else {}
-        split_columns = self.module.group_by, self.module.order_by, self.module.split_column
+        split_columns = lookup_in(self.module.group_by), self.module.order_by, self.module.split_column
         reader = Reader(
             by_role,
             self.module.box_format,

@@ -11,6 +11,7 @@ from typing import Any
 from lightning_data_kit.engine.containers import DATA_ARGUMENTS, is_config, plain_argument
 from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.other_names import advice
+from lightning_data_kit.engine.selection.groups import as_groups
 
 _VARIABLE = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
@@ -27,6 +28,8 @@ def own_parameters(cls: Any) -> dict[str, Parameter]:
 
 def accepted(module: Any, name: str, value: Any) -> Any:
     """Return an argument of the library's in plain containers. A subclass's ``read`` gets arrays and configs whole."""
+    if name == "group_by":
+        return as_groups(plain_argument(name, value))
     is_data = name in DATA_ARGUMENTS and not name.endswith("_sets")
     is_more_than_items = hasattr(value, "ndim") or is_config(value, "DictConfig")
     return value if is_data and is_more_than_items and overrides(module, "read") else plain_argument(name, value)

@@ -1,7 +1,7 @@
 """Check and draw images."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,29 +13,35 @@ from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.images.assembler import Fetched, ImageAssembler
 from lightning_data_kit.images.overview import size_figures
-from lightning_data_kit.inspection import MOST_SAMPLES, Copies, Inspector, Look, Place, Survey, copies
+from lightning_data_kit.images.quality import report_quality
+from lightning_data_kit.inspection import MOST_SAMPLES, Inspector, Links, Look, Place, Pool, Survey, copies
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.inspector import glimpses_of
 from lightning_data_kit.inspection.overview import MOST_EXAMPLES, by_name
-from lightning_data_kit.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
+from lightning_data_kit.inspection.parallel import in_workers
 from lightning_data_kit.inspection.plain_samples import class_of, content_hash
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.tiles.source import Tile, TileSource, owned_part
-from lightning_data_kit.vision import drawing, likeness
+from lightning_data_kit.vision import drawing, likeness, quality
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.samples import as_array, is_image_sample
 from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, thumbnail
 
+_MARK = np.dtype([("sketches", "u4", likeness.SHAPE), ("quality", quality.QUALITY)])
+_ENOUGH = 0.75  # of the size at which sharpness is measured
+_PAIRS_IN_A_JOB = 128
+
 
 class ImageInspector(Inspector):
     """Finds copies by small sketches, and then reads each pair again to be sure."""
 
-    noun, counts = "image", "Images"
     examples = MOST_EXAMPLES
+    noun, counts, near_copies_share_labels = "image", "Images", True
 
     def assembler(self, split: str) -> Assembler:
+        self._reading = self.source(split)
         if isinstance(assembler := super().assembler(split), ImageAssembler):
             assembler.cache = assembler.mixing = None  # it is the files that are checked, each on its own
             assembler.field_caches = {}
@@ -47,15 +53,20 @@ class ImageInspector(Inspector):
         return source.grid_ids() if split == "train" and isinstance(source, TileSource) else super().ids(split)
 
     def look(self, sample: Any) -> Look:
+        mark = self._mark(self._large_enough(sample) if isinstance(sample, Fetched) else sample)
         tile, sample = (sample.job.extra, sample.sample) if isinstance(sample, Fetched) else (None, sample)
         counted = owned_part(sample, tile) if isinstance(tile, Tile) else sample
-        return Look(likeness.sketches(self.rgb(sample)), self.classes_in(counted))
+        return Look(mark, self.classes_in(counted))
+
+    def pixels(self, sample: Any) -> NDArray:
+        """Return a sample's picture as it is stored."""
+        if not is_image_sample(sample):
+            STANDARD_SCHEMA.validate(sample)  # which says what it lacks
+        return as_array(sample["image"])
 
     def rgb(self, sample: Any) -> Image:
         """Return a sample's picture as uint8 RGB."""
-        if not is_image_sample(sample):
-            STANDARD_SCHEMA.validate(sample)  # which says what it lacks
-        return as_rgb(sample["image"])
+        return as_rgb(self.pixels(sample))
 
     def classes_in(self, sample: Any) -> Mapping[Any, int]:
         """Count the classes in a sample."""
@@ -65,25 +76,25 @@ class ImageInspector(Inspector):
         """Read a sample's picture again."""
         return self.rgb(self.source(split)[index])
 
-    def copies(self, known: Survey, held_out: Survey) -> Copies:
-        if isinstance(self.source(known.split), TileSource):  # any two scenes may have plain sea, or no data
-            known, held_out = _without_plain(known), _without_plain(held_out)
-            if not (len(known.ids) and len(held_out.ids)):
-                return Copies(known.ids[:0], known.ids[:0], np.zeros(0, bool))
-        theirs, own = np.array(known.marks), np.array(held_out.marks)[:, 0]
-        found = copies.nearest(np.concatenate(theirs), own, likeness.MOST_BITS)
-        ids, originals = held_out.ids[found >= 0], known.ids[found[found >= 0] // 2]
+    def examine(self, surveys: list[Survey]) -> None:
+        if not isinstance(self.source(surveys[0].split), TileSource):  # a scene may well have plain sea, or no data
+            each = [_marks(survey)["quality"] for survey in surveys]
+            for survey, own in zip(surveys, each, strict=True):
+                report_quality(self, survey, own, np.concatenate(each))
+
+    def links(self, pool: Pool) -> Links:
+        sketches, source = pool.gathered(lambda survey: _marks(survey)["sketches"]), self.source(pool.sample(0)[0])
+        pairs = copies.close_pairs(sketches, likeness.MOST_BITS)
+        if is_tiled := isinstance(source, TileSource):  # any two scenes may have plain sea
+            pairs = pairs[sketches.any(axis=(1, 2))[pairs].all(axis=1)]
+        compared = np.array(self._compared(pool, pairs), np.uint64).reshape(-1, 3)
         # Pages, or frames of a fixed camera, share their sketches, so the nearest need not be the one that is equal.
-        near = np.union1d(originals, known.ids[copies.nearest(own, theirs[:, 0], likeness.MOST_BITS) >= 0])
-        title = f"Comparing {held_out.split} with {known.split}"
-        equal = copies.equal(
-            np.array(self._each(content_hash, title, {known.split: near}), np.uint64),
-            np.array(self._each(content_hash, title, {held_out.split: ids}), np.uint64),
-        )
-        same = equal >= 0
-        originals[same], kept = near[equal[same]], same.copy()
-        kept[~same] = self._each(likeness.are_alike, title, {held_out.split: ids[~same], known.split: originals[~same]})
-        return Copies(ids[kept], originals[kept], same[kept])
+        places, first = np.unique(pairs, return_index=True)
+        links = Links.of(places[copies.repeats(compared[:, :2].ravel()[first])], pairs[compared[:, 2] > 0])
+        return links.where(self._are_apart(pool, links)) if is_tiled else links
+
+    def units(self, ids: Ids) -> Ids:
+        return source.scenes_of(ids) if isinstance(source := self.source("train"), TileSource) else ids
 
     def place(self, split: str, index: int, boxes: NDArray | None = None) -> Place:
         """Name a sample, with a thumbnail that zooms on any xyxy boxes in the pixels of its `picture`."""
@@ -121,22 +132,51 @@ class ImageInspector(Inspector):
         names = {**dict(enumerate(classes)), ignored: f"ignored ({ignored})"}
         return drawing.with_legend(page, {it: names.get(it, str(it)) for it in np.unique(masks).tolist()}, ignored)
 
-    def _each(self, function: Callable[..., Any], title: str, ids: dict[str, Ids]) -> list[Any]:
-        """Call a function, in workers, with one picture of each of these splits at a time."""
-        rows = np.column_stack(list(ids.values()))
-        jobs = (rows[first : first + SAMPLES_IN_A_JOB].tolist() for first in range(0, len(rows), SAMPLES_IN_A_JOB))
+    def _large_enough(self, fetched: Fetched) -> Any:
+        """Return a sample, decoded anew if ``image_size`` has left too little of it to tell whether it is sharp."""
+        if fetched.size is None or isinstance(self._reading, TileSource):
+            return fetched.sample
+        zoom = min(quality.SIDE / max(fetched.size), 1)
+        height, width = (max(round(side * zoom), 1) for side in fetched.size)
+        if max(self.pixels(fetched.sample).shape[:2]) >= _ENOUGH * max(height, width):
+            return fetched.sample
+        return {"image": self._reading.pixels(fetched.id, lambda _: (height, width), fetched.job.extra).image}
 
-        def work(job: list[list[int]]) -> list[Any]:
-            return [function(*map(self.picture, ids, row)) for row in job]
+    def _mark(self, sample: Any) -> bytes:
+        stored, small = self.pixels(sample), quality.reduced(self.rgb(sample))
+        values = None if stored.dtype == np.uint8 else _finite(stored)
+        return np.array((likeness.sketches(small), quality.measured(small, values)), _MARK).tobytes()
 
-        return list(in_workers(work, jobs, len(rows), title, self.module.num_workers)) if len(rows) else []
+    def _compared(self, pool: Pool, pairs: NDArray) -> list[tuple[Any, Any, bool]]:
+        """Read pairs again, in workers. Return the hash of each image, and whether they differ but are alike."""
+        if not len(pairs):
+            return []
+
+        def read(place: int) -> tuple[Any, Image]:
+            picture = self.picture(*pool.sample(place))
+            return content_hash(picture), quality.reduced(picture)
+
+        def work(job: list[list[int]]) -> list[tuple[Any, Any, bool]]:
+            read_once = functools.cache(read)
+            each = (map(read_once, pair) for pair in job)
+            return [(one, other, one != other and likeness.are_alike(a, b)) for (one, a), (other, b) in each]
+
+        jobs = (pairs[first : first + _PAIRS_IN_A_JOB].tolist() for first in range(0, len(pairs), _PAIRS_IN_A_JOB))
+        return list(in_workers(work, jobs, len(pairs), "Comparing images", self.module.num_workers))
+
+    def _are_apart(self, pool: Pool, links: Links) -> NDArray[np.bool_]:
+        """Tell which pairs of tiles are of two scenes or two splits. Others overlap, or show more of the same."""
+        scenes = np.concatenate([self.source(split).scenes_of(ids) for split, ids in pool.sources()])
+        first, second = links.copies, links.originals
+        is_apart: NDArray[np.bool_] = (scenes[first] != scenes[second]) | (pool.owners[first] != pool.owners[second])
+        return is_apart
 
 
 def as_rgb(pixels: Any) -> Image:
     """Return an image of any type and bands as uint8 RGB."""
     image = as_array(pixels)
     if image.dtype != np.uint8:
-        image = np.nan_to_num(image[..., :3].astype(np.float32), posinf=0, neginf=0)  # missing values
+        image = _finite(image)
         image = ((image - image.min()) * (255 / (np.ptp(image) or 1))).astype(np.uint8)
     return np.ascontiguousarray(image[..., :3] if image.shape[2] > 2 else image[..., [0, 0, 0]])
 
@@ -147,9 +187,13 @@ def captions(names: Sequence[str], fields: Iterable[Any]) -> list[str]:
     return [" ".join([name, *(f"[{it:g}]" for it in own)]) for name, *own in zip(names, *labels, strict=True)]
 
 
-def _without_plain(survey: Survey) -> Survey:
-    kept = np.array(survey.marks).any(axis=(1, 2))
-    return Survey(survey.split, survey.ids[kept], np.array(survey.marks)[kept])
+def _marks(survey: Survey) -> NDArray:
+    return np.frombuffer(b"".join(survey.marks), _MARK)
+
+
+def _finite(image: NDArray) -> NDArray[np.float32]:
+    """Return an image's first bands, with 0 for missing values."""
+    return np.nan_to_num(image[..., :3].astype(np.float32), posinf=0, neginf=0)
 
 
 def _masks(batch: Any) -> NDArray | None:

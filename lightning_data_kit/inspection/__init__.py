@@ -6,9 +6,11 @@ from lightning_data_kit.lazy import lazy_names
 
 if TYPE_CHECKING:
     from lightning_data_kit.engine.wording import aligned, counted, printable, printable_lines
+    from lightning_data_kit.inspection.copies import Links
     from lightning_data_kit.inspection.findings import Chart, Finding, Place
-    from lightning_data_kit.inspection.inspector import Copies, Inspector, Look, Survey
+    from lightning_data_kit.inspection.inspector import Inspector, Look, Survey
     from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
+    from lightning_data_kit.inspection.pool import Pool
     from lightning_data_kit.inspection.refusals import refuse
     from lightning_data_kit.inspection.report import Report
 else:
@@ -17,11 +19,12 @@ else:
 __all__ = [
     "MOST_SAMPLES",
     "Chart",
-    "Copies",
     "Finding",
     "Inspector",
+    "Links",
     "Look",
     "Place",
+    "Pool",
     "Report",
     "Survey",
     "aligned",

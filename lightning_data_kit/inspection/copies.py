@@ -1,37 +1,92 @@
-"""Find what two sets have in common, or nearly so, without comparing all pairs."""
+"""Find what is equal, or nearly so, without comparing all pairs."""
+
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-Matches = NDArray[np.int64]
+Places = NDArray[np.int64]
 
-_NEIGHBOURS = range(-3, 3)
+_NEIGHBOURS = 3
 _CHANCE = 1e-4
+_AT_ONCE = 1 << 16
 
 
-def equal(known: NDArray, asked: NDArray) -> Matches:
+class Links(NamedTuple):
+    """Pairs of copies, by their places in a `Pool`. They join all copies of a sample, but not each with each."""
+
+    copies: Places
+    originals: Places
+    is_exact: NDArray[np.bool_]
+
+    @classmethod
+    def of(cls, exact: NDArray | None = None, near: NDArray | None = None) -> Self:
+        """Join two arrays that have a row for each pair."""
+        exact, near = (np.empty((0, 2), np.int64) if pairs is None else pairs for pairs in (exact, near))
+        copies, originals = np.concatenate([exact, near]).T
+        return cls(copies, originals, np.arange(len(copies)) < len(exact))
+
+    def where(self, kept: NDArray) -> "Links":
+        """Return some of the pairs."""
+        return Links(*(field[kept] for field in self))
+
+
+def equal(known: NDArray, asked: NDArray) -> Places:
     """Return for each asked hash the place of an equal known one, or -1."""
     first = np.flatnonzero(~pd.Index(known).duplicated())
     return np.append(first, -1)[pd.Index(known[first]).get_indexer(asked)]
 
 
-def nearest(known: NDArray, asked: NDArray, most_bits: int) -> Matches:
-    """Return for each asked sketch the place of the closest known one, or -1 if more than so many bits differ.
+def repeats(hashes: NDArray) -> Places:
+    """Return a row for each hash that has come before: its place, and that of the first."""
+    codes = pd.factorize(hashes)[0]  # which counts up in the order of first appearance
+    is_first = np.diff(np.maximum.accumulate(codes), prepend=-1) > 0
+    later = np.flatnonzero(~is_first)
+    return np.column_stack([later, np.flatnonzero(is_first)[codes[later]]])
 
-    A sketch is a row of unsigned integers, in which alike things share most bits. The known ones are sorted by each
-    column in turn, and a sketch is compared only with those that it falls between. The time is therefore that of a few
-    sorts, even where very many are alike.
+
+def others(count: int, pairs: Places) -> Places:
+    """Return the places that are not the first entry of any pair."""
+    return np.delete(np.arange(count), pairs[:, 0])
+
+
+def close_pairs(sketches: NDArray, most_bits: int) -> Places:
+    """Pair each thing with the closest earlier one and the closest later one, unless more than so many bits differ.
+
+    A sketch is a row of unsigned integers, in which alike things share most bits. Each thing has one or several, such
+    as its mirror image's. They are sorted by each column in turn, and a sketch is compared only with its neighbours.
+    The time is therefore that of a few sorts, and the pairs are at most twice the things, even where all are alike.
     """
-    best, least = np.full(len(asked), -1), np.full(len(asked), most_bits + 1)
-    for column in range(known.shape[1] if len(known) else 0):
-        order = np.argsort(known[:, column])
-        middle = np.searchsorted(known[order, column], asked[:, column])
-        for offset in _NEIGHBOURS:
-            candidates = order.take(middle + offset, mode="clip")
-            distances = np.bitwise_count(known[candidates] ^ asked).sum(axis=1, dtype=int)
-            best, least = np.where(distances < least, candidates, best), np.minimum(distances, least)
-    return best
+    count, variants, width = sketches.shape
+    rows, none = sketches.reshape(-1, width), (most_bits + 1) * count
+    best = np.full((2, count), none)  # the distance and the other's place in one number
+    for column in range(width):
+        order = np.argsort(rows[:, column], kind="stable")
+        for start in range(0, len(order), _AT_ONCE):
+            some = order[start : start + _AT_ONCE + _NEIGHBOURS]
+            block, owners = rows[some], some // variants
+            for step in range(1, _NEIGHBOURS + 1):
+                distances = np.bitwise_count(block[step:] ^ block[:-step]).sum(axis=1, dtype=np.int64)
+                close = np.flatnonzero((distances <= most_bits) & (owners[step:] != owners[:-step]))
+                earlier, later = np.sort([owners[close], owners[close + step]], axis=0)
+                np.minimum.at(best[0], later, distances[close] * count + earlier)
+                np.minimum.at(best[1], earlier, distances[close] * count + later)
+    found = best < none
+    pairs = np.column_stack([np.nonzero(found)[1], best[found] % max(count, 1)])
+    return np.unique(np.sort(pairs, axis=1)[:, ::-1], axis=0)
+
+
+def components(count: int, first: Places, second: Places) -> Places:
+    """Return for each place the lowest that some chain of pairs leads to."""
+    roots = np.arange(count)
+    while (apart := roots[first] != roots[second]).any():
+        first, second = first[apart], second[apart]
+        low, high = np.sort([roots[first], roots[second]], axis=0)
+        np.minimum.at(roots, high, low)
+        while not np.array_equal(roots, higher_up := roots[roots]):
+            roots = higher_up
+    return roots
 
 
 def beyond_chance(log_probability: NDArray, tries: int) -> NDArray[np.bool_]:

@@ -24,14 +24,19 @@ from lightning_data_kit.engine.selection.splits import SPLITS, STAGE_OF_SPLIT
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import copies, overview
+from lightning_data_kit.inspection.copies import Links
+from lightning_data_kit.inspection.copy_findings import CopyFindings
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.findings import Chart, Finding, Place, Severity
 from lightning_data_kit.inspection.overview import Glimpse
 from lightning_data_kit.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
 from lightning_data_kit.inspection.pictures import batch_picture, brief
 from lightning_data_kit.inspection.plain_samples import class_of, content_hash, inputs_of, measures
+from lightning_data_kit.inspection.pool import Pool
 from lightning_data_kit.inspection.refusals import noting
 from lightning_data_kit.inspection.report import Report
+from lightning_data_kit.labels.spelling import lookalikes
+from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.storage.files import PathLike
@@ -39,6 +44,7 @@ from lightning_data_kit.storage.files import PathLike
 MOST_PLACES = 12
 
 _FEW_CLASSES, _REPEATS = 20, 5
+_BETWEEN_WORDS = r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])"  # so that -10 is not 10, nor "BB-" "BB"
 
 
 class Look(NamedTuple):
@@ -58,14 +64,7 @@ class Survey:
     marks: Any = None
     classes: Counter[Any] = field(default_factory=Counter)
     glimpse: Glimpse = field(default_factory=Glimpse)
-
-
-class Copies(NamedTuple):
-    """Samples of one split, each with its like in another."""
-
-    ids: Ids
-    originals: Ids
-    is_exact: NDArray[np.bool_]
+    labels: NDArray | None = None  # a number for each sample's label, or 0 for none
 
 
 class Inspector:
@@ -78,6 +77,12 @@ class Inspector:
     """How many samples of a class the overview shows at most."""
     stray_copies = 0.0
     """The share of a split that may equal samples of another for a warning, and not yet an error."""
+    has_groups = True
+    """Whether ``group_by`` can keep copies together."""
+    links_all_copies = True
+    """Whether `links` looks within a split too."""
+    near_copies_share_labels = False
+    """Whether a near copy with another label is a fault. One word can turn a text's meaning."""
 
     def __init__(self, run: Run) -> None:
         self.run, self.module, self._skips = run, run.module, run.module.on_error == "skip"
@@ -95,8 +100,7 @@ class Inspector:
             self._count_classes(labelled)
             self.examine(labelled)
         self.report.overview = self._overview([survey for survey in labelled or surveys if len(survey.ids)])
-        for known, held_out in itertools.combinations([survey for survey in labelled if len(survey.ids)], 2):
-            self._report_copies(known.split, held_out, self.copies(known, held_out))
+        self._find_copies([survey for survey in labelled if len(survey.ids)])
         self.run.close()
         self.report.findings.sort(key=lambda finding: finding.severity)
         return self.report
@@ -131,11 +135,15 @@ class Inspector:
     def examine(self, surveys: list[Survey]) -> None:
         """Add the findings and histograms of this kind of data."""
 
-    def copies(self, known: Survey, held_out: Survey) -> Copies:
-        """Find the held-out samples that the other split has too."""
-        found = copies.equal(np.array(known.marks), np.array(held_out.marks))
-        kept = (found >= 0) & (len(set(known.marks)) * _REPEATS > len(known.ids))  # a few values recur by chance
-        return Copies(held_out.ids[kept], known.ids[found[kept]], np.ones(kept.sum(), bool))
+    def links(self, pool: Pool) -> Links:
+        """Find the samples that are copies of each other."""
+        pairs = copies.repeats(pool.gathered(lambda survey: survey.marks))
+        is_varied = (len(pool) - len(pairs)) * _REPEATS > len(pool)  # a few values recur by chance
+        return Links.of(pairs if is_varied else None)
+
+    def units(self, ids: Ids) -> Ids:
+        """Return what is split in place of some samples of the training data: by default they themselves."""
+        return ids
 
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
         """Name the classes that the surveys have counted, in order. Labels that hardly recur are no classes."""
@@ -187,7 +195,7 @@ class Inspector:
     def gathered(self, split: str, looks: Iterable[tuple[int, Look | str]]) -> Survey:
         """Make a survey of each sample's id with its look, and report those that came with a fault in its place."""
         ids, marks, classes, faults = [], [], Counter[Any](), {}
-        glimpse = Glimpse()
+        glimpse, labels = Glimpse(), []
         for index, look in looks:
             if isinstance(look, str):
                 faults[index] = look
@@ -196,6 +204,7 @@ class Inspector:
                 marks.append(look.mark)
                 classes.update(look.classes)
                 glimpse.add(index, (label for label, count in look.classes.items() if count), look.notes)
+                labels.append(derive(*sorted(map(str, look.classes))) if look.classes else 0)
         self.report.samples[split] = len(ids) + len(faults)
         self.add(
             "unreadable",
@@ -206,7 +215,7 @@ class Inspector:
             list(faults),
             map(Place, faults.values()),
         )
-        return Survey(split, np.array(ids, np.int64), marks, classes, glimpse=glimpse)
+        return Survey(split, np.array(ids, np.int64), marks, classes, glimpse, np.array(labels, np.uint64))
 
     # The inspector's side.
 
@@ -295,6 +304,7 @@ class Inspector:
         counts = {survey.split: [survey.classes[label] for label in names] for survey in surveys}
         self.report.classes = chart = Chart(f"{self.counts} by class", list(map(str, names.values())), counts)
         totals = np.sum(list(counts.values()), axis=0)
+        self._find_similar_classes(surveys[0].split, dict(zip(chart.labels, totals.tolist(), strict=True)))
         for split, own in counts.items():
             if lacking := np.flatnonzero((np.array(own) == 0) & (totals > 0)).tolist():
                 places = [Place(f"{chart.labels[at]!r}, {totals[at]:,} elsewhere") for at in lacking[:MOST_PLACES]]
@@ -304,22 +314,29 @@ class Inspector:
                     Finding("missing_class", "warning", split, summary, advice, len(lacking), places)
                 )
 
-    def _report_copies(self, known: str, held_out: Survey, found: Copies) -> None:
-        def both(index: int, original: int) -> Place:
-            first, second = self.place(held_out.split, index), self.place(known, original)
-            return Place(f"{first.text} and {second.text}", first.thumbnails + second.thumbnails)
-
-        for is_exact in (True, False):
-            ids, originals = (some[found.is_exact == is_exact].tolist() for some in found[:2])
-            self.add(
-                "leak" if is_exact else "near_leak",
-                "error" if is_exact and len(ids) > self.stray_copies * len(held_out.ids) else "warning",
-                held_out.split,
-                f"{counted(len(ids), self.noun)} {'also' if is_exact else 'with a near copy'} in {known}",
-                "Scores on these flatter the model. Remove one of each pair, or keep them together with group_by.",
-                ids,
-                map(both, ids, originals),
+    def _find_similar_classes(self, split: str, totals: dict[str, int]) -> None:
+        if groups := lookalikes(totals, _BETWEEN_WORDS):
+            places = [Place(" and ".join(f"{name!r} ({totals[name]:,})" for name in own)) for own in groups]
+            summary = f"{counted(len(groups), 'class')} spelled in several ways"
+            advice = (
+                f"If they are one class, pass label_map={{{groups[0][1]!r}: {groups[0][0]!r}}} or correct the labels."
             )
+            finding = Finding("similar_classes", "warning", split, summary, advice, len(groups), places[:MOST_PLACES])
+            self.report.findings.append(finding)
+
+    def _find_copies(self, surveys: list[Survey]) -> None:
+        if not surveys:
+            return
+        pool = Pool(surveys, self.run.splits.is_separate)
+        found = CopyFindings(self, pool, self.links(pool))
+        found.report()
+        if not self.has_groups:
+            self.report.grouping = f"group_by cannot keep the copies of a {self.report.title} together. Remove them."
+        elif surveys[0].split == "train":
+            try:
+                self.report.grouping = found.groups()
+            except DataError as error:
+                self.report.grouping = str(error)
 
 
 def glimpses_of(surveys: list[Survey]) -> dict[str, Glimpse]:

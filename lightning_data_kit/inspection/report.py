@@ -5,7 +5,9 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from lightning_data_kit.engine.selection.groups import Groups
 from lightning_data_kit.engine.wording import aligned, counted, printable
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import page
 from lightning_data_kit.inspection.figures import Gallery, Section
 from lightning_data_kit.inspection.findings import Chart, Finding
@@ -13,6 +15,7 @@ from lightning_data_kit.storage.files import redact
 
 FORMAT = 1
 
+_NO_GROUPS = "There are no groups, since the training data could not be read. Mend that, and check again."
 _PLACES_PRINTED = 5
 _CLASSES_PRINTED = 30
 
@@ -40,11 +43,18 @@ class Report:
     classes: Chart | None = None
     histograms: list[Chart] = field(default_factory=list)
     overview: list[Section] = field(default_factory=list)
+    grouping: Groups | str = field(default=_NO_GROUPS, kw_only=True, compare=False)  # or why there are none
 
     @property
     def ok(self) -> bool:
         """Whether there is no error. There may be warnings."""
         return all(finding.severity != "error" for finding in self.findings)
+
+    def groups(self) -> Groups:
+        """Return a value for ``group_by`` that keeps copies, near copies and the present groups together."""
+        if isinstance(self.grouping, str):
+            raise DataError(self.grouping)
+        return self.grouping
 
     def include(self, other: "Report", splits: dict[str, str], name: str) -> None:
         """Add what another report says of some splits, under new names, and its overview under its own."""
@@ -59,8 +69,8 @@ class Report:
 
     def to_json(self) -> str:
         """Return the report as JSON, without thumbnails."""
-        fields = dataclasses.asdict(dataclasses.replace(self, overview=[]))
-        del fields["overview"]
+        fields = dataclasses.asdict(dataclasses.replace(self, overview=[], grouping=""))
+        del fields["overview"], fields["grouping"]
         for finding in fields["findings"]:
             finding["places"] = [redact(place["text"]) for place in finding["places"]]
         return json.dumps({"format": FORMAT, "ok": self.ok, **fields}, indent=1)

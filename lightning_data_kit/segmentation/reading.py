@@ -17,6 +17,7 @@ from lightning_data_kit.engine.arguments import check_choice, shown
 from lightning_data_kit.engine.kind import Context
 from lightning_data_kit.engine.parts.layout import Layout
 from lightning_data_kit.engine.parts.part import Part
+from lightning_data_kit.engine.selection.groups import lookup_in
 from lightning_data_kit.engine.selection.sources import Source
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.images.parts import JoinedImages
@@ -214,7 +215,7 @@ class MaskReadingKind(TilingKind):
 
     def _reader(self) -> Reader:
         module = self.module
-        split_columns = module.group_by, module.order_by, module.split_column
+        split_columns = lookup_in(module.group_by), module.order_by, module.split_column
         settings = module.unlisted, module.apply_exif, module.on_error
         return Reader(module.columns or {}, None, *settings, split_columns, ["masks"], self.label_map)
 

@@ -13,14 +13,16 @@ import PIL.Image
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.selection.groups import lookup_in
 from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.inspection import (
     MOST_SAMPLES,
-    Copies,
     Finding,
     Inspector,
+    Links,
     Place,
+    Pool,
     Report,
     Survey,
     copies,
@@ -74,6 +76,8 @@ class TableInspector(Inspector):
                 codes = np.atleast_2d(np.asarray(arrays["target"]).T)[number][survey.ids].astype(np.int64)
                 counts = np.bincount(codes[codes >= 0]).tolist()
                 survey.classes.update({(number, code): count for code, count in enumerate(counts)})
+                earlier = np.uint64(0) if survey.labels is None else survey.labels
+                survey.labels = keyed(0, earlier + (codes + 1).astype(np.uint64))  # which is 0 without any label
         return survey
 
     def class_names(self, found: Counter[Any]) -> Mapping[Any, Any]:
@@ -105,27 +109,25 @@ class TableInspector(Inspector):
         for known, held_out in itertools.combinations(surveys, 2):
             self._find_torn_groups(known, held_out)
 
-    def copies(self, known: Survey, held_out: Survey) -> Copies:
+    def links(self, pool: Pool) -> Links:
         """Match rows that are equal, or equal but for one feature, and too unusual to be so by chance."""
-        features, others = self._compared(known.split, held_out.split)
+        features, others = self._compared(*(split for split, _ in pool.sources()))
 
-        def columns(names: list[str]) -> Iterator[tuple[Hashes, Hashes]]:
-            return ((self._hashes(known, name), self._hashes(held_out, name)) for name in names)
+        def column(name: str) -> Hashes:
+            return np.concatenate([self._hashes(split, ids, name) for split, ids in pool.sources()])
 
-        rows, asked = np.zeros(len(known.ids), np.uint64), np.zeros(len(held_out.ids), np.uint64)
-        for theirs, own in columns(features + others):
-            rows, asked = rows + theirs, asked + own
-        found = copies.equal(rows, asked)
-        is_exact = found >= 0
-        for theirs, own in columns(features if len(features + others) > _RARE_CELLS else []):
-            found = np.where(found < 0, copies.equal(rows - theirs, asked - own), found)
-        matched = np.flatnonzero(found >= 0)
-        if len(matched):
-            vectors = [it.name for it in self.module.encoder.vectors if _is_varied(self._hashes(known, it.name))]
-            evidence = features + others + vectors * (_RARE_CELLS - 1)  # a vector is several measurements
-            pairs = ((theirs, own[matched]) for theirs, own in columns(evidence))
-            matched = matched[_unusual(pairs, found[matched], is_exact[matched])]
-        return Copies(held_out.ids[matched], known.ids[found[matched]], is_exact[matched])
+        rows = sum(map(column, features + others), np.zeros(len(pool), np.uint64))
+        same = copies.repeats(rows)
+        distinct, originals = copies.others(len(pool), same), np.full(len(pool), -1)
+        for name in reversed(features if len(features + others) > _RARE_CELLS else []):
+            later, first = distinct[copies.repeats((rows - column(name))[distinct])].T
+            originals[later] = first
+        links = Links.of(same, np.column_stack([np.flatnonzero(originals >= 0), originals[originals >= 0]]))
+        if not len(links.copies):
+            return links
+        vectors = [it.name for it in self.module.encoder.vectors if _is_varied(column(it.name)[distinct])]
+        evidence = features + others + vectors * (_RARE_CELLS - 1)  # a vector is several measurements
+        return links.where(_unusual(map(column, evidence), links))
 
     def place(self, split: str, index: int) -> Place:
         return Place(self.source(split).where(index))
@@ -189,21 +191,22 @@ class TableInspector(Inspector):
     def _compared(self, *splits: str) -> tuple[list[str], list[str]]:
         """Return the features, and the columns of text that are left out but tell rows apart, such as names."""
         encoder, sources = self.module.encoder, list(map(self.source, splits))
+        for_splits = {str(it).casefold() for it in (self.module.split_column, lookup_in(self.module.group_by))}
         others = [
             name
             for name in encoder.left_out
             if not is_named_like_id(name)
-            and name.casefold() != str(self.module.split_column).casefold()
+            and name.casefold() not in for_splits
             and all(next(iter(source.column(name))).is_text for source in sources)
         ]
         return [
             column.name for column in (*encoder.numbers, *encoder.categories, *encoder.vectors, *encoder.tags)
         ], others
 
-    def _hashes(self, survey: Survey, name: str) -> Hashes:
+    def _hashes(self, split: str, ids: Ids, name: str) -> Hashes:
         """Hash a column's cells: numbers to about eight digits, and text in any letter case."""
         parts, column = [], self._columns.get(name)
-        for part in self.source(survey.split).column(name):
+        for part in self.source(split).column(name):
             if isinstance(column, VectorColumn):
                 parts.append(number_lists(part).hashes())
             elif isinstance(column, TagColumn):
@@ -215,7 +218,7 @@ class TableInspector(Inspector):
             else:
                 words, codes = part.words()
                 parts.append(pd.util.hash_array(pc.utf8_lower(words).to_numpy(zero_copy_only=False))[codes])
-        return keyed(derive(name), np.concatenate(parts)[survey.ids])
+        return keyed(derive(name), np.concatenate(parts)[ids])
 
 
 def _bad_cells(split: str, source: TableSource) -> Iterator[Finding]:
@@ -241,12 +244,14 @@ def _is_varied(hashes: Hashes) -> bool:
     return 2 * len(pd.unique(hashes)) > len(hashes)
 
 
-def _unusual(columns: Iterable[tuple[Hashes, Hashes]], originals: Ids, is_exact: Mask) -> Mask:
-    """Tell which matches are beyond chance, given each column's cells in all known rows and in the matching rows."""
-    log_probability, rare = np.zeros(len(originals)), np.zeros(len(originals))
-    for known, matching in columns:
+def _unusual(columns: Iterable[Hashes], links: Links) -> Mask:
+    """Tell which matches are beyond chance, given each column's cells. A copy is no witness of how usual it is."""
+    log_probability, rare, is_exact = np.zeros(len(links.copies)), np.zeros(len(links.copies)), links.is_exact
+    left_out = links.copies[np.unique(2 * links.originals + is_exact, return_index=True)[1]]
+    for cells in columns:
+        known, matching = np.delete(cells, left_out), cells[links.copies]
         tally = pd.Series(known).value_counts()
-        counts = np.where(known[originals] == matching, tally.reindex(matching).to_numpy(), len(known))
+        counts = np.where(cells[links.originals] == matching, tally.reindex(matching, fill_value=1), len(known))
         # A value that was seen once comes again only as often as the column's values recur at all.
         recurring = (len(known) - (tally == 1).sum() + 1) / (len(known) + 1)
         log_probability += np.log(np.where((counts == 1) & is_exact, recurring, counts) / len(known))

@@ -22,6 +22,7 @@ from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.engine.probabilities import Probabilities, no_classes_error
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
+from lightning_data_kit.engine.selection.groups import lookup_in
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import DataError, ResumeError
@@ -142,7 +143,9 @@ class TableKind(Kind):
     def fit(self) -> State:
         self._found.check(self.run, self.label_map, self._settings.classes)  # the encoder holds it
         source, ids = _table(self.run.splits["train"])
-        split_columns = [name for name in (self.module.split_column, self.module.group_by) if isinstance(name, str)]
+        split_columns = [
+            name for name in (self.module.split_column, lookup_in(self.module.group_by)) if isinstance(name, str)
+        ]
         split_columns += self._settings.batch_by
 
         def fit() -> State:

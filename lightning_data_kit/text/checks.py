@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from lightning_data_kit.inspection import (
     MOST_SAMPLES,
     Chart,
-    Copies,
     Inspector,
+    Links,
     Place,
+    Pool,
     Survey,
     copies,
     counted,
@@ -48,6 +49,7 @@ class TextInspector(Inspector):
         if classes and (targets := texts.targets.encoded(ids, classes)) is not None:
             survey.classes.update(dict(enumerate(np.bincount(targets[ids]).tolist())))
             survey.glimpse = Glimpse.of(ids, targets[ids])
+            survey.labels = targets[ids] + 1
         blocks = np.array_split(ids, min(texts.tokens.lengths[ids].sum() // TOKENS_AT_ONCE + 1, len(ids)))
         survey.marks = _text_hashes(texts, ids), np.concatenate(list(map(_Words(texts).sketches, blocks)))
         return survey
@@ -65,19 +67,26 @@ class TextInspector(Inspector):
             summary = f"{counted(len(ids), 'row')} with no text"
             self.add("empty_text", "warning", survey.split, summary, "Fill in or remove these.", ids, places)
 
-    def copies(self, known: Survey, held_out: Survey) -> Copies:
+    def links(self, pool: Pool) -> Links:
         """Match texts that are equal and too unusual to be so by chance, or that share most pairs of tokens."""
-        theirs, own = _Words(self.source(known.split)), _Words(self.source(held_out.split))
-        found = copies.equal(known.marks[0], held_out.marks[0])
-        is_exact = found >= 0
-        is_exact[is_exact] = copies.beyond_chance(own.log_probabilities(held_out.ids[is_exact]), len(known.ids))
-        near = copies.nearest(known.marks[1], held_out.marks[1], _MOST_BITS)
-        kept = (found < 0) & (near >= 0) & (own.lengths[held_out.ids] >= _LEAST_TOKENS)
-        for at in np.flatnonzero(kept):
-            one, other = set(own.pairs(held_out.ids[[at]]).tolist()), set(theirs.pairs(known.ids[near[[at]]]).tolist())
-            kept[at] = len(one & other) >= _LEAST_SHARED * len(one | other)
-        kept |= is_exact
-        return Copies(held_out.ids[kept], known.ids[np.where(is_exact, found, near)[kept]], is_exact[kept])
+        sources = {pool.origins[pool.owners == at][0]: it.split for at, it in enumerate(pool.surveys)}
+        words = {origin: _Words(self.source(split)) for origin, split in sources.items()}
+        same = copies.repeats(pool.gathered(lambda survey: survey.marks[0]))
+        log_probabilities, lengths = np.zeros(len(pool)), np.zeros(len(pool), np.int64)
+        for origin, own in words.items():
+            lengths[pool.origins == origin] = own.lengths[pool.ids[pool.origins == origin]]
+            repeated = same[pool.origins[same[:, 0]] == origin, 0]
+            log_probabilities[repeated] = own.log_probabilities(pool.ids[repeated])
+
+        def are_alike(pair: NDArray) -> bool:
+            one, other = (set(words[pool.origins[at]].pairs(pool.ids[[at]]).tolist()) for at in pair)
+            return len(one & other) >= _LEAST_SHARED * len(one | other)
+
+        distinct = copies.others(len(pool), same)
+        distinct = distinct[lengths[distinct] >= _LEAST_TOKENS]
+        near = distinct[copies.close_pairs(pool.gathered(lambda survey: survey.marks[1])[distinct, None], _MOST_BITS)]
+        is_copy = copies.beyond_chance(log_probabilities[same[:, 0]], len(pool))
+        return Links.of(same[is_copy], near[np.array(list(map(are_alike, near)), bool)])
 
     def place(self, split: str, index: int) -> Place:
         texts = self.source(split)

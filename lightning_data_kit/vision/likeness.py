@@ -14,6 +14,9 @@ from lightning_data_kit.vision.resampling import Image
 MOST_BITS = 80
 """The sketches of a copy differ in fewer of their 512 bits."""
 
+SHAPE = (2, 16)
+"""That of an image's `sketches`."""
+
 _BITS = 512
 _SKETCHED, _COMPARED, _EDGE = 8, 48, 3  # pixels
 _FLAT = 2  # grey levels of spread, under which an image shows nothing

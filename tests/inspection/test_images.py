@@ -178,7 +178,8 @@ def test_the_search_finds_near_sketches_among_many():
     known = rng.integers(0, 1 << 32, (50_000, 16), np.uint32)
     noise = np.packbits(rng.random((500, 512)) < 0.04, axis=1).view(np.uint32)
     asked = np.concatenate([known[:500] ^ noise, rng.integers(0, 1 << 32, (500, 16), np.uint32)])
-    assert copies.nearest(known, asked, likeness.MOST_BITS).tolist() == [*range(500), *[-1] * 500]
+    pairs = copies.close_pairs(np.concatenate([known, asked])[:, None], likeness.MOST_BITS)
+    assert pairs.tolist() == [[len(known) + number, number] for number in range(500)]
 
 
 def test_names_and_labels_stay_text(shapes):
@@ -236,4 +237,5 @@ def test_real_images(real_data, found):
     assert sum(finding.count for finding in findings if finding.kind == "empty_box") == 2
     raccoons = DetectionDataModule(real_data / "raccoon/raccoon_labels.csv", real_data / "raccoon/images", val=[0, 12])
     assert [text.split("'")[1::2] for text in texts(found(raccoons)["leak"])] == [["raccoon-11.jpg", "raccoon-116.jpg"]]
-    assert not found(SegmentationDataModule(None, real_data / "camvid/val", real_data / "camvid/valannot"))
+    frames = SegmentationDataModule(None, real_data / "camvid/val", real_data / "camvid/valannot")
+    assert found(frames).keys() == {"near_leak"}  # two frames in a row

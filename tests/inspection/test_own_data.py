@@ -20,7 +20,9 @@ def test_an_input_on_both_sides(found):
     inputs, labels = torch.rand(50, 4, generator=torch.Generator().manual_seed(0)), torch.arange(50) % 2
     inputs[45] = inputs[2]
     findings = found(DatasetDataModule(TensorDataset(inputs, labels), val=range(40, 50)))
-    assert {kind: it.places[0].text for kind, it in findings.items()} == {"leak": "sample 45 and sample 2"}
+    assert {kind: it.places[0].text for kind, it in findings.items()} == dict.fromkeys(
+        ["leak", "conflicting_labels"], "sample 45 and sample 2"
+    )
     assert not found(DatasetDataModule([(number % 3, 0) for number in range(100)]))
 
 

@@ -93,7 +93,12 @@ def test_texts(tmp_path, found):
     assert [report.histograms[0].counts["val"][end] for end in (0, -1)] == [1, 40]
     val[1:4] = train[40].upper().replace(" ", "  "), train[41].replace(train[41].split()[9], "new"), ""
     findings = found(module())
-    assert {kind: it.ids for kind, it in findings.items()} == {"leak": [1], "near_leak": [2], "empty_text": [3]}
+    assert {kind: it.ids for kind, it in findings.items()} == {
+        "leak": [1],
+        "near_leak": [2],
+        "empty_text": [3],
+        "conflicting_labels": [1],
+    }
     assert all(line in findings["near_leak"].places[0].text for line in ("val.csv line 4", "train.csv line 43"))
 
 

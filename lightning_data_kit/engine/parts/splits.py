@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.parts.following import followed_parts
 from lightning_data_kit.engine.parts.layout import Layout, Piece, joint_fingerprint
 from lightning_data_kit.engine.parts.mixture import Ingredient, Mixture
@@ -77,7 +76,7 @@ class PartSplits(Splits):
         return {
             "data": {"samples": self._layout.edges[-1], "fingerprint": joint_fingerprint(self._layout.sources)},
             "splits": {split: f"{len(ids):,} samples ({probe(ids)})" for split, ids in self._ids.items()},
-            "split_settings": {name: shown(value) for name, value in vars(self._settings).items()},
+            "split_settings": self._settings.shown(),
         }
 
     @functools.cached_property

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.progress.state import State, differences
 from lightning_data_kit.engine.selection import probes
 from lightning_data_kit.engine.selection.held_out import Recorder, SampleRecorder, SplitIds
@@ -131,7 +130,7 @@ class Splits:
         return {
             "data": {"samples": len(source), "fingerprint": fingerprint(source)},
             "splits": _described(self._cut.splits),
-            "split_settings": {name: shown(value) for name, value in vars(self._settings).items()},
+            "split_settings": self._settings.shown(),
         }
 
     @functools.cached_property

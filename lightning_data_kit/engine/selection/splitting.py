@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.selection import sources
+from lightning_data_kit.engine.selection.groups import ACROSS_PARTS, Groups, lookup_in, warn_of_parted, with_copies
 from lightning_data_kit.engine.selection.sources import Lookup, Source
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order import splits
@@ -80,11 +81,14 @@ class SplitSettings:
     folds: int | None
     fold: int | None
     split_seed: int
+    copies: Groups | None = None  # if ``group_by`` was given as such. The field then holds the groups' own
 
     @classmethod
     def of(cls, module: Any) -> Self:
         """Return a DataModule's."""
-        return cls(*(getattr(module, name) for name in SPLIT_SETTINGS))
+        given = {name: getattr(module, name) for name in SPLIT_SETTINGS}
+        copies = module.group_by if isinstance(module.group_by, Groups) else None
+        return cls(**given | {"group_by": lookup_in(module.group_by)}, copies=copies)
 
     def __post_init__(self) -> None:
         for name, value in (("val", self.val), ("test", self.test)):
@@ -127,19 +131,23 @@ class SplitSettings:
             return {"train": Span(0, length)}
         if (
             plain
+            and self.copies is None
             and length > _STORED_UP_TO
             and all(getattr(source, name, None) is None for name in ("names", "groups"))
         ):
             return self._cut_lazily(length, shares)
         assigned = np.full(length, _TRAIN, np.int16) if given is None else given
+        copies = None if self.copies is None else self.copies.numbers(source)
         if shares[_TRAIN] < 1 or self.folds:
-            free = np.s_[:] if given is None else given == _TRAIN
-            assigned[free] = self._cut_fractions(source, free, shares)
+            free = self._free(source, given, copies)
+            assigned[free] = self._cut_fractions(source, free, shares, copies)
         elif given is not None:
             fixed_by = "split_column" if self.split_column else "the list of ids"
             self._refuse(f"{fixed_by}, which leaves no fraction to cut", "stratify", "order_by")
         if given is not None and self.group_by:
             self._check_groups(source, assigned)
+        if given is not None and copies is not None:
+            warn_of_parted(source, assigned, copies)
         found = {name: np.flatnonzero(assigned == code) for name, code in _CODES.items()}
         if not len(found["train"]):
             raise DataError("The split settings leave nothing to train on.")
@@ -147,9 +155,14 @@ class SplitSettings:
             del found["val"]
         return {name: ids for name, ids in found.items() if len(ids)}
 
+    def shown(self) -> dict[str, str]:
+        """Return the settings as text."""
+        found = {name: shown(getattr(self, name)) for name in SPLIT_SETTINGS}
+        return found if self.copies is None else found | {"group_by": f"{found['group_by']} and {self.copies.digest}"}
+
     def described(self) -> dict[str, str]:
         """Return the settings as text, by what they cut: separate data counts as none, and a list by its ids."""
-        found = {name: shown(value) for name, value in vars(self).items()} | {"fold": str(self.fold or 0)}
+        found = self.shown() | {"fold": str(self.fold or 0)}
         for name, value in (("val", self.val), ("test", self.test)):
             found[name] = (
                 digest(np.sort(np.array(list(value), np.int64))) if is_id_list(value) else str(self._share(value))
@@ -171,10 +184,12 @@ class SplitSettings:
         found = {"group_by": asked, "groups": getattr(source, "groups", None)}
         return {name: sources.hash_values(values) for name, values in found.items() if values is not None}
 
-    def times(self, source: Source) -> NDArray[np.int64]:
+    def times(self, source: Source, copies: NDArray | None = None) -> NDArray[np.int64]:
         """Rank the samples by ``order_by``. A group is as late as its latest sample."""
         assert self.order_by
         times, groups = sources.times_of(source, self.order_by), self.groups_of(source)
+        if copies is not None:
+            groups = with_copies(np.arange(len(source)) if groups is None else groups, copies)
         return times if groups is None else splits.greatest_in_group(times, groups)
 
     def _shares(self, given: splits.SplitNumbers | None) -> list[float]:
@@ -219,17 +234,29 @@ class SplitSettings:
         edges = [0, *splits.split_ends(length, shares).tolist()]
         return {name: Pick(line, Span(*edges[code : code + 2])) for name, code in _CODES.items() if shares[code]}
 
+    def _free(self, source: Source, given: NDArray | None, copies: NDArray | None) -> slice | NDArray[np.bool_]:
+        """Pick the samples that fractions are cut from. Those with a copy in another part stay in training."""
+        if copies is None or ACROSS_PARTS not in copies:
+            return np.s_[:] if given is None else given == _TRAIN
+        is_tied = copies == ACROSS_PARTS
+        if (groups := self.groups_of(source)) is not None:
+            is_tied = splits.greatest_in_group(is_tied, with_copies(groups, copies))
+        if is_tied.all():
+            raise DataError("Every sample of this part has a copy in another part, or its group has. Leave it out.")
+        return ~is_tied if given is None else ~is_tied & (given == _TRAIN)
+
     def _cut_fractions(
-        self, source: Source, free: slice | NDArray[np.bool_], shares: list[float]
+        self, source: Source, free: slice | NDArray[np.bool_], shares: list[float], copies: NDArray | None
     ) -> splits.SplitNumbers:
         if self.order_by:
             in_time = np.array([_TRAIN, _VAL, _TEST], np.int16)
-            return in_time[splits.cut_in_time(self.times(source)[free], [shares[code] for code in in_time])]
+            return in_time[splits.cut_in_time(self.times(source, copies)[free], [shares[code] for code in in_time])]
         groups, names = self.groups_of(source), getattr(source, "split_names", sources.names_of(source))
         identities = groups if groups is not None else np.arange(len(source)) if names is None else hash_names(names)
+        identities = identities if copies is None else with_copies(identities, copies)
         keys = keyed(derive("split", self.split_seed), identities)[free]
         labels = self._labels(source, free) if self.stratify else None
-        grouped = groups is not None or names is not None  # samples of one name stay together
+        grouped = any(it is not None for it in (groups, names, copies))  # samples of one name stay together
         if not self.folds:
             return splits.cut_at_random(keys, shares, grouped=grouped, labels=labels, train=_TRAIN)
         shares = [shares[_TEST], *[(1 - shares[_TEST]) / self.folds] * self.folds]
@@ -262,4 +289,4 @@ class SplitSettings:
             )
 
 
-SPLIT_SETTINGS = [field.name for field in fields(SplitSettings)]
+SPLIT_SETTINGS = [field.name for field in fields(SplitSettings) if field.name != "copies"]

@@ -24,8 +24,8 @@ class _AnyDataset(SampleInspector):
 
 
 class _ImageDataset(_AnyDataset, ImageInspector):
-    def rgb(self, sample: Any) -> Image:
-        return super().rgb({"image": image_in(sample)})
+    def pixels(self, sample: Any) -> Image:
+        return super().pixels({"image": image_in(sample)})
 
     def picture(self, split: str, index: int) -> Image:
         with self.source(split).isolated(index):

@@ -16,6 +16,8 @@ from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, thumbnail
 class StreamInspector(SampleInspector):
     """Reads each split of a stream once, and finds exact copies."""
 
+    has_groups = False
+
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._examples: dict[tuple[str, int], Place] = {}

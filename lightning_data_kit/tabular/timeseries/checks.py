@@ -5,7 +5,7 @@ from typing import Any, cast
 import numpy as np
 import PIL.Image
 
-from lightning_data_kit.inspection import Copies, Finding, Inspector, Place, Survey
+from lightning_data_kit.inspection import Finding, Inspector, Links, Place, Pool, Survey
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.order.orders import Ids, shuffled
 from lightning_data_kit.tabular import giveaways
@@ -24,7 +24,7 @@ _MOST_NAMED = 12
 class SeriesInspector(Inspector):
     """Checks and draws time series."""
 
-    noun = "window"
+    noun, has_groups = "window", False
 
     def survey(self, split: str) -> Survey:
         self.run.assembler(split)  # which reads every cell
@@ -47,9 +47,9 @@ class SeriesInspector(Inspector):
             self._warn("unseen_series", survey.split, unseen, "no target in the training time", advice)
         self._find_giveaways(panel, surveys[0])
 
-    def copies(self, known: Survey, held_out: Survey) -> Copies:
+    def links(self, pool: Pool) -> Links:
         """Find none: the splits share no time, and a series that repeats itself is no leak."""
-        return Copies(held_out.ids[:0], known.ids[:0], np.zeros(0, bool))
+        return Links.of()
 
     def sections(self, surveys: list[Survey]) -> list[Section]:
         windows = {survey.split: survey.ids for survey in surveys}

@@ -1,5 +1,6 @@
 """Find passages that are in two splits, and draw windows as words."""
 
+import itertools
 from collections import Counter
 from typing import Any, cast
 
@@ -7,7 +8,7 @@ import numpy as np
 import PIL.Image
 
 from lightning_data_kit.engine.parts.layout import members
-from lightning_data_kit.inspection import MOST_SAMPLES, Copies, Inspector, Place, Survey, copies, table_picture
+from lightning_data_kit.inspection import MOST_SAMPLES, Inspector, Links, Place, Pool, Survey, copies, table_picture
 from lightning_data_kit.inspection.figures import Bars, Section
 from lightning_data_kit.inspection.overview import Glimpse, sampled, shortened
 from lightning_data_kit.order.hashing import keyed
@@ -23,6 +24,7 @@ class WindowInspector(Inspector):
     """Checks and draws running text. A copy need not start where a window does."""
 
     noun, stray_copies = "window", 0.01
+    has_groups = links_all_copies = False
 
     def survey(self, split: str) -> Survey:
         """Keep the hashes of some passages. The hash picks them, so they are the same ones in every copy."""
@@ -47,12 +49,17 @@ class WindowInspector(Inspector):
             kept.append((passages[picked[is_own[windows]]], windows[is_own[windows]]))
         return kept
 
-    def copies(self, known: Survey, held_out: Survey) -> Copies:
+    def links(self, pool: Pool) -> Links:
+        pairs = [self._shared(pool, *surveys) for surveys in itertools.combinations(pool.surveys, 2)]
+        return Links.of(np.concatenate(pairs) if pairs else None)
+
+    def _shared(self, pool: Pool, known: Survey, held_out: Survey) -> Any:
         """Match the windows of which most passages are in the other split."""
         found, windows = copies.equal(known.marks[0], held_out.marks[0]), held_out.marks[1]
         ids, first, counts = np.unique(windows[found >= 0], return_index=True, return_counts=True)
         kept = 2 * counts > np.bincount(windows)[ids]
-        return Copies(ids[kept], known.marks[1][found[found >= 0][first[kept]]], np.ones(kept.sum(), bool))
+        originals = known.marks[1][found[found >= 0][first[kept]]]
+        return np.column_stack([pool.places(held_out, ids[kept]), pool.places(known, originals)])
 
     def place(self, split: str, index: int) -> Place:
         (words,) = self._words(split, [index])

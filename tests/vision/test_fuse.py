@@ -197,12 +197,12 @@ def darken(image, target):
 @pytest.mark.parametrize(
     ("transform", "reason"),
     [
-        (Mirror(1), "Mirror (it has no translation)"),
-        (v2.Compose([darken]), "darken (it has no translation)"),
+        (Mirror(1), "Mirror (it cannot be fused)"),
+        (v2.Compose([darken]), "darken (it cannot be fused)"),
         (v2.RandomRotation((30, 30), expand=True), "RandomRotation (expand=True)"),
         (v2.Resize(20, "nearest"), "Resize (interpolation='nearest')"),
         (v2.RandomErasing(0, value="random"), "RandomErasing (value=None)"),
-        (v2.RandomApply([Mirror(1)], 1), "RandomApply (it holds Mirror: it has no translation)"),
+        (v2.RandomApply([Mirror(1)], 1), "RandomApply (it holds Mirror: it cannot be fused)"),
         (v1.RandomInvert(1), "RandomInvert (only torchvision.transforms.v2 is fused)"),
         (A.PadIfNeeded(70, 70, border_mode=cv2.BORDER_REPLICATE), "PadIfNeeded (border_mode=1)"),
         (A.Compose([A.InvertImg(p=1)], additional_targets={"b": "image"}), "Compose (it has additional_targets)"),

@@ -54,12 +54,11 @@ class Fused(list[Any]):
 
 
 def fuse(transforms: Transforms) -> Fused:
-    """Run torchvision v2 or albumentations transforms on `Augment`'s fast path.
+    """Speed up torchvision v2 or albumentations transforms by merging them into one resampling step.
 
-    Neighbours in the list become one resample, from a JPEG that is decoded no larger than they need, and a last
-    ``Normalize`` joins the batch's one conversion to float. Parameters have the library's distributions, and pixels
-    agree with the library's to within resampling. A transform, a subclass or an argument that has no translation runs
-    unchanged in its place. Print the result to see which did.
+    JPEGs are then decoded no larger than needed, and a final ``Normalize`` joins the batch's conversion to float.
+    Random parameters keep the library's distributions, and pixels match the library's up to resampling differences.
+    A transform that cannot be fused runs unchanged at its position. Print the result to see which were fused.
 
     Args:
         transforms: A list, a ``Compose`` or one transform, as ``train_transforms`` and ``eval_transforms`` take them.
@@ -69,7 +68,7 @@ def fuse(transforms: Transforms) -> Fused:
         >>> fuse([v2.RandomResizedCrop(224), v2.RandomHorizontalFlip(), v2.RandomPerspective()])
         fuse(
           fused      RandomResizedCrop, RandomHorizontalFlip
-          unchanged  RandomPerspective (it has no translation)
+          unchanged  RandomPerspective (it cannot be fused)
         )
     """
     fused, lines = Fused(), []
@@ -111,7 +110,7 @@ def _members(transforms: Any, v2: Library, albumentations: Library) -> Iterator[
         elif adapter is TorchvisionV1:
             yield _Member(transform, None, "only torchvision.transforms.v2 is fused")
         else:
-            yield _Member(transform, None, "it has no translation" if adapter else "it is of neither library")
+            yield _Member(transform, None, "it cannot be fused" if adapter else "it is of neither library")
 
 
 def _judged(found: Iterator[_Member]) -> Iterator[_Member]:

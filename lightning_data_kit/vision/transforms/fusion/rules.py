@@ -84,7 +84,7 @@ class Library(ABC):
             reasons = ((own, self.obstacle(own, values, True)) for path in paths for own in path)
             return next((f"it holds {type(own).__name__}: {reason}" for own, reason in reasons if reason), None)
         if (rule := self.rule(transform)) is None:
-            return "it has no translation"
+            return "it cannot be fused"
         if rule.converts is not None and (is_nested or getattr(transform, "p", 1) != 1):
             return "it converts only some samples"
         if values > rule.until:

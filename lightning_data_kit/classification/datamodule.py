@@ -17,37 +17,37 @@ from lightning_data_kit.vision.transforms.resizing import ResizeMode
 
 
 class ImageClassificationDataModule(ImageDataModule):
-    """Images with a class, several classes or numbers to regress, as batches that unpack as ``images, labels``.
+    """Images for single-label or multi-label classification or regression, as batches of ``images, labels``.
 
-    ``val`` and ``test`` may be further data of any of these forms, and ``predict`` also a glob or a list of images.
-    A subclass's `read` may return a DataFrame of names and labels that it made of a format of its own.
+    ``val`` and ``test`` can be other data in any form that ``data`` takes, and ``predict`` also a glob or a list of
+    images. For a custom format, override `read` and return a DataFrame of image names and labels.
 
     Args:
-        data: A folder or archive with a folder for each class, perhaps below ``train``, ``val`` and ``test``; a table
-            file or a DataFrame of image names and labels; WebDataset shards with ``.cls`` members; Parquet with
-            images; or a Hugging Face ``Dataset`` or ``DatasetDict``.
+        data: A folder or archive with one folder per class, optionally under ``train``, ``val`` and ``test``; a table
+            file or DataFrame of image names and labels; WebDataset shards with ``.cls`` members; Parquet with images; a
+            Hugging Face ``Dataset`` or ``DatasetDict``; or uint8 arrays as ``(X, y)``.
         images: The folder of a table's images. By default that of the table.
         target: The column of labels, if it is not detected; a list of columns, one for each class or regression
             target; for shards, keys of the ``.json`` member; or ``False`` for images without labels.
-        task: Needed only where the target columns leave it open.
+        task: ``"classification"``, ``"multilabel"`` or ``"regression"``, if the target columns are ambiguous.
         classes: The class names in the order of their numbers. They also name labels that are class numbers.
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "blurred": None}``.
-        label_separator: What stands between several labels in one cell.
+        label_separator: The separator between several labels in one cell.
         image_size: A side, or (height, width). ``None`` keeps each image's size and pads to the largest in the batch.
-        resize: By default ``"cover"``: the image fills the output, and evaluation keeps its middle.
-        crop_pct: The share of the resized image's side that evaluation keeps. 0.875 resizes to 256 and crops 224.
-        eval_interpolation: Resize for evaluation as Pillow does, to get the very pixels of timm or torchvision. By
-            default a faster way gives nearly the same.
-        views: How many augmented views of each training image to make from one decode. Or a list with, for each kind
-            of view, a dict of any of ``count``, ``image_size`` and ``transforms``. Labels are then optional.
+        resize: The resize mode. The default, ``"cover"``, fills the output and takes a centre crop for evaluation.
+        crop_pct: The fraction of the resized side that evaluation keeps. 0.875 resizes to 256 and crops to 224.
+        eval_interpolation: ``"bilinear"`` or ``"bicubic"`` resizes with Pillow for evaluation, which gives exactly the
+            pixels of timm or torchvision. The default is faster and slightly softer.
+        views: The number of augmented views of each training image, as in SimCLR. Or a list of dicts with any of
+            ``count``, ``image_size`` and ``transforms``, as in DINO. Labels are then optional.
         image_key: The column or the shard member of the images, if it is not detected.
         val_images: The folder for a separate validation table. By default ``images``.
         test_images: The same for a test table.
         predict_images: The same for a table to predict on.
-        encoding: Of a table, if it is not UTF-8.
-        column_names: For a table without a header.
-        read_options: For the table reader, where it cannot tell a file's dialect.
-        disk_cache_gb: The most GiB of remote shards, or of Parquet's row groups, to keep on this machine.
+        encoding: The table's encoding, if it is not UTF-8.
+        column_names: The column names of a table without a header.
+        read_options: Options for the table reader, if it cannot detect a file's dialect.
+        disk_cache_gb: The disk space, in GiB, for caching remote shards or Parquet row groups.
 
     Example:
         >>> dm = ImageClassificationDataModule("flowers/", train_transforms=Augment.imagenet())  # doctest: +SKIP

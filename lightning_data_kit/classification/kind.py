@@ -233,7 +233,7 @@ class ClassificationKind(ImageKind):
         if (augment := planned_augment(recipe.transforms)) is None or not augment.mixes:
             return super().assembler(recipe)
         if augment.mosaic or augment.copy_paste or self.run.source("train").targets is None:
-            raise DataError(f"{augment!r} cannot mix these images. Those with labels take mixup and cutmix.")
+            raise DataError(f"{augment!r} cannot mix these images. Only mixup and cutmix work, and need labels.")
         if isinstance(self.module.sampler, str):  # so that partners are balanced too
             recipe = recipe._replace(sampled=sampling.sampled(self.module.sampler, recipe.subset, 0, 0))
         assembler = super().assembler(recipe)

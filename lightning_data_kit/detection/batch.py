@@ -72,7 +72,7 @@ class DetectionBatch(ImageBatch):
         return self._image_ids
 
     def to_original(self, boxes_per_image: Sequence[Any], box_format: TargetFormat | None = None) -> list[Any]:
-        """Map boxes from the batch's images to xyxy in each file's own pixels.
+        """Map boxes from the batch's images to xyxy in the pixels of the original images.
 
         Args:
             boxes_per_image: For each image, a tensor of shape [n, 4], or a dict with ``boxes`` as a torchvision
@@ -115,7 +115,7 @@ class DetectionBatch(ImageBatch):
         ]
 
     def to_transformers(self) -> dict[str, Any]:
-        """Return the ``pixel_values``, ``pixel_mask`` and ``labels`` of DETR and its like. Crowds are left out."""
+        """Return the ``pixel_values``, ``pixel_mask`` and ``labels`` for DETR-style models, without crowds."""
         return hugging_face.model_inputs(self)
 
     def from_transformers(self, results: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:

@@ -21,38 +21,39 @@ from lightning_data_kit.vision.shapes import Target
 class DetectionDataModule(ImageDataModule):
     """Images and their boxes, as batches that unpack as ``images, targets`` for torchvision's detectors.
 
-    Splits go by image. ``val`` and ``test`` may be further annotations, and ``predict`` a folder, a glob or a list of
-    images. Beside the shared samplers there is ``sampler="repeat_factor"``, which repeats images of rare classes.
-    A subclass's `read` may hand on to ours a DataFrame that it made of a format of its own.
+    All boxes of an image go to the same split. ``val`` and ``test`` can be other annotations, and ``predict`` a folder,
+    a glob or a list of images. ``sampler="repeat_factor"`` oversamples images of rare classes. For a custom format,
+    override `read`, parse your files into a DataFrame, and pass that to ``super().read``.
 
     Args:
         annotations: A table file or a DataFrame with a row for each box, COCO, Pascal VOC, YOLO, Darknet, KITTI, DOTA,
             or the export of LabelMe, CVAT, Label Studio, VIA, Create ML or Vertex AI. Or data that holds its images:
             WebDataset shards, Parquet, or a Hugging Face ``Dataset`` or ``DatasetDict``.
-        images: The folder of the images. By default that of the annotations.
-        targets: What each image's target has beside boxes: any of ``"masks"`` (uint8 [n, H, W]), ``"keypoints"``
-            (float32 [n, K, 3]) and ``"rotated_boxes"`` (float32 [n, 5], in torchvision's CXCYWHR).
-        mask_stride: How many times smaller than the image the masks are. Mask R-CNN needs 1, and YOLO takes 4.
-        keypoint_pairs: Keypoints that trade places in a mirror image, if neither ``flip_idx`` nor their names tell.
+        images: The folder, zip or tar of images. By default they are looked for next to the annotations.
+        targets: Extra keys for each image's target: any of ``"masks"`` (uint8 [n, H, W]), ``"keypoints"`` (float32 [n,
+            K, 3]) and ``"rotated_boxes"`` (float32 [n, 5], in torchvision's CXCYWHR).
+        mask_stride: The factor by which masks are downsampled. Mask R-CNN needs 1, and YOLO takes 4.
+        keypoint_pairs: The keypoints that swap in a flip. By default they come from ``flip_idx`` or their names.
         val_images: The folder for separate validation annotations. By default ``images``.
         test_images: The folder for separate test annotations. By default ``images``.
-        classes: The class names in the order of their numbers. By default COCO's or YOLO's, else sorted.
-        label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``.
-            Images stay without their boxes.
-        background: Keep label 0 for the background, and count it in ``classes`` and ``num_classes``.
-        target_format: Pixel ``"xyxy"`` or ``"xywh"``, or ``"cxcywh"`` in fractions of the output size.
+        classes: The class names in label order. By default COCO's or YOLO's order, and otherwise sorted.
+        label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``. Dropping a class removes
+            its boxes and keeps their images.
+        background: Whether to reserve label 0 for the background, and include it in ``classes`` and ``num_classes``.
+        target_format: The batch's boxes: ``"xyxy"`` or ``"xywh"`` in pixels, or ``"cxcywh"`` normalised to the output.
         columns: Column names, if they are not detected, by role (``image``, ``label``, ``box``, ``xmin``,
             ``angle``, ``image_width`` and so on), or a list of names for a file without a header.
-        box_format: The four numbers of a box in the table, with a final ``n`` for fractions of the image's size.
-        unlisted: ``"background"`` trains on the images that no row names, as images without objects.
+        box_format: The table's boxes: ``"xyxy"``, ``"xywh"`` or ``"cxcywh"``, with a final ``n`` if they are normalised
+            to the image size. By default it is detected.
+        unlisted: ``"background"`` also trains on images that the annotations do not mention, as images without objects.
         apply_exif: ``False`` for boxes that were drawn with a tool that ignores EXIF rotation.
-        aspect_grouping: Batch training images of a similar shape, so that ``image_size=None`` pads less.
-        repeat_threshold: For ``sampler="repeat_factor"``, the share of images under which a class is repeated. By
-            default the mean share of the classes.
-        tiles: Makes each sample a window of a large scene, as in ``Tiles(512)``.
-        encoding: Of the annotation files, if it is not UTF-8.
-        read_options: For the table reader, where it cannot tell a file's dialect.
-        disk_cache_gb: The most GiB of remote shards, or of Parquet's row groups, to keep on this machine.
+        aspect_grouping: Whether to batch training images of similar aspect ratio, which reduces padding.
+        repeat_threshold: For ``sampler="repeat_factor"``: a class is oversampled if it occurs in less than this
+            fraction of the images. By default the mean fraction over all classes.
+        tiles: Cuts large images into tiles, as in ``Tiles(512)``.
+        encoding: The annotation files' encoding, if it is not UTF-8.
+        read_options: Options for the table reader, if it cannot detect a file's dialect.
+        disk_cache_gb: The disk space, in GiB, for caching remote shards or Parquet row groups.
 
     Example:
         >>> dm = DetectionDataModule("labels.csv", "images/", image_size=512, batch_size=16)  # doctest: +SKIP

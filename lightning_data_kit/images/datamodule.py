@@ -13,30 +13,30 @@ from lightning_data_kit.vision.transforms.resizing import ResizeMode
 
 
 class ImageDataModule(DataModule):
-    """Fits image samples to one size and gives them as an `ImageBatch` of float32 images.
+    """Resizes image samples and batches them as an `ImageBatch` of float32 images.
 
     A subclass's `read` returns samples that are dicts of ``image`` (uint8, HWC, RGB) and any of ``boxes``, ``labels``,
     ``mask``, ``keypoints`` and fields of its own.
 
     Args:
         data: The training data, in the form that `read` takes.
-        image_size: A side, or (height, width), to bring each image to. ``None`` keeps each image's size and pads to
-            the largest in the batch.
-        resize: How: ``"letterbox"`` shrinks or enlarges to fit, and pads; ``"stretch"`` distorts; ``"cover"`` fills the
-            output and cuts off the rest; ``"crop"`` takes a window at the file's own scale; and ``"shortest_side"``
-            gives that side ``image_size``, or less so that the longest is within ``max_side``.
-        eval_image_size: The same for validation, test and prediction. ``"auto"`` is ``image_size``, or under
-            ``resize="crop"`` each image's own size.
+        image_size: The output size: one side, or (height, width). ``None`` keeps each image's size and pads to the
+            largest in the batch.
+        resize: ``"letterbox"`` scales the image to fit and pads it; ``"stretch"`` changes its aspect ratio; ``"cover"``
+            fills the output and crops the excess; ``"crop"`` takes a random crop at the original resolution; and
+            ``"shortest_side"`` scales that side to ``image_size``, or less if the longest would exceed ``max_side``.
+        eval_image_size: The output size for validation, test and prediction. ``"auto"`` is ``image_size``, or each
+            image's own size with ``resize="crop"``.
         pad_to: Pad each batch at the bottom and the right to a multiple of this number, or to this (height, width).
         channels: ``"all"`` of a file's bands, 1 for grey, or a list of bands from 0. By default RGB.
-        value_range: The stored (low, high) that become 0 and 1, and beyond which values are clipped: one pair, or one
-            for each channel. By default the whole range of 8 or 16 bits.
+        value_range: The stored values (low, high) that become 0 and 1: one pair, or one per channel. Values outside are
+            clipped. By default the full range of 8 or 16 bits.
         normalize: ``"imagenet"``, a (mean, std) of values from 0 to 1, or ``"fit"`` for those of the training split.
             It applies to every split.
         max_side: Shrink larger images to this longest side before the transforms see them.
-        fields: What a sample's further arrays are, so that they move with the image, as in
-            ``{"depth": "dense", "after": "image"}``. The other kinds are ``"mask"``, ``"boxes"``, ``"keypoints"`` and
-            any instance of a `Field`. In shards, each is the member of that name.
+        fields: Other arrays of a sample to transform with the image, as in ``{"depth": "dense", "after": "image"}``.
+            The other kinds are ``"mask"``, ``"boxes"``, ``"keypoints"``, ``"masks"``, ``"rotated_boxes"`` and any
+            instance of `Field`. In shards, each field is the member with that name.
 
     Example:
         >>> samples = [{"image": np.zeros((48, 64, 3), np.uint8), "label": n % 2} for n in range(20)]
@@ -76,5 +76,5 @@ class ImageDataModule(DataModule):
 
     @property
     def normalization(self) -> Normalization:
-        """The ``mean`` and ``std`` that ``normalize`` applies. Under ``"fit"`` the first use fits them."""
+        """The ``mean`` and ``std`` that ``normalize`` applies. With ``"fit"``, the first use computes them."""
         return self._kind.normalization()

@@ -137,7 +137,7 @@ class ImageKind(ImageFilesKind):
         if len(layout.sources) == 1 and isinstance(layout.sources[0], ImageSource):
             return layout.sources[0]
         if len(are_files := {isinstance(source, ImageSource) for source in layout.sources}) > 1:
-            raise DataError("Either all parts are read from files by the library, or all are samples of your own.")
+            raise DataError("Cannot combine parts that are read from files with parts that are your own samples.")
         return self.formatted(self.joined_files(layout)) if any(are_files) else Joined(layout)
 
     def joined_files(self, layout: Layout) -> JoinedImages:

@@ -38,7 +38,7 @@ class SegmentationBatch(ImageBatch):
 
     Attributes:
         masks: int64 of shape [B, H, W], with ``ignore_index`` wherever the image is padding. ``None`` in prediction.
-            Under another ``task`` they are float32 of shape [B, C, H, W], and 0 where they do not count.
+            Under another ``task`` they are float32 of shape [B, C, H, W], and 0 where ``pixel_mask`` is false.
         pixel_mask: bool of shape [B, H, W]. For float masks it is also false for ``ignore_index`` and NaN.
         extras: The members that ``extra_keys`` names, by key: a tensor for whole numbers, and otherwise a list.
             The declared ``fields`` are here too.
@@ -84,7 +84,7 @@ class SegmentationBatch(ImageBatch):
         return ClassMask(0).to_original(~self._has_data[index], self.warp(index))
 
     def to_transformers(self) -> dict[str, Any]:
-        """Return the ``pixel_values`` and ``labels`` of SegFormer and its like."""
+        """Return the ``pixel_values`` and ``labels`` for Hugging Face models such as SegFormer."""
         return super().to_transformers() | ({} if self.masks is None else {"labels": self.masks})
 
     def pack_values(self, targets: list[Sample]) -> dict[str, list[Any]]:

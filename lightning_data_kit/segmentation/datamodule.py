@@ -26,39 +26,38 @@ from lightning_data_kit.vision.fields import DEFAULT_IGNORE_INDEX
 class SegmentationDataModule(ImageDataModule):
     """Images with masks, from WebDataset shards, folders or annotations, as batches of ``images, masks``.
 
-    ``val`` and ``test`` may be further shards, or folders as ``{"images": ..., "masks": ...}``. ``predict`` may be
+    ``val`` and ``test`` can be other shards, or folders as ``{"images": ..., "masks": ...}``. ``predict`` can be
     either of those, or a folder, a glob or a list of images.
 
     Args:
-        shards: A tar, a folder of tars, a glob, a brace pattern, an fsspec URL, or a list of those. Or Parquet
-            with embedded images, or a Hugging Face ``Dataset`` or ``DatasetDict``. Or a dict of folders:
-            ``"images"``, ``"masks"``, and one for each name in ``fields``.
+        shards: A tar, a folder of tars, a glob, a brace pattern, an fsspec URL, or a list of those. Or Parquet with
+            embedded images, a Hugging Face ``Dataset`` or ``DatasetDict``, or arrays as ``(X, y)``. Or a dict of
+            folders: ``"images"``, ``"masks"``, and one for each name in ``fields``.
         images: In place of ``shards``, a folder of images, a zip or tar of one, or a single scene.
         masks: The folder of their masks, which may be the same one. Or annotations with polygons or run lengths,
             such as COCO JSON, a folder of LabelMe files, or Kaggle's CSV.
-        task: What ``masks`` are in the batch: int64 class numbers of [B, H, W] for ``"multiclass"``, or float32 of
-            [B, C, H, W] for ``"binary"``, ``"multilabel"`` and ``"regression"``, which count in ``pixel_mask``.
+        task: ``"multiclass"`` gives int64 masks of [B, H, W]. ``"binary"``, ``"multilabel"`` and ``"regression"`` give
+            float32 masks of [B, C, H, W], whose valid pixels are in ``batch.pixel_mask``.
         num_classes: The number of classes. By default that of ``classes`` or ``palette``, or else found by a scan.
         classes: The class names, in the order of their numbers.
         palette: For colour masks, each class's (red, green, blue), in class order.
-        mask_map: Renumbers the masks' values, or the palette's classes. Those that it lacks stay as they are.
+        mask_map: Renumbers mask values, or the palette's classes, as in ``{7: 0, 8: 1}``. Other values are unchanged.
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``. A dropped class becomes
             ``ignore_index``. ``classes`` and ``num_classes`` then describe the masks before this map.
-        ignore_index: The value of pixels that no loss should count, such as padding. For regression, 255 is a
-            value like any other unless ``mask_map={255: 255}``.
-        image_key: What the image's name ends in within a shard, such as ``"left.jpg"``, or its column.
-            By default a usual name.
+        ignore_index: The mask value of padding and other pixels that the loss should ignore. For regression, 255 is an
+            ordinary value unless you pass ``mask_map={255: 255}``.
+        image_key: The image's suffix in a shard, such as ``"left.jpg"``, or its column. By default it is detected.
         mask_key: The same for the mask, such as ``"fine.png"``.
-        extra_keys: Further members of a shard to carry into the batch, such as ``"json"``.
-        disk_cache_gb: The most GiB of remote shards to keep on this machine, unless ``cache=False``.
-        image_suffix: What the images' names end in within a folder, such as ``"_leftImg8bit"``.
+        extra_keys: Other shard members to put in ``batch.extras``, such as ``"json"``.
+        disk_cache_gb: The disk space, in GiB, for caching remote shards. ``cache=False`` turns that cache off.
+        image_suffix: The suffix of the image file names in a folder, such as ``"_leftImg8bit"``.
         mask_suffix: The same for the masks, such as ``"_gtFine_labelIds"``.
         columns: For annotations in a table, the columns that are not detected, by role (``image``, ``label``,
             ``polygon``, ``rle`` or ``rle_rows``).
-        tiles: Makes each sample a window of a large scene, as in ``Tiles(512)``.
-        unlisted: ``"background"`` trains on the images that the annotations do not name, as images without objects.
+        tiles: Cuts large images into tiles, as in ``Tiles(512)``.
+        unlisted: ``"background"`` also trains on images that the annotations do not mention, as images without objects.
         apply_exif: ``False`` for annotations that were drawn with a tool that ignores EXIF rotation.
-        encoding: Of the annotation files, if it is not UTF-8.
+        encoding: The annotation files' encoding, if it is not UTF-8.
 
     Example:
         >>> dm = SegmentationDataModule("s3://bucket/train/*.tar", num_classes=19, image_size=512)  # doctest: +SKIP
@@ -126,10 +125,10 @@ class SegmentationDataModule(ImageDataModule):
 
     @property
     def mask_rules(self) -> MaskRules:
-        """What the masks' values mean, by the arguments and by a scan or checkpoint so far. This starts no scan."""
+        """How mask values map to classes, as far as is known. Reading this does not scan the masks."""
         return self._kind.known_rules()
 
     def class_frequencies(self) -> torch.Tensor:
-        """Return each class's share of the training split's labelled pixels, as float32. The scan is cached."""
+        """Return each class's fraction of the training split's labelled pixels, as float32. The result is cached."""
         shares = self._kind.task.frequencies(self._kind, self.on_error == "skip")
         return torch.tensor(shares, dtype=torch.float32)

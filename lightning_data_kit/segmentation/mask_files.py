@@ -77,7 +77,7 @@ def _tiff(data: bytes, classes: Collection[int]) -> Stored:
     elif tiff.bands == 1 or (tiff.bands == 2 and any(page.extrasamples)):
         values = tiff.read_all(data)
     else:
-        raise DataError(f"it has {tiff.bands} bands. For a band to each class, save their argmax")
+        raise DataError(f"it has {tiff.bands} bands. If it has one band per class, save their argmax")
     colours = None
     if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
         colours = _colour_table(palette_of(tiff).tobytes())
@@ -142,8 +142,8 @@ def whole_numbers(values: Image) -> Image:
         or not values.size
     ):
         raise DataError(
-            f"it is {values.dtype} {list(values.shape)}, not a class number or a colour for each pixel. For a "
-            "channel to each class, save their argmax"
+            f"it is {values.dtype} {list(values.shape)}, not a class number or a colour for each pixel. With "
+            "one channel per class, save their argmax"
         )
     values = values[..., 0] if values.shape[2:] == (1,) else values
     if values.dtype not in (np.uint8, np.uint16):

@@ -248,7 +248,7 @@ def _one_channel(colours: Image) -> Image:
                 return red
             raise DataError(
                 f"it has values up to {red.max()} in its red channel alone. If they are class numbers, pass "
-                "palette=[(n, 0, 0) for n in range(num_classes)]. If they are colours, give each class's in palette."
+                "palette=[(n, 0, 0) for n in range(num_classes)]. If they are colours, list them in palette."
             )
     colour = tuple(colours[(red != green) | (red != blue)][0].tolist())
     raise DataError(f"it has colours, such as {colour}. Pass palette=, the RGB triple of each class.")

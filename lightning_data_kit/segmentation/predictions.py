@@ -78,7 +78,7 @@ def class_numbers(mask: torch.Tensor, ignore_index: int) -> NDArray[np.int64]:
     """Return one image's class numbers, given those or its scores."""
     if mask.is_floating_point():
         if mask.ndim != 3 or len(mask) < 2:
-            raise DataError("A single score for each pixel does not tell its class. Return `scores > threshold`.")
+            raise DataError("Cannot choose a class from a single score per pixel. Return `scores > threshold`.")
         mask = mask.max(dim=0).indices.masked_fill((mask == 0).all(dim=0), ignore_index)  # a crop has cut those off
     return mask.numpy(force=True).reshape(mask.shape[-2:]).astype(np.int64)
 

@@ -15,16 +15,17 @@ from lightning_data_kit.vision.transforms.resizing import checked_size
 
 @dataclass(frozen=True)
 class Tiles:
-    """Makes each sample a window of a large scene, at the scene's own resolution.
+    """Cuts large images, or scenes, into tiles at full resolution.
 
-    Training draws random windows, and the other splits walk a grid. Splits go by scene.
+    Training takes random crops, and the other splits use a sliding window. All tiles of a scene go to the same split,
+    unless there is only one scene.
 
     Args:
-        size: A window's side, or its (height, width). A smaller scene is padded.
-        overlap: The share of a window's side that it has in common with its neighbour on the grid.
-        per_image: The number of windows that each scene gives in a training epoch. By default as many as its grid has.
-        object_share: The share of training windows that are placed on an object: a box, or a mask's class other than 0.
-        min_visibility: In training, a box that a window cuts is kept if this share of it is inside.
+        size: A tile's side, or its (height, width). A smaller scene is padded.
+        overlap: The fraction by which neighbouring tiles of the sliding window overlap.
+        per_image: Training tiles per scene and epoch. By default as many as the sliding window gives.
+        object_share: The fraction of training tiles that are placed on an object: a box, or a mask class other than 0.
+        min_visibility: In training, a box that a tile cuts is kept if this fraction of it is inside the tile.
 
     Example:
         >>> Tiles(512, overlap=0.25).stride

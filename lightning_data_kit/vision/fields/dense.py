@@ -23,9 +23,9 @@ from lightning_data_kit.vision.stored_values import stored_values
 
 
 class Dense(ClassMask):
-    """Numbers for each pixel. Each pixel takes its nearest value, so none is blended across an edge or into a hole.
+    """A field with numbers for each pixel, such as a depth map. It is resampled by nearest neighbour.
 
-    A batch has them as float32 of [B, C, H, W], with 0 for padding, NaN, infinity and ``no_data``.
+    In a batch it is float32 of [B, C, H, W], with 0 for padding, NaN, infinity and ``no_data``.
 
     Args:
         no_data: A value that marks pixels without one, such as 0 in a depth map.

@@ -27,49 +27,50 @@ CLASS_PATH = "lightning_data_kit.Augment"
 
 @dataclass(repr=False)
 class Augment(Transform):
-    """Random geometry, colour changes and mixing, for images and their targets.
+    """Random geometric and colour augmentation, mosaic and mixup, for images and their targets.
 
-    As the last of ``train_transforms`` it does all its geometry and the letterbox in one resample, from a JPEG decoded
-    no larger than needed. Elsewhere in a list, or called on a sample, it keeps the image's size.
+    As the last of ``train_transforms`` it does all its geometry and the resize in one resampling step, and JPEGs are
+    decoded no larger than needed. Elsewhere in a list, or called on a sample, it keeps the image's size.
 
-    A range is ``(low, high)``, or one number for that much to either side of no change.
+    A range is ``(low, high)``, or one number for a symmetric range: ``rotate=10`` means ``(-10, 10)``, and
+    ``brightness=0.2`` means ``(0.8, 1.2)``.
 
     Args:
-        hflip: The probability of a left-right flip.
-        vflip: The probability of a top-bottom flip.
-        scale: The range of the zoom about the middle, where 1 is the size that ``resize`` gives.
-        crop: The range of the share of the image's area that a random window keeps. The window has the output's shape
-            where it can, and is enlarged to fit without distortion.
-        translate: The translation range along each axis, as a share of the output's size.
+        hflip: The probability of a horizontal flip.
+        vflip: The probability of a vertical flip.
+        scale: The zoom range, about the centre. 1 is the size that ``resize`` gives.
+        crop: The range of a random crop's area, as a fraction of the image's. The crop has the output's aspect ratio
+            where possible, and is resized without distortion.
+        translate: The translation range along each axis, as a fraction of the output size.
         rotate: The rotation range, in degrees anticlockwise.
-        brightness: The range of the factor on all values.
-        contrast: The range of the factor on the distance from the image's mean grey, or from each band's own mean
-            unless there are three channels.
-        saturation: The range of the factor on the distance from each pixel's grey. Like ``hue`` it takes three
-            channels for RGB, leaves one as it is, and refuses any other number.
-        hue: The range of the hue shift, as a share of the colour wheel, up to 0.5.
-        aspect: The range of the ``crop`` window's width over its height, relative to the output's. The window is then
-            stretched over the output whatever ``resize`` says, as in torchvision's ``RandomResizedCrop``.
+        brightness: The range of the brightness factor.
+        contrast: The range of the contrast factor. Three channels are scaled about their mean grey, and any other
+            number of bands each about its own mean.
+        saturation: The range of the saturation factor. Like ``hue``, it treats three channels as RGB, leaves one
+            channel unchanged, and raises for any other number.
+        hue: The range of the hue shift, as a fraction of the colour wheel, up to 0.5.
+        aspect: The range of the crop's aspect ratio, relative to the output's. The crop is then stretched to the output
+            regardless of ``resize``, as in torchvision's ``RandomResizedCrop``.
         shear: The shear range along each axis, in degrees.
-        rotate90: The probability of zero to three quarter turns, each as likely. The turned image is what is resized.
-        grayscale: The probability of greyscale, in as many channels as before.
+        rotate90: The probability of a rotation by 0, 90, 180 or 270 degrees, which is applied before the resize.
+        grayscale: The probability of converting to greyscale. The number of channels stays the same.
         rand_augment: RandAugment's (number of operations, magnitude from 0 to 30), or ``True`` for (2, 9).
         trivial_augment: Whether to apply TrivialAugment (Wide): one operation at a random magnitude.
         blur: The probability of a Gaussian blur.
         blur_sigma: The range of its standard deviation, in pixels of the output.
-        erase: The probability that a rectangle of 2 to 33% of the output is painted in the image's mean colour.
-        mosaic: The probability that a sample is laid corner to corner with three others of the training split.
-        mixup: The probability that it is blended with another, which may be a mosaic too.
-        cutmix: For classification, the probability that a rectangle of another is pasted on it in place of mixup.
-        mixup_alpha: For classification, a sample's share of a blend is drawn from Beta(alpha, alpha).
-        cutmix_alpha: The same for its share under cutmix.
-        copy_paste: The probability that about half of another's objects are pasted on it. It needs instance masks.
-        mix_within_batch: Whether to mix with samples of the same batch, and not of the whole split. Then a mosaic
+        erase: The probability of filling a rectangle of 2 to 33% of the output with the image's mean colour.
+        mosaic: The probability of joining the image with three other training images in a 2 x 2 grid.
+        mixup: The probability of blending the image with another image or mosaic.
+        cutmix: For classification, the probability of pasting a rectangle of another image, instead of mixup.
+        mixup_alpha: For classification, mixup's weight is drawn from Beta(alpha, alpha).
+        cutmix_alpha: The same for cutmix.
+        copy_paste: The probability of pasting about half of another image's objects. It needs instance masks.
+        mix_within_batch: Whether to mix with images from the same batch instead of the whole split. A mosaic then
             decodes one image instead of four.
         mix_until: The first epoch without any mixing. A negative number counts from the Trainer's ``max_epochs``.
-        multi_scale: The range of the factor on ``image_size`` that each step draws. Sides become multiples of 32.
-        min_visibility: The share of its area that a box must keep inside the image, or be dropped.
-        keypoint_pairs: Keypoints that trade places in a mirror image, such as the left and the right eye.
+        multi_scale: The range of a factor on ``image_size``, sampled per step. Sides are rounded to multiples of 32.
+        min_visibility: A box is dropped if less than this fraction of its area stays inside the image.
+        keypoint_pairs: The keypoints that swap in a flip, such as the left and the right eye.
 
     Example:
         >>> augment = Augment(hflip=0.5, scale=(0.8, 1.2), rotate=10, brightness=0.2)

@@ -112,7 +112,8 @@ def test_the_snippets_run(page, tmp_path, monkeypatch):
 def test_the_readme_runs_as_pasted_where_workers_are_spawned(tmp_path):
     result = run_script(snippets_of(ROOT / "README.md")[0], tmp_path, "spawn")
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("torch.Size([8, 3, 256, 256])") == 1
+    assert result.stderr.count("`max_epochs=1` reached") == 1
+    assert (tmp_path / "batch.png").is_file()
 
 
 @pytest.mark.parametrize(

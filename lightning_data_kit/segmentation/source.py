@@ -56,7 +56,7 @@ class UnturnedImages(ShardSource):
 class MaskSource(ShardSource):
     """Images with masks of class numbers, from shards or from folders."""
 
-    pixel_roles = ("image", "mask")
+    pixel_roles: tuple[str, ...] = ("image", "mask")
 
     def __init__(self, store: Store, rules: MaskRules) -> None:
         super().__init__(store)

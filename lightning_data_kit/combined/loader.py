@@ -15,6 +15,13 @@ from lightning_data_kit.engine.loading.producer import Producer
 class MembersProducer(Producer):
     """Makes dicts of the members' batches. Each member has a producer and workers of its own."""
 
+    @property
+    def has_parts(self) -> bool:
+        return any(member.has_parts for member in self._members.values())
+
+    def worker_count(self) -> int:
+        return sum(member.worker_count() for member in self._members.values())
+
     def batches_from(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         epochs = cast(CombinedEpochs, self.epochs)
         with contextlib.ExitStack() as stack:

@@ -14,7 +14,6 @@ from lightning_data_kit.engine.kept import Kept, values_as_columns, with_columns
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.loader import Loader
 from lightning_data_kit.engine.mask_folder import MaskFolder
-from lightning_data_kit.engine.parts.marking import unmarked
 from lightning_data_kit.engine.predicted import Predicted, Stitcher
 from lightning_data_kit.engine.prediction_files import TABLE_SUFFIXES, encoded
 from lightning_data_kit.engine.probabilities import Probabilities, Scores, refuse_second_softmax
@@ -99,7 +98,7 @@ class PredictionWriter(Callback):
     ) -> None:
         loader, given = _loader(trainer), batch
         kind = loader.maker.kind
-        if not isinstance(unmarked(batch), Batch) or not hasattr(batch, "ids"):
+        if not isinstance(batch, Batch) or not hasattr(batch, "ids"):
             if not kind.predicts_any_batch or (ids := loader.producer.recent_ids.of_step(batch_idx)) is None:
                 raise DataError("To write these predictions, `collate` must return the DataModule's own batch.")
             batch = Batch().replace(ids=ids)

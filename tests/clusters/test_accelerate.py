@@ -51,11 +51,21 @@ def test_skipping_gives_the_rest_of_the_epoch_and_then_the_next(make, steps):
     assert ids_of(loader) == expected[2]
 
 
+def test_skipping_in_an_unknown_epoch_is_refused():
+    loader = Accelerator(cpu=True).prepare(numbers().train_dataloader())
+    for _ in range(2):
+        with pytest.raises(ResumeError, match="set_epoch"):
+            list(skip_first_batches(loader, 3))
+        next(iter(loader))
+    assert ids_of(skip_first_batches(loader, 0)) == epochs_of(numbers())[0]
+
+
 def test_skipped_samples_are_not_read_and_draws_are_the_same(monkeypatch):
     expected, read, get = list(numbers().train_dataloader())[5:], [], Rows.__getitem__
     loader = numbers().train_dataloader()
     loader.module.state_dict()  # fingerprints the data
     monkeypatch.setattr(Rows, "__getitem__", lambda rows, index: read.append(index) or get(rows, index))
+    loader.set_epoch(0)
     before, rest = torch.get_rng_state(), skip_first_batches(loader, 5)
     assert len(rest) == 3
     torch.testing.assert_close(list(rest), expected, rtol=0, atol=0)
@@ -68,6 +78,7 @@ def test_skipping_with_workers_in_evaluation_and_in_a_combination():
     assert ids_of(skip_first_batches(data.val_dataloader(), 1)) == ids_of(data.val_dataloader())[1:]
     data.teardown()
     whole, rest = (CombinedDataModule({"a": numbers(), "b": numbers(batch_size=7)}).train_dataloader() for _ in "12")
+    rest.set_epoch(0)
     torch.testing.assert_close(list(skip_first_batches(rest, 5)), list(whole)[5:], rtol=0, atol=0)
 
 

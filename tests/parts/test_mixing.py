@@ -1,13 +1,19 @@
 """Corpora as parts, plain batches with ``parts``, remote shards, and parts that change during a run."""
 
+import copy
 import functools
+import pickle
 import threading
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from torch.utils.data import TensorDataset
+from accelerate.utils import send_to_device
+from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.utilities.data import extract_batch_size
+from torch.utils.data import TensorDataset, default_collate
+from torchvision.transforms import v2
 
 import lightning_data_kit as ldk
 from lightning_data_kit import Part
@@ -71,6 +77,39 @@ def test_a_datasets_batches_know_their_parts_in_any_precision(form):
     for batch in model.seen:
         x = next(iter(batch)) if form == "tuple" else dict(**batch)["x"]
         assert x.dtype == torch.float64 and x.tolist() == (batch.ids + 90 * batch.parts).tolist()
+
+
+def of_form(form):
+    sets = [
+        [{"x": torch.full((1, 2, 2), first + at), "y": at} for at in map(float, range(10))] for first in (0.0, 100.0)
+    ]
+
+    class Collating(ldk.DatasetDataModule):
+        def collate(self, samples):
+            batch = default_collate(samples)
+            return batch if form is dict else form(batch.values())
+
+    return Collating(list(map(Part, sets)), batch_size=4, num_workers=0)
+
+
+@pytest.mark.parametrize("form", [list, tuple, dict])
+def test_a_batch_of_parts_is_still_a_list_tuple_or_dict(form):
+    batch, key = of_form(form).batch_at(0, 0), "x" if form is dict else 0
+    assert isinstance(batch, form) and extract_batch_size(batch) == 4
+    torch.testing.assert_close(v2.Normalize([1.0], [1.0])(batch)[key], batch[key] - 1)
+    for same in (copy.copy(batch), pickle.loads(pickle.dumps(batch)), send_to_device(batch, "cpu")):
+        assert isinstance(same, form) and same.parts.equal(batch.parts)
+    moved = move_data_to_device(batch, "meta")
+    assert isinstance(moved, form) and moved[key].is_meta and moved.parts.is_meta
+
+
+def test_members_batches_know_their_parts_in_any_precision():
+    dm = ldk.CombinedDataModule({"a": of_form(list), "b": of_form(dict)})
+    quiet_trainer(max_steps=2, precision="bf16-true", limit_val_batches=0).fit(model := Noting(), dm)
+    assert len(model.seen) == 2
+    for step in model.seen:
+        for batch, x in ((step["a"], step["a"][0]), (step["b"], step["b"]["x"])):
+            assert x.dtype == torch.bfloat16 and (x[:, 0, 0, 0] >= 100).tolist() == batch.parts.bool().tolist()
 
 
 def weighted(*weights):

@@ -49,7 +49,7 @@ class LazySteps:
             next(batches(length), None)  # ends the epoch, also if all of it was skipped
 
 
-def start_after(epochs: Epochs, start: Position, steps: int, saved: State | None) -> Position:
+def start_after(epochs: Epochs, start: Position, steps: int, saved: State | None, is_epoch_known: bool) -> Position:
     """Return where a pass begins that is to leave out its epoch's first steps. A restored one lacks them already."""
     is_restored = saved is not None and saved["position"] is not None and position_of(saved["position"]) == start
     if not start.offset and not is_restored:
@@ -57,6 +57,11 @@ def start_after(epochs: Epochs, start: Position, steps: int, saved: State | None
             raise DataError(
                 "skip_first_batches cannot find a place in a stream of unknown length. Prepare the loader before "
                 "load_state, which then restores its place, or pass steps_per_epoch to the DataModule."
+            )
+        if steps and not is_epoch_known:
+            raise ResumeError(
+                "skip_first_batches cannot tell which epoch's order to skip in, as the loader's state has not been "
+                "restored. Call loader.set_epoch(epoch) first, or prepare the loader before save_state and load_state."
             )
         return epochs.after(start, steps)
     done = batch_number(epochs, start)

@@ -14,6 +14,7 @@ from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.engine.loading.placement import process_group_rank
 from lightning_data_kit.engine.loading.producer import Producer
 from lightning_data_kit.engine.named_sets import run_named
+from lightning_data_kit.engine.parts.marking import keep_marks
 from lightning_data_kit.engine.progress.callback import DataKitCallback
 from lightning_data_kit.engine.progress.clocks import Pass
 from lightning_data_kit.engine.progress.internals import calling_trainer, counted_batches, loop_setting_up
@@ -220,7 +221,8 @@ class Loader(DataLoaderStandIn):
                 return
             if skipped_steps is not None:
                 epoch, saved = current.start.epoch, self.run.saved if self.split == "train" else None
-                current.start = start_after(self.epochs, current.start, skipped_steps, saved)
+                is_epoch_known = self.split != "train" or self.run.clock.was_set or epoch > 0
+                current.start = start_after(self.epochs, current.start, skipped_steps, saved, is_epoch_known)
                 if current.start.epoch != epoch or skipped_steps == self.epochs.length:
                     return
             with contextlib.closing(self.producer.batches_from(current.start)) as batches:
@@ -242,6 +244,8 @@ class Loader(DataLoaderStandIn):
     def _begin(self, link: TrainerLink | None) -> Pass | None:
         if link:
             UnevenRanks.join(link.trainer, self)
+            if self.producer.has_parts:
+                keep_marks(link.trainer.precision_plugin)
             start = link.start_of_pass(self)
             return Pass(self.epochs, start) if start else None
         if self.split != "train":

@@ -49,6 +49,11 @@ class Producer:
         """What makes the batches. It is made late, as a checkpoint may bring its own classes until the first batch."""
         return self.run.assembler(self.split, self.placement.rank, self.placement.world_size)
 
+    @property
+    def has_parts(self) -> bool:
+        """Whether its batches are marked with their parts."""
+        return self._layout is not None
+
     def worker_count(self) -> int:
         """Return the number of workers that a pass uses."""
         if (wanted := self.run.module.num_workers) == "auto":

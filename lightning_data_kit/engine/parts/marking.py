@@ -1,53 +1,53 @@
 """Tell each batch which parts its samples came from."""
 
+import functools
 from collections.abc import Iterable, Iterator
-from typing import Any, Self
+from typing import Any
 
 import torch
-from lightning_utilities import apply_to_collection
+from torch.utils._pytree import register_pytree_node
 
 from lightning_data_kit.engine.loading.assembler import Loaded
 from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.engine.loading.devices import all_to_device
 from lightning_data_kit.engine.loading.recent_ids import ids_by_step
 from lightning_data_kit.engine.parts.layout import Layout
 
 
-class CollatedBatch(Batch):
-    """A list, tuple or dict of the user's own, with ``ids`` and ``parts``. It unpacks and indexes as that does.
+class _Marked:
+    """A list, tuple or dict of the user's own, with ``ids`` and ``parts``."""
 
-    It is no subclass of theirs, because Lightning and DDP rebuild such containers without their attributes.
+    plain: type
+    ids: torch.Tensor
+    parts: torch.Tensor
 
-    Attributes:
-        collated: The list, tuple or dict.
-    """
+    def to(self, device: torch.device | str, non_blocking: bool = False) -> Any:
+        """Return the batch on a device. Without this, Lightning and Accelerate would rebuild it unmarked."""
+        return _marked(*all_to_device([self.plain(self), self.ids, self.parts], torch.device(device)))
 
-    def __init__(self, collated: Any, ids: torch.Tensor, parts: torch.Tensor) -> None:
-        self.collated, self.ids, self.parts = collated, ids, parts
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.collated)
+class MarkedList(_Marked, list):
+    plain = list
 
-    def __len__(self) -> int:
-        return len(self.collated)
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.collated[key]
+class MarkedTuple(_Marked, tuple):
+    plain = tuple
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.collated[key] = value
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "collated" or name.startswith("_"):  # as while it is copied
-            raise AttributeError(name)
-        return getattr(self.collated, name)
+class MarkedDict(_Marked, dict):
+    plain = dict
 
-    def cast(self, dtype: torch.dtype) -> Self:
-        """Convert every floating-point tensor, as Lightning does with a plain batch."""
 
-        def converted(tensor: torch.Tensor) -> torch.Tensor:
-            return tensor.to(dtype) if tensor.is_floating_point() else tensor
+_MARKED = {list: MarkedList, tuple: MarkedTuple, dict: MarkedDict}
 
-        return self.replace(collated=apply_to_collection(self.collated, torch.Tensor, converted))
+# torchvision's transforms, like all that walks a pytree, would pass over a container of an unknown class.
+register_pytree_node(MarkedList, lambda batch: (list(batch), None), lambda items, _: list(items))
+register_pytree_node(MarkedTuple, lambda batch: (list(batch), None), lambda items, _: tuple(items))
+register_pytree_node(
+    MarkedDict,
+    lambda batch: (list(batch.values()), list(batch)),
+    lambda items, keys: dict(zip(keys, items, strict=True)),
+)
 
 
 def marked(batches: Iterable[Any], loaded: Loaded, layout: Layout) -> Iterator[Any]:
@@ -56,18 +56,44 @@ def marked(batches: Iterable[Any], loaded: Loaded, layout: Layout) -> Iterator[A
     for step, batch in enumerate(batches):
         if isinstance(batch, Batch) and hasattr(batch, "ids"):
             batch.parts = layout.parts_of(batch.ids)
-        yield CollatedBatch(batch, ids[step], layout.parts_of(ids[step])) if ids and _is_plain(batch) else batch
+        yield _marked(batch, ids[step], layout.parts_of(ids[step])) if ids and type(batch) in _MARKED else batch
 
 
 def unmarked(batch: Any) -> Any:
     """Return a batch as it was collated."""
-    return batch.collated if isinstance(batch, CollatedBatch) else batch
+    return batch.plain(batch) if isinstance(batch, _Marked) else batch
 
 
 def marked_like(batch: Any, original: Any) -> Any:
-    """Hand a `CollatedBatch`'s ``ids`` and ``parts`` on to what a batch transform has made of it."""
-    return original.replace(collated=batch) if isinstance(original, CollatedBatch) and _is_plain(batch) else batch
+    """Hand the ``ids`` and ``parts`` of a list, tuple or dict on to what a batch transform has made of it."""
+    is_lost = isinstance(original, _Marked) and type(batch) in _MARKED
+    return _marked(batch, original.ids, original.parts) if is_lost else batch
 
 
-def _is_plain(batch: Any) -> bool:
-    return type(batch) in (list, tuple, dict)
+def keep_marks(precision: Any) -> None:
+    """Have a Trainer's precision plugin, which rebuilds each container that it converts, keep the marks."""
+    if "convert_input" not in vars(precision):
+        precision.convert_input = functools.partial(_converted, precision)
+
+
+def _converted(precision: Any, batch: Any) -> Any:
+    return _with_marks(type(precision).convert_input(precision, batch), batch)
+
+
+def _with_marks(batch: Any, original: Any) -> Any:
+    """Mark a rebuilt batch again, or the batches in a step that combines several."""
+    if batch is original or type(batch) is not type(original):
+        return batch
+    if isinstance(original, _Marked):
+        vars(batch).update(vars(original))
+    elif type(original) is dict:
+        batch = {key: _with_marks(own, original.get(key)) for key, own in batch.items()}
+    elif type(original) in (list, tuple):
+        batch = type(original)(map(_with_marks, batch, original))
+    return batch
+
+
+def _marked(batch: Any, ids: torch.Tensor, parts: torch.Tensor) -> Any:
+    batch = _MARKED[type(batch)](batch)
+    batch.ids, batch.parts = ids, parts
+    return batch

@@ -63,11 +63,15 @@ class OwnClock:
 
     Args:
         resume: Returns where a restored run goes on.
+
+    Attributes:
+        was_set: Whether `set_epoch` has been called.
     """
 
     def __init__(self, resume: Callable[[Epochs], Position] | None = None) -> None:
         self._resume = resume
         self.latest: Pass | None = None
+        self.was_set = False
 
     def upcoming(self, epochs: Epochs) -> Position:
         """Return where the next pass will start."""
@@ -85,5 +89,5 @@ class OwnClock:
 
     def set_epoch(self, epochs: Epochs, epoch: int) -> None:
         """Make the next pass this epoch. A run restored in the middle of it still goes on from there."""
-        start = self.upcoming(epochs)
+        start, self.was_set = self.upcoming(epochs), True
         self.latest = Pass(epochs, start if start.epoch == epoch else Position(epoch))

@@ -29,6 +29,7 @@ def follow_assignment(run: Run, name: str, value: Any) -> Any:
     if _arguments_of(type(run.module).__mro__).get(name) and not _running_methods(run.module):
         value = accepted(run.module, name, value)
     _follow(run, name, value)
+    run.chosen |= {name}
     return value
 
 

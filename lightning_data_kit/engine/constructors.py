@@ -52,6 +52,7 @@ def accepting(init: Callable[..., None]) -> Any:
         positional = [accepted(self, name, value) for name, value in zip(names, args, strict=False)]
         keywords = {name: accepted(self, name, value) for name, value in kwargs.items()}
         init(self, *positional, *args[len(names) :], **keywords)
+        vars(self)["_run"].chosen = frozenset([*names[: len(args)], *kwargs])  # the outermost constructor ends last
 
     return accept
 

@@ -39,15 +39,16 @@ def preprocessing_state(run: Any) -> State:
     return state | {"preprocessing": record, "learned": run.fitted()}
 
 
-def arguments_to_take_over(kind: Kind, state: State, hparams: State, is_fresh: bool) -> State:
-    """Return the checkpoint's sizes for a fresh DataModule that was left at its defaults. Warn of other differences.
+def take_over(run: Any, state: State, hparams: State) -> None:
+    """Give a checkpoint's sizes to an untrained DataModule that was given none. Warn of other differences.
 
     Args:
         hparams: The checkpoint's hyperparameters, which stand in for the record that an older state lacks.
     """
+    kind = run.kind
     record = state.get("preprocessing") or {"task": kind.served_as, "arguments": hparams.get("init_args", hparams)}
     if record["task"] != kind.served_as:
-        return {}
+        return
     now = savable(kind.preprocessing_arguments())[0]
     compared = (now.keys() - _CHECKED_ELSEWHERE) & (kind.loading_arguments | kind.sample_arguments)
     saved = {
@@ -56,20 +57,17 @@ def arguments_to_take_over(kind: Kind, state: State, hparams: State, is_fresh: b
         if name in compared and _listed(now[name]) != _listed(value)
     }
     if not saved:
-        return {}
+        return
     theirs, ours = (", ".join(f"{name}={values.get(name)!r}" for name in saved) for values in (saved, now))
-    are_defaults = all(now[name] == kind.preprocessing_defaults[name] for name in saved)
-    if is_fresh and are_defaults and saved.keys() <= kind.loading_arguments:
-        warn(
-            f"Using the checkpoint's {theirs} in place of the default {ours}. To keep the default, build the "
-            f"DataModule with load_from_checkpoint(path, {ours})."
-        )
-        return saved
+    if run.training_epochs is None and saved.keys() <= kind.loading_arguments - run.chosen:
+        warn(f"Using the checkpoint's {theirs} in place of {ours}. To keep that, pass it to the DataModule.")
+        vars(run.module).update(saved)
+        run.module.hparams.update({name: value for name, value in saved.items() if name in run.module.hparams})
+        return
     warn(
         f"The checkpoint was trained with {theirs}, but this DataModule evaluates with {ours}. Unless that is on "
         "purpose, pass the checkpoint's, or build the DataModule with load_from_checkpoint(path)."
     )
-    return {}
 
 
 def _is_replaced(module: Any, hook: str) -> bool:

@@ -56,6 +56,7 @@ class Run:
         owner: The run that this one is a member of, and its name there.
         given_seed: That of a checkpoint or of rank 0, in place of the argument.
         changes: The arguments that have been set since construction, and ``"checkpoint"`` for each restore.
+        chosen: The arguments that have been passed or set, if only to their defaults.
         set_in_training: The record of those that have been set since training began, for the checkpoint.
         unsaved: The arguments that the hyperparameters cannot hold.
         not_given_again: Those that a checkpoint lacked, and without which only prediction can run.
@@ -76,6 +77,7 @@ class Run:
         self.members: dict[str, Run] = {}
         self.given_seed: int | None = None
         self.changes: tuple[str, ...] = ()
+        self.chosen: frozenset[str] = frozenset()
         self.set_in_training: State = {}
         self.unsaved: frozenset[str] = frozenset()
         self.not_given_again: frozenset[str] = frozenset()
@@ -298,10 +300,9 @@ class Run:
         if driver is None or driver.stage == "fit":
             curriculum.take_up(changed, self.set_in_training, self.module)
         else:
-            is_fresh = self.training_epochs is None and not self.changes
             is_older = "preprocessing" not in state and not self.owner
             hparams = starting_checkpoint(driver.trainer).get("datamodule_hyper_parameters", {}) if is_older else {}
-            vars(self.module).update(preprocessing.arguments_to_take_over(self.kind, state, hparams, is_fresh))
+            preprocessing.take_over(self, state, hparams)
         self.saved, self.set_in_training = state, changed
         self._fitted = self.kind.restore(state["learned"])
         self.earlier, self.changes = state, (*self.changes, "checkpoint")

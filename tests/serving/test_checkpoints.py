@@ -227,3 +227,22 @@ def test_a_fresh_datamodule_predicts_at_the_checkpoints_size_or_says_that_it_doe
         assert sizes() == [16]
     with pytest.warns(UserWarning, match="trained with image_size=16, but .* image_size=32"):
         assert sizes(image_size=32) == [32]
+
+
+@pytest.mark.filterwarnings("ignore:.*checkpoint")
+def test_a_size_that_is_given_stays_and_one_that_is_not_follows_each_checkpoint(data, tmp_path):
+    paths = [
+        trained(make("classification", data, image_size=size, num_workers=0), tmp_path / f"{size}.ckpt")
+        for size in (16, 24)
+    ]
+
+    def built(**arguments):
+        return ldk.ImageClassificationDataModule(predict=inputs_of("classification", data), num_workers=0, **arguments)
+
+    def sizes(module):
+        return [quiet_trainer().predict(Predictor(), module, ckpt_path=path)[0] for path in paths]
+
+    assigned, left = built(), built()
+    assigned.image_size = 224
+    assert sizes(built(image_size=224)) == sizes(assigned) == [224, 224]
+    assert sizes(left) == [16, 24] and left.hparams.image_size == 24

@@ -10,6 +10,7 @@ from lightning_data_kit.cli.timing import StageTimes, Timing, timed_loader, time
 from lightning_data_kit.datamodule import DataModule
 from lightning_data_kit.engine.loading.placement import auto_workers
 from lightning_data_kit.engine.loading.transforms import flattened
+from lightning_data_kit.engine.named_sets import run_named, sets_of
 from lightning_data_kit.engine.run import run_of
 from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.generic import StreamDataModule
@@ -39,24 +40,39 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Measure, and print each table as it is ready."""
-    module, split = prepared(config.datamodule(args)), args.split
+    for title, module in _with_one_loader(prepared(config.datamodule(args)), args.split).items():
+        _measure(module, title, args.split, args.seconds)
+
+
+def _with_one_loader(module: DataModule, split: str) -> dict[str, DataModule]:
+    """Return a DataModule for each member or named set that has a split, by its title."""
+    run, title = run_of(module), type(module).__name__
+    if sets := sets_of(run, split):
+        own = {title: run.view(val_sets=None, test_sets=None).module} if split in run.splits else {}
+        return own | {f"{title}, set {name}": run_named(run, split, name).module for name in sets}
+    run.splits.require(split)
+    members = {f"{title}, member {name}": it.module for name, it in run.members.items() if split in it.splits}
+    return members or {title: module}
+
+
+def _measure(module: DataModule, title: str, split: str, seconds: float) -> None:
     with contextlib.closing(module.loader(split)) as loader:
         own, most = loader.worker_count(), auto_workers(1)
     run_of(module).assembler(split).close()  # read and fit once, for all the copies
 
-    stages = timed_stages(module, split, args.seconds)
+    stages = timed_stages(module, split, seconds)
     total = sum(stages.seconds.values())
     rows = [
         [name, f"{stages.samples / spent:,.0f}", f"{spent / total:.0%}"]
         for name, spent in {**stages.seconds, "all": total}.items()
     ]
-    print(f"{type(module).__name__}, {split}, in one process: the first batch took {stages.first_batch:.3f} s\n")
+    print(f"{title}, {split}, in one process: the first batch took {stages.first_batch:.3f} s\n")
     print(*aligned([["stage", "samples/s", "share"], *rows]), "", sep="\n", flush=True)
 
     counts = sorted({0, own, most // 2, most})
 
     def timed(cached: bool) -> Runs:
-        return {count: timed_loader(module, split, count, args.seconds, stages, cached) for count in counts}
+        return {count: timed_loader(module, split, count, seconds, stages, cached) for count in counts}
 
     runs, cached = timed(False), timed(True) if isinstance(stages.assembler, ImageAssembler) else None
     cached = cached if cached and cached[own].cached_bytes else None
@@ -69,7 +85,7 @@ def run(args: argparse.Namespace) -> None:
     advice = [*_on_settings(module, split, own, runs, cached), *_on_stages(module, stages)]
     if fused := _with_fuse(module, split):
         gains = {
-            label: timed_loader(fused, split, own, args.seconds, stages, found is cached).rate / found[own].rate
+            label: timed_loader(fused, split, own, seconds, stages, found is cached).rate / found[own].rate
             for label, found in (("", runs), (" once cached", cached))
             if found
         }

@@ -60,6 +60,23 @@ def test_every_kind_is_checked_and_timed_from_its_config(section, name, capsys):
     assert re.search(r"\nread +[\d,]+ +\d+%\n.*\n0 \(yours\) +[\d,]+", capsys.readouterr().out, re.DOTALL)
 
 
+def test_each_member_and_each_named_set_is_timed(capsys):
+    table = {"data": "t.csv", "target": "y", "drop": ["words"], "num_workers": 0}
+    member = {"class_path": "lightning_data_kit.TabularDataModule", "init_args": table}
+    combined = {
+        "class_path": "lightning_data_kit.CombinedDataModule",
+        "init_args": {"members": dict.fromkeys("ab", member)},
+    }
+    Path("night.csv").write_text("x,y\n20.5,0\n21.5,1\n")
+    for section, split, titles in [
+        (combined, "train", ["member a", "member b"]),
+        (combined, "val", ["member a", "member b"]),
+        ({**table, "val": 0.2, "val_sets": {"night": "night.csv"}}, "val", ["TabularDataModule", "set night"]),
+    ]:
+        assert main(["bench", config(section), "--seconds", "0.01", "--split", split]) == 0
+        assert re.findall(rf"(\w[\w ]*), {split}, in one process", capsys.readouterr().out) == titles
+
+
 def test_exit_status_and_files(capsys):
     command = ["check", "--data.annotations", "boxes.csv", "--data.val=null"]
     assert main([*command, "--strict"]) == 0

@@ -89,6 +89,25 @@ def lay_out_files():
         archive.writestr("glove.6B.100d.txt", "film 0.1 0.2\nfine 0.3 0.4\n")
     for name in ("wiki.train.tokens", "wiki.valid.tokens"):
         write(name, "the quick brown fox\n" * 999)
+    Path("export.csv").write_text(rows.to_csv(index=False).replace("\n", "\nyears,–,–\n", 1), "cp1252")
+    Path("web").mkdir()
+    pages = pd.DataFrame({"content": [f"page {number} " * 40 for number in range(60)]})
+    pages.to_json("web/0.jsonl.gz", orient="records", lines=True)
+    pack_photos()
+
+
+def pack_photos():
+    """Write the photos as shards with boxes, as shards with captions, and as Parquet with masks."""
+    photos = sorted(Path("photos").glob("[01]/*.jpg"))
+    boxes = {"xmin": 8, "ymin": 8, "xmax": 20, "ymax": 20, "class": "sail"}
+    Path("hub").mkdir()
+    for folder, name, own in [("train", "train", photos[:16]), ("val", "validation", photos[16:])]:
+        lightning_data_kit.write_shards([{"jpg": photo, "json": boxes} for photo in own], f"shards/{folder}")
+        masks = [Path("labels", photo.parent.name, f"{photo.stem}.png") for photo in own]
+        columns = {"image": map(Path.read_bytes, own), "annotation": map(Path.read_bytes, masks)}
+        pd.DataFrame(columns).to_parquet(f"hub/{name}-0.parquet")
+    captioned = [{"jpg": photo, "txt": "a sail", "cls": 0} for photo in photos]
+    lightning_data_kit.write_shards(captioned, "captioned", samples_per_shard=10)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 Severity = Literal["error", "warning"]
 
+MOST_PLACES = 12
+
 _BINS = 12
 
 

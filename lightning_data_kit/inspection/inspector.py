@@ -24,10 +24,11 @@ from lightning_data_kit.engine.selection.splits import SPLITS, STAGE_OF_SPLIT
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import copies, overview
+from lightning_data_kit.inspection.class_findings import class_findings
 from lightning_data_kit.inspection.copies import Links
 from lightning_data_kit.inspection.copy_findings import CopyFindings
 from lightning_data_kit.inspection.figures import Section
-from lightning_data_kit.inspection.findings import Chart, Finding, Place, Severity
+from lightning_data_kit.inspection.findings import MOST_PLACES, Chart, Finding, Place, Severity
 from lightning_data_kit.inspection.overview import Glimpse
 from lightning_data_kit.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
 from lightning_data_kit.inspection.pictures import batch_picture, brief
@@ -35,16 +36,12 @@ from lightning_data_kit.inspection.plain_samples import class_of, content_hash, 
 from lightning_data_kit.inspection.pool import Pool
 from lightning_data_kit.inspection.refusals import noting
 from lightning_data_kit.inspection.report import Report
-from lightning_data_kit.labels.spelling import lookalikes
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.storage.files import PathLike
 
-MOST_PLACES = 12
-
 _FEW_CLASSES, _REPEATS = 20, 5
-_BETWEEN_WORDS = r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])"  # so that -10 is not 10, nor "BB-" "BB"
 
 
 class Look(NamedTuple):
@@ -303,26 +300,7 @@ class Inspector:
             return
         counts = {survey.split: [survey.classes[label] for label in names] for survey in surveys}
         self.report.classes = chart = Chart(f"{self.counts} by class", list(map(str, names.values())), counts)
-        totals = np.sum(list(counts.values()), axis=0)
-        self._find_similar_classes(surveys[0].split, dict(zip(chart.labels, totals.tolist(), strict=True)))
-        for split, own in counts.items():
-            if lacking := np.flatnonzero((np.array(own) == 0) & (totals > 0)).tolist():
-                places = [Place(f"{chart.labels[at]!r}, {totals[at]:,} elsewhere") for at in lacking[:MOST_PLACES]]
-                summary = f"the split lacks {counted(len(lacking), 'class')}"
-                advice = "Cut the splits with stratify=True, add samples, or merge rare classes."
-                self.report.findings.append(
-                    Finding("missing_class", "warning", split, summary, advice, len(lacking), places)
-                )
-
-    def _find_similar_classes(self, split: str, totals: dict[str, int]) -> None:
-        if groups := lookalikes(totals, _BETWEEN_WORDS):
-            places = [Place(" and ".join(f"{name!r} ({totals[name]:,})" for name in own)) for own in groups]
-            summary = f"{counted(len(groups), 'class')} spelled in several ways"
-            advice = (
-                f"If they are one class, pass label_map={{{groups[0][1]!r}: {groups[0][0]!r}}} or correct the labels."
-            )
-            finding = Finding("similar_classes", "warning", split, summary, advice, len(groups), places[:MOST_PLACES])
-            self.report.findings.append(finding)
+        self.report.findings += class_findings(chart)
 
     def _find_copies(self, surveys: list[Survey]) -> None:
         if not surveys:

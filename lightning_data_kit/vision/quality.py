@@ -15,7 +15,7 @@ _BRIGHTEST = 0.002  # the share of pixels that may be brighter than `bright`
 _AGAIN = 2.0  # pixels of further blur, which changes a sharp edge more than a soft one
 _NOISE, _DARK = 6, 48  # levels of 255
 _BLANK_SHARE, _DARK_SHARE = 0.04, 0.25  # of what is usual in the set
-_BLURRED, _BLURRED_FACTOR = 1.5, 1.75
+_BLURRED, _BLURRED_FACTOR = 1.2, 1.75
 _USUAL = 0.25  # what this share of a set is like is no fault
 
 
@@ -69,16 +69,18 @@ def _faults(images: NDArray, usual: NDArray, is_8_bit: bool) -> dict[str, NDArra
 def _edge_width(rgb: Image) -> float:
     """Estimate the blur's standard deviation from how much the steepest slopes flatten under some more.
 
-    Contrast cancels out, and a sharp subject before a soft background counts as sharp.
+    Contrast cancels out, and a sharp subject before a soft background counts as sharp. A shaken camera blurs one
+    direction only, so the worst one counts.
     """
     if min(rgb.shape[:2]) < _LEAST_SIDE:
         return 0
     grey = cv2.cvtColor(rgb, cv2.COLOR_RGB2GRAY).astype(np.float32)
     own, softer = _steepness(grey), _steepness(cv2.GaussianBlur(grey, (0, 0), _AGAIN))
-    return float(_AGAIN / np.sqrt(max((own / softer) ** 2 - 1, 0.01))) if softer else 0
+    ratio = min(own[softer > 0] / softer[softer > 0], default=np.inf)
+    return float(_AGAIN / np.sqrt(max(ratio**2 - 1, 0.01)))
 
 
-def _steepness(grey: NDArray) -> float:
-    """Return a mean of the slopes in which the steepest count most."""
-    squares = cv2.Sobel(grey, cv2.CV_32F, 1, 0) ** 2 + cv2.Sobel(grey, cv2.CV_32F, 0, 1) ** 2
-    return float(cv2.norm(squares * squares) ** 0.25)
+def _steepness(grey: NDArray) -> NDArray:
+    """Return for each of four directions a mean of the slopes in which the steepest count most."""
+    across, down = cv2.Sobel(grey, cv2.CV_32F, 1, 0), cv2.Sobel(grey, cv2.CV_32F, 0, 1)
+    return np.array([cv2.norm(cv2.pow(slopes, 4)) ** 0.25 for slopes in (across, down, across + down, across - down)])

@@ -41,6 +41,11 @@ def test_blank_dark_and_blurred_images(tmp_path, found, bits, image_size):
     assert {finding.severity for finding in findings.values()} == {"warning"}
 
 
+def test_a_shaken_camera(tmp_path, found):
+    written(tmp_path, [cv2.blur(scene(0), (15, 1)), *map(scene, range(1, 12))])
+    assert names(found(ldk.ImageClassificationDataModule(tmp_path, val=None))) == {"blurred_image": ["a/00.png"]}
+
+
 @pytest.mark.parametrize("change", [blurred, lambda image: image // 12])
 @pytest.mark.parametrize("share", [1, 0.5])
 def test_a_set_that_is_dark_or_soft_is_healthy(tmp_path, found, change, share):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import lightning.pytorch as pl
 import numpy as np
@@ -230,3 +231,18 @@ def test_a_file_that_holds_no_groups(tmp_path):
         with pytest.raises(ldk.DataError, match="ldk check --groups"):
             ldk.DataModule(range(9), group_by=str(tmp_path / name))
     assert ldk.DataModule(range(9), group_by=r"(\d+)\.json").group_by == r"(\d+)\.json"
+
+
+def test_a_file_of_format_1():
+    table, groups = rows(30, 6), Path(__file__).with_name("groups_format_1.json")
+    for seed in range(5):
+        module = ldk.TabularDataModule(table, "sold", val=0.5, group_by=groups, split_seed=seed)
+        assert is_whole(module, table.a) and is_whole(module, table.shop)
+
+
+def test_images_that_have_since_been_packed_into_shards(tmp_path):
+    groups = classified(photos(tmp_path / "photos")).check().groups()
+    cli.main(["shard", str(tmp_path / "photos"), str(tmp_path / "shards"), "--task", "classification"])
+    assert kinds(classified(tmp_path / "shards")) & LEAKS
+    for module in classified(tmp_path / "shards", group_by=groups, folds=2).each_fold():
+        assert not kinds(module) & LEAKS

@@ -1,0 +1,28 @@
+"""Find the classes that a split lacks, and those that are spelled in several ways."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from lightning_data_kit.engine.wording import counted
+from lightning_data_kit.inspection.findings import MOST_PLACES, Chart, Finding, Place
+from lightning_data_kit.labels.spelling import lookalikes
+
+_BETWEEN_WORDS = r"(?<=[^\W\d])[\s_-]+(?=[^\W\d])"  # so that -10 is not 10, nor "BB-" "BB"
+
+
+def class_findings(chart: Chart) -> Iterator[Finding]:
+    """Yield the findings in each split's count of each class."""
+    totals = np.sum(list(chart.counts.values()), axis=0)
+    if groups := lookalikes(chart.labels, _BETWEEN_WORDS):
+        by_name, (first, second, *_) = dict(zip(chart.labels, totals.tolist(), strict=True)), groups[0]
+        places = [Place(" and ".join(f"{name!r} ({by_name[name]:,})" for name in own)) for own in groups[:MOST_PLACES]]
+        summary = f"{counted(len(groups), 'class')} spelled in several ways"
+        advice = f"If they are one class, correct the labels or pass label_map={{{second!r}: {first!r}}}."
+        yield Finding("similar_classes", "warning", next(iter(chart.counts)), summary, advice, len(groups), places)
+    for split, own in chart.counts.items():
+        if lacking := np.flatnonzero((np.array(own) == 0) & (totals > 0)).tolist():
+            places = [Place(f"{chart.labels[at]!r}, {totals[at]:,} elsewhere") for at in lacking[:MOST_PLACES]]
+            summary = f"the split lacks {counted(len(lacking), 'class')}"
+            advice = "Cut the splits with stratify=True, add samples, or merge rare classes."
+            yield Finding("missing_class", "warning", split, summary, advice, len(lacking), places)

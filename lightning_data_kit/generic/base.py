@@ -45,9 +45,10 @@ class AnySamplesDataModule(DataModule):
 
     Args:
         data: The training data.
-        collate_fn: Makes a batch of a list of samples, in the workers. By default they are stacked as torch does.
-        fields: What the arrays beside a sample's image are, so that image transforms move them, as in
-            ``{"depth": "dense", "after": "image"}``. A tuple's items go by their positions.
+        collate_fn: Builds a batch from a list of samples, in the workers. By default they are stacked as in a
+            DataLoader.
+        fields: Declares the extra arrays in a sample, so that image transforms move them with the image, as in
+            ``{"depth": "dense", "after": "image"}``. For a tuple, the keys are positions.
     """
 
     def __init__(

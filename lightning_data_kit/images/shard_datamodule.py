@@ -28,9 +28,9 @@ class ShardDataModule(ImageDataModule):
 
     Args:
         shards: A tar, a folder of tars, a glob, a brace pattern, an fsspec URL, or a list of those.
-        image_key: What the image's name ends in, such as ``"left.jpg"``. By default one of the usual names.
-        extra_keys: Further members to carry into the batch, such as ``"json"`` and ``"cls"``.
-        disk_cache_gb: The most GiB of remote shards to keep on this machine, unless ``cache=False``.
+        image_key: The ending of the image member's name, such as ``"left.jpg"``. Detected by default.
+        extra_keys: Other members to include in the batch, such as ``"json"`` and ``"cls"``.
+        disk_cache_gb: The size limit of the disk cache for remote shards, in GiB. ``cache=False`` turns it off.
 
     Example:
         >>> dm = ShardDataModule("data/train-{000..099}.tar", extra_keys=["cls"], image_size=224)  # doctest: +SKIP

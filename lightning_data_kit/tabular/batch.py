@@ -6,7 +6,7 @@ from lightning_data_kit.engine.loading.batch import Batch
 
 
 class TabularBatch(Batch):
-    """Unpacks as ``numeric, categorical, target``.
+    """A batch of table rows. It unpacks as ``numeric, categorical, target``.
 
     Attributes:
         numeric: float32 ``[B, num_numeric]``.

@@ -102,7 +102,7 @@ class TableInspector(Inspector):
             if names := giveaways.found(numbers, {column.name: own for column, own in codes}, values):
                 names = list(dict.fromkeys(columns.get(name, name) for name in names))
                 summary = f"the target {target.name!r} can be read off {', '.join(map(repr, names))}"
-                advice = "Leave out, with drop=[...], what is not known before the target is."
+                advice = "Pass drop=[...] for the columns that are not available at prediction time."
                 places = [Place(f"column {name!r} of {self.source(survey.split).origin}") for name in names]
                 finding = Finding("giveaway", "warning", survey.split, summary, advice, len(names), places)
                 self.report.findings.append(finding)

@@ -20,38 +20,42 @@ from lightning_data_kit.tabular.settings import Scale, Settings, Tasks
 
 
 class TabularDataModule(DataModule):
-    """Batches of ``numeric, categorical, target`` from a table, encoded by what its training rows show.
+    """Loads a table as batches of ``numeric, categorical, target``.
 
-    A subclass's `read` may return a DataFrame, or anything else that ``data`` can be. Transforms and `collate` get
+    Column types are inferred. Imputation, scaling and category codes are fitted on the training rows only. A batch is a
+    `TabularBatch`.
+
+    A subclass's `read` may return a DataFrame, or anything else that ``data`` accepts. Transforms and `collate` receive
     dicts of ``numeric``, ``categorical`` and ``target``.
 
     Args:
         data: A file, glob, folder or URL of CSV, TSV, Parquet, JSON Lines or xlsx; a DataFrame or LazyFrame; an Arrow
             table or dataset; a Hugging Face ``Dataset`` or ``DatasetDict``; or arrays, as ``(X, y)``.
         target: The column to predict, a list of them, or ``None``.
-        task: Needed only where a target of whole numbers could be classes as well as amounts. For a list of
-            targets it may be a list too, or a dict for some of them.
+        task: ``"classification"`` or ``"regression"``. Needed only when an integer target could be either. For several
+            targets, pass a list, or a dict for some of them.
         missing_target: ``"mask"`` keeps the rows whose target is missing, and adds ``batch.target_mask``.
-        batch_by: A column, or several, whose groups of rows each stay in one split, one batch and one rank, as
-            the queries of a ranking task must. The batch sizes then count groups.
-        numeric: Columns that are numbers, whatever they look like. The others are still inferred.
-        categorical: Columns that are categories.
-        dates: Columns that are dates.
+        batch_by: A column, or several, that defines groups of rows, such as the queries of a ranking task. Each group
+            stays in one split, in one batch and on one rank. Batch sizes then count groups.
+        numeric: Columns to treat as numbers. The types of other columns are still inferred.
+        categorical: Columns to treat as categories.
+        dates: Columns to treat as dates.
         vectors: Columns whose cells are lists of numbers of one length, such as embeddings.
-        tags: Columns whose cells are lists of words, to be multi-hot; or a dict of each one's separator.
+        tags: Columns of lists of strings, to encode as multi-hot features. A dict gives each column's separator.
         drop: Columns to leave out.
-        missing: Cells that count as empty, such as ``"?"`` or ``-999``.
-        scale: How numbers are scaled: by mean and deviation, by median and interquartile range, by rank to a normal
-            distribution, or not at all.
-        encode: Categories become codes in ``categorical``, or one-hot columns in ``numeric``.
-        min_count: A category in fewer training rows shares code 0 with unseen ones. 2, or 1 below 100 rows.
-        scale_target: Standardise regression targets. `decode` turns predictions back.
-        classes: The labels in the order of their numbers. By default those of ``data``, sorted.
+        missing: Extra markers of a missing value, such as ``"?"`` or ``-999``.
+        scale: ``"standard"`` uses the mean and standard deviation, and ``"robust"`` the median and interquartile range.
+            ``"quantile"`` maps ranks to a normal distribution. ``None`` turns scaling off.
+        encode: ``"codes"`` puts category codes in ``categorical``. ``"one_hot"`` adds one-hot features to ``numeric``.
+        min_count: A category with fewer training rows gets code 0, as unseen categories do. The default is 2, or 1
+            below 100 rows.
+        scale_target: Standardize regression targets. `decode` converts predictions back.
+        classes: The labels, in the order of their class indices. By default, the sorted labels of ``data``.
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``.
             Dropped rows are in no split.
         weight: A column of sample weights, for ``batch.weight``.
-        encoding: Of text files. UTF-8 by default.
-        column_names: The columns' names, for files without a header.
+        encoding: The encoding of text files. UTF-8 by default.
+        column_names: Column names for files without a header.
         read_options: Any of sep, quotechar, escapechar, comment, decimal, skiprows, skipfooter, sheet_name, dayfirst,
             yearfirst and format, as in pandas; and first_year and empty_formulas.
 
@@ -120,12 +124,12 @@ class TabularDataModule(DataModule):
 
     @property
     def encoder(self) -> TabularEncoder:
-        """What is fitted to the training rows, or a checkpoint's. It saves to a file and encodes for serving."""
+        """The encoder fitted on the training rows, or loaded from a checkpoint. It can be saved for serving."""
         return self._kind.encoder
 
     @property
     def num_numeric(self) -> int:
-        """The width of ``numeric``."""
+        """The number of features in ``numeric``."""
         return self.encoder.num_numeric
 
     @property
@@ -140,28 +144,36 @@ class TabularDataModule(DataModule):
 
     @property
     def feature_slices(self) -> dict[str, slice]:
-        """Where each column of vectors or tags lies in ``numeric``."""
+        """The slice of ``numeric`` that each vector or tag column occupies."""
         return self.encoder.feature_slices
 
     @property
     def task(self) -> Task | list[Task] | None:
-        """``"classification"`` or ``"regression"``; a list of those where targets differ; ``None`` without any."""
+        """``"classification"`` or ``"regression"``. A list if the targets' tasks differ, or ``None`` with no target."""
         return self.encoder.task
 
     @property
     def classes(self) -> list[Any] | None:
-        """The label of each class number, or ``None`` without classes. For a list of targets, one of those each."""
+        """The label of each class index, or ``None`` without classes. Several targets give one entry each."""
         return self.encoder.classes
 
     @property
     def num_classes(self) -> int | list[int | None] | None:
-        """The number of classes, or ``None`` without any. For a list of targets, one of those each."""
+        """The number of classes, or ``None`` without classes. Several targets give one entry each."""
         if (classes := self.classes) is None:
             return None
         return [None if own is None else len(own) for own in classes] if self.encoder.stacked else len(classes)
 
     def decode(self, predictions: Any) -> NDArray:
-        """Return labels or values in the file's units, given classes, scores, outputs, or a list of such batches."""
+        """Convert model outputs to labels, or to values in the file's units.
+
+        Args:
+            predictions: Class indices, class scores or regression outputs, or a list of such batches, as
+                ``Trainer.predict`` returns.
+
+        Raises:
+            DataError: If the outputs do not match the targets, or if ``batch_by`` has reordered the rows of a list.
+        """
         decoded = self.encoder.decode(predictions)
         if isinstance(predictions, list):
             self._kind.refuse_regrouped(len(decoded))

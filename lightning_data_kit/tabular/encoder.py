@@ -46,11 +46,13 @@ class _ColumnTask(NamedTuple):
 
 @dataclass(repr=False)
 class TabularEncoder:
-    """What a `TabularDataModule` has fitted. It needs no training data, and saves as plain JSON.
+    """The imputation, scaling and category codes that a `TabularDataModule` has fitted.
+
+    It works without the training data, and is saved as plain JSON.
 
     Attributes:
-        left_out: Why each column that is not used was left out.
-        untrained: The classes that no training row has.
+        left_out: The reason for each unused column.
+        untrained: The classes that have no training row.
 
     Example:
         >>> table = pd.DataFrame({"age": range(100), "churned": ["yes", "no"] * 50})
@@ -107,7 +109,7 @@ class TabularEncoder:
 
     @property
     def task(self) -> Task | list[Task] | None:
-        """What the targets are for; a list where they differ; ``None`` without any."""
+        """``"classification"`` or ``"regression"``. A list if the targets' tasks differ, or ``None`` with no target."""
         tasks: list[Task] = ["classification" if isinstance(it, ClassTarget) else "regression" for it in self.targets]
         return tasks if len(set(tasks)) > 1 else next(iter(tasks), None)
 
@@ -118,7 +120,7 @@ class TabularEncoder:
 
     @property
     def classes(self) -> list[Any] | None:
-        """The label of each class number, or ``None`` without classes. For a list of targets, one of those each."""
+        """The label of each class index, or ``None`` without classes. Several targets give one entry each."""
         each = [list(target.classes) if isinstance(target, ClassTarget) else None for target in self.targets]
         return None if not any(each) else each if self.stacked else each[0]
 

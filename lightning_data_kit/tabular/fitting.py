@@ -184,7 +184,7 @@ class EncoderFitter:
         classes = class_targets(self._source, settings)
         if settings.scale_target and classes and classes == settings.targets:
             raise DataError(
-                f"scale_target=True is for regression, but {classes[0]!r} is taken for classes. Pass task=."
+                f"scale_target=True is for regression, but {classes[0]!r} was inferred to hold classes. Pass task=."
             )
         targets = [
             class_target(column(name), settings) if name in classes else self._values(column(name))

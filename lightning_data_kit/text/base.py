@@ -16,15 +16,15 @@ class TokenDataModule(DataModule):
 
     Args:
         data: The training data.
-        tokenizer: ``"simple"`` (lower-case words and marks), ``"whitespace"``, ``"characters"``, a function from a
-            text to its tokens, or a Hugging Face tokenizer, which keeps its own ids: the object, the path of a
-            ``tokenizer.json``, or ``"hf:"`` and a model's name or folder.
-        vocab: In place of one built from the training split: a `Vocab`, the path of a saved one, a list of tokens, or
-            for a function that returns ids, their number.
-        min_freq: Tokens that the training split holds less often become ``<unk>``.
-        max_size: Keep only so many of the most frequent tokens, beside the special ones.
-        specials: More tokens to give an id, such as ``<mask>``.
-        encoding: Of text files. UTF-8 by default.
+        tokenizer: ``"simple"`` (lowercase words and punctuation), ``"whitespace"``, ``"characters"``, a function from a
+            text to its tokens, or a Hugging Face tokenizer. Give a Hugging Face tokenizer as the object, the path of a
+            ``tokenizer.json``, or ``"hf:"`` followed by a model's name or folder. It keeps its own ids.
+        vocab: An existing vocabulary: a `Vocab`, the path of a saved one, or a list of tokens. For a function that
+            returns ids, it can be the vocabulary size. By default, one is built from the training split.
+        min_freq: Tokens that occur less often in the training split become ``<unk>``.
+        max_size: Keep only this many of the most frequent tokens, not counting special tokens.
+        specials: Extra special tokens, such as ``<mask>``.
+        encoding: The encoding of text files. UTF-8 by default.
     """
 
     _kind: TokenKind
@@ -59,7 +59,7 @@ class TokenDataModule(DataModule):
 
     @property
     def pad_id(self) -> int:
-        """What batches are padded with."""
+        """The id of the padding token."""
         return self.vocab.pad_id
 
     def datapipe(self, split: str = "train") -> SamplesPipe:

@@ -18,15 +18,15 @@ _USUAL_PADDING = Padding()
 
 
 class TextBatch(Batch):
-    """Texts padded to the longest of them. It unpacks as ``tokens, lengths, target``.
+    """A batch of texts, padded to the longest one. It unpacks as ``tokens, lengths, target``.
 
     Attributes:
         tokens: Ids, as int64 ``[B, T]``.
         lengths: Tokens in each text, at least 1, as int64 on the CPU.
         target: Classes as int64 ``[B]``, numbers as float32 ``[B]`` or ``[B, K]``, or ``None``.
         segments: For pairs, the text that each token belongs to, as int64 ``[B, T]``: BERT's ``token_type_ids``.
-        padding_side: ``"right"``, or ``"left"`` for a Hugging Face tokenizer that is set so.
-        pad_id: What ``tokens`` is padded with.
+        padding_side: ``"right"``, or ``"left"`` for a Hugging Face tokenizer that pads on the left.
+        pad_id: The id of the padding token.
 
     Example:
         >>> dm = TextDataModule(pd.DataFrame({"text": ["a fine film", "dull"] * 20}))

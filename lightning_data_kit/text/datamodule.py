@@ -14,32 +14,33 @@ from lightning_data_kit.text.kind import TextKind
 
 
 class TextDataModule(TokenDataModule):
-    """Texts or pairs of texts with classes or scores, as padded batches of alike lengths.
+    """Loads texts or sentence pairs for classification or regression, as padded batches bucketed by length.
 
-    A batch is a `TextBatch`, which unpacks as ``tokens, lengths, target``. Transforms, `augment` and `collate` get
-    dicts of ``id``, ``text``, ``tokens`` (an int64 array), ``target``, and for pairs ``segments``. A subclass's
-    `read` may return a DataFrame, a dict of columns, or a list of dicts.
+    A batch is a `TextBatch`, which unpacks as ``tokens, lengths, target``. Transforms, `augment` and `collate` receive
+    dicts of ``id``, ``text``, ``tokens`` (an int64 array), ``target`` and, for pairs, ``segments``. A subclass's `read`
+    may return a DataFrame, a dict of columns or a list of dicts.
 
     Args:
         data: A table, in any form that `TabularDataModule` takes, such as a ``DatasetDict`` or ``(texts, labels)``; or
             a folder with a folder of files for each class.
-        text: The column of text, or two for a pair, which become one sequence. A folder of files needs none.
+        text: The text column, or two columns for pairs, which are joined into one sequence. Not needed for a folder.
         target: The column of classes or scores, or several columns of numbers. In a folder, the class is the folder.
-        task: Needed only where numbers could be either, as a rating from 1 to 5 could.
+        task: ``"classification"`` or ``"regression"``. Needed only when integers could be either, as ratings can.
         classes: All classes, in the order of their ids. By default those of the training split, sorted.
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``.
             Dropped texts are in no split.
         skip_labels: Leave out the samples with these labels. By default IMDb's folder ``unsup``, and ``-`` in SNLI's
             ``gold_label``.
-        max_length: Cut each sequence to so many tokens, special ones included.
-        max_tokens: Fill each global batch with so many tokens, padding included. A batch size then only caps its texts.
-        bucket: Put texts of about one length together, for training and validation.
+        max_length: Truncate each sequence to this many tokens, including special tokens.
+        max_tokens: Fill each global batch up to this many tokens, including padding. A batch size then only caps the
+            number of texts.
+        bucket: Batch texts of similar length together, in training and validation.
         bos_token: A token to start each sequence with.
         eos_token: A token to end each sequence with.
         column_names: The names of the columns of a file that has no header.
         line_pattern: For a file that is not a table: a regular expression for each line, with a named group for each
             column.
-        read_options: Anything else about a table's files, such as ``sep``.
+        read_options: Parsing options for table files, such as ``sep``. See `TabularDataModule`.
 
     Example:
         >>> reviews = pd.DataFrame({"review": ["a fine film", "dull"] * 20, "mood": ["good", "bad"] * 20})

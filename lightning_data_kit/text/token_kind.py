@@ -93,7 +93,7 @@ class TokenKind(Kind, ABC):
         is_shaped = bool(module.min_freq > 1 or module.max_size is not None or module.specials)
         if is_shaped + (self._given_vocab is not None) + (self.tokenizer.vocab is not None) > 1:
             raise DataError(
-                "Only one can decide the ids: a Hugging Face tokenizer, vocab, or min_freq, max_size and specials."
+                "Pass only one of these: a Hugging Face tokenizer; vocab; or any of min_freq, max_size and specials."
             )
 
     def fit(self) -> State:

@@ -20,19 +20,21 @@ _VERSION = 1
 
 
 class Vocab:
-    """Numbers tokens: the special ones first, then by falling count, and equal counts in code point order.
+    """Maps tokens to ids and back.
+
+    Special tokens come first. The others are ordered by descending frequency, and then by code point.
 
     Args:
         freqs: How often each token occurs, or the tokens to count.
         min_freq: Leave out rarer tokens.
-        max_size: Keep at most so many tokens, beside the special ones.
+        max_size: Keep at most this many tokens, not counting special tokens.
         specials: Tokens that get the ids after ``<pad>`` (0) and ``<unk>`` (1), whether or not they occur.
 
     Attributes:
         itos: The token of each id.
         stoi: The id of each token. Any other token gives `unk_id`, and is not added.
         freqs: The count of each token. After `loads`, and so after a checkpoint, only of those that have an id.
-        pad_id: What batches are padded with.
+        pad_id: The id of the padding token.
         unk_id: The id of unknown tokens, or ``None`` if they are an error.
 
     Example:
@@ -163,7 +165,7 @@ class Vocab:
 
     @classmethod
     def load(cls, path: PathLike, storage_options: dict[str, Any] | None = None) -> Self:
-        """Read a file of `save`."""
+        """Read a file written by `save`."""
         return cls.loads(Location.of(path, storage_options).read())
 
 

@@ -182,7 +182,7 @@ def test_stratify_and_balanced_go_by_the_target():
         (["a"], {"tokenizer": str.encode}, "returns ids, so pass vocab="),
         (["a"], {"tokenizer": str.encode, "vocab": 100}, "gave ids from 32 to 121"),
         (["a"], {"vocab": ["x", "y"], "eos_token": "</s>"}, "lacks '</s>'"),
-        (["a"], {"vocab": ["x", "y"], "min_freq": 2}, "Only one can decide"),
+        (["a"], {"vocab": ["x", "y"], "min_freq": 2}, "Pass only one of these"),
         (["a"], {"max_length": 1, "eos_token": "</s>"}, "leaves no room"),
         (["a"], {"max_tokens": 1}, "row 0 has 2 tokens"),
         (["a"], {"max_tokens": 9, "sampler": "balanced"}, "same number of steps"),

@@ -62,7 +62,7 @@ def test_other_ids_are_refused():
     assert state["learned"]["vocab"] is None
     with pytest.raises(ResumeError, match="another tokenizer"):
         TextDataModule({"text": ["we"]}, tokenizer=word_pieces([*TOKENS[:-2], "are", "we"])).load_state_dict(state)
-    with pytest.raises(DataError, match="Only one can decide"):
+    with pytest.raises(DataError, match="Pass only one of these"):
         TextDataModule({"text": ["we"]}, tokenizer=word_pieces(), min_freq=2)
 
 

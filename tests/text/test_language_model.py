@@ -112,7 +112,7 @@ def test_a_subclass_yields_documents():
 def test_errors_name_their_cause(counting, tmp_path):
     with pytest.raises(DataError, match="4 tokens, too few for sequence_length=4"):
         LanguageModelDataModule(counting(3, name="wiki.train.tokens"), 4).setup()
-    with pytest.raises(DataError, match="no row for each of 3 ranks"):
+    with pytest.raises(DataError, match="a row for each of 3 ranks"):
         LanguageModelDataModule(counting(99, name="wiki.valid.tokens"), 2, shuffle=False, global_batch_size=2).loader(
             "train", world_size=3
         )

@@ -122,9 +122,10 @@ class DatasetKind(AnySamplesKind):
 
 
 class DatasetDataModule(AnySamplesDataModule):
-    """Gives a map-style dataset splits, a transform for each split, and exact, repeatable and resumable epochs.
+    """Wraps a map-style dataset, adding splits, per-split transforms, and exact, repeatable and resumable epochs.
 
-    A batch is what ``collate_fn`` returns. Draws from ``torch``, ``numpy`` and ``random`` inside the dataset repeat.
+    A batch is what a DataLoader would return, or what ``collate_fn`` returns. Random numbers from ``torch``, ``numpy``
+    and ``random`` inside the dataset are seeded for each sample.
 
     Args:
         data: Anything with ``__len__`` and ``__getitem__``: a torchvision or Hugging Face dataset, a map datapipe, a
@@ -145,7 +146,7 @@ class DatasetDataModule(AnySamplesDataModule):
 
     @property
     def classes(self) -> list[Any]:
-        """The class names that the dataset lists, or else the labels in it: all from 0 up, if they are numbers."""
+        """The dataset's class names, or else its labels. Integer labels give every integer from 0 to the largest."""
         self._run.fitted()
         return classes_of(self._run.source("train"))
 

@@ -41,7 +41,7 @@ def fields_of(source: DatasetSource, names: Sequence[str], ids: Ids) -> pa.Table
     """Return fields of some samples, before any transform. Unless the dataset is a table, those are read for it."""
     source = source.original if isinstance(source, RelabelledSource) else source
     if not source.columns:
-        raise DataError("keep names fields of samples that are dicts, and these are not. Join the output on its id.")
+        raise DataError("keep= needs samples that are dicts. Leave it out, and join the output on its id column.")
     fields = {name: find_column(name, list(source.columns), "The dataset") for name in names}
     stored = {name: stored_column(source.dataset, field) for name, field in fields.items()}
     if all(column is not None for column in stored.values()):

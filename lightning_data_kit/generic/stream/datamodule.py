@@ -15,22 +15,23 @@ from lightning_data_kit.order.orders import Ids
 
 
 class StreamDataModule(AnySamplesDataModule):
-    """Gives data that can only be read in order exact, level, repeatable and resumable epochs.
+    """Shuffles, splits and distributes data that can only be read in order, with exact and resumable epochs.
 
-    Each rank reads the whole stream and keeps its own positions, so put costly work in ``train_transforms`` and
-    ``eval_transforms``, which the workers do for those positions alone. A batch is what ``collate_fn`` returns.
+    Each rank reads the whole stream and keeps its own share. Put expensive work in ``train_transforms`` and
+    ``eval_transforms``, which the workers run on that share only. A batch is what a DataLoader would return, or what
+    ``collate_fn`` returns.
 
     Args:
         data: A datapipe, an IterableDataset, a webdataset pipeline, or a function that returns an iterable. It must
             start from its beginning each time.
-        buffer_size: The number of samples that the shuffle holds.
+        buffer_size: The number of samples in the shuffle buffer.
         key: The field, or a function of the sample, whose hash decides which split it is in. Samples with one key
             stay together. By default webdataset's ``__key__``, or else the sample's content.
-        steps_per_epoch: Cut training into epochs of this many steps. Each goes on where the last one stopped, and a
-            stream that ends starts again.
-        sharded: The streams give each rank different samples.
-        copy_samples: Copy each sample as it is read. ``False`` is faster, and safe only if the stream never writes
-            again to a tensor, array or dict that it has yielded.
+        steps_per_epoch: A fixed epoch length, for infinite streams. Each epoch continues where the last one stopped,
+            and a stream that ends is restarted.
+        sharded: Whether the streams already give each rank different samples.
+        copy_samples: Copy each sample as it is read. ``False`` is faster, but is safe only if the stream never modifies
+            a tensor, array or dict that it has yielded.
 
     Example:
         >>> def rows():
@@ -58,7 +59,7 @@ class StreamDataModule(AnySamplesDataModule):
         self._compose(StreamKind, StreamInspector)
 
     def indices(self, split: str = "train") -> Ids:
-        """Read the stream, and return the places in it of a split's samples."""
+        """Read the stream, and return the positions of a split's samples in it."""
         samples = self._kind.orders.in_order(split) if self.has_split(split) else ()
         return np.array([number for number, _ in samples], np.int64)
 

@@ -48,7 +48,9 @@ def gathered(value: Any, shard: Shard) -> list[Any]:
     if shard[1] == 1:
         return [value]
     if not dist.is_initialized():
-        raise DataError("With sharded=True the ranks must agree on where the stream ends, which takes a process group.")
+        raise DataError(
+            "sharded=True needs an initialized process group, so that the ranks can agree on where the stream ends."
+        )
     found: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(found, (shard[0], pickled(value)), group=_own_group(dist.group.WORLD))
     return [pickle.loads(sent) for _, sent in sorted(dict(found).items())]  # tensor-parallel peers are one rank

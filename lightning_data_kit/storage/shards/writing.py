@@ -46,22 +46,24 @@ def write_shards(
     seed: int = 0,
     metadata: Mapping[str, Any] | None = None,
 ) -> list[Path]:
-    """Write samples as WebDataset tars, each with its index beside it, and return the tars' paths.
+    """Write samples as WebDataset tars, each with an index next to it, and return the paths of the tars.
 
-    No shard gets its final name before all are complete. What is not given as a file is held in ``out`` meanwhile,
-    so that a stream of any length is shuffled as a whole.
+    The shards get their final names only when all are complete. Samples that are not files are buffered on disk in
+    ``out``, so a stream of any length can be shuffled as a whole.
 
     Args:
         samples: An iterable, dataset or datapipe. A sample is an ``(image, mask)``, an ``(image, label)``, or a dict
             with an optional ``"__key__"`` and either fields such as ``"jpg"`` and ``"mask.png"`` or names such as
             ``"image"`` and ``"mask"``. Paths and bytes are kept byte for byte; arrays become PNG or npy.
-        out: A local folder, which is made if need be.
-        shard_mb: About the most that a shard holds, in MiB. All shards get the same number of samples, give or take 1.
-        samples_per_shard: The most samples in a shard, in place of ``shard_mb``.
+        out: A local folder, which is created if needed.
+        shard_mb: The approximate size limit of a shard, in MiB. Shards differ by at most one in their number of
+            samples.
+        samples_per_shard: The maximum number of samples in a shard. It replaces ``shard_mb``.
         prefix: The shards are called ``{prefix}-000000.tar`` and so on.
         shuffle: Whether to shuffle the samples.
-        seed: Decides their order.
-        metadata: What holds for the whole set, such as its classes. Each shard ends with it, as JSON.
+        seed: The seed of the shuffle.
+        metadata: Information about the whole dataset, such as its classes. It is stored as JSON at the end of each
+            shard.
 
     Raises:
         DataError: If ``out`` has shards with this prefix already, or a sample cannot be written.

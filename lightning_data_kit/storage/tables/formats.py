@@ -96,7 +96,9 @@ class JsonFile(TableFile):
                 except json.JSONDecodeError as error:
                     raise DataError(f"{self} line {number + error.lineno - 1} is not JSON: {error.msg}.") from None
                 except (RecursionError, ValueError):
-                    raise DataError(f"{self} line {number} is nested too deep, or has an endless number.") from None
+                    raise DataError(
+                        f"{self} line {number} is nested too deep, or has a number with too many digits."
+                    ) from None
                 listed = ((f"item {index}", item) for index, item in enumerate(value))
                 for place, record in listed if is_array else [(f"line {number}", value)]:
                     if not isinstance(record, dict):

@@ -141,7 +141,7 @@ def _frame(values: Any) -> pd.DataFrame:
     if not isinstance(values, list | pd.Series | pd.DataFrame):
         values = np.asarray(values)
         if not 0 < values.ndim < 3:
-            raise DataError(f"An array of shape {values.shape} is no table. For such samples use DatasetDataModule.")
+            raise DataError(f"An array of shape {values.shape} is not a table. For such samples use DatasetDataModule.")
     return pd.DataFrame(values).infer_objects()
 
 

@@ -8,18 +8,20 @@ from lightning_data_kit.engine.loading.batch import Batch
 
 
 class TimeSeriesBatch(Batch):
-    """Unpacks as ``past, future, target``. What is missing is 0, and ``False`` in the mask of the same shape.
+    """A batch of sliding windows. It unpacks as ``past, future, target``.
+
+    A missing value is 0, and is ``False`` in the mask of the same shape.
 
     Attributes:
         past: float32 ``[B, history, num_past]``: the targets first, then all other columns that change over time.
         future: float32 ``[B, horizon, num_future]``: the ``known`` columns and the calendar.
         target: float32 ``[B, horizon]``, or ``[B, horizon, T]`` for a list of targets. ``None`` in prediction.
         static: float32 ``[B, num_static]``.
-        past_mask: Where ``past`` has values. So have ``future_mask``, ``target_mask`` and ``static_mask``.
+        past_mask: True where ``past`` has a value. ``future_mask``, ``target_mask`` and ``static_mask`` work alike.
         past_categorical: int64 codes under ``encode="codes"``, like ``future_categorical`` and ``static_categorical``.
             ``None`` without such columns.
-        series: int64 ``[B]``, below ``num_series``. Code 0 is for series that the training time does not have.
-        ids: The windows' numbers.
+        series: int64 ``[B]``, less than ``num_series``. Code 0 is for series not seen in the training period.
+        ids: The window ids.
 
     Example:
         >>> table = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=200), "sales": range(200)})

@@ -1,4 +1,4 @@
-"""Find series that are short or full of gaps, and known columns that give the target away. Plot windows."""
+"""Find series that are short or mostly missing, and known columns that leak the target. Plot windows."""
 
 from typing import Any, cast
 
@@ -101,7 +101,7 @@ class SeriesInspector(Inspector):
             if names := giveaways.found(next(inputs), next(inputs), values[kept]):
                 names = list(dict.fromkeys(columns.get(name, name) for name in names))
                 text = f"the target {target!r} can be read off {', '.join(map(repr, names))}"
-                advice = "Take out of known what is not known in advance. It then reaches past alone."
+                advice = "Remove from known= the columns that are not known in advance. They stay in past."
                 places = [Place(f"column {name!r} of {panel.origin}") for name in names]
                 self.report.findings.append(
                     Finding("giveaway", "warning", survey.split, text, advice, len(names), places)

@@ -54,7 +54,10 @@ class TimeCuts:
         if sum(filter(_is_share, (self.val, self.test))) >= 1:
             raise DataError(f"val={self.val} and test={self.test} leave nothing to train on.")
         if self.folds and (self.val is None or self.fold not in range(self.folds)):
-            raise DataError(f"folds={self.folds} needs a val to cut up, and fold={self.fold} from 0 to one less.")
+            raise DataError(
+                f"folds={self.folds} needs a val period to divide, and fold={self.fold} must be from 0 to "
+                f"{self.folds - 1}."
+            )
 
     def described(self) -> dict[str, str]:
         """Return the settings as text."""

@@ -21,43 +21,49 @@ from lightning_data_kit.tabular.timeseries.settings import LinearScale, SeriesSe
 
 
 class TimeSeriesDataModule(DataModule):
-    """Sliding windows of ``past, future, target`` from a table with a row for each series and time, in any order.
+    """Loads time series as sliding windows of ``past, future, target``.
 
-    A batch is a `TimeSeriesBatch`. Every column reaches ``past``, and only the ``known`` ones reach ``future``.
-    Prediction forecasts past the end of each series: those of ``data``, or of ``predict``, which may be a table with
-    history of its own or only the future rows. Transforms and `collate` get dicts of a window's tensors.
+    The table has one row per series and time, in any order. A batch is a `TimeSeriesBatch`. All time-varying columns
+    are in ``past``, and only the ``known`` ones are in ``future``. Splits are by time.
+
+    Prediction forecasts beyond the end of each series. ``predict`` can be a table with its own history, or one with
+    only the future rows. Transforms and `collate` receive dicts of one window's tensors.
 
     Args:
         data: A DataFrame, an Arrow table, or a file, glob, folder or URL of CSV, TSV, Parquet, JSON Lines or xlsx.
-        time: The column of dates or whole numbers; a date and an hour column; or columns named year, month and so on.
+        time: A column of dates or integers, a date column and an hour column, or columns named year, month and so on.
         target: The column to forecast, or a list of them.
-        series: The column or columns that tell series apart. ``None`` for a single series.
-        history: The steps that a window looks back.
-        horizon: The steps that it forecasts.
+        series: The column or columns that identify a series. ``None`` for a single series.
+        history: The number of input steps in a window.
+        horizon: The number of steps to forecast.
         known: Columns whose future values are known in advance, such as holidays and planned prices.
         static: Columns that are constant within a series.
-        calendar: Add the sine and cosine of the place in the day, week and year to ``past`` and ``future``.
-        val: The latest share of the time before ``test``, or the time at which validation starts, or ``None``.
-        test: The latest share of time, or the time at which the test starts.
+        calendar: Add the sine and cosine of the position in the day, week and year to ``past`` and ``future``.
+        val: The fraction of the time range to validate on, just before ``test``. Or the start time of validation, or
+            ``None``.
+        test: The fraction at the end of the time range to test on, or the start time of the test split.
         gap: Steps that are left out between the training targets and the held-out ones.
-        folds: Cut the validation time into so many consecutive folds. Each trains on all the time before it.
-        fold: Which fold that is, from 0.
+        folds: Divide the validation period into this many consecutive folds. Each trains on all the time before it.
+        fold: The index of the fold to use, from 0.
         stride: The steps from one training window to the next.
-        eval_stride: The same for validation and test. ``horizon`` scores each target once.
-        min_history: The steps that a series must have before a window's horizon. The rest of ``history`` is masked.
-        step: The distance between steps, if it is not to be inferred: a number, or text like ``"15min"``, ``"1D"``,
-            ``"B"`` or ``"1M"``.
-        timezone: The zone of local times, such as ``"Europe/Berlin"``, so that clock changes are followed.
-        scale: How numbers are scaled: by mean and deviation, by median and interquartile range, or not at all.
+        eval_stride: The stride for validation and test. Set it to ``horizon`` to score each target once.
+        min_history: The fewest steps that a series must have before a window's horizon. The rest of ``history`` is
+            masked.
+        step: The frequency, as a number or a string such as ``"15min"``, ``"1D"``, ``"B"`` or ``"1M"``. Inferred by
+            default.
+        timezone: The time zone of local times, such as ``"Europe/Berlin"``, to account for daylight saving time.
+        scale: ``"standard"`` uses the mean and standard deviation, and ``"robust"`` the median and interquartile range.
+            ``None`` turns scaling off.
         scale_per_series: Scale each series' targets by its own training values.
-        encode: Categories become one-hot features, or codes in ``past_categorical`` and its like.
-        numeric: Columns that are numbers, whatever they look like. The others are still inferred.
-        categorical: Columns that are categories.
-        dates: Columns that are dates, such as a time column of Unix time.
+        encode: ``"one_hot"`` makes categories one-hot features. ``"codes"`` puts integer codes in ``past_categorical``,
+            ``future_categorical`` and ``static_categorical``.
+        numeric: Columns to treat as numbers. The types of other columns are still inferred.
+        categorical: Columns to treat as categories.
+        dates: Columns to treat as dates, such as a time column in Unix time.
         drop: Columns to leave out.
-        missing: Cells that count as empty, such as ``"?"`` or ``-999``.
-        encoding: Of text files. UTF-8 by default.
-        column_names: The columns' names, for files without a header.
+        missing: Extra markers of a missing value, such as ``"?"`` or ``-999``.
+        encoding: The encoding of text files. UTF-8 by default.
+        column_names: Column names for files without a header.
         read_options: As for `TabularDataModule`.
 
     Example:
@@ -156,7 +162,7 @@ class TimeSeriesDataModule(DataModule):
         return {field: {it.name: len(it.values) + 1 for it in encoder.categories(field)} for field in INPUTS}
 
     def windows(self, split: str = "train") -> pd.DataFrame:
-        """Return the series of each of a split's windows and the first time of its horizon, indexed by its id."""
+        """Return a DataFrame of a split's windows, indexed by id, with each one's series and first forecast time."""
         return window_frame(self._kind.panel(split), self.indices(split), 1)
 
     def decode(self, values: Any, series: Any = None) -> NDArray:
@@ -164,13 +170,13 @@ class TimeSeriesDataModule(DataModule):
         return self._kind.encoder.decode(as_array(values), None if series is None else as_array(series))
 
     def forecasts(self, predictions: Any, split: str = "predict", ids: Any = None) -> pd.DataFrame:
-        """Return a row for each step of each window, with its series, its time and the values in the file's units.
+        """Return the forecasts as a DataFrame in the file's units, with one row per window and step.
 
         Args:
-            predictions: A tensor shaped like ``target``, perhaps with an axis of quantiles after; a dict of such,
-                which is not decoded; or a list of either.
-            split: The split that they are for.
-            ids: Their windows, as in ``batch.ids``. By default all, in the order of evaluation on one rank.
+            predictions: A tensor shaped like ``target``, optionally with a last axis of quantiles. Or a dict of such
+                tensors, which stay scaled. Or a list of either.
+            split: The split that the predictions are for.
+            ids: The window ids, as in ``batch.ids``. By default all windows, in the order of evaluation on one rank.
         """
         panel, encoder = self._kind.panel(split), self._kind.encoder
         ids = self.indices(split) if ids is None else checked_ids(as_array(ids), len(panel), "ids")

@@ -160,8 +160,8 @@ class SeriesKind(Kind):
     def epochs(self, batching: Batching) -> Epochs:
         if batching.split == "predict" and (count := len(self.run.splits["predict"].ids)) < batching.world_size:
             raise DataError(
-                f"With {count} series to forecast, not each of {batching.world_size} ranks can get one. Predict with a "
-                "Trainer that has devices=1."
+                f"Prediction needs a series for each rank, but there are {count} series and {batching.world_size} "
+                "ranks. Predict with a Trainer that has devices=1."
             )
         return super().epochs(batching)
 

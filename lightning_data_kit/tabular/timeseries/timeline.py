@@ -60,7 +60,7 @@ class Timeline:
         if frequency and (frequency.unit == "number") == times.are_dates:
             held, example = ("dates", "'1h' or '1D'") if times.are_dates else ("numbers", "1")
             raise DataError(
-                f"The time column holds {held}, which a step of {frequency} does not fit. It takes one like {example}."
+                f"The time column holds {held}, so a step of {frequency} does not fit. Pass a step like {example}."
             )
         local, misses = cls._fitted(times.local, times.are_dates, frequency, times.zone, in_utc=False)
         if times.utc is None:

@@ -14,8 +14,8 @@ class LanguageModelBatch(Batch):
 
     Attributes:
         inputs: Ids, as int64 ``[B, sequence_length]``.
-        targets: The token after each of them.
-        ids: Each window's number. The text goes on in the window with the next number.
+        targets: The next token at each position.
+        ids: Each window's number. The text continues in the window with the next number.
 
     Example:
         >>> inputs, targets = batch
@@ -47,12 +47,13 @@ class LanguageModelBatch(Batch):
 
 
 class CarriedState:
-    """Carries a recurrent model's state from one `LanguageModelBatch` to the next, for the rows whose text goes on.
+    """Carries an RNN's hidden state from one `LanguageModelBatch` to the next.
 
-    The other rows start from zeros, so nothing need be done at a new epoch, a smaller last batch or a resume.
+    Rows whose text does not continue start from zeros. A new epoch, a smaller last batch and a resume therefore need no
+    special handling.
 
     Args:
-        dim: The dimension of the state's tensors that has an entry for each row. It is 1 for torch's RNNs.
+        dim: The batch dimension of the state's tensors. It is 1 for PyTorch's RNNs.
 
     Example:
         >>> embedding, lstm, carried = torch.nn.Embedding(100, 8), torch.nn.LSTM(8, 8, batch_first=True), CarriedState()

@@ -10,20 +10,22 @@ from lightning_data_kit.text.language_model.kind import WindowKind
 
 
 class LanguageModelDataModule(TokenDataModule):
-    """Text of any size, as windows of ``inputs`` and the ``targets`` that follow them.
+    """Loads a corpus of any size as fixed-length windows for next-token prediction.
 
-    A batch is a `LanguageModelBatch`. Windows are shuffled. With ``shuffle=False`` they come in continuous order, for
-    truncated backpropagation through time: each row goes on where that row of the batch before it ended. A fraction
-    for ``val`` or ``test`` is taken from the end of the text. Transforms and `collate` get dicts of ``id``,
-    ``inputs`` and ``targets``. A subclass's `read` may return or yield a string for each document.
+    A batch is a `LanguageModelBatch`, which unpacks as ``inputs, targets``. Windows are shuffled. With
+    ``shuffle=False``, each row continues the same row of the previous batch, for truncated backpropagation through
+    time. A fraction for ``val`` or ``test`` is taken from the end of the corpus.
+
+    Transforms and `collate` receive dicts of ``id``, ``inputs`` and ``targets``. A subclass's `read` may return or
+    yield one string per document.
 
     Args:
         data: Text files: a path, glob, folder or URL, or a list of them. Or a table with a document in each row: JSON
             Lines, Parquet, a DataFrame or a Hugging Face dataset. No row is in two splits.
-        sequence_length: The tokens in each row.
+        sequence_length: The number of tokens in a window, also called the context length or block size.
         text: A table's column of text. By default the one called ``text``, or else the only one.
-        eos_token: Stands for the end of each line. A Hugging Face tokenizer gets the line ends themselves, and its own
-            end token after each file or row. With ``None`` no token is added, and the tokenizer gets the text whole.
+        eos_token: The token added at the end of each line. A Hugging Face tokenizer instead keeps the line endings, and
+            adds its own end token after each file or row. ``None`` adds nothing, and tokenizes the text as a whole.
 
     Example:
         >>> dm = LanguageModelDataModule("corpus/*.txt", sequence_length=256, tokenizer="hf:gpt2")  # doctest: +SKIP

@@ -87,7 +87,10 @@ class WindowKind(TokenKind):
     def size(self, batching: Batching) -> BatchSize:
         split, size, world_size = batching[:3]
         if size < world_size and self._is_continuous(split):
-            raise DataError(f"A global batch of {size} has no row for each of {world_size} ranks to go on with.")
+            raise DataError(
+                f"shuffle=False needs a row for each of {world_size} ranks, but the global batch size is {size}. "
+                "Raise the batch size."
+            )
         return int(size)
 
     def _is_continuous(self, split: str) -> bool:

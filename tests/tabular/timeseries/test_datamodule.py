@@ -309,7 +309,7 @@ def test_a_series_keeps_its_code_when_a_spreadsheet_respells_it(shops, sales, wh
 
 
 def test_fewer_series_than_ranks_are_forecast_on_fewer_devices(shops, sales):
-    with pytest.raises(DataError, match=r"2 series to forecast.*devices=1"):
+    with pytest.raises(DataError, match=r"there are 2 series.*devices=1"):
         sales(shops()).loader("predict", rank=0, world_size=3)
 
 

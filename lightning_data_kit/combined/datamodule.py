@@ -17,15 +17,15 @@ from lightning_data_kit.inspection import Inspector, Report
 class CombinedDataModule(DataModule):
     """Trains on several DataModules of any kinds, for semi-supervised and multi-task work.
 
-    A training step is a dict with a batch of each member, or under ``weights`` with the batch of one. A member that
+    A training step is a dict with a batch from each member, or with ``weights`` from one member. A member that
     runs out starts its next epoch, in a new order. Validation, test and prediction have a loader for each member.
 
     Args:
         members: The DataModules by name. Each has its own batch size, splits and transforms.
         weights: Each member's share of the steps, by name.
-        steps_per_epoch: By default the batches of the longest member, or under ``weights`` of all members together.
-        seed: Decides whose step is next, and the order of each member that has no seed of its own.
-        on_resume_conflict: ``"next_epoch"`` gives up the rest of a checkpoint's epoch if ``weights`` have changed.
+        steps_per_epoch: By default the longest member's number of batches, or with ``weights`` the sum over members.
+        seed: Seeds the choice of member for each step, and the shuffle of members without a seed of their own.
+        on_resume_conflict: ``"next_epoch"`` skips the rest of a checkpoint's epoch if ``weights`` have changed.
 
     Example:
         >>> labelled = DatasetDataModule([(float(n), n % 2) for n in range(20)], batch_size=4, num_workers=0)
@@ -64,7 +64,7 @@ class CombinedDataModule(DataModule):
         return {name: run.module for name, run in self._run.members.items()}
 
     def loader(self, split: str, **placement: Any) -> Any:
-        """Return the training loader, or a dict with a loader for each member that has another split."""
+        """Return the training loader, or for another split a dict with a loader for each member that has it."""
         if split == "train":
             return MembersLoader(self._run, split, placement)
         self._run.splits.require(split)
@@ -81,7 +81,7 @@ class CombinedDataModule(DataModule):
         return report
 
     def preview(self, *_: Any, **__: Any) -> NoReturn:
-        """Refuse: each member draws its own batches."""
+        """Raise a `DataError`. Call ``members[name].preview()`` instead."""
         raise DataError("Preview a member, as in dm.members[name].preview().")
 
     def __copy__(self) -> "CombinedDataModule":

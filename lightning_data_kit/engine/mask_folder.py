@@ -45,9 +45,12 @@ class MaskFolder:
         """Take some masks, by their names in the folder, and their rows for the list, indexed by id."""
         for name, _ in files:
             if name.casefold() in self._foreign:
-                raise DataError(f"No earlier run lists {name!r} in {self._location}. Remove it, or give a new folder.")
+                raise DataError(
+                    f"{name!r} in {self._location} was not written by an earlier run, so it is not "
+                    "overwritten. Remove it, or give a new folder."
+                )
             if name in self._taken:
-                raise DataError(f"Two samples would both be {name!r} in {self._location}. Rename one of them.")
+                raise DataError(f"Two masks would be written to {name!r} in {self._location}. Rename one image.")
             self._taken.add(name)
         self._rows.append(rows)
         self._waiting += files

@@ -27,21 +27,21 @@ _STEPS_AT_ONCE = 32
 
 
 class PredictionWriter(Callback):
-    """Writes what ``predict_step`` returns on all ranks, once for each sample and in the order of the source.
+    """Writes what ``predict_step`` returns on all ranks, once for each sample and in the order of the input.
 
-    Boxes and masks are mapped back to each file's own pixels, and a table's predictions to its labels and units.
-    Tiles are stitched into their scenes. Only the first rank writes, so the machines need share no disk.
+    Boxes and masks are mapped back to the original images, and a table's predictions to its labels and units.
+    Tiles are stitched into their scenes. Only rank 0 writes, so the machines need no shared disk.
 
-    It replaces only the files that it writes again, each whole or not at all, and never an input of the DataModule.
+    It replaces only the files that it writes again, each one atomically, and never an input of the DataModule.
     A trial run, under ``fast_dev_run`` or ``limit_predict_batches``, replaces nothing.
 
     Args:
         path: A ``.csv``, ``.tsv``, ``.parquet``, ``.json`` or ``.jsonl`` file, or for masks a folder. It may be a URL.
             Detections in a ``.json`` are COCO results.
-        storage_options: For fsspec.
-        keep: Columns or fields of the input to write beside the predictions, with the values that it has.
-        probabilities: Write a column for each class. ``"from_logits"`` applies the softmax or sigmoid that the task
-            calls for, and ``"as_given"`` is for a ``predict_step`` that has done so.
+        storage_options: fsspec's options, if the path is a URL.
+        keep: Columns or fields of the input to write beside the predictions, unchanged.
+        probabilities: Write a column for each class. ``"from_logits"`` applies a softmax or a sigmoid,
+            according to the task. ``"as_given"`` is for a ``predict_step`` that returns probabilities.
 
     Example:
         >>> trainer = Trainer(callbacks=[PredictionWriter("predictions.csv")])  # doctest: +SKIP
@@ -83,7 +83,7 @@ class PredictionWriter(Callback):
         self._convert = Probabilities(self.probabilities) if self.probabilities else None
         self._keeps_fields = bool(self.keep) and not kind.has_random_access
         if getattr(loader.maker.module, "sharded", False) and loader.placement.world_size > 1:
-            raise DataError("A sharded stream's samples have no one order to write them in. Predict on one device.")
+            raise DataError("A sharded stream's samples have no fixed order across ranks. Predict on one device.")
         if trainer.is_global_zero:
             try:
                 self._open(trainer, loader)
@@ -149,7 +149,7 @@ class PredictionWriter(Callback):
         limit = trainer.limit_predict_batches  # fast_dev_run sets it too
         self._writes = not (files and (isinstance(limit, int) or limit < 1))
         if not self._writes:
-            warn(f"{self.location} exists, so a run under fast_dev_run or limit_predict_batches leaves it.")
+            warn(f"{self.location} exists, and is not overwritten under fast_dev_run or limit_predict_batches.")
 
     def _with_kept(self, rows: pd.DataFrame, last: bool = False) -> pd.DataFrame:
         return self._kept.beside(rows, last) if self._kept else rows

@@ -16,7 +16,7 @@ from lightning_data_kit.order.orders import shuffled
 class SubsetSampler(DistributedSampler):
     """Yield one rank's share of some indices, in a new and repeatable order each epoch.
 
-    Lightning takes it for a distributed sampler, so it calls `set_epoch` and does not shard it again. In a loop of
+    Lightning treats it as a distributed sampler, so it calls `set_epoch` and does not shard it again. In a loop of
     your own, call `set_epoch` before each epoch.
 
     Args:

@@ -157,7 +157,7 @@ class LabelMap:
 
 def refuse_without_classes() -> NoReturn:
     """Refuse a map where there is a regression target, or none."""
-    raise DataError("label_map needs a target of classes. If the target's numbers are, pass task='classification'.")
+    raise DataError("label_map needs a target of classes. If its numbers are classes, pass task='classification'.")
 
 
 def _is_class(value: Any) -> bool:

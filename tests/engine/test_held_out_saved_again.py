@@ -92,7 +92,7 @@ def test_groups_that_are_renumbered_along_with_every_row_are_refused():
     second = restored(tabular(rounded, group_by="patient"), saved(first))
     assert rows_of(second, rounded) == rows_of(first, frame)
     anonymous = frame.assign(patient=(frame["patient"] + 7) % 40, key=frame["key"] + 1000)
-    with pytest.raises(ResumeError, match="groups have been numbered anew"):
+    with pytest.raises(ResumeError, match="groups were renumbered"):
         restored(tabular(anonymous, group_by="patient"), saved(first)).indices("test")
 
 

@@ -106,7 +106,7 @@ def test_masks_replace_only_those_that_are_written_again(make, tmp_path):
     assert pd.read_csv(out / LISTING)["mask"].tolist() == [f"{number}.png" for number in (1, 2, 3, 4, 0)]
     for folder in ("images", "masks"):
         (tmp_path / folder / "4.png").rename(tmp_path / folder / "5.png")
-    with pytest.raises(DataError, match=r"No earlier run lists '5\.png'"):
+    with pytest.raises(DataError, match=r"'5\.png' in .* was not written by an earlier run"):
         run()
     assert (out / "5.png").read_text() == "mine"
 
@@ -227,7 +227,7 @@ def test_masks_may_lie_in_a_folder_of_shards(tmp_path):
         predict(data, next(tmp_path.glob("shards/*.tar")), model=Oracle(never))
 
 
-@pytest.mark.filterwarnings("ignore:.*leaves it")
+@pytest.mark.filterwarnings("ignore:.*is not overwritten")
 @pytest.mark.parametrize(
     "trial", [{"fast_dev_run": True}, {"limit_predict_batches": 1}, {"limit_predict_batches": 0.4}]
 )

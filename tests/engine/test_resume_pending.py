@@ -314,7 +314,7 @@ def test_an_epoch_end_hook_that_needs_the_epochs_outputs_is_skipped(tmp_path):
         Collecting(), Numbers(29, batch_size=4)
     )
     model, trainer = Collecting(), quiet_trainer(max_epochs=2, enable_progress_bar=True)
-    with pytest.warns(UserWarning, match="Collecting.on_train_epoch_end was still to come"):
+    with pytest.warns(UserWarning, match="Collecting.on_train_epoch_end had not run yet"):
         trainer.fit(model, Numbers(29, batch_size=4), ckpt_path=saver.best_model_path)
     assert (len(model.trained), len(model.evaluated)) == (BATCHES, 12)
 

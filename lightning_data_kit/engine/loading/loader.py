@@ -34,10 +34,10 @@ class Loader(DataLoaderStandIn):
 
     Attributes:
         module: The DataModule that made it.
-        name: That of its set in ``val_sets`` or ``test_sets``, or of its member in a `CombinedDataModule`.
+        name: The name of its set in ``val_sets`` or ``test_sets``, or of its member in a `CombinedDataModule`.
         producer: What makes its batches.
         relay: What the batches of a pass and their sizes go through, once Accelerate has prepared the loader.
-        was_measured: Whether ``len`` has been asked.
+        was_measured: Whether ``len`` has been called.
 
     Example:
         >>> loader = DataModule(list(range(100)), val=None, batch_size=10, num_workers=0).loader("train")
@@ -87,12 +87,12 @@ class Loader(DataLoaderStandIn):
 
     @property
     def epochs(self) -> Epochs:
-        """Those of the latest pass."""
+        """The epochs of the latest pass."""
         return self.producer.epochs
 
     @property
     def skipped(self) -> dict[int, str]:
-        """What ``on_error="skip"`` has left out on this rank: the reason, by id."""
+        """The samples that ``on_error="skip"`` has skipped on this rank, as a dict from id to reason."""
         return self.producer.skipped
 
     @property
@@ -110,7 +110,7 @@ class Loader(DataLoaderStandIn):
         return self.producer.worker_count()
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next pass in a loop of your own this epoch."""
+        """Set the epoch of the next pass, in a loop of your own."""
         if self.split == "train":
             self.run.clock.set_epoch(self._next_epochs, epoch)
 
@@ -129,7 +129,7 @@ class Loader(DataLoaderStandIn):
         return {} if link and link.is_trainers_own else self.module.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on from a state of `state_dict`. A Trainer's checkpoint has been restored by the time it calls this."""
+        """Resume from a `state_dict`. A Trainer's checkpoint has been restored by the time it calls this."""
         if state and not self._is_counted:
             self.module.load_state_dict(state)
 

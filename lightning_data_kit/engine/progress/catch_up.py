@@ -95,6 +95,6 @@ class CatchUp:
     def _give_up(self, what: str, error: Exception) -> None:
         self._has_failed = True
         warn(
-            f"{what} was still to come when the checkpoint was saved. It is skipped, because it fails without what "
-            f"that epoch's batches left behind: {error!r}. Save such outputs in on_save_checkpoint to keep it."
+            f"{what} had not run yet when the checkpoint was saved. It is skipped, because it fails without the "
+            f"outputs of that epoch's batches: {error!r}. Save them in on_save_checkpoint so that it can run."
         )

@@ -74,7 +74,7 @@ def resume_point(saved: State, current: State, has_changed: bool, epochs: Epochs
         raise ResumeError(
             f"The checkpoint was saved {position.offset:,} samples into epoch {position.epoch}, but {conflict}\n"
             "Restore what changed, resume from a checkpoint at the end of an epoch, or pass "
-            "on_resume_conflict='next_epoch' to give up the rest of this one."
+            "on_resume_conflict='next_epoch' to skip the rest of this epoch."
         )
     return Position(position.epoch + 1) if epochs.steps_left(position) == 0 else position
 

@@ -12,7 +12,7 @@ from lightning_data_kit.errors import DataError
 
 
 def gather(tensor: torch.Tensor, group: Group = None) -> torch.Tensor:
-    """Return every rank's rows, concatenated in rank order, whatever their numbers. Every rank must call it.
+    """Concatenate the rows of all ranks in rank order, however many each has. Every rank must call it.
 
     Gradients flow back to the rank that each row came from, summed over the ranks. So under DDP a contrastive loss on
     the gathered rows gives the gradients that one process would. Without a process group it returns the tensor.
@@ -21,7 +21,10 @@ def gather(tensor: torch.Tensor, group: Group = None) -> torch.Tensor:
         tensor: Of shape ``[n, ...]``, on any device and of any dtype. A scalar counts as one row. A rank without rows
             may pass ``torch.empty(0)``.
         group: A process group. By default a running Trainer's data-parallel ranks, so that tensor-parallel peers
-            count once, and else all ranks.
+            count once. Outside a Trainer, all ranks.
+
+    Returns:
+        A tensor of shape ``[total rows, ...]``, the same on every rank.
 
     Raises:
         DataError: On every rank, if the ranks' rows differ in shape.

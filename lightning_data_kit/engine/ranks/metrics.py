@@ -27,7 +27,7 @@ ByRank = Sequence[Sequence[Any]]
 def exact_metrics(group: Group = None) -> contextlib.AbstractContextManager[None]:
     """Return a context in which torchmetrics' ``compute`` works when the ranks have seen different numbers of samples.
 
-    It is for Fabric, Accelerate and plain loops. A Trainer that runs a DataModule needs none.
+    It is for Fabric, Accelerate and plain loops. A Trainer that runs a DataModule does not need it.
 
     Args:
         group: The process group of metrics that have none of their own. By default all ranks.

@@ -78,7 +78,7 @@ class SampleRecorder:
 
     def follow(self, source: Source, record: Record) -> SplitIds:
         if (known := identified(source)) is None or "basis" not in record:
-            raise DataError("its samples have no names or content to be found by")
+            raise DataError("its samples cannot be identified by name or by content")
         identities, codes = known.identities(record["basis"]), np.full(len(source), TRAINED, np.int8)
         found = [Membership.loads(record["samples"]).lookup(identities)] if "samples" in record else []
         for name, values in (groupings := self._groupings(source)).items():
@@ -138,7 +138,7 @@ def _census(groupings: Mapping[str, Hashes]) -> Record:
 def _refuse_regrouped(then: Record, now: Record) -> None:
     """Refuse groups that have kept their sizes under other names, where no sample is left to vouch for the names."""
     if then["sizes"] == now["sizes"] and then["named"] != now["named"]:
-        raise DataError("its groups have been numbered anew, and no sample is left unedited to tell which is which")
+        raise DataError("its groups were renumbered and every sample was edited, so they cannot be matched")
 
 
 def _seconds(values: pd.Index) -> pd.Index | None:

@@ -188,7 +188,7 @@ class Splits:
             try:
                 splits = self._recorder.follow(source, record)
                 if lost := sorted(earlier["splits"].keys() - splits.keys()):
-                    raise DataError(f"none of the samples of its {lost[0]} split is left, unless edited or renamed")
+                    raise DataError(f"every sample of its {lost[0]} split was removed, edited or renamed")
                 return _Cut(self._as_ordered_then(source, splits), is_followed=True)
             except DataError as error:
                 obstacle = str(error)

@@ -210,10 +210,23 @@ class DataModule(EitherDataModule):
         return report
 
     def preview(
-        self, split: str = "train", *, epoch: int = 0, step: int = 0, path: PathLike | None = None
+        self,
+        split: str = "train",
+        *,
+        epoch: int = 0,
+        step: int = 0,
+        path: PathLike | None = None,
+        predictions: Any = None,
+        min_score: float = 0.5,
     ) -> PIL.Image.Image:
-        """Draw the very batch that the model gets at a step, and write it to ``path`` if given. A notebook shows it."""
-        return self._inspector(self._run).preview(split, epoch, step, path)
+        """Draw the very batch that the model gets at a step, and write it to ``path`` if given. A notebook shows it.
+
+        Args:
+            predictions: For images: a model, or what its ``predict_step`` returns for this batch, to draw beside the
+                truth. A model keeps its mode and its device.
+            min_score: The least score of a detection, or probability of one of several labels, that is drawn.
+        """
+        return self._inspector(self._run).preview(split, epoch, step, path, predictions, min_score)
 
     def each_fold(self) -> Iterator[Self]:
         """Yield a DataModule for each of ``folds``. They share what has been read, and nothing that is fitted."""

@@ -1,14 +1,14 @@
 """Check and draw labelled images."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import PIL.Image
-import torch
 
 from lightning_data_kit.classification.batch import ClassificationBatch, ViewsBatch
+from lightning_data_kit.classification.previews import labels_sheet, spelled
 from lightning_data_kit.classification.views import ViewsAssembler
 from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.images.assembler import Fetched
@@ -16,6 +16,7 @@ from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.inspection import MOST_SAMPLES, Survey
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.inspector import glimpses_of
+from lightning_data_kit.inspection.models import output_of
 from lightning_data_kit.inspection.overview import by_name, distribution
 from lightning_data_kit.vision import drawing
 
@@ -56,19 +57,13 @@ class ClassInspector(ImageInspector):
             return page
         return self._sheet(batch, MOST_SAMPLES) if isinstance(batch, ClassificationBatch) else super().draw(batch)
 
+    def compare(self, batch: Any, predictions: Any, min_score: float) -> PIL.Image.Image:
+        if not isinstance(batch, ClassificationBatch):
+            return super().compare(batch, predictions, min_score)
+        return labels_sheet(batch, output_of(predictions, batch), self.run.fitted(), min_score)
+
     def _sheet(self, batch: ClassificationBatch, most: int) -> PIL.Image.Image:
         classes, captions = self.run.fitted()["classes"], batch.names[:most]
         if batch.labels is not None:
-            captions = [f"{name} [{_caption(own, classes)}]" for name, own in zip(captions, batch.labels, strict=False)]
+            captions = [f"{name} [{spelled(own, classes)}]" for name, own in zip(captions, batch.labels, strict=False)]
         return drawing.sheet(batch.normalization.undo(batch.images[:most].float()), captions)
-
-
-def _caption(label: torch.Tensor, classes: Sequence[str] | None) -> str:
-    """Spell out one sample's class, its classes with their shares, or its regression targets."""
-    values = np.atleast_1d(label.float().numpy(force=True))
-    if not classes:
-        return ", ".join(f"{value:.4g}" for value in values)
-    if not label.ndim:
-        return classes[int(label)]
-    shown = np.flatnonzero(values >= 0.005).tolist()
-    return ", ".join(classes[at] + (f" {values[at]:.2f}" if values[at] < 0.995 else "") for at in shown)

@@ -31,7 +31,7 @@ _BOXES = {"boxes", "rotated_boxes"}
 _SHAPES = get_args(Target)
 
 
-class _InOriginalPixels(list):
+class InOriginalPixels(list):
     """What `DetectionBatch.to_original` returns, so that nothing maps it a second time."""
 
 
@@ -82,9 +82,9 @@ class DetectionBatch(ImageBatch):
         """
         if len(boxes_per_image) != len(self.ids):
             raise DataError(f"The batch has {len(self.ids)} images, but boxes were given for {len(boxes_per_image)}.")
-        if isinstance(boxes_per_image, _InOriginalPixels):
+        if isinstance(boxes_per_image, InOriginalPixels):
             return boxes_per_image
-        return _InOriginalPixels(
+        return InOriginalPixels(
             self._original(index, item, box_format)
             if isinstance(item, Mapping)
             else self._original(index, {"boxes": item}, box_format)["boxes"]
@@ -132,7 +132,7 @@ class DetectionBatch(ImageBatch):
         """Return, for all of `to_coco`'s detections, the image's place in the batch, the xyxy box, label and score."""
         if not all(isinstance(output, Mapping) and "labels" in output and output.keys() & _BOXES for output in outputs):
             raise DataError("Detections must be a list with a dict of 'boxes', 'labels' and 'scores' for each image.")
-        if not isinstance(outputs, _InOriginalPixels):
+        if not isinstance(outputs, InOriginalPixels):
             outputs = [{name: own[name] for name in own.keys() & {*_BOXES, "labels", "scores"}} for own in outputs]
         found = [{"scores": torch.ones(len(own["labels"])), **own} for own in self.to_original(outputs, box_format)]
         for own, size in zip(found, self.original_sizes.tolist(), strict=True):
@@ -157,7 +157,7 @@ class DetectionBatch(ImageBatch):
         shapes, fields = [], self._predicted_schema.fields
         for index, output in enumerate(outputs):
             warp, count, columns = self.warp(index), len(output["labels"]), dict[str, Any]()
-            if isinstance(outputs, _InOriginalPixels):
+            if isinstance(outputs, InOriginalPixels):
                 warp = Warp(np.eye(3), warp.size, warp.size)
             for name in (name for name in _SHAPES if output.get(name) is not None):
                 field, value = fields[name], torch.as_tensor(output[name])

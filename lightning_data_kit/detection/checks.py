@@ -7,11 +7,14 @@ from typing import Any, cast
 import cv2
 import numpy as np
 import pandas as pd
+import PIL.Image
 from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.detection import overlaps
+from lightning_data_kit.detection.batch import DetectionBatch
 from lightning_data_kit.detection.overview import box_figures
+from lightning_data_kit.detection.previews import detections_sheet
 from lightning_data_kit.engine.parts.layout import layout_of
 from lightning_data_kit.images.assembler import Fetched
 from lightning_data_kit.images.checks import ImageInspector
@@ -19,12 +22,13 @@ from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.inspector import glimpses_of
+from lightning_data_kit.inspection.models import output_of
 from lightning_data_kit.inspection.overview import by_name
 from lightning_data_kit.tiles.sampling import centres_in
 from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.vision.ragged import Ragged
 from lightning_data_kit.vision.samples import as_array
-from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, thumbnail
+from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, YELLOW, thumbnail
 
 TINY = 2
 """A box with a side of fewer pixels, at the size that the model sees, is tiny."""
@@ -58,12 +62,17 @@ class BoxInspector(ImageInspector):
         name = classes[label] if classes and isinstance(label, int) else label
         rows = [row for row, own in enumerate(labels) if own in (label, name)]
         box = np.asarray(sample["boxes"])[rows[index % len(rows)]] if rows else None
-        return thumbnail(self.rgb(sample), box, EXAMPLE_SIDE)
+        return thumbnail(self.rgb(sample), box, EXAMPLE_SIDE, [YELLOW])
 
     def sections(self, surveys: list[Survey]) -> list[Section]:
         notes = by_name(glimpses_of(surveys))
         boxes = Section("Boxes", box_figures(notes["boxes"], notes["size"]), self.sampling_note(surveys))
         return [*super().sections(surveys), boxes]
+
+    def compare(self, batch: Any, predictions: Any, min_score: float) -> PIL.Image.Image:
+        if not isinstance(batch, DetectionBatch):
+            return super().compare(batch, predictions, min_score)
+        return detections_sheet(batch, output_of(predictions, batch), self.run.fitted()["classes"] or (), min_score)
 
     def examine(self, surveys: list[Survey]) -> None:
         super().examine(surveys)

@@ -9,7 +9,7 @@ import PIL.Image
 import torch
 
 from lightning_data_kit.generic.fields import flattened
-from lightning_data_kit.images.checks import captions
+from lightning_data_kit.images.previews import captions
 from lightning_data_kit.inspection import Inspector
 from lightning_data_kit.vision import drawing
 from lightning_data_kit.vision.fields import Field, Overlay

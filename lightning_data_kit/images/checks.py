@@ -1,20 +1,20 @@
 """Check and draw images."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import PIL.Image
-import torch
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.images.assembler import Fetched, ImageAssembler
 from lightning_data_kit.images.overview import size_figures
+from lightning_data_kit.images.previews import batch_sheet
 from lightning_data_kit.images.quality import report_quality
-from lightning_data_kit.inspection import MOST_SAMPLES, Inspector, Links, Look, Place, Pool, Survey, copies
+from lightning_data_kit.inspection import Inspector, Links, Look, Place, Pool, Survey, copies
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.inspector import glimpses_of
 from lightning_data_kit.inspection.overview import MOST_EXAMPLES, by_name
@@ -22,7 +22,7 @@ from lightning_data_kit.inspection.parallel import in_workers
 from lightning_data_kit.inspection.plain_samples import class_of, content_hash
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.tiles.source import Tile, TileSource, owned_part
-from lightning_data_kit.vision import drawing, likeness, quality
+from lightning_data_kit.vision import likeness, quality
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA
 from lightning_data_kit.vision.resampling import Image
@@ -118,19 +118,7 @@ class ImageInspector(Inspector):
     def draw(self, batch: Any) -> PIL.Image.Image:
         if not isinstance(batch, ImageBatch):
             return super().draw(batch)
-        targets = batch.targets if isinstance(getattr(batch, "targets", None), Mapping) else {}
-        images = batch.normalization.undo(batch.images[:MOST_SAMPLES].float())
-        ignored, classes = batch.ignore_index, self.run.fitted().get("classes") or ()
-        draw_targets = functools.partial(batch.draw_targets, classes=classes)
-        page = drawing.sheet(images, captions(batch.names, targets.values()), draw_targets)
-        for name, field in batch.schema.fields_in(batch.columns()).items():
-            if field.is_drawn_apart:
-                alone = functools.partial(draw_targets, alone=name)
-                page = drawing.stacked(page, drawing.sheet(images, [name] * len(images), alone))
-        if (masks := _masks(batch)) is None:
-            return page
-        names = {**dict(enumerate(classes)), ignored: f"ignored ({ignored})"}
-        return drawing.with_legend(page, {it: names.get(it, str(it)) for it in np.unique(masks).tolist()}, ignored)
+        return batch_sheet(batch, self.run.fitted().get("classes") or ())
 
     def _large_enough(self, fetched: Fetched) -> Any:
         """Return a sample, decoded anew if ``image_size`` has left too little of it to tell whether it is sharp."""
@@ -181,12 +169,6 @@ def as_rgb(pixels: Any) -> Image:
     return np.ascontiguousarray(image[..., :3] if image.shape[2] > 2 else image[..., [0, 0, 0]])
 
 
-def captions(names: Sequence[str], fields: Iterable[Any]) -> list[str]:
-    """Put beside each sample's name those fields of a batch that are one number for each."""
-    labels = [field.tolist() for field in fields if isinstance(field, torch.Tensor) and field.shape == (len(names),)]
-    return [" ".join([name, *(f"[{it:g}]" for it in own)]) for name, *own in zip(names, *labels, strict=True)]
-
-
 def _marks(survey: Survey) -> NDArray:
     return np.frombuffer(b"".join(survey.marks), _MARK)
 
@@ -194,9 +176,3 @@ def _marks(survey: Survey) -> NDArray:
 def _finite(image: NDArray) -> NDArray[np.float32]:
     """Return an image's first bands, with 0 for missing values."""
     return np.nan_to_num(image[..., :3].astype(np.float32), posinf=0, neginf=0)
-
-
-def _masks(batch: Any) -> NDArray | None:
-    targets = getattr(batch, "targets", None)
-    masks = targets.get("mask") if isinstance(targets, Mapping) else getattr(batch, "masks", None)
-    return masks[:MOST_SAMPLES].numpy(force=True) if isinstance(masks, torch.Tensor) and masks.ndim == 3 else None

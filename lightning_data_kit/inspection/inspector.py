@@ -102,10 +102,13 @@ class Inspector:
         self.report.findings.sort(key=lambda finding: finding.severity)
         return self.report
 
-    def preview(self, split: str, epoch: int, step: int, path: PathLike | None) -> PIL.Image.Image:
-        """Draw a step's batch, and write it to a file if one is named."""
+    def preview(
+        self, split: str, epoch: int, step: int, path: PathLike | None, predictions: Any, min_score: float
+    ) -> PIL.Image.Image:
+        """Draw a step's batch with any predictions, and write it to a file if one is named."""
         prepared(self.module)
-        picture = self.draw(self._batch(split, epoch, step))
+        batch = self._batch(split, epoch, step)
+        picture = self.draw(batch) if predictions is None else self.compare(batch, predictions, min_score)
         if path is not None:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             picture.save(path, PIL.Image.registered_extensions().get(Path(path).suffix.lower(), "PNG"))
@@ -166,6 +169,13 @@ class Inspector:
     def draw(self, batch: Any) -> PIL.Image.Image:
         """Draw a batch: by default a column for each field, and a row for each sample."""
         return batch_picture(batch)
+
+    def compare(self, batch: Any, predictions: Any, min_score: float) -> PIL.Image.Image:
+        """Draw a batch beside a model's output, or beside what a model makes of it."""
+        raise DataError(
+            "preview draws predictions for the batches of DetectionDataModule, SegmentationDataModule and "
+            f"ImageClassificationDataModule, and not for a {type(batch).__name__} of {self.report.title}."
+        )
 
     # For subclasses to call.
 

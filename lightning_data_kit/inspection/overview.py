@@ -11,6 +11,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.parts.layout import layout_of
+from lightning_data_kit.errors import some_of
 from lightning_data_kit.inspection.figures import Bars, Figure, Gallery, Histogram, Section
 from lightning_data_kit.inspection.findings import Chart, Place
 from lightning_data_kit.order.orders import Ids, shuffled
@@ -22,9 +23,9 @@ MOST_MEASURED = 20_000
 MOST_EXAMPLES, MOST_GALLERIES = 8, 100
 FEW_VALUES = 8
 
-_EXAMPLES_IN_ALL = 120
+_EXAMPLES = ((3, MOST_EXAMPLES), (14, 4), (MOST_GALLERIES, 2))  # for up to so many classes, so many of each
 _MANY_CLASSES, _MOST_MEASURES = 24, 24
-_BINS, _TAIL = 24, 0.005
+_BINS, _TAIL, _STRETCH = 24, 0.005, 1.5
 _CHARACTERS = 280
 
 
@@ -113,7 +114,7 @@ def galleries(
         half = MOST_GALLERIES // 2
         section.note = f"The {half} commonest and the {half} rarest of {len(labels):,} classes."
         labels = labels[:half] + labels[-half:]
-    each = min(max(_EXAMPLES_IN_ALL // len(labels) // 4 * 4, 2), most)
+    each = min(most, next(count for classes, count in _EXAMPLES if len(labels) <= classes))
     for label in labels:
         section.figures.append(Gallery(str(names[label]), [example(*it, label) for it in found[label][:each]]))
     return section
@@ -143,9 +144,12 @@ def class_balance(chart: Chart) -> Section:
 
     section = Section("Class balance", [bars(chart.title, order)])
     if len(used := totals[totals > 0]) > 1:
-        section.note = f"{len(totals):,} classes. The commonest is {used.max() / used.min():,.1f} times the rarest."
-    if len(order) > _MANY_CLASSES:
-        section.figures.append(bars("The rarest classes", order[::-1][: _MANY_CLASSES // 2]))
+        ratio = number(used.max() / used.min())
+        section.note = f"{len(used):,} classes occur. The ratio of the commonest to the rarest is {ratio} to 1. "
+    if len(used) < len(totals):
+        section.note += f"No sample has {some_of([chart.labels[row] for row in order[len(used) :]], 5)}."
+    if len(used) > _MANY_CLASSES:
+        section.figures.append(bars("The rarest classes", order[: len(used)][::-1][: _MANY_CLASSES // 2]))
     return section
 
 
@@ -192,9 +196,13 @@ def distribution(
     if len(distinct) <= FEW_VALUES:
         counts = {split: [int((own == it).sum()) for it in distinct] for split, own in known.items()}
         return Bars(title, _spelled(distinct, spell), counts, missing)
-    edges = _edges(pooled)
-    counts = {split: np.histogram(own.clip(edges[0], edges[-1]), edges)[0].tolist() for split, own in known.items()}
-    ticks = _spelled(np.linspace(edges[0], edges[-1], 3), spell)
+    edges = _edges(pooled, _BINS if len(pooled) > _BINS**2 else _BINS // 2)
+    counts = {
+        split: np.bincount(edges[1:-1].searchsorted(own, "right"), minlength=len(edges) - 1).tolist()
+        for split, own in known.items()
+    }
+    digits = int(np.clip(3 - np.log10(np.ptp(edges)), 0, 300))
+    ticks = _spelled(np.linspace(edges[0], edges[-1], 3).round(digits), spell)
     least, most = _spelled(pooled[[0, -1]], spell)
     ticks[0], ticks[-1] = "≤ " * bool(pooled[0] < edges[0]) + ticks[0], "≥ " * bool(pooled[-1] > edges[-1]) + ticks[-1]
     return Histogram(title, ticks, counts, f"{least} to {most}, median {spell(pooled[len(pooled) // 2])}. {missing}")
@@ -213,13 +221,13 @@ def _spelled(values: NDArray, spell: Callable[[float], str]) -> list[str]:
     return [f"{it:.12g}" for it in values] if spell is number and len(set(words)) < len(words) else words
 
 
-def _edges(ordered: NDArray) -> NDArray:
+def _edges(ordered: NDArray, bins: int) -> NDArray:
     """Return even bins, which no outlier stretches, and which hold equally many integers."""
     tail = int(_TAIL * len(ordered))
     low, high = ordered[[tail, -1 - tail]]
-    if low == high:
+    if low == high or ordered[-1] - ordered[0] < _STRETCH * (high - low):
         low, high = ordered[[0, -1]]
     if max(-low, high) < 2**52 and (ordered == ordered.round()).all():
-        step = np.ceil((high - low + 1) / _BINS)
+        step = np.ceil((high - low + 1) / bins)
         return low + step * np.arange(2 * np.ceil((high - low + 1) / step / 2) + 1)
-    return np.linspace(low, high, _BINS + 1)
+    return np.linspace(low, high, bins + 1)

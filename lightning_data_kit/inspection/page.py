@@ -26,7 +26,6 @@ def document(
     style = importlib.resources.files(__package__).joinpath("page.css").read_text("utf-8")
     sizes = "".join(f"<span>{swatch(split)} <b>{count:,}</b></span>" for split, count in samples.items())
     if findings:
-        # A link within a srcdoc frame would load the notebook itself, so `framed` changes it.
         top = f'<p class="verdict {findings[0].severity}"><a href="#findings">{text(verdict)} See the findings</a></p>'
     else:
         top = f'<p class="verdict ok">{text(verdict)}</p>'
@@ -43,14 +42,14 @@ def document(
 
 def framed(page: str) -> str:
     """Return a page in a frame, which keeps its style out of a notebook's."""
-    inner = html.escape(page.replace('<a href="#', '<a href="about:srcdoc#'))
+    inner = html.escape(page.replace('<a href="#', '<a href="about:srcdoc#'))  # or it would load the notebook
     return f'<iframe sandbox srcdoc="{inner}" style="width: 100%; height: 44em; border: 0"></iframe>'
 
 
 def _section(section: Section) -> str:
     figures = list(map(drawn, section.figures))
     shown = _GALLERIES_OPEN if any(isinstance(figure, Gallery) for figure in section.figures) else _FIGURES_OPEN
-    if len(figures) <= 1.5 * shown:
+    if len(figures) <= 2 * shown:
         shown = len(figures)
     first, rest = (f'<div class="figures">{"".join(some)}</div>' for some in (figures[:shown], figures[shown:]))
     more = folded(f"{len(figures) - shown:,} more", rest) if figures[shown:] else ""

@@ -78,6 +78,8 @@ def brief(value: Any) -> str:
     """Return a value in a few words: the first numbers of an array, and the first fields of a sample."""
     if isinstance(value, Mapping):
         return ", ".join(f"{name}: {brief(own)}" for name, own in itertools.islice(value.items(), MOST_SAMPLES))
+    if isinstance(value, float):
+        return f"{value:.6g}"
     if isinstance(value, tuple):
         return f"({', '.join(map(brief, value[:MOST_SAMPLES]))})"
     if not isinstance(value, torch.Tensor | np.ndarray):

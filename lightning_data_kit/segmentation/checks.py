@@ -10,8 +10,11 @@ import torch
 
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
+from lightning_data_kit.inspection.models import output_of
+from lightning_data_kit.segmentation.batch import SegmentationBatch
 from lightning_data_kit.segmentation.float_masks import BinaryMask, RegressionTarget
 from lightning_data_kit.segmentation.overview import region_thumbnail
+from lightning_data_kit.segmentation.previews import masks_sheet
 from lightning_data_kit.vision.drawing import with_legend
 from lightning_data_kit.vision.fields.dense import channels_last
 from lightning_data_kit.vision.resampling import size_of
@@ -50,7 +53,15 @@ class MaskInspector(ImageInspector):
         return region_thumbnail(image, planes[0, label].numpy())
 
     def draw(self, batch: Any) -> PIL.Image.Image:
-        page = super().draw(batch)
+        return self._with_planes_named(super().draw(batch), batch)
+
+    def compare(self, batch: Any, predictions: Any, min_score: float) -> PIL.Image.Image:
+        if not isinstance(batch, SegmentationBatch):
+            return super().compare(batch, predictions, min_score)
+        page = masks_sheet(batch, output_of(predictions, batch), self.run.fitted().get("classes") or (), min_score)
+        return self._with_planes_named(page, batch)
+
+    def _with_planes_named(self, page: PIL.Image.Image, batch: Any) -> PIL.Image.Image:
         if self.module.task not in ("binary", "multilabel") or getattr(batch, "masks", None) is None:
             return page
         return with_legend(page, {**dict(enumerate(self.module.classes)), -1: "ignored"}, -1)

@@ -1,6 +1,7 @@
 """Small JPEGs for the report: of a whole image, or of some boxes with what surrounds them."""
 
 import io
+from collections.abc import Sequence
 
 import cv2
 import numpy as np
@@ -8,26 +9,31 @@ import PIL.Image
 import PIL.ImageDraw
 from numpy.typing import ArrayLike, NDArray
 
+Colour = tuple[int, int, int]
+
 FINDING_SIDE, EXAMPLE_SIDE = 224, 128
+YELLOW = 255, 214, 10
 
 _CONTEXT = 1.8  # the side of the view, in sides of what it is about
 _LEAST_VIEW = 48  # pixels of the image, so that a speck can be placed
-_MARKS = ((255, 45, 85), (255, 214, 10), (0, 229, 255))
+_FAULTS = ((255, 45, 85), YELLOW, (0, 229, 255))
 _OUTLINE = (0, 0, 0)
 
 
-def thumbnail(image: NDArray, boxes: ArrayLike | None = None, side: int = FINDING_SIDE) -> bytes:
+def thumbnail(
+    image: NDArray, boxes: ArrayLike | None = None, side: int = FINDING_SIDE, marks: Sequence[Colour] = _FAULTS
+) -> bytes:
     """Return a JPEG of an RGB image. Given one or more xyxy boxes, zoom on them, and mark each in its own colour."""
     pixels, regions = cropped(image, np.reshape(() if boxes is None else boxes, (-1, 4)).astype(float), side)
     picture = PIL.Image.fromarray(pixels)
     pen = PIL.ImageDraw.Draw(picture)
     for number, box in enumerate(regions):
-        margin = 2 + 3 * (number % len(_MARKS))  # boxes in one place all show, and so does one without an area
+        margin = 2 + 3 * (number % len(marks))  # boxes in one place all show, and so does one without an area
         corners = np.sort(box.reshape(2, 2), axis=0) + np.array([[-margin], [margin]])
         corners = corners.clip(1, np.maximum(np.subtract(picture.size, 2), 1)).ravel()
         pen.rectangle(np.add(corners, (-1, -1, 1, 1)).tolist(), outline=_OUTLINE)
-        pen.rectangle(corners.tolist(), outline=_MARKS[number % len(_MARKS)], width=2)
-    picture.save(out := io.BytesIO(), "JPEG", quality=80)
+        pen.rectangle(corners.tolist(), outline=marks[number % len(marks)], width=2)
+    picture.save(out := io.BytesIO(), "JPEG", quality=80, subsampling=0, optimize=True)
     return out.getvalue()
 
 

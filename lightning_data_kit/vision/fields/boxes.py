@@ -12,13 +12,15 @@ from torchvision import tv_tensors
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import printable
-from lightning_data_kit.inspection.pictures import font
-from lightning_data_kit.vision.drawing import colour, line_width
+from lightning_data_kit.inspection.pictures import INK, PAPER, font
+from lightning_data_kit.vision.drawing import CROWD, colour, line_width
 from lightning_data_kit.vision.fields.field import Field, Overlay, Primitive, Warp
 from lightning_data_kit.vision.resampling import Matrix, Size
 
+_LUMA = 0.3, 0.59, 0.11
 _CORNERS = [0, 1, 2, 1, 2, 3, 0, 3]
 _MOST_NAMED = 3  # boxes of a class in one picture; further names would hide a dense scene
+_NAMES_COVER = 0.06  # of the picture, at most
 
 
 class Boxes(Field):
@@ -74,17 +76,26 @@ class Boxes(Field):
         return np.asarray(value, np.float32).reshape(-1, 4)
 
     def draw(self, value: NDArray, overlay: Overlay) -> None:
+        """Outline every box. Name those whose names cover no other, and in a crowd only one of each class."""
         pen, face = PIL.ImageDraw.Draw(overlay.picture), font()
-        boxes, named = (value * overlay.zoom).tolist(), Counter[int]()
+        boxes, is_crowd = (value * overlay.zoom).tolist(), len(value) > CROWD
+        for box in boxes if is_crowd else ():  # a thin line needs a dark edge to show on a light ground
+            pen.rectangle(np.add(box, (-1, -1, 1, 1)).tolist(), None, INK)
         for (left, top, right, bottom), label in zip(boxes, overlay.labels, strict=True):
-            pen.rectangle((left, top, right, bottom), None, colour(label), line_width(right - left, bottom - top))
+            width = 1 if is_crowd else line_width(right - left, bottom - top)
+            pen.rectangle((left, top, right, bottom), None, colour(label), width)
+        named, taken = Counter[str](), np.empty((0, 4))
+        room = _NAMES_COVER * overlay.picture.width * overlay.picture.height
         for box, label, name in zip(boxes, overlay.labels, map(printable, overlay.names), strict=True):
-            named[label] += 1
-            if named[label] > _MOST_NAMED:
+            key, most = (str(label), 1) if is_crowd else (name, _MOST_NAMED)  # names with scores all differ
+            if named[key] >= most:
                 continue
             corner = max(min(box[0] + 1, overlay.picture.width - face.getlength(name)), 0), max(box[1] - 13, 0)
-            pen.rectangle(pen.textbbox(corner, name, face), colour(label))
-            pen.text(corner, name, (0, 0, 0), face)
+            tag = pen.textbbox(corner, name, face)
+            if areas(taken).sum() < room and not ((taken[:, :2] < tag[2:]) & (taken[:, 2:] > tag[:2])).all(1).any():
+                named[key], taken = named[key] + 1, np.vstack([taken, tag])
+                pen.rectangle(tag, colour(label))
+                pen.text(corner, name, (0, 0, 0) if np.dot(colour(label), _LUMA) > 110 else PAPER, face)
 
 
 def move_corners(boxes: NDArray, matrix: Matrix) -> NDArray:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection.pictures import INK
-from lightning_data_kit.vision.drawing import colour
+from lightning_data_kit.vision.drawing import CROWD, colour
 from lightning_data_kit.vision.fields.field import Field, Overlay, Warp
 from lightning_data_kit.vision.resampling import Matrix, Size, on_pixel_centres
 
@@ -37,10 +37,11 @@ class Keypoints(Field):
 
     def draw(self, value: NDArray, overlay: Overlay) -> None:
         pen = PIL.ImageDraw.Draw(overlay.picture)
+        radius = 2 if value.ndim == 3 and len(value) > CROWD else 3
         for place in np.ndindex(value.shape[:-1]) if value.size else ():
             if value[place][2:].all():
                 centre = (value[place][:2] + 0.5) * overlay.zoom
-                pen.circle(centre.tolist(), 3, colour(place[-1] if place else 0), INK)
+                pen.circle(centre.tolist(), radius, colour(place[-1] if place else 0), INK)
 
 
 class ObjectKeypoints(Keypoints):

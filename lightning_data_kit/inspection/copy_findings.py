@@ -131,7 +131,8 @@ class CopyFindings:
 
         def both(pair: NDArray) -> Place:
             first, second = (inspector.place(*pool.sample(place)) for place in pair)
-            return Place(f"{first.text} and {second.text}", first.thumbnails + second.thumbnails)
+            text = f"{first.text} and {second.text}"
+            return Place(text, first.thumbnails + second.thumbnails, first.excerpts + second.excerpts)
 
         if len(pairs):
             split, summary = pool.sample(pairs[0, 0])[0], f"{counted(len(pairs), inspector.noun)} {fault}"

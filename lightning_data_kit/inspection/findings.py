@@ -16,10 +16,11 @@ _BINS = 12
 
 @dataclass
 class Place:
-    """One case of a finding: the file or line, and JPEG thumbnails of the images that it is about."""
+    """One case of a finding: the file or line, and JPEG thumbnails or texts of the samples that it is about."""
 
     text: str
     thumbnails: list[bytes] = field(default_factory=list, repr=False)
+    excerpts: list[str] = field(default_factory=list, repr=False)
 
 
 @dataclass

@@ -27,6 +27,11 @@ def image(jpeg: bytes, name: str) -> str:
     return f'<img alt="" title="{text(name)}" src="data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}">'
 
 
+def quote(excerpt: str) -> str:
+    """Return a sample's text, in its own direction."""
+    return f'<blockquote dir="auto">{text(excerpt)}</blockquote>'
+
+
 def swatch(split: str) -> str:
     """Return a split's name after its colour."""
     style = next((_STYLES[word] for word in split.split("/") if word in _STYLES), "s3")
@@ -53,10 +58,7 @@ def drawn(figure: Figure) -> str:
             tiles = (image(jpeg, sample.text) for sample in figure.samples for jpeg in sample.thumbnails)
             style, body = "gallery", f"<div>{''.join(tiles)}</div>"
         case Gallery():
-            style, body = (
-                "texts",
-                "".join(f'<blockquote dir="auto">{text(it.text)}</blockquote>' for it in figure.samples),
-            )
+            style, body = "texts", "".join(quote(sample.text) for sample in figure.samples)
     title = f'<h3 title="{text(figure.title, 4 * _LABEL)}">{text(figure.title, _LABEL)}</h3>' if figure.title else ""
     note = f'<p class="note">{text(figure.note)}</p>' if figure.note else ""
     return f'<article class="{style}">{title}{body}{note}</article>'

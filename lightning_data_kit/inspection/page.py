@@ -10,12 +10,12 @@ import PIL.Image
 
 from lightning_data_kit.inspection.figures import Gallery, Section
 from lightning_data_kit.inspection.findings import Finding, Place
-from lightning_data_kit.inspection.markup import drawn, folded, image, swatch, text
+from lightning_data_kit.inspection.markup import drawn, folded, image, quote, swatch, text
 
 _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
 _FIGURES_OPEN, _GALLERIES_OPEN = 18, 12
-_MOST_CASES, _MOST_IN_A_CASE = 6, 4
+_MOST_CASES, _MOST_TEXT_CASES, _MOST_IN_A_CASE = 6, 3, 4
 _COMPARED, _ALIKE = 12, 10  # pixels a side, and the mean difference in grey levels
 
 
@@ -59,6 +59,7 @@ def _section(section: Section) -> str:
 
 def _finding(finding: Finding) -> str:
     pictured = _unlike([place for place in finding.places if place.thumbnails])[:_MOST_CASES]
+    pictured += [place for place in finding.places if len(place.excerpts) > 1][:_MOST_TEXT_CASES]
     lines = [text(place.text) for place in finding.places if not any(place is it for it in pictured)]
     if 0 < len(finding.places) < finding.count:
         lines.append(f"... and {finding.count - len(finding.places):,} more")
@@ -73,7 +74,8 @@ def _finding(finding: Finding) -> str:
 
 def _case(place: Place) -> str:
     images = "".join(image(jpeg, place.text) for jpeg in place.thumbnails[:_MOST_IN_A_CASE])
-    return f"<figure><div>{images}</div><figcaption>{text(place.text)}</figcaption></figure>"
+    quotes = "".join(map(quote, place.excerpts))
+    return f"<figure><div>{images}{quotes}</div><figcaption>{text(place.text)}</figcaption></figure>"
 
 
 def _unlike(places: list[Place]) -> list[Place]:

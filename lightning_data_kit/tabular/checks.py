@@ -40,7 +40,7 @@ from lightning_data_kit.tabular.kind import TableKind
 from lightning_data_kit.tabular.kinds import is_named_like_id
 from lightning_data_kit.tabular.list_features import TagColumn, VectorColumn
 from lightning_data_kit.tabular.lists import number_lists
-from lightning_data_kit.tabular.overview import column_sections
+from lightning_data_kit.tabular.overview import column_sections, row_excerpt
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.targets import ClassTarget
@@ -130,7 +130,8 @@ class TableInspector(Inspector):
         return links.where(_unusual(map(column, evidence), links))
 
     def place(self, split: str, index: int) -> Place:
-        return Place(self.source(split).where(index))
+        source = self.source(split)
+        return Place(source.where(index), excerpts=[row_excerpt(source, index)])
 
     def sections(self, surveys: list[Survey]) -> list[Section]:
         return column_sections(self.module.encoder, {it.split: (self.source(it.split), it.ids) for it in surveys})

@@ -8,7 +8,8 @@ import numpy as np
 
 from lightning_data_kit.errors import some_of
 from lightning_data_kit.inspection.figures import Bars, Histogram, Section
-from lightning_data_kit.inspection.overview import commonest, distribution, number, sampled, sampling_note
+from lightning_data_kit.inspection.overview import commonest, distribution, number, sampled, sampling_note, shortened
+from lightning_data_kit.inspection.pictures import brief
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.tables.date_formats import DateFormat
 from lightning_data_kit.tabular.columns import ColumnPart
@@ -21,7 +22,7 @@ from lightning_data_kit.tabular.targets import ValueTarget
 SplitRows = Mapping[str, tuple[TableSource, Ids]]
 """Each split's table, and some of its rows in order."""
 
-_MOST_COLUMNS = 60
+_MOST_COLUMNS, _CELLS_SHOWN = 60, 24
 
 
 def column_sections(encoder: TabularEncoder, splits: SplitRows) -> list[Section]:
@@ -59,6 +60,12 @@ def column_figure(column: NumberColumn | CategoryColumn | TagColumn | ValueTarge
         for split, own in parts.items()
     }
     return distribution(column.name, values, _date if kind == "date" else number)
+
+
+def row_excerpt(source: TableSource, index: int) -> str:
+    """Return the first cells of a row."""
+    cells = source.cells(index, list(source.store.names)[:_CELLS_SHOWN])
+    return shortened(", ".join(f"{name}: {brief(value)}" for name, value in cells.items()))
 
 
 def _parts(source: TableSource, name: str, ids: Ids) -> Iterator[tuple[ColumnPart, Ids]]:

@@ -4,7 +4,7 @@ import bisect
 import copy
 import functools
 import zlib
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,8 +59,12 @@ class TableSource:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         """Return a row as it is held, not encoded."""
+        return self.cells(index, self.store.names)
+
+    def cells(self, index: int, names: Iterable[str]) -> dict[str, Any]:
+        """Return some cells of a row."""
         part, row = self._located(index)
-        return {name: self.store.table(part, name).column(name)[row].as_py() for name in self.store.names}
+        return {name: self.store.table(part, name).column(name)[row].as_py() for name in names}
 
     @property
     def columns(self) -> Mapping[str, pd.Series]:

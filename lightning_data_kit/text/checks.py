@@ -90,7 +90,7 @@ class TextInspector(Inspector):
 
     def place(self, split: str, index: int) -> Place:
         texts = self.source(split)
-        return Place(f"{texts.where(index)} ({texts[index]!r:.60})")
+        return Place(f"{texts.where(index)} ({texts[index]!r:.60})", excerpts=[self.example(split, index, None).text])
 
     def example(self, split: str, index: int, label: Any) -> Place:
         own = self.source(split)[index]

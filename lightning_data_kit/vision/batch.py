@@ -27,6 +27,7 @@ from lightning_data_kit.vision.spatial import refuse_left_behind
 from lightning_data_kit.vision.transforms.torchvision_batches import is_complete, transform_batch
 from lightning_data_kit.vision.transforms.traits import may_move
 
+_DRAWN_BELOW = ("mask", "masks")  # so that they hide no names or points
 _MOST_SCENE_BYTES = 8 << 30  # of a batch's predictions
 
 
@@ -210,7 +211,7 @@ class ImageBatch(Batch):
             target = self.schema.drop_empty(target)
             labels = target.get("labels", np.zeros(len(target["boxes"]))).astype(int).tolist()
             names = [classes[label] if classes else str(label) * ("labels" in target) for label in labels]
-        for name, field in self.schema.fields_in(target).items():
+        for name, field in sorted(self.schema.fields_in(target).items(), key=lambda it: it[0] not in _DRAWN_BELOW):
             if alone == (name if field.is_drawn_apart else None):
                 field.draw(target[name], Overlay(picture, zoom, labels, names))
 

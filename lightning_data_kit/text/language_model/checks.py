@@ -63,7 +63,7 @@ class WindowInspector(Inspector):
 
     def place(self, split: str, index: int) -> Place:
         (words,) = self._words(split, [index])
-        return Place(f"window {index} ({' '.join(words[:_PASSAGE])!r:.80})")
+        return Place(f"window {index} ({' '.join(words[:_PASSAGE])!r:.80})", excerpts=[shortened(" ".join(words))])
 
     def example(self, split: str, index: int, label: Any) -> Place:
         return Place(shortened(" ".join(*self._words(split, [index]))))

@@ -17,7 +17,7 @@ from lightning_data_kit.detection.overview import box_figures
 from lightning_data_kit.detection.previews import detections_sheet
 from lightning_data_kit.engine.parts.layout import layout_of
 from lightning_data_kit.images.assembler import Fetched
-from lightning_data_kit.images.checks import ImageInspector
+from lightning_data_kit.images.checks import ImageInspector, as_rgb
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
 from lightning_data_kit.inspection.figures import Section
@@ -26,9 +26,9 @@ from lightning_data_kit.inspection.models import output_of
 from lightning_data_kit.inspection.overview import by_name
 from lightning_data_kit.tiles.sampling import centres_in
 from lightning_data_kit.tiles.source import TileSource
+from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.ragged import Ragged
-from lightning_data_kit.vision.samples import as_array
-from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, YELLOW, thumbnail
+from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, YELLOW, thumbnail, view_of
 
 TINY = 2
 """A box with a side of fewer pixels, at the size that the model sees, is tiny."""
@@ -51,10 +51,10 @@ class BoxInspector(ImageInspector):
 
     def notes(self, sample: Any) -> Mapping[str, Any]:
         own = sample.sample if isinstance(sample, Fetched) else sample
-        (height, width), boxes = as_array(own["image"]).shape[:2], np.asarray(own.get("boxes", ()), np.float32)
+        notes, boxes = super().notes(sample), np.asarray(own.get("boxes", ()), np.float32)
         boxes = boxes if boxes.shape[1:] == (4,) else np.empty((0, 4), np.float32)  # the transforms will refuse others
         boxes = boxes[own["owned"]] if "owned" in own else boxes
-        return {**super().notes(sample), "boxes": boxes / np.array([width, height, width, height], np.float32)}
+        return {**notes, "boxes": boxes / np.array(notes["size"][::-1] * 2, np.float32)}
 
     def example_picture(self, split: str, index: int, label: Any) -> bytes:
         sample, classes = self.source(split)[index], self.run.fitted()["classes"]
@@ -82,6 +82,12 @@ class BoxInspector(ImageInspector):
         if any(map(len, sizes.values())):
             self.report.histograms.append(Chart.histogram("Boxes by the root of their area, in file pixels", sizes))
 
+    def _around(self, tiled: TileSource, scene: int, boxes: NDArray) -> bytes:
+        """Return a thumbnail of some boxes in a scene, of which only their surroundings are read."""
+        left, top, right, bottom = view_of(boxes.reshape(-1, 4), *tiled.scenes.size(scene))
+        pixels = tiled.scenes.pixels(scene, Window.between(top, left, bottom, right))
+        return thumbnail(as_rgb(pixels.image), boxes - np.array([left, top, left, top]))
+
     def _examine_parts(self, survey: Survey, source: Any) -> list[NDArray]:
         layout = layout_of(source)
         each = zip(layout.sources, layout.edges, strict=False) if layout else [(source, 0)]
@@ -103,7 +109,9 @@ class BoxInspector(ImageInspector):
         def place(image: int, row: int | None, box: NDArray | None = None) -> Place:
             name = source.names[image]
             text = f"{written.where(row)} ({name})" if written and row is not None else name
-            return Place(text, [] if is_tiled else self.place(split, start + image, box).thumbnails)
+            if is_tiled:
+                return Place(text, [] if box is None else [self._around(tiled, image, box)])
+            return Place(text, self.place(split, start + image, box).thumbnails)
 
         def warn(kind: str, picked: NDArray[np.bool_], fault: str, advice: str) -> None:
             boxes = np.flatnonzero(own & picked)

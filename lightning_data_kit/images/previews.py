@@ -68,7 +68,8 @@ def _explained(
     """Add a legend of some classes, and say so if samples are left out."""
     if labels:
         ignored = batch.ignore_index if batch.ignore_index in _mask_values(batch) else None
-        names = {**dict(enumerate(classes)), ignored: f"ignored ({ignored})"}
+        names: dict[int | None, str] = dict(enumerate(classes))
+        names[ignored] = f"ignored ({ignored})"
         page = drawing.with_legend(page, {it: names.get(it, str(it)) for it in sorted(labels)}, ignored)
     return (
         page if shown == len(batch.ids) else drawing.with_note(page, f"The first {shown} of {len(batch.ids)} images.")

@@ -36,7 +36,8 @@ def document(
         *map(_section, overview),
     ]
     if findings:
-        lines.append(f'<section id="findings"><h2>Findings</h2>{"".join(map(_finding, findings))}</section>')
+        cards = "".join(map(_finding, findings))
+        lines.append(f'<section id="findings"><h2>Findings</h2><div class="figures">{cards}</div></section>')
     return "\n".join([*lines, "</html>\n"])
 
 

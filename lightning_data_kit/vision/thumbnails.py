@@ -39,7 +39,7 @@ def thumbnail(
 
 def cropped(image: NDArray, boxes: NDArray, side: int) -> tuple[NDArray, NDArray]:
     """Return the surroundings of some boxes with a longer side of this length, and the boxes in them."""
-    left, top, right, bottom = _view(boxes, *image.shape[:2])
+    left, top, right, bottom = view_of(boxes, *image.shape[:2])
     zoom = side / max(right - left, bottom - top)
     size = max(round((right - left) * zoom), 1), max(round((bottom - top) * zoom), 1)
     interpolation = cv2.INTER_AREA if zoom < 1 else cv2.INTER_CUBIC
@@ -47,7 +47,7 @@ def cropped(image: NDArray, boxes: NDArray, side: int) -> tuple[NDArray, NDArray
     return pixels, (boxes - np.array([left, top, left, top])) * zoom
 
 
-def _view(boxes: NDArray, height: int, width: int) -> tuple[int, int, int, int]:
+def view_of(boxes: NDArray, height: int, width: int) -> tuple[int, int, int, int]:
     """Return a square around some boxes, moved and cut to lie in the image, or without any the whole image."""
     if not len(boxes):
         return 0, 0, width, height

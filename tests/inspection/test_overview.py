@@ -71,6 +71,15 @@ def test_masks(corners, arguments):
     assert shares.labels[-2:] == ["red", "blue"] and shares.counts["val"][-2] == 2 * shares.counts["val"][-1]
 
 
+def test_a_finding_in_a_tiled_scene_has_its_thumbnail(corners, found):
+    with (corners / "boxes.csv").open("a") as table:
+        print("0.jpg,blue,330,150,360,180", file=table)
+    module = ldk.DetectionDataModule(corners / "boxes.csv", tiles=ldk.Tiles(100), num_workers=0)
+    (place,) = found(module)["duplicate_box"].places
+    assert pixels(place.thumbnails[0])[112, 112, 2] > 200
+    assert_galleries_show_their_class(figures(module.check()))
+
+
 def test_columns_by_split():
     days = pd.date_range("2020-01-01", periods=100)
     train = pd.DataFrame({"age": np.arange(100.0), "city": ["a", "b"] * 50, "day": days, "y": np.sin(range(100))})

@@ -9,6 +9,7 @@ from lightning_data_kit.generic.checks import SampleInspector, image_in
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.inspection import Place, Report
 from lightning_data_kit.vision.resampling import Image
+from lightning_data_kit.vision.samples import as_array
 
 _TRIED = 3
 
@@ -26,6 +27,9 @@ class _AnyDataset(SampleInspector):
 class _ImageDataset(_AnyDataset, ImageInspector):
     def pixels(self, sample: Any) -> Image:
         return super().pixels({"image": image_in(sample)})
+
+    def notes(self, sample: Any) -> Mapping[str, Any]:
+        return {"size": as_array(image_in(sample)).shape[:2]}
 
     def picture(self, split: str, index: int) -> Image:
         with self.source(split).isolated(index):

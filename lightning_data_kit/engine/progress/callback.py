@@ -26,6 +26,7 @@ from lightning_data_kit.engine.progress.requeue import Requeue
 from lightning_data_kit.engine.progress.resume import Resume, Starts
 from lightning_data_kit.engine.progress.saved_run import KEY, SavedRun, StoppedFit
 from lightning_data_kit.engine.progress.state import FORMAT, find_state
+from lightning_data_kit.engine.progress.trained_with import check_against_fit, explain_size_mismatch, remember_fit
 from lightning_data_kit.engine.progress.trainer_link import TrainerLink, TrainerWork
 from lightning_data_kit.engine.ranks.callback import UnevenRanks
 from lightning_data_kit.engine.run import Run
@@ -159,7 +160,13 @@ class DataKitCallback(Callback):
     def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
         if trainer.state.fn == TrainerFn.FITTING and self._has_trained:
             self._end_fit(exception)
+        if link := self._own_link:
+            explain_size_mismatch(exception, link.run)
         self.teardown()
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._has_trained and (link := self._own_link) and link.is_in_use:
+            remember_fit(pl_module, link.run)
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._saved = None
@@ -183,6 +190,11 @@ class DataKitCallback(Callback):
                 if count is not None and not count.is_floating_point():
                     metric.cumulated_batch_size = count.float()
 
+    def _check_model(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.state.fn != TrainerFn.FITTING and (link := self._own_link):
+            check_against_fit(pl_module, link.run)
+
+    on_validation_start = on_test_start = on_predict_start = _check_model
     on_test_batch_start = _tell_batch_size
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = _count_in_floats
 

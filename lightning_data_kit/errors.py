@@ -28,6 +28,18 @@ class ResumeError(DataError):
     """
 
 
+class CellError(DataError):
+    """Cells of a table cannot be used.
+
+    Attributes:
+        cells: The message without its advice on reading the table another way.
+    """
+
+    def __init__(self, cells: str, advice: str = "") -> None:
+        super().__init__(f"{cells}\n{advice}".strip())
+        self.cells = cells
+
+
 def first_few(items: Iterable[object], total: int, limit: int = 5) -> str:
     """List the first few of ``total`` items, one to an indented line."""
     lines = [f"\n  {item}" for item in islice(items, limit)]

@@ -80,6 +80,8 @@ class DetectionBatch(ImageBatch):
                 ``rotated_boxes`` and ``mask`` are mapped too.
             box_format: The format that they are in, if it is not ``target_format``.
         """
+        if isinstance(boxes_per_image, Mapping):
+            raise DataError(f"Give a list with a dict for each image, not one dict of {list(boxes_per_image)}.")
         if len(boxes_per_image) != len(self.ids):
             raise DataError(f"The batch has {len(self.ids)} images, but boxes were given for {len(boxes_per_image)}.")
         if isinstance(boxes_per_image, InOriginalPixels):

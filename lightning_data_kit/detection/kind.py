@@ -227,10 +227,11 @@ class DetectionKind(TilingKind):
         is_held_out = recipe.split in ("val", "test") and self.run.splits.is_separate(recipe.split)
         if is_held_out and self.run.saved is not None and self.has_training_files():  # a checkpoint has replaced `fit`
             self.refuse_overlap(recipe.split)
+        origin = "the checkpoint" if self.run.saved else "the training data"
         if (classes := self.run.fitted()["classes"]) is not None:
-            class_lists.check_known(self.whole(recipe.subset).source, classes, "the checkpoint")
+            class_lists.check_known(self.whole(recipe.subset).source, classes, origin)
         if keypoints := self.keypoints():
-            targets.check_keypoints(self.whole(recipe.subset).source, keypoints["names"], "the checkpoint")
+            targets.check_keypoints(self.whole(recipe.subset).source, keypoints["names"], origin)
         return super().assembler(recipe)
 
     def predictions(self, batch: Any, output: Any, suffix: str) -> Predicted:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.outputs import scores_in
 from lightning_data_kit.errors import DataError
 
 Scores = Literal["from_logits", "as_given"]
@@ -79,9 +80,9 @@ def no_classes_error(module: Any) -> DataError:
 
 
 def _as_rows(output: Any) -> torch.Tensor:
-    if not isinstance(output, torch.Tensor | np.ndarray):
+    if not isinstance(output := scores_in(output), torch.Tensor):
         raise DataError(f"For probabilities, predict_step must return a tensor, not a {type(output).__name__}.")
-    scores = torch.as_tensor(output).detach().cpu()
+    scores = output.detach().cpu()
     if not scores.is_floating_point() or scores.ndim not in (1, 2):
         raise DataError(
             f"For probabilities, predict_step must return scores of shape [B, classes] or [B], not {scores.dtype} "

@@ -10,6 +10,7 @@ import tifffile
 import torch
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.outputs import scores_in
 from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.batch import SegmentationBatch
@@ -35,9 +36,10 @@ def check_folder(suffix: str) -> None:
 
 def masks_in(batch: SegmentationBatch, output: Any) -> list[torch.Tensor]:
     """Return what ``predict_step`` gave at the size of each image's file, and no prediction where that has no data."""
+    output = scores_in(output)
     masks = batch.to_original(output) if isinstance(output, torch.Tensor) else output
     if not isinstance(masks, list) or [list(np.shape(mask)[-2:]) for mask in masks] != batch.original_sizes.tolist():
-        raise DataError("predict_step must return a tensor of class numbers or scores, or `to_original` of one.")
+        raise DataError("The model must return a tensor of class numbers or scores, or `to_original` of one.")
     return [_blanked(torch.as_tensor(mask), batch, index) for index, mask in enumerate(masks)]
 
 

@@ -17,8 +17,8 @@ from lightning_data_kit.segmentation.kind import SegmentationKind
 from lightning_data_kit.segmentation.predictions import masks_in
 from lightning_data_kit.segmentation.source import UnturnedImages
 from lightning_data_kit.segmentation.tasks import TASKS
-from lightning_data_kit.serving.labels import label_lists, labels_or_values
-from lightning_data_kit.serving.pictures import InputStore, as_file, is_file
+from lightning_data_kit.serving.labels import label_lists, labels_or_values, only_output
+from lightning_data_kit.serving.pictures import InputStore, as_file, is_file, refuse_other_ranges
 from lightning_data_kit.serving.server import Server, checked_list, required
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.decoding import decode
@@ -54,6 +54,8 @@ class ImageServer(Server):
         inputs, request = checked_list(list(inputs) if is_stack else inputs, "images"), self.request(None)
         kind = request.kind
         if self.arguments["reads_files"]:
+            if self.arguments["value_range"] is None:
+                refuse_other_ranges(inputs)
             store = InputStore(inputs, ["image", *kind.declared()], self.arguments.get("apply_exif", True))
             request.predict = source = kind.formatted(self.files(store))
             source.checked_format = source.pixel_format  # decoding says the same, without a trial run
@@ -113,7 +115,13 @@ class DetectionServer(ImageServer):
     def _named(self, found: Mapping[str, Any]) -> Mapping[str, Any]:
         if not self.classes:
             return found
-        return {**found, "label_names": labels_or_values(torch.as_tensor(found["labels"]), self.classes).tolist()}
+        labels = torch.as_tensor(found["labels"])
+        if ((labels < 0) | (labels >= len(self.classes))).any():
+            raise DataError(
+                f"The detections have labels from {labels.min()} to {labels.max()}, but the classes are numbered from "
+                f"0 to {len(self.classes) - 1}. Leave out any rows that only pad the output."
+            )
+        return {**found, "label_names": labels_or_values(labels, self.classes).tolist()}
 
     def _stitched(self, output: Any, batch: Any) -> list[Any]:
         if self.arguments["targets"]:
@@ -145,6 +153,7 @@ class SegmentationServer(ImageServer):
         return kind.task.outputs(kind) if is_known else None
 
     def decode(self, output: Any, batch: Any) -> Any:
+        output = only_output(output)
         if not self.arguments["tiles"]:
             return masks_in(required(batch), output)
         request = required(batch).tiled

@@ -1,7 +1,9 @@
 """Paths, bytes, arrays and Pillow images as the files of a store, so that they are decoded as any file is."""
 
+import contextlib
 import io
 import os
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,6 +18,7 @@ from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.samples import as_array
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_BASE64 = re.compile(r"data:[\w/+.-]*;base64,|[A-Za-z0-9+/=\s]{256,}$")
 
 
 class InputStore(Store):
@@ -66,11 +69,27 @@ def name_of(image: Any, index: int) -> str:
 
 def is_file(image: Any) -> bool:
     """Tell an input that is still encoded from one that is pixels."""
+    if isinstance(image, np.ndarray | torch.Tensor):
+        return image.ndim == 1 and image.dtype in (np.uint8, torch.uint8)
     return isinstance(image, str | os.PathLike | bytes | bytearray | memoryview) or hasattr(image, "read")
+
+
+def refuse_other_ranges(inputs: Sequence[Any]) -> None:
+    """Refuse arrays whose type does not say what is white, for a model that was trained without ``value_range``."""
+    for index, given in enumerate(inputs):
+        image = given.get("image") if isinstance(given, Mapping) else given
+        kind = str(getattr(image, "dtype", "")).removeprefix("torch.")
+        if kind.startswith(("float", "bfloat", "int")):
+            raise DataError(
+                f"Input {index} is an array of {kind}, but the model was trained on ordinary pictures. Pass uint8 "
+                "from 0 to 255, neither scaled nor normalised: the Preprocessor does that."
+            )
 
 
 def as_file(image: Any, apply_exif: bool = True) -> bytes:
     """Return an input's file, or else a file that holds its pixels without loss."""
+    if isinstance(image, str) and _BASE64.match(image):
+        raise DataError(f"A string is opened as a path or URL. Decode this one with base64.b64decode: {image[:40]}...")
     if isinstance(image, str | os.PathLike):
         location = Location.of(image)
         try:
@@ -78,13 +97,22 @@ def as_file(image: Any, apply_exif: bool = True) -> bytes:
         except OSError as error:
             raise DataError(f"Could not read {location}: {redact(str(error))}") from None
     if is_file(image):
-        return bytes(image.read() if hasattr(image, "read") else image)
+        return _content(image)
     if isinstance(image, PIL.Image.Image):
         return _unread_file(image) or _lossless(PIL.ImageOps.exif_transpose(image) if apply_exif else image)
     if not isinstance(image, np.ndarray | torch.Tensor):
         raise DataError(f"An image must be a path, bytes, an array or a Pillow image, not a {type(image).__name__}.")
     np.save(file := io.BytesIO(), as_array(image), allow_pickle=False)
     return file.getvalue()
+
+
+def _content(file: Any) -> bytes:
+    """Return a buffer's bytes, or an open file's from its start, as Pillow reads it."""
+    if not hasattr(file, "read"):
+        return bytes(file.numpy(force=True) if isinstance(file, torch.Tensor) else file)
+    with contextlib.suppress(AttributeError, OSError):  # a stream
+        file.seek(0)
+    return bytes(file.read())
 
 
 def _unread_file(image: Any) -> bytes | None:

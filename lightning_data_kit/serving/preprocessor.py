@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from lightning_data_kit.engine.arguments import savable
 from lightning_data_kit.engine.preprocessing import preprocessing_state
-from lightning_data_kit.errors import DataError
+from lightning_data_kit.errors import CellError, DataError
 from lightning_data_kit.serving.checkpoints import read_plain_values
 from lightning_data_kit.serving.server import CPU
 from lightning_data_kit.serving.spec import Spec
@@ -89,7 +89,10 @@ class Preprocessor:
                 pairs of strings. For tables, time series and texts also a DataFrame.
         """
         hooks = self._server.arguments
-        batch = self._server.batch(hooks["read"](inputs) if hooks["read"] else inputs)
+        try:
+            batch = self._server.batch(hooks["read"](inputs) if hooks["read"] else inputs)
+        except CellError as error:  # whose advice is for training, since the columns are settled now
+            raise DataError(error.cells) from None
         if hook := hooks["on_before_batch_transfer"]:
             batch = hook(batch, 0)
         if hook := hooks["transfer_batch_to_device"]:

@@ -6,6 +6,7 @@ from lightning_data_kit.engine.arguments import as_list
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.messages import warn
+from lightning_data_kit.serving.labels import only_output
 from lightning_data_kit.serving.server import Server, required
 from lightning_data_kit.serving.tables import are_records, read_options_of, table_of
 from lightning_data_kit.storage.tables import cells
@@ -57,4 +58,4 @@ class SeriesServer(Server):
 
     def decode(self, output: Any, batch: Any) -> Any:
         ids, codes = map(forecasts.as_array, (required(batch).ids, batch.series))
-        return forecasts.forecast_frame(self._encoder, batch.panel, ids, codes, output)
+        return forecasts.forecast_frame(self._encoder, batch.panel, ids, codes, only_output(output))

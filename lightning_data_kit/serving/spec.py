@@ -107,11 +107,12 @@ class Spec:
         if unknown := [name for name in (*self.arguments, *self.needs) if name not in defaults]:
             raise DataError(f"The saved {unknown[0]} is unknown to this release. Upgrade lightning_data_kit.")
         if missing := [name for name in self.needs if name not in given]:
-            without = ", ".join(f"{name}={defaults[name]!r}" for name in missing)
+            without = ", ".join(f"{name}={defaults[name]!r}" for name in missing if name != "tokenizer")
+            advice = f" To go without, pass {without}." * bool(without)
+            advice += " A Hugging Face tokenizer may also be named, as 'hf:name'." * ("tokenizer" in missing)
             raise ResumeError(
                 f"Evaluation depended on {', '.join(missing)}, which could not be saved. Pass what the DataModule "
-                f"had, by name, with a function for a method. To go without, pass {without}. Or use "
-                "Preprocessor.from_datamodule(dm)."
+                f"had, by name, with a function for a method.{advice} Or use Preprocessor.from_datamodule(dm)."
             )
         return server({**defaults, **self.arguments, **given}, self.learned, self.trained)
 

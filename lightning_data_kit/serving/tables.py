@@ -1,6 +1,7 @@
 """Serves tables."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -96,6 +97,8 @@ def are_records(inputs: Any) -> bool:
     """Tell a list of rows from a table, and refuse what is neither."""
     if isinstance(inputs, Mapping) and not all(np.ndim(value) for value in inputs.values()):
         raise DataError("Pass a list of rows, even of one, not a single dict.")
+    if isinstance(inputs, bytes) or (isinstance(inputs, str) and re.match(r'[\s\[]*\{\s*"', inputs)):
+        raise DataError("Pass the rows as a list of dicts, as json.loads gives them. A string is opened as a path.")
     if not isinstance(inputs, list | tuple):
         return False
     if not all(isinstance(row, Mapping) for row in checked_list(inputs, "rows")):

@@ -13,7 +13,7 @@ from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.labels.classes import as_values
-from lightning_data_kit.serving.labels import labels_or_values
+from lightning_data_kit.serving.labels import labels_or_values, only_output
 from lightning_data_kit.serving.server import ONE_AT_A_TIME, Server, checked_list, whole_batch
 from lightning_data_kit.serving.tables import table_of
 from lightning_data_kit.text.assembler import Retokenizing, Sample, stacked
@@ -116,7 +116,7 @@ class PromptServer(_TokenServer):
         return whole_batch(Assembler(recipe._replace(transforms=[Retokenizing(it, None) for it in recipe.transforms])))
 
     def decode(self, output: Any, batch: Any) -> Any:
-        ids, vocab = torch.as_tensor(getattr(output, "logits", output)), self.arguments["vocab"]
+        ids, vocab = torch.as_tensor(only_output(output)), self.arguments["vocab"]
         ids = ids.argmax(dim=-1) if ids.is_floating_point() else ids
         if ids.ndim not in (1, 2) or ids.min() < 0 or ids.max() >= len(vocab):
             raise DataError(f"decode takes ids below {len(vocab):,}, of shape [B] or [B, T], or scores for them.")

@@ -70,6 +70,8 @@ class ClassTarget:
         if values.ndim == 2:
             if values.shape[1] < count or (values.shape[1] > count and not padded):
                 raise DataError(f"decode got {values.shape[1]} scores a row for the {count} classes of {self.name!r}.")
+            if values.dtype.kind == "f" and np.isnan(values[:, :count]).any():
+                raise DataError(f"The model's scores for {self.name!r} hold NaN, so they name no class.")
             values = values[:, :count].argmax(axis=1)
         if self.masked and (absent := values == NO_CLASS).any():
             labels = self.decode(np.where(absent, 0, values), padded).astype(object)

@@ -46,6 +46,7 @@ def as_array(image: Any) -> Image:
     """Return what `as_image` takes as an HWC array of its own type."""
     if type(image) is np.ndarray and image.shape[2:] == (3,) and image.size and image.flags.c_contiguous:
         return image
+    given = image
     if isinstance(image, PIL.Image.Image):
         image = np.array(image if image.mode in ("RGB", "L") or image.mode[0] in "IF" else image.convert("RGB"))
     elif isinstance(image, torch.Tensor):
@@ -54,7 +55,8 @@ def as_array(image: Any) -> Image:
     if isinstance(image, np.ndarray) and image.ndim == 2:
         image = image[..., None]
     if not isinstance(image, np.ndarray) or image.ndim != 3 or not image.size or _is_transposed(*image.shape):
-        found = f"shape {image.shape}" if isinstance(image, np.ndarray) else type(image).__name__
+        shape = getattr(given, "shape", getattr(image, "shape", None))
+        found = type(given).__name__ if shape is None else f"shape {tuple(shape)}"
         raise DataError(f"The image must be an array of (height, width, channels) or a CHW tensor, not {found}.")
     has_planes = 1 < image.shape[2] <= MOST_CHANNELS and image.strides[2] > image.strides[1]
     if has_planes and image.dtype in (np.uint8, np.float32):

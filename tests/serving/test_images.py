@@ -181,7 +181,7 @@ def test_threads_share_a_pickled_one_and_keep_their_batches(transforms, data, ph
         (["absent.jpg"], "Could not read .*absent.jpg"),
         ([b"<html>"], "input 0"),
         ([None], "not a NoneType"),
-        ([np.zeros((8, 8, 3), np.float32)], "value_range"),
+        ([np.zeros((8, 8, 3), np.float32)], "Pass uint8"),
     ],
 )
 def test_a_wrong_input_is_named(inputs, message, data, photos):

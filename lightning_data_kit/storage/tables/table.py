@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from lightning_data_kit.errors import DataError, first_few, suggestion
+from lightning_data_kit.errors import CellError, DataError, first_few, suggestion
 from lightning_data_kit.storage.tables import amounts, cells
 
 _LONGEST_SHOWN = 160  # characters of a cell
@@ -94,7 +94,7 @@ class Table:
         shown = first_few(
             (f"{self.where(row)}: {_shortened(text[int(row)].as_py() or '')!r}" for row in rows), len(rows)
         )
-        return DataError(f"Column {self.find(name)!r} must hold {wanted}, but has:{shown}\n{advice}".strip())
+        return CellError(f"Column {self.find(name)!r} must hold {wanted}, but has:{shown}", advice)
 
     def number_advice(self, name: str, unread: NDArray[np.int64]) -> str:
         """Name the likely cause of cells that are not numbers."""

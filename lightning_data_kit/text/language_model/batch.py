@@ -33,10 +33,13 @@ class LanguageModelBatch(Batch):
 
         Such a model shifts ``labels`` itself, so those lie one place behind ``targets``, and ``targets`` is
         given as ``shift_labels``. A model that ignores ``shift_labels`` leaves out each row's last target.
+        Prompts have no targets. They give the arguments of ``generate``, and are never padded.
 
         Args:
             pad_to_multiple_of: Pad on the right, with positions that attention and the loss leave out.
         """
+        if self.targets is None:
+            return {"input_ids": self.inputs, "attention_mask": torch.ones_like(self.inputs)}
         labels = torch.nn.functional.pad(self.targets[:, :-1], (1, 0), value=IGNORED)
         return {
             "input_ids": padded(self.inputs, 0, pad_to_multiple_of),

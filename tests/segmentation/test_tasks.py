@@ -167,7 +167,7 @@ def test_regression_keeps_every_level_and_counts_no_hole(tmp_path, values, suffi
     assert np.array_equal(batch.masks[0], expected[None])
     assert np.array_equal(batch.pixel_mask[0], expected > 0)
     assert dm.num_classes == 1
-    assert not dm.check().findings
+    assert [finding.kind for finding in dm.check().findings] == ["duplicate"]  # one image, four times
     assert dm.preview().height > 512
     with pytest.raises(DataError, match="no class frequencies"):
         dm.class_frequencies()

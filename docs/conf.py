@@ -16,3 +16,12 @@ autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 add_module_names = False
 napoleon_use_ivar = True
+
+
+def link_to_included_page(app, relative_path, parent_docname, content):
+    """The README links to a file outside this folder, which a page of the site includes."""
+    content[0] = content[0].replace("](CONTRIBUTING.md)", "](docs/contributing.md)")
+
+
+def setup(app):
+    app.connect("include-read", link_to_included_page)

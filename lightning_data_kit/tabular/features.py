@@ -162,7 +162,7 @@ class CategoryColumn:
         """Return the code of each word."""
         places = pc.index_in(words, self._values)
         if places.null_count and self.ignores_case:
-            places = pc.coalesce(places, pc.index_in(pc.utf8_lower(words), self._lower))
+            places = pc.coalesce(places, pc.index_in(pc.utf8_lower(words), self.lower))
         if places.null_count and were_numbers and _distinct(self._unpadded):
             places = pc.coalesce(places, pc.index_in(words, self._unpadded))
         return np.asarray(places.fill_null(-1)) + 1
@@ -170,10 +170,11 @@ class CategoryColumn:
     @functools.cached_property
     def ignores_case(self) -> bool:
         """Whether no two values differ in letter case alone."""
-        return _distinct(self._lower)
+        return _distinct(self.lower)
 
     @functools.cached_property
-    def _lower(self) -> pa.Array:
+    def lower(self) -> pa.Array:
+        """The values in lower case."""
         return pc.utf8_lower(self._values)
 
     @functools.cached_property

@@ -103,7 +103,7 @@ def _category_reader(column: CategoryColumn, missing: set[str]) -> Reader:
     if column.unordered:
         return lambda cell: None
     codes = {value: code for code, value in enumerate(column.values, 1)}
-    lower = {value.lower(): code for value, code in codes.items()} if column.ignores_case else {}
+    lower = {value: code for code, value in enumerate(column.lower.to_pylist(), 1)} if column.ignores_case else {}
     empty, is_padded = codes.get("", 0), any(re.fullmatch(r"0\d+", value) for value in codes)
     is_ascii = all(value.isascii() for value in codes)
 
@@ -118,7 +118,8 @@ def _category_reader(column: CategoryColumn, missing: set[str]) -> Reader:
             return empty
         if (code := codes.get(_TRUTHS.get(cell, cell))) is not None:
             return code
-        if cell != cell.strip() or not cell.isprintable() or cell.endswith(".0") or (is_padded and not is_text):
+        may_be_respelt = cell.endswith(".0") or cell.startswith("-0") or (is_padded and not is_text)
+        if cell != cell.strip() or not cell.isprintable() or may_be_respelt:
             return None
         if cell.isascii() and (is_ascii or not lower):
             return lower.get(cell.lower(), 0)

@@ -7,7 +7,7 @@ test test-quick test-oldest test-pytorch-lightning: export OMP_WAIT_POLICY := PA
 # pip compiles nothing, and Python keeps what it compiles: most of what is installed is never imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-quick test-oldest test-pytorch-lightning test-wheel bench wheel release release-wheel release-git release-oldest release-clusters
+.PHONY: demo docs test test-quick test-oldest test-pytorch-lightning test-integrations test-wheel bench wheel release release-wheel release-git release-oldest release-clusters
 
 demo: .venv/installed-base
 	$(BIN)/python -m examples.demo
@@ -67,6 +67,13 @@ test-pytorch-lightning: .venv/installed-dev
 		&& find tests -name '*.py' ! -name test_packages.py -exec perl -pi -e 's/lightning\.pytorch/pytorch_lightning/g' {} + \
 		&& "$(CURDIR)/$(BIN)/pytest" $(PARALLEL) $(TRAINER_TESTS)
 
+# The tests with real transformers models and Hydra. These two hold tokenizers and OmegaConf back at older releases, so
+# they go beside the environment, not into it.
+test-integrations: .venv/installed-dev
+	$(BIN)/pip install --quiet --no-compile --upgrade --target .venv/integrations transformers hydra-core
+	PYTHONPATH=$(CURDIR)/.venv/integrations HF_HUB_OFFLINE=1 $(BIN)/pytest \
+		tests/text/test_transformers.py tests/text/test_hugging_face.py tests/engine/test_arguments.py
+
 # setuptools would also pack the deleted modules that an old build/ still holds.
 wheel:
 	rm -rf build dist
@@ -78,7 +85,7 @@ test-wheel: wheel .venv/installed-dev
 		&& "$(CURDIR)/$(BIN)/python" -m tests.installed
 
 # Each of these makes a fresh environment with its own torch, which takes several GB and some minutes.
-release: release-wheel release-git release-oldest release-clusters
+release: test-integrations release-wheel release-git release-oldest release-clusters
 
 release-wheel: wheel
 release-wheel: PACKAGE = "$(CURDIR)"/dist/*.whl

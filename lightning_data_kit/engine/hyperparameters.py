@@ -17,7 +17,12 @@ from lightning_data_kit.engine.run import Run
 _MOST_LOGGED = 100  # items of a list or a dict
 _MOST_FILES = 8
 _LONGEST_LOGGED = 250  # characters, which some loggers allow no more of
-_SECRET = re.compile(r"storage_options|secret|passw|credential|auth(?!or)|(^|_)(key|token)$|apikey", re.IGNORECASE)
+_SECRET = re.compile(
+    r"storage_options|secret|passw|passphrase|credential|auth(?!ors?(_|$))|cookie|apikey|(access|private|api)_key"
+    r"|(access|sas|session|api)_token(_|$)|(^|_)(key|token|pwd|pass|dsn|connection_string)$"
+)
+_SECRET_TEXT = re.compile(r"(password|pwd|secret|token|key|sig(nature)?)\s*=|\bbearer\s|PRIVATE KEY", re.IGNORECASE)
+_WORD_BREAK = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]")
 _NO_SECRET = ("bos_token", "eos_token", "image_key", "mask_key", "label_key")
 
 _logged: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
@@ -66,7 +71,7 @@ def _settings(run: Run, prefix: str) -> dict[str, Any]:
     found = {}
     for name, value in values.items():
         is_empty = value is None or (isinstance(value, list | tuple | dict) and not value)
-        if not is_empty and (name in _NO_SECRET or not _SECRET.search(name)):
+        if not is_empty and not _is_secret(name):
             is_data = name in DATA_ARGUMENTS or value is module.data or name == next(iter(parameters), None)
             found[prefix + name] = _data_shown(value) if is_data else _setting_shown(name, value)
     for name, member in run.members.items():
@@ -79,15 +84,20 @@ def _setting_shown(name: str, value: Any) -> Any:
     kept = savable({name: for_saving(name, value)})[0]
     if name not in kept or (isinstance(value := kept[name], list | tuple | dict) and len(value) > _MOST_LOGGED):
         return shown(value)
-    return value if isinstance(value, int | float) else str(_without_secret_keys(value))[:_LONGEST_LOGGED]
+    return value if isinstance(value, int | float) else str(_starred(value))[:_LONGEST_LOGGED]
 
 
-def _without_secret_keys(value: Any) -> Any:
+def _is_secret(name: Any) -> bool:
+    """Tell the name of a credential, also in camel case or as a header."""
+    return name not in _NO_SECRET and bool(_SECRET.search(_WORD_BREAK.sub("_", str(name)).lower()))
+
+
+def _starred(value: Any) -> Any:
     if isinstance(value, list | tuple):
-        return type(value)(map(_without_secret_keys, value))
+        return type(value)(map(_starred, value))
     if isinstance(value, dict):
-        return {key: "***" if _SECRET.search(str(key)) else _without_secret_keys(it) for key, it in value.items()}
-    return value
+        return {key: "***" if _is_secret(key) else _starred(it) for key, it in value.items()}
+    return "***" if isinstance(value, str) and _SECRET_TEXT.search(value) else value
 
 
 def _data_shown(value: Any) -> Any:

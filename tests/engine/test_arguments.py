@@ -67,6 +67,27 @@ def test_objects_survive_a_config_that_holds_them_as_hydra_makes_it(folder):
     assert digest(make("detection", folder, **config).batch_at(0, 0)) == digest(expected.batch_at(0, 0))
 
 
+@pytest.mark.parametrize("convert", ["none", "all"])
+def test_hydra_builds_what_python_does_and_it_is_saved(convert, folder, tmp_path):
+    data = {
+        "_target_": "lightning_data_kit.DetectionDataModule",
+        "annotations": [{"_target_": "lightning_data_kit.Part", "data": "${root}/boxes.csv", "weight": 2}],
+        "image_size": [16, 32],
+        "label_map": {"square": "box"},
+        "train_transforms": [{"_target_": "lightning_data_kit.Augment", "hflip": 0.5, "scale": [0.8, 1.2]}],
+        "num_workers": 0,
+    }
+    config = OmegaConf.create({"root": str(folder), "data": data})
+    module = pytest.importorskip("hydra.utils").instantiate(config.data, _convert_=convert)
+    expected = ldk.DetectionDataModule(
+        [ldk.Part(folder / "boxes.csv", weight=2)],
+        image_size=(16, 32),
+        label_map={"square": "box"},
+        train_transforms=ldk.Augment(hflip=0.5, scale=(0.8, 1.2)),
+    )
+    assert digest(through_checkpoint(module, tmp_path / "last.ckpt").batch_at(0, 0)) == digest(expected.batch_at(0, 0))
+
+
 def test_mappings_ranges_and_weights_are_saved(folder, tmp_path):
     given = {"label_map": MappingProxyType({0: "even"}), "val": range(4), "sampler": np.ones(SAMPLES)}
     again = through_checkpoint(make("text", folder, **given), tmp_path / "last.ckpt")
@@ -160,6 +181,18 @@ def test_settings_reach_the_logger_beside_the_models_and_without_secrets(logger_
         events = EventAccumulator(trainer.logger.log_dir).Reload()
         session = events.PluginTagToContent("hparams")["_hparams_/session_start_info"]
         assert b"data/batch_size" in session and b"own" in session
+
+
+def test_secrets_are_told_in_any_spelling(tmp_path):
+    class Remote(Numbers):
+        def __init__(self, accessToken, aws_access_key_id, pwd, database, headers, author, max_tokens):
+            super().__init__()
+
+    headers = {"Authorization": "Basic hunter2", "X-Api-Key": "hunter2", "Accept": "text/csv"}
+    module = Remote("hunter2", "hunter2", "hunter2", "host=db password=hunter2", headers, "Ann", 9)
+    quiet_trainer(logger=CSVLogger(tmp_path), max_steps=1, log_every_n_steps=1).fit(Tuned(), module)
+    text = next(tmp_path.rglob("hparams.yaml")).read_text()
+    assert "hunter2" not in text and all(kept in text for kept in ("text/csv", "author: Ann", "max_tokens: 9"))
 
 
 def test_a_subclass_can_keep_its_settings_from_the_logger(tmp_path):

@@ -7,31 +7,28 @@ import weakref
 from collections import Counter
 from typing import Any, cast
 
-from lightning_data_kit.engine import curriculum, preprocessing
-from lightning_data_kit.engine.arguments import shown
-from lightning_data_kit.engine.dataset_dict import labelled_splits, unread_splits
+from lightning_data_kit.engine import saving
 from lightning_data_kit.engine.epochs import Batching, Epochs, Position
 from lightning_data_kit.engine.kind import Kind, overrides
-from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.engine.loading.batch_transforms import BatchTransforms
 from lightning_data_kit.engine.loading.placement import Placement, process_group_placement
-from lightning_data_kit.engine.loading.transforms import Call, flattened
+from lightning_data_kit.engine.loading.transforms import flattened
 from lightning_data_kit.engine.named_sets import read_set
-from lightning_data_kit.engine.parts.part import Part, parts_in
-from lightning_data_kit.engine.parts.reading import leaves_validation_open, read_parts
+from lightning_data_kit.engine.opening import open_source
+from lightning_data_kit.engine.parts.part import parts_in
 from lightning_data_kit.engine.parts.splits import PartSplits
 from lightning_data_kit.engine.progress import state as states
 from lightning_data_kit.engine.progress.clocks import Driver, OwnClock
-from lightning_data_kit.engine.progress.internals import calling_trainer, placement_in, starting_checkpoint
+from lightning_data_kit.engine.progress.internals import calling_trainer, placement_in
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.randomness import default_seed, epoch_key
 from lightning_data_kit.engine.rebuilding import require_given
-from lightning_data_kit.engine.selection import sampling
+from lightning_data_kit.engine.recipes import recipe_of
 from lightning_data_kit.engine.selection.predicting import PredictingOn, chosen_split
 from lightning_data_kit.engine.selection.sources import Source
-from lightning_data_kit.engine.selection.splits import Splits, argument_of
+from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.engine.wording import printable_lines
-from lightning_data_kit.errors import DataError
 from lightning_data_kit.messages import inform, working
 from lightning_data_kit.order.hashing import derive
 
@@ -126,19 +123,7 @@ class Run:
         if split != "predict":
             require_given(self.not_given_again)
         if split not in self.sources:
-            data = getattr(self.module, argument_of(split))
-            outer, self.opening = self.opening, split  # opening one split may open another
-            try:
-                parts = parts_in(data, self.kind.takes_part_dicts)
-                with working(f"Reading the {split} data"):
-                    source = read_parts(self, parts, split) if parts else self.kind.open(data, split)
-            finally:
-                self.opening = outer
-            if self.kind.has_random_access:
-                self._check_source(source, data, argument_of(split))
-            self.sources[split] = source
-            if split == "train" and not overrides(self.module, "read"):
-                self._name_unread_splits(parts)
+            open_source(self, split)
         return self.sources[split]
 
     @functools.cached_property
@@ -165,7 +150,7 @@ class Run:
 
     def splits_so_far(self) -> State:
         """Return what later splits are to follow. Weighted parts go on from the position."""
-        return self.splits.state | ({"position": self._position()} if self.splits.mixture is not None else {})
+        return self.splits.state | ({"position": saving.position_in(self)} if self.splits.mixture is not None else {})
 
     def forget_splits(self) -> None:
         """Have the splits cut again."""
@@ -214,20 +199,7 @@ class Run:
             self.splits.check(split)
             self.splits.report_changes()
         self.fitted()  # before the copy, so that no worker has to fit
-        module, subset = copy.copy(self.module), self.splits[split]
-        argument = "train_transforms" if split == "train" else "eval_transforms"
-        transforms, sampled = self.kind.transforms(getattr(module, argument), argument), None
-        if split == "train" and overrides(self.module, "augment"):
-            transforms.append(Call(module.augment, with_rng=True))
-        if split == "train" and module.batch_sampler is not None:
-            sampled = sampling.batch_sampled(module.batch_sampler, subset, 0, 0, 1).order
-        elif split == "train" and not isinstance(module.sampler, str | None):
-            sampled = sampling.sampled(module.sampler, subset, 0, 0)
-        elif split == "train" and (mixture := self.splits.mixture) is not None and mixture.is_weighted:
-            sampled = mixture
-        skip_errors, own_collate = module.on_error == "skip", overrides(self.module, "collate")
-        recipe = Recipe(split, subset, transforms, module.collate, skip_errors, rank, world_size, sampled, own_collate)
-        return self.kind.assembler(recipe)
+        return self.kind.assembler(recipe_of(self, split, rank, world_size))
 
     def batch_transforms(self, split: str) -> BatchTransforms | None:
         """Return what is done to each batch of a split on its device, if anything."""
@@ -275,35 +247,12 @@ class Run:
 
     def state(self) -> State:
         """Return all that a checkpoint holds."""
-        if self.saved is not None and "train" not in self.sources and self.training_epochs is None:
-            return copy.copy(self.saved)
-        position = self._position()
-        return {
-            "format": states.FORMAT,
-            "version": states.VERSION,
-            "class": type(self.module).__qualname__,
-            "seed": self.seed,
-            "unsaved": sorted(self.unsaved),
-            "learned": self.fitted(),
-            "position": position,
-            **self.identity(),
-            **self.splits.state,
-            **self.kind.extra_state(position),
-            **preprocessing.recorded(self.kind),
-            **({"set_in_training": self.set_in_training} if self.set_in_training else {}),
-        }
+        return saving.state_of(self)
 
     def restore(self, state: State) -> None:
         """Take over a saved state."""
-        changed = states.checked_format(state).get("set_in_training", {})
-        driver = (self.owner[0] if self.owner else self).running
-        if driver is None or driver.stage == "fit":
-            curriculum.take_up(changed, self.set_in_training, self.module)
-        else:
-            is_older = "preprocessing" not in state and not self.owner
-            hparams = starting_checkpoint(driver.trainer).get("datamodule_hyper_parameters", {}) if is_older else {}
-            preprocessing.take_over(self, state, hparams)
-        self.saved, self.set_in_training = state, changed
+        saving.take_up_arguments(self, state)
+        self.saved, self.set_in_training = state, state.get("set_in_training", {})
         self._fitted = self.kind.restore(state["learned"])
         self.earlier, self.changes = state, (*self.changes, "checkpoint")
         self.forget_splits()
@@ -318,15 +267,6 @@ class Run:
         on_conflict = self.module.on_resume_conflict
         return states.resume_point(self.saved, self.identity(), self.splits.has_changed, epochs, on_conflict)
 
-    def _position(self) -> State | None:
-        """Return the place to resume at, which is the restored one until something has been run."""
-        latest = self.clock.latest
-        if self.driver and (self.driver.is_running or self.driver.epochs or latest is None):
-            return self.driver.position()
-        if latest is None:
-            return self.saved and self.saved["position"]
-        return states.saved_position(latest.epochs, latest.epochs.after(latest.start, latest.taken))
-
     def _stand_still(self) -> None:
         self.driver: Driver | None = None
         self.superseded = None
@@ -334,22 +274,6 @@ class Run:
         self.clock = OwnClock()
         self.loaders: weakref.WeakSet[Any] = weakref.WeakSet()
         self.shared: dict[str, Any] = {}
-
-    def _name_unread_splits(self, parts: list[Part]) -> None:
-        takes_val = bool(parts) and leaves_validation_open(self.module)
-        for number, data in enumerate([part.data for part in parts] or [self.module.data]):
-            read = ["train", "val"] if takes_val and "val" in labelled_splits(data) else ["train"]
-            if text := unread_splits(data, self.module, read):
-                self.summarize(f"unread splits {number}", text)
-
-    def _check_source(self, source: Any, data: Any, argument: str) -> None:
-        if isinstance(source, str | bytes) or not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
-            raise DataError(
-                f"{type(self.module).__name__}.read gave {shown(source)} for {argument}. It must return the samples: "
-                "anything with __len__ and __getitem__."
-            )
-        if not len(source):
-            raise DataError(f"{argument}={shown(data)} holds no samples.")
 
 
 def run_of(module: Any) -> Run:

@@ -38,7 +38,7 @@ class MarkedDict(_Marked, dict):
     plain = dict
 
 
-_MARKED = {list: MarkedList, tuple: MarkedTuple, dict: MarkedDict}
+_MARKED: dict[type, Any] = {list: MarkedList, tuple: MarkedTuple, dict: MarkedDict}
 
 # torchvision's transforms, like all that walks a pytree, would pass over a container of an unknown class.
 register_pytree_node(MarkedList, lambda batch: (list(batch), None), lambda items, _: list(items))

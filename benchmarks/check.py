@@ -1,4 +1,4 @@
-"""Time ``check`` and ``preview`` of each kind of data, with set-up, on generated data and on ten times as much."""
+"""Give the CPU time of ``check`` and ``preview`` in one process, with set-up, and the size of the report's page."""
 
 import argparse
 import functools
@@ -17,7 +17,7 @@ from torch.utils.data import TensorDataset
 
 import lightning_data_kit as kit
 
-Make = Callable[[], kit.DataModule]
+Make = Callable[..., kit.DataModule]
 
 
 def boxes(folder: Path, count: int) -> Make:
@@ -96,9 +96,9 @@ def _pairs(count: int) -> TensorDataset:
 
 def _timed(make: Make, method: str, folder: Path) -> tuple[float, Any]:
     os.environ["LDK_CACHE_DIR"] = str(folder / method)  # so that nothing has been scanned
-    started = time.perf_counter()
-    result = getattr(make(), method)()
-    return time.perf_counter() - started, result
+    started = time.process_time()
+    result = getattr(make(num_workers=0), method)()
+    return time.process_time() - started, result
 
 
 def main() -> None:

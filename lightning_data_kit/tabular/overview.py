@@ -77,7 +77,8 @@ def _parts(source: TableSource, name: str, ids: Ids) -> Iterator[tuple[ColumnPar
 
 def _tally(column: CategoryColumn | TagColumn, part: ColumnPart, rows: Ids) -> Counter[str]:
     if isinstance(column, TagColumn):
-        counts = np.asarray(column.encode(part))[:, rows].sum(axis=1, dtype=np.int64)
+        bits = np.unpackbits(column.encode(part)[:, rows], axis=0, count=len(column.suffixes))
+        counts = bits.sum(axis=1, dtype=np.int64)
         return Counter(dict(zip(["(rare or unseen)", *column.values], counts.tolist(), strict=True)))
     words, codes = part.words(as_written=True)
     used, counts = np.unique(codes[rows], return_counts=True)

@@ -92,6 +92,27 @@ def test_columns_by_split():
     assert "2020-01-01 to 2020-04-09" in found["Columns", "day"].note
 
 
+def test_tags_are_counted():
+    frame = pd.DataFrame({"x": np.sin(range(60)), "tags": [["red"], ["red", "new"], []] * 20})
+    tags = figures(ldk.TabularDataModule(frame, val=None).check())["Columns", "tags"]
+    assert (tags.labels, tags.counts) == (["red", "new"], {"train": [40, 20]})
+
+
+def test_a_sample_that_fails_when_it_is_read_again_costs_only_the_overview():
+    class Flaky(list):
+        reads = 0
+
+        def __getitem__(self, index):
+            self.reads += index == 7
+            if index == 7 and self.reads > 1:
+                raise OSError("gone")
+            return super().__getitem__(index)
+
+    data = Flaky((float(number), number // 7) for number in range(8))
+    report = ldk.DatasetDataModule(data, val=None, batch_size=1, shuffle=False, num_workers=0).check()
+    assert report.ok and [(it.title, "gone" in it.note) for it in report.overview] == [("No overview", True)]
+
+
 def test_a_wide_table_with_many_classes_shows_what_has_shifted_and_says_what_is_left_out():
     train = pd.DataFrame(np.random.default_rng(0).normal(size=(2400, 200))).add_prefix("c")
     train = train.assign(y=[f"class {number % 1200}" for number in range(2400)])

@@ -12,7 +12,7 @@ from lightning_data_kit.annotations.columns import Columns
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage.tables import Table
-from lightning_data_kit.vision.box_formats import Layout, around_rotated, from_corners, to_corners
+from lightning_data_kit.vision.box_formats import BoxLayout, around_rotated, from_corners, to_corners
 
 RowNumbers = NDArray[np.int64]
 
@@ -101,7 +101,7 @@ class Written:
         """
         if (wrong := self._misfits(box_format)).any():
             unit = "n" if box_format.endswith("n") else ""
-            fitting = [layout + unit for layout in get_args(Layout) if not self._misfits(layout + unit).any()]
+            fitting = [layout + unit for layout in get_args(BoxLayout) if not self._misfits(layout + unit).any()]
             advice = f"All would fit as box_format={fitting[0]!r}. " if fitting else ""
             advice += "Check box_format"
             if is_fixed:

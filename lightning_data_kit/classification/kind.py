@@ -14,7 +14,7 @@ from lightning_data_kit.classification.batch import ClassificationBatch, ViewsBa
 from lightning_data_kit.classification.mixing import LabelMixing
 from lightning_data_kit.classification.parts import JoinedLabelledImages
 from lightning_data_kit.classification.pipelines import CappedPipeline, CroppingPipeline, Interpolation
-from lightning_data_kit.classification.reading import Reader, top_level
+from lightning_data_kit.classification.reading import ClassificationReader, top_level
 from lightning_data_kit.classification.sizes import DEFAULT_SIDE, check_default_size
 from lightning_data_kit.classification.source import LabelledImages
 from lightning_data_kit.classification.targets import ClassTargets, EncodeLabel, NumberTargets, Task
@@ -134,7 +134,9 @@ class ClassificationKind(ImageKind):
 
     def read(self, data: Any, split: str) -> LabelledImages:
         expects_classes = bool(self._given_classes or self.label_map or self._part_map)
-        reader = Reader(self.module, split, lambda: self._task(split), self._given_classes or (), expects_classes)
+        reader = ClassificationReader(
+            self.module, split, lambda: self._task(split), self._given_classes or (), expects_classes
+        )
         source = reader.read(data)
         if split == "train" and (late := [own for own in self._undecided if own in reader.splits_found]):
             raise DataError(

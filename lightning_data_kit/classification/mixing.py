@@ -8,7 +8,7 @@ import numpy as np
 
 from lightning_data_kit.vision.resampling import Image, Size
 from lightning_data_kit.vision.samples import Sample
-from lightning_data_kit.vision.transforms.mixing import Mixing, Piece
+from lightning_data_kit.vision.transforms.mixing import Mixing, SizedSample
 
 
 class LabelMixing(Mixing):
@@ -18,7 +18,7 @@ class LabelMixing(Mixing):
     """
 
     def mixed(
-        self, first: Piece, partner: Callable[[], Piece], canvas: Size, rng: np.random.Generator
+        self, first: SizedSample, partner: Callable[[], SizedSample], canvas: Size, rng: np.random.Generator
     ) -> Sample | None:
         augment = self._augment
         draw = rng.random() * max(augment.mixup + augment.cutmix, 1)

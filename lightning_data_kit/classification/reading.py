@@ -51,7 +51,7 @@ def top_level(data: Any, storage_options: dict[str, Any] | None) -> folders.Leve
     return folders.Level.of(root).unwrapped() if root.is_folder() else None
 
 
-class Reader:
+class ClassificationReader:
     """Reads one split with a DataModule's arguments.
 
     Args:

@@ -13,7 +13,7 @@ from lightning_data_kit.detection.batch import DetectionBatch
 from lightning_data_kit.detection.merging import are_cut, merged, same_objects
 from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.selection.sources import Split
-from lightning_data_kit.tiles.stitching import Piece, SceneStitcher
+from lightning_data_kit.tiles.stitching import SceneStitcher, TilePrediction
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.fields.rotated_boxes import corners_of
 from lightning_data_kit.vision.rasterizing import paint
@@ -62,7 +62,7 @@ class BoxStitcher(SceneStitcher):
             found.append(_Found(inside[rows], labels[rows], scores[rows], own, window, list(output[index]), scene))
         return found
 
-    def begin(self, first: Piece) -> "_SceneBoxes":
+    def begin(self, first: TilePrediction) -> "_SceneBoxes":
         return _SceneBoxes(first.scene, self._template, self._writing)
 
 
@@ -71,7 +71,7 @@ class _SceneBoxes:
         self._scene, self._template, self._writing = scene, template, writing
         self._tiles: list[_Found] = []
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: TilePrediction) -> None:
         self._tiles.append(piece.content)
 
     def finished(self) -> Predicted:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from lightning_data_kit.engine.loading.assembler import Assembler, Job
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Order, probe
-from lightning_data_kit.order.plan import Batches, GroupPlan, Groups, Plan
+from lightning_data_kit.order.plan import Batches, GroupedBatches, GroupPlan, Plan
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Batching(NamedTuple):
     def plan(self, order: Order | Batches, offset: int) -> Plan:
         """Return the steps of an order, from an offset on."""
         try:
-            if isinstance(order, Groups):
+            if isinstance(order, GroupedBatches):
                 return GroupPlan(order, self.world_size, drop_last=self.drop_last, start=offset)
             return Plan(order, self.size, self.world_size, drop_last=self.drop_last, start=offset)
         except DataError as error:

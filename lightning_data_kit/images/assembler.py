@@ -34,7 +34,7 @@ from lightning_data_kit.vision.resampling import Image, Size, scaling, size_of, 
 from lightning_data_kit.vision.samples import MISSING, Sample, is_image_sample
 from lightning_data_kit.vision.sources import ImageSource, field_values, sample_of
 from lightning_data_kit.vision.transforms.augment import Augment
-from lightning_data_kit.vision.transforms.mixing import Mixing, Piece
+from lightning_data_kit.vision.transforms.mixing import Mixing, SizedSample
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.tracing import UNKNOWN
 
@@ -210,7 +210,7 @@ class ImageAssembler(Assembler):
     def _names(self) -> Any:
         return names_of(self.source)
 
-    def _piece(self, fetched: Fetched) -> Piece:
+    def _piece(self, fetched: Fetched) -> SizedSample:
         raw, size = fetched.sample, fetched.size
         valid = raw if size else self.pipeline.schema.validate(raw)
         valid = self._prepare(valid) if self._prepare else valid
@@ -253,7 +253,7 @@ class ImageAssembler(Assembler):
             return self.pipeline.canvas
         return self._step_canvas(derive(job.key, "canvas", int(job.share.positions[0]) - self.recipe.rank) / 2**64)
 
-    def _partners(self, key: int, job: Job, dtype: np.dtype) -> Iterator[Piece]:
+    def _partners(self, key: int, job: Job, dtype: np.dtype) -> Iterator[SizedSample]:
         """Yield the samples of the same split that a sample's key names, with images of its type."""
         mates = self._mates.get(key, [])
         alone = dataclasses.replace(job, extra=None)  # nothing was read ahead for the others

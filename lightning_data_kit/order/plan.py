@@ -19,7 +19,7 @@ class Batches:
 
 
 @dataclass(frozen=True, eq=False)
-class Groups(Batches):
+class GroupedBatches(Batches):
     """An order whose cuts are those of groups, each of which goes whole to one rank. A step has ``size`` of them."""
 
     size: int
@@ -93,7 +93,7 @@ class GroupPlan(Plan):
         DataError: If some groups are to be read, but fewer than there are ranks.
     """
 
-    def __init__(self, groups: Groups, world_size: int = 1, *, drop_last: bool = False, start: int = 0) -> None:
+    def __init__(self, groups: GroupedBatches, world_size: int = 1, *, drop_last: bool = False, start: int = 0) -> None:
         self.order, self.world_size = groups.order, world_size
         self._bounds = np.append(start, groups.edges[groups.edges > start])
         if 0 < (count := len(self._bounds) - 1) < world_size and not drop_last:

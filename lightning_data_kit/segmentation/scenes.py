@@ -16,9 +16,9 @@ from lightning_data_kit.segmentation.masks import at_image_size, runs_of
 from lightning_data_kit.segmentation.source import MaskSource
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
 from lightning_data_kit.tiles.layers import Layer, TiffWindows, WholeLayer
-from lightning_data_kit.tiles.sampling import Objects
+from lightning_data_kit.tiles.sampling import SceneObjects
 from lightning_data_kit.tiles.scenes import Scenes
-from lightning_data_kit.tiles.source import Region
+from lightning_data_kit.tiles.source import SceneRegion
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.pixels import Pixels
@@ -58,7 +58,7 @@ class MaskScenes(Scenes):
         super().__init__(*arguments)
         self.roles += ("mask",)
         self._has_mask_files = self.has_files and isinstance(self.source, MaskSource)
-        self._objects: dict[int, Objects] = {}
+        self._objects: dict[int, SceneObjects] = {}
 
     def pixels(self, scene: int, window: Window) -> Pixels:
         pixels = super().pixels(scene, window)
@@ -75,7 +75,7 @@ class MaskScenes(Scenes):
             return layer
         return WholeLayer(self.size(scene), functools.partial(self._whole_mask, scene), lambda arrays: arrays[0])
 
-    def objects(self, scene: int, schema: Schema) -> Objects:
+    def objects(self, scene: int, schema: Schema) -> SceneObjects:
         if scene not in self._objects:
             self._objects[scene] = self._scanned(scene, schema)
         return self._objects[scene]
@@ -87,12 +87,12 @@ class MaskScenes(Scenes):
             except (DataError, OSError):  # which the loader reports, or skips
                 continue
 
-    def parts(self, region: Region) -> list[Region]:
+    def parts(self, region: SceneRegion) -> list[SceneRegion]:
         """Return the parts in which a region's mask is best read."""
         windows = self.layer(region.scene, "mask").parts(region.window) if self._has_mask_files else [region.window]
-        return [Region(region.scene, window) for window in windows]
+        return [SceneRegion(region.scene, window) for window in windows]
 
-    def mask(self, part: Region, schema: Schema) -> Image | None:
+    def mask(self, part: SceneRegion, schema: Schema) -> Image | None:
         """Return a part's mask, without its image if that can be."""
         if self._has_mask_files:
             layer = self.layer(part.scene, "mask")
@@ -104,22 +104,22 @@ class MaskScenes(Scenes):
     def _whole_mask(self, scene: int) -> list[Image]:
         return [at_image_size(self.source.mask(scene), self.size(scene), self.source.store.place(scene))]
 
-    def _scanned(self, scene: int, schema: Schema) -> Objects:
+    def _scanned(self, scene: int, schema: Schema) -> SceneObjects:
         def scan() -> Arrays:
-            parts = self.parts(Region(scene, Window(0, 0, *self.size(scene))))
+            parts = self.parts(SceneRegion(scene, Window(0, 0, *self.size(scene))))
             masks = ((self.mask(part, schema), part.window) for part in parts)
             found = [_spots(mask, window, schema.fields["mask"].fill) for mask, window in masks if mask is not None]
             return {"spots": np.concatenate([np.empty((0, 3), np.int32), *found])}
 
         key = f"objects-{derive(1, getattr(self.source, 'cache_key', ''), scene):016x}"
         spots = (cached_arrays("masks", key, scan) if self._has_mask_files else scan())["spots"]
-        return Objects(np.hstack([spots[:, :2], spots[:, :2] + 1]), spots[:, 2])
+        return SceneObjects(np.hstack([spots[:, :2], spots[:, :2] + 1]), spots[:, 2])
 
 
 class RegionMasks:
     """The masks of some regions in parts, as a source whose classes can be counted."""
 
-    def __init__(self, scenes: MaskScenes, regions: list[Region], schema: Schema) -> None:
+    def __init__(self, scenes: MaskScenes, regions: list[SceneRegion], schema: Schema) -> None:
         self._scenes, self._schema = scenes, schema
         self._parts = [part for region in regions for part in scenes.parts(region)]
 

@@ -16,7 +16,7 @@ from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.predictions import are_classes, check_folder, class_numbers, file_stem, masks_in
 from lightning_data_kit.tiles.canvas import Blender, Canvas
 from lightning_data_kit.tiles.source import TileSource
-from lightning_data_kit.tiles.stitching import Piece, SceneStitcher
+from lightning_data_kit.tiles.stitching import SceneStitcher, TilePrediction
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.fields import Field
 from lightning_data_kit.vision.headers import MOST_SCENE_PIXELS
@@ -38,7 +38,7 @@ class MaskStitcher(SceneStitcher):
         masks = [mask.reshape(-1, *mask.shape[-2:]) for mask in masks_in(batch.within_windows(), output)]
         return [(mask.float() if mask.is_floating_point() else mask.int()).numpy(force=True) for mask in masks]
 
-    def whole_masks(self, pieces: list[Piece]) -> list[torch.Tensor]:
+    def whole_masks(self, pieces: list[TilePrediction]) -> list[torch.Tensor]:
         """Return each scene's class numbers as [H, W], or else its planes as [C, H, W], given all its pieces."""
         scenes: dict[int, _SceneMask] = {}
         for piece in pieces:
@@ -47,14 +47,14 @@ class MaskStitcher(SceneStitcher):
             scenes[piece.scene].add(piece)
         return [scene.as_tensor() for scene in scenes.values()]
 
-    def begin(self, first: Piece) -> "_SceneMask":
+    def begin(self, first: TilePrediction) -> "_SceneMask":
         return _SceneMask(self.source, first, self._rules, are_classes(torch.from_numpy(first.content), self._field))
 
 
 class _SceneMask:
     """Class numbers, or else the planes of a float task as they are given."""
 
-    def __init__(self, source: TileSource, first: Piece, rules: MaskRules, is_classes: bool) -> None:
+    def __init__(self, source: TileSource, first: TilePrediction, rules: MaskRules, is_classes: bool) -> None:
         self._source, self._scene, self._is_classes = source, first.scene, is_classes
         self._blender, planes = Blender(), first.content
         self._no_data: float | None = None
@@ -70,7 +70,7 @@ class _SceneMask:
             layout = len(planes), np.uint8, 0
         self._canvas = Canvas(source.scenes.size(first.scene), *layout)
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: TilePrediction) -> None:
         (_, window, owned), planes = self._source.tile(piece.id), piece.content
         assert owned is not None
         if planes.dtype.kind == "f":

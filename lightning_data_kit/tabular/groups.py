@@ -8,7 +8,7 @@ import pandas as pd
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids, Order, listed, permutation, spans
-from lightning_data_kit.order.plan import Groups
+from lightning_data_kit.order.plan import GroupedBatches
 from lightning_data_kit.tabular.source import TableSource
 
 
@@ -40,12 +40,12 @@ class GroupedRows:
     def __len__(self) -> int:
         return len(self._edges) - 1
 
-    def in_order(self, size: int) -> Groups:
+    def in_order(self, size: int) -> GroupedBatches:
         """Return the groups as the table has them, ``size`` to a step."""
-        return Groups(self._rows, self._edges, size)
+        return GroupedBatches(self._rows, self._edges, size)
 
-    def shuffled(self, size: int, key: int) -> Groups:
+    def shuffled(self, size: int, key: int) -> GroupedBatches:
         """Return the groups in a random order that depends on the key alone."""
         groups = listed(permutation(len(self), key))
         sizes = np.diff(self._edges)[groups]
-        return Groups(self._rows[spans(self._edges[groups], sizes)], np.append(0, np.cumsum(sizes)), size)
+        return GroupedBatches(self._rows[spans(self._edges[groups], sizes)], np.append(0, np.cumsum(sizes)), size)

@@ -10,7 +10,7 @@ from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.resampling import Size
 
 
-class Objects(NamedTuple):
+class SceneObjects(NamedTuple):
     """What is worth a window in one scene: xyxy boxes, and a number for the class of each."""
 
     boxes: NDArray
@@ -36,7 +36,7 @@ class TrainingArea:
         top = _start_in(block.top, block.bottom, self._shape[0], self._scene.height, rng)
         return self._allowed(top, _start_in(block.left, block.right, self._shape[1], self._scene.width, rng), block)
 
-    def on_object(self, objects: Objects, rng: np.random.Generator) -> Window:
+    def on_object(self, objects: SceneObjects, rng: np.random.Generator) -> Window:
         """Return a window that holds an object at a random place. Each class is as likely, however rare."""
         rows = np.flatnonzero(objects.classes == rng.choice(np.unique(objects.classes)))
         box = objects.boxes[rng.choice(rows)]
@@ -44,10 +44,10 @@ class TrainingArea:
         top, left = _start_over(box[1], box[3], self._shape[0], rng), _start_over(box[0], box[2], self._shape[1], rng)
         return self._allowed(top, left, block)
 
-    def own(self, objects: Objects) -> Objects:
+    def own(self, objects: SceneObjects) -> SceneObjects:
         """Return the objects whose centres are trained on."""
         kept = np.any([centres_in(objects.boxes, block) for block in self.trained], axis=0)
-        return Objects(objects.boxes[kept], objects.classes[kept])
+        return SceneObjects(objects.boxes[kept], objects.classes[kept])
 
     def _allowed(self, top: int, left: int, block: Window) -> Window:
         """Move a window into the scene, and into its block if it would otherwise touch a held-out one."""

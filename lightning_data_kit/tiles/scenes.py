@@ -28,7 +28,7 @@ from lightning_data_kit.tiles.layers import (
     has_usable_blocks,
     open_tiff,
 )
-from lightning_data_kit.tiles.sampling import Objects
+from lightning_data_kit.tiles.sampling import SceneObjects
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.decoding import are_full_range
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Field, Schema
@@ -153,11 +153,11 @@ class Scenes:
         self._fields[scene] = found
         return found
 
-    def objects(self, scene: int, schema: Schema) -> Objects:
+    def objects(self, scene: int, schema: Schema) -> SceneObjects:
         """Return what ``object_share`` places windows on."""
         fields = self.fields(scene, schema)
         boxes = np.empty((0, 4)) if fields.get("boxes") is None else fields["boxes"]
-        return Objects(boxes, np.unique(fields.get("labels", np.zeros(len(boxes))), return_inverse=True)[1])
+        return SceneObjects(boxes, np.unique(fields.get("labels", np.zeros(len(boxes))), return_inverse=True)[1])
 
     def find_objects(self, scenes: Ids, schema: Schema) -> None:
         """Do, once for all workers, any scan that `objects` needs for these scenes."""

@@ -29,7 +29,7 @@ from lightning_data_kit.vision.spatial import refuse_left_behind
 _MOST_TILES = 1 << 24
 
 
-class Region(NamedTuple):
+class SceneRegion(NamedTuple):
     """A scene, or a block of one, which belongs to one split."""
 
     scene: int
@@ -59,7 +59,7 @@ class TileSource(ImageSource):
         self,
         scenes: Scenes,
         tiles: Tiles,
-        regions: Sequence[Region],
+        regions: Sequence[SceneRegion],
         trained: Iterable[int],
         schema: Callable[[], Schema],
     ) -> None:
@@ -103,7 +103,7 @@ class TileSource(ImageSource):
         return Span(int(self._starts[len(self._regions)]), len(self))
 
     @property
-    def trained_regions(self) -> list[Region]:
+    def trained_regions(self) -> list[SceneRegion]:
         """What training's windows are drawn from."""
         return [self._regions[number] for number in self._trained.tolist()]
 
@@ -112,7 +112,7 @@ class TileSource(ImageSource):
         regions = self._trained if regions is None else np.sort(regions)
         return ranges(self._starts[regions], np.diff(self._starts)[regions])
 
-    def regions_of(self, ids: Ids) -> list[Region]:
+    def regions_of(self, ids: Ids) -> list[SceneRegion]:
         """Return the regions that some tiles of the grid lie in."""
         return [self._regions[number] for number in np.unique(self._starts.searchsorted(ids, "right") - 1).tolist()]
 

@@ -20,7 +20,7 @@ from lightning_data_kit.order.orders import listed
 from lightning_data_kit.order.splits import Labels
 from lightning_data_kit.tiles.scenes import Scenes
 from lightning_data_kit.tiles.settings import Tiles
-from lightning_data_kit.tiles.source import Region, TileSource
+from lightning_data_kit.tiles.source import SceneRegion, TileSource
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.fields import Schema
 from lightning_data_kit.vision.resampling import Size
@@ -39,7 +39,7 @@ class Blocks:
     def __init__(self, scenes: Scenes, layouts: dict[int, Size]) -> None:
         self._scenes, self._layouts = scenes, layouts
         self.regions = [
-            Region(scene, block)
+            SceneRegion(scene, block)
             for scene in range(len(scenes))
             for block in _blocks(scenes.size(scene), layouts.get(scene, (1, 1)))
         ]
@@ -52,7 +52,7 @@ class Blocks:
     def __len__(self) -> int:
         return len(self.regions)
 
-    def __getitem__(self, index: int) -> Region:
+    def __getitem__(self, index: int) -> SceneRegion:
         return self.regions[index]
 
     @property
@@ -150,8 +150,8 @@ class TiledSplits(Splits):
         return rows, columns
 
 
-def _whole(scenes: Scenes) -> list[Region]:
-    return [Region(scene, Window(0, 0, *scenes.size(scene))) for scene in range(len(scenes))]
+def _whole(scenes: Scenes) -> list[SceneRegion]:
+    return [SceneRegion(scene, Window(0, 0, *scenes.size(scene))) for scene in range(len(scenes))]
 
 
 def _blocks(size: Size, layout: Size) -> Iterator[Window]:

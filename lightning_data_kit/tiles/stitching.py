@@ -11,7 +11,7 @@ from lightning_data_kit.order.orders import listed
 from lightning_data_kit.tiles.source import TileSource
 
 
-class Piece(NamedTuple):
+class TilePrediction(NamedTuple):
     """What is predicted for one tile."""
 
     id: int
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 class ScenePrediction(Protocol):
     """One scene's prediction, while its tiles come in."""
 
-    def add(self, piece: Piece) -> None:
+    def add(self, piece: TilePrediction) -> None:
         """Take a tile's."""
 
     def finished(self) -> Predicted:
@@ -45,13 +45,13 @@ class SceneStitcher(ABC):
         """Return what ``predict_step`` gave for each tile of a batch, in a form that can be sent to another rank."""
 
     @abstractmethod
-    def begin(self, first: Piece) -> ScenePrediction:
+    def begin(self, first: TilePrediction) -> ScenePrediction:
         """Return an empty prediction for the scene of a piece, which is added next."""
 
-    def pieces(self, batch: Any, output: Any) -> list[Piece]:
-        return list(map(Piece, batch.ids.tolist(), batch.scene_ids.tolist(), self.contents(batch, output)))
+    def pieces(self, batch: Any, output: Any) -> list[TilePrediction]:
+        return list(map(TilePrediction, batch.ids.tolist(), batch.scene_ids.tolist(), self.contents(batch, output)))
 
-    def add(self, pieces: list[Piece]) -> list[Predicted]:
+    def add(self, pieces: list[TilePrediction]) -> list[Predicted]:
         done = []
         for piece in sorted(pieces, key=lambda piece: piece.id):  # so that sums round alike on any number of ranks
             if piece.scene not in self._open:

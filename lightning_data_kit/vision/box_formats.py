@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Layout = Literal["xyxy", "xywh", "cxcywh"]
+BoxLayout = Literal["xyxy", "xywh", "cxcywh"]
 BoxFormat = Literal["xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn"]
 """A layout, in pixels or, with a final n, in fractions of the image's size."""
 

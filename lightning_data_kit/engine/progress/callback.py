@@ -11,7 +11,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from lightning_data_kit.engine.arguments import without_secrets
-from lightning_data_kit.engine.progress.fit_progress import FitProgress, Snapshot
+from lightning_data_kit.engine.progress.fit_progress import FitProgress, FitSnapshot
 from lightning_data_kit.engine.progress.internals import (
     counters_at,
     internals,
@@ -237,7 +237,7 @@ class DataKitCallback(Callback):
                 stateful_parts(trainer) if by_max_steps else [],
             )
 
-    def _resume_from(self, snapshot: Snapshot | None, find_starts: Any) -> None:
+    def _resume_from(self, snapshot: FitSnapshot | None, find_starts: Any) -> None:
         if self.work.resume:
             self.work.resume.cancel()
         self.progress.fixed = None

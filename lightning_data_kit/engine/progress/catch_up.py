@@ -7,7 +7,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from lightning_data_kit.engine.progress import hooks
-from lightning_data_kit.engine.progress.fit_progress import BATCH_START, FitProgress, Snapshot
+from lightning_data_kit.engine.progress.fit_progress import BATCH_START, FitProgress, FitSnapshot
 from lightning_data_kit.engine.progress.hooks import BATCH_END, EPOCH_END, VALIDATION_END
 from lightning_data_kit.engine.progress.monitors import has_plateau_scheduler
 from lightning_data_kit.engine.progress.packages import twin_for, twins
@@ -17,7 +17,7 @@ from lightning_data_kit.messages import warn
 _FROM_NO_OUTPUTS = (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
-def has_work(trainer: pl.Trainer, saved: Snapshot) -> bool:
+def has_work(trainer: pl.Trainer, saved: FitSnapshot) -> bool:
     """Tell whether anything is to be made up."""
     if saved.hook == EPOCH_END and saved.to_call == []:
         return has_plateau_scheduler(trainer)
@@ -27,7 +27,7 @@ def has_work(trainer: pl.Trainer, saved: Snapshot) -> bool:
 class CatchUp:
     """Goes on from a snapshot as Lightning would have. The counters must be at its place."""
 
-    def __init__(self, progress: FitProgress, saved: Snapshot) -> None:
+    def __init__(self, progress: FitProgress, saved: FitSnapshot) -> None:
         self._progress, self._saved, self._trainer = progress, saved, progress.trainer
         self._has_failed = False
 

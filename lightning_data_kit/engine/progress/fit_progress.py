@@ -27,7 +27,7 @@ EPOCH_START, BATCH_START = "on_train_epoch_start", "on_train_batch_start"
 
 
 @dataclass
-class Snapshot:
+class FitSnapshot:
     """The state of a fit beyond the data position and what Lightning saves. A checkpoint holds it as a dict."""
 
     place: FitPosition  # after the last batch whose gradients are not lost
@@ -47,7 +47,7 @@ class Snapshot:
         return {**vars(self), "place": list(self.place)}
 
     @classmethod
-    def from_dict(cls, saved: State) -> "Snapshot":
+    def from_dict(cls, saved: State) -> "FitSnapshot":
         """Undo `as_dict`."""
         return cls(**{**saved, "place": FitPosition(*saved["place"])})
 
@@ -66,7 +66,7 @@ class FitProgress(Callback):
 
     def reset(self) -> None:
         """Get ready for a new fit."""
-        self.fixed: Snapshot | None = None
+        self.fixed: FitSnapshot | None = None
         self.sums, self.gradients = EpochSums(self.trainer), ManualGradients(self.trainer)
         self._epoch = 0
         self._hook: str | None = None  # the last one called
@@ -76,7 +76,7 @@ class FitProgress(Callback):
         self._before_window = self._before_batch
         self._expected: FitPosition | None = None
 
-    def enter(self, snapshot: Snapshot) -> None:
+    def enter(self, snapshot: FitSnapshot) -> None:
         """Take up a saved fit, whose counters have just been set."""
         self.fixed, self._hook, self.validated = None, snapshot.hook, snapshot.validated
         self._epoch, self._first_batch = snapshot.place[:2]
@@ -90,7 +90,7 @@ class FitProgress(Callback):
         """Return the place after the last batch whose gradients a checkpoint would not lose."""
         return self.fixed.place if self.fixed else self._places()[0]
 
-    def snapshot(self, error: BaseException | None = None) -> Snapshot:
+    def snapshot(self, error: BaseException | None = None) -> FitSnapshot:
         """Return the state of the fit. Unless ``error`` has ended it, all ranks must call this together."""
         if self.fixed:
             return self.fixed
@@ -109,7 +109,7 @@ class FitProgress(Callback):
                 sums, logger_step = self._before_window if place.batch < reached else self._before_batch
             else:
                 sums = self.sums.now()
-            snapshot = Snapshot(
+            snapshot = FitSnapshot(
                 place,
                 trainer.num_training_batches,
                 hook,

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import GradientAccumulationScheduler, Stochasti
 
 from lightning_data_kit.engine.epochs import Epochs, Position, batch_number
 from lightning_data_kit.engine.progress.catch_up import CatchUp, has_work
-from lightning_data_kit.engine.progress.fit_progress import FitProgress, Snapshot
+from lightning_data_kit.engine.progress.fit_progress import FitProgress, FitSnapshot
 from lightning_data_kit.engine.progress.hooks import BATCH_END
 from lightning_data_kit.engine.progress.internals import (
     FitPosition,
@@ -59,7 +59,7 @@ class Resume:
     """
 
     def __init__(
-        self, progress: FitProgress, saved: Snapshot, find_starts: Callable[[], Starts], from_checkpoint: bool
+        self, progress: FitProgress, saved: FitSnapshot, find_starts: Callable[[], Starts], from_checkpoint: bool
     ) -> None:
         self._from_checkpoint = from_checkpoint
         self._progress, self._trainer, self._saved, self._find_starts = progress, progress.trainer, saved, find_starts
@@ -163,7 +163,7 @@ class Resume:
             CatchUp(progress, saved).run(self._gives_up_epoch)
         with internals():
             set_counters(trainer, self.start)
-            progress.enter(Snapshot(self.start, validated=0 if saved.place.is_last else progress.validated))
+            progress.enter(FitSnapshot(self.start, validated=0 if saved.place.is_last else progress.validated))
             progress.expect(self.start)
             if every := loop.trainer.reload_dataloaders_every_n_epochs:  # reload when the saved run would have
                 loop._last_train_dl_reload_epoch = saved.place.epoch - saved.place.epoch % every

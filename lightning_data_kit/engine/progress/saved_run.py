@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_data_kit.engine.progress.fit_progress import Snapshot
+from lightning_data_kit.engine.progress.fit_progress import FitSnapshot
 from lightning_data_kit.engine.progress.internals import FitPosition, check_counters, internals
 from lightning_data_kit.engine.progress.state import FORMAT, State, find_state
 from lightning_data_kit.engine.run import Run
 
 KEY = f"{FORMAT}_run"
-"""Where a checkpoint holds the fit's `Snapshot`, and the states of the DataModules that are not the Trainer's own."""
+"""Where a checkpoint holds the fit's `FitSnapshot`, and the states of the DataModules that are not the Trainer's own."""
 
 
 class SavedRun:
@@ -47,18 +47,20 @@ class SavedRun:
         self._taken.update(map(id, found))
         return found[0] if found else None
 
-    def snapshot(self) -> Snapshot | None:
+    def snapshot(self) -> FitSnapshot | None:
         """Return the state of the fit, or ``None`` if no DataModule has a position in it."""
         positions = [state["position"] for state in self.states if state["position"]]
         if not positions:
             return None
         check_counters(self._loop)
         if self._own.get("fit"):
-            return Snapshot.from_dict(self._own["fit"])
+            return FitSnapshot.from_dict(self._own["fit"])
         with internals():  # a checkpoint with no more than the positions
             first = min(positions, key=lambda position: position["epoch"])
             batch, total = (self._loop["epoch_loop.batch_progress"][part]["processed"] for part in ("current", "total"))
-        return Snapshot(FitPosition(first["epoch"], max(batch, 1) if first["offset"] else 0, first["batches"] or total))
+        return FitSnapshot(
+            FitPosition(first["epoch"], max(batch, 1) if first["offset"] else 0, first["batches"] or total)
+        )
 
 
 def _likeness(first: State, second: State) -> list[bool]:
@@ -69,7 +71,7 @@ def _likeness(first: State, second: State) -> list[bool]:
 class StoppedFit:
     """A fit that ended before its epochs did, and that another ``fit`` on the same Trainer goes on with."""
 
-    snapshot: Snapshot
+    snapshot: FitSnapshot
     positions: list[tuple[State, State]]  # for each training loader, the identity of its data and its saved position
     model: Any
     global_step: int

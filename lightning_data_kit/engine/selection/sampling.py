@@ -17,7 +17,7 @@ from lightning_data_kit.engine.selection.splitting import checked_ids
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order import samplers
 from lightning_data_kit.order.orders import Ids, Order, Pick, listed, shuffled
-from lightning_data_kit.order.plan import Batches, Groups
+from lightning_data_kit.order.plan import Batches, GroupedBatches
 
 SamplerArgument = (  # in the order in which jsonargparse must try them
     Literal["balanced", "repeat_factor"]
@@ -74,10 +74,10 @@ def batch_sampled(batch_sampler: Any, subset: Split, epoch: int, key: int, world
     return Batches(order, np.cumsum([0, *map(len, batches)]))
 
 
-def dealt_whole(batch_sampler: Any, subset: Split, epoch: int, key: int, world_size: int) -> Groups:
+def dealt_whole(batch_sampler: Any, subset: Split, epoch: int, key: int, world_size: int) -> GroupedBatches:
     """Return one epoch of a batch sampler whose batches go to the ranks in turn."""
     batches = batch_sampled(batch_sampler, subset, epoch, key, 1)
-    return Groups(batches.order, np.unique(batches.edges), world_size)
+    return GroupedBatches(batches.order, np.unique(batches.edges), world_size)
 
 
 class _Samples(Sequence):

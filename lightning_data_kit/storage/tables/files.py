@@ -20,7 +20,7 @@ import pyarrow as pa
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Entry, Location, is_hidden, redact
 from lightning_data_kit.storage.tables import cells, limits
-from lightning_data_kit.storage.tables.layout import Layout, Row, find_layout, top_row
+from lightning_data_kit.storage.tables.layout import Row, TableLayout, find_layout, top_row
 from lightning_data_kit.storage.tables.options import ReadOptions
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip", ".zst": "zstd", ".lz4": "lz4"}
@@ -138,7 +138,7 @@ class RowFile(TableFile):
         return head
 
     @functools.cached_property
-    def layout(self) -> Layout:
+    def layout(self) -> TableLayout:
         """Where the header and the columns are."""
         return find_layout(self.head, self.options, self)
 

@@ -29,7 +29,7 @@ class Row(NamedTuple):
     cells: list[str]  # trimmed
 
 
-class Layout(NamedTuple):
+class TableLayout(NamedTuple):
     """Where a table stands in its file."""
 
     names: list[str]
@@ -56,7 +56,7 @@ def top_row(rows: Sequence[Row], options: ReadOptions) -> int:
     return top
 
 
-def find_layout(rows: Sequence[Row], options: ReadOptions, file: object) -> Layout:
+def find_layout(rows: Sequence[Row], options: ReadOptions, file: object) -> TableLayout:
     """Name the columns, given the first rows of a file."""
     top = top_row(rows, options)
     if (names := options.column_names) is not None:
@@ -65,7 +65,7 @@ def find_layout(rows: Sequence[Row], options: ReadOptions, file: object) -> Layo
             top += 1
         elif len(row) < len(names) or any(row[len(names) :]):
             raise DataError(f"column_names lists {len(names)} names, but {file} line {line} has {len(row)} cells.")
-        return Layout(list(names), list(range(len(names))), top)
+        return TableLayout(list(names), list(range(len(names))), top)
     (line, header), body = rows[top], rows[top + 1 :]
     if options.skiprows is None and _is_data(header, body):
         raise DataError(
@@ -78,7 +78,7 @@ def find_layout(rows: Sequence[Row], options: ReadOptions, file: object) -> Layo
             f"{file} line {line} names few of the columns. If it is a title, skip it with "
             f"read_options={{'skiprows': {line}}}. If there is no header, pass column_names=[...]."
         )
-    return Layout([header[place] or f"{UNNAMED}{place + 1}" for place in columns], columns, top + 1)
+    return TableLayout([header[place] or f"{UNNAMED}{place + 1}" for place in columns], columns, top + 1)
 
 
 def refuse_second_header(table: Table) -> None:

@@ -17,7 +17,7 @@ _RECORDS = (".jsonl", ".ndjson", ".parquet", ".pq", ".parq", ".arrow", ".feather
 _ROWS_AT_ONCE = 1 << 10
 
 
-class Records:
+class TextRecords:
     """A column of text, read a block at a time. Rows without any text are no documents.
 
     Args:
@@ -55,7 +55,7 @@ class Records:
 
 def documents_of(
     data: Any, text: str | None, encoding: str | None, storage_options: dict[str, Any] | None
-) -> Records | list[TableFile]:
+) -> TextRecords | list[TableFile]:
     """Return the rows of a table, or else files of plain text."""
     paths = data if isinstance(data, list | tuple) else [data]
     if text is None and all(isinstance(path, str | os.PathLike) for path in paths):
@@ -65,7 +65,7 @@ def documents_of(
         if plain := [file for file in files if suffixes(str(file))[0] == ".txt"]:
             raise DataError(f"{plain[0]} is plain text, but other files hold records. Pass the files of one form.")
     data = folder_of(data, storage_options) or data
-    return Records(TableData(data, storage_options, ReadOptions.of(encoding, None, None)), text)
+    return TextRecords(TableData(data, storage_options, ReadOptions.of(encoding, None, None)), text)
 
 
 def _are_records(files: Sequence[TableFile]) -> bool:

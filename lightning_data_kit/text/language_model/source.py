@@ -25,7 +25,7 @@ from lightning_data_kit.storage.cache import Arrays, Cache, cached_arrays
 from lightning_data_kit.storage.tables.files import TableFile
 from lightning_data_kit.text.batch import PackedText
 from lightning_data_kit.text.language_model.batch import LanguageModelBatch
-from lightning_data_kit.text.language_model.records import Records
+from lightning_data_kit.text.language_model.records import TextRecords
 from lightning_data_kit.text.tokenizing import Tokenizer
 from lightning_data_kit.text.tokens import TOKENS_AT_ONCE, Lexicon, Types, counts_of, starts_of
 from lightning_data_kit.text.vocab import Vocab
@@ -37,7 +37,7 @@ class Corpus:
     """Documents end to end, as windows of ``length`` tokens and the one after. Less than a window is left at the end.
 
     Args:
-        documents: Files, strings, or the `Records` of a table.
+        documents: Files, strings, or the `TextRecords` of a table.
         tokenizer: Splits each document.
         eos: The token for the end of a line, if any.
         length: The inputs in each window.
@@ -151,7 +151,7 @@ def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: st
             if not _has_size(folder / f"{name}.tokens", size):
                 raise
     facts = {"digest": name, "size": size, "dtype": dtype.str, "counts": counts}
-    if isinstance(documents, Records):
+    if isinstance(documents, TextRecords):
         facts["starts"] = starts_of(np.array(lengths))
     return {"types": np.frombuffer(types, np.uint8), **{key: np.asarray(value) for key, value in facts.items()}}
 
@@ -164,7 +164,7 @@ def _tokenized(
     documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: str | None, lexicon: Lexicon
 ) -> Iterator[NDArray]:
     """Yield the codes of the documents, of which files are read a few megabytes at a time. An empty file has none."""
-    if isinstance(documents, Records):  # in one piece each
+    if isinstance(documents, TextRecords):  # in one piece each
         yield from (codes for texts in documents.blocks() for codes in tokenizer.documents(texts, eos, lexicon))
         return
     for document in documents:
@@ -183,7 +183,7 @@ def _tokenized(
 
 def _versions(documents: Any) -> str | None:
     """Return what changes when one of the files does, or ``None`` if that is unknown."""
-    if isinstance(documents, Records):
+    if isinstance(documents, TextRecords):
         files = _versions(documents.table.files) if documents.table.files else None
         return files and repr((files, "column", documents.text))
     if isinstance(documents, list) and all(isinstance(file, TableFile) and file.entry.version for file in documents):

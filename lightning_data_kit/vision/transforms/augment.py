@@ -17,7 +17,7 @@ from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of
 from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, warp_recoloured
 from lightning_data_kit.vision.spatial import refuse_left_behind
 from lightning_data_kit.vision.transforms.algebra.operations import has_colours
-from lightning_data_kit.vision.transforms.draws import Draw, Draws
+from lightning_data_kit.vision.transforms.draws import AugmentDraws, Draw
 from lightning_data_kit.vision.transforms.jitter import jitter_matrix
 from lightning_data_kit.vision.transforms.ranges import Range
 from lightning_data_kit.vision.transforms.resizing import LETTERBOX, Resize
@@ -119,7 +119,7 @@ class Augment(Transform):
             raise DataError("Augment's mixup_alpha and cutmix_alpha must be above 0.")
         if not isinstance(self.mix_until, numbers.Integral | None):
             raise DataError(f"Augment(mix_until={self.mix_until!r}) must be an epoch, or negative to count back.")
-        self.draws = Draws(self)
+        self.draws = AugmentDraws(self)
         self.moves = bool(self.hflip or self.vflip or self.rotate90 or self.draws.resamples or self.needs_plan)
         self.may_write = type(self) is not Augment
 

@@ -36,7 +36,7 @@ class Draw(NamedTuple):
     retouching: Retouching | None = None
 
 
-class Draws:
+class AugmentDraws:
     """Checks the ranges of an `Augment`, and draws from them.
 
     Attributes:

@@ -17,7 +17,7 @@ from lightning_data_kit.vision.transforms.pasting import pasted
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.ranges import between
 
-Piece = tuple[Sample, Size]
+SizedSample = tuple[Sample, Size]
 """A valid sample as it was decoded, and the frame of its fields."""
 
 _MEETING_POINT = 0.25, 0.75  # where a mosaic's images may meet, in shares of the canvas
@@ -50,7 +50,7 @@ class Mixing:
         return [[ids[(place + distance) % len(ids)] for distance in distances] for place in range(len(ids))]
 
     def mixed(
-        self, first: Piece, partner: Callable[[], Piece], canvas: Size, rng: np.random.Generator
+        self, first: SizedSample, partner: Callable[[], SizedSample], canvas: Size, rng: np.random.Generator
     ) -> Sample | None:
         """Return a finished mixture of a sample and its partners, or ``None`` if the draws leave it alone."""
         mosaic, mixup, second_mosaic, blend = rng.random(4).tolist()
@@ -60,7 +60,7 @@ class Mixing:
         if mosaic >= augment.mosaic and mixup >= augment.mixup and not pastes:
             return None
 
-        def layer(piece: Piece, draw: float) -> Sample:
+        def layer(piece: SizedSample, draw: float) -> Sample:
             if draw < augment.mosaic:
                 return self._mosaic([piece, partner(), partner(), partner()], canvas, rng)
             return self._before.apply(*piece, rng, canvas)[0]
@@ -75,7 +75,7 @@ class Mixing:
             sample = {**self._schema.join([sample, other]), "image": image.reshape(sample["image"].shape)}
         return self._after.apply(sample, canvas, rng, canvas)[0]
 
-    def _mosaic(self, pieces: list[Piece], canvas: Size, rng: np.random.Generator) -> Sample:
+    def _mosaic(self, pieces: list[SizedSample], canvas: Size, rng: np.random.Generator) -> Sample:
         """Lay four images, each as large as it would be alone, corner to corner. Each is resampled once."""
         draw = self._augment.draws.draw(canvas, canvas, rng)
         y, x = (round(side * between(_MEETING_POINT, rng.random())) for side in canvas)

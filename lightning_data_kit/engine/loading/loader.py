@@ -1,6 +1,7 @@
 """The loader: follows the Trainer and the arguments, and knows where each pass begins."""
 
 import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, cast
@@ -225,16 +226,20 @@ class Loader(DataLoaderStandIn):
                 current.start = start_after(self.epochs, current.start, skipped_steps, saved, is_epoch_known)
                 if current.start.epoch != epoch or skipped_steps == self.epochs.length:
                     return
+
+            def take(batch: Any, size: int | None) -> Any:
+                current.taken += 1
+                if link:
+                    link.work.batch_size = size
+                elif is_shared and current.taken == 2:  # no peek
+                    is_kept.append(True)
+                    self._check_seed(current.start.epoch)
+                return batch
+
             with contextlib.closing(self.producer.batches_from(current.start)) as batches:
                 sized = _one_behind(batches, link) if link and self.epochs.length is None else batches
-                for batch, size in self.relay(sized) if self.relay else sized:
-                    current.taken += 1
-                    if link:
-                        link.work.batch_size = size
-                    elif is_shared and current.taken == 2:  # no peek
-                        is_kept.append(True)
-                        self._check_seed(current.start.epoch)
-                    yield batch
+                # A loop's variable would keep each batch until the next was made, and the last through validation.
+                yield from itertools.starmap(take, self.relay(sized) if self.relay else sized)
 
     def _check_seed(self, epoch: int) -> None:
         if self.module.shuffle and self.placement.world_size == process_group_rank()[1]:

@@ -40,26 +40,28 @@ class Passes:
     def results(self, start: Position, assembler: Assembler, count: Callable[[], int]) -> Generator[Loaded, None, None]:
         """Yield the results of the jobs from a position to the end of its epoch. New workers number ``count()``."""
         steps = -1 if self._epochs.length is None else self._epochs.steps_left(start) or -1
-        lease, last = self._lease(start, assembler, count), None
+        lease, held = self._lease(start, assembler, count), list[Loaded]()
         following = self._keyed(Position(start.epoch + 1)) if self._are_foreseeable else None
         try:
             for loaded in lease.results:
                 steps -= len(loaded.sizes)
+                held.append(loaded)
+                del loaded  # this generator may stay at a yield for a whole validation, so it keeps no result there
                 if not steps:  # Lightning never asks for the batch after the last, so finish before it
-                    last, self._expected = loaded, following
+                    self._expected = following
                     break
-                yield loaded
-                del loaded
+                yield held.pop()
         except Exception:
             lease.runner.close()
             raise
         finally:
-            if last and lease.goes_on and lease.runner in self._all:
+            if held and lease.goes_on and lease.runner in self._all:
                 self._begun = lease
             else:
                 self._release(lease)
-        if last:
-            yield last
+        del lease
+        if held:
+            yield held.pop()
 
     def close(self) -> None:
         """Stop all workers and free their memory."""
@@ -68,7 +70,7 @@ class Passes:
         for runner in self._all:
             runner.close()
         self._all, self._idle, self._expected, self._begun = [], [], None, None
-        self.buffers = buffers_for(self._placement.device)
+        self.buffers.clear()
 
     def _lease(self, start: Position, assembler: Assembler, count: Callable[[], int]) -> _Lease:
         is_expected = self._expected is not None and self._expected == self._keyed(start)
@@ -91,6 +93,7 @@ class Passes:
     def _release(self, lease: _Lease) -> None:
         lease.jobs.close()  # or idle workers would keep a stream open after a loop is left early
         if lease.runner in self._all:
+            lease.runner.rest()
             self._idle.append(lease.runner)
 
     def _keyed(self, start: Position) -> tuple[Position, int]:

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 import logging
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -118,19 +119,26 @@ class Producer:
         self, start: Position, transforms: BatchTransforms | None, dtype: torch.dtype
     ) -> Generator[tuple[Any, int], None, None]:
         """Yield what `_epoch` does, after the batch transforms and in the Trainer's precision."""
+
+        def finish(sized: tuple[Any, int], step: int) -> tuple[Any, int]:
+            batch, size = sized
+            if transforms:
+                batch = self.transformed(batch, transforms, self.epochs.after(start, step))
+            return batch.cast(dtype) if dtype is not torch.float32 and isinstance(batch, Batch) else batch, size
+
         with contextlib.closing(self._epoch(start)) as batches:
-            for step, (batch, size) in enumerate(batches):
-                if transforms:
-                    batch = self.transformed(batch, transforms, self.epochs.after(start, step))
-                yield batch.cast(dtype) if dtype is not torch.float32 and isinstance(batch, Batch) else batch, size
+            yield from map(finish, batches, itertools.count())
 
     def _epoch(self, start: Position) -> Generator[tuple[Any, int], None, None]:
         """Yield each untransformed batch from a position on, with its number of samples."""
         with contextlib.closing(self._passes.results(start, self.assembler, self.worker_count)) as loaded:
-            results = ((self.unpacked(each), each.sizes) for each in loaded)
-            device = self.placement.device
-            for unpacked, sizes in one_ahead(results, device) if device.type == "cuda" else results:
-                yield from zip(unpacked, sizes, strict=True)
+            results, device = map(self._sized, loaded), self.placement.device
+            yield from itertools.chain.from_iterable(one_ahead(results, device) if device.type == "cuda" else results)
+
+    def _sized(self, loaded: Loaded) -> Iterator[tuple[Any, int]]:
+        """Pair a result's batches with their sizes. Nothing here keeps a lone batch, so the next can use its memory."""
+        pairs = zip(self.unpacked(loaded), loaded.sizes, strict=True)
+        return pairs if len(loaded.sizes) > 1 else _handed_over(list(pairs))
 
     def _report(self, skipped: dict[int, str]) -> None:
         for index in skipped.keys() - self.skipped.keys():
@@ -141,3 +149,8 @@ class Producer:
                 f"More than {MOST_SKIPPED:.0%} of the {self.split} split cannot be read, which is past what "
                 f"on_error='skip' allows:{first_few(self.skipped.values(), len(self.skipped))}"
             )
+
+
+def _handed_over(items: list[tuple[Any, int]]) -> Iterator[tuple[Any, int]]:
+    while items:
+        yield items.pop()

@@ -6,6 +6,7 @@ import gc
 import multiprocessing
 import pickle
 import sys
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -15,7 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
-from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.buffers import BufferPool, trim_spares
 from lightning_data_kit.engine.loading.processes import Flag, WorkerProcess, check_start
 from lightning_data_kit.engine.loading.staging import Arrival, opened
 from lightning_data_kit.engine.loading.transport import Arena, Parcel, Segment, wrap
@@ -25,6 +26,10 @@ from lightning_data_kit.storage.snapshots import dumps_for_worker
 _SLOTS_A_WORKER = 2
 _FEWEST_IN_FLIGHT = 2  # the one that the loader has, and one that is being made
 _SHARE_OF_MEMORY = 1 / 8
+_SHARE_AT_REST = 1 / 2  # of a loader's room, for the rings of all of a process's loaders that are between passes
+_MOST_IDLE_SCRATCH = 1 << 26
+
+_at_rest: "weakref.WeakKeyDictionary[Workers, int]" = weakref.WeakKeyDictionary()  # with the bytes of each one's ring
 
 
 class _Task(NamedTuple):
@@ -47,6 +52,11 @@ class InProcess:
         for job in jobs:
             self._arena = self._arena.reused()
             yield self._assembler.load(job, self._arena)
+
+    def rest(self) -> None:
+        """Free the scratch memory until the next pass, if it is large."""
+        if self._arena.used > _MOST_IDLE_SCRATCH:
+            self.close()
 
     def close(self) -> None:
         """Free the scratch memory."""
@@ -84,14 +94,25 @@ class Workers:
 
     def run(self, jobs: Iterable[Job]) -> Iterator[Loaded]:
         """Yield each job's result. Its lent arrays are valid until the next one is asked for."""
+        _at_rest.pop(self, None)
+        if self._loader._iterator is None:
+            trim_spares()  # or each forked worker would keep them, as they are now, for as long as it lives
         try:
             yield from opened(self._results(map(self._for_worker, jobs)), self._buffers)
         except RuntimeError:
             check_start(self._processes)
             raise
 
+    def rest(self) -> None:
+        """Wait for the next pass. Where the ring is too large to lie idle, stop the processes, and start them then."""
+        if self._loader._iterator is not None:
+            _at_rest[self] = ring = self._largest * len(self._segments)
+            if ring >= _MOST_IDLE_SCRATCH and sum(_at_rest.values()) > self._room * _SHARE_AT_REST:
+                self.close()
+
     def close(self) -> None:
         """Stop the processes now, even if a traceback still refers to their iterator."""
+        _at_rest.pop(self, None)
         iterator: Any = self._loader._iterator
         self._loader._iterator = None
         self._segments[:] = [None] * len(self._segments)

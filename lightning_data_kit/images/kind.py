@@ -29,6 +29,7 @@ from lightning_data_kit.messages import warn
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.plan import Batches
 from lightning_data_kit.order.runs import in_stretches
+from lightning_data_kit.storage.budget import attainable
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.decode_cache import DecodeCache
@@ -70,6 +71,7 @@ class ImageKind(ImageFilesKind):
         "full_16_bits": False,  # what the training data showed
     }
     _reads_files = False
+    _most_memory = 0
 
     @property
     def pixel_format(self) -> PixelFormat:
@@ -179,7 +181,7 @@ class ImageKind(ImageFilesKind):
         pipeline = self._pipeline(recipe.transforms, recipe.training, not recipe.training)
         mix_until = self._first_unmixed_epoch(planned_augment(recipe.transforms))
         canvas = None if self.module.resize == "shortest_side" else pipeline.canvas
-        packer = Packer(self.empty_batch(source), canvas, self.module.pad_to, self.pixel_format)
+        packer = Packer(self.empty_batch(source), canvas, self.module.pad_to, self.pixel_format, self._room())
         prepare = self.preparer(recipe.split)
         assembler = self.assembler_class()(recipe, pipeline, packer, evaluation, mix_until, prepare)
         if assembler.mixing and self.module.resize in ("shortest_side", "crop"):
@@ -254,6 +256,11 @@ class ImageKind(ImageFilesKind):
             source.pixel_format, source.ignore_index = self.pixel_format, self.module.ignore_index
             check_pixel_format(source, split)
             source.checked_format = source.pixel_format
+
+    def _room(self) -> float:
+        """Return this rank's share of the most memory that has been free, since its own batches take it later."""
+        self._most_memory = max(self._most_memory, attainable())
+        return self._most_memory / self.run.placement().local_processes
 
     def _check_saved_format(self) -> None:
         if self.run.saved is None:

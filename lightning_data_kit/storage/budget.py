@@ -99,6 +99,11 @@ def allowance(free: int, held: int = 0, share: float = GROW_TO) -> int:
     return max(int(share * (free + held - RESERVE)), 0)
 
 
+def attainable() -> int:
+    """Return the bytes that would be free once the caches that this process knows of had given way."""
+    return min(free + sum(status.st_size for status, _ in files) for free, files in _groups())
+
+
 def room_for(own: os.stat_result, wanted: int, unused_since: float) -> int:
     """Return the bytes that a cache may add. Caches unused since a time give way, until it may add ``wanted``."""
     if time.monotonic() > _search_again:

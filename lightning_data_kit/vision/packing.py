@@ -1,5 +1,6 @@
 """From samples to a batch: a worker packs them as a few compact arrays, and the loader finishes those on its device."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +26,9 @@ from lightning_data_kit.vision.samples import BOOKKEEPING, MISSING, NORMALIZATIO
 from lightning_data_kit.vision.transforms.algebra.colours import stored
 from lightning_data_kit.vision.transforms.resizing import padded_size
 
+_COPIES = 3  # of a batch's stored pixels: the loader's, and the next one's samples and planes
+_ALWAYS_TRIED = 1 << 30  # bytes. A smaller batch is not what a machine is short of memory for
+
 
 @dataclass
 class Packer:
@@ -35,25 +39,26 @@ class Packer:
         canvas: The images' size, or ``None`` to pad them to the largest.
         pad_to: A multiple, or a size, to pad that to.
         pixel_format: Says what white is in uint16 images.
+        room: The bytes of memory that the rank has. A batch that needs more is refused before it is allocated.
     """
 
     template: ImageBatch
     canvas: Size | None
     pad_to: int | Size | None = None
     pixel_format: PixelFormat = RGB
+    room: float = math.inf
 
     def pack(self, samples: Iterable[Sample], most: int, arena: Arena) -> "PackedImages":
         """Pack up to ``most`` samples. With a fixed canvas each image is written as it comes, while it is in cache."""
         canvas, fields = self.canvas, self.template.schema.fields
         if canvas is None:
-            samples = list(samples)
-            heights, widths = zip(*(size_of(_image_of(sample)) for sample in samples), strict=True)
-            canvas = max(heights), max(widths)
+            samples, canvas = self._measured(samples, most)
         canvas = padded_size(canvas, self.pad_to)
         planes, targets = None, []
         for number, sample in enumerate(samples):
             image = _image_of(sample)
             if planes is None:
+                self._check_room(most, canvas, image, sample)
                 planes = arena.empty((most, image.shape[2], *canvas), image.dtype)
             elif image.dtype != planes.dtype and not (looks_normalized(image) or looks_normalized(planes[:number])):
                 image, planes = self.pixel_format.as_float(image), self._as_float(planes, number, arena)
@@ -74,6 +79,28 @@ class Packer:
         relative = np.array(footprints) / canvas[::-1]
         extras = self.pixel_format.white, holes, tiles, normalization
         return PackedImages(self.template, *arrays, relative, names, columns, values, *extras)
+
+    def _measured(self, samples: Iterable[Sample], most: int) -> tuple[list[Sample], Size]:
+        """Return the samples and the size that holds them all. Stop at the first that makes the batch too large."""
+        taken, canvas = [], (0, 0)
+        for sample in samples:
+            height, width = size_of(image := _image_of(sample))
+            canvas = max(canvas[0], height), max(canvas[1], width)
+            self._check_room(most, canvas, image, sample)
+            taken.append(sample)
+        return taken, canvas
+
+    def _check_room(self, count: int, canvas: Size, image: Image, sample: Sample) -> None:
+        each = math.prod(canvas) * image.shape[2] * (np.float32().itemsize + _COPIES * image.itemsize)
+        if count * each <= max(self.room, _ALWAYS_TRIED):
+            return
+        resize = "a smaller image_size" if self.canvas else "image_size (or eval_image_size) or max_side"
+        fewer = f", or a batch_size of at most {fitting}" if (fitting := int(self.room // each)) else ""
+        raise DataError(
+            f"A batch of {count} images at {canvas[0]} by {canvas[1]} pixels, with {sample.get('name')!r}, needs about "
+            f"{count * each / 2**30:.1f} GiB of memory to load, and {self.room / 2**30:.1f} GiB are free for this "
+            f"rank. Pass {resize} to shrink the images{fewer}."
+        )
 
     def _as_float(self, planes: Image, count: int, arena: Arena) -> Image:
         """Return float32 planes with the first few images of others, for a batch of files of several depths."""

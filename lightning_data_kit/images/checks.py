@@ -86,7 +86,7 @@ class ImageInspector(Inspector):
         sketches, source = pool.gathered(lambda survey: _marks(survey)["sketches"]), self.source(pool.sample(0)[0])
         pairs = copies.close_pairs(sketches, likeness.MOST_BITS)
         if is_tiled := isinstance(source, TileSource):  # any two scenes may have plain sea
-            pairs = pairs[sketches[pairs].any(axis=3).all(axis=(1, 2))]
+            pairs = pairs[np.isin(pairs, np.flatnonzero(sketches.any(axis=(1, 2)))).all(axis=1)]
         compared = np.array(self._compared(pool, pairs), np.uint64).reshape(-1, 3)
         # Pages, or frames of a fixed camera, share their sketches, so the nearest need not be the one that is equal.
         places, first = np.unique(pairs, return_index=True)

@@ -35,7 +35,7 @@ from lightning_data_kit.vision.transforms.albumentations import turn_off_update_
 
 
 class DataModule(EntryPoints):
-    """Gives any random-access data exact, level, repeatable and resumable epochs on any number of ranks.
+    """The base class, which gives random-access data exact, repeatable and resumable epochs on any number of ranks.
 
     A subclass overrides `read`, and may override `augment`, `collate` and `augment_batch`. Those run on a copy of the
     DataModule that has no Trainer, and need no knowledge of ranks, seeds or workers.
@@ -45,28 +45,28 @@ class DataModule(EntryPoints):
         val: A fraction of the training data, a list of its ids, data of the same kind, or ``None`` for none.
             ``"auto"`` takes the validation split that the data declares, else 0.2.
         test: The same for the test split.
-        val_sets: Validation data by name, each with a loader of its own. They replace the default fraction.
+        val_sets: Several validation sets by name, each with its own loader. They replace the default fraction.
         test_sets: The same for the test split.
         predict: Data to predict on, which needs no labels. ``"val"``, ``"test"``, ``"train"`` or the name of a set
             predicts on that split, with the evaluation transforms.
         stratify: Keep each class's share in every split: ``True`` for the labels, or a column.
         group_by: Keep groups whole: a column, a regular expression over sample names, a function of the name, or
             the `Groups` of copies that `check` has found, or their file.
-        order_by: Hold out the latest samples by this column, pattern or function.
+        order_by: Hold out the latest samples by this column, regular expression or function.
         split_column: A column that says train, val or test for each sample.
-        folds: Cut the data into this many folds, one of which is for validation.
-        fold: Which fold that is, from 0.
-        split_seed: Decides the splits, which never depend on ``seed``.
+        folds: The number of cross-validation folds, one of which is for validation.
+        fold: The fold to validate on, from 0.
+        split_seed: The seed of the splits, which never depend on ``seed``.
         batch_size: Samples in a batch on each rank. 32 unless ``global_batch_size`` is given.
         global_batch_size: Samples in a step over all ranks, so that the steps are the same on any number of them.
         eval_batch_size: Samples on each rank for validation, test and prediction. By default as for training.
         drop_last: Leave out the last training batch of an epoch if it is not full.
-        shuffle: Give each epoch a new order. ``"global"`` insists on a full permutation where the default order is
-            one that suits the storage.
+        shuffle: Give each epoch a new order. Shards and large files are shuffled in an order that is fast to read,
+            and ``"global"`` forces a full permutation.
         sampler: ``"balanced"``, a weight for each id, a torch sampler over ids, or a sampler's class.
         batch_sampler: A torch batch sampler, or lists of ids: the global batches of training.
-        split_batches: Share each batch of ``batch_sampler`` among the ranks. ``False`` deals them whole, in turn.
-        seed: Decides order and augmentation. ``None`` takes ``seed_everything``'s seed, else 0.
+        split_batches: Divide each batch of ``batch_sampler`` among the ranks. ``False`` gives each rank whole batches.
+        seed: The seed of shuffling and augmentation. ``None`` takes ``seed_everything``'s seed, else 0.
         train_transforms: Applied to each training sample, in the workers.
         eval_transforms: Applied to each sample of the other splits.
         batch_transforms: Applied to each training batch, on the device.
@@ -74,8 +74,8 @@ class DataModule(EntryPoints):
         cache: Where decoded images are kept: ``"auto"`` for free memory, ``False`` for nowhere, or a folder to keep
             them in between runs (``"folder"`` for the library's own).
         on_error: ``"skip"`` replaces an unreadable training sample and drops one from evaluation, up to 5% of a split.
-        on_resume_conflict: ``"next_epoch"`` gives up the rest of a checkpoint's epoch if it cannot be run exactly.
-        storage_options: For fsspec, when data is at a URL. They are never saved or logged.
+        on_resume_conflict: ``"next_epoch"`` skips the rest of a checkpoint's epoch if it cannot be resumed exactly.
+        storage_options: fsspec's options for data at a URL. They are never saved or logged.
 
     Example:
         >>> class Squares(DataModule):
@@ -154,11 +154,11 @@ class DataModule(EntryPoints):
     # The hooks for subclasses.
 
     def read(self, data: Any) -> Any:
-        """Return the samples of ``data``, ``val``, ``test`` or ``predict`` as a `Source`. By default they are one."""
+        """Return the samples of ``data``, ``val``, ``test`` or ``predict`` as a `Source`. The default is the data."""
         return self._kind.read(data, self._run.opening)
 
     def augment(self, sample: Any, rng: np.random.Generator) -> Any:
-        """Return a training sample changed, after ``train_transforms``. Draws from ``rng`` repeat on any machine."""
+        """Augment a training sample, after ``train_transforms``. Draws from ``rng`` repeat on any machine."""
         return sample
 
     def collate(self, samples: list[Any]) -> Any:
@@ -166,7 +166,7 @@ class DataModule(EntryPoints):
         return self._kind.collate(samples)
 
     def augment_batch(self, batch: Any, generator: torch.Generator) -> Any:
-        """Return a training batch changed, on the device, after ``batch_transforms``."""
+        """Augment a training batch on the device, after ``batch_transforms``."""
         return batch
 
     # Looking at the data.
@@ -183,7 +183,7 @@ class DataModule(EntryPoints):
         return names_of_parts(parts_in(self.data, self._kind.takes_part_dicts))
 
     def has_split(self, split: str) -> bool:
-        """Tell whether the arguments give this split."""
+        """Return whether the DataModule has this split."""
         return bool(sets_of(self._run, split)) or split in self._run.splits
 
     def datapipe(self, split: str = "train") -> IterDataPipe:
@@ -214,7 +214,7 @@ class DataModule(EntryPoints):
         predictions: Any = None,
         min_score: float = 0.5,
     ) -> PIL.Image.Image:
-        """Draw the very batch that the model gets at a step, and write it to ``path`` if given. A notebook shows it.
+        """Draw the exact batch that the model gets at a step, and write it to ``path`` if given. A notebook shows it.
 
         Args:
             predictions: For images: a model, or what its ``predict_step`` returns for this batch, to draw beside the
@@ -259,7 +259,7 @@ class DataModule(EntryPoints):
         return self._run.state()
 
     def load_state_dict(self, state_dict: State) -> None:
-        """Take over what a run had fitted and, in a loop of your own, go on with the first batch it had not got."""
+        """Restore what was fitted and held out. In a loop of your own, training resumes with the next batch."""
         self._run.restore(state_dict)
 
     @classmethod

@@ -15,7 +15,7 @@ from lightning_data_kit.storage.files import Location, PathLike, redact
 
 
 class Preprocessor:
-    """Turns new inputs into the batch that evaluation would make of them, and a model's outputs back into their terms.
+    """Preprocesses new inputs exactly as evaluation did, and decodes a model's outputs into labels, units and pixels.
 
     It needs no training data and imports no Lightning. Threads can share one, it pickles, and each batch is in memory
     of its own. Build one with `from_checkpoint`, `from_datamodule` or `load`.
@@ -42,7 +42,7 @@ class Preprocessor:
         Args:
             path: A path, URL or open file.
             member: Which member of a `CombinedDataModule`.
-            storage_options: For fsspec.
+            storage_options: fsspec's options, if the path is a URL.
             **arguments: Those of the DataModule that a checkpoint cannot hold, such as ``eval_transforms``, or that
                 are to differ. For an overridden method such as ``collate``, a function. ``None`` goes without.
 
@@ -53,7 +53,7 @@ class Preprocessor:
 
     @classmethod
     def from_datamodule(cls, datamodule: Any, *, member: str | None = None, **arguments: Any) -> Self:
-        """Take over a DataModule's fitted state, transforms, tokenizer and hooks, all but an overridden ``read``."""
+        """Build from a DataModule's fitted state, transforms, tokenizer and hooks, except its own ``read``."""
         from lightning_data_kit.engine.run import run_of  # which imports Lightning, as any DataModule has
 
         if member in getattr(datamodule, "members", ()):

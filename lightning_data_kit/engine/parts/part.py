@@ -18,7 +18,7 @@ _MOST_LOOKED_AT = 1000  # a list may be a dataset of millions
 
 
 class Part:
-    """One of several datasets, in a list as a DataModule's first argument. Each is split by itself.
+    """One of several datasets, in a list as a DataModule's first argument. Each is split separately.
 
     Args:
         data: What the DataModule takes as its first argument. For segmentation with ``images``, the masks.

@@ -67,6 +67,17 @@ def test_a_model_with_other_weights_or_a_later_fit_goes_with_another_datamodule(
     assert trainer().predict(model, third)
 
 
+def test_a_model_that_a_trainer_has_restored_goes_with_that_checkpoint(tmp_path):
+    first, second, _ = FOLDED["table"]().each_fold()
+    (fitter := trainer()).fit(Echo(2), first)
+    fitter.save_checkpoint(path := tmp_path / "best.ckpt")
+    trainer().fit(model := Echo(2), second)
+    trainer().validate(model, FOLDED["table"](), ckpt_path=path)
+    assert trainer().predict(model, first)
+    with pytest.raises(ldk.ResumeError, match="other scales or category codes"):
+        trainer().predict(model, second)
+
+
 def test_a_folder_that_lacks_a_class_is_not_scored_with_shifted_numbers(tmp_path):
     def folder(classes):
         for name in classes:

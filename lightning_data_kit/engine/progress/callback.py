@@ -191,7 +191,11 @@ class DataKitCallback(Callback):
                     metric.cumulated_batch_size = count.float()
 
     def _check_model(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.state.fn != TrainerFn.FITTING and (link := self._own_link):
+        if trainer.state.fn == TrainerFn.FITTING or (link := self._own_link) is None:
+            return
+        if trainer.ckpt_path and link.run.saved:  # the weights and the fitted state have come from one file
+            remember_fit(pl_module, link.run)
+        else:
             check_against_fit(pl_module, link.run)
 
     on_validation_start = on_test_start = on_predict_start = _check_model

@@ -15,7 +15,7 @@ _FITS: weakref.WeakKeyDictionary[Any, tuple[list[int], dict[str, State]]] = weak
 
 
 def remember_fit(model: Any, run: Run) -> None:
-    """Note what a model has just been trained with."""
+    """Note what a model has been trained with."""
     _FITS[model] = _writes(model), {name: each.fitted() for name, each in _served(run).items()}
 
 

@@ -198,7 +198,7 @@ class ImageBatch(Batch):
 
         Those that are drawn apart are left out, unless ``alone`` names one.
         """
-        columns = self.columns()
+        columns = {name: column for name, column in self.columns().items() if column is not None}
         target = {name: columns[name][index] for name in columns.keys() & {*self.schema.fields, "labels"}}
         target = {name: own for name, own in target.items() if isinstance(own, torch.Tensor)}
         target |= {name: self.normalization.undo(target[name]) for name in self.schema.images_in(target)}

@@ -78,6 +78,12 @@ def test_right_masks_look_like_the_truth(toy, task):
         module.preview("val", predictions=logits[:1])
 
 
+def test_images_without_masks_get_their_predictions(toy):
+    folders = {"images": toy / "images", "masks": toy / "masks", "predict": toy / "images"}
+    module = ldk.SegmentationDataModule(**folders, num_classes=4, **OWN)
+    assert changed(module.preview("predict", predictions=torch.nn.Conv2d(3, 4, 1))) > 0.5
+
+
 def banners(picture):
     return ["right" if green > red else "wrong" for red, green, _ in np.asarray(picture)[8, [258, 520]]]
 

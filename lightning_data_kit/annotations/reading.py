@@ -109,13 +109,16 @@ class Reader:
 
     def unlabelled(self, root: Location, entries: list[Entry]) -> BoxSource:
         """Return a source of these files, without boxes."""
-        headers = scan_headers(root, entries := sorted(entries))
+        store = Folders({"image": (root, entries := sorted(entries))})
+        headers = scan_headers(root, entries, store.key)
         is_readable = headers[:, 0] > 0
         self.notes += self.tolerate(
             is_readable, root, lambda at: f"{entries[at].name}: {why_unreadable(root, entries[at].name)}"
         )
-        entries, headers = list(itertools.compress(entries, is_readable)), headers[is_readable]
-        return self.of_store(Folders({"image": (root, entries)}), [entry.name for entry in entries], headers)
+        if not is_readable.all():
+            entries, headers = list(itertools.compress(entries, is_readable)), headers[is_readable]
+            store = Folders({"image": (root, entries)})
+        return self.of_store(store, [entry.name for entry in entries], headers)
 
     def tolerate(self, is_readable: NDArray[np.bool_], place: object, fault: Callable[[int], str]) -> list[str]:
         """Refuse unreadable images, or return a line for the summary if so few may be skipped."""

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 import importlib.metadata
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -100,7 +101,7 @@ class _CacheEntry:
                 answers.append((name, arguments, answer := self._questions[name](*arguments)))
             return answer
 
-        with watching.reporting_to(watch):
+        with watching.reporting_to(watch), _without_collections():
             value = parse(**{name: functools.partial(ask, name) for name in self._questions})
         with contextlib.suppress(OSError, ValueError, snapshots.UnstorableError):
             if watch.is_complete:
@@ -139,10 +140,28 @@ class _CacheEntry:
         return snapshot.value("value", self._classes)
 
 
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """A parse makes several objects for each file and keeps them, so looking for garbage is wasted time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _version(distribution: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):  # it has another name, as Pillow-SIMD does
+        return importlib.metadata.version(distribution)
+    return None
+
+
 @functools.cache
 def _code() -> str:
     """Return what changes with this package's source, and with the versions of Python and the parsers."""
-    state = hashlib.sha256(repr((sys.version, list(map(importlib.metadata.version, _PARSERS)))).encode())
+    state = hashlib.sha256(repr((sys.version, list(map(_version, _PARSERS)))).encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         state.update(path.read_bytes())
     return state.hexdigest()

@@ -146,8 +146,12 @@ def _change_times(root: Location, entries: Sequence[Entry]) -> list[int]:
     return times
 
 
-def scan_headers(root: Location, entries: Sequence[Entry]) -> NDArray[np.int32]:
-    """Return each file's `Header` as a row, or zeros if it is no image. The scan runs once and is cached."""
+def scan_headers(root: Location, entries: Sequence[Entry], key: str | None = None) -> NDArray[np.int32]:
+    """Return each file's `Header` as a row, or zeros if it is no image. The scan runs once and is cached.
+
+    Args:
+        key: Their `files_key`, if it is known.
+    """
 
     def read(entry: Entry, most: int | None = None) -> bytes:
         try:
@@ -181,7 +185,7 @@ def scan_headers(root: Location, entries: Sequence[Entry]) -> NDArray[np.int32]:
                 advance(len(some))
         return {"headers": np.array(rows, np.int32).reshape(-1, 3)}
 
-    return cached_arrays("image-sizes", f"{_SCAN_FORMAT}-{files_key(root, entries)}", scan)["headers"]
+    return cached_arrays("image-sizes", f"{_SCAN_FORMAT}-{key or files_key(root, entries)}", scan)["headers"]
 
 
 def header_of_file(file: RangedFile) -> Header:

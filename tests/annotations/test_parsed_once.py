@@ -1,6 +1,7 @@
 """Set-up is done once a machine, and again whenever anything that it rests on has changed."""
 
 import functools
+import gc
 import json
 import logging.handlers
 import multiprocessing
@@ -280,12 +281,35 @@ def count_mapped(sample):
 
 @pytest.mark.timeout(200)
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_spawned_worker_maps_the_entry(data, monkeypatch):
+def test_a_spawned_worker_maps_the_entry(data, request):
     for path in (data / "labels").iterdir():
         path.write_text("".join(f"0 0.5 0.5 0.{100 + at} 0.5\n" for at in range(300)))
-    monkeypatch.setattr(multiprocessing, "get_context", functools.partial(multiprocessing.get_context, "spawn"))
+    request.addfinalizer(functools.partial(multiprocessing.set_start_method, multiprocessing.get_start_method(), True))
+    multiprocessing.set_start_method("spawn", force=True)
     module = MODULES["yolo"](data, val=None, num_workers=1, batch_size=6, train_transforms=count_mapped)
     ((images, targets),) = module.train_dataloader()
     module.teardown()
     assert [len(target["boxes"]) for target in targets] == [300] * 6
     assert round(float(images[0].max()) * 255) == 1
+
+
+def test_a_parser_may_be_installed_under_another_name(data, monkeypatch):
+    """As Pillow-SIMD is."""
+    monkeypatch.setattr(parsed, "_PARSERS", ("numpy", "no-such-distribution"))
+    monkeypatch.setattr(parsed, "_code", parsed._code.__wrapped__)
+    assert outcome("yolo", data) == outcome("yolo", data) == outcome("yolo", data, cache=False)
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_the_garbage_collector_rests_during_a_parse_and_is_left_as_it_was(one, was_enabled):
+    def fail():
+        assert not gc.isenabled()
+        raise DataError("bad")
+
+    try:
+        gc.enable() if was_enabled else gc.disable()
+        with pytest.raises(DataError):
+            counted(*one, then=fail)
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import MixedPrecision
 from torchvision.transforms import v2
 
 import lightning_data_kit as ldk
-from lightning_data_kit.engine.loading import buffers, staging
+from lightning_data_kit.engine.loading import buffers, pinning, staging
 from lightning_data_kit.engine.loading.devices import pinned, to_device
 from lightning_data_kit.engine.loading.pinning import PinnedPool
 from lightning_data_kit.engine.progress.internals import placement_in
@@ -142,3 +142,26 @@ def test_model_inputs_get_the_type_that_fsdp_casts_to(monkeypatch, settings, pre
     strategy = FSDPStrategy(mixed_precision=settings)
     trainer = quiet_trainer(accelerator="cuda", devices=1, strategy=strategy, precision=precision)
     assert placement_in(trainer).dtype == dtype
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_array_past_its_share_of_the_memory_is_not_pinned(gpu, monkeypatch, workers):
+    monkeypatch.setattr(pinning, "_most_pinned", lambda: 2 * SIZE * 4)
+    module = ldk.DatasetDataModule(Numbered(8, SIZE), val=None, batch_size=3, drop_last=False, num_workers=workers)
+    batches = list(module.loader("train", device=gpu.device))
+    assert [x.is_pinned() for x, _ in batches] == [False, False, True]
+    assert all((to_device(x, gpu.device).cpu() == ids[:, None]).all() for x, ids in batches)
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("kind", [ldk.DatasetDataModule, ldk.StreamDataModule])
+def test_a_transform_that_uses_cuda_in_a_worker_is_told_what_to_pass(gpu, kind):
+    def batches(workers):
+        rows = list(torch.ones(8, 2))
+        data = rows if kind is ldk.DatasetDataModule else lambda: iter(rows)
+        module = kind(data, val=None, batch_size=4, train_transforms=lambda x: x.to(gpu.device), num_workers=workers)
+        return list(module.loader("train"))
+
+    with pytest.raises(ldk.DataError, match=r"forked worker.*num_workers=0"):
+        batches(1)
+    assert [batch.is_cuda for batch in batches(0)] == [True, True]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import WeightedRandomSampler
 
-from lightning_data_kit import Augment, DataModule, DetectionDataModule, toy
+from lightning_data_kit import Augment, DataModule, DatasetDataModule, DetectionDataModule, toy
 from lightning_data_kit.engine.loading import workers
 from lightning_data_kit.images.assembler import ImageAssembler
 from tests.helpers import Model, quiet_trainer
@@ -112,3 +112,20 @@ def test_a_trainer_takes_up_the_early_jobs(boxes, planned):
     quiet_trainer(max_epochs=4).fit(Keeping(), datamodule=boxes())
     assert planned == sorted([0, 1, 2, 3, 4] * 3)
     assert_is_epoch(seen[-3:], boxes(), 3)
+
+
+@pytest.mark.timeout(120)
+def test_a_job_that_an_interrupt_kept_from_its_worker_is_not_part_of_the_next_pass(monkeypatch):
+    take = workers._Tasks.__next__
+
+    def interrupted(tasks):
+        if tasks.ready and tasks.ready[0].job.share.ids[0] == 4:
+            raise KeyboardInterrupt
+        return take(tasks)
+
+    loader = DatasetDataModule(list(range(8)), val=None, shuffle=False, batch_size=2, num_workers=1).loader("train")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(workers._Tasks, "__next__", interrupted)
+        list(loader)
+    loader.set_epoch(1)
+    assert torch.cat(list(loader)).tolist() == list(range(8))

@@ -11,7 +11,7 @@ import torch
 from lightning_utilities import apply_to_collection
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.loading.pinning import as_tensor
+from lightning_data_kit.engine.loading.pinning import as_tensor, may_pin
 
 T = TypeVar("T")
 
@@ -94,11 +94,11 @@ def pinned(batch: T) -> T:
 
 
 def pinned_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a tensor in pinned memory, unless it is of a kind that torch cannot pin, such as an expanded one."""
+    """Return a tensor in pinned memory, unless it is too large, or torch cannot pin it, as with an expanded one."""
     is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
     if not is_plain or any(size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)):
         return tensor
-    return tensor.pin_memory()
+    return tensor.pin_memory() if may_pin(tensor.nbytes) else tensor
 
 
 def one_ahead(items: Iterator[T], device: torch.device) -> Iterator[T]:

@@ -4,6 +4,7 @@ All of it comes from torch's caching allocator, which does not hand a block out 
 torch knows a copy's block by the tensor's storage, so an array over such memory must become a tensor by `as_tensor`.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -12,6 +13,9 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 
 from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.storage.limits import free_memory
+
+_SHARE_OF_MEMORY = 1 / 32  # for one array
 
 
 class _Block:
@@ -23,11 +27,23 @@ class _Block:
 
 
 class PinnedPool(BufferPool):
-    """Hands out arrays in pinned memory."""
+    """Hands out arrays in pinned memory, if they `may_pin`."""
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray:
         size = math.prod(shape) * np.dtype(dtype).itemsize
-        return np.asarray(_Block(size)).view(dtype).reshape(shape) if size else np.empty(shape, dtype)
+        return np.asarray(_Block(size)).view(dtype).reshape(shape) if size and may_pin(size) else np.empty(shape, dtype)
+
+
+def may_pin(size: int) -> bool:
+    """Tell whether to pin so many bytes. torch never gives pinned memory back, and keeps blocks of each size."""
+    return size <= _most_pinned()
+
+
+@functools.cache
+def _most_pinned() -> int:
+    """Return a power of two, since torch rounds each block up to one."""
+    share = free_memory() * _SHARE_OF_MEMORY / max(torch.cuda.device_count(), 1)
+    return 1 << max(int(share).bit_length() - 1, 20)
 
 
 def buffers_for(device: torch.device) -> BufferPool:

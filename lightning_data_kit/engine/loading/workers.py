@@ -20,6 +20,7 @@ from lightning_data_kit.engine.loading.buffers import BufferPool, trim_spares
 from lightning_data_kit.engine.loading.processes import Flag, WorkerProcess, check_start
 from lightning_data_kit.engine.loading.staging import Arrival, opened
 from lightning_data_kit.engine.loading.transport import Arena, Parcel, Segment, wrap
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.limits import free_memory
 from lightning_data_kit.storage.snapshots import dumps_for_worker
 
@@ -28,6 +29,7 @@ _FEWEST_IN_FLIGHT = 2  # the one that the loader has, and one that is being made
 _SHARE_OF_MEMORY = 1 / 8
 _SHARE_AT_REST = 1 / 2  # of a loader's room, for the rings of all of a process's loaders that are between passes
 _MOST_IDLE_SCRATCH = 1 << 26
+_CUDA_AFTER_FORK = ("CUDA in forked subprocess", "CUDA error: initialization error")
 
 _at_rest: "weakref.WeakKeyDictionary[Workers, int]" = weakref.WeakKeyDictionary()  # with the bytes of each one's ring
 
@@ -99,8 +101,9 @@ class Workers:
             trim_spares()  # or each forked worker would keep them, as they are now, for as long as it lives
         try:
             yield from opened(self._results(map(self._for_worker, jobs)), self._buffers)
-        except RuntimeError:
+        except (RuntimeError, DataError) as error:
             check_start(self._processes)
+            _check_cuda(error)
             raise
 
     def rest(self) -> None:
@@ -131,6 +134,7 @@ class Workers:
         return self._largest * len(self._segments) <= self._room
 
     def _results(self, jobs: Iterator[Job]) -> Iterator[Arrival]:
+        self._tasks.ready.clear()  # an interrupt may have left one
         results: Any = iter(self._loader)
         slots = len(self._segments)
         waiting: deque[Job] = deque()
@@ -152,7 +156,9 @@ class Workers:
             send(self._most_in_flight)
             if sent == received:
                 return
-            arrival = self._arrived(*next(results))
+            arrival = self._arrived(
+                *results._next_data()
+            )  # `next` adds a tenth to this thread's time, for the profiler
             received += 1
             send(self._most_in_flight - 1)
             yield arrival
@@ -198,6 +204,14 @@ class _Worker(Dataset):
         parcel, segment = wrap(self._assembler.load(task.job, arena), arena, segment)
         self._segments = {**self._segments, task.slot: segment} if task.keeps else {}
         return task.slot, parcel, segment if segment and segment.token != task.known else None
+
+
+def _check_cuda(error: Exception) -> None:
+    if any(words in str(error) for words in _CUDA_AFTER_FORK):
+        raise DataError(
+            "The data, a transform or collate_fn uses CUDA, which a forked worker cannot do. Pass num_workers=0, or "
+            "keep the samples on the CPU and move that work to batch_transforms."
+        ) from error
 
 
 def _unpickled_worker(pickled: bytes) -> _Worker:

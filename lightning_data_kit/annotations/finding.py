@@ -12,7 +12,7 @@ from lightning_data_kit.annotations.documents import Document, Format, probes, s
 from lightning_data_kit.annotations.formats import DIALECTS, FORMATS
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.cache import Cache
-from lightning_data_kit.storage.files import Entry, Location
+from lightning_data_kit.storage.files import Entry, Location, paths_in
 from lightning_data_kit.storage.parsed import parsed_once
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables import formats as tables
@@ -99,8 +99,7 @@ def has_validation(data: Any, storage_options: dict[str, Any] | None, cache: Cac
 
 
 def _find(data: Any, request: Request) -> _Found:
-    items = data if isinstance(data, list | tuple) else [data]
-    if request.options.format or not items or not all(isinstance(item, str | os.PathLike) for item in items):
+    if request.options.format or not (items := paths_in(data)):
         return _Found(None, [], [])
     found = [_find_at(Location.of(item, request.storage_options), request) for item in items]
     chosen = min((own.format for own in found), key=lambda it: _PATTERN_ORDER.index(it.suffix if it else _TABLE))

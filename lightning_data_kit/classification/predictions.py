@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_data_kit.engine.outputs import to_numpy
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.errors import DataError
 
@@ -15,7 +16,7 @@ def named(output: Any, fitted: State, separator: str) -> Any:
     if isinstance(output, Mapping) or not isinstance(output, torch.Tensor | np.ndarray):
         return output
     output = torch.as_tensor(output).detach().cpu()
-    values = (output.float() if output.dtype == torch.bfloat16 else output).numpy()
+    values = to_numpy(output)
     task, names = fitted["task"], np.array(fitted["classes"] or fitted["columns"] or [], object)
     if task == "classification" and values.ndim == 1 and values.dtype.kind in "iub":
         if len(wrong := values[(values < 0) | (values >= len(names))]):

@@ -11,6 +11,8 @@ import numpy as np
 import PIL.Image
 import torch
 
+from lightning_data_kit.engine.outputs import to_numpy
+
 _DEEPEST = 8
 
 
@@ -28,8 +30,7 @@ def content_digest(sample: Any, *, strict: bool = False) -> str:
 
 def _pieces(value: Any, depth: int, strict: bool) -> Iterator[Any]:
     if isinstance(value, torch.Tensor) and not value.is_nested:
-        value = value.detach().cpu().to_dense()
-        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+        value = to_numpy(value.detach().cpu().to_dense())
     elif isinstance(value, PIL.Image.Image):
         value = np.asarray(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from lightning_data_kit.engine.parts.layout import layout_of
 from lightning_data_kit.engine.parts.reading import naming
-from lightning_data_kit.engine.selection.sources import Split
+from lightning_data_kit.engine.selection.sources import Split, columns_of
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids, listed
 from lightning_data_kit.storage.tables import cells
@@ -54,7 +54,7 @@ def kept_of(subset: Split, read: Callable[[Any, Ids], pa.Table]) -> Kept:
 
 def source_columns(source: Any, names: Sequence[str], ids: Ids) -> pa.Table:
     """Return some of a source's ``columns``."""
-    columns: Any = {} if getattr(source, "columns", None) is None else source.columns
+    columns = columns_of(source)
     found = (pd.Series(columns[find_column(name, list(columns), "The data")]).iloc[ids] for name in names)
     return pa.table([cells.column_of(values) for values in found], list(names))
 

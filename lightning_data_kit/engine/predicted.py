@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 
 from lightning_data_kit.engine.loading.batch import Batch
+from lightning_data_kit.engine.outputs import to_numpy
 from lightning_data_kit.errors import DataError
 
 
@@ -37,7 +38,7 @@ def as_columns(batch: Batch, output: Any) -> Predicted:
     columns: dict[str, Any] = {"id": ids} | ({"name": batch.names} if hasattr(batch, "names") else {})
     for name, values in output.items() if isinstance(output, Mapping) else [("prediction", output)]:
         if isinstance(values, torch.Tensor):
-            values = (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+            values = to_numpy(values)
         if isinstance(values, tuple) or np.shape(values := np.array(values))[:1] != ids.shape:
             raise DataError(f"predict_step must return {len(ids)} values, one for each sample, or a dict of such.")
         flat = values.reshape(len(ids), -1).T

@@ -4,7 +4,6 @@ It goes through the process group's store. A collective would hang a program in 
 """
 
 import contextlib
-import logging
 import os
 import time
 from collections import Counter
@@ -16,13 +15,13 @@ from torch.utils.data import get_worker_info
 
 from lightning_data_kit.engine.loading.placement import process_group_rank, process_group_store
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.messages import log
 
 SECONDS_TO_WAIT = 10.0
 """How long a rank waits for rank 0's seed. After that all ranks use this rank's, which loses no sample either."""
 
 _VACANT, _OFFER = "vacant", "offer "
 
-_log = logging.getLogger("lightning_data_kit")
 _agreed: dict[int, int] = {}  # the shared seed for each that this rank was given, in the order of their first use
 _passes: Counter[str] = Counter()
 
@@ -84,11 +83,11 @@ def _exchange(key: str, seed: int, offer: str) -> str:
         while found != own and not found.isdigit():  # taking up another's offer makes it final
             found = _swap(store, key, found, own if found == _VACANT else found.removeprefix(_OFFER))
     except dist.DistError as error:
-        _log.warning("Rank %d keeps its own seed, because rank 0's cannot be fetched: %s", rank, error)
+        log.warning("Rank %d keeps its own seed, because rank 0's cannot be fetched: %s", rank, error)
         found = str(seed)
     _agreed[seed] = int(found.removeprefix(_OFFER))
     if not rank and _agreed[seed] != seed:
-        _log.warning("All ranks use seed %d, because rank 0 began to read long after the others.", _agreed[seed])
+        log.warning("All ranks use seed %d, because rank 0 began to read long after the others.", _agreed[seed])
     return found
 
 

@@ -21,7 +21,7 @@ from lightning_data_kit.storage.ranged import RangedFile, open_remote, read_whol
 from lightning_data_kit.storage.remote import MissingError, RefusedError, ask, with_retries
 from lightning_data_kit.storage.urls import redact, without_cache
 
-__all__ = ["Entry", "Location", "PathLike", "entry", "is_hidden", "redact"]
+__all__ = ["Entry", "Location", "PathLike", "entry", "is_hidden", "paths_in", "redact"]
 
 PathLike = str | os.PathLike[str]
 
@@ -61,6 +61,11 @@ class Location(Address):
     def parent(self) -> "Location":
         """The folder that holds this file."""
         return self.at(posixpath.dirname(self.path().rstrip("/")))
+
+    @property
+    def origin(self) -> str:
+        """One spelling for this place, by whichever folder or link it was reached."""
+        return os.path.realpath(self.url) if self.is_local else self.identity
 
     def info(self, name: str = "") -> Entry | None:
         """Return this file, or one below this folder, named by its whole path. ``None`` if no file is there."""
@@ -176,6 +181,12 @@ class Location(Address):
         archive = Location.of(url, self.options.get(url.partition("://")[0], self.options))
         file = archive_file(archive, keep_copy=url != outer)
         return (TarFolder if protocol == "tar" else ZipFolder)(file, str(archive)), path.strip("/")
+
+
+def paths_in(data: Any) -> list[PathLike]:
+    """Return the paths of an argument that is a path or a list of paths, and none if it is anything else."""
+    items = list(data) if isinstance(data, list | tuple) else [data]
+    return items if all(isinstance(item, str | os.PathLike) for item in items) else []
 
 
 def _open_local(path: str) -> IO[bytes]:

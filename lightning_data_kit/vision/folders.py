@@ -16,7 +16,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.messages import working
 from lightning_data_kit.order.hashing import digest, hash_names
 from lightning_data_kit.storage.cache import Arrays, cached_arrays
-from lightning_data_kit.storage.files import Entry, Location
+from lightning_data_kit.storage.files import Entry, Location, paths_in
 from lightning_data_kit.storage.listing import DANGLING
 from lightning_data_kit.storage.ranged import RangedFile
 from lightning_data_kit.storage.remote import concurrently
@@ -101,8 +101,7 @@ class Listing:
 
 def find_images(data: Any, storage_options: dict[str, Any] | None) -> tuple[Location, list[Entry]] | None:
     """Return the images of a folder, a glob, a file or a list of those, or ``None`` if they name anything else."""
-    items = data if isinstance(data, list | tuple) else [data]
-    if not items or not all(isinstance(item, str | os.PathLike) for item in items):
+    if not (items := paths_in(data)):
         return None
     found: dict[str, Entry] = {}
     locations = [Location.of_folder(item, storage_options) for item in items]

@@ -9,7 +9,7 @@ from lightning_data_kit.engine.progress.state import FORMAT, State, find_state
 from lightning_data_kit.engine.run import Run
 
 KEY = f"{FORMAT}_run"
-"""Where a checkpoint holds the fit's `FitSnapshot`, and the states of the DataModules that are not the Trainer's own."""
+"""Where a checkpoint holds the `FitSnapshot`, and the states of the DataModules that are not the Trainer's own."""
 
 
 class SavedRun:

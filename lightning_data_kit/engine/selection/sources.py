@@ -93,10 +93,15 @@ def fingerprint(source: Source) -> str:
     return digest([len(source)], [] if names is None else hash_names(names))
 
 
+def columns_of(source: Source) -> Mapping[Any, Any]:
+    """Return a source's ``columns``, which are optional."""
+    return {} if (columns := getattr(source, "columns", None)) is None else columns
+
+
 def values_of(source: Source, lookup: Lookup, argument: str, *, allow_missing: bool = False) -> pd.Series:
     """Return a value for each sample: from a column, a pattern over the names, or a function of the name (or id)."""
     names = names_of(source)
-    columns: Mapping[Any, Any] = {} if getattr(source, "columns", None) is None else source.columns  # type: ignore[attr-defined]
+    columns = columns_of(source)
     known = {str(column).strip().casefold(): column for column in columns}
     if isinstance(lookup, str) and lookup.casefold() not in known and re.fullmatch(r"\w+(\.\w+)+", lookup):
         with contextlib.suppress(ImportError, AttributeError, ValueError):

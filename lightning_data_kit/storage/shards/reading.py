@@ -1,7 +1,6 @@
 """Read the members of any sample of some shards."""
 
 import functools
-import os
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -112,8 +111,7 @@ class Shards(Store):
 
     def origins(self) -> list[str]:
         """Return one spelling for each shard, by whichever folder or link it was reached."""
-        locations = (file.location for file in self.files)
-        return [os.path.realpath(location.url) if location.is_local else location.identity for location in locations]
+        return [file.location.origin for file in self.files]
 
     def read(self, index: int, role: str) -> bytes | None:
         """Return the bytes of one member, or ``None`` if the sample lacks it."""

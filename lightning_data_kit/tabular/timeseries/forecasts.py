@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.outputs import to_numpy
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.order.orders import Ids
@@ -92,7 +93,7 @@ def as_array(values: Any) -> NDArray:
     if isinstance(values, list) and len(values) and getattr(values[0], "ndim", 0):
         return np.concatenate(list(map(as_array, values)))
     if isinstance(values, torch.Tensor):
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+        return to_numpy(values)
     return np.asarray(values)
 
 

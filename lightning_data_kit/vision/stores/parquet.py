@@ -127,8 +127,7 @@ class ParquetStore(CellStore):
         return str(self._files[self._groups[self._group_of(index)][0] if self._edges[-1] else 0].given)
 
     def origins(self) -> list[str]:
-        locations = (file.given.location for file in self._files)
-        return [os.path.realpath(location.url) if location.is_local else location.identity for location in locations]
+        return [file.given.location.origin for file in self._files]
 
     def _group_of(self, index: int) -> int:
         return int(self._edges.searchsorted(index, "right")) - 1

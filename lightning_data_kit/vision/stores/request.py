@@ -11,7 +11,7 @@ from typing import Any
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage import listing
 from lightning_data_kit.storage.cache import Cache
-from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.files import Location, paths_in
 from lightning_data_kit.storage.shards.finding import TAR_ENDING
 from lightning_data_kit.storage.tables.files import suffixes
 from lightning_data_kit.storage.tables.formats import FORMATS
@@ -45,8 +45,7 @@ class StoreRequest:
     @functools.cached_property
     def file_names(self) -> list[str]:
         """The names of the files that the data's paths give, without subfolders. Plain names cost no request."""
-        items = self.data if isinstance(self.data, list | tuple) else [self.data]
-        if not items or not all(isinstance(item, str | os.PathLike) for item in items):
+        if not (items := paths_in(self.data)):
             return []
         names = [posixpath.basename(os.fspath(item).partition("?")[0]) for item in items]
         if TAR_ENDING.search(names[0]) or (suffixes(names[0])[0][1:] in FORMATS and not os.path.isdir(items[0])):

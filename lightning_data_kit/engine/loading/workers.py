@@ -156,9 +156,7 @@ class Workers:
             send(self._most_in_flight)
             if sent == received:
                 return
-            arrival = self._arrived(
-                *results._next_data()
-            )  # `next` adds a tenth to this thread's time, for the profiler
+            arrival = self._arrived(*next(results))
             received += 1
             send(self._most_in_flight - 1)
             yield arrival

@@ -89,7 +89,7 @@ def lay_out_files():
         archive.writestr("glove.6B.100d.txt", "film 0.1 0.2\nfine 0.3 0.4\n")
     for name in ("wiki.train.tokens", "wiki.valid.tokens"):
         write(name, "the quick brown fox\n" * 999)
-    Path("export.csv").write_text(rows.to_csv(index=False).replace("\n", "\nyears,–,–\n", 1), "cp1252")
+    Path("export.csv").write_text(rows.to_csv(index=False).replace("\n", "\nyears,\u2013,\u2013\n", 1), "cp1252")
     Path("web").mkdir()
     pages = pd.DataFrame({"content": [f"page {number} " * 40 for number in range(60)]})
     pages.to_json("web/0.jsonl.gz", orient="records", lines=True)

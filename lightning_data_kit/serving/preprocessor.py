@@ -11,7 +11,7 @@ from lightning_data_kit.errors import CellError, DataError
 from lightning_data_kit.serving.checkpoints import read_plain_values
 from lightning_data_kit.serving.server import CPU
 from lightning_data_kit.serving.spec import Spec
-from lightning_data_kit.storage.files import Location, PathLike, redact
+from lightning_data_kit.storage.files import Location, PathLike
 
 
 class Preprocessor:
@@ -66,13 +66,7 @@ class Preprocessor:
     def load(cls, path: PathLike, *, storage_options: dict[str, Any] | None = None, **arguments: Any) -> Self:
         """Read a file that `save` wrote. The arguments are those of `from_checkpoint`."""
         location = Location.of(path, storage_options)
-        try:
-            content = json.loads(location.read())
-        except OSError as error:
-            raise DataError(f"Could not read {location}: {redact(str(error))}") from None
-        except (ValueError, RecursionError):
-            content = None
-        return cls(Spec.of_file(content, location), arguments)
+        return cls(Spec.of_file(location.read_json(), location), arguments)
 
     def save(self, path: PathLike, *, storage_options: dict[str, Any] | None = None) -> None:
         """Write a JSON file. It names the functions and objects that it cannot hold, which `load` then asks for."""

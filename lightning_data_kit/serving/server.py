@@ -36,7 +36,7 @@ _NO_TRAINING = {
 }
 
 
-class Request:
+class ServingRequest:
     """Stands where both the DataModule and its `Run` would, for one call. No two calls share one.
 
     Args:
@@ -126,9 +126,9 @@ class Server(ABC):
     def decode(self, output: Any, batch: Any) -> Any:
         """Return a model's output in the terms of the inputs and the training data."""
 
-    def request(self, data: Any) -> Request:
+    def request(self, data: Any) -> ServingRequest:
         """Return a request whose ``predict`` split is this data."""
-        request = Request(self.arguments, self.learned, self.trained, data)
+        request = ServingRequest(self.arguments, self.learned, self.trained, data)
         request.kind = self.kind(request)
         return request
 
@@ -138,7 +138,7 @@ class Server(ABC):
         collate = self.arguments["collate"]
         return Recipe("predict", subset, transforms, collate or kind.collate, False, own_collate=collate is not None)
 
-    def loaded(self, request: Request) -> Any:
+    def loaded(self, request: ServingRequest) -> Any:
         """Return all of a request's samples as one batch."""
         return whole_batch(request.kind.assembler(self.recipe(request.kind, request.splits["predict"])))
 

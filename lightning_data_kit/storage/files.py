@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import os
 import posixpath
 import re
@@ -126,6 +127,15 @@ class Location(Address):
             return read_whole(place) if most is None else bytes(ask(place, "cat_file", start=0, end=most))
         except DataError as error:
             raise OSError(str(error)) from None
+
+    def read_json(self) -> Any:
+        """Return this file's JSON, or ``None`` if it holds anything else."""
+        try:
+            return json.loads(self.read())
+        except OSError as error:
+            raise DataError(f"Could not read {self}: {redact(str(error))}") from None
+        except (ValueError, RecursionError):
+            return None
 
     def open(self, file: Entry, *, seekable: bool = True) -> AbstractContextManager[IO[bytes]]:
         """Open a listed file, named by its whole path. Unless it must be ``seekable``, HTTP needs just one request."""

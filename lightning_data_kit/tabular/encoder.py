@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError, some_of
 from lightning_data_kit.labels.tasks import Task
-from lightning_data_kit.storage.files import Location, redact
+from lightning_data_kit.storage.files import Location
 from lightning_data_kit.storage.tables import TableData
 from lightning_data_kit.storage.tables.date_formats import DateFormat
 from lightning_data_kit.storage.tables.dates import POSIX_FIRST_YEAR
@@ -159,14 +159,7 @@ class TabularEncoder:
     @classmethod
     def load(cls, path: str | os.PathLike[str], **storage_options: Any) -> Self:
         """Read an encoder that `save` wrote."""
-        location = Location.of(path, storage_options)
-        try:
-            state = json.loads(location.read())
-        except OSError as error:
-            raise DataError(f"Could not read {location}: {redact(str(error))}") from None
-        except (ValueError, RecursionError):
-            state = None
-        return cls.from_state(state)
+        return cls.from_state(Location.of(path, storage_options).read_json())
 
     def state(self) -> dict[str, Any]:
         """Return the encoder as plain values."""

@@ -16,7 +16,7 @@ from lightning_data_kit.storage.tables.cells import MISSING_WORDS
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn
 
-Reader = Callable[[Any], float | None]
+CellReader = Callable[[Any], float | None]
 
 _NAN = math.nan
 _NUMPY_NUMBERS = (np.float64, np.float32, np.int64, np.int32, np.bool_)
@@ -31,7 +31,7 @@ _CLOCK = re.compile(r"([01]?\d|2[0-3]):([0-5]\d)(?::([0-5]\d))?", re.ASCII).full
 _START = datetime.datetime(1970, 1, 1)
 
 
-def reader(column: NumberColumn | CategoryColumn, missing: Sequence[str], options: ReadOptions) -> Reader:
+def reader(column: NumberColumn | CategoryColumn, missing: Sequence[str], options: ReadOptions) -> CellReader:
     """Return what gives a cell's category code, or else its number, seconds or hours, and NaN where it is missing."""
     if isinstance(column, CategoryColumn):
         return _category_reader(column, set(missing))
@@ -43,7 +43,7 @@ def reader(column: NumberColumn | CategoryColumn, missing: Sequence[str], option
     return _number_reader(set(missing), options.decimal == ",")
 
 
-def _number_reader(missing: set[str], has_comma: bool) -> Reader:
+def _number_reader(missing: set[str], has_comma: bool) -> CellReader:
     marked = {float(marker) for marker in missing if re.fullmatch(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", marker)}
     is_number = _COMMA_NUMBER if has_comma else _NUMBER
 
@@ -67,7 +67,7 @@ def _number_reader(missing: set[str], has_comma: bool) -> Reader:
     return read
 
 
-def _text_reader(parse: Callable[[str], float | None], missing: set[str]) -> Reader:
+def _text_reader(parse: Callable[[str], float | None], missing: set[str]) -> CellReader:
     def read(cell: Any) -> float | None:
         if type(cell) is not str:
             if isinstance(cell, datetime.date):
@@ -99,7 +99,7 @@ def _hours(text: str) -> float | None:
     return hour + minute / 60 + second / 3600
 
 
-def _category_reader(column: CategoryColumn, missing: set[str]) -> Reader:
+def _category_reader(column: CategoryColumn, missing: set[str]) -> CellReader:
     if column.unordered:
         return lambda cell: None
     codes = {value: code for code, value in enumerate(column.values, 1)}

@@ -14,6 +14,7 @@ from lightning_data_kit.engine.kind import Kind
 from lightning_data_kit.engine.loading.assembler import SKIP_ADVICE, Assembler, Job, Recipe
 from lightning_data_kit.engine.loading.batch import Packed
 from lightning_data_kit.engine.loading.buffers import BufferPool
+from lightning_data_kit.engine.loading.placement import Placement
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.engine.preprocessing import TRANSFER_HOOKS
 from lightning_data_kit.engine.progress.state import State
@@ -80,6 +81,9 @@ class ServingRequest:
 
     def fitted(self) -> State:
         return self._learned
+
+    def placement(self) -> Placement:
+        return Placement()
 
     def summarize(self, topic: str, text: str) -> None:
         self.summaries[topic] = text

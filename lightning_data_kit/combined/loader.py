@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any, cast
 
 from lightning_data_kit.combined.epochs import CombinedEpochs
@@ -29,9 +29,13 @@ class MembersProducer(Producer):
                 name: stack.enter_context(contextlib.closing(_endless(self._members[name], position)))
                 for name, position in epochs.positions(start).items()
             }
-            for names in epochs.steps(start):
+
+            def step(names: Sequence[str]) -> tuple[Any, int]:
                 batches, sizes = zip(*(next(members[name]) for name in names), strict=True)
-                yield dict(zip(names, batches, strict=True)), sizes[0]
+                return dict(zip(names, batches, strict=True)), sizes[0]
+
+            for names in epochs.steps(start):
+                yield step(names)
 
     def batch_at(self, epoch: int, step: int) -> Any:
         if not 0 <= step < (length := cast(CombinedEpochs, self.epochs).length):

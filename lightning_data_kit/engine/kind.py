@@ -12,6 +12,7 @@ from lightning_data_kit.engine.dataset_dict import labelled_splits, split_of
 from lightning_data_kit.engine.epochs import Batching, Epochs, IndexedEpochs
 from lightning_data_kit.engine.kept import Kept, kept_of, source_columns
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.placement import Placement
 from lightning_data_kit.engine.loading.transforms import Transform, as_transforms
 from lightning_data_kit.engine.parts.layout import Joined, Layout
 from lightning_data_kit.engine.parts.part import Part
@@ -56,6 +57,8 @@ class Context(Protocol):
     def epoch_key(self, epoch: int) -> int: ...
 
     def batching(self, split: str, world_size: int) -> Batching: ...
+
+    def placement(self) -> Placement: ...
 
     def identity(self) -> State: ...
 

@@ -1,5 +1,6 @@
 """What a loader holds besides the batch in use, and batches that cannot fit."""
 
+import contextlib
 import gc
 import multiprocessing
 import weakref
@@ -8,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from lightning_data_kit import DataError, DataModule, DetectionDataModule, ImageDataModule, toy
+from lightning_data_kit import CombinedDataModule, DataError, DataModule, DetectionDataModule, ImageDataModule, toy
 from lightning_data_kit.engine.loading import buffers, workers
 from lightning_data_kit.engine.loading.placement import Placement
 from lightning_data_kit.images import kind
@@ -35,6 +36,13 @@ def test_a_loader_keeps_no_batch_that_it_has_given(table, arguments):
         images = weakref.ref(next(batches).images)
         assert images() is None
     module.teardown()
+
+
+def test_a_combined_loader_keeps_none_either(table):
+    members = {name: DetectionDataModule(table, val=None, batch_size=4, num_workers=0) for name in "ab"}
+    batches = iter(CombinedDataModule(members).train_dataloader())
+    images = weakref.ref(next(batches)["b"].images)
+    assert images() is None
 
 
 def test_training_and_validation_use_one_batchs_memory_in_turn(table):
@@ -138,3 +146,16 @@ def test_a_worker_refuses_an_image_size_that_cannot_fit(table, monkeypatch):
 def test_a_small_batch_is_tried_whatever_is_free(table, monkeypatch):
     monkeypatch.setattr(kind, "attainable", lambda: 0)
     assert len(next(iter(DetectionDataModule(table, batch_size=4, num_workers=0).train_dataloader())).images) == 4
+
+
+@pytest.mark.parametrize("hook", ["training_step", "validation_step"])
+def test_a_trainer_that_an_exception_has_stopped_keeps_no_batch(table, hook):
+    def fail(self, batch, *_):
+        given.append(weakref.ref(batch.images))
+        raise ZeroDivisionError
+
+    given, trainer = [], quiet_trainer(max_epochs=1)
+    steps = dict.fromkeys(("training_step", "validation_step"), lambda *_: None) | {hook: fail}
+    with contextlib.suppress(ZeroDivisionError):
+        trainer.fit(type("Failing", (Model,), steps)(), DetectionDataModule(table, num_workers=0))
+    assert [images() for images in given] == [None]

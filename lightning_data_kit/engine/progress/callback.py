@@ -162,6 +162,8 @@ class DataKitCallback(Callback):
             self._end_fit(exception)
         if link := self._own_link:
             explain_size_mismatch(exception, link.run)
+        if (results := trainer._results) is not None:
+            results.batch = None  # or it lasts until the Trainer's cycles are collected, for each run of a sweep
         self.teardown()
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from lightning_data_kit import DataError, DataModule
+from lightning_data_kit import Batch, DataError, DataModule
 from lightning_data_kit.engine.loading import placement, transport
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import one_ahead
@@ -269,3 +269,9 @@ def test_the_workers_of_a_dropped_loader_stop_without_the_garbage_collector():
         assert not set(multiprocessing.active_children()) - before
     finally:
         gc.enable()
+
+
+def test_a_batch_that_is_taken_for_a_dict_names_its_fields():
+    pair = type("Pair", (Batch,), {"fields": ("inputs", "labels")})()
+    with pytest.raises(TypeError, match="Unpack it as inputs, labels"):
+        pair["inputs"]

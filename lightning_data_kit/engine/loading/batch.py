@@ -40,6 +40,8 @@ class Batch:
         return iter([getattr(self, name) for name in self.fields])
 
     def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, str):
+            raise TypeError(f"A batch is not a dict. Unpack it as {', '.join(self.fields)}, or use its attributes.")
         return tuple(self)[index]
 
     def __repr__(self) -> str:

@@ -83,11 +83,12 @@ class Groups:
         numbers, is_known = np.full(len(source), ALONE), False
         for record in self.sources:
             members = _members(record)
-            places = _places(source, record, members["key"])
-            numbers[places >= 0] = members["group"][places[places >= 0]]
+            places, total = _places(source, record, members["key"])
+            numbers = _joined(numbers, np.append(members["group"], ALONE)[places])
             found = len(np.unique(places[places >= 0]))
             is_same = found > 0 or (not len(members) and record["fingerprint"] == fingerprint(source))
-            is_known |= is_same and found == len(members) and len(source) <= record["samples"]
+            is_unedited = len(source) == record["samples"] and record.get("total") in (None, total)
+            is_known |= is_same and found == len(members) and (is_unedited or len(source) < record["samples"])
         if not is_known:
             self._report_change(source, numbers)
         return numbers
@@ -147,18 +148,29 @@ def warn_of_parted(source: Source, assigned: NDArray, numbers: Numbers) -> None:
         )
 
 
+def _joined(one: Numbers, other: Numbers) -> Numbers:
+    """Join what two records say of a source. Both fit it if its names are also those of another part."""
+    if (one == ALONE).all() or (other == ALONE).all():
+        return np.maximum(one, other)
+    keys = with_copies(with_copies(np.arange(len(one), dtype=np.uint64), one), other)
+    numbers = np.where(np.maximum(one, other) == ALONE, ALONE, keys.astype(np.int64) + 1)
+    return np.where(greatest_in_group((one == ACROSS_PARTS) | (other == ACROSS_PARTS), keys), ACROSS_PARTS, numbers)
+
+
 def _recorded(source: Source, numbers: Numbers, ignored: list[str]) -> dict[str, Any]:
     """Know the samples that have copies by their identities, or else by their ids and a digest of their values."""
     ids = np.flatnonzero(numbers != ALONE)
     known = identified(source) if len(ids) else None
     basis = known.identity_basis(ignored) if known else None
-    keys, first = np.unique(known.identities(basis or {})[ids] if known else ids, return_index=True)
+    identities = known.identities(basis or {}) if known else None
+    keys, first = np.unique(ids if identities is None else identities[ids], return_index=True)
     members = np.rec.fromarrays([keys, numbers[ids[first]]], dtype=_MEMBER)
     return {
         "samples": len(source),
         "grouped": len(ids),
         "fingerprint": fingerprint(source),
         "basis": basis,
+        "total": None if identities is None else _total(identities),
         "probe": probes.probed(source, {"": ids}).get("") if len(ids) and not known else None,
         "members": base64.b64encode(members.tobytes()).decode(),
     }
@@ -168,19 +180,25 @@ def _members(record: Mapping[str, Any]) -> NDArray:
     return np.frombuffer(base64.b64decode(record["members"]), _MEMBER)
 
 
-def _places(source: Source, record: Mapping[str, Any], keys: NDArray) -> Numbers:
-    """Return each sample's place among the recorded ones, or -1."""
+def _total(identities: NDArray) -> str:
+    """Return what changes with any sample, but not with their order."""
+    return f"{identities.sum():016x}"
+
+
+def _places(source: Source, record: Mapping[str, Any], keys: NDArray) -> tuple[Numbers, str | None]:
+    """Return each sample's place among the recorded ones or -1, and the `_total` of samples that have identities."""
     places = np.full(len(source), -1)
     if record["basis"] is not None and (known := identified(source)):
         try:
-            return pd.Index(keys.astype(np.uint64)).get_indexer(known.identities(record["basis"]))
+            identities = known.identities(record["basis"])
         except DataError:  # another part's columns, or changed data, which the caller reports
-            return places
+            return places, None
+        return pd.Index(keys.astype(np.uint64)).get_indexer(identities), _total(identities)
     if record["basis"] is None and len(ids := keys.astype(np.int64)) and ids[-1] < len(source):
         probe = record["probe"]
         if probes.still_fits(source, ids, probe) if probe else record["fingerprint"] == fingerprint(source):
             places[ids] = np.arange(len(ids))
-    return places
+    return places, None
 
 
 def _import_path(function: Any) -> str:

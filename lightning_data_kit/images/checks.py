@@ -93,6 +93,9 @@ class ImageInspector(Inspector):
         links = Links.of(places[copies.repeats(compared[:, :2].ravel()[first])], pairs[compared[:, 2] > 0])
         return links.where(self._are_apart(pool, links)) if is_tiled else links
 
+    def are_alike(self, pool: Pool, pairs: NDArray) -> NDArray[np.bool_]:
+        return np.array([one == other or is_near for one, other, is_near in self._compared(pool, pairs)], bool)
+
     def units(self, ids: Ids) -> Ids:
         return source.scenes_of(ids) if isinstance(source := self.source("train"), TileSource) else ids
 

@@ -75,9 +75,28 @@ class CopyFindings:
         exact = np.column_stack([own[same >= 0], theirs[same[same >= 0]]])
         is_stray = len(exact) <= inspector.stray_copies * inspector.report.samples[held_out]
         self._add("leak", "warning" if is_stray else "error", exact, f"also in {known}", advice)
-        is_near = (same < 0) & (alike >= 0)
-        near = self._closest(np.column_stack([own[is_near], theirs[alike[is_near]]]), theirs)
-        self._add("near_leak", "warning", near, f"with a near copy in {known}", advice)
+        if len(chained := own[(same < 0) & (alike >= 0)]):
+            self._add("near_leak", "warning", self._near_pairs(chained, theirs), f"with a near copy in {known}", advice)
+
+    def _near_pairs(self, chained: Places, theirs: Places) -> Places:
+        """Pair samples with the place where their chain enters another split, if they are still like it.
+
+        Each frame of a video is like the next, but its last frames are no copies of its first.
+        """
+        pairs = np.column_stack([self._links.copies, self._links.originals])
+        is_theirs = np.isin(pairs, theirs)
+        ends, entries = np.concatenate([pairs[is_theirs[:, 1]], pairs[is_theirs[:, 0], ::-1]]).T
+        roots = copies.components(len(self._pool), *pairs[~is_theirs.any(axis=1)].T)
+        direct, nearest = copies.equal(ends, chained), copies.equal(roots[ends], roots[chained])
+        found = np.column_stack([chained, entries[np.where(direct >= 0, direct, nearest)]])
+        return self._confirmed(found, direct >= 0)
+
+    def _confirmed(self, pairs: Places, is_sure: NDArray[np.bool_]) -> Places:
+        """Return the pairs that are known to be copies, and those of the others that prove to be."""
+        kept = is_sure.copy()
+        if not is_sure.all():
+            kept[~is_sure] = self._inspector.are_alike(self._pool, pairs[~is_sure])
+        return pairs[kept]
 
     def _remedy(self, *splits: str) -> str:
         run = self._inspector.run
@@ -113,6 +132,7 @@ class CopyFindings:
         roots = self._alike if self._inspector.near_copies_share_labels else self._same
         pairs = places[copies.repeats(roots[places])]
         pairs = pairs[labels[pairs[:, 0]] != labels[pairs[:, 1]]]
+        pairs = self._confirmed(pairs, self._same[pairs[:, 0]] == self._same[pairs[:, 1]])
         for owner in range(len(pool.surveys)):
             own, advice = pairs[pool.owners[pairs[:, 0]] == owner], "Decide which label is right, and keep one copy."
             self._add("conflicting_labels", "warning", own, "with a copy that has another label", advice)

@@ -141,6 +141,10 @@ class Inspector:
         is_varied = (len(pool) - len(pairs)) * _REPEATS > len(pool)  # a few values recur by chance
         return Links.of(pairs if is_varied else None)
 
+    def are_alike(self, pool: Pool, pairs: NDArray) -> NDArray[np.bool_]:
+        """Tell which pairs that a chain of `links` joins are copies themselves."""
+        return np.ones(len(pairs), bool)
+
     def units(self, ids: Ids) -> Ids:
         """Return what is split in place of some samples of the training data: by default they themselves."""
         return ids

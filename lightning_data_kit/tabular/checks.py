@@ -110,17 +110,20 @@ class TableInspector(Inspector):
             self._find_torn_groups(known, held_out)
 
     def links(self, pool: Pool) -> Links:
-        """Match rows that are equal, or equal but for one feature, and too unusual to be so by chance."""
-        features, others = self._compared(*(split for split, _ in pool.sources()))
+        """Match rows that are equal, or equal but for one feature and their group, and too unusual to be so by chance."""
+        features, others, groups = self._compared(*(split for split, _ in pool.sources()))
 
         def column(name: str) -> Hashes:
             return np.concatenate([self._hashes(split, ids, name) for split, ids in pool.sources()])
 
         rows = sum(map(column, features + others), np.zeros(len(pool), np.uint64))
-        same = copies.repeats(rows)
+        same = copies.repeats(sum(map(column, groups), rows))  # two shops may well have one day's weather
         distinct, originals = copies.others(len(pool), same), np.full(len(pool), -1)
         for name in reversed(features if len(features + others) > _RARE_CELLS else []):
             later, first = distinct[copies.repeats((rows - column(name))[distinct])].T
+            originals[later] = first
+        if groups:
+            later, first = distinct[copies.repeats(rows[distinct])].T
             originals[later] = first
         links = Links.of(same, np.column_stack([np.flatnonzero(originals >= 0), originals[originals >= 0]]))
         if not len(links.copies):
@@ -189,20 +192,19 @@ class TableInspector(Inspector):
             finding = Finding("torn_group", "warning", held_out.split, summary, advice, len(ids), places, ids.tolist())
             self.report.findings.append(finding)
 
-    def _compared(self, *splits: str) -> tuple[list[str], list[str]]:
-        """Return the features, and the columns of text that are left out but tell rows apart, such as names."""
+    def _compared(self, *splits: str) -> tuple[list[str], list[str], list[str]]:
+        """Return the features, and the left-out columns of text that tell rows apart: any names, and ``group_by``."""
         encoder, sources = self.module.encoder, list(map(self.source, splits))
-        for_splits = {str(it).casefold() for it in (self.module.split_column, lookup_in(self.module.group_by))}
-        others = [
+        features = [it.name for it in (*encoder.numbers, *encoder.categories, *encoder.vectors, *encoder.tags)]
+        texts = [
             name
             for name in encoder.left_out
             if not is_named_like_id(name)
-            and name.casefold() not in for_splits
-            and all(next(iter(source.column(name))).is_text for source in sources)
+            and name.casefold() != str(self.module.split_column).casefold()
+            and all(_has_text(source, name) for source in sources)
         ]
-        return [
-            column.name for column in (*encoder.numbers, *encoder.categories, *encoder.vectors, *encoder.tags)
-        ], others
+        groups = [name for name in texts if name.casefold() == str(lookup_in(self.module.group_by)).casefold()]
+        return features, [name for name in texts if name not in groups], groups
 
     def _hashes(self, split: str, ids: Ids, name: str) -> Hashes:
         """Hash a column's cells: numbers to about eight digits, and text in any letter case."""
@@ -239,6 +241,11 @@ def _labelled(batch: TabularBatch, number: int, is_classes: bool) -> tuple[Mask,
     if batch.target_mask is not None:
         kept &= batch.target_mask.numpy(force=True).reshape(len(batch.ids), -1)[:, number]
     return kept, values[kept].astype(np.int64 if is_classes else values.dtype)
+
+
+def _has_text(source: TableSource, name: str) -> bool:
+    """Tell whether a table has a column of text. A separate split need not have those that are left out."""
+    return name.casefold() in map(str.casefold, source.store.names) and next(iter(source.column(name))).is_text
 
 
 def _is_varied(hashes: Hashes) -> bool:

@@ -69,24 +69,22 @@ class TextInspector(Inspector):
 
     def links(self, pool: Pool) -> Links:
         """Match texts that are equal and too unusual to be so by chance, or that share most pairs of tokens."""
-        sources = {pool.origins[pool.owners == at][0]: it.split for at, it in enumerate(pool.surveys)}
-        words = {origin: _Words(self.source(split)) for origin, split in sources.items()}
         same = copies.repeats(pool.gathered(lambda survey: survey.marks[0]))
         log_probabilities, lengths = np.zeros(len(pool)), np.zeros(len(pool), np.int64)
-        for origin, own in words.items():
+        for origin, own in self._words(pool).items():
             lengths[pool.origins == origin] = own.lengths[pool.ids[pool.origins == origin]]
             repeated = same[pool.origins[same[:, 0]] == origin, 0]
             log_probabilities[repeated] = own.log_probabilities(pool.ids[repeated])
-
-        def are_alike(pair: NDArray) -> bool:
-            one, other = (set(words[pool.origins[at]].pairs(pool.ids[[at]]).tolist()) for at in pair)
-            return len(one & other) >= _LEAST_SHARED * len(one | other)
-
         distinct = copies.others(len(pool), same)
         distinct = distinct[lengths[distinct] >= _LEAST_TOKENS]
         near = distinct[copies.close_pairs(pool.gathered(lambda survey: survey.marks[1])[distinct, None], _MOST_BITS)]
         is_copy = copies.beyond_chance(log_probabilities[same[:, 0]], len(pool))
-        return Links.of(same[is_copy], near[np.array(list(map(are_alike, near)), bool)])
+        return Links.of(same[is_copy], near[self.are_alike(pool, near)])
+
+    def are_alike(self, pool: Pool, pairs: NDArray) -> NDArray[np.bool_]:
+        words = self._words(pool)
+        each = ((set(words[pool.origins[at]].pairs(pool.ids[[at]]).tolist()) for at in pair) for pair in pairs)
+        return np.array([len(one & other) >= _LEAST_SHARED * len(one | other) for one, other in each], bool)
 
     def place(self, split: str, index: int) -> Place:
         texts = self.source(split)
@@ -119,6 +117,11 @@ class TextInspector(Inspector):
             label = f"{label:.6g}" if isinstance(label, float) else label
             rows.append([int(index), label, f"{length}{padding}", words])
         return table_picture(["id", "target", "length", "tokens"], rows)
+
+    def _words(self, pool: Pool) -> dict[int, "_Words"]:
+        """Return the tokens of each origin."""
+        splits = {pool.origins[pool.owners == at][0]: it.split for at, it in enumerate(pool.surveys)}
+        return {origin: _Words(self.source(split)) for origin, split in splits.items()}
 
 
 def _text_hashes(texts: Texts, ids: Ids) -> Hashes:

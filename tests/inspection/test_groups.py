@@ -246,3 +246,41 @@ def test_images_that_have_since_been_packed_into_shards(tmp_path):
     assert kinds(classified(tmp_path / "shards")) & LEAKS
     for module in classified(tmp_path / "shards", group_by=groups, folds=2).each_fold():
         assert not kinds(module) & LEAKS
+
+
+class Recordings(list):
+    @property
+    def names(self):
+        return [f"{number}.wav" for number in range(len(self))]
+
+
+def test_parts_whose_samples_have_the_same_names():
+    one, two = Recordings((float(n % 20), 0) for n in range(40)), Recordings((100.0 + n // 2, 0) for n in range(40))
+    parts = [ldk.Part(one), ldk.Part(two)]
+    groups = ldk.DatasetDataModule(parts).check().groups()
+    for seed in range(3):
+        assert not kinds(ldk.DatasetDataModule(parts, group_by=groups, split_seed=seed)) & LEAKS
+
+
+def test_an_edit_that_makes_a_new_copy_asks_for_a_new_check():
+    table = rows().drop(columns="shop")
+    groups = ldk.TabularDataModule(table, "sold").check().groups()
+    table.iloc[200] = table.iloc[100]
+    with pytest.warns(UserWarning, match="check the data again"):
+        ldk.TabularDataModule(table, "sold", group_by=groups).indices()
+
+
+def test_groups_that_share_their_features_are_no_error():
+    weather = rows(copied=0)
+    shops = pd.concat([weather.assign(shop=name) for name in "vwxyz"], ignore_index=True)
+    assert ldk.TabularDataModule(shops, "sold", group_by="shop").check().ok
+
+
+def test_the_far_end_of_a_video_is_no_copy_of_its_start(found):
+    cells = np.random.default_rng(0).integers(0, 256, (8, 24, 3), np.uint8)
+    view = np.asarray(PIL.Image.fromarray(cells).resize((384, 128), PIL.Image.Resampling.BICUBIC))
+    frames = [(view[:, n : n + 128].copy(), int(n % 40 >= 25)) for n in range(80)]
+    findings = found(ldk.DatasetDataModule(frames[:40], val=frames[40:], num_workers=0))
+    assert findings["near_duplicate"].count == 39
+    assert 0 in findings["near_leak"].ids and max(findings["near_leak"].ids) < 20
+    assert "conflicting_labels" not in findings

@@ -126,3 +126,8 @@ def test_real_tables_and_text(real_data, found):
     assert not found(TabularDataModule(real_data / "tables/titanic-train.csv", "Survived"))
     assert list(found(TabularDataModule(real_data / "tables/hour.csv", "cnt"))) == ["giveaway"]
     assert not found(LanguageModelDataModule(real_data / "text/wikitext-2/valid.txt", 35))
+
+
+@pytest.mark.parametrize("arguments", [{"drop": ["town"]}, {"group_by": "town", "test": 0.3}])
+def test_a_separate_split_may_lack_a_column_that_is_left_out(arguments):
+    assert TabularDataModule(table(), "y", val=table(seed=1).drop(columns="town"), **arguments).check().ok

@@ -77,18 +77,6 @@ def close_pairs(sketches: NDArray, most_bits: int) -> Places:
     return np.unique(np.sort(pairs, axis=1)[:, ::-1], axis=0)
 
 
-def components(count: int, first: Places, second: Places) -> Places:
-    """Return for each place the lowest that some chain of pairs leads to."""
-    roots = np.arange(count)
-    while (apart := roots[first] != roots[second]).any():
-        first, second = first[apart], second[apart]
-        low, high = np.sort([roots[first], roots[second]], axis=0)
-        np.minimum.at(roots, high, low)
-        while not np.array_equal(roots, higher_up := roots[roots]):
-            roots = higher_up
-    return roots
-
-
 def beyond_chance(log_probability: NDArray, tries: int) -> NDArray[np.bool_]:
     """Tell which things are so unlikely that a match among so many others is a copy, and no coincidence."""
     unlikely: NDArray[np.bool_] = log_probability + np.log(tries) < np.log(_CHANCE)

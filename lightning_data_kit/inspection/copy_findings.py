@@ -10,11 +10,12 @@ from lightning_data_kit.engine.parts.layout import layout_of
 from lightning_data_kit.engine.selection.groups import ACROSS_PARTS, ALONE, Groups, lookup_in
 from lightning_data_kit.engine.selection.splitting import is_id_list
 from lightning_data_kit.engine.wording import counted
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import copies
 from lightning_data_kit.inspection.copies import Links, Places
 from lightning_data_kit.inspection.findings import Place, Severity
 from lightning_data_kit.inspection.pool import Pool
-from lightning_data_kit.order.splits import greatest_in_group
+from lightning_data_kit.order.splits import components, greatest_in_group
 
 Inspector = Any  # which imports this module
 
@@ -24,13 +25,29 @@ _GROUP_THEM = (
 )
 
 
-class CopyFindings:
+def find_copies(inspector: Inspector, surveys: list[Any]) -> None:
+    """Add to an inspector's report the copies in the splits that have samples, and their groups."""
+    if not surveys:
+        return
+    report, pool = inspector.report, Pool(surveys, inspector.run.splits.is_separate)
+    found = _CopyFindings(inspector, pool, inspector.links(pool))
+    found.report()
+    if not inspector.has_groups:
+        report.grouping = f"group_by cannot keep the copies of a {report.title} together. Remove them."
+    elif surveys[0].split == "train":
+        try:
+            report.grouping = found.groups()
+        except DataError as error:
+            report.grouping = str(error)
+
+
+class _CopyFindings:
     """Says which samples have a copy in another split, in their own, or under another label."""
 
     def __init__(self, inspector: Inspector, pool: Pool, links: Links) -> None:
         self._inspector, self._pool, self._links = inspector, pool, links
-        self._same = copies.components(len(pool), *links.where(links.is_exact)[:2])
-        self._alike = copies.components(len(pool), links.copies, links.originals)
+        self._same = components(len(pool), *links.where(links.is_exact)[:2])
+        self._alike = components(len(pool), links.copies, links.originals)
 
     def report(self) -> None:
         """Add the findings."""
@@ -61,7 +78,7 @@ class CopyFindings:
                 numbers = earlier.numbers(own)
                 grouped = np.flatnonzero(numbers > ACROSS_PARTS)
                 pairs.append(start + grouped[copies.repeats(numbers[grouped])])
-        roots = copies.components(len(pieces), *np.concatenate(pairs).T)
+        roots = components(len(pieces), *np.concatenate(pairs).T)
         numbers = np.where(np.bincount(roots)[roots] > 1, roots + 1, ALONE)
         if layout:
             numbers[greatest_in_group(pieces, roots.astype(np.uint64)) != pieces[roots]] = ACROSS_PARTS
@@ -86,7 +103,7 @@ class CopyFindings:
         pairs = np.column_stack([self._links.copies, self._links.originals])
         is_theirs = np.isin(pairs, theirs)
         ends, entries = np.concatenate([pairs[is_theirs[:, 1]], pairs[is_theirs[:, 0], ::-1]]).T
-        roots = copies.components(len(self._pool), *pairs[~is_theirs.any(axis=1)].T)
+        roots = components(len(self._pool), *pairs[~is_theirs.any(axis=1)].T)
         direct, nearest = copies.equal(ends, chained), copies.equal(roots[ends], roots[chained])
         found = np.column_stack([chained, entries[np.where(direct >= 0, direct, nearest)]])
         return self._confirmed(found, direct >= 0)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,13 +20,14 @@ from lightning_data_kit.engine.parts.marking import unmarked
 from lightning_data_kit.engine.randomness import seed_globals
 from lightning_data_kit.engine.run import Run
 from lightning_data_kit.engine.selection.sources import describe
-from lightning_data_kit.engine.selection.splits import SPLITS, STAGE_OF_SPLIT
+from lightning_data_kit.engine.selection.splits import STAGE_OF_SPLIT
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import copies, overview
+from lightning_data_kit.inspection.attempts import read_splits, reporting
 from lightning_data_kit.inspection.class_findings import class_findings
 from lightning_data_kit.inspection.copies import Links
-from lightning_data_kit.inspection.copy_findings import CopyFindings
+from lightning_data_kit.inspection.copy_findings import find_copies
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.findings import MOST_PLACES, Chart, Finding, Place, Severity
 from lightning_data_kit.inspection.overview import Glimpse
@@ -34,7 +35,6 @@ from lightning_data_kit.inspection.parallel import SAMPLES_IN_A_JOB, in_workers
 from lightning_data_kit.inspection.pictures import batch_picture, brief
 from lightning_data_kit.inspection.plain_samples import class_of, content_hash, inputs_of, measures
 from lightning_data_kit.inspection.pool import Pool
-from lightning_data_kit.inspection.refusals import noting
 from lightning_data_kit.inspection.report import Report
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
@@ -89,7 +89,7 @@ class Inspector:
         """Read everything, and return what was found. This changes the DataModule's arguments, so give it a copy."""
         surveys = self._surveys()
         for survey in surveys:
-            with self._reporting(survey.split):
+            with reporting(self.report.findings, survey.split):
                 self.module.setup(STAGE_OF_SPLIT[survey.split])
                 if len(survey.ids) == self.report.samples[survey.split]:
                     self._batch(survey.split, 0, 0)
@@ -97,7 +97,7 @@ class Inspector:
             self._count_classes(labelled)
             self.examine(labelled)
         self.report.overview = self._overview([survey for survey in labelled or surveys if len(survey.ids)])
-        self._find_copies([survey for survey in labelled if len(survey.ids)])
+        find_copies(self, [survey for survey in labelled if len(survey.ids)])
         self.run.close()
         self.report.findings.sort(key=lambda finding: finding.severity)
         return self.report
@@ -232,16 +232,13 @@ class Inspector:
 
     def _surveys(self) -> list[Survey]:
         """Survey each split that can be read."""
-        module, on_error = self.module, self.module.on_error
+        on_error = self.module.on_error
         if self._skips:  # which would hide the files that set-up leaves out
-            module.on_error, self.run.sources = "raise", {}
+            self.module.on_error, self.run.sources = "raise", {}
         with contextlib.suppress(DataError):  # reading will say so
-            prepared(module)
-        for split in filter(self.run.splits.is_separate, SPLITS[1:]):  # so that no split's faults hide another's
-            self._tried(self.run.splits.require, split)
-        surveys = [survey for split in SPLITS if (survey := self._tried(self._surveyed, split))]
-        module.on_error = on_error
-        return surveys
+            prepared(self.module)
+        self.module.on_error = on_error
+        return read_splits(self.run, self._surveyed, self.report.findings)
 
     def _surveyed(self, split: str) -> Survey | None:
         if split not in self.run.splits:
@@ -249,35 +246,6 @@ class Inspector:
         survey = self.survey(split)
         self.report.samples.setdefault(split, len(survey.ids))
         return survey
-
-    def _tried(self, read: Callable[[str], Any], split: str) -> Any:
-        """Read a split. If set-up refuses it, report that, and see whether the rest can be read."""
-        self.module.on_error = "raise"
-        with self._reporting(split, "warning" if self._skips else "error"):
-            return read(split)
-        self.module.on_error = "skip"
-        with self._reporting(split):
-            return read(split)
-
-    @contextlib.contextmanager
-    def _reporting(self, split: str, severity: Severity = "error") -> Iterator[None]:
-        """Turn what would stop a run into findings."""
-        with noting() as noted:
-            try:
-                yield
-            except Exception as error:
-                self._refused(split, error, severity)
-            finally:
-                for fault in noted:
-                    self._refused(split, fault, "error")
-
-    def _refused(self, split: str, error: Exception, severity: Severity) -> None:
-        """Report an error once, however many splits it stops."""
-        if earlier := next((other for other in self.report.findings if other.advice == error_message(error)), None):
-            earlier.severity = min(earlier.severity, severity)
-        else:
-            summary = "the DataModule refuses this data"
-            self.report.findings.append(Finding("refused", severity, split, summary, error_message(error)))
 
     def _batch(self, split: str, epoch: int, step: int) -> Any:
         with contextlib.closing(Loader(self.run, split, {})) as loader:
@@ -315,20 +283,6 @@ class Inspector:
         counts = {survey.split: [survey.classes[label] for label in names] for survey in surveys}
         self.report.classes = chart = Chart(f"{self.counts} by class", list(map(str, names.values())), counts)
         self.report.findings += class_findings(chart)
-
-    def _find_copies(self, surveys: list[Survey]) -> None:
-        if not surveys:
-            return
-        pool = Pool(surveys, self.run.splits.is_separate)
-        found = CopyFindings(self, pool, self.links(pool))
-        found.report()
-        if not self.has_groups:
-            self.report.grouping = f"group_by cannot keep the copies of a {self.report.title} together. Remove them."
-        elif surveys[0].split == "train":
-            try:
-                self.report.grouping = found.groups()
-            except DataError as error:
-                self.report.grouping = str(error)
 
 
 def glimpses_of(surveys: list[Survey]) -> dict[str, Glimpse]:

@@ -93,10 +93,21 @@ def greatest_in_group(values: NDArray, groups: Hashes) -> NDArray:
 
 def join_groups(first: Hashes, second: Hashes) -> Hashes:
     """Return groups that keep together whatever either grouping keeps together."""
-    keys = first
-    while not np.array_equal(keys, joined := greatest_in_group(greatest_in_group(keys, second), first)):
-        keys = joined
-    return keys
+    keys, units = np.unique(first, return_inverse=True)
+    roots = components(len(keys), units, greatest_in_group(units, second))
+    return greatest_in_group(keys, roots.astype(np.uint64))[units]
+
+
+def components(count: int, first: Ids, second: Ids) -> Ids:
+    """Return for each place the lowest that some chain of pairs leads to."""
+    roots = np.arange(count)
+    while (apart := roots[first] != roots[second]).any():
+        first, second = first[apart], second[apart]
+        low, high = np.sort([roots[first], roots[second]], axis=0)
+        np.minimum.at(roots, high, low)
+        while not np.array_equal(roots, higher_up := roots[roots]):
+            roots = higher_up
+    return roots
 
 
 def split_ends(count: int, shares: Sequence[float]) -> Ids:

@@ -110,7 +110,7 @@ class TableInspector(Inspector):
             self._find_torn_groups(known, held_out)
 
     def links(self, pool: Pool) -> Links:
-        """Match rows that are equal, or equal but for one feature and their group, and too unusual to be so by chance."""
+        """Match rows that are equal, or equal but for one feature and their group, and too unusual for chance."""
         features, others, groups = self._compared(*(split for split, _ in pool.sources()))
 
         def column(name: str) -> Hashes:

@@ -13,6 +13,7 @@ from lightning.pytorch.cli import LightningCLI
 import lightning_data_kit as ldk
 from lightning_data_kit import cli
 from lightning_data_kit.inspection import copies
+from lightning_data_kit.order.splits import components, join_groups
 
 LEAKS = {"leak", "near_leak"}
 
@@ -72,12 +73,18 @@ def test_chains_of_pairs_are_joined():
         expected = np.arange(60)
         for first, second in pairs:
             expected[np.isin(expected, expected[[first, second]])] = expected[[first, second]].min()
-        assert copies.components(60, *pairs.T).tolist() == expected.tolist()
+        assert components(60, *pairs.T).tolist() == expected.tolist()
+
+
+def test_a_long_chain_of_groups_takes_its_greatest_key():
+    ids = np.arange(200_000, dtype=np.uint64)
+    first, second = ids // 2, np.where(ids < 199_998, (ids + 1) // 2, ids)
+    assert join_groups(first, second).tolist() == [99_998] * 199_998 + [99_999] * 2
 
 
 def test_many_alike_sketches_make_one_group_of_few_pairs():
     pairs = copies.close_pairs(np.zeros((70_000, 1, 2), np.uint32), 10)
-    assert len(pairs) <= 140_000 and not copies.components(70_000, *pairs.T).any()
+    assert len(pairs) <= 140_000 and not components(70_000, *pairs.T).any()
 
 
 @pytest.mark.parametrize("arguments", [{}, {"stratify": True, "test": 0.2}, {"folds": 3, "fold": 2}, {"split_seed": 5}])

@@ -41,6 +41,11 @@ def test_blank_dark_and_blurred_images(tmp_path, found, bits, image_size):
     assert {finding.severity for finding in findings.values()} == {"warning"}
 
 
+def test_30_percent_of_the_brightness_is_dark_and_half_is_not(tmp_path, found):
+    written(tmp_path, [scene(0) // 10 * 3, scene(1) // 2, *map(scene, range(2, 12))])
+    assert names(found(ldk.ImageClassificationDataModule(tmp_path, val=None))) == {"dark_image": ["a/00.png"]}
+
+
 def test_a_shaken_camera(tmp_path, found):
     written(tmp_path, [cv2.blur(scene(0), (15, 1)), *map(scene, range(1, 12))])
     assert names(found(ldk.ImageClassificationDataModule(tmp_path, val=None))) == {"blurred_image": ["a/00.png"]}

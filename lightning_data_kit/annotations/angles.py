@@ -11,7 +11,7 @@ from lightning_data_kit.annotations.columns import ANGLE_UNITS, Columns
 from lightning_data_kit.annotations.contents import Annotations
 from lightning_data_kit.annotations.coordinates import numbers_in
 from lightning_data_kit.errors import DataError, first_few
-from lightning_data_kit.inspection import refuse
+from lightning_data_kit.storage.refusals import refuse
 from lightning_data_kit.storage.tables import Table
 
 _MOST_RADIANS = 2 * math.pi + 0.1

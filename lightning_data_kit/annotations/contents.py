@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError, first_few
-from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.refusals import refuse
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.storage.tables.table import Origin, RowSpan

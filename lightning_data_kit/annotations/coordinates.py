@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.columns import Columns
 from lightning_data_kit.errors import DataError, first_few
-from lightning_data_kit.inspection import refuse
+from lightning_data_kit.storage.refusals import refuse
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.box_formats import BoxLayout, around_rotated, from_corners, to_corners
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Mapping
 
 from lightning_data_kit.annotations.contents import Annotations
 from lightning_data_kit.errors import DataError, first_few
-from lightning_data_kit.inspection import refuse
 from lightning_data_kit.storage import watching
 from lightning_data_kit.storage.files import Entry, Location
+from lightning_data_kit.storage.refusals import refuse
 from lightning_data_kit.storage.remote import RefusedError, concurrently
 from lightning_data_kit.vision.folders import Listing
 

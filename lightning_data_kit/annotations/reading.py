@@ -19,11 +19,11 @@ from lightning_data_kit.annotations.objects import RowImages, TableObjects
 from lightning_data_kit.annotations.source import BoxSource, ImageColumns, Provenance
 from lightning_data_kit.engine.loading.assembler import MOST_SKIPPED
 from lightning_data_kit.errors import DataError, first_few
-from lightning_data_kit.inspection import refuse
-from lightning_data_kit.labels.classes import sorted_classes
+from lightning_data_kit.labels.classes import misspelled, sorted_classes
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.labels.spelling import lookalikes, spelled
 from lightning_data_kit.storage.files import Entry, Location
+from lightning_data_kit.storage.refusals import refuse
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.vision.folders import Listing, scan_headers, why_unreadable
@@ -181,7 +181,8 @@ class Reader:
             source.classes, spellings = np.unique(np.array(list(map(_class_name, written)), str), return_inverse=True)
             source.codes = spellings.astype(np.int32)[codes]
             for group in lookalikes(source.classes.tolist()):
-                self.notes.append(f"{' and '.join(map(repr, group))} count as different classes")
+                if misspelled(group) != [group]:  # those are merged, listed or refused
+                    self.notes.append(f"{' and '.join(map(repr, group))} count as different classes")
         elif len(rows):
             source.classes, source.codes = np.array([ONLY_CLASS]), np.zeros(len(rows), np.int32)
         if columns.iscrowd:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.annotations.coordinates import OVERSHOOT
 from lightning_data_kit.errors import DataError, first_few
-from lightning_data_kit.inspection import refuse
+from lightning_data_kit.storage.refusals import refuse
 from lightning_data_kit.vision.shapes import Outlines, Shapes
 
 _LARGEST_FRACTION = 1.5

@@ -4,6 +4,7 @@ import posixpath
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,6 @@ from lightning_data_kit.classification.source import LabelledImages
 from lightning_data_kit.classification.targets import ClassTargets
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError, some_of
-from lightning_data_kit.labels.classes import found_classes
 from lightning_data_kit.storage import listing
 from lightning_data_kit.storage.files import Entry, Location, is_hidden
 from lightning_data_kit.vision.folders import images_among, is_image_or_array
@@ -98,10 +98,10 @@ def read_folder(level: Level, files: list[Entry], is_labelled: bool, notes: list
         notes.append(f"{counted(len(images) - len(inside), 'image')} outside the class folders left out")
     labels = [file.name.partition("/")[0].encode(errors="replace").decode() for file in inside]
     names = sorted(set(labels))  # as text, like ImageFolder
-    found_classes(names, str(level.root))
     if empty := sorted(set(level.folders) - set(names)):
         notes.append(f"folders without images are no classes: {_some(empty)}")
     targets = ClassTargets.of("classification", np.arange(len(inside)), labels, names)
+    targets = replace(targets, are_folders=True)
     columns = pa.table({"label": pa.array(labels).dictionary_encode()})
     return LabelledImages(Folders({"image": (level.root, inside)}), targets, columns)
 

@@ -1,5 +1,6 @@
 """The labelled images of several parts as one source."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,8 @@ def _joined(layout: Layout) -> Targets | None:
     if any(own.listed != listed for own in each):
         names = zip(each, layout.pieces, strict=True)
         listed = sorted_classes(name for own, piece in names for name in own.classes(piece.source.names, piece.name))
-    return ClassTargets.of(first.task, samples, labels, listed)
+    are_folders = any(own.are_folders for own in each)
+    return replace(ClassTargets.of(first.task, samples, labels, listed), are_folders=are_folders)
 
 
 def _described(targets: Targets | None) -> str:

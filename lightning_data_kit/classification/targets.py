@@ -26,6 +26,7 @@ class ClassTargets:
 
     Attributes:
         listed: The classes in the order that the data gives them, if it does.
+        are_folders: Whether those are only the names of folders, which may be two spellings of one class.
     """
 
     task: Task
@@ -33,6 +34,7 @@ class ClassTargets:
     codes: Ids
     labels: list[str]
     listed: list[str] | None = None
+    are_folders: bool = False
 
     @classmethod
     def of(cls, task: Task, samples: Ids, written: Any, listed: Sequence[str] | None = None) -> Self:
@@ -80,10 +82,13 @@ class ClassTargets:
     def classes(self, names: Sequence[str], origin: str) -> list[str]:
         """Return the class list that these targets give, or name the images whose label is missing."""
         if self.listed is not None:
+            if self.are_folders:
+                found_classes(self.counts(), origin)
             return self.listed
         if markers := missing_markers(self.labels):
-            raise self._error(markers, names, f"{origin} has images without a label", "Fix these rows.")
-        return found_classes(self.labels, origin)
+            advice = f"Fix these rows. {unknown_advice(markers)}"
+            raise self._error(markers, names, f"{origin} has images without a label", advice)
+        return found_classes(self.counts(), origin)
 
     def among(self, ids: Ids) -> Self:
         """Return the targets of only these samples, which keep their numbers."""
@@ -97,7 +102,8 @@ class ClassTargets:
             known = f"The {len(classes):,} classes are {some_of(list(map(repr, classes)), 10)}."
             if not can_list:
                 known += " They are the checkpoint's. To train on more, load the model's weights alone."
-            raise self._error(unknown, names, f"{origin} has labels that are not classes", known, can_list)
+            advice = f"{known} {unknown_advice(unknown, can_list, classes)}"
+            raise self._error(unknown, names, f"{origin} has labels that are not classes", advice)
 
     def renamed(self, names: Sequence[str | None]) -> Self:
         """Give each label a name, or none to drop it, and keep each pair once."""
@@ -107,12 +113,10 @@ class ClassTargets:
         samples, codes = np.divmod(np.unique(self.samples[kept] * width + codes[self.codes[kept]]), width)
         return replace(self, samples=samples, codes=codes, labels=labels.tolist())
 
-    def _error(
-        self, labels: list[str], names: Sequence[str], fault: str, advice: str, can_list: bool = True
-    ) -> DataError:
+    def _error(self, labels: list[str], names: Sequence[str], fault: str, advice: str) -> DataError:
         pairs = np.flatnonzero(np.isin(self.labels, labels)[self.codes])
         lines = (f"{names[int(self.samples[at])]}: {self.labels[self.codes[at]]!r}" for at in pairs)
-        return DataError(f"{fault}:{first_few(lines, len(pairs))}\n{advice} {unknown_advice(labels, can_list)}")
+        return DataError(f"{fault}:{first_few(lines, len(pairs))}\n{advice}")
 
 
 @dataclass

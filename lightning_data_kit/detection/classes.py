@@ -1,5 +1,6 @@
 """What detection adds to a class list: the background, and the format's own category ids."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,8 @@ def found_in(sources: Sequence[Any], background: bool = True) -> list[str]:
     """
     listed = dict.fromkeys(name for source in sources for name in getattr(source, "categories", ()))
     used = dict.fromkeys(sorted_classes(name for source in sources for name in source.classes))
-    found_classes(used.keys() - listed, "The class column")
+    counts = sum((Counter(label_counts(source)) for source in sources if isinstance(source, BoxSource)), Counter[str]())
+    found_classes({name: counts[name] for name in used.keys() - listed}, "The class column")
     if background and BACKGROUND in used:
         raise DataError(
             f"Some boxes have the class {BACKGROUND!r}, which is label 0 and means no object. Drop or rename it "
@@ -68,5 +70,5 @@ def check_known(source: Any, classes: list[str], origin: str) -> None:
     if unknown := [label for label, number in zip(labels, ClassNumbers(classes)(labels), strict=True) if number < 0]:
         raise DataError(
             f"The annotations hold {some_of([*map(repr, unknown)], 5)}, which {origin} lacks. "
-            f"{suggestion(unknown[0], classes)} {unknown_advice(unknown)}"
+            f"{suggestion(unknown[0], classes)} {unknown_advice(unknown, classes=classes)}"
         )

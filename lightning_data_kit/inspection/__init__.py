@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from lightning_data_kit.inspection.inspector import Inspector, Look, Survey
     from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
     from lightning_data_kit.inspection.pool import Pool
-    from lightning_data_kit.inspection.refusals import refuse
     from lightning_data_kit.inspection.report import Report
 else:
     __getattr__, __dir__ = lazy_names(__name__)
@@ -31,6 +30,5 @@ __all__ = [
     "counted",
     "printable",
     "printable_lines",
-    "refuse",
     "table_picture",
 ]

@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
@@ -10,9 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.labels.spelling import label_key, lookalikes, spelled
+from lightning_data_kit.labels.spelling import label_key, lookalikes, respellings, spelled
+from lightning_data_kit.storage.refusals import refuse
 
 _MOST_ADVISED = 100  # enough to keep a few of COCO's classes by pasting the advice
+_FULL_STOP = r"\.+$"
 _NUMBER = re.compile(r"-?[0-9]+(\.[0-9]+)?")
 
 
@@ -33,16 +36,30 @@ def sorted_classes(labels: Iterable[Any]) -> list[str]:
     return sorted(names, key=Decimal) if all(map(_NUMBER.fullmatch, names)) else names
 
 
-def found_classes(labels: Iterable[Any], origin: str) -> list[str]:
-    """Return `sorted_classes`, or ask if two differ only in case or by a final full stop."""
-    names = sorted_classes(labels)
-    if groups := lookalikes(names, r"\.+$"):
+def found_classes(labels: Iterable[Any], origin: str, reads_on: bool = True) -> list[str]:
+    """Return `sorted_classes`, or ask if two differ only in case or by a final full stop.
+
+    ``labels`` may map each to its count, so that the advice keeps the usual spelling. A check notes the question and
+    goes on with both classes, unless ``reads_on`` is false, as it must be where the result outlives the check.
+    """
+    counts = Counter(labels)
+    names = sorted_classes(counts)
+    if groups := misspelled(names):
         first, second = groups[0][:2]
-        raise DataError(
-            f"{origin} has both {first!r} and {second!r}. If they are one class, pass "
-            f"label_map={{{second!r}: {first!r}}}. If not, list the classes with classes=[...]."
+        more = f", and {len(groups) - 1:,} more like them" * (len(groups) > 1)
+        error = DataError(
+            f"{origin} has both {first!r} and {second!r}{more}. If they are one class, pass "
+            f"label_map={respellings(groups[:_MOST_ADVISED], counts)}. If not, list the classes with classes=[...]."
         )
+        if not reads_on:
+            raise error
+        refuse(error)
     return names
+
+
+def misspelled(names: Iterable[str]) -> list[list[str]]:
+    """Return the groups of names that are taken for one class, since only case or a final full stop parts them."""
+    return lookalikes(names, _FULL_STOP)
 
 
 def is_background(name: object) -> bool:
@@ -82,10 +99,14 @@ def is_same_list(given: Iterable[Any], saved: Iterable[Any]) -> bool:
     return list(map(label_key, given)) == list(map(label_key, saved))
 
 
-def unknown_advice(labels: Iterable[Any], can_list: bool = True) -> str:
-    """Say what to do about labels that are not in the class list."""
-    labels = sorted_classes(labels)
-    example = dict.fromkeys(labels[:_MOST_ADVISED])
+def unknown_advice(labels: Iterable[Any], can_list: bool = True, classes: Iterable[Any] = ()) -> str:
+    """Say what to do about labels that are not in the class list. One that is spelled like a class is not dropped."""
+    labels, known = sorted_classes(labels), dict.fromkeys(map(spelled, classes), 1)
+    meant = respellings(misspelled([*known, *labels]), known)
+    example = {label: meant[label] if meant.get(label) in known else None for label in labels[:_MOST_ADVISED]}
     others = f" and {len(labels) - len(example):,} more" * (len(labels) > len(example))
-    advice = f"Drop such labels with label_map={example}{others}, or merge them by naming a class in place of None."
+    if all(example.values()) and example:
+        advice = f"Correct their spelling with label_map={example}{others}."
+    else:
+        advice = f"Drop such labels with label_map={example}{others}, or merge them by naming a class in place of None."
     return advice + " To keep them, list all classes with classes=[...]." * can_list

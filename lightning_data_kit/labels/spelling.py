@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from lightning_data_kit.storage.tables import cells
@@ -30,6 +30,12 @@ def lookalikes(names: Iterable[str], ignored: str = r"[\s._-]") -> list[list[str
     for name in names:
         groups[pattern.sub("", unicodedata.normalize("NFKC", name).casefold())].append(name)
     return [group for plain, group in groups.items() if len(group) > 1 and len(plain) > 1]
+
+
+def respellings(groups: Iterable[list[str]], counts: Mapping[str, int]) -> dict[str, str]:
+    """Return the ``label_map`` that merges each group of names into its commonest."""
+    kept = [(group, max(group, key=lambda name: counts.get(name, 0))) for group in groups]
+    return {name: commonest for group, commonest in kept for name in group if name != commonest}
 
 
 def missing_markers(labels: Iterable[str]) -> list[str]:

@@ -159,7 +159,7 @@ def class_names(sources: Sequence[DrawnSource], count: int | None) -> list[str]:
     """
     listed = dict.fromkeys(name for source in sources for name in source.label_map.origins(source.objects.categories))
     used = {name for source in sources for name in source.label_map.kept(source.objects.classes)}
-    names = [*listed, *found_classes(used - listed.keys(), "The class column")]
+    names = [*listed, *found_classes(used - listed.keys(), "The class column", reads_on=False)]
     names = [name for name in names if name != IGNORED and not is_background(name)]
     if not listed and all(name.isdecimal() and name[0] != "0" and int(name) < MOST_CLASSES for name in names):
         names = list(map(str, range(1, max([*map(int, names), (count or 1) - 1]) + 1)))

@@ -56,7 +56,7 @@ class ClassTarget:
         if unknown := {labels[at] for at in np.flatnonzero(codes == -1)} - {None}:
             part.refuse(_among(labels, unknown & {""})[rows], "a label in every row", _MISSING_ADVICE)
             wrong = _among(labels, unknown)[rows]
-            advice = unknown_advice(labels[at] for at in np.unique(rows[wrong]))
+            advice = unknown_advice([labels[at] for at in np.unique(rows[wrong])], classes=self.classes)
             part.refuse(wrong, f"one of the classes {some_of(list(map(repr, self.classes)))}", advice)
         return codes.take(rows)
 
@@ -219,13 +219,18 @@ def _found_classes(column: Column, label_map: LabelMap, masked: bool) -> list[st
     found = set(label_map.kept(counts)) - ({""} if masked else set())
     strays = [] if is_text else _words_among_numbers(found - set(label_map.entries.values()))
     if doubtful := strays or missing_markers(found):
-        advice = "If they mark missing labels, list them in missing=." if masked else _MISSING_ADVICE
+        markers = sorted(filter(None, doubtful))
+        if masked:
+            advice = f"If they mark missing labels, list them in missing={markers}."
+        else:
+            advice = _MISSING_ADVICE + f" That also needs missing={markers}." * bool(markers)
         advice += f" {unknown_advice(doubtful)}"
         for part in column:
             labels, rows = _labels(part, label_map, is_text)
             part.refuse(_among(labels, found & {""})[rows], "a label in every row", advice)
             part.refuse(_among(labels, doubtful)[rows], "a label like the others in every row", advice)
-    return found_classes(found - {"", *doubtful}, f"The target {column.name!r}")
+    kept = {name: counts[name] for name in found - {"", *doubtful}}
+    return found_classes(kept, f"The target {column.name!r}", reads_on=column.store.faults is not None)
 
 
 def _holds_text(column: Column) -> bool:

@@ -1,5 +1,6 @@
 """A table's target columns, as classes or as numbers."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -68,7 +69,9 @@ class Targets:
         codes, labels = self._factorized(name := self.names[0])
         if task is None and self._task(name) == "regression":
             return None
-        found = [labels[code] for code in np.unique(codes[ids])]
+        found = Counter[str]()
+        for code, count in zip(*np.unique(codes[ids], return_counts=True), strict=True):
+            found[labels[code]] += int(count)
         if markers := missing_markers(found):
             rows = self.rows[ids[np.isin(labels, markers)[codes[ids]]]]
             raise self.table.error(name, rows, "a label in every row", f"{_FIX} {unknown_advice(markers)}")
@@ -88,7 +91,7 @@ class Targets:
         values = ClassNumbers(classes)(labels)[codes]
         if len(unknown := ids[values[ids] < 0]):
             wanted = f"one of the {len(classes):,} classes, {str(list(classes))[1:-1]:.200}"
-            advice = unknown_advice(labels[code] for code in np.unique(codes[unknown]))
+            advice = unknown_advice([labels[code] for code in np.unique(codes[unknown])], classes=classes)
             advice += " stratify=True puts every class in the training split."
             raise self.table.error(self.names[0], self.rows[unknown], wanted, advice)
         return values

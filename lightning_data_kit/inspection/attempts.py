@@ -8,7 +8,7 @@ from lightning_data_kit.engine.loading.assembler import error_message
 from lightning_data_kit.engine.run import Run
 from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.inspection.findings import Finding, Severity
-from lightning_data_kit.inspection.refusals import noting
+from lightning_data_kit.storage.refusals import noting
 
 
 def read_splits(run: Run, read: Callable[[str], Any], findings: list[Finding]) -> list[Any]:

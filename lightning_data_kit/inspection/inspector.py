@@ -40,7 +40,6 @@ from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.storage.files import PathLike
-from lightning_data_kit.storage.refusals import noting
 
 _FEW_CLASSES, _REPEATS = 20, 5
 

@@ -59,6 +59,11 @@ class Address:
         """What names this place in a cache's key: its URL without a password or signature, which come and go."""
         return unsigned(self.url)
 
+    @property
+    def origin(self) -> str:
+        """One spelling for this place, by whichever folder or link it was reached."""
+        return os.path.realpath(self.url) if self.is_local else self.identity
+
     def key_of(self, file: Entry) -> tuple[str, str, int, str]:
         """Return what stands for a state of one of this place's files in a cache's key."""
         return self.identity, *file

@@ -63,11 +63,6 @@ class Location(Address):
         """The folder that holds this file."""
         return self.at(posixpath.dirname(self.path().rstrip("/")))
 
-    @property
-    def origin(self) -> str:
-        """One spelling for this place, by whichever folder or link it was reached."""
-        return os.path.realpath(self.url) if self.is_local else self.identity
-
     def info(self, name: str = "") -> Entry | None:
         """Return this file, or one below this folder, named by its whole path. ``None`` if no file is there."""
         found = self._details(name)

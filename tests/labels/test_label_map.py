@@ -272,7 +272,7 @@ def test_one_rule_tells_the_task_and_finds_faulty_labels(make):
 def test_numbers_that_are_declared_as_classes_need_no_task(tmp_path):
     datasets = pytest.importorskip("datasets")
     data = datasets.Dataset.from_dict({"text": ["a"] * 9, "y": list("abc") * 3}).class_encode_column("y")
-    assert TextDataModule(data, "text", "y", val=None).classes == [0, 1, 2]
+    assert TextDataModule(data, "text", "y", val=None).classes == ["a", "b", "c"]
     for number in range(9):
         (tmp_path / str(number % 3)).mkdir(exist_ok=True)
         (tmp_path / f"{number % 3}/{number}.txt").write_text("a")

@@ -135,7 +135,7 @@ def recognise(
         raise DataError(
             f"Cannot tell which columns of {table.runs[0].origin} hold the {'boxes' if image else 'image names'}. "
             f"It has {', '.join(map(repr, table.names))}. Name them, as in columns={example}, and pass box_format."
-            + " Masks go by the roles 'polygon' and 'rle'." * ("masks" in targets)
+            + " For masks, the keys are 'polygon' and 'rle'." * ("masks" in targets)
             + f"\n{if_no_boxes}" * bool(if_no_boxes)
         )
     header = set(map(_plain, table.names))
@@ -303,4 +303,4 @@ def _role(key: object) -> str:
         return key
     if role := next((role for role, spellings in _SPELLINGS.items() if _plain(key) in spellings.split()), None):
         return role
-    raise DataError(f"columns maps a role to a column, but {key!r} is no role. {suggestion(key, _SPELLINGS)}")
+    raise DataError(f"columns= has the unknown key {key!r}. {suggestion(key, _SPELLINGS)}")

@@ -189,5 +189,5 @@ def parsed_each(items: Iterable[K], parse: Callable[[K], V], where: Callable[[K]
             faults[item] = "a region has a value that is empty or of the wrong type"
     if faults:
         lines = first_few((f"{where(item)}: {fault}" for item, fault in faults.items()), len(faults))
-        refuse(DataError(f"Some regions are not as {tool} writes them:{lines}\nFix or remove them."))
+        refuse(DataError(f"Some regions are not in the format of {tool}:{lines}\nFix or remove them."))
     return parsed

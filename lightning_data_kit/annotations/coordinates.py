@@ -62,16 +62,10 @@ class Written:
             differs &= (stated[:, 0] - stated[:, 1]) * (real[:, 0] - real[:, 1]) < 0
         if not len(wrong := np.flatnonzero(differs)):
             return
-        lines = (
-            f"{self._where(i)}: {stated[i, 1]:g}x{stated[i, 0]:g}, but the image is {real[i, 1]}x{real[i, 0]}"
-            for i in wrong
-        )
-        advice = "If the images were resized after labelling, scale the boxes too."
-        if (stated[wrong] == real[wrong, ::-1]).all():
-            advice = "Width and height are swapped. If the labelling tool ignored EXIF rotation, pass apply_exif=False."
+        listing = size_mismatches(stated, real, wrong, self._where, "scale the boxes too")
         refuse(
             DataError(
-                f"The table gives other image sizes than the files have:{first_few(lines, len(wrong))}\n{advice} "
+                f"The annotations give other image sizes than the files have:{listing} "
                 "If the sizes alone are wrong, pass columns={'image_width': None}."
             )
         )
@@ -244,3 +238,14 @@ def _from_cells(table: Table, name: str) -> tuple[NDArray[np.float64], RowNumber
         refuse(DataError(f"Column {name!r} must hold four numbers for each box, but has:{listing}"))
         column, rows = column.filter(~unread[rows]), rows[~unread[rows]]
     return column.cast(pa.float64()).to_numpy().reshape(-1, 4), rows[::4]
+
+
+def size_mismatches(stated: NDArray, real: NDArray, wrong: NDArray, where: Callable[[int], str], remedy: str) -> str:
+    """List the rows whose stated (height, width) is wrong, with the likely cause or the remedy for resized images."""
+    lines = (
+        f"{where(i)}: {stated[i, 1]:g}x{stated[i, 0]:g}, but the image is {real[i, 1]}x{real[i, 0]}" for i in wrong
+    )
+    advice = f"If the images were resized after labelling, {remedy}."
+    if (stated[wrong] == real[wrong, ::-1]).all():
+        advice = "Width and height are swapped. If the labelling tool ignored EXIF rotation, pass apply_exif=False."
+    return f"{first_few(lines, len(wrong))}\n{advice}"

@@ -63,7 +63,7 @@ class Document:
             most = most_mib or MOST_MIB.get(suffix_of(self.entry.name), MOST_MIB[".txt"])
             if self.entry.size > most << 20:
                 size = self.entry.size >> 20
-                raise DataError(f"{self} has {size:,} MiB, and such a file may have {most:,}. Split it.")
+                raise DataError(f"{self} has {size:,} MiB, over the limit of {most:,} MiB for its format. Split it.")
         return self._bytes(None)
 
     def text(self, most_mib: int | None = None) -> str:

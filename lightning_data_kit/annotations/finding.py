@@ -51,7 +51,7 @@ def read_annotations(data: Any, request: Request) -> Annotations:
     if found:
         annotations = found.read(documents, request)
     elif documents and all(is_image_name(document.entry.name) for document in documents):
-        raise DataError(f"{documents[0]} is an image, whose folder belongs in images=. {KNOWN_FORMATS}")
+        raise DataError(f"{documents[0]} is an image, not annotations. Pass its folder as images=. {KNOWN_FORMATS}")
     else:
         try:
             annotations = _read_table(data, request)

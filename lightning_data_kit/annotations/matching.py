@@ -98,7 +98,7 @@ def _own_folder(beside: Location | None, written: list[str]) -> tuple[Listing, l
             names = [path.removeprefix(os.path.join(root, "")).replace(os.sep, "/") for path in paths]
             return _named_folders(Location.of(root), names), names  # all that they share may be the whole disk
     if beside is None:
-        raise DataError("Pass images=, the folder that holds the pictures which the table names.")
+        raise DataError("Pass images=, the folder of the images that the annotations name.")
     return _searched(beside, written), written
 
 

@@ -152,7 +152,7 @@ class Reader:
         others = unclaimed(listing.root, others) if others else []
         if self.unlisted == "background" or not others:
             return others
-        what = "images that no row names (unlisted='background' keeps them)"
+        what = "images that the annotations do not list (unlisted='background' keeps them)"
         self.notes.append(f"left out {listed(what, others)}")
         return []
 

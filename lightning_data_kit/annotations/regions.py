@@ -60,9 +60,9 @@ def line(points: Sequence[Point]) -> Region:
     return Region("line", _around(points))
 
 
-def point(x: float, y: float, name: str | None = None, visibility: int = 2) -> Region:
+def point(x: float, y: float, name: str | None = None) -> Region:
     """Return a point, which is an object only as the keypoint of another."""
-    return Region("point", _around([(x, y)]), points={name or "0": (float(x), float(y), visibility)})
+    return Region("point", _around([(x, y)]), points={name or "0": (float(x), float(y), 2)})
 
 
 def rectangle(x1: float, y1: float, x2: float, y2: float, degrees: float = 0) -> Region:
@@ -151,7 +151,7 @@ class Drawings:
         }
         found.held = {target for target, count in held.items() if count}
         if self._loose_points:
-            found.notes.append(f"left out {self._loose_points:,} points that belong to no one object")
+            found.notes.append(f"left out {self._loose_points:,} keypoints that cannot be matched to a single object")
         if "masks" in self._request.targets and self._kinds["rectangle"]:
             found.notes.append(f"{self._kinds['rectangle']:,} rectangles are masks that fill their box")
         return found

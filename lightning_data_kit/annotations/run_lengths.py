@@ -20,7 +20,7 @@ def from_counts(counts: Sequence[int] | NDArray | str, pixels: int) -> NDArray[n
     """Read COCO's lengths of background and object in turn, as a list or compressed to text."""
     lengths = _decompressed(counts) if isinstance(counts, str) else np.asarray(counts, np.int64)
     if not add_up_to(lengths, pixels):
-        raise DataError(f"its run lengths do not add up to the {pixels:,} pixels of their size")
+        raise DataError(f"its RLE counts do not add up to the {pixels:,} pixels of the mask")
     runs = np.cumsum(lengths[: len(lengths) // 2 * 2]).reshape(-1, 2)
     return runs[runs[:, 1] > runs[:, 0]]
 

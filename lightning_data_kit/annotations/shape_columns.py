@@ -61,13 +61,13 @@ def _runs_in(table: Table, name: str, sizes: NDArray, along_rows: bool, notes: l
     pairs = Ragged.of_pairs([cell if count else () for cell, count in zip(cells, pixels, strict=True)], np.int64)
     runs, is_relative = run_lengths.from_starts(pairs)
     if is_relative:
-        notes.append(f"the starts in {name!r} do not rise, so each is read as a gap after the last run")
+        notes.append(f"the RLE starts in {name!r} do not increase, so they are read as relative offsets")
     if len(wrong := np.flatnonzero(runs.reduced(np.maximum, 0)[:, 1] > pixels)):
         error = _error(table, name, wrong.tolist(), "runs that end within their image")
         refuse(DataError(f"{error}\nCheck whether the images were resized after labelling."))
     runs = Ragged(np.minimum(runs.values, runs.repeated(pixels)[:, None]).astype(np.int32), runs.offsets)
     if not along_rows and (along_rows := run_lengths.go_along_rows(runs, sizes)):
-        notes.append(f"the runs in {name!r} make connected shapes only along rows, and are read so")
+        notes.append(f"the RLE in {name!r} is read in row-major order, since only that gives connected shapes")
     if along_rows:
         runs = Ragged.of_pairs(list(map(_transposed, runs, sizes)), np.int32)
     return Outlines.of_runs(runs)

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.annotations.coordinates import OVERSHOOT
+from lightning_data_kit.annotations.coordinates import OVERSHOOT, size_mismatches
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.storage.refusals import refuse
 from lightning_data_kit.vision.shapes import Outlines, Shapes
@@ -95,15 +95,8 @@ def check_run_sizes(masks: Outlines, stated: NDArray, objects: Objects) -> None:
     """Refuse runs that count the pixels of another (height, width) than their image has."""
     if not len(wrong := np.flatnonzero((masks.runs.lengths > 0) & (stated != objects.sizes).any(axis=1))):
         return
-    real = objects.sizes
-    lines = (
-        f"{objects.where(i)}: {stated[i, 1]:g}x{stated[i, 0]:g}, but the image is {real[i, 1]}x{real[i, 0]}"
-        for i in wrong
-    )
-    advice = "If the images were resized after labelling, pass the original ones."
-    if (stated[wrong] == real[wrong, ::-1]).all():
-        advice = "Width and height are swapped. If the labelling tool ignored EXIF rotation, pass apply_exif=False."
-    raise DataError(f"Some run lengths are of another size than their image:{first_few(lines, len(wrong))}\n{advice}")
+    listing = size_mismatches(stated, objects.sizes, wrong, objects.where, "pass the original ones")
+    raise DataError(f"Some RLE masks are of another size than their image:{listing}")
 
 
 def _are_far(points: NDArray, sides: NDArray) -> NDArray[np.bool_]:

@@ -42,5 +42,7 @@ def read(files: list[RowFile], folder: Location | None) -> Annotations:
     box = ("x1", "y1", "x3", "y3", "x2", "y2", "x4", "y4") if is_rotated else CORNERS
     table = box_table(rows, ("filename", "split", "label", *box), files[0], files[0].decimal)
     names = {row[1]: row[1].rpartition("/")[2] for row in rows}  # a download need not keep the folders
-    notes = ["it marks its own splits, which split_column='split' follows"] * any(row[2] != "train" for row in rows)
+    notes = ["the file defines its own splits. To use them, pass split_column='split'"] * any(
+        row[2] != "train" for row in rows
+    )
     return Annotations(table, folder, "xyxyn", other_names=names, notes=notes)

@@ -15,7 +15,7 @@ def parse_xml(document: Document, most_mib: int) -> Element:
     """Return a file's root."""
     text = _text(document, most_mib)
     if "\0" in text:  # expat would take it for UTF-16, and so find entities that this text does not show
-        raise DataError(f"{document} has zero bytes. If it is UTF-16, pass encoding='utf-16-le' or 'utf-16-be'.")
+        raise DataError(f"{document} contains NUL bytes. If it is UTF-16, pass encoding='utf-16-le' or 'utf-16-be'.")
     if "<!ENTITY" in text:
         raise DataError(f"{document} declares entities, which are never expanded. Remove its <!DOCTYPE>.")
     with document.parsing("well-formed XML", ParseError, LookupError):

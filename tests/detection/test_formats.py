@@ -241,7 +241,7 @@ def test_json_of_rows_is_still_a_table(folder):
     [
         ("x.xml", '<!DOCTYPE a [<!ENTITY e "text">]><annotation>&e;</annotation>', "x.xml declares entities"),
         ("x.xml", "<annotation>" + "<a>" * 50_000 + "</a>" * 50_000 + "</annotation>", "x.xml is nested too deeply"),
-        ("x.xml", "\0".join('<!DOCTYPE a [<!ENTITY e "text">]><annotation>&e;</annotation>') + "\0", "zero bytes"),
+        ("x.xml", "\0".join('<!DOCTYPE a [<!ENTITY e "text">]><annotation>&e;</annotation>') + "\0", "NUL bytes"),
         ("x.xml", " " * (9 << 20), "x.xml has 9 MiB"),
         ("x.xml", "<annotation><object>", "x.xml is not well-formed XML"),
         ("x.xml", "<annotations/>", "x.xml is not Pascal VOC"),
@@ -291,7 +291,7 @@ def test_yolo_validation_that_is_missing_is_not_made_up(folder, val):
     path = yolo(folder, f"train: images/train\nval: {val}")
     for kind in ("images", "labels"):
         shutil.copytree(folder / kind, folder / kind / "train")
-    with pytest.raises(DataError, match="for val, and not all of that is found"):
+    with pytest.raises(DataError, match="for val, but some of those paths do not exist"):
         DetectionDataModule(path).setup()
     assert contents(module(path)) == WITH_EMPTY
 

@@ -79,7 +79,7 @@ def read(documents: list[Document], request: Request) -> Annotations:
     if len(set(splits.values())) > 1:
         column = pa.array(map(splits.get, found.table.column("filename").to_pylist()), pa.string())
         found.table = Table(found.table.arrow.append_column("split", column), found.table.runs)
-        found.notes.append("it marks its own splits, which split_column='split' follows")
+        found.notes.append("the file defines its own splits. To use them, pass split_column='split'")
     return found
 
 

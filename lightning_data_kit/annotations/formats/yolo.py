@@ -35,7 +35,7 @@ def read_dataset(dataset: Dataset, request: Request) -> Annotations:
     found = read_labels(images, [(str(document), text) for document, text in texts], legend, request)
     found.folder, found.images, found.notes = dataset.folder, dataset.folder.at(top), notes + found.notes
     if (count := dataset.settings.get("nc") or str(len(found.categories))) != str(len(found.categories)):
-        found.notes.append(f"`nc` is {count}, but `names` has {len(found.categories):,} classes, and those are used")
+        found.notes.append(f"`nc` is {count}, but `names` has {len(found.categories):,} classes, so `nc` is ignored")
     return found
 
 
@@ -70,12 +70,12 @@ def _places(dataset: Dataset, request: Request, notes: list[str]) -> tuple[Datas
         if split == "predict" and not written:
             raise DataError(f"{document} has no 'test' or 'val' images to predict on. Pass a folder as predict=.")
         fault = f"gives {written or 'no images'} for {split}"
-        fault += f", and not all of that is found from {dataset.folder}" * bool(written)
+        fault += f", but some of those paths do not exist relative to {dataset.folder}" * bool(written)
         otherwise = f" To hold out training images instead, pass {split}=0.2." * (argument != "images")
         raise DataError(f"{document} {fault}. Fix its paths, or pass the folder as {argument}=.{otherwise}")
     if split == "train" and (others := [s for s in SPLITS[1:] if dataset.written(s) not in ([], written)]):
         arguments = " and ".join(f"{other}={str(document)!r}" for other in others)
-        notes.append(f"these are the train images of {document}, whose others are read by {arguments}")
+        notes.append(f"these are the train images of {document}. For its other splits, pass {arguments}")
     return dataset, list(dataset.places(split).values())
 
 
@@ -93,7 +93,7 @@ def _labelled_images(
     if not files and split != "predict":
         expected = dataset.folder.at(label_paths(paths[0])[0])
         raise DataError(
-            f"No image of {dataset.document} has labels. Those of {dataset.folder.at(paths[0])} would be {expected}."
+            f"No image of {dataset.document} has labels. For {dataset.folder.at(paths[0])}, expected {expected}."
         )
 
     def note(found: Collection[str], what: str) -> None:

@@ -15,9 +15,9 @@ from lightning_data_kit.images.assembler import Fetched
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.inspection import MOST_SAMPLES, Survey
 from lightning_data_kit.inspection.figures import Section
-from lightning_data_kit.inspection.inspector import glimpses_of
 from lightning_data_kit.inspection.models import output_of
 from lightning_data_kit.inspection.overview import by_name, distribution
+from lightning_data_kit.inspection.surveys import glimpses_of
 from lightning_data_kit.vision import drawing
 
 _IMAGES_WITH_VIEWS, _MOST_TARGETS = 4, 24

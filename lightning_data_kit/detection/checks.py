@@ -21,9 +21,9 @@ from lightning_data_kit.images.checks import ImageInspector, as_rgb
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
 from lightning_data_kit.inspection.figures import Section
-from lightning_data_kit.inspection.inspector import glimpses_of
 from lightning_data_kit.inspection.models import output_of
 from lightning_data_kit.inspection.overview import by_name
+from lightning_data_kit.inspection.surveys import glimpses_of
 from lightning_data_kit.tiles.sampling import centres_in
 from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.tiles.windows import Window

@@ -16,10 +16,10 @@ from lightning_data_kit.images.previews import batch_sheet
 from lightning_data_kit.images.quality import report_quality
 from lightning_data_kit.inspection import Inspector, Links, Look, Place, Pool, Survey, copies
 from lightning_data_kit.inspection.figures import Section
-from lightning_data_kit.inspection.inspector import glimpses_of
 from lightning_data_kit.inspection.overview import MOST_EXAMPLES, by_name
 from lightning_data_kit.inspection.parallel import in_workers
 from lightning_data_kit.inspection.plain_samples import class_of, content_hash
+from lightning_data_kit.inspection.surveys import glimpses_of
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.tiles.source import Tile, TileSource, owned_part
 from lightning_data_kit.vision import likeness, quality

@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from lightning_data_kit.engine.wording import aligned, counted, printable, printable_lines
     from lightning_data_kit.inspection.copies import Links
     from lightning_data_kit.inspection.findings import Chart, Finding, Place
-    from lightning_data_kit.inspection.inspector import Inspector, Look, Survey
+    from lightning_data_kit.inspection.inspector import Inspector
     from lightning_data_kit.inspection.pictures import MOST_SAMPLES, table_picture
     from lightning_data_kit.inspection.pool import Pool
     from lightning_data_kit.inspection.report import Report
+    from lightning_data_kit.inspection.surveys import Look, Survey
 else:
     __getattr__, __dir__ = lazy_names(__name__)
 

@@ -57,8 +57,8 @@ class _CopyFindings:
         for known, held_out in itertools.combinations(members, 2):
             self._report_leaks(known, held_out, members[known], members[held_out])
         if self._inspector.links_all_copies:
-            for split, own in members.items():
-                self._report_repeats(split, own)
+            for own in members.values():
+                self._report_repeats(own)
             self._report_labels(in_groups)
 
     def groups(self) -> Groups:
@@ -131,7 +131,7 @@ class _CopyFindings:
             return f"Correct column {column!r} where it parts them, as group_by moves only a fraction. {_GROUP_THEM}"
         return _GROUP_THEM
 
-    def _report_repeats(self, split: str, own: Places) -> None:
+    def _report_repeats(self, own: Places) -> None:
         advice = "They count more than once. Remove the repeats, unless that is meant."
         exact = copies.repeats(self._same[own])
         self._add("duplicate", "warning", own[exact], "repeated within the split", advice)

@@ -5,9 +5,8 @@ import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -36,32 +35,13 @@ from lightning_data_kit.inspection.pictures import batch_picture, brief
 from lightning_data_kit.inspection.plain_samples import class_of, content_hash, inputs_of, measures
 from lightning_data_kit.inspection.pool import Pool
 from lightning_data_kit.inspection.report import Report
+from lightning_data_kit.inspection.surveys import Look, Survey, glimpses_of
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.order.plan import Plan
 from lightning_data_kit.storage.files import PathLike
 
 _FEW_CLASSES, _REPEATS = 20, 5
-
-
-class Look(NamedTuple):
-    """What is kept of a sample."""
-
-    mark: Any  # what its copies are found by, or None
-    classes: Mapping[Any, int]
-    notes: Mapping[str, Any] | None = None  # for the overview
-
-
-@dataclass
-class Survey:
-    """What is kept of the samples of a split that could be read."""
-
-    split: str
-    ids: Ids
-    marks: Any = None
-    classes: Counter[Any] = field(default_factory=Counter)
-    glimpse: Glimpse = field(default_factory=Glimpse)
-    labels: NDArray | None = None  # a number for each sample's label, or 0 for none
 
 
 class Inspector:
@@ -283,11 +263,6 @@ class Inspector:
         counts = {survey.split: [survey.classes[label] for label in names] for survey in surveys}
         self.report.classes = chart = Chart(f"{self.counts} by class", list(map(str, names.values())), counts)
         self.report.findings += class_findings(chart)
-
-
-def glimpses_of(surveys: list[Survey]) -> dict[str, Glimpse]:
-    """Return what the overview has of each split."""
-    return {survey.split: survey.glimpse for survey in surveys}
 
 
 def prepared(module: Any) -> Any:

@@ -34,8 +34,7 @@ def quote(excerpt: str) -> str:
 
 def swatch(split: str) -> str:
     """Return a split's name after its colour."""
-    style = next((_STYLES[word] for word in split.split("/") if word in _STYLES), "s3")
-    return f'<span class="key {style}">{text(split)}</span>'
+    return f'<span class="key {_style(split)}">{text(split)}</span>'
 
 
 def folded(summary: str, content: str) -> str:
@@ -64,6 +63,10 @@ def drawn(figure: Figure) -> str:
     return f'<article class="{style}">{title}{body}{note}</article>'
 
 
+def _style(split: str) -> str:
+    return next((_STYLES[word] for word in split.split("/") if word in _STYLES), "s3")
+
+
 def _bars(bars: Bars) -> str:
     """Draw shares of each split, so that splits of different sizes can be compared."""
     totals = bars.totals or {split: sum(counts) for split, counts in bars.counts.items()}
@@ -72,7 +75,7 @@ def _bars(bars: Bars) -> str:
     def cell(split: str, count: int) -> str:
         own = count / (totals[split] or 1)
         shown = f"{count:,}" if count < 1e6 else f"{count / 1e6:,.1f}M"
-        return f'<td class="{_STYLES[split]}" style="--w:{own / top:.1%}"><b>{share(own)}</b> {shown}'
+        return f'<td class="{_style(split)}" style="--w:{own / top:.1%}"><b>{share(own)}</b> {shown}'
 
     rows = [
         f"<tr><th>{text(label, _LABEL)}" + "".join(cell(split, own[row]) for split, own in bars.counts.items())
@@ -92,7 +95,7 @@ def _histogram(histogram: Histogram) -> str:
     shares = {split: np.divide(own, sum(own)) for split, own in histogram.counts.items() if sum(own)}
     top, bins = max(own.max() for own in shares.values()), len(next(iter(shares.values())))
     paths = (
-        f'<path class="{_STYLES[split]}" d="M0 100{"".join(f"V{100 - 97 * it / top:.0f}h1" for it in own)}V100"/>'
+        f'<path class="{_style(split)}" d="M0 100{"".join(f"V{100 - 97 * it / top:.0f}h1" for it in own)}V100"/>'
         for split, own in shares.items()
     )
     return _plot(paths, bins, (share(top), "0"), histogram.ticks)
@@ -109,7 +112,7 @@ def _lines(lines: Lines) -> str:
             for x, y in enumerate(own)
             if math.isfinite(y)
         )
-        paths.append(f'<path class="{_STYLES[split]}" d="{"".join(steps)}"/>')
+        paths.append(f'<path class="{_style(split)}" d="{"".join(steps)}"/>')
     return _plot(paths, max(values.shape[1] - 1, 1), (number(high), number(low)), lines.ticks)
 
 

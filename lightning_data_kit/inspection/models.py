@@ -2,16 +2,14 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from lightning_data_kit.engine.loading.batch import Batch
 from lightning_data_kit.engine.loading.devices import moved
+from lightning_data_kit.engine.outputs import scores_in
 from lightning_data_kit.errors import DataError
-
-_SCORE_KEYS = ("logits", "out")  # Hugging Face's, and torchvision's for segmentation
 
 
 def output_of(model: Any, batch: Batch) -> Any:
@@ -38,8 +36,7 @@ def output_of(model: Any, batch: Batch) -> Any:
 
 def tensor_in(output: Any, count: int, wanted: str) -> torch.Tensor:
     """Return a prediction with a row for each sample, on the CPU, and as float32 if it is of floats."""
-    if isinstance(output, Mapping):
-        output = next((output[key] for key in _SCORE_KEYS if key in output), output)
+    output = scores_in(output)
     try:
         tensor = torch.as_tensor(output).detach().cpu()
     except (TypeError, ValueError, RuntimeError):

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.inspection.copies import Places
+from lightning_data_kit.inspection.surveys import Survey
 from lightning_data_kit.order.orders import Ids
 
 
@@ -23,7 +24,7 @@ class Pool:
         origins: Which source each is from: 0 for the training data.
     """
 
-    def __init__(self, surveys: Sequence[Any], is_separate: Callable[[str], bool]) -> None:
+    def __init__(self, surveys: Sequence[Survey], is_separate: Callable[[str], bool]) -> None:
         self.surveys = surveys
         owners = np.repeat(np.arange(len(surveys), dtype=np.int8), [len(survey.ids) for survey in surveys])
         origins = np.array([(at + 1) * is_separate(survey.split) for at, survey in enumerate(surveys)], np.int8)[owners]
@@ -34,7 +35,7 @@ class Pool:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def gathered(self, values_of: Callable[[Any], Any]) -> NDArray:
+    def gathered(self, values_of: Callable[[Survey], Any]) -> NDArray:
         """Line up the values that each survey has for its samples."""
         return np.concatenate([np.asarray(values_of(survey)) for survey in self.surveys])[self._order]
 
@@ -48,7 +49,7 @@ class Pool:
         """Return the split and the id at a place."""
         return self.surveys[self.owners[place]].split, int(self.ids[place])
 
-    def places(self, survey: Any, ids: Ids) -> Places:
+    def places(self, survey: Survey, ids: Ids) -> Places:
         """Return where some of a survey's samples are."""
         own = np.flatnonzero(self.owners == [it.split for it in self.surveys].index(survey.split))
         return own[self.ids[own].searchsorted(ids)]

@@ -172,3 +172,10 @@ def test_thumbnails_that_look_alike_are_shown_once():
     places = [Place(f"grey {grey}", [thumbnail(np.full((9, 9, 3), grey, np.uint8))]) for grey in greys]
     page = Report("x", findings=[Finding("x", "warning", "train", "", "", 6, places)]).to_html()
     assert page.count("<img") == 2 and all(place.text in page for place in places)
+
+
+def test_the_page_shows_data_that_has_only_a_predict_split():
+    samples = [{"size": float(number), "kind": number % 2} for number in range(30)]
+    page = ldk.DatasetDataModule(None, predict=samples, num_workers=0).check().to_html()
+    assert '<path class="s3"' in page
+    assert '<td class="s3"' in page

@@ -234,7 +234,11 @@ def test_the_checkpoint_holds_the_groups(tmp_path, form):
 
 def test_a_file_that_holds_no_groups(tmp_path):
     (tmp_path / "other.json").write_text('{"images": []}')
-    for name in ("gone.json", "other.json"):
+    (tmp_path / "cut.json").write_text('{"format": 1, "sources": [{"members": "AAA"}]}')
+    (tmp_path / "later.json").write_text('{"format": 2, "chains": []}')
+    with pytest.raises(ldk.DataError, match=r"format 2\. Upgrade"):
+        ldk.DataModule(range(9), group_by=tmp_path / "later.json")
+    for name in ("gone.json", "other.json", "cut.json"):
         with pytest.raises(ldk.DataError, match="ldk check --groups"):
             ldk.DataModule(range(9), group_by=str(tmp_path / name))
     assert ldk.DataModule(range(9), group_by=r"(\d+)\.json").group_by == r"(\d+)\.json"

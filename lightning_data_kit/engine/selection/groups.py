@@ -51,8 +51,9 @@ class Groups:
     """
 
     def __init__(self, sources: list[dict[str, Any]], by: Lookup | None = None, format: int = FORMAT) -> None:
-        if format > FORMAT:
-            raise DataError(f"These groups have format {format}. Upgrade lightning_data_kit, or check the data again.")
+        _require_known(format)
+        for record in sources:
+            _members(record)  # so that a damaged record fails here, and not at set-up
         self.sources, self.by = sources, by
 
     @classmethod
@@ -117,11 +118,11 @@ class Groups:
 def as_groups(value: Any) -> Any:
     """Return a ``group_by`` argument, as `Groups` if it is their file or their plain form."""
     if isinstance(value, Mapping) and value.get("class_path") == _CLASS_PATH:
-        return Groups(**value["init_args"])
+        return _opened(value["init_args"])
     if isinstance(value, os.PathLike) or (isinstance(value, str) and re.fullmatch(_FILE, value.rpartition("/")[2])):
         try:
-            return Groups(**json.loads(Path(value).expanduser().read_text("utf-8")))
-        except (OSError, ValueError, TypeError) as error:
+            return _opened(json.loads(Path(value).expanduser().read_text("utf-8")))
+        except (OSError, ValueError, TypeError, KeyError) as error:
             raise DataError(
                 f"group_by={os.fspath(value)!r} must be a file that `ldk check --groups` has written: {error}"
             ) from None
@@ -146,6 +147,16 @@ def warn_of_parted(source: Source, assigned: NDArray, numbers: Numbers) -> None:
             f"group_by cannot move what split_column or a list of ids has placed, so {describe(source, parted[0])} "
             f"and {len(parted) - 1:,} more still have a copy in another split. Move or remove them."
         )
+
+
+def _opened(stored: Mapping[str, Any]) -> Groups:
+    _require_known(stored["format"])  # first, as a later format may have other fields
+    return Groups(**stored)
+
+
+def _require_known(format: int) -> None:
+    if format > FORMAT:
+        raise DataError(f"These groups have format {format}. Upgrade lightning_data_kit, or check the data again.")
 
 
 def _joined(one: Numbers, other: Numbers) -> Numbers:

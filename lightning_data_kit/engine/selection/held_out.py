@@ -90,6 +90,7 @@ class SampleRecorder:
             codes[marked] = _UNUSED if split == "val" and self._settings.val is None else _CODES[split]
         if not _is_held_out(codes).any():
             raise DataError(_NO_GROUP_LEFT if self._settings.group_by else _NO_SAMPLE_LEFT)
+        codes[self._settings.leaked(source, codes)] = TRAINED  # the model may have seen their copies
         if "trained" in record:
             trained = _of_groups(record["trained"], identities) != UNKNOWN
             self._refuse_trained(source, identities, codes, trained)

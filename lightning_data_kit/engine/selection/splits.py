@@ -157,6 +157,8 @@ class Splits:
         sizes = ", ".join(
             f"{split} {len(ids):,} (was {before.get(split, 0):,})" for split, ids in self._cut.splits.items()
         )
+        if self._settings.copies is not None:
+            sizes += ". A held-out sample with a copy in another split goes to training"
         return (
             f"The data has changed since the splits were cut, and has {self.identity['data']['samples']:,} samples "
             f"(was {self._earlier['data']['samples']:,}). What was held out stays held out, and new or edited samples "

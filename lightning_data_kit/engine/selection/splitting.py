@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.arguments import shown
 from lightning_data_kit.engine.selection import sources
-from lightning_data_kit.engine.selection.groups import ACROSS_PARTS, Groups, lookup_in, warn_of_parted, with_copies
+from lightning_data_kit.engine.selection.groups import (
+    ACROSS_PARTS,
+    ALONE,
+    Groups,
+    lookup_in,
+    warn_of_parted,
+    with_copies,
+)
 from lightning_data_kit.engine.selection.sources import Lookup, Source
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order import splits
@@ -158,11 +165,17 @@ class SplitSettings:
     def shown(self) -> dict[str, str]:
         """Return the settings as text."""
         found = {name: shown(getattr(self, name)) for name in SPLIT_SETTINGS}
-        return found if self.copies is None else found | {"group_by": f"{found['group_by']} and {self.copies.digest}"}
+        if self.copies is not None:
+            copies = f"groups of copies ({self.copies.digest})"
+            found["group_by"] = f"{found['group_by']} and {copies}" if self.group_by else copies
+        return found
 
     def described(self) -> dict[str, str]:
-        """Return the settings as text, by what they cut: separate data counts as none, and a list by its ids."""
-        found = self.shown() | {"fold": str(self.fold or 0)}
+        """Return the settings as text, by what they cut: separate data counts as none, and a list by its ids.
+
+        Groups of copies are left out, since a checkpoint's splits can be followed under those of a later check.
+        """
+        found = self.shown() | {"fold": str(self.fold or 0), "group_by": shown(self.group_by)}
         for name, value in (("val", self.val), ("test", self.test)):
             found[name] = (
                 digest(np.sort(np.array(list(value), np.int64))) if is_id_list(value) else str(self._share(value))
@@ -177,6 +190,16 @@ class SplitSettings:
         """Return the samples of each held-out split that ``split_column`` marks."""
         assigned = self._from_column(source) if self.split_column else np.empty(0, np.int16)
         return {name: ids for name in ("val", "test") if len(ids := np.flatnonzero(assigned == _CODES[name]))}
+
+    def leaked(self, source: Source, codes: NDArray) -> NDArray[np.bool_]:
+        """Mark the samples that the library has placed, and whose group of copies lies in several splits or parts."""
+        if self.copies is None:
+            return np.zeros(len(source), bool)
+        copies, groups = self.copies.numbers(source), self.groups_of(source)
+        keys = with_copies(np.arange(len(source)) if groups is None else groups, copies)
+        is_parted = (splits.greatest_in_group(codes, keys) != codes) | (copies == ACROSS_PARTS)
+        is_leaked = splits.greatest_in_group(is_parted, keys) & splits.greatest_in_group(copies != ALONE, keys)
+        return is_leaked if (given := self._given(source)) is None else is_leaked & (given == _TRAIN)
 
     def groupings(self, source: Source) -> dict[str, Hashes]:
         """Return each sample's group by ``group_by`` and by the source's own ``groups``, where there are such."""

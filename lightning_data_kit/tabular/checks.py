@@ -43,6 +43,7 @@ from lightning_data_kit.tabular.lists import number_lists
 from lightning_data_kit.tabular.overview import column_sections, row_excerpt
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.source import TableSource
+from lightning_data_kit.tabular.spellings import category_findings
 from lightning_data_kit.tabular.targets import ClassTarget
 
 _CELLS_TRIED, _ROWS_TRIED = 1 << 23, 20_000
@@ -106,6 +107,7 @@ class TableInspector(Inspector):
                 places = [Place(f"column {name!r} of {self.source(survey.split).origin}") for name in names]
                 finding = Finding("giveaway", "warning", survey.split, summary, advice, len(names), places)
                 self.report.findings.append(finding)
+        self.report.findings += category_findings(encoder)
         for known, held_out in itertools.combinations(surveys, 2):
             self._find_torn_groups(known, held_out)
 

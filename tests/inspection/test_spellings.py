@@ -74,3 +74,16 @@ def test_the_advice_on_a_marked_missing_label_is_whole(tmp_path):
         ldk.TabularDataModule(tmp_path / "rows.csv", "sex").setup()
     masked = ldk.TabularDataModule(tmp_path / "rows.csv", "sex", missing_target="mask", missing=["NA"])
     assert masked.classes == ["female", "male"]
+
+
+@pytest.mark.parametrize(("values", "places"), [("Male male female", ["'Male' and 'male'"]), ("g G t", None)])
+def test_categories_that_are_spelled_in_several_ways(found, values, places):
+    rows = pd.DataFrame({"sex": values.split() * 10, "sold": ["yes", "no"] * 15})
+    finding = found(ldk.TabularDataModule(rows, "sold")).get("similar_categories")
+    assert (finding and [place.text for place in finding.places]) == places
+
+
+@pytest.mark.parametrize("kind", ["folders", "labels", "table", "text"])
+def test_class_counts_are_in_the_order_of_the_classes(kind, tmp_path):
+    module = builder(kind, tmp_path, ["b"] * 5 + ["a"] * 2 + ["c"] * 3)(val=None, classes=["c", "a", "b"])
+    assert module.check().classes.counts["train"] == [3, 2, 5]

@@ -13,7 +13,7 @@ SIDE = 256
 _LEAST_SIDE = 16  # pixels, under which no edge has a width
 _BRIGHTEST = 0.002  # the share of pixels that may be brighter than `bright`
 _AGAIN = 2.0  # pixels of further blur, which changes a sharp edge more than a soft one
-_NOISE, _DARK = 6, 80  # levels of 255
+_NOISE = 6  # levels of 255
 _BLANK_SHARE, _DARK_SHARE = 0.04, 0.25  # of what is usual in the set
 _DARK_PHOTO_SHARE = 0.4  # with 8 bits, which a camera's exposure usually fills
 _BLURRED, _BLURRED_FACTOR = 1.2, 1.75
@@ -63,7 +63,7 @@ def _faults(images: NDArray, usual: NDArray, is_8_bit: bool) -> dict[str, NDArra
     black = min(usual["low"].min(), 0)  # normalised values go below 0
     share = _DARK_PHOTO_SHARE if is_8_bit else _DARK_SHARE
     dim = black + share * (np.quantile(usual["bright"], _USUAL) - black)
-    dark = ~blank & (images["bright"] < (min(dim, _DARK) if is_8_bit else dim))
+    dark = ~blank & (images["bright"] < dim)
     soft = max(_BLURRED, _BLURRED_FACTOR * np.quantile(usual["blur"], 1 - _USUAL))
     return {"blank": blank, "dark": dark, "blurred": ~blank & ~dark & (images["blur"] > soft)}
 

@@ -49,12 +49,18 @@ def detections_sheet(batch: DetectionBatch, output: Any, classes: Sequence[str],
             if name in own and labels:
                 field.draw(own[name], Overlay(picture, zoom, labels, names))
 
-    remarks = [
-        f"predicted: {len(own['labels'])}" + f" with a score of {min_score:g} or more" * ("scores" in own)
-        for own in found
-    ]
+    remarks = [_remark(len(own["labels"]), given, min_score) for own, given in zip(found, output, strict=False)]
     labels = {int(label) for own in found for label in own["labels"]}
     return comparison_sheet(batch, classes, draw, remarks, labels, any(len(own["labels"]) > CROWD for own in found))
+
+
+def _remark(drawn: int, detections: Mapping[str, Any], min_score: float) -> str:
+    """Count what is drawn, or say how far the best detection is from being so. This must fit under a picture."""
+    if (scores := detections.get("scores")) is None or not len(scores):
+        return f"predicted: {drawn}"
+    if not drawn:
+        return f"predicted: 0 (best score {torch.as_tensor(scores).max().item():.2f})"
+    return f"predicted: {drawn} (score {min_score:g} or more)"
 
 
 def _confident(detections: Mapping[str, Any], min_score: float) -> dict[str, NDArray]:

@@ -25,5 +25,5 @@ def class_findings(chart: Chart) -> Iterator[Finding]:
         if lacking := np.flatnonzero((np.array(own) == 0) & (totals > 0)).tolist():
             places = [Place(f"{chart.labels[at]!r}, {totals[at]:,} elsewhere") for at in lacking[:MOST_PLACES]]
             summary = f"the split lacks {counted(len(lacking), 'class')}"
-            advice = "Cut the splits with stratify=True, add samples, or merge rare classes."
+            advice = "Add samples, or merge rare classes with label_map. For a split by fraction, try stratify=True."
             yield Finding("missing_class", "warning", split, summary, advice, len(lacking), places)

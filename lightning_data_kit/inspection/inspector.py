@@ -195,7 +195,7 @@ class Inspector:
                 marks.append(look.mark)
                 classes.update(look.classes)
                 glimpse.add(index, (label for label, count in look.classes.items() if count), look.notes)
-                labels.append(derive(*sorted(map(str, look.classes))) if look.classes else 0)
+                labels.append((look.label or derive(*sorted(map(str, look.classes)))) if look.classes else 0)
         self.report.samples[split] = len(ids) + len(faults)
         self.add(
             "unreadable",

@@ -17,6 +17,7 @@ class Look(NamedTuple):
     mark: Any  # what its copies are found by, or None
     classes: Mapping[Any, int]
     notes: Mapping[str, Any] | None = None  # for the overview
+    label: int | None = None  # a hash of its label, if its classes do not tell that
 
 
 @dataclass

@@ -8,13 +8,18 @@ import numpy as np
 import PIL.Image
 import torch
 
+from lightning_data_kit.engine.wording import counted
+from lightning_data_kit.images.assembler import Fetched
 from lightning_data_kit.images.checks import ImageInspector
 from lightning_data_kit.images.kind import ImageKind
+from lightning_data_kit.inspection import Look, Survey
 from lightning_data_kit.inspection.models import output_of
+from lightning_data_kit.inspection.plain_samples import content_hash
 from lightning_data_kit.segmentation.batch import SegmentationBatch
 from lightning_data_kit.segmentation.float_masks import BinaryMask, RegressionTarget
 from lightning_data_kit.segmentation.overview import region_thumbnail
 from lightning_data_kit.segmentation.previews import masks_sheet
+from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.vision.drawing import with_legend
 from lightning_data_kit.vision.fields.dense import channels_last
 from lightning_data_kit.vision.resampling import size_of
@@ -24,7 +29,25 @@ from lightning_data_kit.vision.samples import as_array
 class MaskInspector(ImageInspector):
     """Checks and draws images with masks."""
 
-    counts = "Pixels"
+    counts, near_copies_share_labels = "Pixels", False
+
+    def look(self, sample: Any) -> Look:
+        look, mask = super().look(sample), (sample.sample if isinstance(sample, Fetched) else sample).get("mask")
+        return look if mask is None else look._replace(label=int(content_hash(np.asarray(mask))))
+
+    def examine(self, surveys: list[Survey]) -> None:
+        super().examine(surveys)
+        for survey in surveys:
+            if survey.classes and survey.labels is not None and not isinstance(self.source(survey.split), TileSource):
+                ids = survey.ids[survey.labels == 0]
+                summary = f"{counted(len(ids), 'mask')} with no labeled pixel"
+                advice = (
+                    f"Every pixel is ignore_index={self.module.ignore_index}, so a batch of only these has a NaN loss. "
+                    "Label or remove them. If that value is a class, pass mask_map."
+                )
+                places = (self.place(survey.split, index) for index in ids.tolist())
+                if len(ids):
+                    self.add("ignored_mask", "warning", survey.split, summary, advice, ids, places)
 
     def classes_in(self, sample: Any) -> Mapping[Any, int]:
         field = cast(ImageKind, self.run.kind).schema().fields["mask"]

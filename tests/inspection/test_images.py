@@ -212,6 +212,17 @@ def test_masks(tmp_path, found):
     assert [text.split("'")[1::2] for text in texts(findings["leak"])] == [["val3", "0003"]]
 
 
+def test_a_mask_without_labels_and_an_image_with_two_masks(tmp_path, found):
+    pair_shards(tmp_path)
+    (image, mask), (other, _) = pair(3), pair(41)
+    added = [("again.png", encoded(image)), ("again.mask.png", encoded(np.roll(mask, 5, axis=1)))]
+    added += [("void.png", encoded(other)), ("void.mask.png", encoded(np.full_like(mask, 255)))]
+    write_tar(tmp_path / "part-9.tar", added)
+    findings = found(SegmentationDataModule(f"{tmp_path}/*.tar", val=None))
+    assert findings.keys() == {"duplicate", "conflicting_labels", "ignored_mask"}
+    assert [text.split("'")[1] for text in texts(findings["ignored_mask"])] == ["void"]
+
+
 def test_preview_draws_the_batch_of_that_step(clean_shapes, tmp_path):
     module = detection(
         clean_shapes, image_size=256, batch_size=2, normalize="imagenet", train_transforms=Augment(hflip=1)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import logging
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
@@ -22,9 +21,8 @@ from lightning_data_kit.engine.parts.layout import Layout, layout_of
 from lightning_data_kit.engine.parts.marking import marked, marked_like, unmarked
 from lightning_data_kit.engine.run import Run
 from lightning_data_kit.errors import DataError, first_few
+from lightning_data_kit.messages import log
 from lightning_data_kit.order.hashing import derive
-
-_log = logging.getLogger("lightning_data_kit")
 
 
 class Producer:
@@ -142,7 +140,7 @@ class Producer:
 
     def _report(self, skipped: dict[int, str]) -> None:
         for index in skipped.keys() - self.skipped.keys():
-            _log.warning("Skipped. %s", skipped[index])
+            log.warning("Skipped. %s", skipped[index])
         self.skipped.update(skipped)
         if len(self.skipped) > max(MOST_SKIPPED * len(self.run.splits[self.split].ids), 1):
             raise DataError(

@@ -86,7 +86,7 @@ class Arena:
         return Arena(self.memory if self.used <= len(self.memory) else np.empty(2 * self.used, np.uint8))
 
 
-class Span(NamedTuple):
+class ArrayPlace(NamedTuple):
     """Where an array lies in a segment."""
 
     start: int
@@ -98,7 +98,7 @@ class Parcel(NamedTuple):
     """A result whose large arrays lie in a segment."""
 
     pickled: bytes
-    spans: list[Span]
+    spans: list[ArrayPlace]
 
     @property
     def size(self) -> int:
@@ -147,7 +147,7 @@ def wrap(result: Any, arena: Arena, segment: Segment | None) -> tuple[Parcel, Se
         if moves and segment is not None:
             segment.memory[start : start + len(array)] = array
         is_tensor = array.ctypes.data in pickler.addresses
-        spans.append(Span(start, len(array), "tensor" if is_tensor else "lent" if is_lent else "array"))
+        spans.append(ArrayPlace(start, len(array), "tensor" if is_tensor else "lent" if is_lent else "array"))
     return Parcel(stream.getvalue(), spans), segment
 
 

@@ -1,6 +1,6 @@
 """Other ways to load ImageNet's training batches, each tuned as its own docs advise.
 
-All of them end in normalised float32 [B, 3, S, S] images and int64 labels. Each returns a function that gives an epoch.
+All of them end in normalized float32 [B, 3, S, S] images and int64 labels. Each returns a function that gives an epoch.
 """
 
 from dataclasses import dataclass

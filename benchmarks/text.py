@@ -1,4 +1,4 @@
-"""Batches a second of TextDataModule and LanguageModelDataModule, beside DataLoaders over text that is tokenised.
+"""Batches a second of TextDataModule and LanguageModelDataModule, beside DataLoaders over text that is tokenized.
 
 python -m benchmarks.text [--sst2 train.tsv] [--corpus text.txt]
 """

@@ -66,7 +66,7 @@ class LandmarksDataModule(ImageDataModule):
 
 
 class LandmarkModel(pl.LightningModule):
-    """Predicts a heat map for each landmark, and takes its centre of mass."""
+    """Predicts a heat map for each landmark, and takes its center of mass."""
 
     def __init__(self, num_landmarks: int, lr: float = 0.01):
         super().__init__()

@@ -196,7 +196,7 @@ class DataModule(EntryPoints):
         return self.loader("train", rank=rank, world_size=world_size).batch_at(epoch, step)
 
     def check(self) -> Report:
-        """Read all the data, and report what is unreadable, mislabelled or on both sides of a split."""
+        """Read all the data, and report what is unreadable, mislabeled or on both sides of a split."""
         run = run_of(copy.copy(self))  # the user's own keeps its arguments and its workers
         with working("Checking the data"):
             report = self._inspector(run).check()

@@ -54,7 +54,7 @@ def some_of(items: Sequence[object], most: int = 30) -> str:
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:
-    """Point a misspelt name to its closest match, and list what there is."""
+    """Point a misspelled name to its closest match, and list what there is."""
     names = list(known)
     folded = {option.casefold(): option for option in names}
     close = difflib.get_close_matches(name.casefold(), folded, n=1)

@@ -14,7 +14,7 @@ SHAPES = ("circle", "square", "triangle")
 
 
 def shapes(folder: PathLike, count: int = 200, size: int = 128, seed: int = 0, masks: bool = False) -> Path:
-    """Write JPEGs of coloured circles, squares and triangles, with a table of their boxes.
+    """Write JPEGs of colored circles, squares and triangles, with a table of their boxes.
 
     Args:
         folder: Gets ``boxes.csv`` and an ``images`` folder. Files of an earlier call are written over.

@@ -20,10 +20,10 @@ _MOST_RADIANS = 2 * math.pi + 0.1
 def read_degrees(
     annotations: Annotations, columns: Columns, rows: NDArray[np.int64], has_centres: bool, need_direction: bool
 ) -> NDArray[np.float64]:
-    """Return the clockwise rotation of the boxes in some rows about their centres.
+    """Return the clockwise rotation of the boxes in some rows about their centers.
 
     Args:
-        has_centres: Whether the boxes are written by their centres, which they then rotate about.
+        has_centres: Whether the boxes are written by their centers, which they then rotate about.
         need_direction: Whether the direction matters, as it does not for the upright box around an object.
     """
     table, names = annotations.table, columns.angles

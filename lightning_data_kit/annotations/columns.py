@@ -1,4 +1,4 @@
-"""Recognise from a table's header which columns hold the image, the box and the class."""
+"""Recognize from a table's header which columns hold the image, the box and the class."""
 
 import math
 import re
@@ -17,7 +17,7 @@ _RETINANET = ("image", "x1", "y1", "x2", "y2", "class", "image_width", "image_he
 """The columns of a file without a header. SKU-110K adds the last two."""
 
 ANGLE_UNITS = {"degrees_cw": 1.0, "degrees_ccw": -1.0, "radians_cw": math.degrees(1), "radians_ccw": -math.degrees(1)}
-"""The roles that say what an angle about a box's centre means, each with the clockwise degrees of one unit."""
+"""The roles that say what an angle about a box's center means, each with the clockwise degrees of one unit."""
 
 _QUADRILATERAL = ["x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4"]
 

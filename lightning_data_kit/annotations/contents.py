@@ -63,8 +63,8 @@ class Annotations:
         notes: Lines for the set-up summary.
         roles: The columns by role, where their names do not tell. The user's ``columns`` win.
         usual_format: What a box's four numbers are unless the user says.
-        has_degrees: Whether the format fixes the table's angles to be degrees, clockwise about each box's centre.
-        has_customs: Whether pixels that fit as centres too may be taken for corners, as is the custom in tables.
+        has_degrees: Whether the format fixes the table's angles to be degrees, clockwise about each box's center.
+        has_customs: Whether pixels that fit as centers too may be taken for corners, as is the custom in tables.
         is_users_table: Whether the columns are the user's own, and not made by a reader.
         shapes: Each row's outlines and keypoints, as far as the request needs them, in the units of the boxes. Rows
             without a box may be left off the end.
@@ -91,7 +91,7 @@ class Annotations:
 
 
 class Dialect(NamedTuple):
-    """A table that a labelling tool writes in a form of its own. Its name is for the list of what is read."""
+    """A table that a labeling tool writes in a form of its own. Its name is for the list of what is read."""
 
     name: str
     recognises: Callable[[Table], bool]
@@ -174,7 +174,7 @@ def refuse_all(faults: Sequence[str]) -> None:
 
 
 def parsed_each(items: Iterable[K], parse: Callable[[K], V], where: Callable[[K], str], tool: str) -> dict[K, V]:
-    """Parse the rows or images of a labelling tool's export, and refuse those that are not as it writes them."""
+    """Parse the rows or images of a labeling tool's export, and refuse those that are not as it writes them."""
     parsed, faults = {}, {}
     for item in items:
         try:

@@ -32,7 +32,7 @@ class Written:
         numbers: Each box's four numbers.
         sizes: The (height, width) of each box's image.
         where: Names a box's line and image.
-        degrees: Each box's clockwise rotation about its centre. A rotated box gives the upright one around it.
+        degrees: Each box's clockwise rotation about its center. A rotated box gives the upright one around it.
     """
 
     def __init__(self, numbers: NDArray, sizes: NDArray, where: Callable[[Any], str], degrees: NDArray) -> None:
@@ -80,7 +80,7 @@ class Written:
             return columns.layouts[0]
         if not has_customs:
             return self._fitting(list(columns.layouts))
-        # In pixels, x and y are a corner by custom, so a tie does not count for centres.
+        # In pixels, x and y are a corner by custom, so a tie does not count for centers.
         found = self._fitting([layout for layout in columns.layouts if layout != "cxcywh"])
         if found == "xywh":
             self._check_not_centres()
@@ -120,7 +120,7 @@ class Written:
         return corners, kept, flat
 
     def rotated_boxes(self, box_format: str) -> NDArray:
-        """Return the boxes in pixels and in torchvision's CXCYWHR, whose degrees go anticlockwise."""
+        """Return the boxes in pixels and in torchvision's CXCYWHR, whose degrees go counterclockwise."""
         return np.column_stack([from_corners(self._unrotated(box_format), "cxcywh"), -self._degrees])
 
     def _unrotated(self, box_format: str) -> NDArray:
@@ -136,7 +136,7 @@ class Written:
 
     def _misfits(self, box_format: str, overshoot: float = OVERSHOOT) -> NDArray[np.bool_]:
         boxes, slack = self._in_pixels(box_format), np.maximum(overshoot * self._extents, 2)
-        points = boxes.copy()  # the corners of a rotated box reach far past its object, so its centre counts
+        points = boxes.copy()  # the corners of a rotated box reach far past its object, so its center counts
         points[self._rotated] = np.tile(from_corners(boxes[self._rotated], "cxcywh")[:, :2], 2)
         outside = ((points < -slack) | (points > self._extents + slack)).any(axis=1)
         misfits: NDArray[np.bool_] = outside | (boxes[:, 2:] < boxes[:, :2]).any(axis=1)
@@ -161,7 +161,7 @@ class Written:
         return min(formats, key=misfits.__getitem__)
 
     def _check_not_centres(self) -> None:
-        """Ask if the boxes fit much better as centres. That could also be objects that leave at the right or below."""
+        """Ask if the boxes fit much better as centers. That could also be objects that leave at the right or below."""
         as_corners, as_centres = self._misfits("xywh", 0), self._misfits("cxcywh", 0).sum()
         if as_corners.sum() > max(_TIMES_MORE * as_centres, min(_FEW_SLIPS, _MOST_MISFITS * len(as_corners))):
             raise DataError(

@@ -43,7 +43,7 @@ class Document:
 
     @functools.cached_property
     def head(self) -> str:
-        """Its start, by which formats recognise it. Only ASCII is sure to be right."""
+        """Its start, by which formats recognize it. Only ASCII is sure to be right."""
         start = self._bytes(_HEAD if self.entry.size > _HEAD else None)[:_HEAD]
         return start.replace(b"\0", b"").decode("utf-8", "ignore").lstrip("\ufeff \t\r\n")
 

@@ -12,7 +12,7 @@ _OTHER_SIDE = {"left": "right", "right": "left", "l": "r", "r": "l"}
 
 
 def with_visibility(points: NDArray) -> NDArray[np.float32]:
-    """Return ``[n, K, 2 or 3]`` as x, y and visibility, with three zeros for a point that is not labelled.
+    """Return ``[n, K, 2 or 3]`` as x, y and visibility, with three zeros for a point that is not labeled.
 
     Where no visibility is written, that is a point at (0, 0) or with a negative number. A score counts as visible.
     """

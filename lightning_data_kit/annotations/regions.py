@@ -1,4 +1,4 @@
-"""What people draw in labelling tools, and the table that the drawings of many images make."""
+"""What people draw in labeling tools, and the table that the drawings of many images make."""
 
 import math
 from collections import Counter, defaultdict
@@ -66,7 +66,7 @@ def point(x: float, y: float, name: str | None = None) -> Region:
 
 
 def rectangle(x1: float, y1: float, x2: float, y2: float, degrees: float = 0) -> Region:
-    """Return the rectangle between two opposite corners, rotated clockwise about its centre."""
+    """Return the rectangle between two opposite corners, rotated clockwise about its center."""
     left, top, right, bottom = box = _around([(x1, y1), (x2, y2)])
     corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
     if not degrees:
@@ -76,7 +76,7 @@ def rectangle(x1: float, y1: float, x2: float, y2: float, degrees: float = 0) ->
 
 
 def ellipse(x: float, y: float, a: float, b: float, radians: float = 0) -> Region:
-    """Return the ellipse of a centre and two radii, rotated clockwise."""
+    """Return the ellipse of a center and two radii, rotated clockwise."""
     cos, sin = math.cos(radians), math.sin(radians)
     across, down = math.hypot(a * cos, b * sin), math.hypot(a * sin, b * cos)
     outline = _rotated(np.column_stack([a * np.cos(_ELLIPSE), b * np.sin(_ELLIPSE)]), radians) + np.array([x, y])

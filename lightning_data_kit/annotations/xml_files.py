@@ -1,4 +1,4 @@
-"""XML as labelling tools write it, parsed within limits."""
+"""XML as labeling tools write it, parsed within limits."""
 
 import re
 from xml.etree.ElementTree import Element, ParseError, fromstring

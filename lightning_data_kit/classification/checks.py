@@ -1,4 +1,4 @@
-"""Check and draw labelled images."""
+"""Check and draw labeled images."""
 
 from collections import Counter
 from collections.abc import Mapping

@@ -34,7 +34,7 @@ class ImageClassificationDataModule(ImageDataModule):
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "blurred": None}``.
         label_separator: The separator between several labels in one cell.
         image_size: A side, or (height, width). ``None`` keeps each image's size and pads to the largest in the batch.
-        resize: The resize mode. The default, ``"cover"``, fills the output and takes a centre crop for evaluation.
+        resize: The resize mode. The default, ``"cover"``, fills the output and takes a center crop for evaluation.
         crop_pct: The fraction of the resized side that evaluation keeps. 0.875 resizes to 256 and crops to 224.
         eval_interpolation: ``"bilinear"`` or ``"bicubic"`` resizes with Pillow for evaluation, which gives exactly the
             pixels of timm or torchvision. The default is faster and slightly softer.

@@ -86,7 +86,7 @@ def unread_folders(top: Level, used: Collection[Level]) -> list[str]:
 
 
 def read_folder(level: Level, files: list[Entry], is_labelled: bool, notes: list[str]) -> LabelledImages:
-    """Return the images among a folder's files. If they are labelled, the first folder in a name is its class."""
+    """Return the images among a folder's files. If they are labeled, the first folder in a name is its class."""
     images = images_among(files)
     if len(images) < len(files):
         taken = {file.name for file in images}

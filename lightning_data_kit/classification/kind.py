@@ -44,7 +44,7 @@ from lightning_data_kit.vision.transforms.resizing import CentreCrop
 
 
 class ClassificationKind(ImageKind):
-    """Reads labelled images from any store, fits the list of classes, and mixes or multiplies training samples."""
+    """Reads labeled images from any store, fits the list of classes, and mixes or multiplies training samples."""
 
     loading_arguments = ImageKind.loading_arguments | {"crop_pct", "eval_interpolation", "views"}
     served_as = "classification"

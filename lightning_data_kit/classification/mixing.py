@@ -1,4 +1,4 @@
-"""Mixup and cutmix of labelled images."""
+"""Mixup and cutmix of labeled images."""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The labelled images of several parts as one source."""
+"""The labeled images of several parts as one source."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,4 +1,4 @@
-"""Labelled images as ``ldk shard`` writes them, and the way back.
+"""Labeled images as ``ldk shard`` writes them, and the way back.
 
 Format 1 gives each sample a JSON member with its ``label``, the ``split_name`` that a fraction is cut by, and a table's
 other ``columns``. The shard's metadata has the ``task``, and the ``classes`` or the regression ``columns``. A single

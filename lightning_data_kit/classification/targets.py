@@ -1,4 +1,4 @@
-"""What a set of images is labelled with, and the form in which a model gets that."""
+"""What a set of images is labeled with, and the form in which a model gets that."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

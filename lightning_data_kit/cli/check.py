@@ -1,4 +1,4 @@
-"""Read all of a DataModule's data, and report what is unreadable, mislabelled or on both sides of a split."""
+"""Read all of a DataModule's data, and report what is unreadable, mislabeled or on both sides of a split."""
 
 import argparse
 import contextlib

@@ -98,7 +98,7 @@ class DetectionBatch(ImageBatch):
 
         Args:
             outputs: For each image, a dict of ``boxes``, ``labels`` and ``scores``, as a torchvision detector returns
-                it. Without scores each is 1, or 0 if none of its keypoints is labelled. Any ``masks`` become a
+                it. Without scores each is 1, or 0 if none of its keypoints is labeled. Any ``masks`` become a
                 ``segmentation``, of the pixels above a half. ``keypoints`` and ``rotated_boxes`` are given too.
             box_format: The format that the boxes are in, if it is not ``target_format``.
         """

@@ -40,10 +40,10 @@ class DetectionDataModule(ImageDataModule):
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``. Dropping a class removes
             its boxes and keeps their images.
         background: Whether to reserve label 0 for the background, and include it in ``classes`` and ``num_classes``.
-        target_format: The batch's boxes: ``"xyxy"`` or ``"xywh"`` in pixels, or ``"cxcywh"`` normalised to the output.
+        target_format: The batch's boxes: ``"xyxy"`` or ``"xywh"`` in pixels, or ``"cxcywh"`` normalized to the output.
         columns: Column names, if they are not detected, by role (``image``, ``label``, ``box``, ``xmin``,
             ``angle``, ``image_width`` and so on), or a list of names for a file without a header.
-        box_format: The table's boxes: ``"xyxy"``, ``"xywh"`` or ``"cxcywh"``, with a final ``n`` if they are normalised
+        box_format: The table's boxes: ``"xyxy"``, ``"xywh"`` or ``"cxcywh"``, with a final ``n`` if they are normalized
             to the image size. By default it is detected.
         unlisted: ``"background"`` also trains on images that the annotations do not mention, as images without objects.
         apply_exif: ``False`` for boxes that were drawn with a tool that ignores EXIF rotation.

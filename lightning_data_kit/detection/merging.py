@@ -1,4 +1,4 @@
-"""Find the detections in neighbouring tiles that are one object, and the box of each such object."""
+"""Find the detections in neighboring tiles that are one object, and the box of each such object."""
 
 from collections.abc import Callable, Iterator
 

@@ -1,4 +1,4 @@
-"""What to say to an argument of torch's DataLoader, Lightning Bolts, torchvision or the like, or a misspelt one."""
+"""What to say to an argument of torch's DataLoader, Lightning Bolts, torchvision or the like, or a misspelled one."""
 
 import difflib
 from collections.abc import Sequence

@@ -38,7 +38,7 @@ from lightning_data_kit.vision.transforms.mixing import Mixing, SizedSample
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
 from lightning_data_kit.vision.transforms.tracing import UNKNOWN
 
-_RIM = 4  # pixels of the output, within which resampling mixes neighbours
+_RIM = 4  # pixels of the output, within which resampling mixes neighbors
 
 
 class Fetched(NamedTuple):
@@ -56,7 +56,7 @@ class ImageAssembler(Assembler):
     """Makes batches of image samples.
 
     Args:
-        evaluation: For training: what the other splits do, to compare their normalisation.
+        evaluation: For training: what the other splits do, to compare their normalization.
         mix_until: The first epoch without mosaics and mixup.
         prepare: Returns a sample as the transforms are to see it.
 
@@ -100,7 +100,7 @@ class ImageAssembler(Assembler):
         self.runs_user_code = self.recipe.own_collate or self._files is None or not self.pipeline.is_built_in
         self.can_run_early = not self.runs_user_code
         self._changes_colours = any(isinstance(own, Augment) and own.draws.change_colours for own in recipe.transforms)
-        mixes_ranges = self._changes_colours and len(packer.pixel_format.white) == 3  # of the three colours
+        mixes_ranges = self._changes_colours and len(packer.pixel_format.white) == 3  # of the three colors
         retouches = any(isinstance(own, Augment) and own.needs_floats for own in recipe.transforms)
         self._needs_floats = self.runs_user_code or self.mixing is not None or mixes_ranges or retouches
         self._needs_floats |= any(field.is_image for field in pipeline.schema.fields.values())
@@ -272,7 +272,7 @@ class ImageAssembler(Assembler):
             yield partner, size
 
     def _check_range(self, finished: Sample, valid: Sample, size: Size) -> None:
-        """Catch the user's own function normalising, which no look at the arguments can."""
+        """Catch the user's own function normalizing, which no look at the arguments can."""
         if not looks_normalized(finished["image"]):
             return
         if self.packer.template.normalization != Normalization():

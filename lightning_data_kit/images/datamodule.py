@@ -28,7 +28,7 @@ class ImageDataModule(DataModule):
         eval_image_size: The output size for validation, test and prediction. ``"auto"`` is ``image_size``, or each
             image's own size with ``resize="crop"``.
         pad_to: Pad each batch at the bottom and the right to a multiple of this number, or to this (height, width).
-        channels: ``"all"`` of a file's bands, 1 for grey, or a list of bands from 0. By default RGB.
+        channels: ``"all"`` of a file's bands, 1 for gray, or a list of bands from 0. By default RGB.
         value_range: The stored values (low, high) that become 0 and 1: one pair, or one per channel. Values outside are
             clipped. By default the full range of 8 or 16 bits.
         normalize: ``"imagenet"``, a (mean, std) of values from 0 to 1, or ``"fit"`` for those of the training split.

@@ -113,7 +113,7 @@ class ImageKind(ImageFilesKind):
         self.check_image_arguments()
 
     def check_image_arguments(self) -> None:
-        """Refuse wrong sizes, channels, normalisation and fields."""
+        """Refuse wrong sizes, channels, normalization and fields."""
         check_count("max_side", self.module.max_side)
         PixelFormat.of(self.module.channels, self.module.value_range)
         if not is_fitted(self.module.normalize):

@@ -1,4 +1,4 @@
-"""Check that a DataModule normalises its images once, and alike for training and evaluation."""
+"""Check that a DataModule normalizes its images once, and alike for training and evaluation."""
 
 from typing import Any
 
@@ -9,13 +9,13 @@ from lightning_data_kit.vision.normalization_checks import Normalizers, check_sa
 
 
 def in_training(module: Any) -> Normalizers:
-    """Return how training's images are normalised."""
+    """Return how training's images are normalized."""
     transforms = {"train_transforms": module.train_transforms, "batch_transforms": module.batch_transforms}
     return Normalizers(transforms, module.normalize, overrides(module, "augment") or overrides(module, "augment_batch"))
 
 
 def check_arguments(module: Any, trains: bool, evaluates: bool) -> None:
-    """Refuse arguments that normalise twice, or in only one of training and evaluation."""
+    """Refuse arguments that normalize twice, or in only one of training and evaluation."""
     train, evaluation = in_training(module), _in_evaluation(module)
     train.check_once()
     evaluation.check_once()

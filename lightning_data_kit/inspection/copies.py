@@ -55,7 +55,7 @@ def close_pairs(sketches: NDArray, most_bits: int) -> Places:
     """Pair each thing with the closest earlier one and the closest later one, unless more than so many bits differ.
 
     A sketch is a row of unsigned integers, in which alike things share most bits. Each thing has one or several, such
-    as its mirror image's. They are sorted by each column in turn, and a sketch is compared only with its neighbours.
+    as its mirror image's. They are sorted by each column in turn, and a sketch is compared only with its neighbors.
     The time is therefore that of a few sorts, and the pairs are at most twice the things, even where all are alike.
     """
     count, variants, width = sketches.shape

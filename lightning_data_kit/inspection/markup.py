@@ -33,7 +33,7 @@ def quote(excerpt: str) -> str:
 
 
 def swatch(split: str) -> str:
-    """Return a split's name after its colour."""
+    """Return a split's name after its color."""
     return f'<span class="key {_style(split)}">{text(split)}</span>'
 
 

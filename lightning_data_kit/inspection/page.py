@@ -16,7 +16,7 @@ _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="view
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
 _FIGURES_OPEN, _GALLERIES_OPEN = 18, 12
 _MOST_CASES, _MOST_TEXT_CASES, _MOST_IN_A_CASE = 6, 3, 4
-_COMPARED, _ALIKE = 12, 10  # pixels a side, and the mean difference in grey levels
+_COMPARED, _ALIKE = 12, 10  # pixels a side, and the mean difference in gray levels
 
 
 def document(

@@ -34,7 +34,7 @@ def uniform(hashes: Hashes) -> NDArray[np.float64]:
 
 
 def hash_names(names: Sequence[str] | NDArray) -> Hashes:
-    """Hash each name on its own, so that a name's hash does not depend on its neighbours."""
+    """Hash each name on its own, so that a name's hash does not depend on its neighbors."""
     hashes = np.zeros(len(names), np.uint64)
     for start in range(0, len(names), _NAMES_AT_ONCE):
         part = hashes[start : start + _NAMES_AT_ONCE]
@@ -63,7 +63,7 @@ def digest(*arrays: ArrayLike) -> str:
 
 
 def _mix(x: Hashes) -> Hashes:
-    """Apply the SplitMix64 finaliser, a bijection, in place."""
+    """Apply the SplitMix64 finalizer, a bijection, in place."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x ^= x >> np.uint64(shift)
         x *= np.uint64(factor)

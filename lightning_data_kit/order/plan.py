@@ -37,7 +37,7 @@ class Plan:
     """The steps of one epoch, from position ``start`` on. Its size does not grow with the number of samples.
 
     Rank ``r`` of ``W`` takes positions ``r, r + W, ...`` of each global batch. A last batch under half the size is
-    evened out with the one before it, and a batch with fewer samples than ranks merges with its neighbour, so every
+    evened out with the one before it, and a batch with fewer samples than ranks merges with its neighbor, so every
     rank has the same number of steps and none is empty.
 
     Raises:
@@ -122,7 +122,7 @@ def _tail(start: int, stop: int, size: int, drop_last: bool) -> tuple[int, Ids]:
     if not whole:
         return 0, np.array([start, stop])
     last_but_one = size if 2 * rest >= size else (size + rest + 1) // 2
-    even = max(whole - 2, 0)  # one more whole batch joins the tail, as a neighbour to merge with
+    even = max(whole - 2, 0)  # one more whole batch joins the tail, as a neighbor to merge with
     sizes = [*[size] * (whole - 1 - even), last_but_one, size + rest - last_but_one]
     return even, np.array(list(itertools.accumulate(sizes, initial=start + even * size)))
 

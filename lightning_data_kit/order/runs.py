@@ -1,4 +1,4 @@
-"""Orders that let each rank read long runs of neighbouring samples, whatever the number of ranks.
+"""Orders that let each rank read long runs of neighboring samples, whatever the number of ranks.
 
 The runs are shuffled and laid end to end in a line. The line is cut into a few hundred *streams*, and each place in
 the global batch draws from streams of its own. A rank takes whole places, so it takes whole streams, while every

@@ -55,10 +55,10 @@ def repeat_factors(labels: Labels, length: int, threshold: float | None) -> Weig
 
 
 def bucketed(order: Order, buckets: NDArray, size: int, key: int) -> Order:
-    """Rearrange an order so that each run of ``size`` holds samples of neighbouring buckets.
+    """Rearrange an order so that each run of ``size`` holds samples of neighboring buckets.
 
     Samples keep their order within a bucket, and the runs are shuffled. What does not fill a run is the end of the
-    given order, so ``drop_last`` favours no bucket.
+    given order, so ``drop_last`` favors no bucket.
 
     Args:
         order: The ids to rearrange, already shuffled.

@@ -164,7 +164,7 @@ def _strata(labels: Labels, units: Ids, sizes: Ids) -> tuple[Labels, Ids]:
     kinds = held.classes * (_TENTHS + 1) + counts * _TENTHS // sizes[held.samples]
     strata = np.full(len(sizes), -1)
     np.maximum.at(strata, held.samples, np.where(surplus == greatest[held.samples], kinds, -1))
-    # Thin tenths of a class join their neighbours: a stratum of one or two units evens nothing out.
+    # Thin tenths of a class join their neighbors: a stratum of one or two units evens nothing out.
     kinds, members, counts = np.unique(strata, return_inverse=True, return_counts=True)
     before, of_class = np.cumsum(counts) - counts, kinds // (_TENTHS + 1)
     first = before[np.searchsorted(of_class, of_class)]

@@ -40,7 +40,7 @@ class SegmentationDataModule(ImageDataModule):
             float32 masks of [B, C, H, W], whose valid pixels are in ``batch.pixel_mask``.
         num_classes: The number of classes. By default that of ``classes`` or ``palette``, or else found by a scan.
         classes: The class names, in the order of their numbers.
-        palette: For colour masks, each class's (red, green, blue), in class order.
+        palette: For color masks, each class's (red, green, blue), in class order.
         mask_map: Renumbers mask values, or the palette's classes, as in ``{7: 0, 8: 1}``. Other values are unchanged.
         label_map: Renames, merges and drops classes, as in ``{"van": "car", "sign": None}``. A dropped class becomes
             ``ignore_index``. ``classes`` and ``num_classes`` then describe the masks before this map.
@@ -129,6 +129,6 @@ class SegmentationDataModule(ImageDataModule):
         return self._kind.known_rules()
 
     def class_frequencies(self) -> torch.Tensor:
-        """Return each class's fraction of the training split's labelled pixels, as float32. The result is cached."""
+        """Return each class's fraction of the training split's labeled pixels, as float32. The result is cached."""
         shares = self._kind.task.frequencies(self._kind, self.on_error == "skip")
         return torch.tensor(shares, dtype=torch.float32)

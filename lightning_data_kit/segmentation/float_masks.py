@@ -54,7 +54,7 @@ class BinaryMask(SegmentationMask):
         return moved
 
     def draw(self, value: NDArray, overlay: Overlay) -> None:
-        """Tint each pixel with the mean colour of its classes."""
+        """Tint each pixel with the mean color of its classes."""
         colours = np.array([colour(number) for number in range(len(value))], np.float32)
         counts = value.sum(axis=0)[..., None]
         tint = np.nan_to_num(np.tensordot(value, colours, (0, 0)) / counts.clip(1))

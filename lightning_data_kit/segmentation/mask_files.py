@@ -25,8 +25,8 @@ _ONE_VALUE = (PHOTOMETRIC.MINISWHITE, PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.PALETT
 class Stored(NamedTuple):
     """A mask as its file has it."""
 
-    values: Image  # integers of shape (height, width), or colours of shape (height, width, 3)
-    colours: Image | None = None  # the colour of each index, for a palette file
+    values: Image  # integers of shape (height, width), or colors of shape (height, width, 3)
+    colours: Image | None = None  # the color of each index, for a palette file
     is_lossy: bool = False
     missing: Image | None = None  # 1 where a pixel has no data. Its place in ``values`` holds another pixel's
 
@@ -64,7 +64,7 @@ def _png_palette(data: bytes) -> Image:
 
 
 def _colour_table(triples: bytes) -> Image:
-    """Return 256 colours, of which those that the file lacks are black."""
+    """Return 256 colors, of which those that the file lacks are black."""
     return np.frombuffer(triples.ljust(768, b"\0")[:768], np.uint8).reshape(256, 3)
 
 
@@ -114,7 +114,7 @@ def _from_pillow(image: Any, data: bytes, depth: int) -> Stored:
     values = np.array(image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image)
     if image.mode == "P":
         colours = _colour_table(bytes(image.getpalette() or []))
-        # GIF has no grey mode, so writers number each file's greys anew.
+        # GIF has no gray mode, so writers number each file's grays anew.
         is_grey = image.format == "GIF" and not np.ptp(colours[np.unique(values)], axis=1).any()
         return Stored(colours[:, 0][values]) if is_grey else Stored(values, colours)
     if image.mode == "L" and depth in (2, 4):  # which Pillow stretches to 255

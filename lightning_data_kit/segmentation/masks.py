@@ -31,12 +31,12 @@ class MaskRules:
     """What the values in masks mean.
 
     Attributes:
-        palette: Each class's colour as 0xRRGGBB, or nothing for masks of numbers.
+        palette: Each class's color as 0xRRGGBB, or nothing for masks of numbers.
         mask_map: (stored value, class) pairs. Other values stay as they are.
         num_classes: ``None`` while it is unknown.
         names: The classes' names, if they were given.
         is_binary: Whether the masks hold 0 and 255 for classes 0 and 1, perhaps with soft edges.
-        numberings: How some of the masks number their colours, which each palette file must agree with.
+        numberings: How some of the masks number their colors, which each palette file must agree with.
         in_parts: Whether masks are read by windows, as those of large scenes are.
     """
 
@@ -101,7 +101,7 @@ class MaskRules:
         return not self.palette and WHITE not in dict(self.mask_map)
 
     def values(self, data: bytes) -> Image:
-        """Return a number for each pixel of a mask file: its stored value, or its colour's place in the palette."""
+        """Return a number for each pixel of a mask file: its stored value, or its color's place in the palette."""
         return self._values(stored_mask(data, {0, WHITE, *dict(self.mask_map)}))
 
     def _values(self, stored: Stored) -> Image:
@@ -224,7 +224,7 @@ def runs_of(mask: Image) -> tuple[Image, Image]:
 
 
 def is_black_and_white(mask: Image) -> bool:
-    """Tell whether a mask holds only 0 and 255, but for thin lines of several greys, as smoothing leaves."""
+    """Tell whether a mask holds only 0 and 255, but for thin lines of several grays, as smoothing leaves."""
     if np.count_nonzero(mask) == np.count_nonzero(mask == WHITE):
         return True
     if mask.dtype != np.uint8 or (mask.min(), mask.max()) != (0, WHITE):
@@ -255,7 +255,7 @@ def _one_channel(colours: Image) -> Image:
 
 
 def _colour_codes(pixels: Image) -> Image:
-    """Return each pixel of an 8-bit grey or RGB image as 0xFFRRGGBB."""
+    """Return each pixel of an 8-bit gray or RGB image as 0xFFRRGGBB."""
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGRA if pixels.ndim == 3 else cv2.COLOR_GRAY2BGRA).view("<u4").ravel()
 
 

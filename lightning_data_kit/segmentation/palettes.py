@@ -1,4 +1,4 @@
-"""Tell palette files whose indexes are class numbers from those that number their colours anew in each file."""
+"""Tell palette files whose indexes are class numbers from those that number their colors anew in each file."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -14,17 +14,17 @@ _MOST_SHOWN = 32
 
 
 class Numbering(NamedTuple):
-    """The numbers that a mask uses, and the colour of each as 0xRRGGBB."""
+    """The numbers that a mask uses, and the color of each as 0xRRGGBB."""
 
     name: str
     numbers: list[int]
     colours: list[int]
-    palette: str  # all of it in hex, or "" for a grey file
-    is_fitted: bool  # whether the palette holds no colour but those in use, as an optimiser leaves it
+    palette: str  # all of it in hex, or "" for a gray file
+    is_fitted: bool  # whether the palette holds no color but those in use, as an optimizer leaves it
 
     @classmethod
     def of(cls, stored: Stored, name: str) -> "Numbering":
-        """Look at a mask. Only palette and 8-bit grey ones have any numbers."""
+        """Look at a mask. Only palette and 8-bit gray ones have any numbers."""
         if stored.is_lossy or stored.values.ndim > 2 or stored.values.dtype != np.uint8:
             return cls(name, [], [], "", False)
         numbers = np.flatnonzero(cv2.calcHist([stored.values], [0], None, [256], [0, 256]))
@@ -36,12 +36,12 @@ class Numbering(NamedTuple):
 
     @property
     def is_fitted_grey(self) -> bool:
-        """Whether it may have been a grey file until it was optimised."""
+        """Whether it may have been a gray file until it was optimized."""
         return self.is_fitted and not any(colour % _GREY for colour in self.colours)
 
 
 def check_palette(stored: Stored, known: Sequence[Numbering], mask_map: Mapping[int, int]) -> None:
-    """Refuse a palette file that numbers its colours otherwise than the known masks do."""
+    """Refuse a palette file that numbers its colors otherwise than the known masks do."""
     if stored.colours is not None:
         palette = stored.colours.tobytes().hex()
         if others := [other for other in known if other.palette != palette]:
@@ -51,7 +51,7 @@ def check_palette(stored: Stored, known: Sequence[Numbering], mask_map: Mapping[
 def check_agreement(
     own: Numbering, others: Sequence[Numbering], mask_map: Mapping[int, int], known: Sequence[Numbering]
 ) -> None:
-    """Refuse a mask that contradicts one of the others, and list the colours of all the known ones."""
+    """Refuse a mask that contradicts one of the others, and list the colors of all the known ones."""
     for other in others:
         if own.palette != other.palette and (conflict := _conflict(own, other, mask_map)):
             colours = sorted({colour for mask in (own, *known) for colour in mask.colours})
@@ -65,7 +65,7 @@ def check_agreement(
 
 def _conflict(a: Numbering, b: Numbering, mask_map: Mapping[int, int]) -> str | None:
     if not (a.palette and b.palette) and not (a.is_fitted_grey or b.is_fitted_grey):
-        return None  # class numbers, of which some files show theirs in colour
+        return None  # class numbers, of which some files show theirs in color
     own, theirs = (
         {(mask_map.get(number, number), colour): number for number, colour in zip(m.numbers, m.colours, strict=True)}
         for m in (a, b)

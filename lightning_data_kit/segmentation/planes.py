@@ -43,7 +43,7 @@ class PlanesSource(MaskSource):
         return np.nan_to_num(planes.reshape(len(planes), -1))
 
     def _planes(self, data: bytes) -> Image | None:
-        """Return a file's planes, or ``None`` if it holds class numbers, as grey with or without alpha may."""
+        """Return a file's planes, or ``None`` if it holds class numbers, as gray with or without alpha may."""
         if self.rules.palette or (values := stored_values(data)).ndim == 2:
             return None
         if data.startswith((NPY_MAGIC, *TIFF_MAGIC)):

@@ -65,7 +65,7 @@ def _planes(batch: SegmentationBatch, output: Any) -> torch.Tensor:
 
 def _from_original(batch: SegmentationBatch, index: int, prediction: Any) -> torch.Tensor:
     own, matrix = torch.as_tensor(prediction).detach().cpu(), batch.matrix(index)
-    matrix[:2, 2] += matrix[:2, :2].sum(axis=1) / 2 - 0.5  # OpenCV counts from the centres of pixels
+    matrix[:2, 2] += matrix[:2, :2].sum(axis=1) / 2 - 0.5  # OpenCV counts from the centers of pixels
     planes = [
         cv2.warpAffine(plane, matrix[:2], batch.image_size[::-1], None, cv2.INTER_NEAREST, cv2.BORDER_REPLICATE)
         for plane in own.reshape(-1, *own.shape[-2:]).float().numpy()

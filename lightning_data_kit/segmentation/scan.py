@@ -61,7 +61,7 @@ def is_binary(source: MaskSource) -> bool:
 
 
 def numberings(source: MaskSource) -> tuple[Numbering, ...]:
-    """Return how a few masks number their colours. Refuse palette files whose indexes cannot be class numbers."""
+    """Return how a few masks number their colors. Refuse palette files whose indexes cannot be class numbers."""
 
     def read(index: int, extra: Any) -> Numbering:
         return Numbering.of(source.decode_member(index, "mask", extra, stored_mask), repr(source.names[index]))

@@ -66,7 +66,7 @@ def entries(folder: Path, kind: str) -> list[Path]:
     paths = [path for path in folder.glob("*") if matches(path.name) and not path.is_symlink()]
     if kind == "tables":
         return [p for p in paths if (p.suffix == ".lock" if p.is_file() else _holds_only(p, _TABLE_FILES))]
-    # Only in the library's own folder does so loose a name tell a tokenising that was killed.
+    # Only in the library's own folder does so loose a name tell a tokenizing that was killed.
     unfinished = [path.parent for path in folder.glob(f".{'?' * 8}/tokens") if folder.name == kind == "text"]
     return [path for path in paths if path.is_file()] + [path for path in unfinished if _holds_only(path, {"tokens"})]
 

@@ -60,7 +60,7 @@ def free_memories(root: Path = Path("/")) -> dict[Path, int]:
 
 
 def memory_groups(process: str, root: Path = Path("/")) -> list[Path]:
-    """Return what the memory of the process of this id counts towards: ``root`` for the machine, and control groups."""
+    """Return what the memory of the process of this id counts toward: ``root`` for the machine, and control groups."""
     return [root, *_control_groups("memory", root, process)]
 
 

@@ -42,7 +42,7 @@ def without_cache(url: str) -> str:
 
 
 def with_path(url: str, old: str, new: str) -> str:
-    """Return a URL with another path in place of its own, both spelt as its file system spells them.
+    """Return a URL with another path in place of its own, both spelled as its file system spells them.
 
     The host, account, user and query stay, and so do the other links of a chain such as ``zip://a::s3://b/c.zip``.
     """

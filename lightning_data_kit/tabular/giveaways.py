@@ -24,7 +24,7 @@ def found(numbers: Mapping[str, NDArray], categories: Mapping[str, NDArray], tar
 
 
 def _decides(values: NDArray, target: NDArray, is_category: bool) -> bool:
-    """Compare the targets of rows that are neighbours by this column with those of the same rows paired at random."""
+    """Compare the targets of rows that are neighbors by this column with those of the same rows paired at random."""
     order = np.argsort(values, kind="stable")
     first, second = order[:-1], order[1:]
     if is_category:

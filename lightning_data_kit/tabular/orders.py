@@ -76,7 +76,7 @@ class SmallShuffle:
 
 
 class DiskOrder:
-    """Shuffles blocks of neighbouring rows, and then the rows within each window of so many blocks.
+    """Shuffles blocks of neighboring rows, and then the rows within each window of so many blocks.
 
     The disk reads whole blocks, and only one window need be in memory. Blocks, windows and batch-mates all change
     with the key.

@@ -46,7 +46,7 @@ class WholeSteps(Assembler):
 
 
 class Retokenizing(Transform):
-    """A transform of a text sample. Keys that it leaves out are kept, and a text that it changes is tokenised again."""
+    """A transform of a text sample. Keys that it leaves out are kept, and a text that it changes is tokenized again."""
 
     may_write = False  # a sample's arrays are made for it
 
@@ -99,7 +99,7 @@ class EncodedTexts:
 
 
 def samples_of(tokenizer: Tokenizer, framing: Framing, vocab: Vocab, width: int, texts: Sequence[Any]) -> list[Sample]:
-    """Tokenise texts that are in no source. Each is ``width`` strings."""
+    """Tokenize texts that are in no source. Each is ``width`` strings."""
     rows = [[text] if isinstance(text, str) else list(text) for text in texts]
     if any(len(row) != width for row in rows):
         raise DataError(f"Each text must be {'a pair of strings' if width == 2 else 'one string'}.")
@@ -110,7 +110,7 @@ def samples_of(tokenizer: Tokenizer, framing: Framing, vocab: Vocab, width: int,
 
 
 def _rows_of(tokens: Tokens, vocab: Vocab, padding: Padding) -> dict[str, TokenRows]:
-    """Return the ``tokens``, and for pairs the ``segments``, of tokenised texts."""
+    """Return the ``tokens``, and for pairs the ``segments``, of tokenized texts."""
     rows = {"tokens": TokenRows(tokens.ids(vocab), tokens.lengths, vocab.pad_id, padding.side)}
     if tokens.segments is not None:
         rows["segments"] = TokenRows(tokens.segments, tokens.lengths, padding.segment, padding.side)

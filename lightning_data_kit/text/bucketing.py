@@ -20,7 +20,7 @@ class Budget(NamedTuple):
 
 
 def buckets_of(lengths: Ids) -> np.ndarray:
-    """Round lengths up, by at most a sixteenth, so that long texts too meet other neighbours in each epoch."""
+    """Round lengths up, by at most a sixteenth, so that long texts too meet other neighbors in each epoch."""
     step = 1 << np.maximum(np.frexp(lengths)[1] - _BITS, 0)
     rounded = np.minimum(-(-lengths // step) * step, lengths.max())
     return rounded.astype(np.min_scalar_type(rounded.max()))  # NumPy sorts narrow integers in linear time

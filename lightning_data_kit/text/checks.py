@@ -37,7 +37,7 @@ _LEAST_TOKENS, _LEAST_SHARED = 10, 0.7
 
 
 class TextInspector(Inspector):
-    """Checks and draws labelled texts."""
+    """Checks and draws labeled texts."""
 
     noun, counts, stray_copies = "text", "Texts", 0.01
     examples = 3

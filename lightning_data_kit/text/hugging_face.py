@@ -73,7 +73,7 @@ class HuggingFace(Tokenizer):
             yield self._codes([self._ending])
 
     def documents(self, texts: Sequence[str], eos: str | None, lexicon: Lexicon) -> list[np.ndarray]:
-        """Tokenise the short ones in one call, which the library spreads over its threads."""
+        """Tokenize the short ones in one call, which the library spreads over its threads."""
         short = [text for text in texts if len(text) <= PIECE]
         rows = iter(self._encoded([short], None, whole_texts=False)[0] if short else ())
         ending, in_pieces = self._ending if eos else [], super().documents

@@ -1,4 +1,4 @@
-"""Tokenise a document of any size a part at a time: by line, or with the result of tokenising it whole."""
+"""Tokenize a document of any size a part at a time: by line, or with the result of tokenizing it whole."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -35,7 +35,7 @@ def as_a_whole(blocks: Iterable[str], encode: EncodeBatch) -> Iterator[list[list
     """Yield lists of tokens that add up to those of the joined blocks.
 
     No place is safe to cut for every tokenizer: GPT-2 has one token for two line ends, and SentencePiece marks the
-    start of each text. So the tokenizer is asked where a cut changes nothing, and each piece is tokenised behind the
+    start of each text. So the tokenizer is asked where a cut changes nothing, and each piece is tokenized behind the
     end of the one before it, whose tokens are then dropped.
     """
     context, text, searched = "", "", 0

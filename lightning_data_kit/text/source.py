@@ -117,7 +117,7 @@ class Texts:
 
     @functools.cached_property
     def tokens(self) -> Tokens:
-        """All texts, tokenised once. Of several processes with much text, one does the work."""
+        """All texts, tokenized once. Of several processes with much text, one does the work."""
         ends = np.cumsum(sum(pc.binary_length(column).to_numpy() + 1 for column in self.text))
         if not (self._may_cache and self._tokenizer.key and ends[-1] >= _CACHED_FROM):
             return self._tokenized(ends)
@@ -130,7 +130,7 @@ class Texts:
         return buckets_of(self.tokens.lengths)
 
     def _tokenized(self, ends: Ids) -> Tokens:
-        """Tokenise the texts, which end at these bytes, a block at a time."""
+        """Tokenize the texts, which end at these bytes, a block at a time."""
         edges = np.unique([*np.searchsorted(ends, np.arange(0, ends[-1], _BYTES_AT_ONCE)), len(self)])
         lexicon, parts = Lexicon(), []
         with working("Tokenising", len(self), "text") as advance:

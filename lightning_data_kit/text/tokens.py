@@ -35,7 +35,7 @@ class Lexicon(dict[str | int, int]):
 
 
 class Tokens(NamedTuple):
-    """Tokenised texts. They do not depend on a vocabulary, so one from a checkpoint costs no second tokenising."""
+    """Tokenized texts. They do not depend on a vocabulary, so one from a checkpoint costs no second tokenizing."""
 
     codes: NDArray  # of all texts, end to end
     lengths: Ids

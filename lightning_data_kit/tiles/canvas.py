@@ -20,7 +20,7 @@ _MOST_CLASSIC_BYTES = 1 << 31
 
 
 class Blender:
-    """Averages scores where tiles overlap. A tile counts most at its centre, where its model sees the most context."""
+    """Averages scores where tiles overlap. A tile counts most at its center, where its model sees the most context."""
 
     def __init__(self) -> None:
         self._sums: dict[Window, tuple[NDArray, NDArray, int]] = {}

@@ -201,7 +201,7 @@ def open_tiff(store: Store, index: int, role: str) -> tuple[RangedFile, TiffRead
 
 
 def has_usable_blocks(tiff: TiffReader) -> bool:
-    """Tell whether a TIFF's windows can be decoded alone. Only Pillow converts some colours, and only whole files."""
+    """Tell whether a TIFF's windows can be decoded alone. Only Pillow converts some colors, and only whole files."""
     page = tiff.page
     needs_pillow = page.photometric in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB) and page.compression != COMPRESSION.JPEG
     return not needs_pillow and tiff.block_bytes <= MOST_BLOCK_BYTES

@@ -45,7 +45,7 @@ class TrainingArea:
         return self._allowed(top, left, block)
 
     def own(self, objects: SceneObjects) -> SceneObjects:
-        """Return the objects whose centres are trained on."""
+        """Return the objects whose centers are trained on."""
         kept = np.any([centres_in(objects.boxes, block) for block in self.trained], axis=0)
         return SceneObjects(objects.boxes[kept], objects.classes[kept])
 
@@ -61,7 +61,7 @@ class TrainingArea:
 
 
 def centres_in(boxes: NDArray, window: Window) -> NDArray[np.bool_]:
-    """Tell which boxes have their centres in a window. Of windows that share no pixel, at most one has each."""
+    """Tell which boxes have their centers in a window. Of windows that share no pixel, at most one has each."""
     x, y = ((boxes[:, :2].astype(float) + boxes[:, 2:]) / 2).T
     inside: NDArray[np.bool_] = (x >= window.left) & (x < window.right) & (y >= window.top) & (y < window.bottom)
     return inside

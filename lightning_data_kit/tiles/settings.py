@@ -22,7 +22,7 @@ class Tiles:
 
     Args:
         size: A tile's side, or its (height, width). A smaller scene is padded.
-        overlap: The fraction by which neighbouring tiles of the sliding window overlap.
+        overlap: The fraction by which neighboring tiles of the sliding window overlap.
         per_image: Training tiles per scene and epoch. By default as many as the sliding window gives.
         object_share: The fraction of training tiles that are placed on an object: a box, or a mask class other than 0.
         min_visibility: In training, a box that a tile cuts is kept if this fraction of it is inside the tile.

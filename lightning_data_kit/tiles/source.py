@@ -237,7 +237,7 @@ def _check_sizes(scenes: Scenes, tiles: Tiles) -> None:
 
 
 def owned_part(sample: Sample, tile: Tile) -> Sample:
-    """Return a grid tile's ``mask`` and ``labels`` without what its neighbours own, to be counted."""
+    """Return a grid tile's ``mask`` and ``labels`` without what its neighbors own, to be counted."""
     part = dict(sample)
     if tile.owned and sample.get("mask") is not None:
         part["mask"] = sample["mask"][tile.owned.within(tile.window)]

@@ -91,7 +91,7 @@ class Window(NamedTuple):
 class Grid:
     """The tiles that cover a region, row by row. The last of a row or a column ends at the region's edge.
 
-    Each pixel is owned by one tile: two neighbours divide what they share in the middle.
+    Each pixel is owned by one tile: two neighbors divide what they share in the middle.
     """
 
     def __init__(self, region: Window, shape: Size, stride: Size) -> None:

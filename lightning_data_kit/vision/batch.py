@@ -178,7 +178,7 @@ class ImageBatch(Batch):
             return super().transformed(transform)
         own, images, columns, schema = self.normalization, self.images, dict(self.columns()), self.schema
         normalized = [name for name in schema.images_in(columns) if is_complete(columns[name])]
-        if own != Normalization():  # colour transforms clamp to 0 and 1, and padding is black
+        if own != Normalization():  # color transforms clamp to 0 and 1, and padding is black
             images = own.undo(images)
             columns |= {name: own.undo(torch.stack(list(columns[name]))) for name in normalized}
         if may_move(transform) and schema.fields_in(columns):  # CutMix, which is for batches without, refuses masks

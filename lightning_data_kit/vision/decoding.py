@@ -94,7 +94,7 @@ def read_image(
     Pixels without data are 0.
 
     Args:
-        channels: ``"all"``, 1 for grey, or a list of bands from 0.
+        channels: ``"all"``, 1 for gray, or a list of bands from 0.
         value_range: The stored (low, high) that become 0 and 1: one pair, or one for each channel.
 
     Raises:
@@ -111,7 +111,7 @@ def read_image(
 
 
 def decode_png(data: bytes, size: Size) -> Image:
-    """Return the stored values of an 8-bit grey, palette or RGB PNG, in a third of the time that libpng takes."""
+    """Return the stored values of an 8-bit gray, palette or RGB PNG, in a third of the time that libpng takes."""
     try:
         image: Image = kornia_rs.io.decode_image_png_u8(data, size, "rgb" if data[25] == PNG_RGB else "mono")
     except Exception as error:  # it raises nothing narrower
@@ -192,7 +192,7 @@ def _decode_jpeg(data: bytes, size: Size, target: Size) -> Image:
 
 def _decode_other(data: bytes, step: int = 1) -> Image:
     image = None if _has_short_masked_header(data) else _with_opencv(data, step)
-    if image is None and data.startswith(b"BM"):  # OpenCV misses the colour masks in the longer headers
+    if image is None and data.startswith(b"BM"):  # OpenCV misses the color masks in the longer headers
         image = _with_pillow(data)
     if image is None:
         raise DataError("it is cut short, damaged, or stored in a way that OpenCV cannot read as colour")
@@ -200,7 +200,7 @@ def _decode_other(data: bytes, step: int = 1) -> Image:
 
 
 def _has_short_masked_header(data: bytes) -> bool:
-    """Tell a 32-bit BMP that gives its colours' places but none for alpha. OpenCV mixes up its channels."""
+    """Tell a 32-bit BMP that gives its colors' places but none for alpha. OpenCV mixes up its channels."""
     return data.startswith(b"BM") and data[14] in (40, 52) and data[28:34] == b"\x20\0\3\0\0\0"
 
 

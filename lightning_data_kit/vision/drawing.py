@@ -29,7 +29,7 @@ _SMALL = 16
 
 
 def colour(number: int) -> tuple[int, int, int]:
-    """Return a bright colour for a class, far from those of the neighbouring numbers."""
+    """Return a bright color for a class, far from those of the neighboring numbers."""
     shade = 1 - 0.3 * (number // 8 % 2)  # the hues of numbers that are 8 or 13 apart come close
     red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.7, shade))
     return red, green, blue
@@ -96,7 +96,7 @@ def stacked(upper: PIL.Image.Image, lower: PIL.Image.Image) -> PIL.Image.Image:
 
 
 def with_legend(page: PIL.Image.Image, names: Mapping[int, str], ignore_index: int | None) -> PIL.Image.Image:
-    """Return a page with the colours of these classes below it."""
+    """Return a page with the colors of these classes below it."""
     face, x, y, entries = font(), _GAP, page.height, []
     for number, name in names.items():
         width = _SWATCH + 3 * _GAP + int(face.getlength(name := printable(name)))

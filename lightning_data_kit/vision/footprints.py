@@ -10,7 +10,7 @@ Footprint = NDArray[np.float64]
 """Five points (x, y): the four corners of an image, and the far corner of its own canvas, which cuts it off."""
 
 _SUBPIXEL_BITS = 4
-_ROUNDING = 1e-3  # of a pixel, which decides for a centre that lies on an edge
+_ROUNDING = 1e-3  # of a pixel, which decides for a center that lies on an edge
 
 
 def footprint(size: Size, matrix: Matrix, canvas: Size) -> Footprint:
@@ -48,7 +48,7 @@ def _is_upright(corners: NDArray[np.float64]) -> bool:
 
 
 def rectangle_masks(rectangles: NDArray[np.float64], matrices: list[Matrix], size: Size) -> NDArray[np.bool_]:
-    """Mark the pixels whose centres come from a (top, left, height, width) of each image's file.
+    """Mark the pixels whose centers come from a (top, left, height, width) of each image's file.
 
     Rectangles that only touch never share a pixel.
     """

@@ -116,5 +116,5 @@ def _upright_header(tiff: TiffReader) -> Header:
 
 
 def png_type(data: bytes) -> tuple[int, int] | None:
-    """Return a PNG's bit depth and colour type, or ``None`` for another kind of file."""
+    """Return a PNG's bit depth and color type, or ``None`` for another kind of file."""
     return (data[24], data[25]) if data.startswith(_PNG) and len(data) > 25 else None

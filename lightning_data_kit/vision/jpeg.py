@@ -12,7 +12,7 @@ MAGIC = b"\xff\xd8"
 _END = b"\xff\xd9"
 _BLOCK = 8
 # By a frame's marker, how many rows above a lowered height come out differently, at full size and for each step.
-# Colour is interpolated from the next row, and a progressive file that lacks detail is smoothed over two rows of MCUs.
+# Color is interpolated from the next row, and a progressive file that lacks detail is smoothed over two rows of MCUs.
 _UNSURE_ROWS = {0xC0: (0, 2), 0xC1: (0, 2), 0xC2: (96, 2)}
 _START_OF_SCAN = 0xDA
 

@@ -19,7 +19,7 @@ SHAPE = (2, 16)
 
 _BITS = 512
 _SKETCHED, _COMPARED, _EDGE = 8, 48, 3  # pixels
-_FLAT = 2  # grey levels of spread, under which an image shows nothing
+_FLAT = 2  # gray levels of spread, under which an image shows nothing
 _MOST_ON_AVERAGE, _UNSEEN = 0.15, 0.3  # differences, in units of the images' own spread
 _MOST_UNEVEN = 4.5  # noise is everywhere, and a thing that has moved is in one place
 
@@ -56,7 +56,7 @@ def _differences(one: NDArray, other: NDArray) -> NDArray:
 
 
 def _standardised(image: Image, side: int) -> NDArray[np.float32]:
-    """Return an image shrunk to a square, without its mean colour and its contrast."""
+    """Return an image shrunk to a square, without its mean color and its contrast."""
     small = cv2.resize(image, (side, side), interpolation=cv2.INTER_AREA).astype(np.float32)
     small -= small.mean(axis=(0, 1))
     return small / spread if (spread := small.std()) > _FLAT else np.zeros_like(small)

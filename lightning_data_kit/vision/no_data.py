@@ -1,7 +1,7 @@
 """Pixels without data: NaN, infinity, and a file's no-data value.
 
 While an image is resampled, each has the value of the nearest pixel that has data, so that nothing foreign mixes into
-its neighbours. In the end it is black, as padding is.
+its neighbors. In the end it is black, as padding is.
 """
 
 import cv2

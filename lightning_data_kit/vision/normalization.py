@@ -64,7 +64,7 @@ class Normalization:
         return images * std + mean
 
     def redo(self, images: torch.Tensor) -> torch.Tensor:
-        """Return values from 0 to 1 as normalised images."""
+        """Return values from 0 to 1 as normalized images."""
         mean, std = self._like(images)
         return (images - mean).div_(std)
 
@@ -74,12 +74,12 @@ class Normalization:
         return to_device(terms.to(torch.promote_types(images.dtype, torch.float16)), images.device)[..., None, None]
 
     def on_image(self, image: Image) -> Image:
-        """Return one uint8 or float32 image, with the channels last, as normalised float32."""
+        """Return one uint8 or float32 image, with the channels last, as normalized float32."""
         factors, offsets = self._terms(image.shape[2], image.dtype)
         return recoloured(image.astype(np.float32), np.column_stack([np.diag(factors), offsets]))
 
     def to_stored(self, values: Image, dtype: np.dtype) -> Image:
-        """Return what normalised values, with the channels last, were in an image of uint8 or float32."""
+        """Return what normalized values, with the channels last, were in an image of uint8 or float32."""
         factors, offsets = self._terms(values.shape[-1], dtype)
         stored: Image = (values - offsets) / factors
         return stored

@@ -1,4 +1,4 @@
-"""Refuse images that are normalised twice, or otherwise for evaluation than for training."""
+"""Refuse images that are normalized twice, or otherwise for evaluation than for training."""
 
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from lightning_data_kit.vision.transforms.traits import members
 
 
 class Normalizers(NamedTuple):
-    """What the arguments show of how one split's images are normalised."""
+    """What the arguments show of how one split's images are normalized."""
 
     transforms: dict[str, Any]  # by argument
     normalize: Any
@@ -31,7 +31,7 @@ class Normalizers(NamedTuple):
 
     @property
     def is_opaque(self) -> bool:
-        """Whether the user's own code runs, which may normalise unseen."""
+        """Whether the user's own code runs, which may normalize unseen."""
         found = as_transforms(adapted(list(self.transforms.values())), "transforms")
         return self.has_hooks or any(isinstance(transform, Call) for transform in found)
 
@@ -50,7 +50,7 @@ class Normalizers(NamedTuple):
         return list(map(float, values / 255 if values.max() > 2 else values))
 
     def check_once(self) -> None:
-        """Refuse more than one normalisation."""
+        """Refuse more than one normalization."""
         places = [argument for argument, _ in self.normalizers] + ["normalize"] * (self.normalize is not None)
         if len(places) > 1:
             raise twice(" and ".join(dict.fromkeys(places)))
@@ -77,12 +77,12 @@ def looks_normalized(image: Image) -> bool:
 
 
 def twice(where: str) -> DataError:
-    """Return the error for images that would be normalised twice."""
+    """Return the error for images that would be normalized twice."""
     return DataError(f"Images would be normalised twice: by {where}. Keep one of them.")
 
 
 def train_eval_mismatch_error(normalised: str, other: str) -> DataError:
-    """Return the error for images that are normalised in only one of training and evaluation."""
+    """Return the error for images that are normalized in only one of training and evaluation."""
     return DataError(
         f"{normalised} normalises the images but {other} does not, so the model would be evaluated on other values "
         "than it is trained on. Use normalize= in its place, which applies to every split."

@@ -170,7 +170,7 @@ class PackedImages(Packed):
 
 
 def _padding(to_come: Normalization | None, image: Image, canvas: Size) -> Any:
-    """Return what pads an image's planes. After a transform has normalised them, that is its zero."""
+    """Return what pads an image's planes. After a transform has normalized them, that is its zero."""
     if to_come is None or size_of(image) == canvas:
         return 0
     return stored(to_come.to_stored(np.zeros(image.shape[2]), image.dtype), image.dtype)[:, None, None]

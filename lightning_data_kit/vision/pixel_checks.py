@@ -11,8 +11,8 @@ from lightning_data_kit.vision.rasters import Raster
 from lightning_data_kit.vision.resampling import Image, Size, size_of
 
 _DARK, _LOW_CONTRAST = 1 << 14, 1 << 13  # a full-range image has a higher value, and a wider span
-_NOISE = 4  # levels by which lossy compression may vary one colour
-_ROUGH = 0.02  # the share of pixels that are brighter or darker than both their neighbours
+_NOISE = 4  # levels by which lossy compression may vary one color
+_ROUGH = 0.02  # the share of pixels that are brighter or darker than both their neighbors
 _MOST_SORTED = 1 << 16
 
 
@@ -76,7 +76,7 @@ class PixelFormatError(DataError):
 
 
 def colour_bands(raster: Raster) -> tuple[int, str]:
-    """Return how many of the first bands are a grey or RGB picture, or else all of them and why that is not known."""
+    """Return how many of the first bands are a gray or RGB picture, or else all of them and why that is not known."""
     values, count = raster.values, raster.values.shape[2]
     if count == 1 or (count == 3 and not raster.are_pages):
         return count, ""
@@ -94,7 +94,7 @@ def colour_bands(raster: Raster) -> tuple[int, str]:
 
 
 def is_flat(image: Image) -> bool:
-    """Tell whether an image is plain black, grey or white."""
+    """Tell whether an image is plain black, gray or white."""
     return all(float(part.max()) - float(part.min()) <= _NOISE for part in (image[len(image) // 2], image))
 
 

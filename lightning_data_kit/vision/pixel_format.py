@@ -49,7 +49,7 @@ class PixelFormat:
 
     @property
     def picks_bands(self) -> bool:
-        """Whether bands are taken as they are stored, and not as the colours of a picture."""
+        """Whether bands are taken as they are stored, and not as the colors of a picture."""
         return self.channels not in (None, 1)
 
     @property
@@ -89,7 +89,7 @@ class PixelFormat:
         return rows.clip(0, 1, out=rows).astype(np.float32, copy=False).reshape(values.shape)
 
     def clipped(self, image: Image) -> Image:
-        """Return a uint16 image without what a colour change has taken past white."""
+        """Return a uint16 image without what a color change has taken past white."""
         return np.minimum(_rows(image), _along(self.white, image, np.uint16)).reshape(image.shape)
 
     def for_user(self, image: Image) -> Image:

@@ -60,7 +60,7 @@ def _faults(images: NDArray, usual: NDArray, is_8_bit: bool) -> dict[str, NDArra
     span = np.quantile(usual["high"] - usual["low"], _USUAL)
     flat = min(_NOISE, _DARK_SHARE * span) if is_8_bit else _BLANK_SHARE * span
     blank = images["high"] - images["low"] <= flat
-    black = min(usual["low"].min(), 0)  # normalised values go below 0
+    black = min(usual["low"].min(), 0)  # normalized values go below 0
     share = _DARK_PHOTO_SHARE if is_8_bit else _DARK_SHARE
     dim = black + share * (np.quantile(usual["bright"], _USUAL) - black)
     dark = ~blank & (images["bright"] < dim)

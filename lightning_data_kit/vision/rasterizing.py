@@ -134,7 +134,7 @@ def _traced(polygons: Ragged, height: int, width: int) -> Ragged:
     filled = polygons.lengths > 0
     following[polygons.offsets[1:][filled] - 1] = polygons.offsets[:-1][filled]
     second = first[following]
-    # An edge crosses a column when it steps from the fine column at its centre to the next.
+    # An edge crosses a column when it steps from the fine column at its center to the next.
     starts, stops = (np.ceil((np.sort([first[:, 0], second[:, 0]], axis=0) - _FINE // 2) / _FINE)).clip(0, width)
     counts = (stops - starts).astype(np.int64)
     columns = ranges(starts.astype(np.int64), counts)

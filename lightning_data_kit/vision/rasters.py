@@ -19,7 +19,7 @@ from lightning_data_kit.vision.tiff_reader import TiffReader, bands_come_last
 
 LastBand = Literal["data", "alpha", "marked as alpha", "unmarked"]
 
-_FROM_OPENCV = {0: [0], 2: [2, 1, 0], 4: [0, 3], 6: [2, 1, 0, 3]}  # by a PNG's colour type
+_FROM_OPENCV = {0: [0], 2: [2, 1, 0], 4: [0, 3], 6: [2, 1, 0, 3]}  # by a PNG's color type
 _CONVERTED_BY_PILLOW = (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB)
 
 
@@ -30,7 +30,7 @@ class Raster(NamedTuple):
         values: Of shape (height, width, bands).
         nodata: The value that marks a pixel as missing, beside NaN.
         last_band: What a second or fourth band is. GDAL and tifffile mark any fourth band as alpha.
-        are_pages: Whether the bands are pages, of which three need not be colours.
+        are_pages: Whether the bands are pages, of which three need not be colors.
     """
 
     values: Image
@@ -61,7 +61,7 @@ def open_picture(file: IO[bytes], formats: tuple[str, ...] | None = None) -> PIL
 
 
 def pillow_raster(data: bytes) -> Raster:
-    """Decode an 8-bit image as grey or RGB, with its alpha if it has any."""
+    """Decode an 8-bit image as gray or RGB, with its alpha if it has any."""
     try:
         picture = open_picture(io.BytesIO(data))
         mode = ("L" if picture.mode in ("1", "L", "LA") else "RGB") + "A" * picture.has_transparency_data
@@ -102,7 +102,7 @@ def bands_to_read(tiff: TiffReader, pixel_format: PixelFormat) -> tuple[tuple[in
 
 
 def is_premultiplied(tiff: TiffReader) -> bool:
-    """Tell an upright 8-bit RGBA TIFF whose colours are stored darkened by their alpha, which Pillow undoes."""
+    """Tell an upright 8-bit RGBA TIFF whose colors are stored darkened by their alpha, which Pillow undoes."""
     is_rgba = (tiff.bands, tiff.dtype, tiff.orientation) == (4, np.uint8, 1)
     return is_rgba and tuple(tiff.page.extrasamples) == (EXTRASAMPLE.ASSOCALPHA,)
 
@@ -118,7 +118,7 @@ def whole_tiff_raster(tiff: TiffReader, data: bytes, bands: Sequence[int] | None
 
 
 def tiff_raster(tiff: TiffReader, values: Image) -> Raster:
-    """Return what `TiffReader.read` gave as grey, RGB or bands: not as CMYK, a palette's indices or single bits."""
+    """Return what `TiffReader.read` gave as gray, RGB or bands: not as CMYK, a palette's indices or single bits."""
     page, nodata = tiff.page, tiff.nodata
     is_inverted = page.photometric == PHOTOMETRIC.MINISWHITE and values.dtype.kind == "u"
     if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
@@ -140,7 +140,7 @@ def tiff_raster(tiff: TiffReader, values: Image) -> Raster:
 
 
 def palette_of(tiff: TiffReader) -> Image:
-    """Return a palette TIFF's colours as uint8 of (count, 3). Some writers store them in 8 bits, against the format."""
+    """Return a palette TIFF's colors as uint8 of (count, 3). Some writers store them in 8 bits, against the format."""
     colours: Image = tiff.page.colormap.T
     return (colours >> (8 if colours.max() > 255 else 0)).astype(np.uint8)
 

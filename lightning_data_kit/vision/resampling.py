@@ -100,12 +100,12 @@ def warp_image(
         size: The frame that the matrix maps from.
         matrix: Where that frame goes on the canvas.
         canvas: The size of the result.
-        colour: An affine map or a function to apply to the image's colours, and not to the padding.
+        colour: An affine map or a function to apply to the image's colors, and not to the padding.
         onto: A canvas to draw on instead, which is still black where the image goes.
-        fill: The new canvas's colour, as one pixel, if it is not black.
+        fill: The new canvas's color, as one pixel, if it is not black.
         flags: OpenCV's interpolation.
     """
-    most = MOST_CHANNELS if fill is None and flags == cv2.INTER_LINEAR else 4  # for a border's colour, or bicubic
+    most = MOST_CHANNELS if fill is None and flags == cv2.INTER_LINEAR else 4  # for a border's color, or bicubic
     if image.shape[2] > most:
         image, parts = image if colour is None else recoloured(image, colour), []
         for group in _groups(image, most):
@@ -183,7 +183,7 @@ def recoloured(image: Image, colour: NDArray | Callable[[Image], Image]) -> Imag
 
 
 def filled(size: Size, pixel: Image) -> Image:
-    """Return a new image of one colour."""
+    """Return a new image of one color."""
     image = np.empty((*size, pixel.shape[2]), pixel.dtype)
     image[:1] = pixel
     image[1:] = image[:1]  # whole rows are many times faster

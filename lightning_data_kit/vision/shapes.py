@@ -93,8 +93,8 @@ class Shapes:
     """The targets that were asked for, with a row for each object. It is indexed by a slice or an array.
 
     Attributes:
-        keypoints: float32 ``[n, K, 3]`` of x, y and COCO's visibility: 0 is not labelled, 1 hidden and 2 visible.
-        rotated_boxes: float32 ``[n, 5]`` in torchvision's CXCYWHR, whose degrees go anticlockwise on the screen.
+        keypoints: float32 ``[n, K, 3]`` of x, y and COCO's visibility: 0 is not labeled, 1 hidden and 2 visible.
+        rotated_boxes: float32 ``[n, 5]`` in torchvision's CXCYWHR, whose degrees go counterclockwise on the screen.
         keypoint_names: The K names, which are numbers where the format has none.
         keypoint_flip: Which keypoint takes the place of each in a mirror image, or ``None`` if that is not known.
     """

@@ -178,7 +178,7 @@ def _is_scaled(plane: tuple[int, int], size: Size | None) -> bool:
 
 
 def _could_be_coordinates(table: Any) -> bool:
-    """Tell them from features that are centred on 0, rows of probabilities, and camera or pose matrices."""
+    """Tell them from features that are centered on 0, rows of probabilities, and camera or pose matrices."""
     if isinstance(table, torch.Tensor):
         table = table.detach().cpu().double()
     numbers = np.asarray(table[0] if isinstance(table, list | tuple) else table)  # lists may be ragged

@@ -37,7 +37,7 @@ def stored_values(data: bytes, no_data_as_nan: bool = False) -> Image:
 
 def _picture_values(data: bytes) -> Image:
     depth, kind = png_type(data) or (8, None)
-    if depth == 16:  # Pillow would keep only the high byte of colours
+    if depth == 16:  # Pillow would keep only the high byte of colors
         return png_raster(data).values
     try:
         picture = open_picture(io.BytesIO(data))

@@ -23,7 +23,7 @@ _OUTLINE = (0, 0, 0)
 def thumbnail(
     image: NDArray, boxes: ArrayLike | None = None, side: int = FINDING_SIDE, marks: Sequence[Colour] = _FAULTS
 ) -> bytes:
-    """Return a JPEG of an RGB image. Given one or more xyxy boxes, zoom on them, and mark each in its own colour."""
+    """Return a JPEG of an RGB image. Given one or more xyxy boxes, zoom on them, and mark each in its own color."""
     pixels, regions = cropped(image, np.reshape(() if boxes is None else boxes, (-1, 4)).astype(float), side)
     picture = PIL.Image.fromarray(pixels)
     pen = PIL.ImageDraw.Draw(picture)

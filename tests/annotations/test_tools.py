@@ -1,4 +1,4 @@
-"""The same objects as each labelling tool exports them, and what goes wrong with those exports."""
+"""The same objects as each labeling tool exports them, and what goes wrong with those exports."""
 
 import ast
 import base64

@@ -1,4 +1,4 @@
-"""COCO data in which each class has one grey level, so that targets can be compared with pixels."""
+"""COCO data in which each class has one gray level, so that targets can be compared with pixels."""
 
 import json
 

@@ -14,7 +14,7 @@ import lightning_data_kit as ldk
 
 HERE = Path(__file__).parent
 STEPS_BEFORE_SAVING = 2
-TOLERANCE = 0.002  # half a grey level, in the mean over an image
+TOLERANCE = 0.002  # half a gray level, in the mean over an image
 
 _LONGEST_LIST = 48
 _ATTRIBUTES = (
@@ -53,7 +53,7 @@ def summarised(array, name):
 
 
 def described(value, summarise, name=""):
-    """Return a batch, or a part of one, with each array summarised."""
+    """Return a batch, or a part of one, with each array summarized."""
     if isinstance(value, ldk.Batch):
         value = {field: getattr(value, field) for field in _ATTRIBUTES if getattr(value, field, None) is not None}
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""Masks as TIFF writers and PNG optimisers save them."""
+"""Masks as TIFF writers and PNG optimizers save them."""
 
 import ast
 import io

@@ -1,4 +1,4 @@
-"""A smooth, colourful picture, on which two ways to resample agree and any other difference shows."""
+"""A smooth, colorful picture, on which two ways to resample agree and any other difference shows."""
 
 import cv2
 import numpy as np

@@ -1,4 +1,4 @@
-"""Images that are no ordinary pictures get a question or a refusal, and their ordinary neighbours are read."""
+"""Images that are no ordinary pictures get a question or a refusal, and their ordinary neighbors are read."""
 
 import io
 import struct

@@ -9,7 +9,7 @@ SIZES = [(40, 100), (90, 30), (64, 64), (20, 26)]
 
 
 def painted(size):
-    """Return a grey picture with a white box, which its mask also marks."""
+    """Return a gray picture with a white box, which its mask also marks."""
     height, width = size
     box = [width // 4, height // 4, width * 3 // 4, height * 3 // 4]
     image, mask = np.full((height, width, 3), 100, np.uint8), np.zeros(size, np.uint8)

@@ -30,6 +30,6 @@ FORMATS = [
     dota.FORMAT,
     yolo_folder.FORMAT,
 ]
-"""Of those with one suffix, the first that recognises a file reads it."""
+"""Of those with one suffix, the first that recognizes a file reads it."""
 
 DIALECTS = [via.DIALECT, label_studio.DIALECT, kaggle.DIALECT]

@@ -227,7 +227,7 @@ def _numbers(boxes: list[_Plain], shapes: Shapes, heights: NDArray, faults: dict
 
 
 def _angles(boxes: list[Any], lengths: NDArray) -> tuple[pa.Array, bool]:
-    """Return each box's angle, and whether all are CVAT's, in degrees about a rectangle's centre."""
+    """Return each box's angle, and whether all are CVAT's, in degrees about a rectangle's center."""
     if (lengths < 5).all() and _Annotation not in set(map(type, boxes)):
         return pa.nulls(len(boxes), pa.string()), True
     angles, are_cvats = list[str | None](), True

@@ -1,4 +1,4 @@
-"""Create ML's JSON: a list of images, with boxes that are given by their centres, in pixels."""
+"""Create ML's JSON: a list of images, with boxes that are given by their centers, in pixels."""
 
 import re
 from typing import Any

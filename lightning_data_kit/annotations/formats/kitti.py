@@ -12,7 +12,7 @@ _UNLABELLED = "dontcare"
 
 
 def read(documents: list[Document], request: Request) -> Annotations:
-    """Read the 2D boxes. A ``DontCare`` region marks objects that nobody labelled, and is no object itself."""
+    """Read the 2D boxes. A ``DontCare`` region marks objects that nobody labeled, and is no object itself."""
     unlabelled = 0
 
     def parse(line: str) -> Sequence[str] | None:

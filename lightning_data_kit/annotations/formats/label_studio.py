@@ -32,7 +32,7 @@ _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
 
 
 def read_table(table: Table, request: Request) -> Annotations:
-    """Read each image's latest annotation. Images that nobody has labelled, or that were skipped, are left out."""
+    """Read each image's latest annotation. Images that nobody has labeled, or that were skipped, are left out."""
     columns = {name.casefold(): table.text(name).fill_null("").to_pylist() for name in table.names}
     image = _column(table, columns, lambda cell: is_image_name(_path(cell)), "image names", "Remove the others.")
     if request.label:

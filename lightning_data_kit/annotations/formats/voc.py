@@ -23,7 +23,7 @@ _ROTATED_CORNERS = ("left_top", "right_top", "right_bottom", "left_bottom")
 class _Box(NamedTuple):
     corners: list[str | None]
     angle: str | None = None
-    has_degrees: bool = True  # about its centre
+    has_degrees: bool = True  # about its center
 
 
 class _VocFile(NamedTuple):
@@ -136,7 +136,7 @@ def _upright(box: Element, thing: Element, cvat_rotation: str | None) -> _Box:
 
 
 def _rotated(box: Element) -> _Box:
-    """Read a <robndbox>: four corners, or roLabelImg's centre, size and radians. Over 2 pi is not radians."""
+    """Read a <robndbox>: four corners, or roLabelImg's center, size and radians. Over 2 pi is not radians."""
     if box.find("x_left_top") is not None:
         return _Box(list(map(str, regions.polygon(_corners(box)).box)))
     x, y, width, height, angle = (float(box.findtext(name, "")) for name in ("cx", "cy", "w", "h", "angle"))

@@ -18,7 +18,7 @@ from lightning_data_kit.storage.files import Entry
 from lightning_data_kit.vision.folders import is_image_name
 
 CLASS_LISTS = ("classes.txt", "labels.txt")
-"""The files of class names that labelling tools leave among the labels."""
+"""The files of class names that labeling tools leave among the labels."""
 
 
 def read_dataset(dataset: Dataset, request: Request) -> Annotations:

@@ -30,7 +30,7 @@ class BufferPool:
         self.clear()
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray:
-        """Return an uninitialised array that the caller may keep for as long as it likes."""
+        """Return an uninitialized array that the caller may keep for as long as it likes."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size < _POOLED_FROM:
             return np.empty(shape, dtype)

@@ -67,7 +67,7 @@ class Arena:
         self.lent: dict[int, NDArray] = {}  # by address
 
     def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> NDArray:
-        """Return an uninitialised array. It must go, whole, into a `Packed` result or a tensor."""
+        """Return an uninitialized array. It must go, whole, into a `Packed` result or a tensor."""
         size = math.prod(shape) * np.dtype(dtype).itemsize
         start = self.reserve(size)
         fits = self.used <= len(self.memory)

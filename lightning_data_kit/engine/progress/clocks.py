@@ -43,7 +43,7 @@ class Driver(Protocol):
         """Return the Trainer's rank, device and precision."""
 
     def position(self) -> State | None:
-        """Return the position after the last batch whose gradients the optimiser has applied."""
+        """Return the position after the last batch whose gradients the optimizer has applied."""
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""What optimisers hold beyond Lightning's checkpoint, chiefly under manual optimisation."""
+"""What optimizers hold beyond Lightning's checkpoint, chiefly under manual optimization."""
 
 import copy
 from typing import Any
@@ -13,9 +13,9 @@ from lightning_data_kit.engine.progress.state import State
 
 
 class ManualGradients:
-    """Knows which gradients no optimiser has applied yet, when the model calls ``backward`` and ``step`` itself.
+    """Knows which gradients no optimizer has applied yet, when the model calls ``backward`` and ``step`` itself.
 
-    Running their batches again rebuilds them, unless they come from an earlier epoch or another optimiser has stepped
+    Running their batches again rebuilds them, unless they come from an earlier epoch or another optimizer has stepped
     meanwhile. Then they are saved.
 
     Attributes:
@@ -54,7 +54,7 @@ class ManualGradients:
         unusable = partial or self._unsynced or not whole
         if self.first_batch is not None and (self._has_stepped or unusable):  # else the model may update itself
             return self.first_batch, {}
-        # With several optimisers these are mostly leftovers that the model clears, so they are no reason to refuse.
+        # With several optimizers these are mostly leftovers that the model clears, so they are no reason to refuse.
         if unusable and len(self._hooks) == 1:
             return None, None
         pending = {id(p) for optimizer in self._waiting for p in _parameters(optimizer) if whole and p.grad is not None}
@@ -68,7 +68,7 @@ class ManualGradients:
         self._waiting = list(self._trainer.optimizers) if gradients else []
 
     def close(self) -> None:
-        """Stop watching the optimisers."""
+        """Stop watching the optimizers."""
         while self._hooks:
             self._hooks.popitem()[1].remove()
         self._waiting = []
@@ -99,7 +99,7 @@ def restore_schedules(trainer: pl.Trainer, saved: State) -> None:
 
 
 def optimizer_settings(trainer: pl.Trainer) -> str:
-    """Describe the optimisers and schedulers that ``configure_optimizers`` has just returned."""
+    """Describe the optimizers and schedulers that ``configure_optimizers`` has just returned."""
     groups = [
         (type(optimizer), [{**group, "params": list(map(id, group["params"]))} for group in optimizer.param_groups])
         for optimizer in trainer.optimizers
@@ -108,7 +108,7 @@ def optimizer_settings(trainer: pl.Trainer) -> str:
 
 
 def stateful_parts(trainer: pl.Trainer) -> list[Any]:
-    """Return the optimisers and then the schedulers, or nothing if an optimiser's state is spread over the ranks."""
+    """Return the optimizers and then the schedulers, or nothing if an optimizer's state is spread over the ranks."""
     if any(not isinstance(each, Optimizer) or hasattr(each, "consolidate_state_dict") for each in trainer.optimizers):
         return []
     return [*trainer.optimizers, *(config.scheduler for config in trainer.lr_scheduler_configs)]

@@ -1,6 +1,6 @@
 """Puts off Lightning's answer to Slurm's requeue signal until every rank stands before the same batch.
 
-Lightning saves its checkpoint inside the signal handler. That may be half way through an optimiser's step, or on one
+Lightning saves its checkpoint inside the signal handler. That may be half way through an optimizer's step, or on one
 rank while another waits for it in a backward pass.
 """
 

@@ -1,4 +1,4 @@
-"""What a sample is known by when its id, its neighbours or its folder have changed.
+"""What a sample is known by when its id, its neighbors or its folder have changed.
 
 Checkpoints hold these hashes, so a change to how one is made needs a new format version.
 """

@@ -213,7 +213,7 @@ def _plain(values: Iterable[Any]) -> np.ndarray:
 
 
 def _is_table(dataset: Any) -> bool:
-    """Recognise a Hugging Face dataset."""
+    """Recognize a Hugging Face dataset."""
     return hasattr(type(dataset), "column_names") and hasattr(type(dataset), "with_format")
 
 

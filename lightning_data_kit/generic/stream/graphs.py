@@ -44,7 +44,7 @@ def _copied(value: Any, nodes: dict[int, Any]) -> Any:
         is_index = type(value) is np.ndarray and value.ndim == 1
         return copy.copy(value) if nodes and (is_index or type(value) in (list, deque, dict, defaultdict)) else value
     if id(value) not in nodes:
-        # A copy's finaliser would close what the original still needs. A datapipe's only empties its buffer.
+        # A copy's finalizer would close what the original still needs. A datapipe's only empties its buffer.
         keeps_open = hasattr(value, "__del__") and not isinstance(value, IterDataPipe)
         kind: Any = type(value)
         node = nodes[id(value)] = object.__new__(_without_finaliser(kind) if keeps_open else kind)

@@ -131,7 +131,7 @@ def _stage(stage: Any, key: int, shard: Shard) -> Any:
 def _stages_to_interleave(node: Any) -> slice | None:
     """Return the stages that open tars and turn them into samples, if several tars may be read in turn.
 
-    They may not before a stage of the user's own, which could rely on neighbours, or under ``with_epoch``, which would
+    They may not before a stage of the user's own, which could rely on neighbors, or under ``with_epoch``, which would
     then never reach the ends of the tars.
     """
     names = list(map(_name, node.pipeline))

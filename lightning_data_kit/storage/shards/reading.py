@@ -36,7 +36,7 @@ class Shards(Store):
     Attributes:
         readable: Each shard, or the local copy that is read in its place.
         edges: Shard ``i`` holds the samples from ``edges[i]`` up to ``edges[i + 1]``.
-        run_starts: The first sample of each run: neighbours in one shard that are worth one request.
+        run_starts: The first sample of each run: neighbors in one shard that are worth one request.
         offsets, sizes: By role, where each sample's member lies in its shard. A missing one has size -1.
         size: The size of all the shards, uncompressed.
     """

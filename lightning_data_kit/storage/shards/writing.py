@@ -110,7 +110,7 @@ def _spooled(samples: Any, spool: IO[bytes]) -> dict[str, list[_Member]]:
     spooled: dict[str, list[_Member]] = {}
     for number, sample in enumerate(progress(stream, "Reading samples", len(samples) if is_map else None)):
         given = sample.get("__key__") if isinstance(sample, Mapping) else None
-        # WebDataset ends a key at its first dot, and merges neighbours that share one.
+        # WebDataset ends a key at its first dot, and merges neighbors that share one.
         key = f"{number:09d}" if given is None else "/".join(_PART.findall(str(given).replace(".", "_")))
         while key in spooled or not key:
             key += f"-{number}"

@@ -14,7 +14,7 @@ def unmerged(
 ) -> list[Row]:
     """Fill the merged ranges in place, and return the rows with a header of two levels made one.
 
-    A row or column with nothing of its own only makes its neighbour larger, and stays empty. Titles, notes and the
+    A row or column with nothing of its own only makes its neighbor larger, and stays empty. Titles, notes and the
     header do not spread sideways.
 
     Args:

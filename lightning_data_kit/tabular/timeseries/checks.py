@@ -62,7 +62,7 @@ class SeriesInspector(Inspector):
         panel = self._kind.panel("predict") if batch.target is None else self.run.source("train")
         count, plots = len(encoder.targets), []
         shown = min(max(MOST_PLOTS // count, 1), len(batch.ids))
-        for row in np.linspace(0, len(batch.ids) - 1, shown, dtype=int).tolist():  # neighbours are nearly the same
+        for row in np.linspace(0, len(batch.ids) - 1, shown, dtype=int).tolist():  # neighbors are nearly the same
             index = int(batch.ids[row])
             past = np.where(as_array(batch.past_mask[row]), as_array(batch.past[row]), np.nan)[:, :count]
             future = np.full((panel.shape.horizon, count), np.nan)

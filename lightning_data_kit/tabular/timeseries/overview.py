@@ -32,7 +32,7 @@ def series_sections(panel: Panel, targets: Sequence[str], windows: Mapping[str, 
 
 
 def _lines(panel: Panel, series: int, target: int, name: str, windows: Mapping[str, Ids]) -> Lines:
-    """Plot a series. Each step has the colour of the split whose windows began last before it."""
+    """Plot a series. Each step has the color of the split whose windows began last before it."""
     start, stop = panel.starts[series : series + 2].tolist()
     values, step = panel.targets[start:stop, target], -(-(stop - start) // _MOST_POINTS)
     firsts = np.arange(0, len(values), step)

@@ -1,4 +1,4 @@
-"""Running text, tokenised once into a memory-mapped file, and read in windows."""
+"""Running text, tokenized once into a memory-mapped file, and read in windows."""
 
 import contextlib
 import errno

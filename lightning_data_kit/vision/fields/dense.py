@@ -23,7 +23,7 @@ from lightning_data_kit.vision.stored_values import stored_values
 
 
 class Dense(ClassMask):
-    """A field with numbers for each pixel, such as a depth map. It is resampled by nearest neighbour.
+    """A field with numbers for each pixel, such as a depth map. It is resampled by nearest neighbor.
 
     In a batch it is float32 of [B, C, H, W], with 0 for padding, NaN, infinity and ``no_data``.
 

@@ -33,7 +33,7 @@ class Warp(NamedTuple):
         canvas: The (height, width) that it maps onto.
         min_visibility: The share of its area that an object must keep. ``None`` keeps every object.
         keypoint_pairs: Keypoints that trade places if it mirrors.
-        colour: The affine map that the image's colours go through, if any.
+        colour: The affine map that the image's colors go through, if any.
     """
 
     matrix: Matrix
@@ -102,7 +102,7 @@ class Field(ABC):
     stride = 1
     """How many times smaller than their image a batch has a field of ``"masks"``."""
     is_image = False
-    """Whether it is decoded, recoloured and normalised as the image is, at a resolution of its own."""
+    """Whether it is decoded, recolored and normalized as the image is, at a resolution of its own."""
     has_valid_mask = False
     """Whether `unpack` returns `Masked` values, whose mask the batch holds as ``<name>_valid``."""
     is_padded = False

@@ -45,7 +45,7 @@ class Keypoints(Field):
 
 
 class ObjectKeypoints(Keypoints):
-    """COCO's keypoints: ``[n, K, 3]``, in which a point that is not labelled stays three zeros.
+    """COCO's keypoints: ``[n, K, 3]``, in which a point that is not labeled stays three zeros.
 
     Args:
         count: K.
@@ -93,7 +93,7 @@ class ObjectKeypoints(Keypoints):
 
     def covered(self, value: NDArray, cover: NDArray[np.bool_]) -> NDArray:
         points = value.copy()
-        points[_lie_on(value, cover) & (value[..., 2] == 2), 2] = 1  # labelled, but hidden
+        points[_lie_on(value, cover) & (value[..., 2] == 2), 2] = 1  # labeled, but hidden
         return points
 
     def from_primitive(self, value: NDArray, moved: NDArray, size: Size) -> NDArray:

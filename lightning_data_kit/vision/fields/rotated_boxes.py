@@ -1,4 +1,4 @@
-"""Rotated boxes: float32 of [n, 5] in torchvision's CXCYWHR, whose degrees go anticlockwise on the screen."""
+"""Rotated boxes: float32 of [n, 5] in torchvision's CXCYWHR, whose degrees go counterclockwise on the screen."""
 
 from typing import Any
 

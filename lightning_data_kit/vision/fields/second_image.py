@@ -26,7 +26,7 @@ class Reduced(NamedTuple):
 
 
 class SecondImage(Field):
-    """Gets the geometry, colour changes and normalisation of the sample's ``image``, and keeps its resolution ratio."""
+    """Gets the geometry, color changes and normalization of the sample's ``image``, and keeps its resolution ratio."""
 
     is_image = True
     is_drawn_apart = True

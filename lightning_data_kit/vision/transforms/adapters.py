@@ -1,4 +1,4 @@
-"""Recognise albumentations' and torchvision's transforms in a transforms argument, and wrap them."""
+"""Recognize albumentations' and torchvision's transforms in a transforms argument, and wrap them."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +15,7 @@ from lightning_data_kit.vision.transforms.torchvision import TorchvisionV1, Torc
 
 
 def _unpacked(transforms: Iterable[Any]) -> Iterator[Any]:
-    """Take each ``nn.Sequential`` apart. It would hand its members a sample that they do not recognise."""
+    """Take each ``nn.Sequential`` apart. It would hand its members a sample that they do not recognize."""
     for transform in transforms:
         yield from _unpacked(transform) if type(transform) is torch.nn.Sequential else [transform]
 

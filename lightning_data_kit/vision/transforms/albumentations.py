@@ -166,7 +166,7 @@ class Albumentations(LibraryTransform):
             options["keypoint_params"] = library.KeypointParams("xy", remove_invisible=False)
         if "telemetry" in inspect.signature(library.Compose).parameters:  # AlbumentationsX reports each Compose
             options["telemetry"] = False
-        with warnings.catch_warnings(action="ignore"):  # that a list of colour transforms has no use for boxes
+        with warnings.catch_warnings(action="ignore"):  # that a list of color transforms has no use for boxes
             return library.Compose(getattr(own, "transforms", own), p=getattr(own, "p", 1.0), **options)
 
 

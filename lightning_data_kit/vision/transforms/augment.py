@@ -27,7 +27,7 @@ CLASS_PATH = "lightning_data_kit.Augment"
 
 @dataclass(repr=False)
 class Augment(Transform):
-    """Random geometric and colour augmentation, mosaic and mixup, for images and their targets.
+    """Random geometric and color augmentation, mosaic and mixup, for images and their targets.
 
     As the last of ``train_transforms`` it does all its geometry and the resize in one resampling step, and JPEGs are
     decoded no larger than needed. Elsewhere in a list, or called on a sample, it keeps the image's size.
@@ -38,27 +38,27 @@ class Augment(Transform):
     Args:
         hflip: The probability of a horizontal flip.
         vflip: The probability of a vertical flip.
-        scale: The zoom range, about the centre. 1 is the size that ``resize`` gives.
+        scale: The zoom range, about the center. 1 is the size that ``resize`` gives.
         crop: The range of a random crop's area, as a fraction of the image's. The crop has the output's aspect ratio
             where possible, and is resized without distortion.
         translate: The translation range along each axis, as a fraction of the output size.
-        rotate: The rotation range, in degrees anticlockwise.
+        rotate: The rotation range, in degrees counterclockwise.
         brightness: The range of the brightness factor.
-        contrast: The range of the contrast factor. Three channels are scaled about their mean grey, and any other
+        contrast: The range of the contrast factor. Three channels are scaled about their mean gray, and any other
             number of bands each about its own mean.
         saturation: The range of the saturation factor. Like ``hue``, it treats three channels as RGB, leaves one
             channel unchanged, and raises for any other number.
-        hue: The range of the hue shift, as a fraction of the colour wheel, up to 0.5.
+        hue: The range of the hue shift, as a fraction of the color wheel, up to 0.5.
         aspect: The range of the crop's aspect ratio, relative to the output's. The crop is then stretched to the output
             regardless of ``resize``, as in torchvision's ``RandomResizedCrop``.
         shear: The shear range along each axis, in degrees.
         rotate90: The probability of a rotation by 0, 90, 180 or 270 degrees, which is applied before the resize.
-        grayscale: The probability of converting to greyscale. The number of channels stays the same.
+        grayscale: The probability of converting to grayscale. The number of channels stays the same.
         rand_augment: RandAugment's (number of operations, magnitude from 0 to 30), or ``True`` for (2, 9).
         trivial_augment: Whether to apply TrivialAugment (Wide): one operation at a random magnitude.
         blur: The probability of a Gaussian blur.
         blur_sigma: The range of its standard deviation, in pixels of the output.
-        erase: The probability of filling a rectangle of 2 to 33% of the output with the image's mean colour.
+        erase: The probability of filling a rectangle of 2 to 33% of the output with the image's mean color.
         mosaic: The probability of joining the image with three other training images in a 2 x 2 grid.
         mixup: The probability of blending the image with another image or mosaic.
         cutmix: For classification, the probability of pasting a rectangle of another image, instead of mixup.

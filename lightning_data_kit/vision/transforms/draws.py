@@ -41,7 +41,7 @@ class AugmentDraws:
 
     Attributes:
         are_random: Whether samples are known to differ in what they draw.
-        change_colours: Whether there is any colour jitter.
+        change_colours: Whether there is any color jitter.
         resamples: Whether pixels move off their grid, so that decoding to just the output's size would save no step.
         crop: Whether most samples show only a part of their image.
         zoom_limits: The smallest share that a crop keeps, and the scale to keep detail for.
@@ -66,7 +66,7 @@ class AugmentDraws:
         self.zoom_settings = self.zoom_limits, self.resamples, *shapes
 
     def draw(self, size: Size, canvas: Size, rng: np.random.Generator, resize: Resize = LETTERBOX) -> Draw:
-        """Choose how the frame ``size`` goes onto a canvas, and how its colours change."""
+        """Choose how the frame ``size`` goes onto a canvas, and how its colors change."""
         *first, seed = rng.random(16).tolist()  # as many whatever is switched on, so that no setting moves another
         draws = iter(first)
         value = {name: low + (high - low) * next(draws) for name, (low, high) in self._ranges.items()}

@@ -1,4 +1,4 @@
-"""The draws for `Augment`'s aspect, shear, quarter turns, greyscale, policies, blur and erasing.
+"""The draws for `Augment`'s aspect, shear, quarter turns, grayscale, policies, blur and erasing.
 
 They all follow from one number of the sample's generator, and each has its own place in what follows. So switching one
 on changes no other draw.

@@ -1,4 +1,4 @@
-"""`Augment`'s colour jitter, as one matrix."""
+"""`Augment`'s color jitter, as one matrix."""
 
 import math
 import operator
@@ -13,12 +13,12 @@ from lightning_data_kit.vision.transforms.algebra.operations import JITTER, LUMA
 _AMOUNTS = operator.itemgetter(*JITTER)
 _TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _IN_YIQ = np.diag([1, 0, 0]), np.diag([0, 1, 1]), np.array([[0, 0, 0], [0, 0, 1], [0, -1, 0]])
-# The flattened maps that keep the grey, keep the chroma, and turn the chroma by a quarter.
+# The flattened maps that keep the gray, keep the chroma, and turn the chroma by a quarter.
 _PARTS = np.array([(np.linalg.inv(_TO_YIQ) @ part @ _TO_YIQ @ identity(3)).ravel() for part in _IN_YIQ])
 
 
 def jitter_matrix(image: Image, value: dict[str, float]) -> NDArray | None:
-    """Return the affine map of colours that these draws make, or ``None`` for no change."""
+    """Return the affine map of colors that these draws make, or ``None`` for no change."""
     brightness, contrast, saturation, hue = _AMOUNTS(value)
     if (brightness, contrast, saturation, hue) == (1, 1, 1, 0):
         return None

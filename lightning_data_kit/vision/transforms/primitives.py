@@ -1,7 +1,7 @@
 """Fields on their way through albumentations or torchvision, as the points, boxes and pixels that those can move.
 
 Boxes come back with the ``rows`` that they came from. Both libraries pad a mask with class 0, so a mask of ones goes
-along, whose zeros afterwards show where each field's own ``fill`` belongs. Small triangles of points go along too, for
+along, whose zeros afterward show where each field's own ``fill`` belongs. Small triangles of points go along too, for
 fields that must know whether the image was mirrored or rotated.
 """
 
@@ -82,7 +82,7 @@ def from_primitives(sample: Sample, schema: Schema, given: Primitives, moved: Sa
 
 
 def _with_lost_points(given: Primitives, moved: Sample, size: Size) -> Sample:
-    """Move the points that a transform has lost as their neighbours have moved.
+    """Move the points that a transform has lost as their neighbors have moved.
 
     albumentations' distortions lose a point that is outside the image before or after, or within a pixel of another.
     """
@@ -97,7 +97,7 @@ def _with_lost_points(given: Primitives, moved: Sample, size: Size) -> Sample:
     known, places = before[~is_lost], after[~is_lost]
     if len(known) < 3 or np.linalg.matrix_rank(known) < 3:
         return moved
-    starts, rows = np.unique(before[is_lost], axis=0, return_inverse=True)  # all unlabelled keypoints are alike
+    starts, rows = np.unique(before[is_lost], axis=0, return_inverse=True)  # all unlabeled keypoints are alike
     ends = []
     for start in starts:
         weights = 1 / (np.square(known - start).sum(axis=1, keepdims=True) + _REACH**2)

@@ -1,6 +1,6 @@
 """Second images that albumentations and torchvision cannot take along, as they count in the first image's pixels.
 
-The transforms then run one at a time. One that only changes colours is repeated on each second image with the same
+The transforms then run one at a time. One that only changes colors is repeated on each second image with the same
 draws. One that moves pixels gets a further image of coordinates, which shows the map to warp the second images by.
 """
 

@@ -1,4 +1,4 @@
-"""What `Augment` does to an image once it lies on its canvas: a policy's colour operations, blur and erasing."""
+"""What `Augment` does to an image once it lies on its canvas: a policy's color operations, blur and erasing."""
 
 from typing import NamedTuple
 

@@ -144,7 +144,7 @@ def passed_over(sample: Any, batched: bool = False) -> list[tuple[str, Any]]:
 
 
 def filling_images_only(transform: Any) -> Any:
-    """Return a v2 transform, or a shallow copy that keeps its plain ``fill``, a colour, out of masks."""
+    """Return a v2 transform, or a shallow copy that keeps its plain ``fill``, a color, out of masks."""
 
     def changed(member: Any) -> dict[str, Any]:  # torchvision has no public way to change a fill
         return {"_fill": {**vars(member)["_fill"], tv_tensors.Mask: 0}}

@@ -1,6 +1,6 @@
 """Find the affine map that someone else's transform applies, so that predictions can be mapped back.
 
-Marker boxes all over the image go through the transform. The centres of those that stay whole give the map, and their
+Marker boxes all over the image go through the transform. The centers of those that stay whole give the map, and their
 corners confirm it.
 """
 
@@ -22,7 +22,7 @@ UNKNOWN = np.full((3, 3), np.nan)
 """The matrix of a sample that cannot be mapped back to the file."""
 
 _PLACES = (0.05, 0.15, 0.25, 0.36, 0.46, 0.54, 0.64, 0.75, 0.85, 0.95)
-# Each marker's centre and side. Small ones survive a crop, and large ones a filter on the size of boxes.
+# Each marker's center and side. Small ones survive a crop, and large ones a filter on the size of boxes.
 _MARKERS = np.array(
     [(x, y, 0.03) for x in _PLACES for y in _PLACES] + [(x, y, 0.1) for x in (0.45, 0.55) for y in (0.45, 0.55)]
 )
@@ -73,7 +73,7 @@ def _markers(size: Size) -> NDArray:
 
 
 def _solve(markers: NDArray, rows: NDArray, after: NDArray) -> Matrix:
-    """Return the map that takes these rows of the markers to where they are afterwards."""
+    """Return the map that takes these rows of the markers to where they are afterward."""
     once = np.bincount(rows)[rows] == 1  # a mirrored border makes copies
     before, after = markers[rows[once]].astype(float), after[once].astype(float)
     growth = np.prod(after[:, 2:] - after[:, :2], axis=1) / np.prod(before[:, 2:] - before[:, :2], axis=1)

@@ -1,4 +1,4 @@
-"""A sequence of colour changes, composed into as few passes over the pixels as give the same values."""
+"""A sequence of color changes, composed into as few passes over the pixels as give the same values."""
 
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -33,7 +33,7 @@ class _Pass(NamedTuple):
 
 
 class Colours:
-    """Colour changes for images of one type and number of channels. Each cuts off at black and white."""
+    """Color changes for images of one type and number of channels. Each cuts off at black and white."""
 
     def __init__(self, dtype: np.dtype, channels: int) -> None:
         self._dtype, self._channels = dtype, channels
@@ -54,7 +54,7 @@ class Colours:
         return image
 
     def add_matrix(self, matrix: NDArray) -> None:
-        """Add an affine map of [C, C + 1]. It joins the one before, unless that one cuts off some colours."""
+        """Add an affine map of [C, C + 1]. It joins the one before, unless that one cuts off some colors."""
         if self.passes and self.passes[-1].kind == "matrix" and self._stays_in_range(self.passes[-1].values):
             offsets, matrix = matrix[:, -1], matrix[:, :-1] @ self.passes.pop().values
             matrix[:, -1] += offsets
@@ -86,5 +86,5 @@ class Colours:
 
 
 def _only_averages(matrix: NDArray) -> bool:
-    """Tell greyscale and new orders of channels, which suit values of any range, such as normalised ones."""
+    """Tell grayscale and new orders of channels, which suit values of any range, such as normalized ones."""
     return bool(matrix.min() >= 0 and not matrix[:, -1].any() and abs(matrix.sum(axis=1) - 1).max() < 1e-6)

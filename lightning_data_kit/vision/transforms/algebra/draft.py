@@ -49,7 +49,7 @@ class _Border(NamedTuple):
 class Draft:
     """Collects a sample's operations, and gives what they would give one after another, in one resample.
 
-    What a crop has cut off stays cut off, and padding gets only the colour changes that come after it.
+    What a crop has cut off stays cut off, and padding gets only the color changes that come after it.
 
     Args:
         sample: A valid sample. It is never changed. Its image may have any resolution, and be deferred.
@@ -92,7 +92,7 @@ class Draft:
             self._move_fields(other_fills)
 
     def recolour(self, add: Callable[[Colours], None]) -> None:
-        """Add a colour change, given the call that adds it to `Colours`."""
+        """Add a color change, given the call that adds it to `Colours`."""
         add(self._colours)
         for border in self._borders:
             add(border.later)
@@ -179,7 +179,7 @@ class Draft:
         out = warp_image(*shown_part(image, size, matrix, canvas), canvas, self._colours or None, None, fill, flags)
         for border, colour in zip(self._borders, colours, strict=True):
             if border is self._borders[0] and geometry.lies_within(size, border.matrix, border.size):
-                continue  # all that is outside the image has this colour already
+                continue  # all that is outside the image has this color already
             to_canvas = matrix @ inverse(border.matrix)
             if not geometry.covers(border.size, to_canvas, canvas):
                 inside = warp_mask(np.ones(border.size, np.uint8), to_canvas, canvas, 0)

@@ -28,7 +28,7 @@ def flip(size: Size, horizontal: bool) -> Matrix:
 
 
 def quarter_turns(size: Size, count: int) -> tuple[Matrix, Size]:
-    """Return the matrix that turns an image anticlockwise so many times, and its size afterwards."""
+    """Return the matrix that turns an image counterclockwise so many times, and its size afterward."""
     matrix = shift(0, 0)
     for _ in range(count % 4):
         matrix, size = np.array([[0, 1, 0], [-1, 0, size[1]], [0, 0, 1]]) @ matrix, (size[1], size[0])
@@ -38,7 +38,7 @@ def quarter_turns(size: Size, count: int) -> tuple[Matrix, Size]:
 def affine(
     centre: tuple[float, float], degrees: float = 0, scale: float = 1, shear: tuple[float, float] = (0, 0)
 ) -> Matrix:
-    """Return the matrix that shears along x and then y, rotates anticlockwise and zooms, all about a point (x, y)."""
+    """Return the matrix that shears along x then y, rotates counterclockwise and zooms, all about a point (x, y)."""
     cos, sin = scale * math.cos(math.radians(degrees)), scale * math.sin(math.radians(degrees))
     along_x, along_y = (-math.tan(math.radians(angle)) for angle in shear)
     a, c = cos + sin * along_y, cos * along_y - sin

@@ -45,11 +45,11 @@ def flip(draft: Draft, horizontal: bool) -> None:
 
 
 def turn(draft: Draft, quarters: int) -> None:
-    """Turn anticlockwise."""
+    """Turn counterclockwise."""
     draft.move(*geometry.quarter_turns(draft.size, quarters))
 
 
-# Linear colour.
+# Linear color.
 
 
 def linear(draft: Draft, matrix: NDArray) -> None:
@@ -65,19 +65,19 @@ def multiply_add(draft: Draft, factor: float | NDArray, offset: float | NDArray 
 
 
 def contrast(draft: Draft, factor: float) -> None:
-    """Scale the distance from the mean grey, or from each band's own mean unless there are three."""
+    """Scale the distance from the mean gray, or from each band's own mean unless there are three."""
     means = np.array(draft.mean())
     multiply_add(draft, factor, (1 - factor) * (means @ LUMA if draft.channels == 3 else means))
 
 
 def saturation(draft: Draft, factor: float) -> None:
-    """Scale the distance from each pixel's grey. With 0 that is greyscale."""
+    """Scale the distance from each pixel's gray. With 0 that is grayscale."""
     if has_colours(draft.channels, "Saturation and greyscale"):
         linear(draft, factor * identity(3) + (1 - factor) * _TO_GREY)
 
 
 def grayscale(draft: Draft, channels: int) -> None:
-    """Make the image grey, in so many channels."""
+    """Make the image gray, in so many channels."""
     saturation(draft, 0)
     if channels != draft.channels:
         draft.filter(lambda image: image[..., :1].repeat(channels, axis=2))
@@ -145,7 +145,7 @@ def equalize(draft: Draft) -> None:
 
 
 def hue(draft: Draft, shift: float) -> None:
-    """Turn the hue of HSV by a share of the colour wheel."""
+    """Turn the hue of HSV by a share of the color wheel."""
 
     def turned(image: Image) -> Image:
         hsv = cv2.cvtColor(image, cv2.COLOR_RGB2HSV_FULL)
@@ -191,7 +191,7 @@ def sharpness(draft: Draft, factor: float) -> None:
 
 
 def erase(draft: Draft, top: int, left: int, height: int, width: int, fill: Fill) -> None:
-    """Paint a window of the image in one colour. Its targets stay."""
+    """Paint a window of the image in one color. Its targets stay."""
 
     def erased(image: Image) -> Image:
         image = image.copy()
@@ -202,7 +202,7 @@ def erase(draft: Draft, top: int, left: int, height: int, width: int, fill: Fill
 
 
 def has_colours(channels: int, operations: str) -> bool:
-    """Tell RGB from grey, on which these operations change nothing, and refuse any other number of channels."""
+    """Tell RGB from gray, on which these operations change nothing, and refuse any other number of channels."""
     if channels not in (1, 3):
         raise DataError(
             f"{operations} are for RGB, and mean nothing for {channels} channels. Leave them out: brightness and "
@@ -213,7 +213,7 @@ def has_colours(channels: int, operations: str) -> bool:
 
 @functools.cache
 def identity(channels: int) -> NDArray:
-    """Return the affine map that changes no colour, for reading only."""
+    """Return the affine map that changes no color, for reading only."""
     return np.eye(channels, channels + 1)
 
 

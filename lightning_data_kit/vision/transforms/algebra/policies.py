@@ -60,7 +60,7 @@ class Choice(NamedTuple):
         return _MATRICES[self.name](self.space, self.level, size) if self.name in _MATRICES else None
 
     def recolour(self, draft: Draft) -> None:
-        """Change the colours, if it does."""
+        """Change the colors, if it does."""
         if self.name in _COLOURS:
             _COLOURS[self.name](self.space, self.level, draft)
 

@@ -84,7 +84,7 @@ def _normalize(d: Draft, mean: Any, std: Any, white: float) -> None:
 
 
 def _has_a_black(t: Any) -> bool:
-    """Tell whether a Normalize's zero, which pads the batch, is a colour."""
+    """Tell whether a Normalize's zero, which pads the batch, is a color."""
     return bool(np.min(t.mean) >= 0 and np.max(t.mean) * t.max_pixel_value <= 255 and np.min(t.std) > 0)
 
 

@@ -1,4 +1,4 @@
-"""`FusedTransforms`: neighbours in the user's list that run as one."""
+"""`FusedTransforms`: neighbors in the user's list that run as one."""
 
 import copy
 from collections.abc import Mapping

@@ -15,7 +15,7 @@ _MOST_ROUNDS = 1000  # without an option of 1, torchvision would search for ever
 
 
 def iou_crop(draft: Draft, transform: Any, rng: np.random.Generator) -> None:
-    """Crop to a window that overlaps some box enough, and drop the objects whose centres lie outside it."""
+    """Crop to a window that overlaps some box enough, and drop the objects whose centers lie outside it."""
     if (boxes := draft.boxes()) is None:
         raise DataError("RandomIoUCrop needs samples with boxes.")
     if not len(boxes):

@@ -30,8 +30,8 @@ class Rule(NamedTuple):
 
     Attributes:
         apply: Given a draft, the transform and the parameters that it drew.
-        knows: The arguments that it honours, or ``"*"`` for all. Any other must have its default.
-        accepts: Whether it honours their values, where it does not honour all.
+        knows: The arguments that it honors, or ``"*"`` for all. Any other must have its default.
+        accepts: Whether it honors their values, where it does not honor all.
         extremes: Given the transform and a size, the outcomes that need the most detail, if it may enlarge the image
             or shrink its frame.
         until: The last `Values` on which it is right.
@@ -105,7 +105,7 @@ class Library(ABC):
 
     @abstractmethod
     def unusual(self, transform: Any, values: Values) -> str | None:
-        """Return the first of the `common` arguments whose value cannot be honoured."""
+        """Return the first of the `common` arguments whose value cannot be honored."""
 
     @abstractmethod
     def wrapped(self, transforms: list[Any]) -> Any:
@@ -132,7 +132,7 @@ class Library(ABC):
 
 
 def is_storable(fill: Any, values: Values) -> bool:
-    """Tell whether a colour that is given after a conversion can be painted before it."""
+    """Tell whether a color that is given after a conversion can be painted before it."""
     most = {Values.STORED: np.inf, Values.SCALED: 1, Values.NORMALIZED: 0}[values]
     colour = np.asarray(fill)
     return colour.dtype.kind in "iuf" and bool(((colour >= 0) & (colour <= most)).all())

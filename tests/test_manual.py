@@ -1,6 +1,7 @@
 """Run the manual's Python snippets, page by page, in a folder that holds the files that they name."""
 
 import json
+import logging
 import re
 import socket
 import zipfile
@@ -111,7 +112,8 @@ def pack_photos():
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_snippets_run(page, tmp_path, monkeypatch):
+def test_the_snippets_run(page, tmp_path, monkeypatch, caplog):
+    caplog.set_level(logging.NOTSET, "lightning_data_kit")  # which puts back the level that a snippet sets
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(socket.socket, "connect", local_only(socket.socket.connect))
     lay_out_files()

@@ -139,7 +139,7 @@ def test_help_shows_the_shared_arguments(tmp_path, capsys):
         cli(tmp_path, "--help", datamodule_class=Numbers)
     shown = " ".join(capsys.readouterr().out.split())
     assert "--data.length" in shown
-    assert "--data.split_seed SPLIT_SEED Decides the splits" in shown
+    assert "--data.split_seed SPLIT_SEED The seed of the splits" in shown
 
 
 class Renamed(Numbers):

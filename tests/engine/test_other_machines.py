@@ -26,7 +26,7 @@ UNGUARDED = """
 import multiprocessing
 from lightning_data_kit import DataError, DatasetDataModule
 
-multiprocessing.set_forkserver_preload(["lightning_data_kit"])
+multiprocessing.set_forkserver_preload(["lightning", "lightning_data_kit"])
 for size in (9, 999_999):  # less and more than a pipe holds
     try:
         next(iter(DatasetDataModule(list(range(size)), num_workers=2).train_dataloader()))

@@ -56,7 +56,7 @@ def test_every_kind_reaches_workers_that_are_not_forked_with_its_lambdas(tmp_pat
 
     def compare():
         multiprocessing.set_start_method("forkserver", force=True)
-        multiprocessing.set_forkserver_preload(["lightning_data_kit"])
+        multiprocessing.set_forkserver_preload(["lightning", "lightning_data_kit"])
         return [kind for kind in KINDS if batches(kind, 1) != batches(kind, 0)]
 
     write_data(tmp_path)
@@ -92,7 +92,7 @@ def test_every_stage_and_a_resume_under_the_launcher_of_ddp_spawn(tmp_path):
     def stages():
         for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
             del os.environ[name]
-        multiprocessing.set_forkserver_preload(["lightning_data_kit"])
+        multiprocessing.set_forkserver_preload(["lightning", "lightning_data_kit"])
         data, saver = module(), ModelCheckpoint(tmp_path, "saved", every_n_train_steps=3)
         trainer(max_steps=3, enable_checkpointing=True, callbacks=saver).fit(Reporting(), data)
         runner, saved = trainer(max_epochs=1, callbacks=PredictionWriter(tmp_path / "out.csv")), tmp_path / "saved.ckpt"

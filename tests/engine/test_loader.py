@@ -10,6 +10,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from torch.utils.data._utils import signal_handling
 
 from lightning_data_kit import Batch, DataError, DataModule
 from lightning_data_kit.engine.loading import placement, transport
@@ -159,6 +160,20 @@ def test_a_killed_worker_is_an_error_and_the_next_pass_works():
             if step == 2:
                 os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
     assert len(flat(ids_of(loader))) == 320
+
+
+def test_a_worker_that_is_killed_while_it_hands_its_memory_over_is_named(monkeypatch):
+    def cut_off(*_):
+        patch.setattr(signal_handling, "_error_if_any_worker_fails", lambda: None)  # which may come too late
+        os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
+        raise ConnectionResetError
+
+    loader = DataModule([torch.zeros(4096)] * 8, val=None, batch_size=2, num_workers=1).train_dataloader()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="worker"):
+        patch.setattr(transport.Segment, "__setstate__", cut_off)
+        list(loader)
+    assert len(list(loader)) == 4
+    loader.close()
 
 
 def test_a_worker_that_is_killed_while_it_looks_whether_to_stop_hangs_nothing():

@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from multiprocessing import connection
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.util import Finalize
 from typing import Any
@@ -16,6 +17,7 @@ from lightning_data_kit.errors import DataError
 
 _POLL_SECONDS = 0.2
 _EXIT_SECONDS = 5
+_DEATH_SECONDS = 1
 
 
 class Flag:
@@ -116,6 +118,15 @@ def check_start(processes: list[WorkerProcess]) -> None:
     """Say why, if one of these processes failed before it could start its work."""
     if any((process.exitcode or 0) > 0 and not process.has_started.is_set() for process in processes):
         raise _failed_start()
+
+
+def check_alive(processes: list[WorkerProcess]) -> None:
+    """Say so, if a connection has broken because one of these processes is ending."""
+    ended = connection.wait([process.sentinel for process in processes], _DEATH_SECONDS)
+    for process in processes:
+        if process.sentinel in ended:
+            process.join()
+            raise RuntimeError(f"A worker (pid {process.pid}) exited unexpectedly, with code {process.exitcode}.")
 
 
 def _failed_start() -> DataError:

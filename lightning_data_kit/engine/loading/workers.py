@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_data_kit.engine.loading.assembler import Assembler, Job, Loaded
 from lightning_data_kit.engine.loading.buffers import BufferPool, trim_spares
-from lightning_data_kit.engine.loading.processes import Flag, WorkerProcess, check_start
+from lightning_data_kit.engine.loading.processes import Flag, WorkerProcess, check_alive, check_start
 from lightning_data_kit.engine.loading.staging import Arrival, opened
 from lightning_data_kit.engine.loading.transport import Arena, Parcel, Segment, wrap
 from lightning_data_kit.errors import DataError
@@ -156,7 +156,11 @@ class Workers:
             send(self._most_in_flight)
             if sent == received:
                 return
-            arrival = self._arrived(*next(results))
+            try:
+                arrival = self._arrived(*next(results))
+            except (OSError, EOFError):  # a new segment is fetched from its worker
+                check_alive(self._processes)
+                raise
             received += 1
             send(self._most_in_flight - 1)
             yield arrival

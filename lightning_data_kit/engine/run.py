@@ -85,7 +85,7 @@ class Run:
     def __getstate__(self) -> State:
         running = ("splits", "driver", "superseded", "owner", "clock", "loaders", "shared")
         kept = {name: value for name, value in vars(self).items() if name not in running}
-        return {**kept, "sources": dict(self.sources)}
+        return {**kept, "sources": dict(self.sources), "_fitted": copy.copy(self._fitted)}
 
     def __setstate__(self, state: State) -> None:
         vars(self).update(state)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -158,8 +159,13 @@ def class_names(sources: Sequence[DrawnSource], count: int | None) -> list[str]:
     Classes that are only known by numbers from 1 keep those numbers. ``count`` is the argument ``num_classes``.
     """
     listed = dict.fromkeys(name for source in sources for name in source.label_map.origins(source.objects.categories))
-    used = {name for source in sources for name in source.label_map.kept(source.objects.classes)}
-    names = [*listed, *found_classes(used - listed.keys(), "The class column", reads_on=False)]
+    unlisted = Counter[str]()
+    for source in sources:
+        objects = source.objects
+        counts = np.bincount(objects.codes, minlength=len(objects.classes)).tolist()
+        for label, own in zip(objects.classes.tolist(), counts, strict=True):
+            unlisted.update({name: own for name in source.label_map.kept([label]) if name not in listed})
+    names = [*listed, *found_classes(unlisted, "The class column")]
     names = [name for name in names if name != IGNORED and not is_background(name)]
     if not listed and all(name.isdecimal() and name[0] != "0" and int(name) < MOST_CLASSES for name in names):
         names = list(map(str, range(1, max([*map(int, names), (count or 1) - 1]) + 1)))

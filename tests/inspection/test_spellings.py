@@ -32,6 +32,11 @@ def builder(kind, folder, labels):
     rows["filename"] = pictures(folder, [f"{number}.png" for number in rows.index])
     if kind == "boxes":
         rows = rows.assign(xmin=2, ymin=2, xmax=20, ymax=20)
+    if kind in ("polygons", "runs", "planes"):
+        rows = rows.assign(rle="40 9 72 9") if kind == "runs" else rows.assign(polygon="[2, 2, 20, 2, 20, 20]")
+        task = "multilabel" if kind == "planes" else "multiclass"
+        rows.to_csv(folder / "masks.csv", index=False)
+        return lambda **more: ldk.SegmentationDataModule(images=folder, masks=folder / "masks.csv", task=task, **more)
     rows.to_csv(folder / "labels.csv", index=False)
     module = ldk.DetectionDataModule if kind == "boxes" else ldk.ImageClassificationDataModule
     return lambda **more: module(folder / "labels.csv", images=folder, image_size=32, **more)
@@ -41,10 +46,12 @@ def advised(message):
     return ast.literal_eval(re.search(r"label_map=(\{.*?\})", message)[1])
 
 
-@pytest.mark.parametrize("kind", ["boxes", "folders", "labels", "table", "text"])
+@pytest.mark.parametrize("kind", ["boxes", "polygons", "runs", "planes", "folders", "labels", "table", "text"])
 def test_a_check_reads_on_past_two_spellings_that_stop_a_run(kind, tmp_path, found):
     build = builder(kind, tmp_path, LABELS)
     module = build(val=None, num_workers=0)
+    with pytest.raises(ldk.DataError, match="both 'BUS' and 'bus'"):
+        _ = module.classes
     findings = found(module)
     assert findings["refused"].severity == "error"
     assert ("blank_image" in findings) == (kind not in ("table", "text"))
@@ -55,7 +62,15 @@ def test_a_check_reads_on_past_two_spellings_that_stop_a_run(kind, tmp_path, fou
         with pytest.raises(ldk.DataError, match="both 'BUS' and 'bus', and 1 more"):
             _ = unmerged.classes
     assert build(label_map=merged).classes[-2:] == ["bus", "car"]
-    assert build(classes=sorted(set(LABELS))).classes[-4:] == ["BUS", "Car", "bus", "car"]
+    first = ["background"] * (kind in ("polygons", "runs", "planes"))
+    assert build(classes=first + sorted(set(LABELS))).classes[-4:] == ["BUS", "Car", "bus", "car"]
+
+
+@pytest.mark.parametrize("module", [ldk.DatasetDataModule, ldk.StreamDataModule])
+def test_two_spellings_in_samples_of_any_form(module, found):
+    samples = [{"size": float(number), "label": label} for number, label in enumerate(LABELS)]
+    data = samples if module is ldk.DatasetDataModule else lambda: iter(samples)
+    assert advised(found(module(data, val=None, num_workers=0))["similar_classes"].advice)["Car"] == "car"
 
 
 @pytest.mark.parametrize("kind", ["table", "text"])

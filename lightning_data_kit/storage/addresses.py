@@ -18,8 +18,21 @@ from lightning_data_kit.storage.urls import is_web, redact, unsigned, with_path
 Connection = tuple[fsspec.AbstractFileSystem, str]
 A = TypeVar("A", bound="Address")
 
+LOCAL_VERSION = "local version"
+"""Where `listing.details` adds a local file's version to what fsspec says of it."""
+
 _EXTRAS = {"s3": "s3", "gs": "gcs", "gcs": "gcs"}
-_VERSION_KEYS = ("mtime", "ETag", "etag", "LastModified", "Last-Modified", "updated", "last_modified", "modify")
+_VERSION_KEYS = (
+    LOCAL_VERSION,
+    "mtime",
+    "ETag",
+    "etag",
+    "LastModified",
+    "Last-Modified",
+    "updated",
+    "last_modified",
+    "modify",
+)
 
 
 class Entry(NamedTuple):
@@ -64,9 +77,10 @@ class Address:
         """One spelling for this place, by whichever folder or link it was reached."""
         return os.path.realpath(self.url) if self.is_local else self.identity
 
-    def key_of(self, file: Entry) -> tuple[str, str, int, str]:
+    def key_of(self, file: Entry) -> tuple[Any, ...]:
         """Return what stands for a state of one of this place's files in a cache's key."""
-        return self.identity, *file
+        options = self.options, self.options.get("client_kwargs") or {}  # of which the credentials come and go
+        return self.identity, *(it.get("endpoint_url") for it in options), *file
 
     def connect(self) -> Connection:
         """Return the file system and the path inside it."""

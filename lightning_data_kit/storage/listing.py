@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage import watching
-from lightning_data_kit.storage.addresses import Address, Entry, entry
+from lightning_data_kit.storage.addresses import LOCAL_VERSION, Address, Entry, entry
 from lightning_data_kit.storage.remote import MissingError, RefusedError, ask, concurrently, with_retries
 from lightning_data_kit.storage.urls import is_web
+from lightning_data_kit.storage.versions import version_of
 
 DANGLING = "dangling link"
 """The version of a link to nothing. It is listed like a file, so that whatever wants that file names it."""
@@ -54,6 +55,8 @@ def details(place: Address) -> dict[str, Any]:
         if place.is_local or is_web(place.url) or not any(contents(place)):
             raise
         return {"type": "directory"}
+    if place.is_local and found["type"] != "directory":
+        found[LOCAL_VERSION] = with_retries(place, lambda: version_of(os.stat(path)))
     return found
 
 
@@ -170,5 +173,5 @@ def _local_contents(path: str) -> FolderContents:
             elif item.is_dir():
                 found.folders.append(item.name)
             elif item.is_file():
-                found.files.append(Entry(item.name, item.stat().st_size, str(item.stat().st_mtime)))
+                found.files.append(Entry(item.name, item.stat().st_size, version_of(item.stat())))
     return found

@@ -14,6 +14,7 @@ from lightning_data_kit.storage.addresses import Address, entry
 from lightning_data_kit.storage.listing import details
 from lightning_data_kit.storage.remote import RefusedError, ask, with_retries
 from lightning_data_kit.storage.urls import is_web
+from lightning_data_kit.storage.versions import has_same_mtime
 
 STREAMED_AT_ONCE = 4 << 20
 
@@ -70,10 +71,10 @@ class RangedFile:
     def check_version(self) -> None:
         """Refuse a file that has another date or ETag than it was listed with."""
         if self.location.is_local:
-            version = str(os.stat(self.location.path()).st_mtime)
-        else:
-            version = entry("", details(self.location)).version
-        if version.strip('"') != self.version.strip('"'):  # an ETag may lack its quotes in a listing
+            is_same = has_same_mtime(os.stat(self.location.path()), self.version)
+        else:  # an ETag may lack its quotes in a listing
+            is_same = entry("", details(self.location)).version.strip('"') == self.version.strip('"')
+        if not is_same:
             raise self._changed("has been replaced or changed")
 
     def _request(self, start: int, stop: int) -> bytes:

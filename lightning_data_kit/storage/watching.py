@@ -8,12 +8,11 @@ import hashlib
 import os
 import stat
 import time
-from array import array
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 
-_TICK, _COARSE_TICK = 25_000_000, 2_000_000_000  # nanoseconds between two dates of a file; the second is FAT's
-_SECOND = 1_000_000_000
+from lightning_data_kit.storage.versions import version_of
+
 _WORK_FILES = (".log", ".out", ".err", ".ckpt", ".pt", ".pth", ".py", ".ipynb")  # a job's own, beside the data
 
 Stamps = dict[str, str]
@@ -29,16 +28,12 @@ class Watch:
 
     def __init__(self, on_giving_up: Callable[[], None]) -> None:
         self.stamps: Stamps = {}
-        self.is_complete, self._on_giving_up, self._settled = True, on_giving_up, 0
+        self.is_complete, self._on_giving_up = True, on_giving_up
 
     def add(self, path: str) -> None:
-        """Stamp a path, and wait until any further change would give it another date."""
+        """Stamp a path."""
         if self.is_complete and path not in self.stamps:
-            self.stamps[path], changed = _stamp(path)
-            tick = _TICK if changed % _SECOND else _COARSE_TICK
-            if changed > self._settled and (wait := min(changed + tick - time.time_ns(), tick)) > 0:
-                time.sleep(wait / _SECOND)
-                self._settled = changed
+            self.stamps[path] = _stamp(path)
 
     def give_up(self) -> None:
         """Stop stamping."""
@@ -92,14 +87,13 @@ def give_up() -> None:
 
 def are_unchanged(stamps: Stamps) -> bool:
     """Tell whether every path is as it was."""
-    return all(_stamp(path)[0] == stamp for path, stamp in stamps.items())
+    return all(_stamp(path) == stamp for path, stamp in stamps.items())
 
 
-def _stamp(path: str) -> tuple[str, int]:
-    """Return what changes with a file or with a folder's contents, and the date of the last change."""
+def _stamp(path: str) -> str:
+    """Return what changes with a file, or with a folder's contents."""
     if not path.endswith("/"):
-        marks, changed = _marks([path], None)
-        return f"{marks[0]} {os.path.islink(path)}", changed
+        return f"{_state(path)} {os.path.islink(path)}"
     try:
         names = sorted(os.listdir(path))
         names = [name for name in names if name[0] != "." or os.path.isdir(path + name)]  # no listing has hidden files
@@ -107,29 +101,22 @@ def _stamp(path: str) -> tuple[str, int]:
         if os.stat in os.supports_dir_fd:  # which saves looking up the folder for each file
             with contextlib.ExitStack() as stack:
                 stack.callback(os.close, folder := os.open(path, os.O_RDONLY))
-                marks, changed = _marks(data, folder)
+                states = [_state(name, folder) for name in data]
         else:
-            marks, changed = _marks([path + name for name in data], None)
+            states = [_state(path + name) for name in data]
     except OSError as error:
-        return f"error {error.errno}", 0
-    return hashlib.sha256(os.fsencode("/".join(names)) + marks.tobytes()).hexdigest(), changed
+        return f"error {error.errno}"
+    return hashlib.sha256(os.fsencode("/".join(names + states))).hexdigest()
 
 
-def _marks(names: list[str], folder: int | None) -> tuple["array[int]", int]:
-    """Hash each file's status. ``st_ctime`` cannot be set back, so it shows an edit that kept the size and date."""
-    marks, newest = array("q"), 0
-    for name in names:
-        try:
-            status = os.stat(name, dir_fd=folder)
-        except OSError as error:
-            marks.append(-(error.errno or 0))
-            continue
-        if stat.S_ISREG(status.st_mode):
-            marks.append(hash((status.st_size, status.st_mtime_ns, changed := status.st_ctime_ns, status.st_ino)))
-            if changed > newest:
-                newest = changed
-        elif stat.S_ISFIFO(status.st_mode):  # which has other content each time
-            marks.append(time.time_ns())
-        else:
-            marks.append(stat.S_IFMT(status.st_mode))
-    return marks, newest
+def _state(path: str, folder: int | None = None) -> str:
+    """Return a file's version, or else what is there instead."""
+    try:
+        status = os.stat(path, dir_fd=folder)
+    except OSError as error:
+        return f"error {error.errno}"
+    if stat.S_ISREG(status.st_mode):
+        return version_of(status)
+    if stat.S_ISFIFO(status.st_mode):  # which has other content each time
+        return f"pipe {time.time_ns()}"
+    return f"type {stat.S_IFMT(status.st_mode)}"

@@ -130,19 +130,7 @@ def files_key(root: Location, entries: Sequence[Entry]) -> str:
         return f"{file.name}|{known.size}|{known.version}"
 
     states = concurrently(state, entries, threads=not all(file.version for file in entries))
-    changes = _change_times(root, entries) if root.is_local else []
-    return digest(hash_names([root.identity]), hash_names(list(states)), changes)
-
-
-def _change_times(root: Location, entries: Sequence[Entry]) -> list[int]:
-    """Return each local file's ``st_ctime``, which shows an edit that has kept the size and the other date."""
-    times, top = [], root.path("x")[:-1]
-    for file in entries:
-        try:
-            times.append(os.stat(top + file.name).st_ctime_ns)
-        except OSError:
-            times.append(0)
-    return times
+    return digest(hash_names([root.identity]), hash_names(list(states)))
 
 
 def scan_headers(root: Location, entries: Sequence[Entry], key: str | None = None) -> NDArray[np.int32]:

@@ -26,8 +26,6 @@ _COMPRESSIONS = {b"\x1f\x8b\x08": "gzip", b"BZh": "bz2", b"\xfd7zXZ\0": "xz", b"
 class _Copy(Tar):
     """Its content never changes, and its date says when a job last took it up."""
 
-    changed = 0
-
     def check_version(self) -> None:
         pass
 

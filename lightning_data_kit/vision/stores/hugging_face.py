@@ -10,6 +10,7 @@ from lightning_data_kit.engine.dataset_dict import split_of
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.tables.frames import hugging_face_rows, is_instance
+from lightning_data_kit.storage.versions import version_of
 from lightning_data_kit.vision.stores.cells import CellStore, holds_files, picture_columns
 from lightning_data_kit.vision.stores.request import StoreRequest
 
@@ -25,8 +26,8 @@ class DatasetStore(CellStore):
         pictures = picture_columns(schema, request, _ORIGIN)
         self._pictures = {role: dataset.with_format("arrow", columns=[name]) for role, name in pictures.items()}
         self._other_names = [field.name for field in schema if not holds_files(field.type)]
-        dates = [os.stat(file["filename"]).st_mtime for file in dataset.cache_files]
-        key = f"{dataset._fingerprint} {dates}"  # noqa: SLF001 - the name that `datasets` itself caches by
+        versions = [version_of(os.stat(file["filename"])) for file in dataset.cache_files]
+        key = f"{dataset._fingerprint} {versions}"  # noqa: SLF001 - the name that `datasets` itself caches by
         super().__init__(request, key, len(dataset), pictures, dataset.features.to_dict(), folder="")
 
     @property

@@ -11,7 +11,6 @@ Its metadata holds ``format``, the tar's ``version``, whether all its members ar
 
 import contextlib
 import gzip
-import os
 import zlib
 from pathlib import Path
 from typing import IO
@@ -171,6 +170,5 @@ def _parsed(data: bytes, file: Tar) -> pa.RecordBatch | None:
     said = summary.schema.metadata or {}
     is_whole = stream.eof and summary.schema == _SCHEMA and not any(it.null_count for it in summary.columns[:-1])
     is_same = file.version and said.get(b"version") == file.version.encode()
-    is_same = is_same and not (file.changed and file.changed > os.stat(_beside(file).path()).st_ctime_ns)
     shows_edits = said.get(b"dated") == b"True" or is_same
     return summary if is_whole and said.get(b"format") == FORMAT.encode() and shows_edits else None

@@ -107,7 +107,6 @@ def test_copies_take_half_of_the_disk_and_only_those_of_ended_jobs_give_way(tmp_
     os.utime(write_tar(mine, members([9])), (0, 0))
     paths = [write_tar(tmp_path / f"{number}.tgz", members([number], pad=50_000), "w:gz") for number in range(3)]
     run_ranks(earlier_job, 1, timeout=60)
-    time.sleep(0.05)  # a file's date is coarse
     running = [opened(path) for path in paths[1:]]
     monkeypatch.setattr(time, "time", lambda now=time.time: now() + 7 * 24 * 3600)
     with pytest.raises(DataError, match=r"0\.tgz to the cache.*half of the disk"):

@@ -3,7 +3,6 @@
 import io
 import os
 import tarfile
-import time
 
 import cv2
 import numpy as np
@@ -40,6 +39,5 @@ def test_its_new_labels_and_pixels_are_read(tmp_path, monkeypatch, is_indexed):
         write_index(shard)
         write_summary(shard)
     assert read() == ([0, 0, 1, 1], 10)
-    time.sleep(0.05)  # a file's dates are coarse
     write(path, "1010", 20)
     assert read() == ([1, 0, 1, 0], 20)

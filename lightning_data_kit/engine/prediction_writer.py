@@ -166,8 +166,10 @@ class PredictionWriter(Callback):
         )
 
     def _gather(self, trainer: pl.Trainer) -> None:
-        """Send what is waiting to the first rank. Tensor-parallel ranks share their data, so they count once."""
-        shares: list[Any] = [(_loader(trainer).placement.rank, self._waiting)] * trainer.world_size
+        """Send what is waiting to the first rank. Ranks with the same data, as tensor-parallel ones, count once."""
+        loader = _loader(trainer)
+        share = loader.placement.rank % loader.epochs.batching.world_size
+        shares: list[Any] = [(share, self._waiting)] * trainer.world_size
         if trainer.world_size > 1:
             torch.distributed.gather_object(shares[0], shares if trainer.is_global_zero else None)
         self._waiting = []

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import numpy as np
@@ -14,16 +14,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.engine.selection.groups import lookup_in
-from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.inspection import (
     MOST_SAMPLES,
     Finding,
-    Inspector,
     Links,
     Place,
     Pool,
-    Report,
     Survey,
     copies,
     table_picture,
@@ -36,6 +33,7 @@ from lightning_data_kit.tabular.batch import TabularBatch
 from lightning_data_kit.tabular.columns import Mask
 from lightning_data_kit.tabular.decoding import decoded_columns
 from lightning_data_kit.tabular.features import NumberColumn, seconds
+from lightning_data_kit.tabular.inspector import CellInspector
 from lightning_data_kit.tabular.kind import TableKind
 from lightning_data_kit.tabular.kinds import is_named_like_id
 from lightning_data_kit.tabular.list_features import TagColumn, VectorColumn
@@ -52,23 +50,10 @@ _MOST_COLUMNS = 24
 _NUMBERS = ("numeric", "boolean")
 
 
-class TableInspector(Inspector):
+class TableInspector(CellInspector):
     """Checks and draws tables."""
 
     noun, counts, stray_copies = "row", "Rows", 0.01
-
-    def check(self) -> Report:
-        """Read as a run would, with its cache. If that is refused, read again, and take bad cells for empty ones."""
-        if any(finding.kind == "refused" for finding in super().check().findings):
-            self.report = Report(type(self.module).__name__)
-            cast(TableKind, self.run.kind).note_faults()
-            self.run.forget_splits()
-            super().check()
-        sources = [(split, self.run.sources[split]) for split in SPLITS if split in self.run.sources]
-        self.report.findings[:0] = [
-            it for split, source in sources for it in _bad_cells(split, cast(TableSource, source))
-        ]
-        return self.report
 
     def survey(self, split: str) -> Survey:
         survey, arrays = Survey(split, self.ids(split)), self._rows(split).arrays
@@ -224,15 +209,6 @@ class TableInspector(Inspector):
                 words, codes = part.words()
                 parts.append(pd.util.hash_array(pc.utf8_lower(words).to_numpy(zero_copy_only=False))[codes])
         return keyed(derive(name), np.concatenate(parts)[ids])
-
-
-def _bad_cells(split: str, source: TableSource) -> Iterator[Finding]:
-    """Yield a finding for each column's cells that are wrong in one way."""
-    noted = source.store.faults.columns if source.store.faults else {}
-    for name in source.store.names:
-        for message, rows in noted.get(name, {}).values():
-            summary = f"{counted(len(rows), 'cell')} of column {name!r} cannot be used"
-            yield Finding("refused", "error", split, summary, message, len(rows), ids=rows.tolist())
 
 
 def _labelled(batch: TabularBatch, number: int, is_classes: bool) -> tuple[Mask, NDArray]:

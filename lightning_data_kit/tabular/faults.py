@@ -1,7 +1,6 @@
 """The cells that a check has read past."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
@@ -9,29 +8,22 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.orders import Ids
 
 
-class BadCells(NamedTuple):
-    """The cells of a column that are wrong in one way."""
-
-    message: str  # of the error that a run would stop with
-    rows: Ids
-
-
 class Faults:
-    """Holds each bad cell once, however often it is read.
+    """Holds each bad cell of a table once, however often it is read."""
 
-    Attributes:
-        columns: By column, and then by what its cells should have been.
-    """
+    def __init__(self, columns: Iterable[str]) -> None:
+        self._columns: dict[str, dict[str, tuple[str, Ids]]] = {name: {} for name in columns}
 
-    def __init__(self) -> None:
-        self.columns: dict[str, dict[str, BadCells]] = {}
+    def __iter__(self) -> Iterator[tuple[str, str, Ids]]:
+        """Yield a column, the message that a run would stop with, and the rows, for each way that cells are wrong."""
+        return ((name, *cells) for name, found in self._columns.items() for cells in found.values())
 
     def note(self, column: str, wanted: str, rows: Ids, error: Callable[[Ids], DataError]) -> None:
         """Add some rows. The ``error`` for them is made only once, as that reads the file again."""
-        found = self.columns.setdefault(column, {})
-        for earlier in found.values():
-            rows = np.setdiff1d(rows, earlier.rows)
+        found = self._columns[column]
+        for _, earlier in found.values():
+            rows = np.setdiff1d(rows, earlier)
         if wanted in found:
-            found[wanted] = BadCells(found[wanted].message, np.union1d(found[wanted].rows, rows))
+            found[wanted] = found[wanted][0], np.union1d(found[wanted][1], rows)
         elif len(rows):
-            found[wanted] = BadCells(str(error(rows)), rows)
+            found[wanted] = str(error(rows)), rows

@@ -37,6 +37,7 @@ from lightning_data_kit.tabular.assembler import DiskAssembler, RowAssembler, Ta
 from lightning_data_kit.tabular.decoding import decoded_columns, is_heads, probability_columns
 from lightning_data_kit.tabular.derived import Derived
 from lightning_data_kit.tabular.encoder import TabularEncoder
+from lightning_data_kit.tabular.faults import Faults
 from lightning_data_kit.tabular.fitting import EncoderFitter
 from lightning_data_kit.tabular.groups import GroupedRows, group_numbers, refuse_torn
 from lightning_data_kit.tabular.rows import Rows
@@ -68,7 +69,7 @@ class TableKind(Kind):
         self.label_map = LabelMap(settings.label_map)
         self._found = FoundLabels("rows")
         self._derived = Derived()
-        self._notes_faults = False
+        self._faults: dict[str, Faults] | None = None
 
     @property
     def encoder(self) -> TabularEncoder:
@@ -83,10 +84,12 @@ class TableKind(Kind):
             if self._settings.batch_by and getattr(self.module, name) is not None:
                 raise DataError(f"batch_by makes the batches of whole groups, so leave {name} out.")
 
-    def note_faults(self) -> None:
-        """Have a check's copy of the kind note bad cells in each table's store, and read on."""
-        self._notes_faults, self._derived = True, Derived()
-        self.run.sources = {split: cast(TableSource, it).noting_faults() for split, it in self.run.sources.items()}
+    def note_faults(self) -> dict[str, Faults]:
+        """Have a check's copy of the kind read past bad cells. Return where it notes those of each split."""
+        self._faults, self._derived = {}, Derived()
+        tables = cast(dict[str, TableSource], self.run.sources)
+        self.run.sources = {split: table.noting_faults(self._faults, split) for split, table in tables.items()}
+        return self._faults
 
     def open(self, data: Any, split: str) -> Source:
         return self._finished(self._source_of(self.module.read(data), split), split)
@@ -109,8 +112,8 @@ class TableKind(Kind):
     def _finished(self, source: TableSource, split: str) -> TableSource:
         if split == "train" and self.run.saved:
             source = source.as_fingerprinted(self.run.saved["data"]["fingerprint"])
-        if self._notes_faults:
-            source = source.noting_faults()
+        if self._faults is not None:
+            source = source.noting_faults(self._faults, split)
         if self.label_map and split != "predict":
             targets = class_targets(source, self._settings) if split == "train" else self._mapped_targets()
             if not targets:

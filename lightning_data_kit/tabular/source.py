@@ -19,6 +19,7 @@ from lightning_data_kit.storage.tables import TableData, amounts, cells, dates
 from lightning_data_kit.storage.tables.table import find_column
 from lightning_data_kit.tabular.cache import TableCache
 from lightning_data_kit.tabular.columns import Column, ColumnPart
+from lightning_data_kit.tabular.faults import Faults
 from lightning_data_kit.tabular.identities import row_basis, row_hashes
 from lightning_data_kit.tabular.lists import number_lists
 from lightning_data_kit.tabular.store import TableStore, for_columns
@@ -102,10 +103,10 @@ class TableSource:
             return self
         return self._with_store(TableStore(self.store.data, self._cache, self.missing, counts_items=False))
 
-    def noting_faults(self) -> "TableSource":
-        """Return the table for a check, which notes bad cells in its store's ``faults`` and reads on."""
-        store = copy.copy(self.store)
-        store.note_faults()
+    def noting_faults(self, by_split: dict[str, Faults], split: str) -> "TableSource":
+        """Return the table for a check, which reads past bad cells and notes them under its split."""
+        store, by_split[split] = copy.copy(self.store), Faults(self.store.names)
+        store.note_faults(by_split[split])
         return self._with_store(store)
 
     def identity_basis(self, ignored: Collection[str]) -> Basis:

@@ -103,9 +103,9 @@ class TableStore:
         """Whether all of its files write numbers with a decimal comma."""
         return {run.decimal for runs in self._runs for run in runs} == {","}
 
-    def note_faults(self) -> None:
+    def note_faults(self, faults: Faults) -> None:
         """Note bad cells from now on. What is made in spite of them is kept apart, where no run will find it."""
-        self.faults, self._cache, self._key = Faults(), TableCache(False), uuid.uuid4().hex
+        self.faults, self._cache, self._key = faults, TableCache(False), uuid.uuid4().hex
 
     def table(self, part: int, name: str) -> Table:
         """Return one column of one part."""

@@ -5,10 +5,11 @@ from typing import Any, cast
 import numpy as np
 import PIL.Image
 
-from lightning_data_kit.inspection import Finding, Inspector, Links, Place, Pool, Survey
+from lightning_data_kit.inspection import Finding, Links, Place, Pool, Survey
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.order.orders import Ids, shuffled
 from lightning_data_kit.tabular import giveaways
+from lightning_data_kit.tabular.inspector import CellInspector
 from lightning_data_kit.tabular.timeseries import summary
 from lightning_data_kit.tabular.timeseries.batch import TimeSeriesBatch
 from lightning_data_kit.tabular.timeseries.forecasts import as_array
@@ -21,7 +22,7 @@ _STEPS_TRIED = 20_000
 _MOST_NAMED = 12
 
 
-class SeriesInspector(Inspector):
+class SeriesInspector(CellInspector):
     """Checks and draws time series."""
 
     noun, has_groups = "window", False

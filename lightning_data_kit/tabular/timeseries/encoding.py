@@ -7,7 +7,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from lightning_data_kit.errors import DataError
 from lightning_data_kit.tabular.features import CategoryColumn, NumberColumn
 from lightning_data_kit.tabular.store import ArraySpecs
 from lightning_data_kit.tabular.timeseries.encoder import INPUTS, SeriesEncoder
@@ -106,16 +105,19 @@ def _by_series(panel: Panel, columns: list[NumberColumn] | list[CategoryColumn])
     """Return the features of static columns, which a series may leave empty in any of its rows."""
     found = []
     for name, values in _by_row(panel, columns, []):
-        rows = np.flatnonzero(~np.isnan(values))
+        rows = np.flatnonzero(~np.isnan(values) & panel.usable_rows())
         series = panel.series[panel.slots[rows]]
         found.append(own := np.full(len(panel.keys), np.nan, np.float32))
         own[series] = values[rows]
         if len(changed := np.flatnonzero(own[series] != values[rows])):
             one = series[changed[0]]
             other = rows[(series == one) & (values[rows] == own[one])][0]
-            raise DataError(
+            panel.refuse(
+                name,
+                rows[changed],
+                "one value for each series",
                 f"Column {name!r} is in static, but it changes within {panel.name(one)}: see "
-                f"{panel.where(rows[changed[0]])} and {panel.where(other)}. Fix it, or take it out of static."
+                f"{panel.where(rows[changed[0]])} and {panel.where(other)}. Fix it, or take it out of static.",
             )
     return np.array(found, np.float32).reshape(len(found), len(panel.keys)).T
 

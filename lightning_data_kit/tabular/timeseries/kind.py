@@ -1,6 +1,7 @@
 """The kind of data whose samples are windows of time series."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Generator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -10,10 +11,10 @@ from torch.utils.data import default_collate
 
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.dataset_dict import is_dataset_dict
-from lightning_data_kit.engine.epochs import Batching, Epochs
+from lightning_data_kit.engine.epochs import Batching, Epochs, IndexedEpochs, Position
 from lightning_data_kit.engine.kept import Kept, table_columns
 from lightning_data_kit.engine.kind import Context, Kind
-from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
+from lightning_data_kit.engine.loading.assembler import Assembler, Job, Recipe
 from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.progress.state import State, differences
 from lightning_data_kit.engine.selection.sources import Source, Split
@@ -22,6 +23,7 @@ from lightning_data_kit.storage.tables import TableData, frames
 from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.tabular.assembler import RowAssembler, TableAssembler
 from lightning_data_kit.tabular.derived import Derived
+from lightning_data_kit.tabular.faults import Faults
 from lightning_data_kit.tabular.rows import Rows
 from lightning_data_kit.tabular.source import TableSource
 from lightning_data_kit.tabular.timeseries import forecasts, summary
@@ -36,6 +38,16 @@ from lightning_data_kit.tabular.timeseries.splits import TimeSplits
 from lightning_data_kit.tabular.timeseries.windows import Windows
 
 _WINDOW_ARGUMENTS = ("history", "horizon", "min_history", "stride", "eval_stride")
+
+
+class _SameOnEveryRank(IndexedEpochs):
+    """Gives every rank all of too few windows to share. Lightning does not let a rank go without a batch."""
+
+    def jobs(self, start: Position, rank: int, assembler: Assembler) -> Generator[Job, None, None]:
+        return super().jobs(start, 0, assembler)
+
+    def job_at(self, epoch: int, step: int, rank: int) -> Job:
+        return super().job_at(epoch, step, 0)
 
 
 class SeriesKind(Kind):
@@ -67,6 +79,7 @@ class SeriesKind(Kind):
         super().__init__(module, run)
         self._settings, self._missing, self._options = settings, missing, options
         self._derived = Derived()
+        self._faults: dict[str, Faults] | None = None
 
     @property
     def encoder(self) -> SeriesEncoder:
@@ -82,10 +95,17 @@ class SeriesKind(Kind):
         if (module.min_history or 0) > module.history:
             raise DataError(f"min_history={module.min_history} must be at most history={module.history}.")
 
+    def note_faults(self) -> dict[str, Faults]:
+        """Have a check's copy of the kind read past bad cells. Return where it notes those of each split."""
+        self._faults, self._derived, self.run.sources = {}, Derived(), {}
+        return self._faults
+
     def open(self, data: Any, split: str) -> Source:
         self.check_arguments()
         table = self.module.read(data)
         table = table if isinstance(table, TableSource) else self.read(table, split)
+        if self._faults is not None:
+            table = table.noting_faults(self._faults, split)
         if split == "predict" or not len(table):  # its steps are those of the encoder, which may yet be restored
             return table
         panel = Panel([table], self._settings, self._shape, self._settings.step)
@@ -158,11 +178,8 @@ class SeriesKind(Kind):
         return fitted
 
     def epochs(self, batching: Batching) -> Epochs:
-        if batching.split == "predict" and (count := len(self.run.splits["predict"].ids)) < batching.world_size:
-            raise DataError(
-                f"Prediction needs a series for each rank, but there are {count} series and {batching.world_size} "
-                "ranks. Predict with a Trainer that has devices=1."
-            )
+        if batching.split == "predict" and len(self.run.splits["predict"].ids) < batching.world_size:
+            return _SameOnEveryRank(alone := self.run.batching("predict", 1), functools.partial(self.order, alone))
         return super().epochs(batching)
 
     def assembler(self, recipe: Recipe) -> Assembler:

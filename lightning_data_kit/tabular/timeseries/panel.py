@@ -73,6 +73,9 @@ class Panel:
         steps, is_between = self.timeline.locate(times)
         self._refuse_between(is_between)
         targets = self._read_targets()
+        if not (is_usable := self.usable_rows()).all():  # in a check, which lays the others over the first good row
+            for values in (series, steps, targets):
+                values[~is_usable] = values[is_usable.argmax()]
         is_filled = ~np.isnan(targets).all(axis=1)
         self.first, ends = np.full(len(self.keys), steps.max()), np.full(len(self.keys), steps.min())
         np.minimum.at(self.first, series, steps)
@@ -169,6 +172,23 @@ class Panel:
         history = len(self.tables[0])
         return self.tables[0].where(int(row)) if row < history else self.tables[1].where(int(row - history))
 
+    def usable_rows(self) -> Mask:
+        """Tell which rows have a series and a time. Only a check reads past any others."""
+        is_usable = np.ones(sum(map(len, self.tables)), bool)
+        for table, offset in zip(self.tables, (0, len(self.tables[0])), strict=False):
+            for name, _, rows in table.store.faults or ():
+                if name.casefold() in self.settings.folded("time", "series"):
+                    is_usable[rows + offset] = False
+        return is_usable
+
+    def refuse(self, name: str, rows: Ids, wanted: str, message: str) -> None:
+        """Raise an error about some cells of a column or, in a check, note them."""
+        for table, offset in zip(self.tables, (0, len(self.tables[0])), strict=False):
+            if table.store.faults is None:
+                raise DataError(message)
+            if len(own := rows[(rows >= offset) & (rows < offset + len(table))] - offset):
+                table.store.faults.note(table.column(name).name, wanted, own, lambda _: DataError(message))
+
     def _columns(self, table: TableSource, argument: str) -> list[Column]:
         """Return the columns of times or series, in which no ``missing`` marker counts: 0 may be an hour or a store."""
         return [Column(table.store, table.column(name).name, []) for name in self.settings.named[argument]]
@@ -203,11 +223,14 @@ class Panel:
         return targets
 
     def _refuse_between(self, is_between: Mask) -> None:
-        if len(rows := np.flatnonzero(is_between)):
-            raise DataError(
+        if len(rows := np.flatnonzero(is_between & self.usable_rows())):
+            self.refuse(
+                self.settings.named["time"][0],
+                rows,
+                "whole steps",
                 f"Most times are whole steps of {self.timeline.frequency} apart, but these lie in between:"
                 f"{first_few(map(self.where, rows), len(rows))}\n"
-                "Fix or round these times, resample the table, or pass a step= that all of them fit."
+                "Fix or round these times, resample the table, or pass a step= that all of them fit.",
             )
 
     def _refuse_sparse(self, series: NDArray[np.int64], steps: StepNumbers, lengths: StepNumbers) -> None:
@@ -223,26 +246,32 @@ class Panel:
             )
 
     def _refuse_repeats(self) -> None:
-        if (extra := len(self.slots) - np.count_nonzero(self.has_row)) == 0:
+        if len(self.slots) == np.count_nonzero(self.has_row):
+            return
+        rows = np.flatnonzero(self.usable_rows())
+        if not len(extra := rows[pd.Index(slots := self.slots[rows]).duplicated()]):
             return
 
         def lines(slot: np.integer) -> str:
-            places = " and ".join(map(self.where, np.flatnonzero(self.slots == slot)[:2]))
+            places = " and ".join(map(self.where, rows[slots == slot][:2]))
             series = f" of {self.name(self.series[slot])}" if self.settings.named["series"] else ""
             return f"{self.time_of(slot)}{series}: {places}"
 
-        repeated = np.flatnonzero(np.bincount(self.slots) > 1)
+        repeated = np.unique(self.slots[extra])
         advice = "Remove or add up the repeats."
-        if 10 * extra > len(self.slots):
+        if 10 * len(extra) > len(self.slots):
             advice += (
                 " If the table holds several series, name all the columns that tell them apart in series=. If another "
                 "column has the hour, pass both, as in time=['date', 'hour']."
             )
         elif self.timeline.frequency.unit == "microsecond" and self.timeline.frequency.size < DAY and not self.has_zone:
             advice += " If the clocks go back there, pass the zone, as in timezone='Europe/Berlin'."
-        raise DataError(
+        self.refuse(
+            self.settings.named["time"][0],
+            extra,
+            "distinct times",
             f"A series can have one row for each step of {self.timeline.frequency}, but these times are repeated:"
-            f"{first_few(map(lines, repeated), len(repeated))}\n{advice}"
+            f"{first_few(map(lines, repeated), len(repeated))}\n{advice}",
         )
 
     def _refuse_staggered(self) -> None:
@@ -264,7 +293,8 @@ def _sorted_values(parts: list[ColumnPart]) -> tuple[pa.Array, NDArray[np.int64]
     for part, (words, codes) in zip(parts, found, strict=True):
         part.refuse(np.asarray(pc.equal(words, ""))[codes], "the series' name in every row", "Fix or remove them.")
     text = pa.concat_arrays([words for words, _ in found]).unique()
-    text = text.filter(pc.not_equal(text, ""))
+    if not len(text := text.filter(pc.not_equal(text, ""))):
+        raise DataError(f"Column {parts[0].column.name!r} names no series in any row.")
     values = text.cast(pa.int64()) if cells.matching(text, r"^(0|-?[1-9]\d{0,17})$").all() else text
     order = pc.sort_indices(values)
     text = text.take(order)

@@ -43,6 +43,8 @@ def read_times(columns: Sequence[Column], as_dates: bool, fitted: DateFormat | N
             f"day, or columns named {', '.join(_CALENDAR_FIELDS)}. Join any others into one column."
         )
     hours = np.concatenate(list(map(_hours, others[0])))
+    wanted = "an hour from 0 to 24, or a time of day, in every row"
+    hours = hours[refuse_rows(others[0], ~((hours >= 0) & (hours <= 24)), wanted, _FIX)]
     return Times(times.local + np.rint(hours * HOUR / 1000).astype(np.int64) * 1000)
 
 
@@ -71,10 +73,10 @@ def _holds_numbers(column: Column) -> bool:
 
 def _whole_numbers(column: Column) -> NDArray[np.int64]:
     values = np.concatenate([part.numbers(_FIX) for part in column])
-    refuse_rows(column, np.isnan(values), "a time in every row", _FIX)
+    values = values[refuse_rows(column, np.isnan(values), "a time in every row", _FIX)]
     advice = "Count the steps in a unit that makes them so, or name the column in dates= if it holds Unix time."
-    refuse_rows(column, (values != np.rint(values)) | (np.abs(values) >= 2**53), "whole numbers below 2**53", advice)
-    return values.astype(np.int64)
+    is_inexact = (values != np.rint(values)) | (np.abs(values) >= 2**53)
+    return values[refuse_rows(column, is_inexact, "whole numbers below 2**53", advice)].astype(np.int64)
 
 
 def _from_numbers(column: Column) -> Times:
@@ -95,7 +97,8 @@ def _from_numbers(column: Column) -> Times:
             "year. Write a date for each week, or number the weeks on from 0."
         )
     if has_days and days.isna().mean() < 0.1:
-        refuse_rows(column, days.isna()[codes], "dates like 20240131", _FIX)
+        rows = refuse_rows(column, days.isna()[codes], "dates like 20240131", _FIX)
+        return Times(days.as_unit("us").asi8[codes][rows])
     return Times(numbers, are_dates=False)
 
 
@@ -103,8 +106,8 @@ def _from_fields(columns: dict[str, Column]) -> Times:
     fields = {name: _field(column, periods.FIELD_NAMES.get(name, {})) for name, column in columns.items()}
     quarter = fields.pop("quarter", 1)
     moments = pd.to_datetime(pd.DataFrame({"month": 3 * quarter - 2, "day": 1} | fields), errors="coerce")
-    refuse_rows(columns["year"], moments.isna().to_numpy(), f"a date together with {', '.join(columns)}", _FIX)
-    return Times(pd.DatetimeIndex(moments).as_unit("us").asi8)
+    rows = refuse_rows(columns["year"], moments.isna().to_numpy(), f"a date together with {', '.join(columns)}", _FIX)
+    return Times(pd.DatetimeIndex(moments).as_unit("us").asi8[rows])
 
 
 def _field(column: Column, names: dict[str, int]) -> NDArray[np.int64]:
@@ -115,8 +118,8 @@ def _field(column: Column, names: dict[str, int]) -> NDArray[np.int64]:
     for words, codes in (part.words() for part in column):
         found.append(np.array([spellings.get(word.lower().rstrip("."), 0) for word in words.to_pylist()])[codes])
     numbers = np.concatenate(found)
-    refuse_rows(column, numbers == 0, f"numbers, or English names like {next(iter(names)).title()!r}", _FIX)
-    return numbers
+    wanted = f"numbers, or English names like {next(iter(names)).title()!r}"
+    return numbers[refuse_rows(column, numbers == 0, wanted, _FIX)]
 
 
 def _from_dates(column: Column, fitted: DateFormat | None) -> Times:
@@ -126,7 +129,8 @@ def _from_dates(column: Column, fitted: DateFormat | None) -> Times:
         np.concatenate, zip(*(_seconds(part, form, bool(short_months)) for part in parts), strict=True)
     )
     advice = f"{_FIX} Dates are best written like 2024-03-01 18:00."
-    refuse_rows(column, np.isnan(moments), "a date or a whole number in every row", advice)
+    rows = refuse_rows(column, np.isnan(moments), "a date or a whole number in every row", advice)
+    moments, local = moments[rows], local[rows]
     utc = np.rint(moments * SECOND).astype(np.int64)
     zones = {getattr(part.array.type, "tz", None) for part in parts}
     if None not in zones:
@@ -134,8 +138,8 @@ def _from_dates(column: Column, fitted: DateFormat | None) -> Times:
         return Times(local_times(utc, zone), True, utc, zone)
     if (lacks_offset := np.isnan(local)).all() and len(zones) == 1:
         return Times(utc)
-    refuse_rows(column, lacks_offset, "a UTC offset in every row or in none", "Write all times alike.")
-    offsets = np.rint((local - moments) / 60).astype(np.int64)
+    rows = refuse_rows(column, lacks_offset, "a UTC offset in every row or in none", "Write all times alike.")
+    utc, offsets = utc[rows], np.rint((local - moments)[rows] / 60).astype(np.int64)
     hours, minutes = divmod(abs(int(offsets[0])), 60)
     fixed = f"{'-' if offsets[0] < 0 else '+'}{hours:02}:{minutes:02}"
     return Times(utc + offsets * 60 * SECOND, True, utc, None if np.ptp(offsets) else fixed)
@@ -163,7 +167,4 @@ def _seconds(part: ColumnPart, form: DateFormat, has_short_months: bool) -> tupl
 def _hours(part: ColumnPart) -> Floats:
     is_clock = pa.types.is_time(part.array.type) or (part.is_text and dates.are_times(cells.as_text(part.words()[0])))
     hours = part.hours() if is_clock else part.numbers(_FIX)
-    if pa.types.is_duration(part.array.type):
-        hours = hours / 3600
-    part.refuse(~((hours >= 0) & (hours <= 24)), "an hour from 0 to 24, or a time of day, in every row", _FIX)
-    return hours
+    return hours / 3600 if pa.types.is_duration(part.array.type) else hours

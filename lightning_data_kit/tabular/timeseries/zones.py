@@ -7,6 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.tabular.columns import Column, Mask
 from lightning_data_kit.tabular.timeseries.frequency import DAY, Instants
 from lightning_data_kit.tabular.timeseries.timeline import Times
@@ -75,8 +76,16 @@ def local_times(utc: Instants, zone: str) -> Instants:
     return local
 
 
-def refuse_rows(column: Column, wrong: Mask, wanted: str, advice: str) -> None:
-    """Raise an error that shows the first wrong cells of a whole column, if there are any."""
-    if wrong.any():
-        for part in column:
-            part.refuse(wrong[part.rows], wanted, advice)
+def refuse_rows(column: Column, wrong: Mask, wanted: str, advice: str) -> Ids | slice:
+    """Raise an error that shows the first wrong cells of a whole column, if there are any.
+
+    Returns:
+        The row to take each row's time from. For a check, which reads on, the first good row replaces the wrong ones.
+    """
+    if not wrong.any():
+        return np.s_[:]
+    for part in column:
+        part.refuse(wrong[part.rows], wanted, advice)
+    if wrong.all():
+        raise DataError(f"No row of column {column.name!r} has a usable time.")
+    return np.where(wrong, wrong.argmin(), np.arange(len(wrong)))

@@ -11,7 +11,7 @@ import torch
 from examples import forecast
 from lightning_data_kit import DataError, PredictionWriter, ResumeError, TimeSeriesDataModule
 from lightning_data_kit.cli import main
-from lightning_data_kit.testing import check_datamodule
+from lightning_data_kit.testing import check_datamodule, run_ranks
 from tests.helpers import quiet_trainer
 
 
@@ -308,9 +308,17 @@ def test_a_series_keeps_its_code_when_a_spreadsheet_respells_it(shops, sales, wh
     assert whole(second, "predict").series.tolist() == codes
 
 
-def test_fewer_series_than_ranks_are_forecast_on_fewer_devices(shops, sales):
-    with pytest.raises(DataError, match=r"there are 2 series.*devices=1"):
-        sales(shops()).loader("predict", rank=0, world_size=3)
+def test_fewer_series_than_ranks_are_forecast_on_every_rank_and_written_once(shops, sales, tmp_path):
+    def forecast():
+        module, writer = sales(shops(names="a")), PredictionWriter(tmp_path / "forecasts.csv")
+        outputs = quiet_trainer(devices=2, callbacks=[writer]).predict(NextDays(), datamodule=module)
+        return module.forecasts(outputs)["predicted_sales"].round().tolist()
+
+    assert run_ranks(forecast, 2, timeout=100) == [[60, 61, 62]] * 2
+    assert pd.read_csv(tmp_path / "forecasts.csv")["predicted_sales"].round().tolist() == [60, 61, 62]
+    loader = sales(shops(), batch_size=1).loader("predict", rank=2, world_size=3)
+    assert [batch.series.tolist() for batch in loader] == [[1], [2]]
+    assert loader.batch_at(0, 1).series.tolist() == [2]
 
 
 def test_forecasts_of_several_targets_quantiles_and_dicts(shops, sales):
@@ -343,6 +351,55 @@ def test_the_summary_and_the_check_name_short_sparse_and_new_series_and_giveaway
     }
     assert not sales(shops(), known=["price"]).check().findings
     assert "repeated" in sales(pd.concat([frame, frame[:1]])).check().findings[0].advice
+
+
+@pytest.mark.parametrize("parts_in_memory", [0, 4])
+def test_the_check_lists_every_fault_and_a_run_still_stops(shops, sales, tmp_path, monkeypatch, parts_in_memory):
+    monkeypatch.setattr("lightning_data_kit.tabular.store.PARTS_IN_MEMORY", parts_in_memory)
+    frame = pd.concat([shops(), shops(7, "c")], ignore_index=True).astype(str).assign(town=lambda it: it["shop"])
+    frame.loc[len(frame)] = frame.loc[50]
+    planted = [(0, "day", "soon"), (3, "shop", ""), (5, "sales", "x"), (7, "price", "y"), (9, "price", "z")]
+    for row, column, cell in [*planted, (20, "day", "2024-01-11 13:00"), (30, "town", "b")]:
+        frame.loc[row, column] = cell
+    frame.to_csv(path := tmp_path / "sales.csv", index=False)
+    module = sales(path, static=["town"])
+    findings = module.check().findings
+    assert [(it.kind, it.count) for it in findings] == [
+        *[("refused", 1)] * 5,
+        ("refused", 2),
+        ("refused", 1),
+        ("short_series", 1),
+    ]
+    for finding, line in zip(findings, (2, 22, 129, 5, 7, 9, 32), strict=False):
+        assert f"line {line}" in finding.advice
+    with pytest.raises(DataError, match="line 5"):
+        module.setup("fit")
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"t": [*range(1, 30), None]},
+        {"t": [*range(20240101, 20240130), 20240199]},
+        {"year": [2024] * 30, "month": ["Jan"] * 29 + ["Jam"], "day": range(1, 31)},
+        {"t": ["2024-01-01"] * 30, "hour": [*np.arange(29) / 2, 77]},
+        {"t": [*pd.date_range("2024-01-01", periods=29, tz="UTC").astype(str), "2024-01-30 00:00:00"]},
+    ],
+)
+def test_the_check_reads_past_a_bad_time_in_any_form(times):
+    frame = pd.DataFrame({**times, "y": np.arange(30.0), "x": ["oops", *map(str, range(29))]})
+    findings = TimeSeriesDataModule(frame, list(times), "y", history=3, horizon=1).check().findings
+    assert [it.count for it in findings] == [1, 1]
+    assert "'x'" in findings[1].summary
+
+
+def test_the_check_lists_the_faults_of_future_rows_too(shops, sales):
+    future = shops(63)[120:].drop(columns="sales").astype(str)
+    future.iloc[1, 2] = "cheap"
+    frame = shops().astype(str)
+    frame.loc[4, "sales"] = "x"
+    findings = sales(frame, known=["price"], predict=future).check().findings
+    assert [(it.split, it.count) for it in findings] == [("train", 1), ("predict", 1)]
 
 
 def test_a_preview_plots_the_windows_of_a_batch(shops, sales):

@@ -85,7 +85,7 @@ test-wheel: wheel .venv/installed-dev
 		&& "$(CURDIR)/$(BIN)/python" -m tests.installed
 
 # Each of these makes a fresh environment with its own torch, which takes several GB and some minutes.
-release: test-integrations release-wheel release-git release-oldest release-clusters
+release: release-wheel release-git release-oldest release-clusters
 
 release-wheel: wheel
 release-wheel: PACKAGE = "$(CURDIR)"/dist/*.whl

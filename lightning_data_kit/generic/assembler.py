@@ -44,6 +44,7 @@ class SampleAssembler(Assembler):
         super().__init__(recipe)
         functions = [transform for transform in recipe.transforms if not transform.takes_rng]
         self.draws = Draws([*(datasets or ()), *functions], can_reread=datasets is not None)
+        self.seed = self.draws.seed  # type: ignore[method-assign]
         self._loader_process = os.getpid()
 
     def load(self, job: Job, arena: Arena) -> Loaded:
@@ -62,12 +63,6 @@ class SampleAssembler(Assembler):
         ids, positions, _ = job.share
         keys: list[int] = (keyed(job.key, positions) if self.recipe.training else keyed(0, ids)).tolist()
         return keys
-
-    def seed(self, key: int) -> None:
-        self.draws.seed(key)
-
-    def fetch(self, index: int, job: Job) -> Any:
-        return self.source[index] if job.extra is None else next(job.extra)
 
     def read_at_once(self, job: Job) -> list[Any] | None:
         """Return the job's samples, if there is a quick way to read them that draws no random numbers."""

@@ -35,7 +35,7 @@ class Stacker:
         """Return these samples as a batch."""
         try:
             if set(map(type, samples)) == {tuple}:  # the usual case, without torch's loop over the samples
-                return [collate(column, collate_fn_map=self._ways) for column in zip(*samples, strict=True)]
+                return list(map(self._column, zip(*samples, strict=True)))
             return collate(samples, collate_fn_map=self._ways)
         except (RuntimeError, TypeError, KeyError, ValueError) as error:
             raise DataError(
@@ -47,6 +47,9 @@ class Stacker:
         """Return these rows of each tensor, as stacking them one by one would."""
         rows = torch.from_numpy(ids)
         return [self._rows(rows if tensor.is_cpu else to_device(ids, tensor.device), tensor) for tensor in tensors]
+
+    def _column(self, values: tuple[Any, ...]) -> Any:
+        return self._ways.get(type(values[0]), collate)(values, collate_fn_map=self._ways)
 
     def _rows(self, ids: torch.Tensor, tensor: torch.Tensor) -> Any:
         return self._made(lambda out: torch.index_select(tensor, 0, ids, out=out), tensor, len(ids), tensor.shape[1:])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
-import torch
+from torch import Tensor, nn
 
 from lightning_data_kit.engine.loading.assembler import error_message
 from lightning_data_kit.engine.loading.transforms import Transform, returned
@@ -49,9 +49,11 @@ class OnSample(Transform):
             result = function(sample[0])
         except Exception as error:
             raise DataError(f"{error_message(error)}\n{_FOR_EACH_ITEM}") from error
-        if type(result) is not torch.Tensor:
+        if type(result) is not Tensor:
             self._check_views(returned(result, function), sample[0])
-        return (result, *sample[1:]) if type(sample) is tuple else replaced(sample, result)
+        if type(sample) is tuple and len(sample) == 2:  # the usual case, made quick
+            return result, sample[1]
+        return replaced(sample, result)
 
     def _check_views(self, result: Any, item: Any) -> None:
         """Refuse several results that are not views of the item, as from ``lambda s: (f(s[0]), s[1])``."""
@@ -93,7 +95,7 @@ def _moves_pixels(value: Any) -> bool:
 
 def _takes_items(function: Callable[..., Any]) -> bool:
     try:
-        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
+        signature = inspect.signature(function.forward if isinstance(function, nn.Module) else function)
     except (TypeError, ValueError):  # a built-in
         return False
     parameters = signature.parameters.values()

@@ -9,6 +9,7 @@ from torchvision import tv_tensors
 from lightning_data_kit.engine.loading.transforms import Call, Transform
 from lightning_data_kit.generic.fields import WithFields, image_field
 from lightning_data_kit.generic.functions import OnSample, replaced
+from lightning_data_kit.generic.single_image import IMAGE_TYPES, call_v2
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Field
 from lightning_data_kit.vision.samples import is_image_sample
 from lightning_data_kit.vision.spatial import HOW_TO_MOVE, image_size, refuse_left_behind, spatial_fields
@@ -26,24 +27,30 @@ class OnImage(Transform):
     def __init__(self, transform: Transform) -> None:
         self._transform, self.may_write = transform, transform.may_write
         self.takes_rng = not isinstance(transform, TorchvisionV1 | TorchvisionV2)
+        self._v2 = transform.transform if type(transform) is TorchvisionV2 else None
 
     def apply(self, sample: Any, rng: np.random.Generator) -> Any:
-        transform = self._transform
         if type(sample) is tuple and len(sample) == 2 and type(sample[1]) is int:  # the usual case, made quick
-            return transform.apply(sample[0], rng), sample[1]
+            return self._on_image(sample[0], rng), sample[1]
         if not isinstance(sample, Mapping | tuple | list):
-            return transform.apply(sample, rng)
+            return self._on_image(sample, rng)
+        transform = self._transform
         unfused = transform.unfused if isinstance(transform, FusedTransforms) else transform
         if isinstance(unfused, TorchvisionV2) and self._is_wrapped(sample):
             return unfused.on_whole(sample)
         return self._on_row(sample, rng) if isinstance(sample, Mapping) else self._on_tuple(sample, rng)
+
+    def _on_image(self, image: Any, rng: np.random.Generator) -> Any:
+        if self._v2 is not None and isinstance(image, IMAGE_TYPES):
+            return call_v2(self._v2, image)
+        return self._transform.apply(image, rng)
 
     def _on_row(self, row: Mapping[str, Any], rng: np.random.Generator) -> Any:
         if is_image_sample(row) and self._has_targets(row):
             return self._transform.apply(row, rng)
         name = image_field(row)
         self._check(row, row[name], {name}, HOW_TO_MOVE)
-        return {**row, name: self._transform.apply(row[name], rng)}
+        return {**row, name: self._on_image(row[name], rng)}
 
     def _on_tuple(self, sample: Any, rng: np.random.Generator) -> Any:
         image, target = sample[0], sample[1] if len(sample) > 1 else ()
@@ -57,7 +64,7 @@ class OnImage(Transform):
             moved = self._transform.apply({"image": image, "mask": np.asarray(target).squeeze().copy()}, rng)
             return replaced(sample, moved["image"], moved["mask"].reshape(*np.shape(target)[:-2], *moved["mask"].shape))
         self._check(sample, image, keys[:1], _FOR_TUPLES)
-        return replaced(sample, self._transform.apply(image, rng))
+        return replaced(sample, self._on_image(image, rng))
 
     def _has_targets(self, sample: Mapping[str, Any]) -> bool:
         transform = self._transform

@@ -465,3 +465,17 @@ def test_a_sharded_stream_does_not_resume_mid_epoch_at_another_batch_size():
     second.load_state_dict(first.state_dict())
     with pytest.raises(ResumeError, match="another order"):
         next(iter(second.train_dataloader()))
+
+
+@pytest.mark.parametrize("copy_samples", [True, False])
+def test_a_stream_that_is_its_own_iterator_is_rewound_once_an_epoch(copy_samples):
+    class Counting(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            self.numbers = iter(range(40))
+            return self
+
+        def __next__(self):
+            return next(self.numbers)
+
+    module = StreamDataModule(Counting(), val=None, shuffle=False, batch_size=20, copy_samples=copy_samples)
+    assert torch.cat(list(itertools.islice(module.train_dataloader(), 3))).tolist() == list(range(40))

@@ -13,6 +13,7 @@ from torchvision.transforms import v2
 
 from lightning_data_kit import Augment, DataError, DataModule, DatasetDataModule, ImageDataModule, StreamDataModule
 from lightning_data_kit.engine.content import content_digest
+from lightning_data_kit.generic.single_image import call_v2
 
 PIXELS = np.arange(4 * 6 * 3, dtype=np.uint8).reshape(4, 6, 3)
 FLIPPED = torch.from_numpy(PIXELS).flip(1).permute(2, 0, 1)
@@ -197,3 +198,47 @@ def test_each_split_gets_its_own_transforms_and_the_hook_gets_whole_samples():
     module = Hooked(data, train_transforms=lambda x: x + 1, eval_transforms=lambda x: x + 2, num_workers=0)
     got = {split: [field.unique().item() for field in next(iter(module.loader(split)))] for split in ("train", "val")}
     assert got == {"train": [1, -1], "val": [2, 1]}
+
+
+class Twice(v2.Transform):
+    def forward(self, image):
+        return [image, image]
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        v2.RandomCrop(3, padding=1),
+        v2.RandomResizedCrop(3),
+        v2.RandomRotation(30),
+        v2.ColorJitter(0.5, 0.5),
+        v2.RandomHorizontalFlip(),
+        v2.RandomChoice([v2.Pad(1), v2.Resize(2)]),
+        v2.TrivialAugmentWide(),
+        v2.FiveCrop(2),
+        v2.ToDtype(torch.float32, scale=True),
+        v2.ToPILImage(),
+        v2.ClampBoundingBoxes(),
+        v2.Lambda(np.array),
+        Twice(),
+        lambda image: (image, 1),
+    ],
+    ids=lambda step: type(step).__name__,
+)
+@pytest.mark.parametrize(
+    "image", [PIL.Image.fromarray(PIXELS), FLIPPED, tv_tensors.Image(FLIPPED)], ids=["Pillow", "tensor", "Image"]
+)
+def test_a_single_image_comes_out_as_from_torchvision(step, image):
+    transform = v2.Compose([v2.Compose([v2.Pad(1), step]), v2.ToImage(), v2.RandomCrop(2)])
+
+    def outcome(call):
+        torch.manual_seed(3)
+        result = call(image)
+        return type(result), content_digest(result), torch.rand(()).item()
+
+    assert outcome(lambda image: call_v2(transform, image)) == outcome(transform)
+
+
+def test_a_transforms_hooks_run_on_a_single_image():
+    (pad := v2.Pad(1)).register_forward_hook(lambda module, inputs, output: output[:1])
+    assert transformed((FLIPPED, 7), [pad, v2.Pad(1)])[0].shape == (1, 8, 10)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import PIL.Image
-import torch
+from torch import Tensor
 
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None)})
 _LARGE = 4 << 20  # bytes
@@ -22,12 +22,14 @@ def copied(value: Any) -> Any:
     """
     kind = type(value)
     if kind is tuple:
-        if len(value) == 2:  # the usual sample, without the cost of a loop
-            return copied(value[0]), copied(value[1])
+        if len(value) == 2:  # the usual sample, without the cost of a loop or of further calls
+            item, label = value
+            item = item.clone() if type(item) is Tensor and not item.requires_grad else copied(item)
+            return item, label if type(label) is int else copied(label)
         return tuple([item if type(item) in _IMMUTABLE else copied(item) for item in value])
     if kind in _IMMUTABLE:
         return value
-    if kind is torch.Tensor or isinstance(value, torch.Tensor):  # the first test is much the quicker
+    if kind is Tensor or isinstance(value, Tensor):  # the first test is much the quicker
         return (value.detach() if value.requires_grad else value).clone()
     if isinstance(value, np.ndarray):
         return value.copy("K") if value.flags.writeable or value.nbytes < _LARGE else value

@@ -52,6 +52,9 @@ class DatasetAssembler(SampleAssembler):
         self.steps_per_job = min(max(fitting, 1), _MOST_STEPS_A_JOB)  # on a worker's own copy this has no effect
         return loaded
 
+    def fetch(self, index: int, job: Job) -> Any:
+        return self.source.dataset[index] if job.extra is None else next(job.extra)
+
     def read_at_once(self, job: Job) -> list[Any] | None:
         # Otherwise each sample is transformed as it is read, so that only one is held at its full size.
         one_by_one = (self.draws.needs_seeding or self.recipe.transforms) and not self._has_getitems

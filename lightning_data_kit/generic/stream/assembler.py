@@ -41,5 +41,8 @@ class StreamAssembler(SampleAssembler):
         steps = split_into_steps(job, self.read_at_once(job))  # no code of the user's runs, so nothing is seeded
         return Loaded(self.stacked(steps, Stacker.samples, arena), list(map(len, steps)), {}, job.share.ids)
 
+    def fetch(self, index: int, job: Job) -> Any:
+        return next(job.extra)
+
     def read_at_once(self, job: Job) -> list[Any]:
         return list(pickle.loads(job.extra) if isinstance(job.extra, bytes) else job.extra)

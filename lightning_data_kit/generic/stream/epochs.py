@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator
 from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,14 @@ class StreamEpochs:
             if not (steps := min(steps, len(plan))):
                 return
             share, stop = plan.share(0, steps, rank), int(plan.edges(steps, steps)[0])
-            taken = [pending[place] for place in (share.positions - offset).tolist()]
+            if batching.world_size == 1:
+                taken = pending[: stop - offset]
+            else:
+                taken = [pending[place] for place in (share.positions - offset).tolist()]
             del pending[: stop - offset]
             offset = stop
-            ids = np.array([number for number, _ in taken])
-            yield Job(share._replace(ids=ids), start.epoch, key, [sample for _, sample in taken])
+            ids = np.fromiter(map(itemgetter(0), taken), np.int64, len(taken))
+            yield Job(share._replace(ids=ids), start.epoch, key, list(map(itemgetter(1), taken)))
             steps = min(2 * steps, assembler.steps_per_job) if assembler and is_quick else max(steps // 2, 1)
 
     def job_at(self, epoch: int, step: int, rank: int) -> Job:

@@ -5,8 +5,8 @@ import functools
 import io
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -29,7 +29,7 @@ Numbered = tuple[int, Any]  # a sample's place in the raw stream, and the sample
 _NOT_STREAMS = str | bytes | os.PathLike | Mapping | pd.DataFrame
 _HEAD = 8
 _SEARCHED = 10_000
-_MOST_AT_ONCE = 512
+_MOST_AT_ONCE = 512  # with more, samples live long enough to set off full garbage collections
 _QUICK_READ = 0.002  # seconds
 
 
@@ -76,7 +76,7 @@ class Stream:
         """Yield one pass, as `prepared`. Its draws follow from the key, in generators that nothing else touches."""
         if self._keeps_an_iterator:
             self.head(shard)
-        return enumerate(self._read(self._samples(epoch, key, shard, once, open_tars), key, epoch))
+        return enumerate(self._read(epoch, key, shard, once, open_tars))
 
     def head(self, shard: Shard = WHOLE) -> list[SampleDigest]:
         """Return the first few samples, under one seed."""
@@ -93,7 +93,7 @@ class Stream:
     @functools.cached_property
     def fingerprint_with_paths(self) -> str:
         """The fingerprint of the first samples as a state of version 1 holds it."""
-        return content_digest(list(map(_digest, islice(self._read(self._samples(0, 0, WHOLE), 0, 0), _HEAD))))
+        return content_digest(list(map(_digest, islice(self._read(0, 0, WHOLE), _HEAD))))
 
     def repeats(self, shard: Shard) -> bool:
         """Tell whether the first samples are there under another seed too, if perhaps in other places."""
@@ -124,19 +124,22 @@ class Stream:
         return any(isinstance(value, Iterator) for value in reachable([self._data]))
 
     def _digests(self, shard: Shard, draws: int) -> Iterator[SampleDigest]:
-        return map(_digest, map(_without_path, self._read(self._samples(0, 0, shard), draws, draws)))
+        chunks = self._chunks(lambda: self._samples(0, 0, shard), draws, draws)
+        return map(_digest, map(_without_path, chain.from_iterable(chunks)))
+
+    def _read(self, epoch: int, key: int, shard: Shard, once: bool = False, open_tars: int = 1) -> Iterator[Any]:
+        return chain.from_iterable(self._chunks(lambda: self._samples(epoch, key, shard, once, open_tars), key, epoch))
 
     def _samples(self, epoch: int, key: int, shard: Shard, once: bool = False, open_tars: int = 1) -> Iterator[Any]:
         data = self._data if isinstance(self._data, Iterable) else self._data()
-        stream = prepared(data, epoch, key, shard, once, open_tars)
-        for sample in stream:
-            yield copied(sample) if self._copies else sample  # the stream may write the next one into the same memory
+        samples = chain(prepared(data, epoch, key, shard, once, open_tars))  # calls an __iter__ that rewinds only once
+        return map(copied, samples) if self._copies else samples  # the stream may write the next into the same memory
 
-    def _read(self, samples: Iterator[Any], key: int, epoch: int) -> Iterator[Any]:
+    def _chunks(self, begin: Callable[[], Iterator[Any]], key: int, epoch: int) -> Iterator[list[Any]]:
         """Read in chunks, which grow while they are quick, because swapping the generators' states is not."""
         generators = list(filter(is_generator, reachable([self._data])))
         own_states = [_state_for(generator, epoch) for generator in generators]
-        state, count, at_once = None, 0, _HEAD
+        samples, state, count, at_once = None, None, 0, _HEAD
         self._passes = this_pass = self._passes + 1
         while True:
             if self._passes != this_pass:
@@ -147,6 +150,7 @@ class Stream:
                 seed_globals(key) if state is None else set_random_state(state)
                 users_states = list(map(swap_state, generators, own_states))
                 try:
+                    samples = begin() if samples is None else samples
                     chunk.extend(islice(samples, at_once))
                 except Exception as error:
                     where = f"The {self.argument} stream failed at sample {count + len(chunk):,}"
@@ -155,7 +159,7 @@ class Stream:
                     own_states = list(map(swap_state, generators, users_states))
                 state = random_state()
             count, is_quick = count + len(chunk), time.perf_counter() - started < _QUICK_READ
-            yield from chunk
+            yield chunk
             if len(chunk) < at_once:
                 return
             at_once = min(2 * at_once, _MOST_AT_ONCE) if is_quick else max(at_once // 2, _HEAD)

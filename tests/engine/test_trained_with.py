@@ -4,9 +4,14 @@ import lightning.pytorch as pl
 import pandas as pd
 import PIL.Image
 import pytest
+import pytorch_lightning
 import torch
 
 import lightning_data_kit as ldk
+from tests import kinds
+from tests.golden.cases import case, write_data
+from tests.golden.test_golden import STATES, stored
+from tests.helpers import quiet_trainer
 
 ROWS = pd.DataFrame({"size": [n * n / 7 for n in range(60)], "town": list("bcd") * 20, "sold": ["yes", "no"] * 30})
 TEXTS = pd.DataFrame({"text": [f"word{n % 20} and word{n}" for n in range(60)], "label": ["yes", "no"] * 30})
@@ -37,8 +42,7 @@ class Echo(pl.LightningModule):
 
 
 def trainer(steps=1):
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    return pl.Trainer(max_steps=steps, accelerator="cpu", **quiet)
+    return quiet_trainer(max_steps=steps)
 
 
 @pytest.mark.parametrize("kind", FOLDED)
@@ -48,7 +52,7 @@ def test_a_model_is_refused_the_encoding_of_another_fold(kind):
     (expected,) = trainer().predict(model, first)
     assert trainer().predict(model, FOLDED[kind]())[0].equal(expected)
     for stage in (trainer().predict, trainer().validate):
-        with pytest.raises(ldk.ResumeError, match="than the one that the model was fitted with"):
+        with pytest.raises(ldk.ResumeError, match="than the model was trained with"):
             stage(model, second)
 
     assert not trainer().predict(copy.copy(model), second)[0].equal(expected)
@@ -78,7 +82,7 @@ def test_a_model_that_a_trainer_has_restored_goes_with_that_checkpoint(tmp_path)
         trainer().predict(model, second)
 
 
-def test_a_folder_that_lacks_a_class_is_not_scored_with_shifted_numbers(tmp_path):
+def test_a_folder_with_other_classes_is_not_scored_with_shifted_numbers(tmp_path):
     def folder(classes):
         for name in classes:
             (place := tmp_path / classes / name).mkdir(parents=True)
@@ -87,8 +91,9 @@ def test_a_folder_that_lacks_a_class_is_not_scored_with_shifted_numbers(tmp_path
         return ldk.ImageClassificationDataModule(tmp_path / classes, image_size=8, num_workers=0)
 
     trainer().fit(model := Echo(), folder("abc"))
-    with pytest.raises(ldk.ResumeError, match="other class numbers"):
-        trainer().validate(model, folder("bc"))
+    for classes in ("bc", "abx", "0abc"):
+        with pytest.raises(ldk.ResumeError, match="other class numbers"):
+            trainer().validate(model, folder(classes))
     assert trainer().validate(model, folder("ab"))
     assert trainer().validate(model, folder("cx"))
 
@@ -105,3 +110,103 @@ def test_a_model_sized_by_grown_data_is_told_how_to_resume(tmp_path):
     loaded = ldk.TabularDataModule.load_from_checkpoint(path, data=grown, on_resume_conflict="next_epoch")
     (second := trainer(2)).fit(Echo(loaded.cardinalities), loaded, ckpt_path=path)
     assert second.global_step == 2
+
+
+def loaded(module, path):
+    """Return a model that was fitted with a DataModule, as another process would load it."""
+    (fitter := trainer()).fit(Echo(2), module)
+    fitter.save_checkpoint(path)
+    return Echo.load_from_checkpoint(path, size=2)
+
+
+def test_a_loaded_model_is_refused_a_refit_on_grown_data(tmp_path):
+    def module(rows):
+        return ldk.TabularDataModule(rows, "sold", test=0.2, predict=ROWS[:5])
+
+    model, grown = (
+        loaded(module(ROWS), path := tmp_path / "last.ckpt").double(),
+        pd.concat([ROWS, ROWS[:20].assign(size=-1.0)]),
+    )
+    (expected,) = trainer().predict(model, module(ROWS))
+    for stage in (trainer().predict, trainer().validate, trainer().test):
+        with pytest.raises(ldk.ResumeError, match="other scales or category codes"):
+            stage(model, module(grown))
+    with pytest.raises(ldk.ResumeError, match="other scales or category codes"):
+        trainer().test(model, module(grown).test_dataloader())
+    rebuilt = ldk.TabularDataModule.load_from_checkpoint(path, data=grown, predict=ROWS[:5])
+    assert trainer().predict(model, rebuilt)[0].equal(expected) and trainer().test(model, rebuilt)
+    assert trainer().predict(model, module(grown), ckpt_path=path)[0].equal(expected)
+    trainer().fit(model, tuned := module(grown))
+    assert trainer().test(model, tuned)
+
+
+@pytest.mark.parametrize("kind", kinds.KINDS)
+def test_a_loaded_model_is_not_scored_on_samples_that_it_trained_on(kind, tmp_path):
+    def module(**arguments):
+        return kinds.make(kind, tmp_path, num_workers=0, **arguments)
+
+    kinds.write_data(tmp_path)
+    model = loaded(module(), tmp_path / "last.ckpt")
+    assert trainer().validate(model, module())
+    with pytest.raises(ldk.ResumeError, match="than the model was trained with"):
+        trainer().validate(model, module(val=0.4))
+
+
+def test_images_that_are_split_anew_are_refused_in_any_wrapping(tmp_path):
+    def module(rows, **arguments):
+        return ldk.ImageClassificationDataModule(rows, tmp_path / "images", image_size=8, num_workers=0, **arguments)
+
+    rows = pd.read_csv(kinds.write_data(tmp_path) / "classes.csv")
+    model = loaded(first := module(rows), tmp_path / "last.ckpt")
+    fewer = rows.drop(first.indices("val")[1:])
+    for stage, data in (
+        (trainer().validate, module(fewer)),
+        (trainer().predict, module(fewer, predict="val")),
+        (trainer().validate, ldk.CombinedDataModule({"images": module(fewer)})),
+    ):
+        with pytest.raises(ldk.ResumeError, match="another val split"):
+            stage(model, data)
+    assert trainer().validate(model, module(rows[::-1]))
+    assert trainer().validate(model, module(fewer, val=rows.iloc[first.indices("val")[1:]]))
+
+
+def test_a_loaded_model_is_scored_on_another_dataset(tmp_path):
+    def pictures(name, shades):
+        for shade in shades:
+            (folder := tmp_path / name / "ab"[shade % 2]).mkdir(parents=True, exist_ok=True)
+            PIL.Image.new("RGB", (8, 8), shade).save(folder / f"{shade - shades[0]}.png")
+        return ldk.ImageClassificationDataModule(tmp_path / name, image_size=8, num_workers=0)
+
+    model = loaded(pictures("here", range(20)), tmp_path / "last.ckpt")
+    assert trainer().validate(model, pictures("there", range(100, 130)))
+    model = loaded(ldk.DatasetDataModule(range(50), num_workers=0), tmp_path / "last.ckpt")
+    assert trainer().validate(model, ldk.DatasetDataModule(range(100, 160), val=0.5, num_workers=0))
+
+
+def test_a_model_of_pytorch_lightning_is_known_too(tmp_path):
+    class Twin(pytorch_lightning.LightningModule):
+        def validation_step(self, batch):
+            pass
+
+    torch.save(
+        {"state_dict": {}, "pytorch-lightning_version": pl.__version__, "data": ldk.DataModule(range(50)).state_dict()},
+        tmp_path / "last.ckpt",
+    )
+    runner = pytorch_lightning.Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    with pytest.warns(match="no parameters"):
+        model = Twin.load_from_checkpoint(tmp_path / "last.ckpt")
+    with pytest.raises(ldk.ResumeError, match="another val split"):
+        runner.validate(model, ldk.DataModule(range(50), val=0.4, num_workers=0))
+
+
+@pytest.fixture(scope="module")
+def golden_data(tmp_path_factory):
+    return write_data(tmp_path_factory.mktemp("golden"))
+
+
+@pytest.mark.parametrize("name", STATES)
+def test_a_model_of_an_earlier_release_is_scored_on_its_unchanged_data(name, golden_data, tmp_path):
+    checkpoint = {"state_dict": Echo(2).state_dict(), "pytorch-lightning_version": pl.__version__}
+    torch.save(checkpoint | {"data": stored(name)["state"]}, tmp_path / "last.ckpt")
+    with case(name.partition(".")[0], golden_data) as make:
+        assert trainer().validate(Echo.load_from_checkpoint(tmp_path / "last.ckpt", size=2), make())

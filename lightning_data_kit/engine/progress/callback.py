@@ -14,19 +14,21 @@ from lightning_data_kit.engine.arguments import without_secrets
 from lightning_data_kit.engine.progress.fit_progress import FitProgress, FitSnapshot
 from lightning_data_kit.engine.progress.internals import (
     counters_at,
+    evaluation_loaders,
     internals,
     put_first,
     starting_checkpoint,
     training_loaders,
 )
+from lightning_data_kit.engine.progress.model_states import remember_states, states_of
 from lightning_data_kit.engine.progress.monitors import callbacks_of
 from lightning_data_kit.engine.progress.optimizers import optimizer_settings, stateful_parts
 from lightning_data_kit.engine.progress.packages import Callback, twin_for
 from lightning_data_kit.engine.progress.requeue import Requeue
 from lightning_data_kit.engine.progress.resume import Resume, Starts
 from lightning_data_kit.engine.progress.saved_run import KEY, SavedRun, StoppedFit
-from lightning_data_kit.engine.progress.state import FORMAT, find_state
-from lightning_data_kit.engine.progress.trained_with import check_against_fit, explain_size_mismatch, remember_fit
+from lightning_data_kit.engine.progress.state import FORMAT, State, find_state
+from lightning_data_kit.engine.progress.trained_with import check_against_training, explain_size_mismatch
 from lightning_data_kit.engine.progress.trainer_link import TrainerLink, TrainerWork
 from lightning_data_kit.engine.ranks.callback import UnevenRanks
 from lightning_data_kit.engine.run import Run
@@ -43,6 +45,7 @@ class DataKitCallback(Callback):
         self._stopped: StoppedFit | None = None
         self._optimizer_settings: str | None = None
         self._has_trained = False
+        self._model_states: list[State] = []
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_links": [], "work": dataclasses.replace(self.work, resume=None), "_stopped": None}
@@ -105,6 +108,7 @@ class DataKitCallback(Callback):
 
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
         self.work.calls, self._saved = self.work.calls + 1, None
+        self._model_states = states_of(pl_module)  # before DDP's broadcast, which looks like loading other weights
         if stage == TrainerFn.FITTING:
             self._set_up_fit()
         if self._own_link is None:
@@ -167,8 +171,8 @@ class DataKitCallback(Callback):
         self.teardown()
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._has_trained and (link := self._own_link) and link.is_in_use:
-            remember_fit(pl_module, link.run)
+        if self._has_trained:
+            remember_states(pl_module, [link.run.state() for link in self._training_links()])
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._saved = None
@@ -193,12 +197,15 @@ class DataKitCallback(Callback):
                     metric.cumulated_batch_size = count.float()
 
     def _check_model(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if trainer.state.fn == TrainerFn.FITTING or (link := self._own_link) is None:
+        if trainer.state.fn == TrainerFn.FITTING:
             return
-        if trainer.ckpt_path and link.run.saved:  # the weights and the fitted state have come from one file
-            remember_fit(pl_module, link.run)
-        else:
-            check_against_fit(pl_module, link.run)
+        if trainer.ckpt_path:  # the weights and the DataModules' states have come from one file
+            remember_states(pl_module, [link.run.saved for link in self.links if link.is_current and link.run.saved])
+            return
+        remember_states(pl_module, self._model_states)
+        for loader in evaluation_loaders(trainer):
+            if isinstance(run := getattr(loader, "maker", None), Run):
+                check_against_training(states_of(pl_module), run, loader.split)
 
     on_validation_start = on_test_start = on_predict_start = _check_model
     on_test_batch_start = _tell_batch_size

@@ -90,6 +90,12 @@ def training_loaders(trainer: pl.Trainer) -> list[Any]:
     return [] if combined is None else combined.flattened
 
 
+def evaluation_loaders(trainer: pl.Trainer) -> list[Any]:
+    """Return the loaders of the running ``validate``, ``test`` or ``predict``."""
+    loop: Any = trainer._active_loop
+    return list(loop._combined_loader.flattened)
+
+
 def epoch_length(trainer: pl.Trainer) -> float | None:
     """Return the batches in an epoch under ``limit_train_batches``, or ``None`` before the loaders are set up."""
     combined = trainer.fit_loop._combined_loader

@@ -21,7 +21,7 @@ class SavedRun:
 
     def __init__(self, checkpoint: dict[str, Any]) -> None:
         self._own = checkpoint.get(KEY, {})
-        self._loop = checkpoint.get("loops", {}).get("fit_loop", {})
+        self._loop = (checkpoint.get("loops") or {}).get("fit_loop", {})
         self._taken: set[int] = set()
         # A weights-only checkpoint skips the callbacks, but Lightning asks the training loaders for their states.
         of_loaders = self._loop.get("state_dict", {}).get("combined_loader", [])

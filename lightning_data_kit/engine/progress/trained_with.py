@@ -1,42 +1,47 @@
-"""Keeps a model from being run on inputs or classes that are numbered otherwise than in its training."""
+"""Keeps a model from being run on other encodings than in its training, or scored on samples that it trained on."""
 
-import weakref
+import contextlib
+import math
+import operator
+from collections.abc import Iterator
 from typing import Any
 
-from torch.nn.parameter import is_lazy
+import numpy as np
 
-from lightning_data_kit.engine.progress.state import State
+from lightning_data_kit.engine.progress.state import State, differences
 from lightning_data_kit.engine.run import Run
+from lightning_data_kit.engine.selection.predicting import chosen_split
 from lightning_data_kit.errors import ResumeError
+from lightning_data_kit.order.orders import listed
 
-_ENCODINGS = {"encoder": "scales or category codes", "series": "scales or category codes", "vocab": "token ids"}
+_ENCODINGS = {
+    **dict.fromkeys(("encoder", "series"), "scales or category codes"),
+    **dict.fromkeys(("vocab", "tokenizer"), "token ids"),
+    "pixel_statistics": "pixel statistics",
+    "columns": "target columns",
+    "keypoints": "keypoints",
+}
 
-_FITS: weakref.WeakKeyDictionary[Any, tuple[list[int], dict[str, State]]] = weakref.WeakKeyDictionary()
 
-
-def remember_fit(model: Any, run: Run) -> None:
-    """Note what a model has been trained with."""
-    _FITS[model] = _writes(model), {name: each.fitted() for name, each in _served(run).items()}
-
-
-def check_against_fit(model: Any, run: Run) -> None:
-    """Refuse a DataModule that has fitted something else, unless it or the model has been restored since."""
-    writes, trained = _FITS.get(model, (None, {}))
-    if not trained or writes != _writes(model):
-        return
-    for name, each in _served(run).items():
-        if name in trained and each.saved is None and (what := _difference(trained[name], each.fitted())):
-            raise ResumeError(
-                f"This DataModule has other {what} than the one that the model was fitted with, so the results would "
-                "be wrong. It has other training data, or is another fold. Give it that one's, with ckpt_path= or "
-                "with dm.load_state_dict(trained.state_dict()), or use that one after `trained.predict = new_data`. "
-                "If the model suits any data, pass copy.copy(model)."
-            )
+def check_against_training(states: list[State], run: Run, split: str) -> None:
+    """Refuse a split that suits none of the DataModules of its kind that a model was trained with."""
+    conflicts = []
+    for state in (it for it in _members(states) if _is_same_task(it, run)):
+        if (conflict := _other_encoding(state, run) or _other_split(state, run, split)) is None:
+            return
+        conflicts.append(conflict)
+    if conflicts:
+        raise ResumeError(
+            f"This DataModule {conflicts[0]}\nTo use the model's own, pass its checkpoint as ckpt_path=, build the "
+            f"DataModule with {type(run.module).__name__}.load_from_checkpoint(path, ...), or call "
+            "dm.load_state_dict(trained.state_dict()). If the model suits any data, pass copy.copy(model)."
+        )
 
 
 def explain_size_mismatch(error: BaseException, run: Run) -> None:
     """Name the likely cause where a checkpoint's weights do not fit the model."""
-    if isinstance(error, RuntimeError) and "size mismatch for" in str(error) and _served(run):
+    has_sizes = any(each.kind.served_as for each in run.members.values() or [run])
+    if isinstance(error, RuntimeError) and "size mismatch for" in str(error) and has_sizes:
         error.add_note(
             "If the model's sizes come from the DataModule (num_classes, cardinalities, vocab_size) and the data has "
             "changed, they are no longer the checkpoint's. Build the DataModule with "
@@ -44,21 +49,68 @@ def explain_size_mismatch(error: BaseException, run: Run) -> None:
         )
 
 
-def _served(run: Run) -> dict[str, Run]:
-    """Return the runs whose batches the library encodes, by their name as a member and their task."""
-    runs = run.members or {"": run}
-    return {f"{name}/{each.kind.served_as}": each for name, each in runs.items() if each.kind.served_as}
+def _members(states: list[State]) -> Iterator[State]:
+    for state in states:
+        yield from state["members"].values() if "members" in state else [state]
 
 
-def _writes(model: Any) -> list[int]:
-    """Count the changes to each parameter, which loading other weights adds to."""
-    return [it._version for it in model.parameters() if not (is_lazy(it) or it.is_inference())]
+def _is_same_task(state: State, run: Run) -> bool:
+    """Tell whether a state is of the run's kind. Mostly other classes mean another task."""
+    task = state.get("preprocessing", {}).get("task")
+    if not (task == run.kind.served_as if task else state["class"] == type(run.module).__qualname__):
+        return False
+    theirs, ours = _classes(state["learned"]), _classes(run.fitted())
+    return not (theirs and ours) or 2 * len(set(theirs) & set(ours)) > min(len(theirs), len(ours))
 
 
-def _difference(trained: State, now: State) -> str | None:
-    for key, what in _ENCODINGS.items():
-        if trained.get(key) != now.get(key):
-            return what
-    theirs, ours = (list(fitted.get("classes") or ()) for fitted in (trained, now))
-    is_renumbered = set(ours) <= set(theirs) and ours != theirs[: len(ours)]  # new classes mean another task
-    return "class numbers" if is_renumbered else None
+def _classes(fitted: State) -> list[Any]:
+    return list(fitted.get("classes") or ())
+
+
+def _other_encoding(state: State, run: Run) -> str | None:
+    if "pixel_statistics" in state["learned"]:
+        run.kind.fit_all()
+    theirs, ours = state["learned"], run.fitted()
+    found = next((what for key, what in _ENCODINGS.items() if not _agree(theirs.get(key), ours.get(key))), None)
+    if any(map(operator.ne, _classes(theirs), _classes(ours))):
+        found = "class numbers"
+    cause = "Its training data has changed, or is another fold."
+    return found and f"has other {found} than the model was trained with, so the results would be wrong. {cause}"
+
+
+def _agree(theirs: Any, ours: Any) -> bool:
+    """Compare the entries that both have, since releases add some. Another machine may round a mean differently."""
+    if isinstance(theirs, dict) and isinstance(ours, dict):
+        return all(_agree(theirs[key], ours[key]) for key in theirs.keys() & ours.keys() - {"version"})
+    if isinstance(theirs, list | tuple) and isinstance(ours, list | tuple):
+        return len(theirs) == len(ours) and all(map(_agree, theirs, ours))
+    if isinstance(theirs, float) and isinstance(ours, float):
+        return math.isclose(theirs, ours, rel_tol=1e-12) or (math.isnan(theirs) and math.isnan(ours))
+    return theirs is None or ours is None or bool(theirs == ours)
+
+
+def _other_split(state: State, run: Run, split: str) -> str | None:
+    if split == "predict" and (chosen := chosen_split(run.module)) and not chosen.name:
+        split = chosen.split
+    if split not in ("val", "test") or run.splits.is_separate(split) or not _may_leak(state, run, split):
+        return None
+    changes = "".join(differences(state[key], run.splits.identity[key]) for key in ("data", "split_settings"))
+    return f"has another {split} split than the model was trained with, so trained samples could be scored.{changes}"
+
+
+def _may_leak(state: State, run: Run, split: str) -> bool:
+    """Tell whether a split has samples that a restore of the state would keep out of it."""
+    if state["data"] is run.splits.identity["data"]:  # the very splits that were trained with
+        return False
+    restored = run.view()
+    restored.saved = restored.earlier = state
+    with contextlib.suppress(ResumeError):  # for arguments that have no bearing on the splits
+        restored.kind.restore(state["learned"])
+    try:
+        restored.splits.check(split)
+    except ResumeError:  # data in which the held-out samples are not found may be another dataset altogether
+        return bool(state["data"] == run.splits.identity["data"])
+    if restored.splits.identity["splits"].get(split) == run.splits.identity["splits"][split]:
+        return False
+    theirs = restored.splits.find(split)
+    return theirs is None or not np.isin(listed(run.splits[split].ids), listed(theirs.ids)).all()

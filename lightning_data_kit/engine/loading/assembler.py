@@ -25,6 +25,7 @@ MOST_SKIPPED = 0.05
 SKIP_ADVICE = "\nFix or remove it, or pass on_error='skip'."
 
 _SUBSTITUTES = 10
+_STEPS_LOOKED_UP = 32  # at once, which takes little longer than one
 
 
 @dataclass
@@ -95,8 +96,14 @@ class Assembler:
 
     def jobs(self, plan: Plan, rank: int, epoch: int, key: int) -> Iterator[Job]:
         """Yield a rank's jobs. This runs in the loader's process, a few jobs ahead of the training step."""
-        for first in range(0, len(plan), self.steps_per_job):
-            yield Job(plan.share(first, min(first + self.steps_per_job, len(plan)), rank), epoch, key)
+        steps = self.steps_per_job
+        at_once = max(_STEPS_LOOKED_UP // steps, 1) * steps
+        for first in range(0, len(plan), at_once):
+            ids, positions, offsets = plan.share(first, min(first + at_once, len(plan)), rank)
+            for step in range(0, len(offsets) - 1, steps):
+                edges = offsets[step : step + steps + 1]
+                start, stop = edges.item(0), edges.item(-1)
+                yield Job(Share(ids[start:stop], positions[start:stop], edges - start), epoch, key)
 
     def load(self, job: Job, arena: Arena) -> Loaded:
         """Make one job's batch."""

@@ -16,6 +16,7 @@ from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.storage.limits import free_memory
 
 _SHARE_OF_MEMORY = 1 / 32  # for one array
+_VIEWS = (np.ndarray, memoryview)
 
 
 class _Block:
@@ -55,7 +56,7 @@ def as_tensor(array: NDArray) -> torch.Tensor:
     """Return a tensor over an array's memory. That of a `PinnedPool`'s array is a view of torch's own block."""
     tensor = torch.from_numpy(array)
     owner: Any = array
-    while isinstance(owner, np.ndarray | memoryview):
+    while isinstance(owner, _VIEWS):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
     if not isinstance(owner, _Block) or not array.size:
         return tensor

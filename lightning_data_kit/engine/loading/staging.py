@@ -6,7 +6,7 @@ The threads copy bytes and do nothing else. So they need no current device, and 
 import itertools
 import pickle
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -35,14 +35,18 @@ def _opened_in_pinned_memory(arrivals: Iterator[Arrival], pinned: PinnedPool) ->
     finished: list[Any] = []
     try:
         for parcel, segment in arrivals:
-            arrays, copies = [], []
+            arrays, large = [], []
             for span, shared in zip(parcel.spans, parcel.arrays(segment), strict=True):
                 arrays.append((plain if span.use == "array" else pinned).empty(shared.shape, np.uint8))
-                copies += _start_copy(shared, arrays[-1], threads)
+                if span.size < _THREADED_FROM:
+                    arrays[-1][:] = shared
+                else:
+                    large.append((arrays[-1], shared))
+            copying = threads.submit(_copy, large, threads) if large else None
             if finished:
                 yield finished.pop()
-            for copy in copies:
-                copy.result()
+            if copying:
+                copying.result()
             finished.append(pickle.loads(parcel.pickled, buffers=arrays))
     except Exception:
         yield from finished  # the error is a later job's, and may be the next epoch's
@@ -52,10 +56,13 @@ def _opened_in_pinned_memory(arrivals: Iterator[Arrival], pinned: PinnedPool) ->
     yield from finished
 
 
-def _start_copy(source: Bytes, target: Bytes, threads: ThreadPoolExecutor) -> list[Future[None]]:
-    if len(source) < _THREADED_FROM:
-        target[:] = source
-        return []
-    step = max(-(-len(source) // _THREADS), _LEAST_PIECE)
-    pieces = (slice(start, start + step) for start in range(0, len(source), step))
-    return [threads.submit(np.copyto, target[piece], source[piece]) for piece in pieces]
+def _copy(pairs: list[tuple[Bytes, Bytes]], threads: ThreadPoolExecutor) -> None:
+    """Copy into each target from its source. One of the threads deals out the pieces, to spare the training thread."""
+    pieces = []
+    for target, source in pairs:
+        step = max(-(-len(source) // _THREADS), _LEAST_PIECE)
+        pieces += [(target[at : at + step], source[at : at + step]) for at in range(0, len(source), step)]
+    others = [threads.submit(np.copyto, *piece) for piece in pieces[1:]]
+    np.copyto(*pieces[0])
+    for other in others:
+        other.result()

@@ -157,7 +157,7 @@ class Workers:
             if sent == received:
                 return
             try:
-                arrival = self._arrived(*next(results))
+                arrival = self._arrived(*results._next_data())  # `next` adds only a slow label for the profiler
             except (OSError, EOFError):  # a new segment is fetched from its worker
                 check_alive(self._processes)
                 raise

@@ -19,6 +19,7 @@ from lightning_data_kit.engine.parts.layout import layout_of
 from lightning_data_kit.images.assembler import Fetched
 from lightning_data_kit.images.checks import ImageInspector, as_rgb
 from lightning_data_kit.images.kind import ImageKind
+from lightning_data_kit.images.thumbnails import EXAMPLE_SIDE, YELLOW, thumbnail, view_of
 from lightning_data_kit.inspection import Chart, Place, Survey, counted
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.models import output_of
@@ -28,7 +29,6 @@ from lightning_data_kit.tiles.sampling import centres_in
 from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.ragged import Ragged
-from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, YELLOW, thumbnail, view_of
 
 TINY = 2
 """A box with a side of fewer pixels, at the size that the model sees, is tiny."""
@@ -61,8 +61,9 @@ class BoxInspector(ImageInspector):
         labels = np.asarray(sample.get("labels", ())).tolist()
         name = classes[label] if classes and isinstance(label, int) else label
         rows = [row for row, own in enumerate(labels) if own in (label, name)]
-        box = np.asarray(sample["boxes"])[rows[index % len(rows)]] if rows else None
-        return thumbnail(self.rgb(sample), box, EXAMPLE_SIDE, [YELLOW])
+        image = self.rgb(sample)
+        box = _clearest(np.asarray(sample["boxes"])[rows], *image.shape[:2]) if rows else None
+        return thumbnail(image, box, EXAMPLE_SIDE, [YELLOW])
 
     def sections(self, surveys: list[Survey]) -> list[Section]:
         notes = by_name(glimpses_of(surveys))
@@ -135,23 +136,29 @@ class BoxInspector(ImageInspector):
             advice = "The loader drops these. Fix or remove them."
             self.add("empty_box", "error", split, summary, advice, start + holders, map(place, holders, rows))
         again = pd.DataFrame(np.column_stack([images, source.codes, source.boxes.round()])).duplicated().to_numpy()
-        warn("duplicate_box", again, "given again, with the same class and place", "Remove the repeats.")
+        warn("duplicate_box", again, "repeated with the same class and corners", "Remove the repeats.")
         pairs = overlaps.twins(source, images, own & ~again)
         is_one_class = source.codes[pairs[:, 0]] == source.codes[pairs[:, 1]]
         advice = "Remove one of each pair, unless they are two objects."
-        warn_of_pairs("near_duplicate_box", pairs[is_one_class], "on nearly the place of another of its class", advice)
+        warn_of_pairs("near_duplicate_box", pairs[is_one_class], "nearly on top of another of the same class", advice)
         conflicts = pairs[~is_one_class][~overlaps.by_design(source.codes, pairs[~is_one_class])]
         advice = "If they are one object, decide which class it has."
-        warn_of_pairs("conflicting_box", conflicts, "on the place of one of another class", advice)
+        warn_of_pairs("conflicting_box", conflicts, "on top of one of another class", advice)
         canvas = cast(ImageKind, self.run.kind).canvas() if self.module.resize == "letterbox" else None
         sizes = np.broadcast_to(tiled.tiles.shape, source.sizes.shape) if is_tiled else source.sizes
         zoom = 1 if canvas is None else (canvas / sizes).min(axis=1).clip(max=1)[images]
         fault = f"under {TINY} pixels wide or high{' at image_size' if canvas else ''}"
-        advice = "Remove those that are slips of the mouse. For real objects, raise image_size."
+        advice = "Remove those that are labeling mistakes. For real objects, raise image_size."
         warn("tiny_box", sides.min(axis=1) * zoom < TINY, fault, advice)
         for finding in _shape_faults(source, images, zoom / self.module.mask_stride):
             warn(*finding)
         return np.sqrt(sides[own].prod(axis=1))
+
+
+def _clearest(boxes: NDArray, height: int, width: int) -> NDArray:
+    """Return the largest box that the image's edge does not cut, or else the largest."""
+    is_whole = (boxes[:, :2] > 1).all(axis=1) & (boxes[:, 2:] < (width - 1, height - 1)).all(axis=1)
+    return np.asarray(boxes[np.lexsort(((boxes[:, 2:] - boxes[:, :2]).prod(axis=1), is_whole))[-1]])
 
 
 def _shape_faults(source: BoxSource, images: NDArray, zoom: Any) -> Iterator[tuple[str, NDArray[np.bool_], str, str]]:
@@ -165,7 +172,7 @@ def _shape_faults(source: BoxSource, images: NDArray, zoom: Any) -> Iterator[tup
         advice = "Check that masks and boxes are in the same order and units."
         yield "stray_mask", is_stray & has_pixels, "with a mask that is far from filling it, or far outside it", advice
         fault = "with a mask of less than a pixel at image_size and mask_stride"
-        advice = "Such a mask may be empty in a batch. Remove slips. For real objects, lower mask_stride."
+        advice = "Such a mask may be empty in a batch. Remove labeling mistakes. For real objects, lower mask_stride."
         yield "empty_mask", (_polygon_areas(masks.polygons) + _run_areas(masks.runs)) * zoom**2 < 1, fault, advice
     if points is not None:
         reach = (boxes + (_KEYPOINT_SLACK * sides + 2) * (-1, -1, 1, 1))[:, None]

@@ -26,22 +26,14 @@ def box_figures(boxes: Mapping[str, list[NDArray]], sizes: Mapping[str, list[Siz
     }
     pixels = {split: own[own.min(axis=1) > 0] for split, own in pixels.items()}
     roots = {split: np.log2(own.prod(axis=1)) / 2 for split, own in pixels.items()}
-    centres, sides = (pooled[:, :2] + pooled[:, 2:]) / 2, pooled[:, 2:] - pooled[:, :2]
+    centers, sides = (pooled[:, :2] + pooled[:, 2:]) / 2, pooled[:, 2:] - pooled[:, :2]
     reach = float(np.ceil(np.quantile(sides.max(axis=1), 0.99) * 20).clip(1, 20) / 20)
-    ends = "0", f"{reach:.0%}"
+    ends, relative = ("0", f"{reach:.0%}"), "All splits, relative to the image."
     return [
-        Heatmap(
-            "Where their centres lie", _grid(centres).tolist(), ("left", "right"), ("top", "bottom"), "All splits."
-        ),
-        Heatmap(
-            "Width (across) and height (up)",
-            _grid(sides / reach)[::-1].tolist(),
-            ends,
-            ends[::-1],
-            "As shares of the image's. All splits.",
-        ),
+        Heatmap("Centers in the image", _grid(centers).tolist(), ("left", "right"), ("top", "bottom"), "All splits."),
+        Heatmap("Width (x) and height (y)", _grid(sides / reach)[::-1].tolist(), ends, ends[::-1], relative),
         distribution("Boxes per image", counts),
-        distribution("Size: the root of the area, in file pixels", roots, lambda logarithm: number(2**logarithm)),
+        distribution("Size in pixels (square root of the area)", roots, lambda logarithm: number(2**logarithm)),
         aspect_ratios(pixels),
     ]
 

@@ -10,11 +10,12 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.engine.selection.sources import describe
+from lightning_data_kit.images import likeness, quality
 from lightning_data_kit.images.assembler import Fetched, ImageAssembler
 from lightning_data_kit.images.overview import size_figures
 from lightning_data_kit.images.previews import batch_sheet
-from lightning_data_kit.images.quality import report_quality
-from lightning_data_kit.inspection import Inspector, Links, Look, Place, Pool, Survey, copies
+from lightning_data_kit.images.thumbnails import EXAMPLE_SIDE, thumbnail
+from lightning_data_kit.inspection import Inspector, Links, Look, Place, Pool, Survey, copies, counted
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.overview import MOST_EXAMPLES, by_name
 from lightning_data_kit.inspection.parallel import in_workers
@@ -22,16 +23,20 @@ from lightning_data_kit.inspection.plain_samples import class_of, content_hash
 from lightning_data_kit.inspection.surveys import glimpses_of
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.tiles.source import Tile, TileSource, owned_part
-from lightning_data_kit.vision import likeness, quality
 from lightning_data_kit.vision.batch import ImageBatch
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA
 from lightning_data_kit.vision.resampling import Image
 from lightning_data_kit.vision.samples import as_array, is_image_sample
-from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, thumbnail
 
-_MARK = np.dtype([("sketches", "u4", likeness.SHAPE), ("quality", quality.QUALITY)])
+_MARK = np.dtype([("miniature", "u1", likeness.MINIATURE), ("quality", quality.QUALITY)])
 _ENOUGH = 0.75  # of the size at which sharpness is measured
 _PAIRS_IN_A_JOB = 128
+_OWN_STANDARD_FROM = 20  # images, from which a split is compared with itself alone, as one of night scenes must be
+_QUALITY_FAULTS = {
+    "blank": ("of one plain color", "Remove these, unless they are meant as empty examples."),
+    "dark": ("much darker than the rest", "Remove those in which the labeled things cannot be seen."),
+    "blurred": ("much more blurred than the rest", "Remove those in which the labeled things cannot be made out."),
+}
 
 
 class ImageInspector(Inspector):
@@ -80,10 +85,11 @@ class ImageInspector(Inspector):
         if not isinstance(self.source(surveys[0].split), TileSource):  # a scene may well have plain sea, or no data
             each = [_marks(survey)["quality"] for survey in surveys]
             for survey, own in zip(surveys, each, strict=True):
-                report_quality(self, survey, own, np.concatenate(each))
+                self._report_quality(survey, own, own if len(own) >= _OWN_STANDARD_FROM else np.concatenate(each))
 
     def links(self, pool: Pool) -> Links:
-        sketches, source = pool.gathered(lambda survey: _marks(survey)["sketches"]), self.source(pool.sample(0)[0])
+        sketches = pool.gathered(lambda survey: likeness.sketches(_marks(survey)["miniature"]))
+        source = self.source(pool.sample(0)[0])
         pairs = copies.close_pairs(sketches, likeness.MOST_BITS)
         if is_tiled := isinstance(source, TileSource):  # any two scenes may have plain sea
             pairs = pairs[np.isin(pairs, np.flatnonzero(sketches.any(axis=(1, 2)))).all(axis=1)]
@@ -114,6 +120,9 @@ class ImageInspector(Inspector):
         """Return a thumbnail of what a sample has of a class."""
         return thumbnail(self.picture(split, index), side=EXAMPLE_SIDE)
 
+    def typicality(self, survey: Survey) -> NDArray:
+        return quality.typicality(_marks(survey)["quality"])
+
     def sections(self, surveys: list[Survey]) -> list[Section]:
         title = "Tile sizes" if isinstance(self.source(surveys[0].split), TileSource) else "Image sizes"
         return [Section(title, size_figures(by_name(glimpses_of(surveys))["size"]), self.sampling_note(surveys))]
@@ -127,16 +136,23 @@ class ImageInspector(Inspector):
         """Return a sample, decoded anew if ``image_size`` has left too little of it to tell whether it is sharp."""
         if fetched.size is None or isinstance(self._reading, TileSource):
             return fetched.sample
-        zoom = min(quality.SIDE / max(fetched.size), 1)
-        height, width = (max(round(side * zoom), 1) for side in fetched.size)
-        if max(self.pixels(fetched.sample).shape[:2]) >= _ENOUGH * max(height, width):
+        size = quality.measured_size(fetched.size)
+        if max(self.pixels(fetched.sample).shape[:2]) >= _ENOUGH * max(size):
             return fetched.sample
-        return {"image": self._reading.pixels(fetched.id, lambda _: (height, width), fetched.job.extra).image}
+        return {"image": self._reading.pixels(fetched.id, lambda _: size, fetched.job.extra).image}
+
+    def _report_quality(self, survey: Survey, own: NDArray, usual: NDArray) -> None:
+        for name, picked in quality.faults(own, usual).items():
+            ids, (fault, advice) = survey.ids[picked], _QUALITY_FAULTS[name]
+            places = (self.place(survey.split, index) for index in ids.tolist())
+            self.add(
+                f"{name}_image", "warning", survey.split, f"{counted(len(ids), 'image')} {fault}", advice, ids, places
+            )
 
     def _mark(self, sample: Any) -> bytes:
-        stored, small = self.pixels(sample), quality.reduced(self.rgb(sample))
+        small = quality.halved(as_rgb(stored := self.pixels(sample)))
         values = None if stored.dtype == np.uint8 else _finite(stored)
-        return np.array((likeness.sketches(small), quality.measured(small, values)), _MARK).tobytes()
+        return np.array((likeness.miniature(small), quality.measured(small, values)), _MARK).tobytes()
 
     def _compared(self, pool: Pool, pairs: NDArray) -> list[tuple[Any, Any, bool]]:
         """Read pairs again, in workers. Return the hash of each image, and whether they differ but are alike."""
@@ -145,7 +161,7 @@ class ImageInspector(Inspector):
 
         def read(place: int) -> tuple[Any, Image]:
             picture = self.picture(*pool.sample(place))
-            return content_hash(picture), quality.reduced(picture)
+            return content_hash(picture), quality.halved(picture)
 
         def work(job: list[list[int]]) -> list[tuple[Any, Any, bool]]:
             read_once = functools.cache(read)

@@ -22,8 +22,8 @@ def class_findings(chart: Chart) -> Iterator[Finding]:
         advice = f"If they are one class, correct the labels or pass label_map={merged}."
         yield Finding("similar_classes", "warning", next(iter(chart.counts)), summary, advice, len(groups), places)
     for split, own in chart.counts.items():
-        if lacking := np.flatnonzero((np.array(own) == 0) & (totals > 0)).tolist():
-            places = [Place(f"{chart.labels[at]!r}, {totals[at]:,} elsewhere") for at in lacking[:MOST_PLACES]]
+        if lacking := sorted(np.flatnonzero((np.array(own) == 0) & (totals > 0)), key=lambda at: -totals[at]):
+            places = [Place(f"{chart.labels[at]!r} ({totals[at]:,} in other splits)") for at in lacking[:MOST_PLACES]]
             summary = f"the split lacks {counted(len(lacking), 'class')}"
             advice = "Add samples, or merge rare classes with label_map. For a split by fraction, try stratify=True."
             yield Finding("missing_class", "warning", split, summary, advice, len(lacking), places)

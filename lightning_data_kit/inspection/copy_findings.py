@@ -33,7 +33,7 @@ def find_copies(inspector: Inspector, surveys: list[Any]) -> None:
     found = _CopyFindings(inspector, pool, inspector.links(pool))
     found.report()
     if not inspector.has_groups:
-        report.grouping = f"group_by cannot keep the copies of a {report.title} together. Remove them."
+        report.grouping = f"group_by cannot keep the copies of a {report.title} together. {inspector.remedy}"
     elif surveys[0].split == "train":
         try:
             report.grouping = found.groups()
@@ -88,7 +88,7 @@ class _CopyFindings:
     def _report_leaks(self, known: str, held_out: str, theirs: Places, own: Places) -> None:
         inspector = self._inspector
         same, alike = (copies.equal(roots[theirs], roots[own]) for roots in (self._same, self._alike))
-        advice = f"Scores on these flatter the model. {self._remedy(known, held_out)}"
+        advice = f"These make the model's scores too good. {self._remedy(known, held_out)}"
         exact = np.column_stack([own[same >= 0], theirs[same[same >= 0]]])
         is_stray = len(exact) <= inspector.stray_copies * inspector.report.samples[held_out]
         self._add("leak", "warning" if is_stray else "error", exact, f"also in {known}", advice)
@@ -118,7 +118,7 @@ class _CopyFindings:
     def _remedy(self, *splits: str) -> str:
         run = self._inspector.run
         if not self._inspector.has_groups:
-            return "Remove one of each pair."
+            return self._inspector.remedy
         for split in splits:
             if run.splits.is_separate(split):
                 return f"Remove one of each pair: {split} is separate data, so group_by cannot move them."
@@ -128,11 +128,11 @@ class _CopyFindings:
         if layout and any(piece.is_validation for piece in layout.pieces):
             return f"Remove those in a part's own validation split, which group_by cannot move. {_GROUP_THEM}"
         if column := run.module.split_column:
-            return f"Correct column {column!r} where it parts them, as group_by moves only a fraction. {_GROUP_THEM}"
+            return f"Correct column {column!r} where it separates them, since group_by cannot move those. {_GROUP_THEM}"
         return _GROUP_THEM
 
     def _report_repeats(self, own: Places) -> None:
-        advice = "They count more than once. Remove the repeats, unless that is meant."
+        advice = "These count more than once. Remove the repeats, unless they are intended."
         exact = copies.repeats(self._same[own])
         self._add("duplicate", "warning", own[exact], "repeated within the split", advice)
         distinct = own[copies.others(len(own), exact)]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import PIL.Image
 from numpy.typing import NDArray
 
@@ -56,6 +57,8 @@ class Inspector:
     """The share of a split that may equal samples of another for a warning, and not yet an error."""
     has_groups = True
     """Whether ``group_by`` can keep copies together."""
+    remedy = "Remove one of each pair."
+    """What to do about a leak if it cannot."""
     links_all_copies = True
     """Whether `links` looks within a split too."""
     near_copies_share_labels = False
@@ -145,6 +148,10 @@ class Inspector:
     def example(self, split: str, index: int, label: Any) -> Place:
         """Show a sample in the overview, as one of a class or of ``None``."""
         return Place(overview.shortened(brief(self.source(split)[index])))
+
+    def typicality(self, survey: Survey) -> NDArray:
+        """Score a split's samples from 0 to 1 as examples for the overview."""
+        return np.ones(len(survey.ids), np.float32)
 
     def sections(self, surveys: list[Survey]) -> list[Section]:
         """Return what the overview has beside examples, classes and parts."""
@@ -250,7 +257,8 @@ class Inspector:
         try:
             found = sum((survey.classes for survey in surveys), Counter())
             names = dict(sorted(self.class_names(found).items(), key=lambda pair: -found[pair[0]]))
-            sections = [overview.galleries(names, glimpses_of(surveys), self.example, self.examples)]
+            scores = {survey.split: pd.Series(self.typicality(survey), survey.ids) for survey in surveys}
+            sections = [overview.galleries(names, glimpses_of(surveys), scores, self.example, self.examples)]
             sections += [overview.class_balance(self.report.classes)] if self.report.classes else []
             sections.append(overview.parts({it.split: (self.source(it.split), it.ids) for it in surveys}))
             return [section for section in (*sections, *self.sections(surveys)) if section.figures]

@@ -21,8 +21,11 @@ T = TypeVar("T")
 MOST_MEASURED = 20_000
 """The samples of a split that distributions are drawn from."""
 MOST_EXAMPLES, MOST_GALLERIES = 8, 100
+CANDIDATES = 3 * MOST_EXAMPLES
+"""The samples of a class in a split that its examples are picked from."""
 FEW_VALUES = 8
 
+_TYPICAL = 0.6
 _EXAMPLES = ((3, MOST_EXAMPLES), (14, 4), (MOST_GALLERIES, 2))  # for up to so many classes, so many of each
 _MANY_CLASSES, _MOST_MEASURES = 24, 24
 _BINS, _TAIL, _STRETCH = 24, 0.005, 1.5
@@ -68,7 +71,7 @@ class Glimpse:
             self.notes.add(notes)
         for label in (None, *classes):
             if label not in self.examples and len(self.examples) < MOST_MEASURED:
-                self.examples[label] = Reservoir(MOST_EXAMPLES, self._rng)
+                self.examples[label] = Reservoir(CANDIDATES, self._rng)
             if label in self.examples:
                 self.examples[label].add(index)
 
@@ -99,24 +102,35 @@ def shortened(text: str) -> str:
 
 
 def galleries(
-    names: Mapping[Any, Any], glimpses: Mapping[str, Glimpse], example: Callable[[str, int, Any], Place], most: int
+    names: Mapping[Any, Any],
+    glimpses: Mapping[str, Glimpse],
+    typicality: Mapping[str, pd.Series],
+    example: Callable[[str, int, Any], Place],
+    most: int,
 ) -> Section:
-    """Show up to ``most`` samples of each class, given their names from the commonest to the rarest, or of any."""
-    found: dict[Any, list[tuple[str, int]]] = defaultdict(list)
-    for split, glimpse in glimpses.items():
-        for label, ids in glimpse.examples.items():
-            found[label] += ((split, index) for index in ids.kept)
-    if not (labels := [label for label in names if label in found]):
-        anything = [example(*sample, None) for sample in found[None][:MOST_EXAMPLES]]
-        return Section("Examples", [Gallery("", anything)] if anything else [])
+    """Show up to ``most`` typical samples of each class, given their names from the commonest on, or of any."""
+
+    def gallery(label: Any, title: str, count: int) -> Gallery:
+        candidates: list[tuple[float, str, int]] = []
+        for split, glimpse in glimpses.items():
+            if label in glimpse.examples:
+                ids = np.random.default_rng(0).permutation(glimpse.examples[label].kept)
+                candidates += zip(typicality[split].loc[ids].tolist(), itertools.repeat(split), ids.tolist())
+        picked = [it for it in candidates if it[0] >= _TYPICAL] or sorted(candidates, reverse=True)
+        return Gallery(title, [example(split, index, label) for _, split, index in picked[:count]])
+
+    if not (labels := [label for label in names if any(label in it.examples for it in glimpses.values())]):
+        anything = gallery(None, "", MOST_EXAMPLES)
+        return Section("Examples", [anything] if anything.samples else [])
     section = Section("Examples")
     if len(labels) > MOST_GALLERIES:
         half = MOST_GALLERIES // 2
-        section.note = f"The {half} commonest and the {half} rarest of {len(labels):,} classes."
+        section.note = f"The {half} most common and the {half} rarest of {len(labels):,} classes."
         labels = labels[:half] + labels[-half:]
     each = min(most, next(count for classes, count in _EXAMPLES if len(labels) <= classes))
-    for label in labels:
-        section.figures.append(Gallery(str(names[label]), [example(*it, label) for it in found[label][:each]]))
+    section.figures += (
+        gallery(label, "Class " * str(names[label]).isdigit() + str(names[label]), each) for label in labels
+    )
     return section
 
 
@@ -145,9 +159,9 @@ def class_balance(chart: Chart) -> Section:
     section = Section("Class balance", [bars(chart.title, order)])
     if len(used := totals[totals > 0]) > 1:
         ratio = number(used.max() / used.min())
-        section.note = f"{len(used):,} classes occur. The ratio of the commonest to the rarest is {ratio} to 1. "
+        section.note = f"{len(used):,} classes occur. The most common is {ratio} times as frequent as the rarest. "
     if len(used) < len(totals):
-        section.note += f"No sample has {some_of([chart.labels[row] for row in order[len(used) :]], 5)}."
+        section.note += f"Classes without a sample: {some_of([chart.labels[row] for row in order[len(used) :]], 5)}."
     if len(used) > _MANY_CLASSES:
         section.figures.append(bars("The rarest classes", order[: len(used)][::-1][: _MANY_CLASSES // 2]))
     return section

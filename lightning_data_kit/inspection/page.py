@@ -3,6 +3,7 @@
 import html
 import importlib.resources
 import io
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -16,6 +17,7 @@ _HEAD = """<!doctype html><html lang="en"><meta charset="utf-8"><meta name="view
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
 _FIGURES_OPEN, _GALLERIES_OPEN = 18, 12
 _MOST_CASES, _MOST_TEXT_CASES, _MOST_IN_A_CASE = 6, 3, 4
+_FINDINGS_ON_TOP = 5
 _COMPARED, _ALIKE = 12, 10  # pixels a side, and the mean difference in gray levels
 
 
@@ -27,6 +29,11 @@ def document(
     sizes = "".join(f"<span>{swatch(split)} <b>{count:,}</b></span>" for split, count in samples.items())
     if findings:
         top = f'<p class="verdict {findings[0].severity}"><a href="#findings">{text(verdict)} See the findings</a></p>'
+        links = (
+            f'<li class="{it.severity}"><a href="#finding-{number}">{_heading(it)}</a>'
+            for number, it in enumerate(findings[:_FINDINGS_ON_TOP])
+        )
+        top += f'<ul class="summary">{"".join(links)}</ul>'
     else:
         top = f'<p class="verdict ok">{text(verdict)}</p>'
     lines = [
@@ -36,7 +43,7 @@ def document(
         *map(_section, overview),
     ]
     if findings:
-        cards = "".join(map(_finding, findings))
+        cards = "".join(_finding(finding, number) for number, finding in enumerate(findings))
         lines.append(f'<section id="findings"><h2>Findings</h2><div class="figures">{cards}</div></section>')
     return "\n".join([*lines, "</html>\n"])
 
@@ -58,7 +65,11 @@ def _section(section: Section) -> str:
     return f"<section><h2>{text(section.title)}</h2>{note}{first}{more}</section>"
 
 
-def _finding(finding: Finding) -> str:
+def _heading(finding: Finding) -> str:
+    return f"<b>{finding.severity.title()}</b> in {text(finding.split)}: {text(finding.summary)}"
+
+
+def _finding(finding: Finding, number: int) -> str:
     pictured = _unlike([place for place in finding.places if place.thumbnails])[:_MOST_CASES]
     pictured += [place for place in finding.places if len(place.excerpts) > 1][:_MOST_TEXT_CASES]
     lines = [text(place.text) for place in finding.places if not any(place is it for it in pictured)]
@@ -68,9 +79,9 @@ def _finding(finding: Finding) -> str:
     if pictured:
         more = folded(f"{finding.count - len(pictured):,} more", rest) if lines else ""
         rest = f'<div class="cases">{"".join(map(_case, pictured))}</div>{more}'
-    advice = "\n".join(map(text, finding.advice.splitlines()))
-    heading = f"<b>{finding.severity.title()}</b> in {text(finding.split)}: {text(finding.summary)}"
-    return f'<article class="finding {finding.severity}"><h3>{heading}</h3><p>{advice}</p>{rest}</article>'
+    advice = re.sub("`([^`\n]+)`", r"<code>\1</code>", "\n".join(map(text, finding.advice.splitlines())))
+    body = f"<h3>{_heading(finding)}</h3><p>{advice}</p>{rest}"
+    return f'<article class="finding {finding.severity}" id="finding-{number}">{body}</article>'
 
 
 def _case(place: Place) -> str:

@@ -15,7 +15,7 @@ from lightning_data_kit.storage.files import redact
 
 FORMAT = 1
 
-_NO_GROUPS = "There are no groups, since the training data could not be read. Mend that, and check again."
+_NO_GROUPS = "There are no groups, since the training data could not be read. Fix that, and check again."
 _PLACES_PRINTED = 5
 _CLASSES_PRINTED = 30
 

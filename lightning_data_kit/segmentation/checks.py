@@ -1,5 +1,6 @@
 """Count the classes in masks. Wrong sizes and values show when the samples are read."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any, cast
@@ -17,10 +18,12 @@ from lightning_data_kit.inspection.models import output_of
 from lightning_data_kit.inspection.plain_samples import content_hash
 from lightning_data_kit.segmentation.batch import SegmentationBatch
 from lightning_data_kit.segmentation.float_masks import BinaryMask, RegressionTarget
+from lightning_data_kit.segmentation.masks import MaskRules
 from lightning_data_kit.segmentation.overview import region_thumbnail
 from lightning_data_kit.segmentation.previews import masks_sheet
 from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.vision.drawing import with_legend
+from lightning_data_kit.vision.fields import Field
 from lightning_data_kit.vision.fields.dense import channels_last
 from lightning_data_kit.vision.resampling import size_of
 from lightning_data_kit.vision.samples import as_array
@@ -50,13 +53,13 @@ class MaskInspector(ImageInspector):
                     self.add("ignored_mask", "warning", survey.split, summary, advice, ids, places)
 
     def classes_in(self, sample: Any) -> Mapping[Any, int]:
-        field = cast(ImageKind, self.run.kind).schema().fields["mask"]
+        field = self._field
         if sample.get("mask") is None or isinstance(field, RegressionTarget):
             return {}
         if isinstance(field, BinaryMask):
             mask = channels_last(sample["mask"], size_of(as_array(sample["image"])))
             return dict(enumerate(field.tally(mask)[:-1].tolist()))
-        mask = self.module.mask_rules.checked(sample["mask"])
+        mask = self._rules.checked(sample["mask"])
         counts = np.bincount(mask[mask != self.module.ignore_index])
         return {number: int(counts[number]) for number in np.flatnonzero(counts).tolist()}
 
@@ -67,10 +70,10 @@ class MaskInspector(ImageInspector):
     def example_picture(self, split: str, index: int, label: Any) -> bytes:
         if label is None:
             return super().example_picture(split, index, label)
-        sample, field = self.source(split)[index], cast(ImageKind, self.run.kind).schema().fields["mask"]
+        sample, field = self.source(split)[index], self._field
         image = self.rgb(sample)
         if not isinstance(field, BinaryMask):
-            return region_thumbnail(image, self.module.mask_rules.checked(sample["mask"]) == label)
+            return region_thumbnail(image, self._rules.checked(sample["mask"]) == label)
         mask = field.finish(channels_last(sample["mask"], size_of(image)), size_of(image))
         planes, _ = field.planes(torch.from_numpy(mask.astype(np.int32))[None])
         return region_thumbnail(image, planes[0, label].numpy())
@@ -83,6 +86,14 @@ class MaskInspector(ImageInspector):
             return super().compare(batch, predictions, min_score)
         page = masks_sheet(batch, output_of(predictions, batch), self.run.fitted().get("classes") or (), min_score)
         return self._with_planes_named(page, batch)
+
+    @functools.cached_property
+    def _field(self) -> Field:
+        return cast(ImageKind, self.run.kind).schema().fields["mask"]
+
+    @functools.cached_property
+    def _rules(self) -> MaskRules:
+        return cast(MaskRules, self.module.mask_rules)
 
     def _with_planes_named(self, page: PIL.Image.Image, batch: Any) -> PIL.Image.Image:
         if self.module.task not in ("binary", "multilabel") or getattr(batch, "masks", None) is None:

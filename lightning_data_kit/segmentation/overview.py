@@ -4,8 +4,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from lightning_data_kit.images.thumbnails import EXAMPLE_SIDE, YELLOW, cropped, thumbnail
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.thumbnails import EXAMPLE_SIDE, YELLOW, cropped, thumbnail
 
 _TINT = 0.25
 

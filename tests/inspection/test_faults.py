@@ -30,6 +30,21 @@ def names(findings):
     return {kind: [place.text.split("'")[1] for place in it.places] for kind, it in findings.items()}
 
 
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_galleries_leave_out_blank_dark_and_blurred_images(tmp_path, is_stream):
+    images = [scene(seed) for seed in range(16)]
+    images[:6:2] = np.full_like(images[0], 128), images[1] // 12, blurred(images[2])
+    if is_stream:
+        samples = [(image, "ab"[number % 2]) for number, image in enumerate(images)]
+        module = ldk.StreamDataModule(lambda: iter(samples), num_workers=0)
+    else:
+        module = ldk.ImageClassificationDataModule(written(tmp_path, images), val=None, image_size=32)
+    gallery = next(it for it in module.check().overview[0].figures if it.title == "a")
+    shown = [cv2.imdecode(np.frombuffer(it.thumbnails[0], np.uint8), cv2.IMREAD_GRAYSCALE) for it in gallery.samples]
+    assert len(shown) == (4 if is_stream else 5)
+    assert all(np.abs(np.diff(own.astype(int))).max() > 80 for own in shown)
+
+
 @pytest.mark.parametrize(("bits", "image_size"), [(8, 32), (8, 224), (12, 224)])
 def test_blank_dark_and_blurred_images(tmp_path, found, bits, image_size):
     images = [scene(seed) for seed in range(12)]

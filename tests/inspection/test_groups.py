@@ -191,6 +191,16 @@ def test_the_advice_says_what_group_by_cannot_move(tmp_path):
         ldk.DatasetDataModule(samples, val=[0, 1], group_by=report.groups()).indices()
 
 
+def test_running_text_is_told_to_drop_its_repeats(found):
+    words = np.random.default_rng(0).integers(2000, size=(40, 300))
+    table = pd.DataFrame({"text": [" ".join(f"w{word}" for word in row) for row in [*words, *words[:4]]]})
+    report = ldk.LanguageModelDataModule(table, 128).check()
+    with pytest.raises(ldk.DataError, match=r"table\.drop_duplicates\('text'\)"):
+        report.groups()
+    assert "drop_duplicates" in report.findings[0].advice
+    assert not found(ldk.LanguageModelDataModule(table.drop_duplicates("text"), 128))
+
+
 def test_a_function_is_kept_but_a_lambda_is_not_saved(tmp_path):
     samples = [(float(n % 50), 0) for n in range(60)]
     groups = ldk.DatasetDataModule(samples, group_by=lambda index: index // 2).check().groups()

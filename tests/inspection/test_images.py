@@ -10,8 +10,9 @@ import PIL.ImageOps
 import pytest
 
 from lightning_data_kit import Augment, DataError, DetectionDataModule, SegmentationDataModule, toy
+from lightning_data_kit.images import likeness
 from lightning_data_kit.inspection import copies
-from lightning_data_kit.vision import drawing, likeness
+from lightning_data_kit.vision import drawing
 from tests.tars import encoded, pair, pair_members, pair_shards, write_tar
 
 pytestmark = pytest.mark.slow

@@ -11,10 +11,10 @@ import PIL.Image
 import pytest
 
 import lightning_data_kit as ldk
+from lightning_data_kit.images.thumbnails import thumbnail
 from lightning_data_kit.inspection import Finding, Place, Report
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.overview import distribution
-from lightning_data_kit.vision.thumbnails import thumbnail
 
 
 def figures(report):
@@ -56,7 +56,7 @@ def test_boxes_are_described_in_the_files_pixels(corners, arguments):
     found = figures(ldk.DetectionDataModule(corners / "boxes.csv", num_workers=0, **arguments).check())
     assert_galleries_show_their_class(found)
     assert found["Image sizes", "Width and height in pixels"].labels == ["400 \N{MULTIPLICATION SIGN} 200"]
-    assert np.argwhere(found["Boxes", "Where their centres lie"].counts).tolist() == [[2, 2], [16, 17]]
+    assert np.argwhere(found["Boxes", "Centers in the image"].counts).tolist() == [[2, 2], [16, 17]]
     assert found["Boxes", "Aspect ratio, width to height"].labels == ["1:1", "2:1"]
     assert found["Boxes", "Boxes per image"].counts == {"train": [8], "val": [2]}
 

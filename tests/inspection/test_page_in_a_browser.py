@@ -114,6 +114,8 @@ def test_the_verdict_leads_to_the_findings_with_pairs_side_by_side(shapes, show,
     top = "document.getElementById('findings').getBoundingClientRect().top"
     assert browser.evaluate(top) > 900
     assert 0 <= round(browser.evaluate(f"document.querySelector('.verdict a').click(), {top}")) < 900
+    link = "document.querySelector('.summary a')"
+    assert browser.evaluate(f"{link}.click(), document.querySelector(':target h3').innerText == {link}.innerText")
     pair = "[...document.querySelector('figure:has(img + img)').querySelectorAll('img')]"
     first, second = browser.evaluate(f"{pair}.map(it => it.getBoundingClientRect().toJSON())")
     assert first["top"] == second["top"] and first["right"] <= second["left"]

@@ -25,6 +25,10 @@ class WindowInspector(Inspector):
 
     noun, stray_copies = "window", 0.01
     has_groups = links_all_copies = False
+    remedy = (
+        "Windows run across documents, so remove the repeated passages from the text itself. Drop a table's repeated "
+        "documents first, as with `table.drop_duplicates('text')`, or pass val= a file that is free of them."
+    )
 
     def survey(self, split: str) -> Survey:
         """Keep the hashes of some passages. The hash picks them, so they are the same ones in every copy."""

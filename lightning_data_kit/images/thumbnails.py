@@ -1,6 +1,7 @@
 """Small JPEGs for the report: of a whole image, or of some boxes with what surrounds them."""
 
 import io
+import itertools
 from collections.abc import Sequence
 
 import cv2
@@ -9,7 +10,7 @@ import PIL.Image
 import PIL.ImageDraw
 from numpy.typing import ArrayLike, NDArray
 
-Colour = tuple[int, int, int]
+Color = tuple[int, int, int]
 
 FINDING_SIDE, EXAMPLE_SIDE = 224, 128
 YELLOW = 255, 214, 10
@@ -21,18 +22,20 @@ _OUTLINE = (0, 0, 0)
 
 
 def thumbnail(
-    image: NDArray, boxes: ArrayLike | None = None, side: int = FINDING_SIDE, marks: Sequence[Colour] = _FAULTS
+    image: NDArray, boxes: ArrayLike | None = None, side: int = FINDING_SIDE, marks: Sequence[Color] = _FAULTS
 ) -> bytes:
     """Return a JPEG of an RGB image. Given one or more xyxy boxes, zoom on them, and mark each in its own color."""
     pixels, regions = cropped(image, np.reshape(() if boxes is None else boxes, (-1, 4)).astype(float), side)
     picture = PIL.Image.fromarray(pixels)
     pen = PIL.ImageDraw.Draw(picture)
+    frames = []
     for number, box in enumerate(regions):
         margin = 2 + 3 * (number % len(marks))  # boxes in one place all show, and so does one without an area
         corners = np.sort(box.reshape(2, 2), axis=0) + np.array([[-margin], [margin]])
-        corners = corners.clip(1, np.maximum(np.subtract(picture.size, 2), 1)).ravel()
-        pen.rectangle(np.add(corners, (-1, -1, 1, 1)).tolist(), outline=_OUTLINE)
-        pen.rectangle(corners.tolist(), outline=marks[number % len(marks)], width=2)
+        frames.append(corners.clip(1, np.maximum(np.subtract(picture.size, 2), 1)).ravel())
+        pen.rectangle(np.add(frames[-1], (-1, -1, 1, 1)).tolist(), outline=_OUTLINE)
+    for corners, color in zip(frames, itertools.cycle(marks)):
+        pen.rectangle(corners.tolist(), outline=color, width=2)
     picture.save(out := io.BytesIO(), "JPEG", quality=80, subsampling=0, optimize=True)
     return out.getvalue()
 

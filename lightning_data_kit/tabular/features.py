@@ -67,14 +67,15 @@ class Scaling:
     scores: list[float] = field(default_factory=list)
 
     @classmethod
-    def fitted(cls, moments: Moments, scale: Scale) -> Self:
-        """Fit to a column as it is once its missing values hold the median."""
+    def fitted(cls, moments: Moments, scale: Scale, imputed: bool = True) -> Self:
+        """Fit to a column as it is once its missing values hold the median or, if they are masked, to the others."""
         sample = moments.sample
         fill = float(np.median(sample) if len(sample) else moments.mean)
         if scale is None or moments.least >= moments.most:
-            return cls(fill, fill if scale else 0.0)
-        added = round(moments.missing * len(sample) / moments.count)
-        moments.merge(moments.missing, fill)
+            is_flag = not imputed and moments.missing > 0  # its one value becomes 1, since a masked value is 0
+            return cls(fill, fill - is_flag if scale else 0.0)
+        added = round(imputed * moments.missing * len(sample) / moments.count)
+        moments.merge(imputed * moments.missing, fill)
         deviation = float(np.sqrt(moments.squares / moments.count)) or 1.0
         if scale == "standard" or not len(sample):
             return cls(fill, float(moments.mean), deviation)

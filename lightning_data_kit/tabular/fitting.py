@@ -56,10 +56,11 @@ class EncoderFitter:
 
     Args:
         training: Whether each row is for training.
+        imputes: Whether missing numbers get the median. Time series mask them instead.
     """
 
-    def __init__(self, source: TableSource, training: Mask, settings: Settings) -> None:
-        self._source, self._training, self._settings = source, training, settings
+    def __init__(self, source: TableSource, training: Mask, settings: Settings, imputes: bool = True) -> None:
+        self._source, self._training, self._settings, self._imputes = source, training, settings, imputes
         self._count = int(np.count_nonzero(training))
         self._min_count = settings.min_count or 1 + (self._count >= _RARE_FROM)
         parts = enumerate(itertools.pairwise(source.store.edges))
@@ -139,7 +140,7 @@ class EncoderFitter:
             sample = moments.sample
             if not (sample % 1).any() and len(np.unique(sample)) >= max(0.95 * len(sample), 2):
                 return "an id"
-        scaling = Scaling.fitted(moments, None if kind == "boolean" else self._settings.scale)
+        scaling = Scaling.fitted(moments, None if kind == "boolean" else self._settings.scale, self._imputes)
         if kind != "date":
             return NumberColumn(column.name, kind, scaling, bool(moments.missing), ["day"] * (kind == "time"))
         cycles, form = ["year", "month", "week", *["day"] * timed], column.date_format()

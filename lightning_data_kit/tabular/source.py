@@ -82,7 +82,7 @@ class TableSource:
         """Each row's group, or ``None`` without ``batch_by``."""
         keys = []
         for column in map(self.column, self._batch_by):
-            keys.append(values := _whole(column))
+            keys.append(values := _whole(column, as_ids=True))
             absent = values.isna().to_numpy()
             for part in column:
                 part.refuse(absent[part.rows], "a group in every row", "batch_by needs it. Fill or remove these rows.")
@@ -156,18 +156,20 @@ def _checksum(column: Column) -> int:
     return total
 
 
-def _whole(column: Column) -> pd.Series:
-    """Return all of a column, typed alike whether it came from a file or a DataFrame."""
+def _whole(column: Column, as_ids: bool = False) -> pd.Series:
+    """Return all of a column, typed alike whether it came from a file or a DataFrame. As ids, 1.1 is not 1.10."""
     parts = list(column)
     kinds = {part.array.type for part in parts} - {pa.null()}
     if len(kinds) == 1 and all(map(pa.types.is_timestamp, kinds)):
         return _series([part.array.cast(*kinds) for part in parts])
-    if all(map(pa.types.is_integer, kinds)) and not column.missing:
+    if all(map(pa.types.is_integer, kinds)) and not column.missing and pa.uint64() not in kinds:
         return _series([part.array.cast(pa.int64()) for part in parts])
     if all(map(cells.is_number, kinds)):
         values = column.numbers()
         whole = np.array_equal(values, np.rint(values), equal_nan=True) and not (np.abs(values) >= 2**63).any()
-        return pd.Series(values).astype("Int64" if whole else float)
+        is_rounded = (np.abs(values) >= 2**53).any() and not any(map(pa.types.is_floating, kinds))
+        if not is_rounded and (whole or not as_ids):
+            return pd.Series(values).astype("Int64" if whole else float)
     return _parsed_text(column, parts)
 
 

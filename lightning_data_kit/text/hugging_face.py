@@ -14,11 +14,11 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive
 from lightning_data_kit.storage.files import Location
 from lightning_data_kit.text.running_text import PIECE, as_a_whole
-from lightning_data_kit.text.tokenizing import Framing, Tokenizer
+from lightning_data_kit.text.tokenizing import EOS, Framing, Tokenizer
 from lightning_data_kit.text.tokens import Lexicon, Padding, Tokens
 from lightning_data_kit.text.vocab import Vocab
 
-_FORMAT = 2  # raise it whenever the same tokenizer comes to give other ids
+_FORMAT = 3  # raise it whenever the same tokenizer comes to give other ids
 _USUAL = {
     "eos": ("<|endoftext|>", "</s>", "<eos>", "[EOS]"),
     "pad": ("[PAD]", "<pad>", "<|pad|>"),
@@ -50,7 +50,7 @@ class HuggingFace(Tokenizer):
             padding = _settings(tokenizer, "padding", "direction", "pad_type_id")
             self.padding = Padding(*padding.values())
             self._truncation = _settings(tokenizer, "truncation", "direction", "strategy")
-        self._ending = [ids[eos]] if eos else []
+        self._own_ending = [ids[eos]] if eos else []
         self.vocab = Vocab.from_tokens(itos, pad=pad or eos, unk=unk)
         self.name = f"Hugging Face's with {len(itos):,} tokens ({derive(*itos):016x})"
         self.key = hashlib.sha256(pickle.dumps((_FORMAT, tokenizer))).hexdigest()
@@ -70,17 +70,28 @@ class HuggingFace(Tokenizer):
             self._codes, as_a_whole(blocks, lambda texts: self._encoded([texts], None, whole_texts=False)[0])
         )
         if complete and eos:
-            yield self._codes([self._ending])
+            yield self._codes([self._ending(eos)])
 
     def documents(self, texts: Sequence[str], eos: str | None, lexicon: Lexicon) -> list[np.ndarray]:
         """Tokenize the short ones in one call, which the library spreads over its threads."""
         short = [text for text in texts if len(text) <= PIECE]
         rows = iter(self._encoded([short], None, whole_texts=False)[0] if short else ())
-        ending, in_pieces = self._ending if eos else [], super().documents
+        ending, in_pieces = self._ending(eos) if eos else [], super().documents
+        if eos and not ending:
+            raise DataError(
+                "The tokenizer has no end token to put between the documents. Pass one of its tokens as eos_token, "
+                "or eos_token=None to join them without any."
+            )
         return [
             self._codes([next(rows), ending]) if len(text) <= PIECE else in_pieces([text], eos, lexicon)[0]
             for text in texts
         ]
+
+    def _ending(self, eos: str) -> list[int]:
+        """Return the ids that end a document. The default ``eos_token`` stands for the tokenizer's own."""
+        if eos != EOS and eos not in self.vocab:
+            raise DataError(f"eos_token={eos!r} is not a token of this tokenizer. Leave it out, or pass one that is.")
+        return self._own_ending if eos == EOS else [self.vocab[eos]]
 
     def _codes(self, rows: list[list[int]]) -> np.ndarray:
         return _flat(rows, np.min_scalar_type(len(self.vocab)))

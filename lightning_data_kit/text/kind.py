@@ -276,4 +276,4 @@ def _in_memory(data: Any) -> Any:
     if frames.is_instance(data, "datasets", "Dataset"):
         return frames.hugging_face_rows(data)[:]
     is_rows = isinstance(data, Sequence) and len(data) and isinstance(data[0], Mapping)
-    return pa.Table.from_pylist(list(data)) if is_rows else data
+    return pa.Table.from_struct_array(pa.array(map(dict, data))) if is_rows else data

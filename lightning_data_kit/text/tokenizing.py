@@ -17,7 +17,7 @@ from lightning_data_kit.text.running_text import as_a_whole, by_line
 from lightning_data_kit.text.tokens import Lexicon, Padding, Tokens, Types
 from lightning_data_kit.text.vocab import UNK, Vocab
 
-SEP = "<sep>"
+SEP, EOS = "<sep>", "<eos>"
 
 _LONGEST_REMEMBERED = 16  # characters in a word, on average
 _IDEOGRAPHS = "\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"  # and kana: written without spaces

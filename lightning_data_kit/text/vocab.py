@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.engine.arguments import check_choice, check_count
+from lightning_data_kit.engine.arguments import as_list, check_choice, check_count
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.text.vectors import read_vectors
@@ -54,7 +54,7 @@ class Vocab:
         check_count("min_freq", min_freq)
         check_count("max_size", max_size, least=0)
         self.freqs = Counter(freqs)
-        first = dict.fromkeys([PAD, UNK, *specials])
+        first = dict.fromkeys([PAD, UNK, *as_list(specials)])
         words = sorted(token for token, count in self.freqs.items() if count >= min_freq and token not in first)
         words.sort(key=self.freqs.__getitem__, reverse=True)
         self._number([*first, *words[:max_size]], PAD, UNK)

@@ -1,6 +1,7 @@
 """batch_by: a query's rows stay in one split, one batch and one rank."""
 
 import copy
+import decimal
 import functools
 import itertools
 
@@ -150,3 +151,18 @@ def test_a_whole_prediction_is_decoded_only_in_the_order_of_its_table():
     assert decoded(frame.sort_values("query")).tolist() == list(range(60))
     with pytest.raises(DataError, match="not in the order of the table"):
         decoded(frame)
+
+
+@pytest.mark.parametrize(
+    "queries",
+    [
+        2**60 + np.arange(20),
+        np.uint64(2**63) + np.arange(20, dtype=np.uint64),
+        [decimal.Decimal(10**25 + number) for number in range(20)],
+        [f"1.{number + 1}" for number in range(20)],
+    ],
+)
+def test_ids_that_are_equal_as_floats_are_different_groups(queries):
+    frame = pd.DataFrame({"query": np.repeat(queries, 2), "x": np.arange(40.0), "clicked": [0, 1] * 20})
+    batch = module(frame, missing="?", val=None, shuffle=False).batch_at(0, 0)
+    assert batch.group.tolist() == np.repeat(range(20), 2).tolist()

@@ -264,3 +264,8 @@ def test_a_checkpoint_predicts_without_the_training_file(reviews, tmp_path):
         TextDataModule.load_from_checkpoint(path, classes=["pos", "neg"])
     with pytest.raises(ResumeError, match="version 2"):
         loaded.load_state_dict({**loaded.state_dict(), "learned": {"version": 2}})
+
+
+def test_a_list_of_dicts_has_the_keys_that_its_first_row_lacks():
+    rows = [{"text": "unlabeled"}, *({"text": "a", "label": label} for label in "xy" * 10)]
+    assert TextDataModule(rows, "text", "label", skip_labels=[""]).classes == ["x", "y"]

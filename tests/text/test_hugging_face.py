@@ -86,3 +86,18 @@ def test_left_padding_in_batches_of_many_widths():
     for batch in module.train_dataloader():
         rows = [[1, *[7] * texts[index].count("we"), 2] for index in batch.ids]
         assert batch.tokens.tolist() == [[3] * (max(map(len, rows)) - len(row)) + row for row in rows]
+
+
+def test_documents_end_with_the_token_that_is_named_and_never_run_together_unasked():
+    def targets(tokens=TOKENS, **arguments):
+        rows, tokenizer = {"text": ["we are"] * 9}, word_pieces(tokens)
+        module = LanguageModelDataModule(rows, 3, tokenizer=tokenizer, val=None, shuffle=False, **arguments)
+        return module.vocab.decode(module.batch_at(0, 0).targets[0])
+
+    assert targets(eos_token="[SEP]") == ["are", "[SEP]", "we"]
+    without_end = [token for token in TOKENS if token != "</s>"]
+    assert targets(without_end, eos_token=None) == ["are", "we", "are"]
+    with pytest.raises(DataError, match="has no end token"):
+        targets(without_end)
+    with pytest.raises(DataError, match="not a token"):
+        targets(eos_token="<end>")

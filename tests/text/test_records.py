@@ -96,3 +96,16 @@ def test_parts_keep_their_documents_whole():
     module = module_of([Part(documents(2)[:30]), Part(documents(1)[30:])])
     train, val = seen(module, "train"), seen(module, "val")
     assert {"29", "58"} <= val and not train & val
+
+
+@pytest.mark.parametrize(("name", "lines"), [("c4.json.gz", True), ("array.json", False)])
+def test_json_files_are_tables_and_not_text(tmp_path, name, lines):
+    documents().to_json(tmp_path / name, orient="records", lines=lines)
+    assert seen(module_of(tmp_path / name), "train") == seen(module_of(documents()), "train")
+
+
+def test_a_table_among_texts_does_not_hide_them(tmp_path):
+    (tmp_path / "book.md").write_text("1 2 3 " * 20)
+    documents().to_json(tmp_path / "index.jsonl", orient="records", lines=True)
+    with pytest.raises(DataError, match=r"book\.md is plain text"):
+        module_of(tmp_path).setup("fit")

@@ -98,3 +98,7 @@ def test_bad_vectors_are_named(tmp_path, content, message):
 )
 def test_the_default_tokenizer(text, tokens):
     assert simple_tokenize(text) == tokens.split()
+
+
+def test_one_special_token_needs_no_list():
+    assert Vocab(["a"], specials="<mask>").itos == ["<pad>", "<unk>", "<mask>", "a"]

@@ -112,7 +112,7 @@ def _fitted_columns(panel: Panel, training: Mask) -> TabularEncoder:
         classes=None,
         label_map={},
     )
-    fitted = EncoderFitter(table, training, as_a_table).encoder(sorted(unused))
+    fitted = EncoderFitter(table, training, as_a_table, imputes=False).encoder(sorted(unused))
     for role in ("known", "static"):
         for name in (table.column(name).name for name in settings.named[role]):
             if why := fitted.left_out.get(name):

@@ -19,6 +19,15 @@ from lightning_data_kit.tabular.timeseries.zones import local_times, refuse_rows
 
 _OFFSET = r"(\d:\d\d(?::\d\d(?:\.\d+)?)?) ?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$"
 _CALENDAR_FIELDS = ("year", "quarter", "month", "day", "hour", "minute", "second")
+_YEAR, _MONTH, _DAY = r"(18|19|20|21)\d\d", "(0[1-9]|1[0-2])", r"(0[1-9]|[12]\d|3[01])"
+_AMBIGUOUS_FORMS = {  # each with the power of ten at whose multiples its numbers jump
+    "years and quarters": (rf"^{_YEAR}[1-4]$", 10),
+    "years and weeks": (rf"^{_YEAR}([0-4]\d|5[0-3])$", 100),
+    "years and days of the year": (rf"^{_YEAR}([0-2]\d\d|3[0-6]\d)$", 1000),
+    "dates like YYMMDD": (rf"^\d\d?{_MONTH}{_DAY}$", 100),
+    "dates like DDMMYYYY": (rf"^([1-9]|{_DAY}){_MONTH}{_YEAR}$", 10_000),
+    "dates like MMDDYYYY": (rf"^([1-9]|{_MONTH}){_DAY}{_YEAR}$", 10_000),
+}
 _CELLS_TRIED = 16
 _FIX = "Fix or remove these rows."
 
@@ -82,24 +91,40 @@ def _whole_numbers(column: Column) -> NDArray[np.int64]:
 def _from_numbers(column: Column) -> Times:
     """Read whole numbers. 20240131 and 202401 are dates: as numbers they would jump at the end of a month or year."""
     numbers = _whole_numbers(column)
-    least, most = numbers.min(), numbers.max()
-    has_days = least >= 1800_01_01 and most <= 2200_12_31
-    has_years = least >= 1800_01 and most <= 2200_53 and least // 100 < most // 100
-    if not (has_days or has_years):
+    codes, distinct = pd.factorize(numbers, sort=True)
+    moments = _packed_dates(distinct)
+    if moments is not None and not moments.hasnans:
+        return Times(moments.asi8[codes])
+    if len(np.unique(np.diff(distinct))) > 1:
+        _refuse_packed(column.name, distinct)
+    if moments is None or moments.isna().mean() >= 0.1:
         return Times(numbers, are_dates=False)
-    codes, distinct = pd.factorize(numbers)
-    days = pd.to_datetime((distinct if has_days else distinct * 100 + 1).astype(str), format="%Y%m%d", errors="coerce")
-    if not days.hasnans:
-        return Times(days.as_unit("us").asi8[codes])
-    if has_years and ((distinct % 100) <= 53).all():
-        raise DataError(
-            f"Column {column.name!r} seems to hold years and weeks, from {least} to {most}, which jump at each new "
-            "year. Write a date for each week, or number the weeks on from 0."
-        )
-    if has_days and days.isna().mean() < 0.1:
-        rows = refuse_rows(column, days.isna()[codes], "dates like 20240131", _FIX)
-        return Times(days.as_unit("us").asi8[codes][rows])
-    return Times(numbers, are_dates=False)
+    rows = refuse_rows(column, moments.isna()[codes], f"dates like {distinct[moments.notna()][0]}", _FIX)
+    return Times(moments.asi8[codes][rows])
+
+
+def _packed_dates(numbers: NDArray[np.int64]) -> pd.DatetimeIndex | None:
+    """Read sorted numbers as YYYYMM, or as YYYYMMDD and perhaps HH, MM and SS. NaT stands for those that are none."""
+    digits = len(str(numbers[0]))
+    first_year, last_year = numbers[[0, -1]] // 10 ** max(digits - 4, 0)
+    if digits not in range(6, 15, 2) or not 1800 <= first_year <= last_year - (digits == 6) <= 2200:
+        return None
+    days, clock = np.divmod((numbers * 100 + 1 if digits == 6 else numbers) * 10 ** (14 - max(digits, 8)), 1_000_000)
+    hours, minutes, seconds = clock // 10_000, clock // 100 % 100, clock % 100
+    moments = pd.to_datetime(days.astype(str), format="%Y%m%d", errors="coerce")
+    moments += pd.to_timedelta(3600 * hours + 60 * minutes + seconds, "s")
+    return moments.as_unit("us").where((clock <= 24_00_00) & (minutes < 60) & (seconds < 60))
+
+
+def _refuse_packed(name: str, numbers: NDArray[np.int64]) -> None:
+    """Refuse sorted, unevenly spaced numbers that all fit a form of dates which is too ambiguous to be read."""
+    text = pa.array(numbers).cast(pa.string())
+    for form, (pattern, divisor) in _AMBIGUOUS_FORMS.items():
+        if numbers[0] // divisor < numbers[-1] // divisor and cells.matching(text, pattern).all():
+            raise DataError(
+                f"Column {name!r} seems to hold {form}, from {numbers[0]} to {numbers[-1]}, which as numbers are not "
+                "evenly spaced. Write them like 2024-03-01 or, if they count steps, count from 0."
+            )
 
 
 def _from_fields(columns: dict[str, Column]) -> Times:

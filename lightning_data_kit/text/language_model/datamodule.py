@@ -7,6 +7,7 @@ import torch
 from lightning_data_kit.text.base import TokenDataModule
 from lightning_data_kit.text.language_model.checks import WindowInspector
 from lightning_data_kit.text.language_model.kind import WindowKind
+from lightning_data_kit.text.tokenizing import EOS
 
 
 class LanguageModelDataModule(TokenDataModule):
@@ -25,7 +26,8 @@ class LanguageModelDataModule(TokenDataModule):
         sequence_length: The number of tokens in a window, also called the context length or block size.
         text: A table's column of text. By default the one called ``text``, or else the only one.
         eos_token: The token added at the end of each line. A Hugging Face tokenizer instead keeps the line endings, and
-            adds its own end token after each file or row. ``None`` adds nothing, and tokenizes the text as a whole.
+            adds it after each file or row; the default then means its own end token. ``None`` adds nothing, and
+            tokenizes the text as a whole.
 
     Example:
         >>> dm = LanguageModelDataModule("corpus/*.txt", sequence_length=256, tokenizer="hf:gpt2")  # doctest: +SKIP
@@ -40,7 +42,7 @@ class LanguageModelDataModule(TokenDataModule):
         sequence_length: int,
         *,
         text: str | None = None,
-        eos_token: str | None = "<eos>",
+        eos_token: str | None = EOS,
         **kwargs: Any,
     ) -> None:
         super().__init__(data, **kwargs)

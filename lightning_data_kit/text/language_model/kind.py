@@ -23,6 +23,7 @@ from lightning_data_kit.text.language_model.records import documents_of
 from lightning_data_kit.text.language_model.source import Corpus, EncodedWindows
 from lightning_data_kit.text.regrouping import BatchSize
 from lightning_data_kit.text.token_kind import TokenKind
+from lightning_data_kit.text.tokenizing import EOS
 from lightning_data_kit.text.tokens import Lexicon, Tokens, Types
 
 
@@ -32,7 +33,7 @@ class WindowKind(TokenKind):
     takes_parts = True
     split_settings = EndHeldOut
     served_as = "language_model"
-    preprocessing_defaults = TokenKind.preprocessing_defaults | {"eos_token": "<eos>"}
+    preprocessing_defaults = TokenKind.preprocessing_defaults | {"eos_token": EOS}
     sample_arguments = TokenKind.sample_arguments | {"sequence_length"}
 
     def check_arguments(self) -> None:

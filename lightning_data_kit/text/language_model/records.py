@@ -1,7 +1,7 @@
 """Documents that are the rows of a table, as in JSON Lines, Parquet or a Hugging Face dataset."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -60,13 +60,11 @@ def documents_of(
     paths = data if isinstance(data, list | tuple) else [data]
     if text is None and all(isinstance(path, str | os.PathLike) for path in paths):
         files = text_files(data, encoding, storage_options)
-        if not _are_records(files):
+        plain = [file for file in files if suffixes(str(file))[0] not in (*_RECORDS, ".json")]
+        has_records = any(suffixes(str(file))[0] in _RECORDS for file in files)
+        if not files or (plain and not has_records):  # among source code, a .json is text too
             return files
-        if plain := [file for file in files if suffixes(str(file))[0] == ".txt"]:
+        if plain:
             raise DataError(f"{plain[0]} is plain text, but other files hold records. Pass the files of one form.")
     data = folder_of(data, storage_options) or data
     return TextRecords(TableData(data, storage_options, ReadOptions.of(encoding, None, None)), text)
-
-
-def _are_records(files: Sequence[TableFile]) -> bool:
-    return any(suffixes(str(file))[0] in _RECORDS for file in files)

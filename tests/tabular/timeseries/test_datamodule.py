@@ -444,3 +444,13 @@ def test_the_example_runs_from_yaml_and_its_checkpoint_rebuilds_the_datamodule(r
     cli = run_example("--trainer.max_epochs=1", "--data.val=2011-01-25")
     cli.trainer.save_checkpoint("model.ckpt")
     assert TimeSeriesDataModule.load_from_checkpoint("model.ckpt").windows("val").equals(cli.datamodule.windows("val"))
+
+
+@pytest.mark.parametrize("scale", ["standard", "robust"])
+def test_covariates_are_scaled_by_their_values_alone_and_a_flag_is_not_zero(scale):
+    readings = np.where(np.arange(400) % 10 == 0, np.tile([3.0] * 10 + [7.0] * 10, 20), np.nan)
+    frame = pd.DataFrame({"t": range(400), "y": 1.0, "sensor": readings, "promotion": [1, None, None, None] * 100})
+    module = TimeSeriesDataModule(frame, "t", "y", history=20, horizon=1, val=None, scale=scale)
+    _, sensor, promotion = module.batch_at(0, 0).past.unbind(-1)
+    assert sensor.unique().tolist() == ([-1, 0, 1] if scale == "standard" else [-0.5, 0, 0.5])
+    assert promotion.unique().tolist() == [0, 1]

@@ -36,6 +36,10 @@ WRITTEN = {
     "Jan 2020": (MONTHS.strftime("%b %Y"), {}, "1 month", "2022-07-01"),
     "202001": (MONTHS.year * 100 + MONTHS.month, {}, "1 month", "2022-07-01"),
     "20240131": (dates("2024-01-20", "D").strftime("%Y%m%d").astype(int), {}, "1 day", "2024-02-19"),
+    "2024013023": (HOURS.strftime("%Y%m%d%H").astype(int), {}, "1 hour", "2024-02-01 12:00"),
+    "2024013024": (HOURS.strftime("%Y%m%d%H").astype(int) + 1, {}, "1 hour", "2024-02-01 13:00"),
+    "202401302330": (dates("2024-01-31 22:00", "10min").strftime("%Y%m%d%H%M"), {}, "10 minutes", "2024-02-01 03:00"),
+    "20240130235930": (dates("2024-01-31 23:55", "30s").strftime("%Y%m%d%H%M%S"), {}, "30 seconds", "2024-02-01 00:10"),
     "2020Q1": (pd.period_range("2020Q1", periods=9, freq="Q").astype(str), {}, "1 quarter", "2022-04-01"),
     "2020M01": (MONTHS.strftime("%YM%m"), {}, "1 month", "2022-07-01"),
     "01/2020": (MONTHS.strftime("%m/%Y"), {}, "1 month", "2022-07-01"),
@@ -130,6 +134,11 @@ def test_the_calendar_follows_the_local_clock_past_the_end(whole):
         (range(9), {"calendar": True}, "needs dates"),
         (range(9), {"timezone": "UTC"}, "is for dates"),
         ([202351, 202352, 202401], {}, "years and weeks"),
+        ([20233, 20234, 20241], {}, "years and quarters"),
+        ([2023364, 2023365, 2024001], {}, "days of the year"),
+        ([240130, 240131, 240201], {}, "dates like YYMMDD"),
+        ([30012024, 31012024, 1022024], {}, "DDMMYYYY"),
+        ([1302024, 1312024, 2012024], {}, "MMDDYYYY"),
         ([0.1, 0.2, 0.3], {}, "whole numbers"),
         ([1, None, 3], {}, r"(?s)a time in every row.*row 1"),
         (["2024-01-01", "soon", "2024-01-03"], {}, "row 1: 'soon'"),
@@ -169,3 +178,11 @@ def test_time_and_series_may_be_the_index(shops, sales):
 def test_a_pandas_series_with_an_unnamed_index_is_a_table(name):
     module = TimeSeriesDataModule(pd.Series(range(30), MONTHS, name=name), "index", "y", history=2, horizon=1)
     assert module.windows("predict")["index"].tolist() == [pd.Timestamp("2022-07-01")]
+
+
+@pytest.mark.parametrize(
+    ("first", "step"), [(20000, 10), (20001, 1), (230101, 1), (2024010100, 60), (1_900_000_000, 1)]
+)
+def test_step_numbers_with_a_hole_are_not_taken_for_dates(first, step):
+    numbers = first + step * np.delete(np.arange(200), 50)
+    assert module_of(numbers).windows("predict")["t"].tolist() == [first + 200 * step]

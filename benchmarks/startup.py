@@ -1,24 +1,31 @@
 """Set-up of large datasets: the first time, on a later run, and what each further rank adds to a machine's memory.
 
-python -m benchmarks.startup [--folder DIR] [coco] [drawn] [yolo] [classes]
+python -m benchmarks.startup [--folder DIR] [coco] [drawn] [yolo] [classes] [url] [shards] [parquet] [datasets]
 """
 
 import argparse
+import functools
+import http.server
 import json
 import logging
 import multiprocessing
 import os
 import shutil
 import tempfile
+import threading
 import time
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 import cv2
 import numpy as np
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from lightning_data_kit import DetectionDataModule, ImageClassificationDataModule, SegmentationDataModule
+from lightning_data_kit import DetectionDataModule, ImageClassificationDataModule, SegmentationDataModule, write_shards
 
 CLASSES, SIDE, POINTS = 80, 64, 24
 
@@ -63,6 +70,49 @@ def write_classes(folder: Path, images: int = 200_000) -> None:
     write_images([folder / f"class{number % 1000}/{number:012}.jpg" for number in range(images)])
 
 
+def rows(images: int = 118_000) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Yield images with their objects, 7.3 on average as in COCO."""
+    picture = cv2.imencode(".jpg", np.zeros((SIDE, SIDE, 3), np.uint8))[1].tobytes()
+    rng = np.random.default_rng(0)
+    outlines = rng.uniform(8, 56, (1000, 1, 2 * POINTS)).round(2).tolist()
+    for number, count in enumerate(rng.poisson(7.3, images).tolist()):
+        objects = {
+            "bbox": [[8, 8, 48, 48]] * count,
+            "category": rng.integers(CLASSES, size=count).tolist(),
+            "segmentation": [outlines[(number + at) % 1000] for at in range(count)],
+        }
+        yield picture + bytes(number % 3000), objects
+
+
+def write_tars(folder: Path) -> None:
+    write_shards(({"jpg": image, "json": {"objects": objects}} for image, objects in rows()), folder, shard_mb=64)
+
+
+def write_parquet(folder: Path) -> None:
+    folder.mkdir(parents=True)
+    table = pa.Table.from_pylist([{"image": image, "objects": objects} for image, objects in rows()])
+    pq.write_table(table, folder / "train.parquet", row_group_size=1000)
+
+
+def served(folder: Path) -> str:
+    """Return the URL of a folder on a loopback server, which ends with this process."""
+    handler = type("Quiet", (http.server.SimpleHTTPRequestHandler,), {"log_message": lambda *_: None})
+    server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(handler, directory=folder))
+    server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a client that wants only the start hangs up
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return f"http://127.0.0.1:{server.server_port}"
+
+
+def with_masks(data: Any, images: Path | None = None) -> DetectionDataModule:
+    return DetectionDataModule(data, images, targets=["masks"], box_format="xywh", image_size=SIDE)
+
+
+def hugging_face(folder: Path) -> Any:
+    import datasets
+
+    return datasets.Dataset.from_parquet(str(folder / "train.parquet"), cache_dir=str(folder.with_name("datasets")))
+
+
 CASES = {
     "coco": (
         "COCO JSON with masks, 118,000 images and 860,000 objects",
@@ -84,6 +134,14 @@ CASES = {
         write_classes,
         lambda at: ImageClassificationDataModule(at, image_size=SIDE),
     ),
+    "url": (
+        "The COCO JSON on an HTTP server, with local images",
+        write_coco,
+        lambda at: with_masks(f"{os.environ['SERVER']}/coco/instances.json", at / "images"),
+    ),
+    "shards": ("As many images and masks in shards", write_tars, with_masks),
+    "parquet": ("The same in Parquet", write_parquet, with_masks),
+    "datasets": ("The same as a Hugging Face dataset", write_parquet, lambda at: with_masks(hugging_face(at))),
 }
 
 
@@ -118,6 +176,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["LDK_CACHE_DIR"] = f"{scratch}/cache"
+        os.environ["SERVER"] = served(arguments.folder or Path(scratch))
         for case in arguments.cases:
             title, write, _ = CASES[case]
             if not (folder := (arguments.folder or Path(scratch)) / write.__name__.removeprefix("write_")).exists():

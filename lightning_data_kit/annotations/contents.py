@@ -141,13 +141,17 @@ def box_table(rows: Sequence[tuple], columns: Sequence[str], origin: Any, decima
 
 def column_table(places: Any, columns: Mapping[str, Any], origin: Any, decimal: Any = "point") -> Table:
     """Make a table as `box_table` does, of whole columns."""
+    if isinstance(origin, Table):
+        return table_of(columns, _RowsOf(origin, places), len(places), decimal)
+    places = places if isinstance(places, pa.Array) else pa.array(places)
+    return table_of(columns, _Places(str(origin), places), len(places), decimal)
+
+
+def table_of(columns: Mapping[str, Any], origin: Origin, length: int, decimal: Any = "point") -> Table:
+    """Make a table of arrays or lists, whose origin names the rows."""
     arrays = [own if isinstance(own, pa.Array) else pa.array(own) for own in columns.values()]
     arrays = [array.cast(pa.string()) if pa.types.is_null(array.type) else array for array in arrays]
-    if isinstance(origin, Table):
-        source: Origin = _RowsOf(origin, places)
-    else:
-        source = _Places(str(origin), places if isinstance(places, pa.Array) else pa.array(places))
-    return Table(pa.table(arrays, list(columns)), [RowSpan(source, 0, len(places), decimal)])
+    return Table(pa.table(arrays, list(columns)), [RowSpan(origin, 0, length, decimal)])
 
 
 def sentences(*parts: Any) -> pa.Array:

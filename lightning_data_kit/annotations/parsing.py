@@ -9,17 +9,15 @@ from typing import Any
 from lightning_data_kit.annotations.contents import Annotations, Request
 from lightning_data_kit.annotations.finding import read_annotations
 from lightning_data_kit.annotations.reading import Reader, Unclaimed
-from lightning_data_kit.annotations.source import BoxSource, ImageColumns, Provenance
+from lightning_data_kit.annotations.source import SOURCE_CLASSES, BoxSource, Provenance
 from lightning_data_kit.messages import working
 from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.storage.files import Location, PathLike
 from lightning_data_kit.storage.parsed import parsed_once
 from lightning_data_kit.storage.tables import Table
-from lightning_data_kit.vision.ragged import Ragged
-from lightning_data_kit.vision.shapes import Outlines, Shapes
 from lightning_data_kit.vision.stores.folders import FOLDER_CLASSES
 
-_CLASSES = (BoxSource, ImageColumns, Shapes, Outlines, Ragged, *FOLDER_CLASSES)
+_CLASSES = (*SOURCE_CLASSES, *FOLDER_CLASSES)
 
 
 @dataclass
@@ -54,12 +52,12 @@ class AnnotationFiles:
             (places[source], *rows), source.provenance = source.provenance, None
             return source, rows, own.notes, own.unused
 
-        names = [name for name in reader.split_columns if not callable(name)]  # a function prints as its address
         argument = self.argument and (self.argument, Location.of(self.argument))
-        settings = replace(reader, split_columns=names)
-        arguments = self.request, self.images and self.images.url, argument, settings, need_boxes, bool(unclaimed)
+        arguments = self.request, self.images and self.images.url, argument, reader.key, need_boxes, bool(unclaimed)
         questions = {"unclaimed": unclaimed} if unclaimed else {}
-        source, rows, reader.notes, reader.unused = parsed_once(cache, self.data, arguments, parse, _CLASSES, questions)
+        source, rows, reader.notes, reader.unused = parsed_once(
+            cache, self.data, arguments, parse, _CLASSES, questions, self.request.storage_options
+        )
         source.provenance = Provenance(places.get(source, self._where), *rows)
         return source
 

@@ -4,7 +4,7 @@ import itertools
 import posixpath
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
@@ -50,6 +50,12 @@ class Reader:
     label_map: LabelMap = field(default_factory=LabelMap)  # which the caller applies
     notes: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)  # the columns that have no role
+
+    @property
+    def key(self) -> str:
+        """Changes with any argument that affects reading."""
+        names = [name for name in self.split_columns if not callable(name)]  # a function prints as its address
+        return repr(replace(self, split_columns=names))
 
     def labelled(
         self, annotations: Annotations, images: Location | None, need_boxes: bool, unclaimed: Unclaimed | None

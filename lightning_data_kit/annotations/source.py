@@ -20,10 +20,10 @@ from lightning_data_kit.vision.fields.keypoints import within
 from lightning_data_kit.vision.headers import Header
 from lightning_data_kit.vision.identities import ImageFiles, identifying_bytes
 from lightning_data_kit.vision.instances import Instances
-from lightning_data_kit.vision.ragged import offsets_of
+from lightning_data_kit.vision.ragged import Ragged, offsets_of
 from lightning_data_kit.vision.resampling import Size
 from lightning_data_kit.vision.samples import Sample
-from lightning_data_kit.vision.shapes import Shapes
+from lightning_data_kit.vision.shapes import Outlines, Shapes
 from lightning_data_kit.vision.sources import ImageSource, Pixels
 
 _ROBOFLOW_COPY = r"\.rf\.[0-9A-Za-z]+\.\w+$"
@@ -216,3 +216,7 @@ class ImageColumns(Mapping[str, pd.Series]):
                 )
             values = values.groupby(level=0).agg(list)
         return values.reindex(range(len(self.names)))
+
+
+SOURCE_CLASSES = (BoxSource, ImageColumns, Shapes, Outlines, Ragged)
+"""What `parsed_once` needs to keep a `BoxSource`, beside its store."""

@@ -3,7 +3,7 @@
 import collections
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
@@ -13,14 +13,15 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.annotations import recording
 from lightning_data_kit.annotations.columns import Columns
-from lightning_data_kit.annotations.contents import Annotations, column_table, not_read, refuse_all, sentences
+from lightning_data_kit.annotations.contents import Annotations, not_read, refuse_all, table_of
 from lightning_data_kit.annotations.formats.coco_shapes import keypoints_of, outlines_of
 from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.annotations.records import SHAPE_FIELDS, Records
-from lightning_data_kit.annotations.source import BoxSource
+from lightning_data_kit.annotations.source import SOURCE_CLASSES, BoxSource, Provenance
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage.cache import Cache
+from lightning_data_kit.storage.parsed import parsed_once
 from lightning_data_kit.storage.store import Catalog, Store
-from lightning_data_kit.storage.tables import Table
 from lightning_data_kit.storage.tables.cells import column_of
 from lightning_data_kit.vision.ragged import offsets_of
 from lightning_data_kit.vision.shapes import Shapes
@@ -31,8 +32,43 @@ _STORE_ROLES = ("image", "objects")
 _Rotated = tuple[float, float, float, float, float]
 
 
-def read_store(store: Store, reader: Reader, need_boxes: bool) -> BoxSource:
-    """Return a store's images with their objects. Prediction does without them unless their format is known."""
+@dataclass(repr=False)
+class _ObjectPlaces:
+    """Names the rows of a store's objects. Those of sample ``i`` start at ``offsets[i]``."""
+
+    store: Store
+    offsets: NDArray[np.int64]
+
+    def __repr__(self) -> str:
+        return self.store.place(0)
+
+    def where(self, row: int) -> str:
+        sample = int(self.offsets.searchsorted(row, "right")) - 1
+        return f"{self.store.place(sample)} sample {sample} object {row - self.offsets[sample]}"
+
+
+def read_store(store: Store, reader: Reader, need_boxes: bool, cache: Cache) -> BoxSource:
+    """Return a store's images with their objects, parsed once a machine, and give the reader its summary.
+
+    Prediction does without the objects unless their format is known.
+    """
+
+    def parse() -> tuple[Any, ...]:
+        source, of_images, places = _parsed(store, own := replace(reader), need_boxes)
+        rows, source.provenance = source.provenance and source.provenance[1:], None
+        return source, of_images, places, rows, own.notes, own.unused, own.apply_exif
+
+    source: BoxSource
+    source, of_images, places, rows, reader.notes, reader.unused, reader.apply_exif = parsed_once(
+        cache, store, (reader.key, need_boxes), parse, (*SOURCE_CLASSES, _ObjectPlaces)
+    )
+    source.provenance = rows and Provenance(places.where, *rows)
+    source.columns = collections.ChainMap({name: it.to_pandas() for name, it in of_images.items()}, source.columns)
+    return source
+
+
+def _parsed(store: Store, reader: Reader, need_boxes: bool) -> tuple[BoxSource, dict[str, pa.Array], _ObjectPlaces]:
+    """Return the source, the columns that have a value for each image, and the places of the objects."""
     catalog, roles = store.catalog(), reader.columns
     if catalog.metadata.get("format", recording.FORMAT) != recording.FORMAT:
         raise DataError(f"{store.place(0)} is of the format {catalog.metadata['format']!r}. Upgrade the library.")
@@ -45,6 +81,7 @@ def read_store(store: Store, reader: Reader, need_boxes: bool) -> BoxSource:
     own.apply_exif &= catalog.metadata.get("apply_exif", True)
     if "rotated_box" in records.held:  # they are taken as they are written, and not found from angles or masks
         own.targets = [target for target in reader.targets if target != "rotated_boxes"]
+    places = _ObjectPlaces(store, offsets_of(records.counts))
     source, is_readable, skipped = _images(store, catalog, records, own)
     if need_boxes and not records.has_place:
         raise DataError(
@@ -53,12 +90,12 @@ def read_store(store: Store, reader: Reader, need_boxes: bool) -> BoxSource:
             "other names pass columns={'objects': ..., 'box': ..., 'label': ...}."
         )
     if need_boxes or (records.has_place and (reader.box_format or "box_format" in catalog.metadata)):
-        _add_objects(source, catalog, records, own, is_readable, need_boxes)
-    typed = {name: column_of(column).to_pandas() for name, column in records.of_images.items()}
-    source.columns = collections.ChainMap(typed, dict(store.columns), source.columns)  # type: ignore[arg-type]
+        _add_objects(source, catalog, records, places, own, is_readable, need_boxes)
+    of_images = {name: column_of(column) for name, column in records.of_images.items()}
+    of_images |= {name: pa.array(column) for name, column in store.columns.items() if name not in of_images}
     reader.notes, reader.apply_exif = [*own.notes, *skipped], own.apply_exif
-    reader.unused = [name for name in typed if name not in recording.OWN_FIELDS]
-    return source
+    reader.unused = [name for name in records.of_images if name not in recording.OWN_FIELDS]
+    return source, of_images, places
 
 
 def _images(store: Store, catalog: Catalog, records: Records, reader: Reader) -> tuple[BoxSource, NDArray, list[str]]:
@@ -86,11 +123,17 @@ def _images(store: Store, catalog: Catalog, records: Records, reader: Reader) ->
 
 
 def _add_objects(
-    source: BoxSource, catalog: Catalog, records: Records, reader: Reader, is_readable: NDArray, need_boxes: bool
+    source: BoxSource,
+    catalog: Catalog,
+    records: Records,
+    places: _ObjectPlaces,
+    reader: Reader,
+    is_readable: NDArray,
+    need_boxes: bool,
 ) -> None:
     images = np.repeat(np.arange(len(source)), records.counts)
     notes = not_read("fields", records.unread)
-    table = _table(source, catalog, records, images, notes)
+    table = table_of(_object_columns(source, catalog, records, images, notes), places, len(images))
     annotations = Annotations(table, notes=notes, roles={"image": _IMAGE}, is_users_table=True, has_customs=False)
     annotations.box_format = catalog.metadata.get("box_format")
     annotations.held = {SHAPE_FIELDS[name] for name in records.held}
@@ -107,14 +150,14 @@ def _add_objects(
         try:
             boxes = [msgspec.json.decode(written[row] or b"null", type=_Rotated) for row in source.provenance.rows]
         except msgspec.MsgspecError:
-            raise DataError(
-                f"Not every object in {table.runs[0].origin} has a `rotated_box` of five numbers."
-            ) from None
+            raise DataError(f"Not every object in {places} has a `rotated_box` of five numbers.") from None
         source.shapes = replace(source.shapes, rotated_boxes=np.array(boxes, np.float32).reshape(-1, 5))
 
 
-def _table(source: BoxSource, catalog: Catalog, records: Records, images: NDArray, notes: list[str]) -> Table:
-    """Make a row of each object."""
+def _object_columns(
+    source: BoxSource, catalog: Catalog, records: Records, images: NDArray, notes: list[str]
+) -> dict[str, pa.Array]:
+    """Return columns with a row for each object."""
     columns = {"bbox": pa.nulls(0, pa.string())} if not len(images) else {}
     for name, values in records.of_objects.items():
         if (names := catalog.class_names.get(name)) is not None:
@@ -125,9 +168,7 @@ def _table(source: BoxSource, catalog: Catalog, records: Records, images: NDArra
         stated = _trusted(_sizes(records), source.sizes, notes)[images]
         columns |= {"image_height": pa.array(stated[:, 0]), "image_width": pa.array(stated[:, 1])}
     columns[_IMAGE] = pa.array(source.names.tolist(), pa.string()).take(images)
-    files = pa.array(map(source.store.place, range(len(source))), pa.string()).take(images)
-    numbers = np.arange(len(images)) - offsets_of(records.counts)[images]
-    return column_table(sentences(files, " sample ", images, " object ", numbers), columns, source.store.place(0))
+    return columns
 
 
 def _shapes(

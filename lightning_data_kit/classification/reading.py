@@ -114,7 +114,7 @@ class ClassificationReader:
             return read(task), self.notes[known:], self.splits_found
 
         source, self.notes[known:], self.splits_found = parsed_once(
-            Cache(module.cache), data, arguments, parse, _CLASSES, {"task": self._task}
+            Cache(module.cache), data, arguments, parse, _CLASSES, {"task": self._task}, module.storage_options
         )
         return source
 

@@ -175,7 +175,7 @@ def _read(args: argparse.Namespace, targets: list[str]) -> tuple[BoxSource, Read
     wish = StoreRequest(args.inputs[0], args.split, {"image": roles.get("image")}, needs_catalog=True)
     wish.may_lack_labels, wish.storage_options = args.unlisted == "background", args.storage_options
     if not args.images and (store := open_store(wish)) is not None:
-        return read_store(store, reader, True), reader
+        return read_store(store, reader, True, wish.cache), reader
     images = Location.of_folder(args.images, args.storage_options) if args.images else None
     options = ReadOptions.of(args.encoding, None if roles else args.columns, None)
     request = Request(

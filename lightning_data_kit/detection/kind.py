@@ -157,7 +157,7 @@ class DetectionKind(TilingKind):
             pictures = {"image": by_role.get("image")}
             store, notes = self.open_store(data, split, pictures, needs_catalog=True, may_lack_labels=may_lack)
         if store is not None:
-            source = read_store(store, reader, split != "predict")
+            source = read_store(store, reader, split != "predict", Cache(self.module.cache))
             reader.notes += notes
         elif split == "predict" and (found := find_images(data, self.module.storage_options)):
             source = reader.unlabelled(*found)

@@ -160,7 +160,7 @@ class MaskReadingKind(TilingKind):
         try:
             pictures, may_lack = {"image": module.image_key}, module.unlisted == "background"
             store, notes = self.open_store(data, split, pictures, needs_catalog=True, may_lack_labels=may_lack)
-            objects = None if store is None else read_store(store, reader := self._reader(), True)
+            objects = None if store is None else read_store(store, reader := self._reader(), True, Cache(module.cache))
         except DataError as error:
             raise DataError(f"{fault}\nNor can masks be drawn from JSON members: {error}") from None
         if objects is None:
@@ -238,7 +238,9 @@ class MaskReadingKind(TilingKind):
         paths = [images := data["images"], masks := data["masks"], *fields.values()]
         pair = functools.partial(paired_folders, images, masks, *suffixes, self.module.storage_options, skip, fields)
         arguments, classes = ("pairs", suffixes, skip, list(fields)), (PairedFolders, *FOLDER_CLASSES)
-        folders = parsed_once(Cache(self.module.cache), paths, arguments, pair, classes)
+        folders = parsed_once(
+            Cache(self.module.cache), paths, arguments, pair, classes, None, self.module.storage_options
+        )
         self.run.summarize(split, f"{shown(os.fspath(data['images']))}: {folders.summary()}")
         return folders
 

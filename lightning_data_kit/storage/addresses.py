@@ -85,7 +85,7 @@ class Address:
     def connect(self) -> Connection:
         """Return the file system and the path inside it."""
         if "://" in self.url:
-            watching.note_url(self.url, bool(self.options))
+            watching.note_url(self.url, self.options)
         if self._connection is None or self._connection[0] != os.getpid():
             try:
                 self._connection = os.getpid(), self.new_connection()

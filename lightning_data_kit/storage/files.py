@@ -119,6 +119,7 @@ class Location(Address):
                 return file.read(-1 if most is None else most)
         try:
             place = self.below(name)
+            watching.note_path(place.url)
             return read_whole(place) if most is None else bytes(ask(place, "cat_file", start=0, end=most))
         except DataError as error:
             raise OSError(str(error)) from None
@@ -139,6 +140,7 @@ class Location(Address):
         place, fs = self.at(file.name), self.connect()[0]
         if isinstance(fs, Archive):
             return with_retries(place, lambda: fs.member(file.name))
+        watching.note_path(place.url)
         return open_remote(place, file.size, seekable)
 
     def ranged(self, name: str) -> RangedFile | None:

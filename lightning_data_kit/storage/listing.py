@@ -41,8 +41,7 @@ def details(place: Address) -> dict[str, Any]:
         MissingError: If the store answers that nothing is there.
     """
     fs, path = place.connect()
-    if place.is_local:
-        watching.note_path(path)
+    watching.note_path(path if place.is_local else place.url)
     fs.invalidate_cache(path)
     try:
         found: dict[str, Any] = ask(place, "info")
@@ -63,6 +62,7 @@ def details(place: Address) -> dict[str, Any]:
 def contents(folder: Address) -> FolderContents:
     """List one folder as it is now."""
     fs, path = folder.connect()
+    watching.note_folder(path if folder.is_local else folder.url)
     if folder.is_local:
         return with_retries(folder, lambda: _local_contents(path))
     fs.invalidate_cache(path)
@@ -104,7 +104,7 @@ def walk(root: Address) -> list[Entry]:
 
 def is_pattern(place: Address) -> bool:
     """Tell whether a path has wildcards."""
-    if has_wildcards := glob.has_magic(place.path()):
+    if (has_wildcards := glob.has_magic(place.path())) and "://" not in place.url:
         watching.note_path(place.url)
     return has_wildcards and not os.path.exists(place.url)
 
@@ -164,7 +164,6 @@ def _refuse_lost_folders(folder: Address, files: list[Entry]) -> None:
 
 
 def _local_contents(path: str) -> FolderContents:
-    watching.note_folder(path)
     found = FolderContents([], [])
     with os.scandir(path) as items:
         for item in items:

@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,11 +17,13 @@ import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from lightning_data_kit.messages import working
-from lightning_data_kit.storage import snapshots, watching
+from lightning_data_kit.storage import snapshots, stamps, watching
 from lightning_data_kit.storage.cache import Cache, atomic
-from lightning_data_kit.storage.files import Location
+from lightning_data_kit.storage.files import Location, paths_in
 from lightning_data_kit.storage.housekeeping import remove
 from lightning_data_kit.storage.room import Room
+from lightning_data_kit.storage.store import Store
+from lightning_data_kit.storage.urls import redact
 
 MOST_BYTES = 16 << 30
 """What all entries may take, and at most half of their disk's room. The least recently used give way."""
@@ -38,47 +41,55 @@ def parsed_once(
     parse: Callable[..., T],
     classes: Collection[type] = (),
     questions: Questions | None = None,
+    storage_options: dict[str, Any] | None = None,
 ) -> T:
     """Return what ``parse`` does, from the cache if none of the files and folders that it looked at has changed.
 
-    One process parses while the others wait. Errors are not kept, nor is anything read from a server or from memory.
+    One process parses while the others wait. Errors are not kept, nor is anything read from memory.
 
     Args:
-        data: The path or paths to read.
+        data: The paths or URLs to read, or a `Store`, which goes by its ``catalog_key`` and not by its files.
         arguments: Its ``repr`` has all else that the result depends on.
         classes: Those of the objects in the result. See `snapshots.write`.
         questions: Functions that ``parse`` gets as keywords, to learn what neither files nor arguments say. They are
             asked again each time, and other answers mean another result.
+        storage_options: Those that ``parse`` opens URLs with. They are never written to the cache.
     """
-    questions, classes, items = questions or {}, (*classes, Location), data if type(data) in (list, tuple) else [data]
-    paths = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
-    if not (cache.enabled and paths) or len(paths) < len(items) or any("://" in path for path in paths):
+    questions, store = questions or {}, data if isinstance(data, Store) else None
+    name = [(os.fspath(path), Location.of(path).url) for path in paths_in(data)] if store is None else store.catalog_key
+    if not (cache.enabled and name) or redact(repr(name)) != repr(name):  # a signature is new in each run
         return parse(**questions)
-    key = repr((data, [Location.of(path).url for path in paths], arguments))
+    key = hashlib.sha256(repr((name, arguments)).encode()).hexdigest()[:32]
+    try:
+        path = cache.folder("datasets") / f"{key}.arrays"
+    except OSError:
+        return parse(**questions)
+    entry = _CacheEntry(path, (*classes, Location), questions, storage_options or {}, store)
     with contextlib.ExitStack() as held:
-        try:
-            path = cache.folder("datasets") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.arrays"
-            entry = _CacheEntry(path, classes, questions)
-        except OSError:
-            entry = None
-        found: list[T] = entry.wait_for_turn(held) if entry else []
-        if found:
-            return found[0]
-        return entry.build(parse, held.close) if entry else parse(**questions)
+        found: list[T] = entry.wait_for_turn(held)
+        return found[0] if found else entry.build(parse, held.close)
 
 
+@dataclass
 class _CacheEntry:
     """One dataset's file. A value comes in a list, which is empty if there is none."""
 
-    def __init__(self, path: Path, classes: Collection[type], questions: Questions) -> None:
-        self._path, self._classes, self._questions = path, classes, questions
+    _path: Path
+    _classes: Collection[type]
+    _questions: Questions
+    _options: dict[str, Any]
+    _store: Store | None
+
+    @property
+    def _given(self) -> tuple[object, ...]:
+        return self._options, self._store
 
     def wait_for_turn(self, held: contextlib.ExitStack) -> list[Any]:
         """Return the value, or else take the lock. Ranks check the files at the same time, outside it.
 
         Those that have waited in vain go on together, or each in turn would find that it cannot keep its result.
         """
-        seen, lock = self._state(), FileLock(self._path.with_suffix(".lock"))
+        seen, lock = self._state(), FileLock(self._path.with_suffix(".lock"), thread_local=False)
         if found := self._current():
             return found
         with contextlib.suppress(OSError, NotImplementedError):  # a file system without room, or without locks
@@ -94,7 +105,7 @@ class _CacheEntry:
 
     def build(self, parse: Callable[..., T], unlock: Callable[[], None]) -> T:
         """Parse, and return the mapped result if it can be kept."""
-        watch, answers = watching.Watch(unlock), []
+        watch, answers = watching.Watch(unlock, stamps.stamp_of if self._store is None else None, self._options), []
 
         def ask(name: str, *arguments: Any) -> Any:
             with watching.reporting_to(None):
@@ -117,10 +128,14 @@ class _CacheEntry:
     def _current(self) -> list[Any]:
         try:
             snapshot = snapshots.Snapshot.open(self._path)
-            if snapshot.value("code") != _code() or not watching.are_unchanged(snapshot.value("stamps")):
+            if snapshot.value("code") != _code():
                 return []
-            answers, value = snapshot.value("answers", self._classes), snapshot.value("value", self._classes)
+            stamped, answers, value = (
+                snapshot.value(name, self._classes, self._given) for name in ("stamps", "answers", "value")
+            )
         except (OSError, ValueError, KeyError):
+            return []
+        if not stamps.are_unchanged(stamped, self._options):
             return []
         with contextlib.suppress(OSError):
             os.utime(self._path)  # eviction goes by the last use
@@ -132,12 +147,12 @@ class _CacheEntry:
             remove(remains)
         room = Room(path.parent, "datasets", time.time(), MOST_BYTES)
         with atomic(path) as temporary:
-            snapshots.write(temporary, values, self._classes)
+            snapshots.write(temporary, values, self._classes, self._given)
             os.utime(temporary)
             if room.free_up() < 0:
                 raise OSError("the cache has no room")
             snapshot = snapshots.Snapshot.open(temporary)
-        return snapshot.value("value", self._classes)
+        return snapshot.value("value", self._classes, self._given)
 
 
 @contextlib.contextmanager

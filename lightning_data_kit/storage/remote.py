@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.storage import watching
 from lightning_data_kit.storage.urls import redact
 
 ATTEMPTS = 8
@@ -120,7 +121,7 @@ def request_pool(threads: int = CONCURRENCY) -> Iterator[ThreadPoolExecutor]:
 def concurrently(function: Callable[[T], R], items: Iterable[T], threads: bool = True) -> Iterator[R]:
     """Like ``map``, with many calls waiting at once if ``threads`` is set. The first failure cancels the rest."""
     with request_pool() as pool:
-        yield from (pool.map if threads else map)(function, items)
+        yield from pool.map(watching.for_other_threads(function), items) if threads else map(function, items)
 
 
 def _status(error: BaseException | None) -> int:

@@ -4,6 +4,7 @@ A file is a run of arrays, then JSON that describes the objects, then the JSON's
 an object is made only of a class that the reader lists, by setting its attributes.
 """
 
+import functools
 import io
 import math
 import mmap
@@ -37,10 +38,14 @@ class UnstorableError(Exception):
     """A value is of a type that a snapshot cannot hold."""
 
 
-def write(path: Path, values: dict[str, Any], classes: Iterable[type]) -> None:
-    """Write plain values, NumPy and Arrow arrays, Arrow tables, and objects of some classes."""
+def write(path: Path, values: dict[str, Any], classes: Iterable[type], given: Sequence[object] = ()) -> None:
+    """Write plain values, NumPy and Arrow arrays, Arrow tables, and objects of some classes.
+
+    Args:
+        given: Objects that are only referred to, such as credentials. The reader gives its own in their places.
+    """
     with path.open("wb") as file:
-        writer = _Writer(file, set(classes))
+        writer = _Writer(file, set(classes), given)
         try:
             text = msgspec.json.encode({name: writer.node(value) for name, value in values.items()})
         except UnicodeError as error:  # a file's name that is not text
@@ -49,8 +54,9 @@ def write(path: Path, values: dict[str, Any], classes: Iterable[type]) -> None:
 
 
 class _Writer:
-    def __init__(self, file: IO[bytes], classes: set[type]) -> None:
+    def __init__(self, file: IO[bytes], classes: set[type], given: Sequence[object]) -> None:
         self._file, self._classes, self.checksum = file, classes, 0
+        self._given = {id(value): place for place, value in enumerate(given)}
 
     def append(self, content: Any) -> tuple[int, int]:
         for part in (bytes(-self._file.tell() % _ALIGNMENT), content):
@@ -62,6 +68,8 @@ class _Writer:
         kind = type(value)
         if kind in _PLAIN:
             return value
+        if id(value) in self._given:
+            return ["given", self._given[id(value)]]
         if kind in _CONTAINERS.values():
             return [kind.__name__, list(map(self.node, value))]
         if kind is dict:
@@ -114,9 +122,9 @@ class Snapshot(mmap.mmap):
         snapshot._nodes = msgspec.json.decode(snapshot[start:end], type=dict[str, msgspec.Raw])
         return snapshot
 
-    def value(self, name: str, classes: Iterable[type] = ()) -> Any:
+    def value(self, name: str, classes: Iterable[type] = (), given: Sequence[object] = ()) -> Any:
         """Return one of the values that were written. It can be taken once."""
-        return self._made(msgspec.json.decode(self._nodes.pop(name)), {it.__qualname__: it for it in classes})
+        return self._made(msgspec.json.decode(self._nodes.pop(name)), {it.__qualname__: it for it in classes}, given)
 
     def place_of(self, address: int, size: int) -> int | None:
         """Return where in the file some memory lies, if it does and has not been written to."""
@@ -125,25 +133,28 @@ class Snapshot(mmap.mmap):
         spans = ((at, min(_AT_ONCE, start + size - at)) for at in range(start, start + size, _AT_ONCE))
         return start if all(pread(self._descriptor, n, at) == self[at : at + n] for at, n in spans) else None
 
-    def _made(self, node: Any, classes: dict[str, type]) -> Any:
+    def _made(self, node: Any, classes: dict[str, type], given: Sequence[object]) -> Any:
+        made = functools.partial(self._made, classes=classes, given=given)
         match node:
+            case ["given", place]:
+                return given[place]
             case ["list" | "tuple" | "set" as kind, items]:
-                return _CONTAINERS[kind](self._made(item, classes) for item in items)
+                return _CONTAINERS[kind](map(made, items))
             case ["dict", pairs]:
-                return {self._made(key, classes): self._made(item, classes) for key, item in pairs}
+                return {made(key): made(item) for key, item in pairs}
             case ["strings", items]:
                 return np.array(items, np.dtypes.StringDType())
             case ["array", start, _, dtype, shape]:
                 return _array(self, start, dtype, shape)
             case ["column", table]:
-                column = self._made(table, classes).column(0)
+                column = made(table).column(0)
                 return column.chunk(0) if column.num_chunks else column.combine_chunks()
             case ["table", start, stop]:
                 return pa.ipc.open_stream(_buffer(self, start, stop - start)).read_all()
             case ["object", name, state] if name in classes:
-                made: object = object.__new__(classes[name])
-                vars(made).update(self._made(state, classes))
-                return made
+                instance: object = object.__new__(classes[name])
+                vars(instance).update(made(state))
+                return instance
             case list():
                 raise ValueError(f"a snapshot cannot hold {node[:2]}")
         return node

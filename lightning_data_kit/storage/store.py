@@ -95,6 +95,11 @@ class Store(ABC):
         """Return those of a sample's roles that are plain values, and so have no `sizes`."""
         return {}
 
+    @property
+    def catalog_key(self) -> str | None:
+        """Changes whenever the `catalog` may have, or is ``None`` if that is unknown."""
+        return self.key
+
     def catalog(self) -> Catalog:
         """Return the image sizes and labels, if it holds labels. Only the first call on a machine may read it all."""
         raise NotImplementedError

@@ -1,45 +1,62 @@
-"""Note every local file and folder that some code looks at, so that a later run can tell whether any has changed.
+"""Note every file and folder that some code looks at, so that a later run can tell whether any has changed.
 
 `listing` and `Location` report here, so a reader that goes through them needs nothing of its own.
 """
 
 import contextlib
-import hashlib
 import os
-import stat
-import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from lightning_data_kit.storage.versions import version_of
+from lightning_data_kit.storage.urls import redact
 
-_WORK_FILES = (".log", ".out", ".err", ".ckpt", ".pt", ".pth", ".py", ".ipynb")  # a job's own, beside the data
+WORK_FILES = (".log", ".out", ".err", ".ckpt", ".pt", ".pth", ".py", ".ipynb")
+"""A job's own files beside the data. A folder's stamp has only their names."""
 
-Stamps = dict[str, str]
-"""What is known of each path. That of a folder's contents ends in a slash."""
+WITH_FILES = "with files "
+"""Starts the stamp of a folder that also changes with its files. A web page lists only their names."""
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 
+@dataclass
 class Watch:
     """What has been looked at so far.
 
     Attributes:
+        stamp_of: As `stamps.stamp_of`. Without it, files are not watched.
+        storage_options: What every URL must be opened with, since a later run has to ask for it again.
         is_complete: Whether the `stamps` cover all that the result depends on.
     """
 
-    def __init__(self, on_giving_up: Callable[[], None]) -> None:
-        self.stamps: Stamps = {}
-        self.is_complete, self._on_giving_up = True, on_giving_up
+    on_giving_up: Callable[[], None]
+    stamp_of: Callable[[str, dict[str, Any]], str | None] | None
+    storage_options: dict[str, Any]
+    stamps: dict[str, str] = field(default_factory=dict)
+    is_complete: bool = True
 
     def add(self, path: str) -> None:
-        """Stamp a path."""
-        if self.is_complete and path not in self.stamps:
-            self.stamps[path] = _stamp(path)
+        """Stamp a path or URL. What lies in an archive is covered by the archive's own stamp."""
+        is_in_archive = "://" in path and "::" in path
+        if self.stamp_of and self.is_complete and path not in self.stamps and not is_in_archive:
+            stamp = None
+            try:
+                with reporting_to(None):
+                    stamp = self.stamp_of(path, self.storage_options)
+            finally:  # the reader may go on after a server's failure
+                if stamp is None:
+                    self.give_up()
+                else:
+                    self.stamps[path] = stamp
 
     def give_up(self) -> None:
         """Stop stamping."""
         if self.is_complete:
             self.is_complete = False
-            self._on_giving_up()
+            self.on_giving_up()
 
 
 _current: ContextVar[Watch | None] = ContextVar("watch", default=None)
@@ -55,68 +72,50 @@ def reporting_to(watch: Watch | None) -> Iterator[None]:
         _current.reset(token)
 
 
+def for_other_threads(function: Callable[[T], R]) -> Callable[[T], R]:
+    """Return a function that reports to this thread's watch, in whichever thread it is called."""
+    watch = _current.get()
+
+    def reporting(item: T) -> R:
+        with reporting_to(watch):
+            return function(item)
+
+    return reporting
+
+
 def note_path(path: str) -> None:
     """Call before reading a file, or asking whether anything is there."""
     if watch := _current.get():
         folder, _, name = path.rpartition("/")
-        if name.startswith(".") or name.endswith(_WORK_FILES) or f"{folder}/" not in watch.stamps:
-            watch.add(path.rstrip("/"))
+        is_listed = watch.stamps.get(f"{folder}/", "").startswith(WITH_FILES)
+        if not is_listed or name.startswith(".") or name.endswith(WORK_FILES):
+            watch.add(path if "://" in path else path.rstrip("/"))
 
 
 def note_folder(path: str) -> None:
     """Call before listing a folder."""
     if watch := _current.get():
-        watch.add(f"{path.rstrip('/')}/")
+        watch.add(f"{path.removesuffix('/')}/")
 
 
-def note_url(url: str, has_options: bool) -> None:
-    """Call before using a URL. Only an archive on this machine can be watched."""
-    if watch := _current.get():
-        inner, _, outer = url.partition("::")
-        if inner.startswith(("zip://", "tar://")) and os.path.isabs(outer) and not has_options:
-            watch.add(outer)
-        else:
-            watch.give_up()
+def note_url(url: str, options: dict[str, Any]) -> None:
+    """Call before using a URL. One with a password or a query is not watched, as it would have to be written down."""
+    if not ((watch := _current.get()) and watch.stamp_of and watch.is_complete):
+        return
+    inner, _, outer = url.partition("::")
+    is_archive = inner.startswith(("zip://", "tar://")) and "::" not in outer
+    has_given_options = options is watch.storage_options or not (options or watch.storage_options)
+    if is_archive and os.path.isabs(outer) and (has_given_options or not options):
+        watch.add(outer)
+    elif not has_given_options or redact(url) != url:
+        watch.give_up()
+    elif is_archive and "://" in outer and outer.partition("://")[0] not in options:
+        watch.add(outer)
+    elif outer:
+        watch.give_up()
 
 
 def give_up() -> None:
     """Say that the result rests on something that cannot be stamped, so that it must not be kept."""
     if watch := _current.get():
         watch.give_up()
-
-
-def are_unchanged(stamps: Stamps) -> bool:
-    """Tell whether every path is as it was."""
-    return all(_stamp(path) == stamp for path, stamp in stamps.items())
-
-
-def _stamp(path: str) -> str:
-    """Return what changes with a file, or with a folder's contents."""
-    if not path.endswith("/"):
-        return f"{_state(path)} {os.path.islink(path)}"
-    try:
-        names = sorted(os.listdir(path))
-        names = [name for name in names if name[0] != "." or os.path.isdir(path + name)]  # no listing has hidden files
-        data = [name for name in names if not name.endswith(_WORK_FILES)]
-        if os.stat in os.supports_dir_fd:  # which saves looking up the folder for each file
-            with contextlib.ExitStack() as stack:
-                stack.callback(os.close, folder := os.open(path, os.O_RDONLY))
-                states = [_state(name, folder) for name in data]
-        else:
-            states = [_state(path + name) for name in data]
-    except OSError as error:
-        return f"error {error.errno}"
-    return hashlib.sha256(os.fsencode("/".join(names + states))).hexdigest()
-
-
-def _state(path: str, folder: int | None = None) -> str:
-    """Return a file's version, or else what is there instead."""
-    try:
-        status = os.stat(path, dir_fd=folder)
-    except OSError as error:
-        return f"error {error.errno}"
-    if stat.S_ISREG(status.st_mode):
-        return version_of(status)
-    if stat.S_ISFIFO(status.st_mode):  # which has other content each time
-        return f"pipe {time.time_ns()}"
-    return f"type {stat.S_IFMT(status.st_mode)}"

@@ -94,7 +94,7 @@ def outcome(kind, data, **more):
         module = MODULES[kind](data, **{"num_workers": 0, "batch_size": 8, "val": 0.34, "seed": 0, **more})
         module.setup("fit")
         batches = [plain(list(batch)) for batch in (*module.train_dataloader(), *module.val_dataloader())]
-        return batches, module.state_dict(), [line.getMessage() for line in summary.buffer]
+        return batches, module.state_dict(), [line.getMessage() for line in summary.buffer if line.module != "progress"]
     except DataError as error:
         return str(error)
     finally:

@@ -25,6 +25,7 @@ from lightning_data_kit.annotations.finding import read_annotations
 from lightning_data_kit.annotations.reading import Reader
 from lightning_data_kit.annotations.stored import read_store
 from lightning_data_kit.cli import main
+from lightning_data_kit.storage.cache import Cache
 from lightning_data_kit.testing import check_datamodule
 from lightning_data_kit.vision.rasterizing import rasterize
 from lightning_data_kit.vision.stores import StoreRequest, open_store
@@ -44,7 +45,7 @@ def sharded(annotations, *options):
 def with_shapes(data, targets=TARGETS):
     reader = Reader({}, None, "ignore", True, "raise", (), targets)
     if store := open_store(StoreRequest(data, "train", {"image": None}, needs_catalog=True)):
-        return read_store(store, reader, True)
+        return read_store(store, reader, True, Cache())
     return reader.labelled(read_annotations(data, Request(targets=targets)), None, True, None)
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
+from lightning_data_kit.order.hashing import digest
 from lightning_data_kit.order.orders import Order
 from lightning_data_kit.order.runs import shuffled_in_runs
 from lightning_data_kit.storage.ranged import PartOfFile, RangedFile
@@ -77,6 +78,11 @@ class Shards(Store):
     def fingerprint(self) -> str:
         """Follows the samples' names and sizes, and not where the shards are."""
         return self._fingerprint
+
+    @property
+    def catalog_key(self) -> str:
+        """Also follows the members' headers, by which a read finds a change that the server has not told of."""
+        return self.key + digest(*self._checks.values())
 
     @functools.cached_property
     def columns(self) -> Mapping[str, Any]:

@@ -42,6 +42,10 @@ class ArrayStore(CellStore):
     def fingerprint(self) -> str:
         return self.key  # the files' sizes are all the same
 
+    @property
+    def catalog_key(self) -> None:
+        return None  # the key leaves out the labels
+
     def cell(self, index: int, role: str) -> bytes | None:
         if role not in self._pictures:
             return None

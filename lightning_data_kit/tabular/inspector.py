@@ -2,24 +2,25 @@
 
 from typing import Any
 
+from lightning_data_kit.engine.selection.splits import SPLITS
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.inspection import Finding, Inspector, Report
 
 
 class CellInspector(Inspector):
-    """For a kind whose ``note_faults()`` returns the `Faults` of each split's table, and has it read past them."""
+    """For a kind that reads past bad cells after ``note_faults()``, and has each split's `Faults` in ``faults``."""
 
     def check(self) -> Report:
         """Read as a run would, with its cache. If that is refused, read again, and take bad cells for empty ones."""
-        if not any(finding.kind == "refused" for finding in super().check().findings):
-            return self.report
         kind: Any = self.run.kind
-        self.report, tables = Report(type(self.module).__name__), kind.note_faults()
-        self.run.forget_splits()
-        super().check()
+        if any(finding.kind == "refused" for finding in super().check().findings):
+            self.report = Report(type(self.module).__name__)
+            kind.note_faults()
+            self.run.forget_splits()
+            super().check()
         found = []
-        for split, faults in tables.items():
-            for name, message, rows in faults:
+        for split in SPLITS:
+            for name, message, rows in (kind.faults or {}).get(split, ()):
                 summary = f"{counted(len(rows), 'cell')} of column {name!r} cannot be used"
                 ids = rows.tolist() if self.noun == "row" else []
                 found.append(Finding("refused", "error", split, summary, message, len(rows), ids=ids))

@@ -69,7 +69,7 @@ class TableKind(Kind):
         self.label_map = LabelMap(settings.label_map)
         self._found = FoundLabels("rows")
         self._derived = Derived()
-        self._faults: dict[str, Faults] | None = None
+        self.faults: dict[str, Faults] | None = None
 
     @property
     def encoder(self) -> TabularEncoder:
@@ -84,12 +84,11 @@ class TableKind(Kind):
             if self._settings.batch_by and getattr(self.module, name) is not None:
                 raise DataError(f"batch_by makes the batches of whole groups, so leave {name} out.")
 
-    def note_faults(self) -> dict[str, Faults]:
-        """Have a check's copy of the kind read past bad cells. Return where it notes those of each split."""
-        self._faults, self._derived = {}, Derived()
+    def note_faults(self) -> None:
+        """Have a check's copy of the kind read past bad cells, and note them in ``faults``."""
+        self.faults, self._derived = {}, Derived()
         tables = cast(dict[str, TableSource], self.run.sources)
-        self.run.sources = {split: table.noting_faults(self._faults, split) for split, table in tables.items()}
-        return self._faults
+        self.run.sources = {split: table.noting_faults(self.faults, split) for split, table in tables.items()}
 
     def open(self, data: Any, split: str) -> Source:
         return self._finished(self._source_of(self.module.read(data), split), split)
@@ -112,8 +111,8 @@ class TableKind(Kind):
     def _finished(self, source: TableSource, split: str) -> TableSource:
         if split == "train" and self.run.saved:
             source = source.as_fingerprinted(self.run.saved["data"]["fingerprint"])
-        if self._faults is not None:
-            source = source.noting_faults(self._faults, split)
+        if self.faults is not None:
+            source = source.noting_faults(self.faults, split)
         if self.label_map and split != "predict":
             targets = class_targets(source, self._settings) if split == "train" else self._mapped_targets()
             if not targets:

@@ -122,7 +122,8 @@ def test_every_name_changes_when_a_zip_is_rewritten_with_the_same_sizes(tmp_path
     assert write_zip(tmp_path, 3) == sizes
     after = first_batches(tmp_path / "data.zip")
     assert not any(map(torch.equal, before, after))
-    assert sorted(kind for kind, _ in kept() - names) == sorted(kind for kind, _ in names)
+    renamed = [kind for kind, _ in names if kind != "datasets"]  # parsed annotations are replaced in their place
+    assert sorted(kind for kind, _ in kept() - names) == sorted(renamed)
 
 
 @pytest.mark.parametrize("ranges", [True, False])

@@ -25,6 +25,7 @@ _ENCODINGS = {
 
 def check_against_training(states: list[State], run: Run, split: str) -> None:
     """Refuse a split that suits none of the DataModules of its kind that a model was trained with."""
+    run.splits.check(split)  # the DataModule's own record gives the more exact message
     conflicts = []
     for state in (it for it in _members(states) if _is_same_task(it, run)):
         if (conflict := _other_encoding(state, run) or _other_split(state, run, split)) is None:

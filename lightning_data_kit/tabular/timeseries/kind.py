@@ -79,7 +79,7 @@ class SeriesKind(Kind):
         super().__init__(module, run)
         self._settings, self._missing, self._options = settings, missing, options
         self._derived = Derived()
-        self._faults: dict[str, Faults] | None = None
+        self.faults: dict[str, Faults] | None = None
 
     @property
     def encoder(self) -> SeriesEncoder:
@@ -95,17 +95,16 @@ class SeriesKind(Kind):
         if (module.min_history or 0) > module.history:
             raise DataError(f"min_history={module.min_history} must be at most history={module.history}.")
 
-    def note_faults(self) -> dict[str, Faults]:
-        """Have a check's copy of the kind read past bad cells. Return where it notes those of each split."""
-        self._faults, self._derived, self.run.sources = {}, Derived(), {}
-        return self._faults
+    def note_faults(self) -> None:
+        """Have a check's copy of the kind read past bad cells, and note them in ``faults``."""
+        self.faults, self._derived, self.run.sources = {}, Derived(), {}
 
     def open(self, data: Any, split: str) -> Source:
         self.check_arguments()
         table = self.module.read(data)
         table = table if isinstance(table, TableSource) else self.read(table, split)
-        if self._faults is not None:
-            table = table.noting_faults(self._faults, split)
+        if self.faults is not None:
+            table = table.noting_faults(self.faults, split)
         if split == "predict" or not len(table):  # its steps are those of the encoder, which may yet be restored
             return table
         panel = Panel([table], self._settings, self._shape, self._settings.step)

@@ -76,10 +76,9 @@ class Reference:
                     yield series, origin
 
     def column(self, name):
-        """Return the mean and deviation of a column whose gaps hold its median."""
-        values = np.array([row.get(name, np.nan) for row in self.trained.values()])
-        filled = np.where(np.isnan(values), np.nanmedian(values), values)
-        return filled.mean(), filled.std() if np.ptp(filled) else 1
+        """Return the mean and deviation of a column's values."""
+        values = np.array([row[name] for row in self.trained.values() if name in row])
+        return values.mean(), values.std() if np.ptp(values) else 1
 
     def features(self, names, series, steps):
         columns = []

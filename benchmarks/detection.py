@@ -25,7 +25,7 @@ from benchmarks.pictures import photos
 from benchmarks.timing import check_comparable, first_epochs, race, report, report_own_transforms
 from lightning_data_kit import Augment, DetectionDataModule, fuse
 
-AUGMENT = Augment(hflip=0.5, scale=peers.SCALE, translate=peers.SHIFT, brightness=peers.COLOUR, contrast=peers.COLOUR)
+AUGMENT = Augment(hflip=0.5, scale=peers.SCALE, translate=peers.SHIFT, brightness=peers.COLOR, contrast=peers.COLOR)
 FUSED = {"affine": peers.v2_list, "ssd": peers.ssd_list}
 LIMIT = "decoding alone, at full size"
 

@@ -17,7 +17,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 CPU = torch.device("cpu")
-SCALE, SHIFT, COLOUR = (0.8, 1.2), 0.1, 0.2
+SCALE, SHIFT, COLOR = (0.8, 1.2), 0.1, 0.2
 
 
 @dataclass
@@ -42,7 +42,7 @@ def albumentations_list(size: int) -> list:
     """Shrink first and stay in uint8, as its performance guide says."""
     return [
         A.LongestMaxSize(size),
-        A.RandomBrightnessContrast(COLOUR, COLOUR, p=1),
+        A.RandomBrightnessContrast(COLOR, COLOR, p=1),
         A.PadIfNeeded(size, size),
         A.HorizontalFlip(),
         A.Affine(scale=SCALE, translate_percent=(-SHIFT, SHIFT), keep_ratio=True, p=1),
@@ -53,7 +53,7 @@ def v2_list(size: int) -> list:
     """Stay in uint8, as its performance guide says."""
     return [
         v2.Resize(None, max_size=size),
-        v2.ColorJitter(COLOUR, COLOUR),
+        v2.ColorJitter(COLOR, COLOR),
         v2.CenterCrop(size),  # which pads
         v2.RandomHorizontalFlip(),
         v2.RandomAffine(0, (SHIFT, SHIFT), SCALE, interpolation=v2.InterpolationMode.BILINEAR),
@@ -179,7 +179,7 @@ def with_dali(work: Work):
         files, ids = fn.readers.file(files=work.paths, labels=list(range(len(work.paths))), shuffle_after_epoch=True)
         side, flip = size * fn.random.uniform(range=SCALE), fn.random.coin_flip()
         images = fn.resize(fn.decoders.image(files), resize_longer=side, antialias=False)
-        brightness, contrast = (fn.random.uniform(range=(1 - COLOUR, 1 + COLOUR)) for _ in range(2))
+        brightness, contrast = (fn.random.uniform(range=(1 - COLOR, 1 + COLOR)) for _ in range(2))
         images = fn.brightness_contrast(images, brightness=brightness, contrast=contrast)
         shape = images.shape()
         start = (fn.stack(shape[1], shape[0]) - size) / 2 + size * fn.random.uniform(range=(-SHIFT, SHIFT), shape=2)

@@ -45,7 +45,7 @@ def trimmed(image: NDArray) -> NDArray:
 
 FAULTS: dict[str, Change] = {
     "black": np.zeros_like,
-    "grey with noise": lambda image: noisy(np.full(image.shape, 128)),
+    "gray with noise": lambda image: noisy(np.full(image.shape, 128)),
     **{f"brightness {factor:.0%}": dimmed(factor) for factor in (0.05, 0.1, 0.15, 0.3)},
     **{f"blur {share:.1%}": blurred(share) for share in (0.005, 0.01, 0.02, 0.04)},
     "motion 8%": lambda image: noisy(cv2.blur(image, (round(0.08 * max(image.shape)), 1))),

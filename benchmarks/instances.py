@@ -42,8 +42,8 @@ def annotate(folder: Path, pictures: list[Path], objects: int) -> Path:
             width, height = picture.size
         images.append({"id": number, "file_name": path.name, "width": width, "height": height})
         radii = (rng.uniform(0.1, 0.65, (objects, 1, 1)) / objects**0.5).clip(max=0.45)
-        centres = rng.uniform(radii, 1 - radii, (objects, 1, 2))
-        fractions = centres + radii * rng.uniform(0.7, 1, (objects, POINTS, 1)) * circle
+        centers = rng.uniform(radii, 1 - radii, (objects, 1, 2))
+        fractions = centers + radii * rng.uniform(0.7, 1, (objects, POINTS, 1)) * circle
         lines = (" ".join(["0", *map(str, own.ravel().round(5).tolist())]) for own in fractions)
         (folder / "labels" / path.name).with_suffix(".txt").write_text("\n".join(lines))
         for points in (fractions * (width, height)).round(2):

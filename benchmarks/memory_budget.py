@@ -107,8 +107,8 @@ class Touching(L.LightningModule):
 
 def write_photos(folder: Path) -> None:
     """Write photos of 1.5 megapixels, upright and on their sides, and a table for each set."""
-    colours = np.random.default_rng(0).integers(0, 256, (48, 48, 3), np.uint8)
-    files = [cv2.imencode(".jpg", cv2.resize(colours, size))[1].tobytes() for size in PHOTO_SIZES]
+    colors = np.random.default_rng(0).integers(0, 256, (48, 48, 3), np.uint8)
+    files = [cv2.imencode(".jpg", cv2.resize(colors, size))[1].tobytes() for size in PHOTO_SIZES]
     for name, count in PHOTOS.items():
         for number in range(count):
             (folder / f"{name}{number}.jpg").write_bytes(files[number % len(files)])

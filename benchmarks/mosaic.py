@@ -32,8 +32,8 @@ class Mosaics(torch.utils.data.Dataset):
     def __init__(self, work: peers.Work) -> None:
         self.work, size = work, (work.size, work.size)
         mosaic = A.Mosaic(target_size=size, cell_shape=size, center_range=(0.25, 0.75), fit_mode="contain", p=1)
-        colour = A.RandomBrightnessContrast(peers.COLOUR, peers.COLOUR, p=1)
-        self.transform = A.Compose([mosaic, colour, A.HorizontalFlip()], A.BboxParams("pascal_voc", clip=True))
+        color = A.RandomBrightnessContrast(peers.COLOR, peers.COLOR, p=1)
+        self.transform = A.Compose([mosaic, color, A.HorizontalFlip()], A.BboxParams("pascal_voc", clip=True))
 
     def __len__(self) -> int:
         return len(self.work.paths)
@@ -50,7 +50,7 @@ class Mosaics(torch.utils.data.Dataset):
 
 def measure(title: str, annotations: Path, options: argparse.Namespace) -> None:
     work = work_of(annotations, options)
-    spread = Augment(mosaic=1, hflip=0.5, brightness=peers.COLOUR, contrast=peers.COLOUR)
+    spread = Augment(mosaic=1, hflip=0.5, brightness=peers.COLOR, contrast=peers.COLOR)
     within = dataclasses.replace(spread, mix_within_batch=True)
     epochs = {f"kit, {cache}": kit_epochs(annotations, work, spread, cache) for cache in CACHES}
     epochs[f"kit, mix_within_batch, {NONE}"] = kit_epochs(annotations, work, within, NONE)

@@ -37,7 +37,7 @@ from lightning_data_kit.segmentation.folders import paired_folders
 from lightning_data_kit.segmentation.mask_files import stored_mask
 from lightning_data_kit.vision.decoding import decode
 
-BATCH, SHARDS, CROP, COLOUR = 16, 12, (0.4, 0.65), 0.2
+BATCH, SHARDS, CROP, COLOR = 16, 12, (0.4, 0.65), 0.2
 LIMIT = "decoding alone"
 
 
@@ -73,12 +73,12 @@ def albumentations_list(size: int) -> list:
     return [
         albumentations.RandomResizedCrop((size, size), CROP, ratio=(1, 1)),
         albumentations.HorizontalFlip(),
-        albumentations.RandomBrightnessContrast(COLOUR, COLOUR, p=1),
+        albumentations.RandomBrightnessContrast(COLOR, COLOR, p=1),
     ]
 
 
 def v2_list(size: int) -> list:
-    return [v2.RandomResizedCrop(size, CROP, ratio=(1, 1)), v2.RandomHorizontalFlip(), v2.ColorJitter(COLOUR, COLOUR)]
+    return [v2.RandomResizedCrop(size, CROP, ratio=(1, 1)), v2.RandomHorizontalFlip(), v2.ColorJitter(COLOR, COLOR)]
 
 
 def decoded(sample: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -157,7 +157,7 @@ def decoding_alone(pairs: list[tuple[bytes, bytes]], count: int) -> Callable[[],
 def contenders(root: str, scratch: Path, size: int, peer_workers: list[int]) -> dict[str, Callable[[], Iterator]]:
     """Return, for each contender, a function that gives one epoch's batches."""
     remote, found = "://" in root, {}
-    augment = Augment(hflip=0.5, crop=CROP, brightness=COLOUR, contrast=COLOUR)
+    augment = Augment(hflip=0.5, crop=CROP, brightness=COLOR, contrast=COLOR)
     for name, transforms, cache in (
         *(("Augment", augment, cache) for cache in CACHES),
         ("albumentations", albumentations_list(size), ALL),

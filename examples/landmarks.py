@@ -114,11 +114,11 @@ def draw_faces(folder, count=200):
     rng, rows = np.random.default_rng(0), []
     for number in range(count):
         image = np.full((*rng.integers(80, 120, 2), 3), 40, np.uint8)
-        centre = np.array(image.shape[1::-1]) // 2 + rng.integers(-10, 11, 2)
-        points = centre + np.array([(-10, -7), (10, -7), (0, 12)])
-        cv2.circle(image, centre.tolist(), 26, (120, 150, 190), -1)
-        for point, colour in zip(points.tolist(), [(255, 255, 255), (255, 255, 255), (0, 0, 255)], strict=True):
-            cv2.circle(image, point, 4, colour, -1)
+        center = np.array(image.shape[1::-1]) // 2 + rng.integers(-10, 11, 2)
+        points = center + np.array([(-10, -7), (10, -7), (0, 12)])
+        cv2.circle(image, center.tolist(), 26, (120, 150, 190), -1)
+        for point, color in zip(points.tolist(), [(255, 255, 255), (255, 255, 255), (0, 0, 255)], strict=True):
+            cv2.circle(image, point, 4, color, -1)
         cv2.imwrite(str(folder / f"{number}.png"), image)
         rows.append([f"{number}.png", *points.ravel()])
     columns = [f"{part}_{axis}" for part in ("left_eye", "right_eye", "mouth") for axis in "xy"]

@@ -54,8 +54,8 @@ class UNet(pl.LightningModule):
 
     def validation_step(self, batch: SegmentationBatch) -> None:
         images, masks = batch
-        right, labelled = self(images).argmax(1) == masks, masks != self.hparams.ignore_index
-        accuracy = right.sum((1, 2)) / labelled.sum((1, 2)).clamp(min=1)
+        right, labeled = self(images).argmax(1) == masks, masks != self.hparams.ignore_index
+        accuracy = right.sum((1, 2)) / labeled.sum((1, 2)).clamp(min=1)
         self.log("val_accuracy", accuracy.mean(), prog_bar=True, sync_dist=True)
 
     def predict_step(self, batch: SegmentationBatch) -> dict[str, torch.Tensor]:

@@ -78,13 +78,13 @@ def customers(path: PathLike, count: int = 2000, seed: int = 0) -> Path:
     return Path(path)
 
 
-def _draw(image: NDArray, shape: str, x: int, y: int, side: int, colour: list[int]) -> None:
+def _draw(image: NDArray, shape: str, x: int, y: int, side: int, color: list[int]) -> None:
     last = side - 1
     if shape == "circle":
-        cv2.ellipse(image, ((x + last / 2, y + last / 2), (last, last), 0), colour, cv2.FILLED, cv2.LINE_AA)
+        cv2.ellipse(image, ((x + last / 2, y + last / 2), (last, last), 0), color, cv2.FILLED, cv2.LINE_AA)
     elif shape == "square":
-        cv2.rectangle(image, (x, y), (x + last, y + last), colour, cv2.FILLED)
+        cv2.rectangle(image, (x, y), (x + last, y + last), color, cv2.FILLED)
     else:
         cv2.fillConvexPoly(
-            image, np.array([(x, y + last), (x + last, y + last), (x + last // 2, y)]), colour, cv2.LINE_AA
+            image, np.array([(x, y + last), (x + last, y + last), (x + last // 2, y)]), color, cv2.LINE_AA
         )

@@ -120,7 +120,7 @@ def test_a_slow_read_hook_and_a_slow_tokenizer_show(impatient, monkeypatch):
             return data
 
     def tokenize(text):
-        wait_for("Tokenising", terminal.getvalue)
+        wait_for("Tokenizing", terminal.getvalue)
         return text.split()
 
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())

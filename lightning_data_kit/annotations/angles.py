@@ -18,17 +18,17 @@ _MOST_RADIANS = 2 * math.pi + 0.1
 
 
 def read_degrees(
-    annotations: Annotations, columns: Columns, rows: NDArray[np.int64], has_centres: bool, need_direction: bool
+    annotations: Annotations, columns: Columns, rows: NDArray[np.int64], has_centers: bool, need_direction: bool
 ) -> NDArray[np.float64]:
     """Return the clockwise rotation of the boxes in some rows about their centers.
 
     Args:
-        has_centres: Whether the boxes are written by their centers, which they then rotate about.
+        has_centers: Whether the boxes are written by their centers, which they then rotate about.
         need_direction: Whether the direction matters, as it does not for the upright box around an object.
     """
     table, names = annotations.table, columns.angles
     unit = columns.angle_unit or (1 if annotations.has_degrees else None)
-    if not unit and len(names) == 1 and annotations.is_users_table and has_centres and not need_direction:
+    if not unit and len(names) == 1 and annotations.is_users_table and has_centers and not need_direction:
         unit = _evident_unit(table, names[0])
     if names and unit:
         return np.nan_to_num(numbers_in(table, names)[0][rows, 0], posinf=0, neginf=0) * unit
@@ -39,8 +39,8 @@ def read_degrees(
             refuse(
                 DataError(
                     f"{len(rotated):,} boxes seem to be rotated by their {name!r}:{first_few(lines, len(rotated))}\n"
-                    "The file does not say that angle's unit and direction, or a box's centre of rotation. If that "
-                    f"is its centre, pass columns={{'degrees_cw': {name!r}}} for degrees that go clockwise on the "
+                    "The file does not say that angle's unit and direction, or a box's center of rotation. If that "
+                    f"is its center, pass columns={{'degrees_cw': {name!r}}} for degrees that go clockwise on the "
                     "screen, as in OpenCV and CVAT, or 'degrees_ccw' as in torchvision and Detectron2, or "
                     "'radians_cw' as in MMRotate and ultralytics, or 'radians_ccw'. Otherwise write each box as its "
                     "four corners. If the boxes are upright as they are, pass columns={'angle': None}."

@@ -109,7 +109,7 @@ class Columns:
         return self.size is not None and list(map(_plain, self.size)) == ["height", "width"]
 
 
-def recognise(
+def recognize(
     table: Table,
     given: Mapping[str, object],
     reserved: Collection[object],

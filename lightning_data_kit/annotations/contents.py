@@ -94,7 +94,7 @@ class Dialect(NamedTuple):
     """A table that a labeling tool writes in a form of its own. Its name is for the list of what is read."""
 
     name: str
-    recognises: Callable[[Table], bool]
+    recognizes: Callable[[Table], bool]
     read: Callable[[Table, Request], Annotations]
 
 

@@ -83,7 +83,7 @@ class Written:
         # In pixels, x and y are a corner by custom, so a tie does not count for centers.
         found = self._fitting([layout for layout in columns.layouts if layout != "cxcywh"])
         if found == "xywh":
-            self._check_not_centres()
+            self._check_not_centers()
         return found
 
     def corners(self, box_format: str, is_fixed: bool) -> tuple[NDArray[np.float32], RowNumbers, RowNumbers]:
@@ -104,7 +104,7 @@ class Written:
                 DataError(
                     f"Read as {box_format}, {wrong.sum():,} of {len(wrong):,} boxes end before they start or lie far "
                     f"outside their image:{self._listed(wrong)}\n{advice}, whether the images were "
-                    "resized after labelling, and whether the labelling tool ignored their EXIF rotation "
+                    "resized after labeling, and whether the labeling tool ignored their EXIF rotation "
                     "(apply_exif=False)."
                 )
             )
@@ -160,17 +160,17 @@ class Written:
             )
         return min(formats, key=misfits.__getitem__)
 
-    def _check_not_centres(self) -> None:
+    def _check_not_centers(self) -> None:
         """Ask if the boxes fit much better as centers. That could also be objects that leave at the right or below."""
-        as_corners, as_centres = self._misfits("xywh", 0), self._misfits("cxcywh", 0).sum()
-        if as_corners.sum() > max(_TIMES_MORE * as_centres, min(_FEW_SLIPS, _MOST_MISFITS * len(as_corners))):
+        as_corners, as_centers = self._misfits("xywh", 0), self._misfits("cxcywh", 0).sum()
+        if as_corners.sum() > max(_TIMES_MORE * as_centers, min(_FEW_SLIPS, _MOST_MISFITS * len(as_corners))):
             raise DataError(
-                f"x and y look like the boxes' centres. As such {as_centres:,} boxes stick out of their images, but as "
+                f"x and y look like the boxes' centers. As such {as_centers:,} boxes stick out of their images, but as "
                 f"top-left corners {as_corners.sum():,} do:{self._listed(as_corners)}\n"
-                "Pass box_format='cxcywh' for centres or 'xywh' for corners."
+                "Pass box_format='cxcywh' for centers or 'xywh' for corners."
             )
-        if as_centres <= as_corners.sum():
-            self.notes.append("x and y are read as top-left corners, but would fit as centres (box_format='cxcywh')")
+        if as_centers <= as_corners.sum():
+            self.notes.append("x and y are read as top-left corners, but would fit as centers (box_format='cxcywh')")
 
     def _are_fractions(self, layout: str) -> bool:
         numbers = self._numbers
@@ -245,7 +245,7 @@ def size_mismatches(stated: NDArray, real: NDArray, wrong: NDArray, where: Calla
     lines = (
         f"{where(i)}: {stated[i, 1]:g}x{stated[i, 0]:g}, but the image is {real[i, 1]}x{real[i, 0]}" for i in wrong
     )
-    advice = f"If the images were resized after labelling, {remedy}."
+    advice = f"If the images were resized after labeling, {remedy}."
     if (stated[wrong] == real[wrong, ::-1]).all():
-        advice = "Width and height are swapped. If the labelling tool ignored EXIF rotation, pass apply_exif=False."
+        advice = "Width and height are swapped. If the labeling tool ignored EXIF rotation, pass apply_exif=False."
     return f"{first_few(lines, len(wrong))}\n{advice}"

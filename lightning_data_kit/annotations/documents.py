@@ -120,7 +120,7 @@ class Format(NamedTuple):
 
     name: str
     suffix: str
-    recognises: Callable[[Document], bool]
+    recognizes: Callable[[Document], bool]
     read: Callable[[list[Document], Request], Annotations]
     is_nested: bool = False
     has_validation: Callable[[list[Document], Request], bool] | None = None

@@ -147,7 +147,7 @@ def _chosen(location: Location, entries: list[Entry], top: str | None, request: 
                 Document(location, entry, request.options.encoding)
             )
     order = _PATTERN_ORDER if top is None else _FOLDER_ORDER
-    kinds = [_recognised(suffix, by_suffix[suffix], top) for suffix in order if suffix in by_suffix]
+    kinds = [_recognized(suffix, by_suffix[suffix], top) for suffix in order if suffix in by_suffix]
     if not (known := [kind for kind in kinds if kind.format or _are_tables(kind.documents)]):
         return _Found(None, by_suffix[".json"], [])
     first = known[0]
@@ -164,13 +164,13 @@ def _are_tables(documents: list[Document]) -> bool:
     return _is_table(name) or (suffix_of(name) == ".json" and documents[0].head.startswith("["))
 
 
-def _recognised(suffix: str, documents: list[Document], top: str | None) -> _Found:
+def _recognized(suffix: str, documents: list[Document], top: str | None) -> _Found:
     def is_at_top(document: Document) -> bool:
         return top is None or "/" not in document.entry.name[len(top) :]
 
     for document in probes(documents):
         for found in FORMATS:
-            if found.suffix == suffix and (found.is_nested or is_at_top(document)) and found.recognises(document):
+            if found.suffix == suffix and (found.is_nested or is_at_top(document)) and found.recognizes(document):
                 own = [it for it in documents if found.is_nested or is_at_top(it)]
                 return _Found(found, own, [str(it) for it in documents if not (found.is_nested or is_at_top(it))])
     return _Found(None, list(filter(is_at_top, documents)), [])
@@ -186,11 +186,11 @@ def _read_table(data: Any, request: Request) -> Annotations:
     folder = next(iter(folders.values())) if len(folders) == 1 else None
     if found.files and request.options.column_names is None:
         texts = [file for file in found.files if isinstance(file, RowFile)]
-        if texts == found.files and vertex.recognises(texts[0]):
+        if texts == found.files and vertex.recognizes(texts[0]):
             return vertex.read(texts, folder)
         if has_no_header(cells := found.first_row()):
             names = headerless_names(cells, found.origin)
             return _read_table(data, replace(request, options=replace(request.options, column_names=names)))
     table = joined(list(found.blocks()))
-    dialect = next((dialect for dialect in DIALECTS if dialect.recognises(table)), None)
+    dialect = next((dialect for dialect in DIALECTS if dialect.recognizes(table)), None)
     return replace(dialect.read(table, request) if dialect else Annotations(table, is_users_table=True), folder=folder)

@@ -21,8 +21,8 @@ def with_visibility(points: NDArray) -> NDArray[np.float32]:
         visibility = 2 * ((places >= 0).all(axis=-1) & places.any(axis=-1))
     else:
         visibility = np.where(points[..., 2] == 1, 1, 2 * (points[..., 2] > 0))
-    is_labelled = (visibility > 0) & np.isfinite(places).all(axis=-1)
-    return np.where(is_labelled[..., None], np.dstack([places, visibility]), 0).astype(np.float32)
+    is_labeled = (visibility > 0) & np.isfinite(places).all(axis=-1)
+    return np.where(is_labeled[..., None], np.dstack([places, visibility]), 0).astype(np.float32)
 
 
 def numbered(count: int) -> tuple[str, ...]:

@@ -20,12 +20,12 @@ NUMBER = r"[-+]?(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d+)?"
 _ABOUT = re.compile(r"(classes|labels|readme.*|license.*)\.txt", re.IGNORECASE)
 
 
-def label_files(documents: list[Document], recognises: Callable[[Document], bool]) -> tuple[list[Document], list[str]]:
+def label_files(documents: list[Document], recognizes: Callable[[Document], bool]) -> tuple[list[Document], list[str]]:
     """Pick the files of the folders that hold labels, and return a line for the summary about the others."""
     candidates = [it for it in documents if not _ABOUT.fullmatch(posixpath.basename(it.entry.name))] or documents
     verdicts = dict.fromkeys((_folder_of(it) for it in candidates if it.entry.size), False)
     for document in probes(candidates, most=None):
-        verdicts[_folder_of(document)] = verdicts.get(_folder_of(document)) or recognises(document)
+        verdicts[_folder_of(document)] = verdicts.get(_folder_of(document)) or recognizes(document)
     names = below_top(documents)[1]
     others = [names[it.entry.name] for it in candidates if not verdicts.get(_folder_of(it), True)]
     notes = [listed("text files do not hold labels, and are not read", others)] if others else []
@@ -52,7 +52,7 @@ def images_of(labels: Location, *usual: str) -> Location:
 
 def read_lines(
     documents: list[Document],
-    recognises: Callable[[Document], bool],
+    recognizes: Callable[[Document], bool],
     parse: Callable[[str], Sequence[str] | None],
     columns: Sequence[str],
     wanted: str,
@@ -62,13 +62,13 @@ def read_lines(
 
     Args:
         documents: Text files, some of which hold labels.
-        recognises: Tells whether one does.
+        recognizes: Tells whether one does.
         parse: Gives a line's cells, none for a line that is no object, or ``None`` for one that is wrong.
         columns: The names of the cells.
         wanted: Words for what a line must be.
         usual: The usual names of the images' folder.
     """
-    documents, notes = label_files(documents, recognises)
+    documents, notes = label_files(documents, recognizes)
     refuse_several_splits(documents)
     top, files = below_top(documents)
     rows, faults = list[tuple](), []

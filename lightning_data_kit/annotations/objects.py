@@ -57,8 +57,8 @@ class TableObjects:
             numbers, self._unit = self._shapes.masks.bounds(row_sizes[:, 0])[rows], "xyxy"
         has_image = images.ids[rows] >= 0
         self.rows, self._sizes = rows[has_image], row_sizes[rows[has_image]]
-        has_centres = (box_format or next(iter(columns.layouts), "")).startswith("cx")
-        self._degrees = read_degrees(annotations, columns, self.rows, has_centres, "rotated_boxes" in wanted)
+        has_centers = (box_format or next(iter(columns.layouts), "")).startswith("cx")
+        self._degrees = read_degrees(annotations, columns, self.rows, has_centers, "rotated_boxes" in wanted)
         self._boxes = coordinates.Written(numbers[has_image], self._sizes, self._where(self.rows), self._degrees)
         self._stated = self._stated_sizes()
         self._format = (

@@ -35,7 +35,7 @@ class AnnotationFiles:
     argument: PathLike | None = None
 
     def source(self, reader: Reader, cache: Cache, unclaimed: Unclaimed | None, need_boxes: bool = True) -> BoxSource:
-        """Return what `Reader.labelled` does, and leave the reader with the same lines for the summary.
+        """Return what `Reader.labeled` does, and leave the reader with the same lines for the summary.
 
         Unless it needs boxes, the source has just those of the reader's targets that the annotations have.
         """
@@ -45,7 +45,7 @@ class AnnotationFiles:
             annotations = self._annotations()
             targets = [name for name in reader.targets if need_boxes or name in annotations.held]
             own = replace(reader, targets=targets)
-            source = own.labelled(annotations, self.images, need_boxes or bool(targets), unclaimed)
+            source = own.labeled(annotations, self.images, need_boxes or bool(targets), unclaimed)
             if self.request.in_layers:  # painting starts from these, which read every outline, so they are kept too
                 _ = source.fingerprint, source.objects_key
             assert source.provenance

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from lightning_data_kit.annotations import matching
-from lightning_data_kit.annotations.columns import Columns, recognise
+from lightning_data_kit.annotations.columns import Columns, recognize
 from lightning_data_kit.annotations.contents import Annotations, listed, not_read
 from lightning_data_kit.annotations.finding import KNOWN_FORMATS
 from lightning_data_kit.annotations.objects import RowImages, TableObjects
@@ -57,7 +57,7 @@ class Reader:
         names = [name for name in self.split_columns if not callable(name)]  # a function prints as its address
         return repr(replace(self, split_columns=names))
 
-    def labelled(
+    def labeled(
         self, annotations: Annotations, images: Location | None, need_boxes: bool, unclaimed: Unclaimed | None
     ) -> BoxSource:
         """Read a table's images and boxes.
@@ -77,7 +77,7 @@ class Reader:
         names = set(files) - {""}
         if unclaimed and not annotations.images:
             names.update(self._unlisted(listing, names, images is not None, unclaimed))
-        source = self.unlabelled(listing.root, [listing.entries[name] for name in names])
+        source = self.unlabeled(listing.root, [listing.entries[name] for name in names])
         ids = {name: index for index, name in enumerate(source.names.tolist())}
         endings = matching.split_names(list(ids), dict(zip(files, written, strict=True)), is_common)
         source.endings = None if endings == list(ids) else np.array(endings, source.names.dtype)
@@ -94,7 +94,7 @@ class Reader:
         self.notes = list(annotations.notes)
         roles, targets = {**annotations.roles, **self.columns}, self.targets if need_boxes else ()
         advice = KNOWN_FORMATS if need_boxes else None
-        columns = recognise(annotations.table, roles, self.split_columns, targets, advice)
+        columns = recognize(annotations.table, roles, self.split_columns, targets, advice)
         self.unused = columns.unused
         if annotations.is_users_table and need_boxes:
             self.notes += not_read("columns", columns.unused)
@@ -113,7 +113,7 @@ class Reader:
         is_dropped = np.array([self.label_map(name) is None for name in source.classes.tolist()], bool)
         source.shapes = objects.shapes(kept, is_dropped[source.codes])
 
-    def unlabelled(self, root: Location, entries: list[Entry]) -> BoxSource:
+    def unlabeled(self, root: Location, entries: list[Entry]) -> BoxSource:
         """Return a source of these files, without boxes."""
         store = Folders({"image": (root, entries := sorted(entries))})
         headers = scan_headers(root, entries, store.key)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from lightning_data_kit.annotations.source import BoxSource
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.rasterizing import encode, rasterize
-from lightning_data_kit.vision.resampling import Size, on_pixel_centres, scaling
+from lightning_data_kit.vision.resampling import Size, on_pixel_centers, scaling
 from lightning_data_kit.vision.shapes import Outlines
 
 FORMAT = "lightning_data_kit objects 1"
@@ -48,7 +48,7 @@ def record_of(source: BoxSource, index: int, size: Size, columns: Mapping[str, l
     if (masks := shapes.masks) is not None:
         objects["segmentation"] = [_segmentation(masks[at : at + 1], own, size, scale) for at in range(len(masks))]
     if (points := shapes.keypoints) is not None:
-        moved = (points[..., :2] * scale + on_pixel_centres(matrix)[:, 2]) * (points[..., 2:] > 0)
+        moved = (points[..., :2] * scale + on_pixel_centers(matrix)[:, 2]) * (points[..., 2:] > 0)
         objects["keypoints"] = [_numbers(each.ravel()) for each in np.dstack([moved, points[..., 2]])]
     if shapes.rotated_boxes is not None:
         objects["rotated_box"] = _numbers(shapes.rotated_boxes * [*scale, scale.mean(), scale.mean(), 1])

@@ -71,8 +71,8 @@ def rectangle(x1: float, y1: float, x2: float, y2: float, degrees: float = 0) ->
     corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
     if not degrees:
         return Region("rectangle", box, [corners])
-    centre = np.array([left + right, top + bottom]) / 2
-    return polygon((centre + _rotated(corners - centre, math.radians(degrees))).tolist(), "rotated")
+    center = np.array([left + right, top + bottom]) / 2
+    return polygon((center + _rotated(corners - center, math.radians(degrees))).tolist(), "rotated")
 
 
 def ellipse(x: float, y: float, a: float, b: float, radians: float = 0) -> Region:

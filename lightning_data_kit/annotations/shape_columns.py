@@ -64,7 +64,7 @@ def _runs_in(table: Table, name: str, sizes: NDArray, along_rows: bool, notes: l
         notes.append(f"the RLE starts in {name!r} do not increase, so they are read as relative offsets")
     if len(wrong := np.flatnonzero(runs.reduced(np.maximum, 0)[:, 1] > pixels)):
         error = _error(table, name, wrong.tolist(), "runs that end within their image")
-        refuse(DataError(f"{error}\nCheck whether the images were resized after labelling."))
+        refuse(DataError(f"{error}\nCheck whether the images were resized after labeling."))
     runs = Ragged(np.minimum(runs.values, runs.repeated(pixels)[:, None]).astype(np.int32), runs.offsets)
     if not along_rows and (along_rows := run_lengths.go_along_rows(runs, sizes)):
         notes.append(f"the RLE in {name!r} is read in row-major order, since only that gives connected shapes")

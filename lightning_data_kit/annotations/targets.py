@@ -106,9 +106,9 @@ def _are_far(points: NDArray, sides: NDArray) -> NDArray[np.bool_]:
 
 def _check_masks(masks: Outlines, objects: Objects) -> None:
     points = masks.polygons.flattened()
-    centres = (points.reduced(np.minimum) + points.reduced(np.maximum)) / 2
-    is_broken = ~np.isfinite(centres).all(axis=1) & (points.lengths > 0)
-    _refuse_outside("polygons", is_broken | _are_far(centres, objects.sizes[:, ::-1]), objects)
+    centers = (points.reduced(np.minimum) + points.reduced(np.maximum)) / 2
+    is_broken = ~np.isfinite(centers).all(axis=1) & (points.lengths > 0)
+    _refuse_outside("polygons", is_broken | _are_far(centers, objects.sizes[:, ::-1]), objects)
 
 
 def _check_keypoints(points: NDArray, objects: Objects) -> None:
@@ -137,8 +137,8 @@ def _rotated_boxes(masks: Outlines, objects: Objects) -> NDArray[np.float32]:
         points = polygons[index]
         if len(runs := masks.runs[index]):
             points = np.vstack([points, _run_corners(runs, objects.sizes[index, 0])], dtype=np.float32)
-        centre, sides, degrees = cv2.minAreaRect(points)
-        boxes[index] = *centre, *sides, -degrees
+        center, sides, degrees = cv2.minAreaRect(points)
+        boxes[index] = *center, *sides, -degrees
     quadrilaterals = outlined[polygons.lengths[outlined] == 4]
     firsts = polygons.offsets[quadrilaterals]
     across, down = (polygons.values[firsts + 1] - polygons.values[firsts]).T

@@ -13,7 +13,7 @@ _SPLITS = {"validation": "val", "validate": "val", "test": "test"} | dict.fromke
 )
 
 
-def recognises(file: RowFile) -> bool:
+def recognizes(file: RowFile) -> bool:
     """Tell whether a file is such an export, and not RetinaNet's, whose rows are shorter and have no split."""
     rows = [row.cells for row in file.head[top_row(file.head, file.options) :]]
     return any(map(is_image_name, rows[0][:2])) and any(

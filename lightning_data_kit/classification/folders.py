@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from lightning_data_kit.classification.source import LabelledImages
+from lightning_data_kit.classification.source import LabeledImages
 from lightning_data_kit.classification.targets import ClassTargets
 from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError, some_of
@@ -85,14 +85,14 @@ def unread_folders(top: Level, used: Collection[Level]) -> list[str]:
     return [f"folders that are not read as a split: {_some(unread)}"] * bool(unread)
 
 
-def read_folder(level: Level, files: list[Entry], is_labelled: bool, notes: list[str]) -> LabelledImages:
+def read_folder(level: Level, files: list[Entry], is_labeled: bool, notes: list[str]) -> LabeledImages:
     """Return the images among a folder's files. If they are labeled, the first folder in a name is its class."""
     images = images_among(files)
     if len(images) < len(files):
         taken = {file.name for file in images}
         notes += _about_other_files(level.root, [file.name for file in files if file.name not in taken], taken)
-    if not is_labelled:
-        return LabelledImages(Folders({"image": (level.root, images)}), None)
+    if not is_labeled:
+        return LabeledImages(Folders({"image": (level.root, images)}), None)
     inside = [file for file in images if "/" in file.name]
     if len(inside) < len(images):
         notes.append(f"{counted(len(images) - len(inside), 'image')} outside the class folders left out")
@@ -103,7 +103,7 @@ def read_folder(level: Level, files: list[Entry], is_labelled: bool, notes: list
     targets = ClassTargets.of("classification", np.arange(len(inside)), labels, names)
     targets = replace(targets, are_folders=True)
     columns = pa.table({"label": pa.array(labels).dictionary_encode()})
-    return LabelledImages(Folders({"image": (level.root, inside)}), targets, columns)
+    return LabeledImages(Folders({"image": (level.root, inside)}), targets, columns)
 
 
 def _about_other_files(root: Location, others: list[str], images: Collection[str]) -> Iterator[str]:

@@ -12,11 +12,11 @@ import numpy as np
 from lightning_data_kit.classification import folders, predictions
 from lightning_data_kit.classification.batch import ClassificationBatch, ViewsBatch
 from lightning_data_kit.classification.mixing import LabelMixing
-from lightning_data_kit.classification.parts import JoinedLabelledImages
+from lightning_data_kit.classification.parts import JoinedLabeledImages
 from lightning_data_kit.classification.pipelines import CappedPipeline, CroppingPipeline, Interpolation
 from lightning_data_kit.classification.reading import ClassificationReader, top_level
 from lightning_data_kit.classification.sizes import DEFAULT_SIDE, check_default_size
-from lightning_data_kit.classification.source import LabelledImages
+from lightning_data_kit.classification.source import LabeledImages
 from lightning_data_kit.classification.targets import ClassTargets, EncodeLabel, NumberTargets, Task
 from lightning_data_kit.classification.views import View, ViewsAssembler, checked_views
 from lightning_data_kit.engine.arguments import check_choice, shown
@@ -29,7 +29,7 @@ from lightning_data_kit.engine.parts.reading import held_out_parts
 from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.engine.probabilities import Probabilities, no_classes_error
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
+from lightning_data_kit.engine.relabeling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection import sampling
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import Splits, argument_of
@@ -40,7 +40,7 @@ from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.labels.classes import given_classes, is_same_list
 from lightning_data_kit.labels.mapping import LabelMap, refuse_without_classes
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
-from lightning_data_kit.vision.transforms.resizing import CentreCrop
+from lightning_data_kit.vision.transforms.resizing import CenterCrop
 
 
 class ClassificationKind(ImageKind):
@@ -103,9 +103,9 @@ class ClassificationKind(ImageKind):
         self._undecided = wanted if found is None else ()
         return [split for split in wanted if split in (found or ())]
 
-    def open(self, data: Any, split: str) -> LabelledImages:
+    def open(self, data: Any, split: str) -> LabeledImages:
         source = self.module.read(data)
-        if not isinstance(source, LabelledImages):  # a subclass has made a table of a format of its own
+        if not isinstance(source, LabeledImages):  # a subclass has made a table of a format of its own
             source = self.formatted(self.read(source, split))
         if not isinstance(targets := source.targets, ClassTargets):
             if self._part_map:
@@ -119,7 +119,7 @@ class ClassificationKind(ImageKind):
             targets = targets.mapped(self.label_map)
         return source.with_targets(targets.named(self._given_classes) if self._given_classes else targets)
 
-    def open_part(self, part: Part, split: str) -> LabelledImages:
+    def open_part(self, part: Part, split: str) -> LabeledImages:
         if part.images:
             vars(self.module).update(images=part.images, val_images=None, test_images=None)
         self._part_map, self._undecided = LabelMap(part.label_map), ()
@@ -129,10 +129,10 @@ class ClassificationKind(ImageKind):
         has_folder = not overrides(self.module, "read") and "val" in (self._split_folders() or ())
         return has_folder or super().declares_validation()
 
-    def joined_files(self, layout: Layout) -> JoinedLabelledImages:
-        return JoinedLabelledImages(layout)
+    def joined_files(self, layout: Layout) -> JoinedLabeledImages:
+        return JoinedLabeledImages(layout)
 
-    def read(self, data: Any, split: str) -> LabelledImages:
+    def read(self, data: Any, split: str) -> LabeledImages:
         expects_classes = bool(self._given_classes or self.label_map or self._part_map)
         reader = ClassificationReader(
             self.module, split, lambda: self._task(split), self._given_classes or (), expects_classes
@@ -153,7 +153,7 @@ class ClassificationKind(ImageKind):
         parts = parts_in(self.module.data, plain=True) + held_out_parts(self.module, plain=True)
         if not (self.label_map.drops or any(LabelMap(part.label_map).drops for part in parts)):
             return super().splits(earlier)
-        return SplitsWithoutDropped(self, earlier, LabelledImages.dropped)
+        return SplitsWithoutDropped(self, earlier, LabeledImages.dropped)
 
     def prepare(self, stage: str) -> None:
         super().prepare(stage)
@@ -263,7 +263,7 @@ class ClassificationKind(ImageKind):
         if training:
             return CappedPipeline(**settings)
         own = CroppingPipeline if self.module.eval_interpolation else ImagePipeline
-        settings["resize"] = CentreCrop("cover", zoom=1 / self.module.crop_pct)
+        settings["resize"] = CenterCrop("cover", zoom=1 / self.module.crop_pct)
         return own(**settings)
 
     def _check_targets(self, recipe: Recipe) -> None:
@@ -295,7 +295,7 @@ class ClassificationKind(ImageKind):
         top = None if self.module.target else top_level(self.module.data, self.module.storage_options)
         return top and folders.split_folders(top, self._given_classes or ())
 
-    def _refuse_training_images(self, source: LabelledImages) -> None:
+    def _refuse_training_images(self, source: LabeledImages) -> None:
         """Ask for the folder of a table to predict on if it names training images, as when both count from 1."""
         module = self.module
         if not (module.images and module.predict is not module.data and self.has_training_files()):

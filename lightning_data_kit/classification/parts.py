@@ -13,8 +13,8 @@ from lightning_data_kit.images.parts import JoinedImages
 from lightning_data_kit.labels.classes import sorted_classes
 
 
-class JoinedLabelledImages(JoinedImages):
-    """Its members are `LabelledImages`."""
+class JoinedLabeledImages(JoinedImages):
+    """Its members are `LabeledImages`."""
 
     def __init__(self, layout: Layout) -> None:
         super().__init__(layout)
@@ -25,10 +25,10 @@ class JoinedLabelledImages(JoinedImages):
         """What ``sampler="balanced"`` goes by."""
         return None if self.targets is None else self.targets.for_splits
 
-    def with_interpolation(self, interpolation: Interpolation) -> "JoinedLabelledImages":
+    def with_interpolation(self, interpolation: Interpolation) -> "JoinedLabeledImages":
         """Return the same images, to be decoded whole and resized by Pillow."""
         pieces = self.part_layout.pieces
-        return JoinedLabelledImages(
+        return JoinedLabeledImages(
             Layout([piece._replace(source=piece.source.with_interpolation(interpolation)) for piece in pieces])
         )
 

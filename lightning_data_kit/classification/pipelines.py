@@ -31,6 +31,6 @@ class CroppingPipeline(ImagePipeline):
 def resized_by_pillow(image: Image, size: Size, interpolation: Interpolation) -> Image:
     """Return an 8-bit gray or RGB image at another size."""
     if image.dtype != np.uint8 or image.shape[2] not in (1, 3):
-        raise DataError("eval_interpolation is for 8-bit grey or RGB images. Leave it out")
+        raise DataError("eval_interpolation is for 8-bit gray or RGB images. Leave it out")
     picture = PIL.Image.fromarray(image if image.shape[2] == 3 else image[..., 0])
     return np.array(picture.resize(size[::-1], PIL.Image.Resampling[interpolation.upper()])).reshape(*size, -1)

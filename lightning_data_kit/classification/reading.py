@@ -1,4 +1,4 @@
-"""Tell what one split's data is, and read it as `LabelledImages`."""
+"""Tell what one split's data is, and read it as `LabeledImages`."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from lightning_data_kit.classification import folders, recording, shards, tables
 from lightning_data_kit.classification.columns import TargetColumns
-from lightning_data_kit.classification.source import LabelledImages
+from lightning_data_kit.classification.source import LabeledImages
 from lightning_data_kit.classification.targets import ClassTargets, NumberTargets, Targets, Task
 from lightning_data_kit.engine.arguments import as_list, shown
 from lightning_data_kit.engine.selection.groups import lookup_in
@@ -29,12 +29,12 @@ from lightning_data_kit.vision.folders import find_images, images_among
 from lightning_data_kit.vision.stores import StoreRequest, open_store
 from lightning_data_kit.vision.stores.cells import CellStore
 from lightning_data_kit.vision.stores.folders import FOLDER_CLASSES, Folders
-from lightning_data_kit.vision.stores.labelled_shards import LabelledShards
+from lightning_data_kit.vision.stores.labeled_shards import LabeledShards
 
 # Beside shards or Parquet files that are so many times larger, so many images only illustrate them.
 _MOSTLY, _STRAY_IMAGES = 10, 5
 _READING_ARGUMENTS = ("target", "image_key", "label_separator", "encoding", "column_names", "read_options")
-_CLASSES = (LabelledImages, ClassTargets, NumberTargets, *FOLDER_CLASSES)
+_CLASSES = (LabeledImages, ClassTargets, NumberTargets, *FOLDER_CLASSES)
 
 
 def top_level(data: Any, storage_options: dict[str, Any] | None) -> folders.Level | None:
@@ -79,7 +79,7 @@ class ClassificationReader:
         self.splits_found: list[str] = []
         self.has_matched_names = False
 
-    def read(self, data: Any) -> LabelledImages:
+    def read(self, data: Any) -> LabeledImages:
         """Read shards, Parquet or Hugging Face data with images, a folder, or a table of names."""
         module = self._module
         request = StoreRequest(data, self._split, {"image": module.image_key}, may_name_files=True, notes=self.notes)
@@ -100,7 +100,7 @@ class ClassificationReader:
         assert source is not None
         return source
 
-    def _once(self, data: Any, top: folders.Level | None, read: Callable[..., Any]) -> LabelledImages | None:
+    def _once(self, data: Any, top: folders.Level | None, read: Callable[..., Any]) -> LabeledImages | None:
         """Read a folder or a table of names once a machine. ``read`` is given the function that returns the task."""
         module, images, known = self._module, self._images(), len(self.notes)
         arguments = (
@@ -110,7 +110,7 @@ class ClassificationReader:
             *(getattr(module, name) for name in _READING_ARGUMENTS),
         )
 
-        def parse(task: Callable[[], Task | None]) -> tuple[LabelledImages | None, list[str], list[str]]:
+        def parse(task: Callable[[], Task | None]) -> tuple[LabeledImages | None, list[str], list[str]]:
             return read(task), self.notes[known:], self.splits_found
 
         source, self.notes[known:], self.splits_found = parsed_once(
@@ -118,7 +118,7 @@ class ClassificationReader:
         )
         return source
 
-    def _folder(self, top: folders.Level) -> LabelledImages | None:
+    def _folder(self, top: folders.Level) -> LabeledImages | None:
         """Read a folder of images, or return ``None`` if it has none."""
         level = top if self._split == "predict" else self._own_level(top)
         images = images_among(files := level.root.walk())
@@ -131,11 +131,11 @@ class ClassificationReader:
                 raise DataError(f"There are no images, tables or shards in {level.root}.")
             return None
         inside = sum("/" in file.name for file in images)
-        is_labelled = self._wants_labels and 2 * inside > len(images)
+        is_labeled = self._wants_labels and 2 * inside > len(images)
         is_for_a_table = self._split == "train" and (self._target or self._images())
-        if self._wants_labels and (is_for_a_table or not (is_labelled or self._may_lack_labels)):
-            raise self._no_class_folders(top, level, is_labelled)
-        return folders.read_folder(level, files, is_labelled, self.notes)
+        if self._wants_labels and (is_for_a_table or not (is_labeled or self._may_lack_labels)):
+            raise self._no_class_folders(top, level, is_labeled)
+        return folders.read_folder(level, files, is_labeled, self.notes)
 
     def _own_level(self, top: folders.Level) -> folders.Level:
         """Return the folder of this split, if there is one for each."""
@@ -164,7 +164,7 @@ class ClassificationReader:
             "folder as images=. For images without labels, pass target=False."
         )
 
-    def _loose_images(self, data: Any) -> LabelledImages | None:
+    def _loose_images(self, data: Any) -> LabeledImages | None:
         """Read a glob or a list of images, which have no labels."""
         items = data if isinstance(data, list | tuple) else [data]
         if not all(isinstance(it, str | os.PathLike) and not _is_table(os.fspath(it)) for it in items):
@@ -176,9 +176,9 @@ class ClassificationReader:
                 f"{shown(data)} gives images, but no labels. Pass the one folder that has a folder for each class, a "
                 "table of labels, or target=False. To train on several such folders, pass [Part(one), Part(other)]."
             )
-        return LabelledImages(Folders({"image": found}), None)
+        return LabeledImages(Folders({"image": found}), None)
 
-    def _table(self, data: Any, task: Callable[[], Task | None]) -> LabelledImages:
+    def _table(self, data: Any, task: Callable[[], Task | None]) -> LabeledImages:
         module = self._module
         options = {name: getattr(module, name) for name in ("storage_options", "encoding", "column_names")}
         table = read_table(data, read_options=module.read_options, **options)
@@ -190,16 +190,16 @@ class ClassificationReader:
             raise DataError(f"{shown(data)} names no images.")
         targets = self._targets(table, [name for name in table.names if name != column], samples, {}, task)
         rows = np.unique(samples, return_index=True)[1][-len(store.names) :]
-        return LabelledImages(store, targets, _as_text(table).take(rows), endings)
+        return LabeledImages(store, targets, _as_text(table).take(rows), endings)
 
-    def _cells(self, store: CellStore) -> LabelledImages:
+    def _cells(self, store: CellStore) -> LabeledImages:
         others = store.other_columns()
         if not (self._wants_labels and (others.num_columns or self._target or not self._may_lack_labels)):
-            return LabelledImages(store, None)
+            return LabeledImages(store, None)
         table, samples = read_table(others), np.arange(len(store.names))
-        return LabelledImages(store, self._targets(table, table.names, samples, store.catalog().class_names))
+        return LabeledImages(store, self._targets(table, table.names, samples, store.catalog().class_names))
 
-    def _shards(self, tars: list[Tar], request: StoreRequest) -> LabelledImages:
+    def _shards(self, tars: list[Tar], request: StoreRequest) -> LabeledImages:
         disk_cache = DiskCache.open(request.cache, request.disk_cache_gb)
         if self._wants_labels and (found := recording.read_recorded(tars, self._module.image_key, disk_cache)):
             if self._target:
@@ -207,12 +207,12 @@ class ClassificationReader:
             return found
         role = shards.label_member(tars, self._target, self._may_lack_labels) if self._wants_labels else None
         members = shards.ClassMembers((("image", self._module.image_key), *([(role, role)] if role else [])))
-        store = LabelledShards(tars, members, disk_cache)
+        store = LabeledShards(tars, members, disk_cache)
         if role != "json":
-            return LabelledImages(store, None if role is None else shards.class_numbers(store, role))
+            return LabeledImages(store, None if role is None else shards.class_numbers(store, role))
         columns = shards.json_columns(store, self._target, self._split_columns)
         targets = self._targets(read_table(columns), columns.column_names, np.arange(len(store)), {})
-        return LabelledImages(store, targets, columns)
+        return LabeledImages(store, targets, columns)
 
     def _targets(
         self,

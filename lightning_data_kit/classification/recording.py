@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from lightning_data_kit.classification.shards import has_metadata
-from lightning_data_kit.classification.source import LabelledImages
+from lightning_data_kit.classification.source import LabeledImages
 from lightning_data_kit.classification.targets import ClassTargets, NumberTargets, Targets
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.errors import DataError
@@ -21,7 +21,7 @@ from lightning_data_kit.labels.classes import ClassNumbers
 from lightning_data_kit.storage.shards.disk_cache import DiskCache
 from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.vision.shard_source import ImageMembers
-from lightning_data_kit.vision.stores.labelled_shards import LabelledShards
+from lightning_data_kit.vision.stores.labeled_shards import LabeledShards
 
 FORMAT = "lightning_data_kit labels 1"
 
@@ -31,7 +31,7 @@ def metadata_of(fitted: State) -> dict[str, Any]:
     return {"format": FORMAT, **{key: fitted[key] for key in ("task", "classes", "columns")}}
 
 
-def label_members(source: LabelledImages, fitted: State) -> Iterator[dict[str, Any]]:
+def label_members(source: LabeledImages, fitted: State) -> Iterator[dict[str, Any]]:
     """Yield each sample's members but for its image."""
     numbers = ClassNumbers(fitted["classes"] or ())
     columns = {name: _plain(source.columns[name]) for name in source.columns}
@@ -42,11 +42,11 @@ def label_members(source: LabelledImages, fitted: State) -> Iterator[dict[str, A
         yield {"json": record, "cls": int(numbers([label])[0]) if fitted["task"] == "classification" else None}
 
 
-def read_recorded(files: list[Tar], image_key: str | None, disk_cache: DiskCache | None) -> LabelledImages | None:
+def read_recorded(files: list[Tar], image_key: str | None, disk_cache: DiskCache | None) -> LabeledImages | None:
     """Read shards if they have this format."""
     if not has_metadata(files[0]):
         return None
-    store = LabelledShards(files, ImageMembers((("image", image_key), ("json", "json")), ("json",)), disk_cache)
+    store = LabeledShards(files, ImageMembers((("image", image_key), ("json", "json")), ("json",)), disk_cache)
     catalog = store.catalog()
     if catalog.metadata.get("format") != FORMAT:
         return None
@@ -56,7 +56,7 @@ def read_recorded(files: list[Tar], image_key: str | None, disk_cache: DiskCache
             raise DataError(f"{store.names[index]!r} in {store.place(index)} lacks the JSON that `ldk shard` wrote.")
     targets = _targets([record["label"] for record in records], dict(catalog.metadata))
     table = pa.Table.from_pylist([record["columns"] for record in records])
-    return LabelledImages(store, targets, table, [record["split_name"] for record in records])
+    return LabeledImages(store, targets, table, [record["split_name"] for record in records])
 
 
 def _targets(labels: list[Any], said: dict[str, Any]) -> Targets:

@@ -13,7 +13,7 @@ from lightning_data_kit.storage.shards.index import index_of
 from lightning_data_kit.storage.shards.writing import METADATA_KEY
 from lightning_data_kit.storage.tars.file import Tar
 from lightning_data_kit.vision.shard_source import ImageMembers
-from lightning_data_kit.vision.stores.labelled_shards import LabelledShards
+from lightning_data_kit.vision.stores.labeled_shards import LabeledShards
 from lightning_data_kit.vision.stores.summaries import fields_in, is_class_number
 
 _MOST_NUMBERED_CLASSES = 1 << 20
@@ -50,7 +50,7 @@ def label_member(files: list[Tar], target: Sequence[str], is_optional: bool) -> 
     return None if is_optional and not numbers else "cls"
 
 
-def class_numbers(shards: LabelledShards, role: str) -> ClassTargets:
+def class_numbers(shards: LabeledShards, role: str) -> ClassTargets:
     """Read each sample's class number, which stays its number even if the shards lack other classes."""
     numbers = []
     for index, content in enumerate(shards.contents(role)):
@@ -66,7 +66,7 @@ def class_numbers(shards: LabelledShards, role: str) -> ClassTargets:
     return ClassTargets.of("classification", np.arange(len(numbers)), numbers, listed)
 
 
-def json_columns(shards: LabelledShards, target: Sequence[str], wanted: Sequence[str]) -> pa.Table:
+def json_columns(shards: LabeledShards, target: Sequence[str], wanted: Sequence[str]) -> pa.Table:
     """Return the target keys of each sample's JSON, and those of some others that the first one has."""
     columns: dict[str, list[Any]] = {}
     for index, record in enumerate(shards.catalog().records):

@@ -18,7 +18,7 @@ from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.shard_source import ShardSource
 
 
-class LabelledImages(ShardSource):
+class LabeledImages(ShardSource):
     """A sample is a dict of ``image`` and, if there are targets, ``label``: a class name, a list of them, or numbers.
 
     Args:

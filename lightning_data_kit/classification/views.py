@@ -45,10 +45,10 @@ def checked_views(given: Any, train_transforms: Any) -> list[View]:
     if train_transforms and all(view.transforms is not None for view in views):
         raise DataError("Every view has transforms of its own, so train_transforms would not be run. Leave it out.")
     if Normalizers({"views": [view.transforms for view in views if view.transforms]}, None).normalizers:
-        raise DataError("A view's transforms normalise its images. Use normalize=, which applies to all views.")
+        raise DataError("A view's transforms normalize its images. Use normalize=, which applies to all views.")
     has_own = any(view.transforms is not None for view in views)
     if has_own and Normalizers({"train_transforms": train_transforms}, None).normalizers:
-        raise DataError("train_transforms would normalise only some of the views. Use normalize=, which does all.")
+        raise DataError("train_transforms would normalize only some of the views. Use normalize=, which does all.")
     return views
 
 

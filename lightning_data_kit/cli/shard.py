@@ -182,7 +182,7 @@ def _read(args: argparse.Namespace, targets: list[str]) -> tuple[BoxSource, Read
         args.split, args.storage_options, options, images, roles.get("label"), args.box_format, targets, args.classes
     )
     annotations = read_annotations(args.inputs[0], request)
-    return reader.labelled(annotations, images, True, lambda root, names: names), reader
+    return reader.labeled(annotations, images, True, lambda root, names: names), reader
 
 
 def _targets(args: argparse.Namespace) -> list[str]:
@@ -236,10 +236,10 @@ def _shrunk_mask(data: bytes, own: Size, size: Size, name: str) -> bytes | Image
         raise DataError(f"The mask of {name} has pixels without data. {_KEEP_AS_IT_IS}")
     values = at_image_size(stored.values, own, repr(name))
     values = cv2.resize(values, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
-    if stored.colours is None and not stored.is_lossy:
+    if stored.colors is None and not stored.is_lossy:
         return values
     image = PIL.Image.fromarray(values)
-    if stored.colours is not None:
-        image.putpalette(stored.colours.astype("uint8").tobytes())
+    if stored.colors is not None:
+        image.putpalette(stored.colors.astype("uint8").tobytes())
     image.save(out := io.BytesIO(), "JPEG" if stored.is_lossy else "PNG", quality=_JPEG_QUALITY)
     return out.getvalue()

@@ -28,11 +28,11 @@ class CombinedDataModule(DataModule):
         on_resume_conflict: ``"next_epoch"`` skips the rest of a checkpoint's epoch if ``weights`` have changed.
 
     Example:
-        >>> labelled = DatasetDataModule([(float(n), n % 2) for n in range(20)], batch_size=4, num_workers=0)
-        >>> unlabelled = DatasetDataModule([float(n) for n in range(200)], val=None, batch_size=16, num_workers=0)
-        >>> dm = CombinedDataModule({"labelled": labelled, "unlabelled": unlabelled})
+        >>> labeled = DatasetDataModule([(float(n), n % 2) for n in range(20)], batch_size=4, num_workers=0)
+        >>> unlabeled = DatasetDataModule([float(n) for n in range(200)], val=None, batch_size=16, num_workers=0)
+        >>> dm = CombinedDataModule({"labeled": labeled, "unlabeled": unlabeled})
         >>> list(next(iter(dm.train_dataloader())))
-        ['labelled', 'unlabelled']
+        ['labeled', 'unlabeled']
     """
 
     def __init__(
@@ -73,7 +73,7 @@ class CombinedDataModule(DataModule):
         return next(iter(loaders.values())) if split == "predict" and len(loaders) == 1 else loaders
 
     def check(self) -> Report:
-        """Check each member. Splits are named as in ``"labelled/train"``."""
+        """Check each member. Splits are named as in ``"labeled/train"``."""
         report = Report(type(self).__name__, grouping="Each member has its own: dm.members[name].check().groups().")
         for name, member in self.members.items():
             own = member.check()

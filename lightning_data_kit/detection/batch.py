@@ -106,7 +106,7 @@ class DetectionBatch(ImageBatch):
         categories = labels if self._category_ids is None else self._category_ids[labels]
         boxes, shapes = from_corners(corners, "xywh").tolist(), self.shapes(outputs)
         for row, (image, shape) in enumerate(zip(images, shapes, strict=True)):
-            if "scores" not in outputs[image] and _is_unlabelled(shape):
+            if "scores" not in outputs[image] and _is_unlabeled(shape):
                 scores[row] = 0  # it ranks last, so it cannot count against the others
         found = zip(images.tolist(), categories.tolist(), boxes, scores, shapes, strict=True)
         return [
@@ -256,7 +256,7 @@ class DetectionBatch(ImageBatch):
         return mapped | {name: torch.from_numpy(own).float().to(boxes.device) for name, own in numbers.items()}
 
 
-def _is_unlabelled(shape: dict[str, NDArray]) -> bool:
+def _is_unlabeled(shape: dict[str, NDArray]) -> bool:
     return "keypoints" in shape and not shape["keypoints"].any()
 
 
@@ -266,7 +266,7 @@ def _as_coco(shape: dict[str, NDArray], box: list[float], size: list[int]) -> di
         result["segmentation"] = {"size": size, "counts": to_counts(shape["masks"], size[0] * size[1])}
     if (points := shape.get("keypoints")) is not None:
         points = np.column_stack([points, np.ones(len(points))])[:, :3]
-        if _is_unlabelled(shape):  # COCO matches such an object by points in its box, and then ignores it
+        if _is_unlabeled(shape):  # COCO matches such an object by points in its box, and then ignores it
             points[:, :2] = box[0] + box[2] / 2, box[1] + box[3] / 2
         result["keypoints"] = points.ravel().tolist()
     if "rotated_boxes" in shape:

@@ -25,7 +25,7 @@ from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.models import output_of
 from lightning_data_kit.inspection.overview import by_name
 from lightning_data_kit.inspection.surveys import glimpses_of
-from lightning_data_kit.tiles.sampling import centres_in
+from lightning_data_kit.tiles.sampling import centers_in
 from lightning_data_kit.tiles.source import TileSource
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision.ragged import Ragged
@@ -103,7 +103,7 @@ class BoxInspector(ImageInspector):
             ids, own = np.unique(tiled.scenes_of(survey.ids)), np.zeros(len(images), bool)
             for scene, window in tiled.regions_of(survey.ids):
                 boxes = slice(*source.offsets[scene : scene + 2])
-                own[boxes] |= centres_in(source.boxes[boxes], window)
+                own[boxes] |= centers_in(source.boxes[boxes], window)
         else:
             ids, own = survey.ids - start, np.isin(images + start, survey.ids)
 

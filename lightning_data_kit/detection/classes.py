@@ -39,7 +39,7 @@ def found_in(sources: Sequence[Any], background: bool = True) -> list[str]:
     return list(dict.fromkeys(n for n in listed if n in used or not (background and is_background(n))) | used)
 
 
-def relabelled(source: BoxSource, label_map: LabelMap) -> BoxSource:
+def relabeled(source: BoxSource, label_map: LabelMap) -> BoxSource:
     """Return a source with its classes renamed and merged, and without the boxes of dropped ones. Images all stay."""
     labels = source.classes.tolist()
     categories = {name: source.categories[label] for name, label in label_map.origins(source.categories).items()}

@@ -30,7 +30,7 @@ from lightning_data_kit.engine.parts.layout import Layout
 from lightning_data_kit.engine.parts.part import Part
 from lightning_data_kit.engine.predicted import Predicted
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.relabelling import FoundLabels
+from lightning_data_kit.engine.relabeling import FoundLabels
 from lightning_data_kit.engine.selection import sources
 from lightning_data_kit.engine.selection.groups import lookup_in
 from lightning_data_kit.engine.selection.sources import Source, Split
@@ -112,7 +112,7 @@ class DetectionKind(TilingKind):
             raise DataError("a Part needs `read` to end with super().read(table).")
         if own:
             own.check([class_lists.label_counts(source)], self._given_classes)
-            source = class_lists.relabelled(source, own)
+            source = class_lists.relabeled(source, own)
         return self._with_classes(source, split)
 
     def declares_validation(self) -> bool:
@@ -133,7 +133,7 @@ class DetectionKind(TilingKind):
             if not isinstance(source, BoxSource):
                 raise DataError("label_map needs `read` to end with super().read(table). Map your own samples there.")
             self._found.add(self.run, self.label_map, split, class_lists.label_counts(source))
-            source = class_lists.relabelled(source, self.label_map)
+            source = class_lists.relabeled(source, self.label_map)
         if self._given_classes is not None and split != "predict":
             class_lists.check_known(source, self._given_classes, "classes=")
         return source
@@ -160,7 +160,7 @@ class DetectionKind(TilingKind):
             source = read_store(store, reader, split != "predict", Cache(self.module.cache))
             reader.notes += notes
         elif split == "predict" and (found := find_images(data, self.module.storage_options)):
-            source = reader.unlabelled(*found)
+            source = reader.unlabeled(*found)
         else:
             unclaimed = self.not_held_out if split == "train" else None
             files = self._annotation_files(data, split, str(by_role.get("label") or ""))
@@ -178,21 +178,21 @@ class DetectionKind(TilingKind):
         self.refuse_overlap("val")
         classes = self._given_classes
         self._found.check(self.run, self.label_map, classes)
-        labelled = [
+        labeled = [
             self.run.source(s) for s in ("train", "val", "test") if s == "train" or self.run.splits.is_separate(s)
         ]
-        if classes is None and all(hasattr(source, "classes") for source in labelled):
+        if classes is None and all(hasattr(source, "classes") for source in labeled):
             classes = class_lists.numbered(
-                class_lists.found_in(labelled, self.module.background), self.module.background
+                class_lists.found_in(labeled, self.module.background), self.module.background
             )
-        own_ids = (getattr(source, "categories", {}) for source in reversed(labelled))
+        own_ids = (getattr(source, "categories", {}) for source in reversed(labeled))
         categories = {name: number for own in own_ids for name, number in own.items()}
         return {
             "classes": classes,
             "categories": categories,
             "background": self.module.background,
             **self.label_map.state,
-            **({"keypoints": targets.fit_keypoints(labelled)} if "keypoints" in self.module.targets else {}),
+            **({"keypoints": targets.fit_keypoints(labeled)} if "keypoints" in self.module.targets else {}),
         }
 
     def restore(self, fitted: State) -> State:

@@ -124,9 +124,9 @@ def _painted(shapes: list[Shape], height: int, row: int, window: Window) -> NDAr
     if "masks" in shape:
         paint(pixels, window.runs_within(shape["masks"], height), 1)
     else:
-        centres = corners_of(shape["rotated_boxes"])[0] - (window.left + 0.5, window.top + 0.5)
+        centers = corners_of(shape["rotated_boxes"])[0] - (window.left + 0.5, window.top + 0.5)
         cv2.fillConvexPoly(
-            pixels, (centres * (1 << _FRACTION_BITS)).round().astype(np.int32), (1,), shift=_FRACTION_BITS
+            pixels, (centers * (1 << _FRACTION_BITS)).round().astype(np.int32), (1,), shift=_FRACTION_BITS
         )
     return pixels
 

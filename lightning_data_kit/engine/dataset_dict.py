@@ -29,7 +29,7 @@ def split_of(data: Any, split: str) -> Any:
     return data[name]
 
 
-def labelled_splits(data: Any) -> list[str]:
+def labeled_splits(data: Any) -> list[str]:
     """Return which of ``"val"`` and ``"test"`` a ``DatasetDict`` has, but for one whose labels are withheld."""
     if not is_dataset_dict(data) or (train := _name_of(data, "train")) is None:
         return []

@@ -8,7 +8,7 @@ import pyarrow as pa
 from torch.utils.data import default_collate
 
 from lightning_data_kit.engine.arguments import check_choice, check_count, shown
-from lightning_data_kit.engine.dataset_dict import labelled_splits, split_of
+from lightning_data_kit.engine.dataset_dict import labeled_splits, split_of
 from lightning_data_kit.engine.epochs import Batching, Epochs, IndexedEpochs
 from lightning_data_kit.engine.kept import Kept, kept_of, source_columns
 from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
@@ -258,7 +258,7 @@ class Kind:
 
 def declared_splits(module: Any, data: Any) -> list[str]:
     """Return the held-out splits that some data brings along. A subclass's own ``read`` gets none this way."""
-    return [] if overrides(module, "read") else labelled_splits(data)
+    return [] if overrides(module, "read") else labeled_splits(data)
 
 
 def overrides(module: Any, hook: str) -> bool:

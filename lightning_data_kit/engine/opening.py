@@ -3,7 +3,7 @@
 from typing import Any
 
 from lightning_data_kit.engine.arguments import shown
-from lightning_data_kit.engine.dataset_dict import labelled_splits, unread_splits
+from lightning_data_kit.engine.dataset_dict import labeled_splits, unread_splits
 from lightning_data_kit.engine.kind import overrides
 from lightning_data_kit.engine.parts.part import Part, parts_in
 from lightning_data_kit.engine.parts.reading import leaves_validation_open, read_parts
@@ -32,7 +32,7 @@ def open_source(run: Any, split: str) -> None:
 def _name_unread_splits(run: Any, parts: list[Part]) -> None:
     takes_val = bool(parts) and leaves_validation_open(run.module)
     for number, data in enumerate([part.data for part in parts] or [run.module.data]):
-        read = ["train", "val"] if takes_val and "val" in labelled_splits(data) else ["train"]
+        read = ["train", "val"] if takes_val and "val" in labeled_splits(data) else ["train"]
         if text := unread_splits(data, run.module, read):
             run.summarize(f"unread splits {number}", text)
 

@@ -99,8 +99,8 @@ class ImageAssembler(Assembler):
         self._read_ahead = ReadAhead(source) if reads_shards(source) else None
         self.runs_user_code = self.recipe.own_collate or self._files is None or not self.pipeline.is_built_in
         self.can_run_early = not self.runs_user_code
-        self._changes_colours = any(isinstance(own, Augment) and own.draws.change_colours for own in recipe.transforms)
-        mixes_ranges = self._changes_colours and len(packer.pixel_format.white) == 3  # of the three colors
+        self._changes_colors = any(isinstance(own, Augment) and own.draws.change_colors for own in recipe.transforms)
+        mixes_ranges = self._changes_colors and len(packer.pixel_format.white) == 3  # of the three colors
         retouches = any(isinstance(own, Augment) and own.needs_floats for own in recipe.transforms)
         self._needs_floats = self.runs_user_code or self.mixing is not None or mixes_ranges or retouches
         self._needs_floats |= any(field.is_image for field in pipeline.schema.fields.values())
@@ -182,7 +182,7 @@ class ImageAssembler(Assembler):
             finished, matrix, real = self.pipeline.placed(valid, size, generator(key), canvas)
         else:
             real = footprint(whole := size_of(finished["image"]), np.eye(3), whole)
-        if self._changes_colours and finished["image"].dtype == np.uint16:
+        if self._changes_colors and finished["image"].dtype == np.uint16:
             finished = {**finished, "image": self.packer.pixel_format.clipped(finished["image"])}
         if sample.missing is not None and not np.isnan(matrix).any():
             finished = self._with_holes(finished, warp_mask(sample.missing, matrix, size_of(finished["image"]), 0))

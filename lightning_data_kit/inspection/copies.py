@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 Places = NDArray[np.int64]
 
-_NEIGHBOURS = 3
+_NEIGHBORS = 3
 _CHANCE = 1e-4
 _AT_ONCE = 1 << 16
 
@@ -64,9 +64,9 @@ def close_pairs(sketches: NDArray, most_bits: int) -> Places:
     for column in range(width):
         order = np.argsort(rows[:, column], kind="stable")
         for start in range(0, len(order), _AT_ONCE):
-            some = order[start : start + _AT_ONCE + _NEIGHBOURS]
+            some = order[start : start + _AT_ONCE + _NEIGHBORS]
             block, owners = rows[some], some // variants
-            for step in range(1, _NEIGHBOURS + 1):
+            for step in range(1, _NEIGHBORS + 1):
                 distances = np.bitwise_count(block[step:] ^ block[:-step]).sum(axis=1, dtype=np.int64)
                 close = np.flatnonzero((distances <= most_bits) & (owners[step:] != owners[:-step]))
                 earlier, later = np.sort([owners[close], owners[close + step]], axis=0)

@@ -76,11 +76,11 @@ class Inspector:
                 self.module.setup(STAGE_OF_SPLIT[survey.split])
                 if len(survey.ids) == self.report.samples[survey.split]:
                     self._batch(survey.split, 0, 0)
-        if labelled := [survey for survey in surveys if survey.split != "predict"]:
-            self._count_classes(labelled)
-            self.examine(labelled)
-        self.report.overview = self._overview([survey for survey in labelled or surveys if len(survey.ids)])
-        find_copies(self, [survey for survey in labelled if len(survey.ids)])
+        if labeled := [survey for survey in surveys if survey.split != "predict"]:
+            self._count_classes(labeled)
+            self.examine(labeled)
+        self.report.overview = self._overview([survey for survey in labeled or surveys if len(survey.ids)])
+        find_copies(self, [survey for survey in labeled if len(survey.ids)])
         self.run.close()
         self.report.findings.sort(key=lambda finding: finding.severity)
         return self.report

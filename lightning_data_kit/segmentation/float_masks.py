@@ -13,7 +13,7 @@ from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.segmentation.batch import SegmentationMask
 from lightning_data_kit.segmentation.masks import MaskRules
-from lightning_data_kit.vision.drawing import colour, hatched
+from lightning_data_kit.vision.drawing import color, hatched
 from lightning_data_kit.vision.fields.dense import Dense, channels_last
 from lightning_data_kit.vision.fields.field import Masked, Overlay, Warp
 from lightning_data_kit.vision.fields.planes import interpolated
@@ -55,9 +55,9 @@ class BinaryMask(SegmentationMask):
 
     def draw(self, value: NDArray, overlay: Overlay) -> None:
         """Tint each pixel with the mean color of its classes."""
-        colours = np.array([colour(number) for number in range(len(value))], np.float32)
+        colors = np.array([color(number) for number in range(len(value))], np.float32)
         counts = value.sum(axis=0)[..., None]
-        tint = np.nan_to_num(np.tensordot(value, colours, (0, 0)) / counts.clip(1))
+        tint = np.nan_to_num(np.tensordot(value, colors, (0, 0)) / counts.clip(1))
         is_ignored = np.isnan(counts[..., 0])
         tint[is_ignored] = hatched(is_ignored.shape)[is_ignored]
         layer = PIL.Image.fromarray(np.dstack([tint, (counts != 0) * 128]).astype(np.uint8))

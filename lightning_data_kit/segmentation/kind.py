@@ -89,7 +89,7 @@ class SegmentationKind(MaskReadingKind):
             self._name_classes()
         if fitted["num_classes"] is None:
             skips = self.module.on_error == "skip"
-            fitted["num_classes"] = scan.number_of_classes(self._labelled(), self.known_rules(), skips)
+            fitted["num_classes"] = scan.number_of_classes(self._labeled(), self.known_rules(), skips)
         return int(fitted["num_classes"])
 
     def class_names(self) -> list[str]:
@@ -117,7 +117,7 @@ class SegmentationKind(MaskReadingKind):
             return masks, np.arange(len(masks))
         return source, listed(ids)
 
-    def _labelled(self) -> list[Source]:
+    def _labeled(self) -> list[Source]:
         splits = ["train"] if self.module.data or self.module.images is not None else []
         splits += filter(self.run.splits.is_separate, ("val", "test"))
         return [member for split in splits or ["train"] for member in members(self.run.source(split))]
@@ -125,7 +125,7 @@ class SegmentationKind(MaskReadingKind):
     def _name_classes(self) -> None:
         """Fit the classes of all splits that are annotations, so that each has one number."""
         fitted = self.run.fitted()
-        if sources := [source for source in self._labelled() if isinstance(source, drawn.DrawnSource)]:
+        if sources := [source for source in self._labeled() if isinstance(source, drawn.DrawnSource)]:
             self.label_map.check(own.given_labels for own in sources)
             names = drawn.class_names(sources, fitted["num_classes"])
             fitted.update(classes=names, num_classes=len(names))

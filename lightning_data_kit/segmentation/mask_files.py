@@ -11,7 +11,7 @@ from tifffile import COMPRESSION, PHOTOMETRIC
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
-from lightning_data_kit.vision.decoding import PNG_GREY, PNG_PALETTE, PNG_RGB, decode_png, upright
+from lightning_data_kit.vision.decoding import PNG_GRAY, PNG_PALETTE, PNG_RGB, decode_png, upright
 from lightning_data_kit.vision.headers import check_pixel_count, png_type, read_header, tiff_header
 from lightning_data_kit.vision.no_data import find_missing
 from lightning_data_kit.vision.rasters import open_picture, palette_of, whole_tiff_raster
@@ -26,7 +26,7 @@ class Stored(NamedTuple):
     """A mask as its file has it."""
 
     values: Image  # integers of shape (height, width), or colors of shape (height, width, 3)
-    colours: Image | None = None  # the color of each index, for a palette file
+    colors: Image | None = None  # the color of each index, for a palette file
     is_lossy: bool = False
     missing: Image | None = None  # 1 where a pixel has no data. Its place in ``values`` holds another pixel's
 
@@ -44,7 +44,7 @@ def stored_mask(data: bytes, classes: Collection[int] = (0, 255)) -> Stored:
     height, width, orientation = (0, 0, 1) if is_tiff or data.startswith(b"GIF8") else read_header(io.BytesIO(data))
     check_pixel_count(height, width)
     depth, kind = png_type(data) or (0, None)
-    if depth == 8 and kind in (PNG_GREY, PNG_RGB, PNG_PALETTE):
+    if depth == 8 and kind in (PNG_GRAY, PNG_RGB, PNG_PALETTE):
         values = decode_png(data, (width, height) if orientation > 4 else (height, width))
         stored = Stored(values, _png_palette(data) if kind == PNG_PALETTE else None)
     else:
@@ -60,10 +60,10 @@ def _png_palette(data: bytes) -> Image:
     at = 8
     while at < len(data) and data[at + 4 : at + 8] != b"PLTE":
         at += 12 + int.from_bytes(data[at : at + 4])
-    return _colour_table(data[at + 8 : at + 8 + int.from_bytes(data[at : at + 4])])
+    return _color_table(data[at + 8 : at + 8 + int.from_bytes(data[at : at + 4])])
 
 
-def _colour_table(triples: bytes) -> Image:
+def _color_table(triples: bytes) -> Image:
     """Return 256 colors, of which those that the file lacks are black."""
     return np.frombuffer(triples.ljust(768, b"\0")[:768], np.uint8).reshape(256, 3)
 
@@ -78,12 +78,12 @@ def _tiff(data: bytes, classes: Collection[int]) -> Stored:
         values = tiff.read_all(data)
     else:
         raise DataError(f"it has {tiff.bands} bands. If it has one band per class, save their argmax")
-    colours = None
+    colors = None
     if page.photometric == PHOTOMETRIC.PALETTE and page.colormap is not None:
-        colours = _colour_table(palette_of(tiff).tobytes())
+        colors = _color_table(palette_of(tiff).tobytes())
     is_lossy = page.compression in (COMPRESSION.JPEG, COMPRESSION.OJPEG)
     no_data = None if is_lossy or tiff.nodata in classes else tiff.nodata
-    return _with_holes(Stored(upright(values, header.orientation), colours, is_lossy), no_data)
+    return _with_holes(Stored(upright(values, header.orientation), colors, is_lossy), no_data)
 
 
 def _with_holes(stored: Stored, no_data: float | None) -> Stored:
@@ -113,10 +113,10 @@ def _from_pillow(image: Any, data: bytes, depth: int) -> Stored:
         return Stored(bgr[..., [2, 1, 0, 3][: bgr.shape[2]]])
     values = np.array(image.convert("RGB") if image.mode in ("CMYK", "YCbCr") else image)
     if image.mode == "P":
-        colours = _colour_table(bytes(image.getpalette() or []))
+        colors = _color_table(bytes(image.getpalette() or []))
         # GIF has no gray mode, so writers number each file's grays anew.
-        is_grey = image.format == "GIF" and not np.ptp(colours[np.unique(values)], axis=1).any()
-        return Stored(colours[:, 0][values]) if is_grey else Stored(values, colours)
+        is_gray = image.format == "GIF" and not np.ptp(colors[np.unique(values)], axis=1).any()
+        return Stored(colors[:, 0][values]) if is_gray else Stored(values, colors)
     if image.mode == "L" and depth in (2, 4):  # which Pillow stretches to 255
         values //= 255 // (2**depth - 1)
     is_jpeg = image.format in ("JPEG", "MPO")
@@ -127,7 +127,7 @@ def _without_alpha(values: Image) -> Image:
     if values.shape[2:] in ((2,), (4,)):
         values, alpha = values[..., :-1], values[..., -1]
         if alpha.min() != alpha.max() and (values == values[0, 0]).all():
-            raise DataError("it is drawn in its alpha channel alone. Save that channel as a grey image")
+            raise DataError("it is drawn in its alpha channel alone. Save that channel as a gray image")
     return values
 
 
@@ -142,7 +142,7 @@ def whole_numbers(values: Image) -> Image:
         or not values.size
     ):
         raise DataError(
-            f"it is {values.dtype} {list(values.shape)}, not a class number or a colour for each pixel. With "
+            f"it is {values.dtype} {list(values.shape)}, not a class number or a color for each pixel. With "
             "one channel per class, save their argmax"
         )
     values = values[..., 0] if values.shape[2:] == (1,) else values

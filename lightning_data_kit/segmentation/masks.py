@@ -20,7 +20,7 @@ from lightning_data_kit.vision.resampling import Image, Size, size_of
 WHITE = 255
 MOST_CLASSES = 1 << 16
 
-_DARKEST_COLOUR = 64  # no palette has a darker red, so one below this is a class number
+_DARKEST_COLOR = 64  # no palette has a darker red, so one below this is a class number
 _TYPES = [(np.iinfo(kind).min, np.iinfo(kind).max, kind) for kind in (np.uint8, np.int16, np.uint16, np.int32)]
 _WIDER_THAN_AN_EDGE = np.ones((9, 9), np.uint8)
 _LEAST_SCALE, _MOST_SCALE = 1.1, 16  # nearer sizes suggest a crop, and further ones a placeholder
@@ -80,7 +80,7 @@ class MaskRules:
                 )
         return cls(codes, tuple(sorted(pairs.items())), int(ignore_index), count, names)
 
-    def relabelled(self, label_map: LabelMap) -> "MaskRules":
+    def relabeled(self, label_map: LabelMap) -> "MaskRules":
         """Return the rules with ``label_map`` folded into ``mask_map``, so that a pixel is still looked up once."""
         if not label_map:
             return self
@@ -108,7 +108,7 @@ class MaskRules:
         if stored.is_lossy:
             return self._thresholded(stored.values)
         if self.palette:
-            return self._by_colour(stored)
+            return self._by_color(stored)
         check_palette(stored, self.numberings, dict(self.mask_map))
         return stored.values if stored.values.ndim == 2 else _one_channel(stored.values)
 
@@ -126,7 +126,7 @@ class MaskRules:
             # A part's edge may leave too little of a soft outline for it to be told as one.
             if not (is_black_and_white(mask) or (self.in_parts and is_black_and_white(mask[4:-4, 4:-4]))):
                 raise DataError(
-                    f"it holds {_greys(mask)[0]}, but other masks held only 0 and 255 and were taken as binary. "
+                    f"it holds {_grays(mask)[0]}, but other masks held only 0 and 255 and were taken as binary. "
                     f"Pass mask_map={{255: 1}} if 255 is a class, or {{255: {self.ignore_index}}} to ignore it."
                 )
             mask = (mask > WHITE // 2).view(np.uint8)
@@ -167,16 +167,16 @@ class MaskRules:
         places = np.searchsorted(stored, values).clip(max=len(stored) - 1)
         return _narrowed(np.where(stored[places] == values, classes[places], values))
 
-    def _by_colour(self, stored: Stored) -> Image:
+    def _by_color(self, stored: Stored) -> Image:
         values, shape = stored.values, stored.values.shape[:2]
         if values.dtype != np.uint8 and not 0 <= values.min() <= values.max() <= WHITE:
-            raise DataError("it holds values that are not 8-bit colours. Leave palette out for masks of numbers.")
-        if stored.colours is None:
-            codes, lengths = runs_of(_colour_codes(values.astype(np.uint8, copy=False)))
+            raise DataError("it holds values that are not 8-bit colors. Leave palette out for masks of numbers.")
+        if stored.colors is None:
+            codes, lengths = runs_of(_color_codes(values.astype(np.uint8, copy=False)))
             is_void = np.zeros(len(codes), bool)
         else:
             indexes, lengths = runs_of(values)
-            codes = _colour_codes(stored.colours[None])[indexes]
+            codes = _color_codes(stored.colors[None])[indexes]
             is_void = indexes == WHITE  # a palette file's own, such as the borders in Pascal VOC
         palette, codes = np.array(self.palette, np.uint32), codes & 0xFFFFFF
         order = np.argsort(palette)
@@ -185,19 +185,19 @@ class MaskRules:
         if len(unknown := np.flatnonzero(~is_known & ~is_void)):
             y, x = divmod(int(lengths[: unknown[0]].sum()), shape[1])
             raise DataError(
-                f"its colour {tuple(int(codes[unknown[0]]).to_bytes(3))} at x={x}, y={y} is not in palette. Add it, "
+                f"its color {tuple(int(codes[unknown[0]]).to_bytes(3))} at x={x}, y={y} is not in palette. Add it, "
                 "and send its number to ignore_index with mask_map if it is no class."
             )
         return _narrowed(np.where(is_known, classes, self.ignore_index)).repeat(lengths).reshape(shape)
 
     def _thresholded(self, values: Image) -> Image:
-        grey = values if values.ndim == 2 else values.max(axis=2)
-        if self.num_classes != 2 or self.palette or 0 < grey.max() < 32 or _has_area(grey, 32, WHITE - 32):
+        gray = values if values.ndim == 2 else values.max(axis=2)
+        if self.num_classes != 2 or self.palette or 0 < gray.max() < 32 or _has_area(gray, 32, WHITE - 32):
             raise DataError(
                 "it is a JPEG or lossy WebP, whose compression has changed its values. Save masks as PNG. Only black "
                 "and white ones can be read from such files, with num_classes=2."
             )
-        return (grey > WHITE // 2).view(np.uint8) * np.uint8(WHITE)
+        return (gray > WHITE // 2).view(np.uint8) * np.uint8(WHITE)
 
 
 def at_image_size(mask: Image, size: Size, place: str) -> Image:
@@ -229,38 +229,38 @@ def is_black_and_white(mask: Image) -> bool:
         return True
     if mask.dtype != np.uint8 or (mask.min(), mask.max()) != (0, WHITE):
         return False
-    greys = _greys(mask)
-    return len(greys) > 2 and greys[0] <= WHITE // 2 < greys[-1] and not _has_area(mask, 1, WHITE - 1)
+    grays = _grays(mask)
+    return len(grays) > 2 and grays[0] <= WHITE // 2 < grays[-1] and not _has_area(mask, 1, WHITE - 1)
 
 
-def _greys(mask: Image) -> Image:
+def _grays(mask: Image) -> Image:
     return np.unique(mask[(mask != 0) & (mask != WHITE)])
 
 
-def _one_channel(colours: Image) -> Image:
+def _one_channel(colors: Image) -> Image:
     """Return the numbers of a mask that has them in all three channels, or in red alone as simulators write them."""
-    red, green, blue = cv2.split(colours)
+    red, green, blue = cv2.split(colors)
     if np.array_equal(green, blue):
         if np.array_equal(red, green):
             return red
         if not green.any():
-            if red.max() < _DARKEST_COLOUR:
+            if red.max() < _DARKEST_COLOR:
                 return red
             raise DataError(
                 f"it has values up to {red.max()} in its red channel alone. If they are class numbers, pass "
-                "palette=[(n, 0, 0) for n in range(num_classes)]. If they are colours, list them in palette."
+                "palette=[(n, 0, 0) for n in range(num_classes)]. If they are colors, list them in palette."
             )
-    colour = tuple(colours[(red != green) | (red != blue)][0].tolist())
-    raise DataError(f"it has colours, such as {colour}. Pass palette=, the RGB triple of each class.")
+    color = tuple(colors[(red != green) | (red != blue)][0].tolist())
+    raise DataError(f"it has colors, such as {color}. Pass palette=, the RGB triple of each class.")
 
 
-def _colour_codes(pixels: Image) -> Image:
+def _color_codes(pixels: Image) -> Image:
     """Return each pixel of an 8-bit gray or RGB image as 0xFFRRGGBB."""
     return cv2.cvtColor(pixels, cv2.COLOR_RGB2BGRA if pixels.ndim == 3 else cv2.COLOR_GRAY2BGRA).view("<u4").ravel()
 
 
-def _has_area(grey: Any, low: Any, high: Any) -> bool:
-    return bool(cv2.erode(cv2.inRange(grey, low, high), _WIDER_THAN_AN_EDGE).any())
+def _has_area(gray: Any, low: Any, high: Any) -> bool:
+    return bool(cv2.erode(cv2.inRange(gray, low, high), _WIDER_THAN_AN_EDGE).any())
 
 
 def _narrowest(low: int, high: int) -> type[np.integer]:
@@ -277,5 +277,5 @@ def _palette_codes(palette: Sequence[Any]) -> tuple[int, ...]:
     except (TypeError, ValueError):
         raise DataError("palette must be a list of (red, green, blue) from 0 to 255, in class order.") from None
     if not codes or len(set(codes)) < len(codes):
-        raise DataError("palette must give each class a colour of its own.")
+        raise DataError("palette must give each class a color of its own.")
     return codes

@@ -50,9 +50,9 @@ class PlanesSource(MaskSource):
             return values
         if values.shape[2] == 2:
             return None
-        is_grey = (values[..., :3] == values[..., :1]).all()
+        is_gray = (values[..., :3] == values[..., :1]).all()
         are_planes = values.shape[2] == self.rules.num_classes and np.isin(values, (0, WHITE)).all()
-        return values if are_planes or not is_grey else None
+        return values if are_planes or not is_gray else None
 
     def _classes(self, data: bytes) -> Image:
         rules, count = self.rules, self.rules.num_classes or 0

@@ -59,7 +59,7 @@ class MaskReadingKind(TilingKind):
         if self.label_map and not rules.names and self.may_be_drawn(module.masks):
             self.rules = dataclasses.replace(rules, num_classes=None)  # until the annotations have named the classes
         else:
-            self.rules = rules.relabelled(self.label_map)
+            self.rules = rules.relabeled(self.label_map)
 
     def check_arguments(self) -> None:
         super().check_arguments()
@@ -108,7 +108,7 @@ class MaskReadingKind(TilingKind):
             raise DataError("There is no training data. Give shards, or images and masks.")
         table = self._table(data, split)
         if split == "predict":
-            return (ShardSource if self.module.apply_exif else UnturnedImages)(table or self._unlabelled(data))
+            return (ShardSource if self.module.apply_exif else UnturnedImages)(table or self._unlabeled(data))
         store = table or (self._pairs(data, split) if isinstance(data, Mapping) else self._masked_shards(data, split))
         if isinstance(store, drawn.DrawnSource):
             store.change_rules(in_parts=bool(self.tiles))
@@ -119,7 +119,7 @@ class MaskReadingKind(TilingKind):
             refuse_large_images(ShardSource(store))  # before a scan reads their masks
         if self._part_map and self.module.task != "multiclass":
             raise DataError(f"its label_map cannot be applied to mask files under task={self.module.task!r}.")
-        rules = with_part_map(self._given_rules, self._part_map).relabelled(self.label_map)
+        rules = with_part_map(self._given_rules, self._part_map).relabeled(self.label_map)
         rules = dataclasses.replace(rules, in_parts=bool(self.tiles))
         return self.task.source(store, rules)
 
@@ -247,7 +247,7 @@ class MaskReadingKind(TilingKind):
     def _field_folders(self, data: Any) -> dict[str, Any]:
         return {name: data[name] for name in self.declared() if isinstance(data, Mapping) and name in data}
 
-    def _unlabelled(self, data: Any) -> Store:
+    def _unlabeled(self, data: Any) -> Store:
         if isinstance(data, Mapping) and data.get("masks") is not None:
             pairs = self._pairs(data, "predict")
             return pairs.store if isinstance(pairs, drawn.DrawnSource) else pairs

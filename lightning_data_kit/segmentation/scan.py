@@ -122,8 +122,8 @@ def count_classes(source: Source, ids: Ids, rules: MaskRules, skip: bool) -> Cou
         counts = Counts(*np.zeros((3, rules.num_classes or MOST_CLASSES), np.int64))
         for index, mask in progress(_masks(source, ids, read, skip), "Counting classes", len(ids), unit="mask"):
             values, lengths = runs_of(mask)
-            labelled = values != rules.ignore_index
-            pixels = np.bincount(values[labelled], lengths[labelled]).astype(np.int64)
+            labeled = values != rules.ignore_index
+            pixels = np.bincount(values[labeled], lengths[labeled]).astype(np.int64)
             met = np.flatnonzero(pixels)
             counts.pixels[met] += pixels[met]
             counts.masks[met] += 1

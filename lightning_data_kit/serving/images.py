@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from lightning_data_kit.classification.kind import ClassificationKind
-from lightning_data_kit.classification.source import LabelledImages
+from lightning_data_kit.classification.source import LabeledImages
 from lightning_data_kit.detection.kind import DetectionKind
 from lightning_data_kit.detection.stitching import BoxStitcher
 from lightning_data_kit.engine.progress.state import State
@@ -92,7 +92,7 @@ class ClassificationServer(ImageServer):
         return ClassificationKind(request, request, None, None)
 
     def files(self, store: Store) -> ShardSource:
-        return LabelledImages(store, None)
+        return LabeledImages(store, None)
 
     def decode(self, output: Any, batch: Any) -> Any:
         is_multilabel = self.learned["task"] == "multilabel"

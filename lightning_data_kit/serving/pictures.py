@@ -82,7 +82,7 @@ def refuse_other_ranges(inputs: Sequence[Any]) -> None:
         if kind.startswith(("float", "bfloat", "int")):
             raise DataError(
                 f"Input {index} is an array of {kind}, but the model was trained on ordinary pictures. Pass uint8 "
-                "from 0 to 255, neither scaled nor normalised: the Preprocessor does that."
+                "from 0 to 255, neither scaled nor normalized: the Preprocessor does that."
             )
 
 

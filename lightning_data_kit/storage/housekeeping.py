@@ -46,7 +46,7 @@ KINDS = {
     "row-groups": CacheKind("row groups of Parquet images", r"H{16}\.(rows1|lock)", "row-groups"),
     "unpacked": CacheKind("unpacked shards", r"H{32}\.(tar|lock)|H{16}\.lock"),
     "tables": CacheKind("large tables, parsed", r"H{24}(\.(lock|partial|old))?", "lightning_data_kit-tables"),
-    "text": CacheKind("tokenised text", r"H{32}\.tokens|(corpus|texts)-\d+-H{16}\.(npz|lock)", "."),
+    "text": CacheKind("tokenized text", r"H{32}\.tokens|(corpus|texts)-\d+-H{16}\.(npz|lock)", "."),
     "tar-indexes": CacheKind("indexes of shards", r"H{32}\.(arrow|lock)"),
     "shard-tables": CacheKind("samples of sets of shards", r"H{32}\.(arrow|lock)"),
     "datasets": CacheKind("parsed annotations and folders", r"H{32}\.(arrays|lock)"),

@@ -82,7 +82,7 @@ class TableInspector(CellInspector):
         features = (*encoder.numbers, *encoder.vectors, *encoder.tags)
         columns = {column.name + suffix: column.name for column in features for suffix in column.suffixes}
         for number, target in enumerate(encoder.targets):
-            kept, values = _labelled(batch, number, isinstance(target, ClassTarget))
+            kept, values = _labeled(batch, number, isinstance(target, ClassTarget))
             numbers = dict(zip(encoder.feature_names, batch.numeric.numpy()[kept].T, strict=False))
             codes = zip(encoder.categories, batch.categorical.numpy()[kept].T, strict=True)
             if names := giveaways.found(numbers, {column.name: own for column, own in codes}, values):
@@ -139,7 +139,7 @@ class TableInspector(CellInspector):
             labels = decoded_columns(encoder.targets, encoder.stacked, batch.target[:MOST_SAMPLES])
             for place, (target, own) in enumerate(zip(encoder.targets, labels, strict=True)):
                 shown = [f"{it:.6g}" if isinstance(it, float) else str(it) for it in own.ravel().tolist()]
-                kept = _labelled(batch, place, is_classes=False)[0][:MOST_SAMPLES]
+                kept = _labeled(batch, place, is_classes=False)[0][:MOST_SAMPLES]
                 columns[f"target: {target.name}"] = np.where(kept, shown, "missing").tolist()
         for vector in encoder.vectors:
             rows = numeric[encoder.feature_slices[vector.name]].T
@@ -211,7 +211,7 @@ class TableInspector(CellInspector):
         return keyed(derive(name), np.concatenate(parts)[ids])
 
 
-def _labelled(batch: TabularBatch, number: int, is_classes: bool) -> tuple[Mask, NDArray]:
+def _labeled(batch: TabularBatch, number: int, is_classes: bool) -> tuple[Mask, NDArray]:
     """Tell which rows of a batch have a target, and return theirs: integers for classes."""
     assert batch.target is not None
     values = batch.target.numpy(force=True).reshape(len(batch.ids), -1)[:, number]

@@ -138,7 +138,7 @@ class TabularEncoder:
         source = TableSource(TableData(data, storage_options, options), self.missing)
         if not len(source):
             raise DataError(f"{source.origin} has no rows.")
-        return self.rows(source, labelled=False).batch(np.arange(len(source)))
+        return self.rows(source, labeled=False).batch(np.arange(len(source)))
 
     def decode(self, predictions: Any) -> NDArray:
         """Return labels, or values in the file's units.
@@ -207,7 +207,7 @@ class TabularEncoder:
         )
         return "\n".join(lines)
 
-    def rows(self, source: TableSource, labelled: bool) -> Rows:
+    def rows(self, source: TableSource, labeled: bool) -> Rows:
         """Encode a whole source, once for all the ranks of a machine if it is large."""
         code_type = np.min_scalar_type(-max(self.category_sizes, default=1))
         shapes: ArraySpecs = {
@@ -216,12 +216,12 @@ class TabularEncoder:
         }
         if self.tags:
             shapes["tags"] = ((len(source), sum(-(-width // 8) for width in self._tag_widths)), np.dtype(np.uint8))
-        if labelled and self.targets:
+        if labeled and self.targets:
             kind = np.dtype(np.int32 if self.task == "classification" else np.float32)
             shapes["target"] = ((len(source), len(self.targets)) if self.stacked else (len(source),), kind)
-        if labelled and self.masked:
+        if labeled and self.masked:
             shapes["target_mask"] = (shapes["target"][0], np.dtype(bool))
-        if labelled and self.weight:
+        if labeled and self.weight:
             shapes["weight"] = ((len(source),), np.dtype(np.float32))
         arrays = source.store.kept_arrays(self.state, shapes, self._encoded_parts(source, shapes))
         return Rows(arrays, self.category_sizes if self.one_hot else None, self._tag_widths)
@@ -273,7 +273,7 @@ class TabularEncoder:
             except DataError as error:
                 raise DataError(f"{error} Data without a target goes in predict=.") from None
             if self.masked:
-                yield _ColumnTask(parts(target.name), target.labelled, "target_mask", place)
+                yield _ColumnTask(parts(target.name), target.labeled, "target_mask", place)
         if self.weight and "weight" in shapes:
             yield _ColumnTask(parts(self.weight), weights, "weight", 0)
 

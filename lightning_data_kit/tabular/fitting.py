@@ -192,7 +192,7 @@ class EncoderFitter:
             for name in settings.targets
         ]
         for target in targets if settings.masked else []:
-            if not any(self._trained(part, target.labelled(part)).any() for part in column(target.name)):
+            if not any(self._trained(part, target.labeled(part)).any() for part in column(target.name)):
                 raise DataError(f"The target {target.name!r} is missing in every training row.")
         return targets
 

@@ -17,11 +17,11 @@ from lightning_data_kit.engine.loading.assembler import Assembler, Recipe
 from lightning_data_kit.engine.parts.layout import Layout, layout_of
 from lightning_data_kit.engine.parts.part import Part
 from lightning_data_kit.engine.parts.reading import refuse_weights
-from lightning_data_kit.engine.parts.tables import relabelled, stacked
+from lightning_data_kit.engine.parts.tables import relabeled, stacked
 from lightning_data_kit.engine.predicted import Predicted, as_columns
 from lightning_data_kit.engine.probabilities import Probabilities, no_classes_error
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
+from lightning_data_kit.engine.relabeling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.groups import lookup_in
 from lightning_data_kit.engine.selection.sources import Source, Split
 from lightning_data_kit.engine.selection.splits import Splits
@@ -98,7 +98,7 @@ class TableKind(Kind):
             raise DataError("a table's Part takes no images.")
         source = self._source_of(self.module.read(part.data), split)
         if own := LabelMap(part.label_map):
-            return self._source_of(relabelled(_whole(source), self._settings.targets, own), split)
+            return self._source_of(relabeled(_whole(source), self._settings.targets, own), split)
         return source
 
     def joined(self, layout: Layout, split: str) -> Source:
@@ -256,11 +256,11 @@ class TableKind(Kind):
     def rows(self, split: str) -> Rows:
         """Return the encoded rows of the whole source that a split was read from."""
         name = split if self.run.splits.is_separate(split) else "train"
-        labelled = self.run.splits.is_labelled(split)
-        return self._derived.get(name, self._encoded, self.encoder, self.run.splits[split].source, labelled)
+        labeled = self.run.splits.is_labeled(split)
+        return self._derived.get(name, self._encoded, self.encoder, self.run.splits[split].source, labeled)
 
-    def _encoded(self, encoder: TabularEncoder, source: TableSource, labelled: bool) -> Rows:
-        rows = encoder.rows(source, labelled)
+    def _encoded(self, encoder: TabularEncoder, source: TableSource, labeled: bool) -> Rows:
+        rows = encoder.rows(source, labeled)
         if batch_by := self._settings.batch_by:
             shapes: ArraySpecs = {"group": ((len(source),), np.dtype(np.int64))}
             groups = source.store.kept_arrays(lambda: batch_by, shapes, [{"group": group_numbers(source)}])

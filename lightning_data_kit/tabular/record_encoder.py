@@ -97,7 +97,7 @@ class RecordEncoder:
     def rows(self, records: Sequence[Record]) -> Rows:
         """Encode rows without their targets."""
         if self._encoder.vectors or self._encoder.tags:
-            return self._encoder.rows(self._source(self.table(records)), labelled=False)
+            return self._encoder.rows(self._source(self.table(records)), labeled=False)
         given = [list(map(record.get, self._keys(tuple(record)))) for record in records]
         read = [[reader(cell) for reader, cell in zip(self._readers, row, strict=True)] for row in given]
         if any(None in row for row in read):

@@ -60,7 +60,7 @@ class ClassTarget:
             part.refuse(wrong, f"one of the classes {some_of(list(map(repr, self.classes)))}", advice)
         return codes.take(rows)
 
-    def labelled(self, part: ColumnPart) -> Mask:
+    def labeled(self, part: ColumnPart) -> Mask:
         """Tell which rows have a label."""
         return self.encode(part) >= 0
 
@@ -112,7 +112,7 @@ class ValueTarget:
         values = (target_numbers(part, self.masked) - self.center) / self.spread
         return np.nan_to_num(values) if self.masked else values
 
-    def labelled(self, part: ColumnPart) -> Mask:
+    def labeled(self, part: ColumnPart) -> Mask:
         """Tell which rows have a value."""
         return ~np.isnan(target_numbers(part, self.masked))
 

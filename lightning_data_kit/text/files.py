@@ -118,7 +118,7 @@ def read_documents(folder: Location, encoding: str | None) -> Documents | None:
     names = list(labels or sizes)
     refuse_mixed_splits(folder.at(folder.path(posixpath.commonpath(names))), set(labels.values()) or set(names))
     unused = sorted({entry.name for entry in found} - set(names))
-    _name_left_out(folder, unused, "READMEs, licences and files outside the class folders are not samples.")
+    _name_left_out(folder, unused, "READMEs, licenses and files outside the class folders are not samples.")
     if sizes[largest := max(names, key=sizes.__getitem__)] > limits.MOST_CHARACTERS:
         raise DataError(f"{largest} in {folder} is past the limit of {limits.MOST_CHARACTERS:,} bytes for one text.")
     if (total := sum(sizes[name] for name in names)) > free_memory():

@@ -15,10 +15,10 @@ from lightning_data_kit.engine.kind import Context, overrides
 from lightning_data_kit.engine.parts.layout import Layout
 from lightning_data_kit.engine.parts.part import Part
 from lightning_data_kit.engine.parts.reading import refuse_weights
-from lightning_data_kit.engine.parts.tables import relabelled, stacked
+from lightning_data_kit.engine.parts.tables import relabeled, stacked
 from lightning_data_kit.engine.probabilities import Probabilities, no_classes_error
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
+from lightning_data_kit.engine.relabeling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import Split
 from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import DataError, ResumeError
@@ -104,7 +104,7 @@ class TextKind(TokenKind):
         declared = [] if split == "predict" else self._listed_classes(data, split, table)
         in_order = declared if self._goes_by_names(declared) else []
         named, skip = with_names(table, target[0], skip, in_order) if in_order else (table, skip)
-        named = relabelled(named, target, self._part_map) if self._part_map else named
+        named = relabeled(named, target, self._part_map) if self._part_map else named
         targets = Targets(named, [] if split == "predict" else target, skip, self.label_map)
         targets.are_classes |= bool(self._part_map or declared)
         targets.listed = in_order

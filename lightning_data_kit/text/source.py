@@ -133,7 +133,7 @@ class Texts:
         """Tokenize the texts, which end at these bytes, a block at a time."""
         edges = np.unique([*np.searchsorted(ends, np.arange(0, ends[-1], _BYTES_AT_ONCE)), len(self)])
         lexicon, parts = Lexicon(), []
-        with working("Tokenising", len(self), "text") as advance:
+        with working("Tokenizing", len(self), "text") as advance:
             for block in map(slice, edges, edges[1:]):
                 columns = [column[block].to_numpy() for column in self.text]
                 part = self._tokenizer.texts(columns, self._framing, lexicon)

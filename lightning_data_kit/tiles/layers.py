@@ -16,7 +16,7 @@ from lightning_data_kit.storage.store import Store
 from lightning_data_kit.tiles.windows import Window
 from lightning_data_kit.vision import rasters
 from lightning_data_kit.vision.headers import as_a_scene
-from lightning_data_kit.vision.pixel_checks import colour_bands
+from lightning_data_kit.vision.pixel_checks import color_bands
 from lightning_data_kit.vision.pixel_format import PixelFormat
 from lightning_data_kit.vision.pixels import Pixels, pixels_of
 from lightning_data_kit.vision.resampling import Image, Size
@@ -189,7 +189,7 @@ class TiffImage(TiffLayer):
         if knows_bands and (self._format.value_range or self.tiff.dtype == np.uint8):
             return None
         pixels_of(probe := self.probe(), self._format, is_full_range=self._is_full_range)
-        return None if knows_bands else colour_bands(probe)[0]
+        return None if knows_bands else color_bands(probe)[0]
 
 
 def open_tiff(store: Store, index: int, role: str) -> tuple[RangedFile, TiffReader] | None:

@@ -40,13 +40,13 @@ class TrainingArea:
         """Return a window that holds an object at a random place. Each class is as likely, however rare."""
         rows = np.flatnonzero(objects.classes == rng.choice(np.unique(objects.classes)))
         box = objects.boxes[rng.choice(rows)]
-        block = next(block for block in self.trained if centres_in(box[None], block)[0])
+        block = next(block for block in self.trained if centers_in(box[None], block)[0])
         top, left = _start_over(box[1], box[3], self._shape[0], rng), _start_over(box[0], box[2], self._shape[1], rng)
         return self._allowed(top, left, block)
 
     def own(self, objects: SceneObjects) -> SceneObjects:
         """Return the objects whose centers are trained on."""
-        kept = np.any([centres_in(objects.boxes, block) for block in self.trained], axis=0)
+        kept = np.any([centers_in(objects.boxes, block) for block in self.trained], axis=0)
         return SceneObjects(objects.boxes[kept], objects.classes[kept])
 
     def _allowed(self, top: int, left: int, block: Window) -> Window:
@@ -60,7 +60,7 @@ class TrainingArea:
         return Window(top, left, height, width)
 
 
-def centres_in(boxes: NDArray, window: Window) -> NDArray[np.bool_]:
+def centers_in(boxes: NDArray, window: Window) -> NDArray[np.bool_]:
     """Tell which boxes have their centers in a window. Of windows that share no pixel, at most one has each."""
     x, y = ((boxes[:, :2].astype(float) + boxes[:, 2:]) / 2).T
     inside: NDArray[np.bool_] = (x >= window.left) & (x < window.right) & (y >= window.top) & (y < window.bottom)

@@ -13,7 +13,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.order.hashing import derive, digest
 from lightning_data_kit.order.orders import Ids, Order, Span
 from lightning_data_kit.order.splits import Labels
-from lightning_data_kit.tiles.sampling import TrainingArea, centres_in
+from lightning_data_kit.tiles.sampling import TrainingArea, centers_in
 from lightning_data_kit.tiles.scenes import Scenes
 from lightning_data_kit.tiles.settings import Tiles
 from lightning_data_kit.tiles.windows import Grid, Window
@@ -183,7 +183,7 @@ class TileSource(ImageSource):
             sample.setdefault("image_id", tile.scene)
             sample = schema.select(sample, np.flatnonzero(self._are_shown(sample["boxes"], tile)))
             if tile.owned:
-                sample["owned"] = centres_in(sample["boxes"], tile.owned)
+                sample["owned"] = centers_in(sample["boxes"], tile.owned)
         sample = schema.warp(sample, Warp(window.translation, size, window.size, None))
         if window.size != self._shape:
             sample = schema.warp(sample, Warp(np.eye(3), window.size, self._shape, None))

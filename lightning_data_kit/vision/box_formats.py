@@ -28,6 +28,6 @@ def from_corners(boxes: NDArray, layout: str) -> NDArray:
 
 def around_rotated(boxes: NDArray, radians: NDArray) -> NDArray:
     """Return the upright boxes around xyxy boxes that are each rotated about their center, in either direction."""
-    centres, sides = np.hsplit(from_corners(boxes, "cxcywh"), 2)
+    centers, sides = np.hsplit(from_corners(boxes, "cxcywh"), 2)
     cos, sin = np.abs(np.cos(radians))[:, None], np.abs(np.sin(radians))[:, None]
-    return to_corners(np.hstack([centres, sides * cos + sides[:, ::-1] * sin]), "cxcywh")
+    return to_corners(np.hstack([centers, sides * cos + sides[:, ::-1] * sin]), "cxcywh")

@@ -21,7 +21,7 @@ from lightning_data_kit.vision.rasters import Raster
 from lightning_data_kit.vision.resampling import Image, Size, resize, scaled, size_of
 from lightning_data_kit.vision.tiff_reader import TIFF_MAGIC, TiffReader
 
-PNG_GREY, PNG_RGB, PNG_PALETTE = 0, 2, 3
+PNG_GRAY, PNG_RGB, PNG_PALETTE = 0, 2, 3
 
 _DARK_SHARE = 0.25  # of a full-range set's 16-bit files
 _LOST_DATA = re.compile("premature end|bad huffman|bad arithmetic|instead of RST", re.IGNORECASE)
@@ -161,7 +161,7 @@ def _raster(data: bytes, size: Size, target: Size, pixel_format: PixelFormat) ->
         is_one_band = pixel_format.picks_bands and rasters.open_picture(io.BytesIO(data)).mode == "L"
         return Raster(image[..., :1] if is_one_band else image)
     depth, kind = png_type(data) or (8, None)
-    if depth == 8 and (kind == PNG_RGB or (kind == PNG_GREY and pixel_format != RGB)):
+    if depth == 8 and (kind == PNG_RGB or (kind == PNG_GRAY and pixel_format != RGB)):
         return Raster(np.atleast_3d(decode_png(data, size)))
     if depth == 16:
         raster = rasters.png_raster(data)
@@ -195,7 +195,7 @@ def _decode_other(data: bytes, step: int = 1) -> Image:
     if image is None and data.startswith(b"BM"):  # OpenCV misses the color masks in the longer headers
         image = _with_pillow(data)
     if image is None:
-        raise DataError("it is cut short, damaged, or stored in a way that OpenCV cannot read as colour")
+        raise DataError("it is cut short, damaged, or stored in a way that OpenCV cannot read as color")
     return image
 
 

@@ -28,7 +28,7 @@ _HATCH = 8
 _SMALL = 16
 
 
-def colour(number: int) -> tuple[int, int, int]:
+def color(number: int) -> tuple[int, int, int]:
     """Return a bright color for a class, far from those of the neighboring numbers."""
     shade = 1 - 0.3 * (number // 8 % 2)  # the hues of numbers that are 8 or 13 apart come close
     red, green, blue = (round(255 * part) for part in colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.7, shade))
@@ -106,7 +106,7 @@ def with_legend(page: PIL.Image.Image, names: Mapping[int, str], ignore_index: i
     longer = PIL.Image.new("RGB", (page.width, y + _CAPTION + _GAP), PAPER)
     longer.paste(page)
     for x, y, number, name in entries:
-        swatch = PIL.Image.fromarray(hatched((_SWATCH, _SWATCH))) if number == ignore_index else colour(number)
+        swatch = PIL.Image.fromarray(hatched((_SWATCH, _SWATCH))) if number == ignore_index else color(number)
         longer.paste(swatch, (x, y, x + _SWATCH, y + _SWATCH))
         PIL.ImageDraw.Draw(longer).text((x + _SWATCH + _GAP, y), name, INK, face)
     return longer

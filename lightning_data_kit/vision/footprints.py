@@ -37,8 +37,8 @@ def pixel_masks(footprints: NDArray[np.float64], size: Size) -> NDArray[np.bool_
             (left, top), (right, bottom) = np.sort(corners[::2], axis=0).round().clip(0).astype(int)
             own[top:bottom, left:right] = 1
         else:
-            centres = ((corners - 0.5) * (1 << _SUBPIXEL_BITS)).round().astype(np.int32)
-            cv2.fillConvexPoly(own, centres, 1, shift=_SUBPIXEL_BITS)
+            centers = ((corners - 0.5) * (1 << _SUBPIXEL_BITS)).round().astype(np.int32)
+            cv2.fillConvexPoly(own, centers, 1, shift=_SUBPIXEL_BITS)
     return masks.view(np.bool_)
 
 

@@ -11,7 +11,7 @@ import torch
 from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.resampling import Image, recoloured
+from lightning_data_kit.vision.resampling import Image, recolored
 
 NormalizeArgument = Literal["imagenet", "fit"] | Sequence[Sequence[float] | float] | None
 
@@ -76,7 +76,7 @@ class Normalization:
     def on_image(self, image: Image) -> Image:
         """Return one uint8 or float32 image, with the channels last, as normalized float32."""
         factors, offsets = self._terms(image.shape[2], image.dtype)
-        return recoloured(image.astype(np.float32), np.column_stack([np.diag(factors), offsets]))
+        return recolored(image.astype(np.float32), np.column_stack([np.diag(factors), offsets]))
 
     def to_stored(self, values: Image, dtype: np.dtype) -> Image:
         """Return what normalized values, with the channels last, were in an image of uint8 or float32."""

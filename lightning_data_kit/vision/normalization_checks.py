@@ -65,7 +65,7 @@ def check_same(trained: list[float] | None, evaluated: list[float] | None) -> No
     expected, found = (own.take(range(count), axis=1, mode="wrap") for own in (first, second))
     if not np.allclose(expected, found, atol=0.005):
         raise DataError(
-            f"Training normalises images with mean {first[0].tolist()} and std {first[1].tolist()}, but evaluation "
+            f"Training normalizes images with mean {first[0].tolist()} and std {first[1].tolist()}, but evaluation "
             f"with {second[0].tolist()} and {second[1].tolist()}. Give eval_transforms the same, or use normalize= "
             "alone."
         )
@@ -78,12 +78,12 @@ def looks_normalized(image: Image) -> bool:
 
 def twice(where: str) -> DataError:
     """Return the error for images that would be normalized twice."""
-    return DataError(f"Images would be normalised twice: by {where}. Keep one of them.")
+    return DataError(f"Images would be normalized twice: by {where}. Keep one of them.")
 
 
-def train_eval_mismatch_error(normalised: str, other: str) -> DataError:
+def train_eval_mismatch_error(normalized: str, other: str) -> DataError:
     """Return the error for images that are normalized in only one of training and evaluation."""
     return DataError(
-        f"{normalised} normalises the images but {other} does not, so the model would be evaluated on other values "
+        f"{normalized} normalizes the images but {other} does not, so the model would be evaluated on other values "
         "than it is trained on. Use normalize= in its place, which applies to every split."
     )

@@ -23,7 +23,7 @@ from lightning_data_kit.vision.normalization_checks import looks_normalized
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.resampling import Image, Size, scaled, size_of
 from lightning_data_kit.vision.samples import BOOKKEEPING, MISSING, NORMALIZATION, TILE, Sample, as_image, write_planes
-from lightning_data_kit.vision.transforms.algebra.colours import stored
+from lightning_data_kit.vision.transforms.algebra.colors import stored
 from lightning_data_kit.vision.transforms.resizing import padded_size
 
 _COPIES = 3  # of a batch's stored pixels: the loader's, and the next one's samples and planes

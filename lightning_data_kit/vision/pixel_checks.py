@@ -75,7 +75,7 @@ class PixelFormatError(DataError):
         )
 
 
-def colour_bands(raster: Raster) -> tuple[int, str]:
+def color_bands(raster: Raster) -> tuple[int, str]:
     """Return how many of the first bands are a gray or RGB picture, or else all of them and why that is not known."""
     values, count = raster.values, raster.values.shape[2]
     if count == 1 or (count == 3 and not raster.are_pages):
@@ -85,11 +85,11 @@ def colour_bands(raster: Raster) -> tuple[int, str]:
             return count, f"Its picture is in its alpha channel alone: pass channels=[{count - 1}]"
         return count - 1, ""
     if raster.are_pages:
-        cause = "They are stored as several pages, which may not be colours"
+        cause = "They are stored as several pages, which may not be colors"
     elif count == 4 and raster.last_band != "data":
         cause = "The last holds data such as near-infrared, and not alpha (transparency)"
     else:
-        cause = "That is neither grey nor RGB"
+        cause = "That is neither gray nor RGB"
     return count, f"{cause}: pass channels='all', or a list of bands from 0 such as channels={[0, 1, 2][:count]}"
 
 

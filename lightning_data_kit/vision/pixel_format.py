@@ -130,7 +130,7 @@ def _checked_channels(channels: Any) -> Any:
     bands = list(channels) if isinstance(channels, list | tuple | range) or np.ndim(channels) == 1 else []
     if not bands or not all(_is_whole(band) and band >= 0 for band in bands):
         raise DataError(
-            f"channels={channels!r} must be 'all', 1 for grey, a list of bands from 0 such as [3, 2, 1], or None."
+            f"channels={channels!r} must be 'all', 1 for gray, a list of bands from 0 such as [3, 2, 1], or None."
         )
     return tuple(map(int, bands))
 

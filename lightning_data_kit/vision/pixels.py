@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision import no_data
-from lightning_data_kit.vision.pixel_checks import Found, PixelFormatError, colour_bands, narrow_range
+from lightning_data_kit.vision.pixel_checks import Found, PixelFormatError, color_bands, narrow_range
 from lightning_data_kit.vision.pixel_format import RGB, PixelFormat
 from lightning_data_kit.vision.rasters import Raster
 from lightning_data_kit.vision.resampling import Image, Size, resize, size_of
@@ -83,7 +83,7 @@ def _chosen_bands(raster: Raster, pixel_format: PixelFormat) -> tuple[Image, str
     if channels == "all":
         return values, ""
     if not isinstance(channels, tuple):
-        count, question = colour_bands(raster)
+        count, question = color_bands(raster)
         if (count, values.shape[2]) == (3, 4) and values.dtype in (np.uint8, np.uint16):
             return cv2.cvtColor(values, cv2.COLOR_RGBA2RGB), question  # many times faster than NumPy
         return values[..., :count], question

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.vision.ragged import Ragged, offsets_of, ranges
-from lightning_data_kit.vision.resampling import Matrix, Size, on_pixel_centres
+from lightning_data_kit.vision.resampling import Matrix, Size, on_pixel_centers
 from lightning_data_kit.vision.shapes import Outlines
 
 _FINE = 5  # COCO traces outlines on a grid this much finer than the pixels
@@ -53,7 +53,7 @@ class Patch(NamedTuple):
         width, height = min(math.ceil(max(xs)), canvas[1]) - left, min(math.ceil(max(ys)), canvas[0]) - top
         if width <= 0 or height <= 0 or not self.pixels.size:
             return NO_PIXELS
-        steps = on_pixel_centres([[a, b, xs[0] - left], [c, d, ys[0] - top]])
+        steps = on_pixel_centers([[a, b, xs[0] - left], [c, d, ys[0] - top]])
         return Patch(np.asarray(cv2.warpAffine(self.pixels, steps, (width, height))), left, top)
 
     def runs(self, height: int) -> NDArray[np.int64]:

@@ -132,8 +132,8 @@ def tiff_raster(tiff: TiffReader, values: Image) -> Raster:
     if isinstance(page.bitspersample, int) and page.bitspersample < 8:
         step = 255 // (2**page.bitspersample - 1)
         values, nodata = values * np.uint8(step), nodata and nodata * step
-    is_colour = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
-    last_band: LastBand = "unmarked" if is_colour else "data"
+    is_color = page.photometric in (PHOTOMETRIC.RGB, PHOTOMETRIC.YCBCR)
+    last_band: LastBand = "unmarked" if is_color else "data"
     if len(page.extrasamples) == 1 and page.extrasamples[0] != EXTRASAMPLE.UNSPECIFIED:
         last_band = "marked as alpha"
     return Raster(values, nodata, last_band, tiff.has_band_pages)
@@ -141,8 +141,8 @@ def tiff_raster(tiff: TiffReader, values: Image) -> Raster:
 
 def palette_of(tiff: TiffReader) -> Image:
     """Return a palette TIFF's colors as uint8 of (count, 3). Some writers store them in 8 bits, against the format."""
-    colours: Image = tiff.page.colormap.T
-    return (colours >> (8 if colours.max() > 255 else 0)).astype(np.uint8)
+    colors: Image = tiff.page.colormap.T
+    return (colors >> (8 if colors.max() > 255 else 0)).astype(np.uint8)
 
 
 def _is_channels_last(shape: Sequence[int]) -> bool:

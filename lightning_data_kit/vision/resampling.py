@@ -88,7 +88,7 @@ def warp_image(
     size: tuple[float, float],
     matrix: Matrix,
     canvas: Size,
-    colour: NDArray | Callable[[Image], Image] | None = None,
+    color: NDArray | Callable[[Image], Image] | None = None,
     onto: Image | None = None,
     fill: Image | None = None,
     flags: int = cv2.INTER_LINEAR,
@@ -100,14 +100,14 @@ def warp_image(
         size: The frame that the matrix maps from.
         matrix: Where that frame goes on the canvas.
         canvas: The size of the result.
-        colour: An affine map or a function to apply to the image's colors, and not to the padding.
+        color: An affine map or a function to apply to the image's colors, and not to the padding.
         onto: A canvas to draw on instead, which is still black where the image goes.
         fill: The new canvas's color, as one pixel, if it is not black.
         flags: OpenCV's interpolation.
     """
     most = MOST_CHANNELS if fill is None and flags == cv2.INTER_LINEAR else 4  # for a border's color, or bicubic
     if image.shape[2] > most:
-        image, parts = image if colour is None else recoloured(image, colour), []
+        image, parts = image if color is None else recolored(image, color), []
         for group in _groups(image, most):
             own = np.ascontiguousarray(image[..., group]), size, matrix, canvas
             parts.append(warp_image(*own, fill=None if fill is None else fill[..., group], flags=flags))
@@ -120,8 +120,8 @@ def warp_image(
         image, size, a, b, c, d = _transposed(image), (size[1], size[0]), b, 0, 0, c
     across, down = size[1] / image.shape[1], size[0] / image.shape[0]
     if b or c:
-        image = image if colour is None else recoloured(image, colour)
-        steps = on_pixel_centres([[a * across, b * down, x], [c * across, d * down, y]])
+        image = image if color is None else recolored(image, color)
+        steps = on_pixel_centers([[a * across, b * down, x], [c * across, d * down, y]])
         border = [0] if fill is None else fill.ravel().tolist()
         rotated = _with_channels(cv2.warpAffine(image, steps, canvas[::-1], flags=flags, borderValue=border))
         return rotated if onto is None else cv2.add(onto, rotated, dst=onto)
@@ -137,15 +137,15 @@ def warp_image(
     else:
         out = np.zeros((*canvas, image.shape[2]), image.dtype)
     if right > left and bottom > top:
-        if colour is not None and across * down * abs(a * d) > 1:
-            image, colour = recoloured(image, colour), None  # it is cheaper before enlarging
-        steps = on_pixel_centres([[a * across, 0, x - left], [0, d * down, y - top]])
+        if color is not None and across * down * abs(a * d) > 1:
+            image, color = recolored(image, color), None  # it is cheaper before enlarging
+        steps = on_pixel_centers([[a * across, 0, x - left], [0, d * down, y - top]])
         covered = out[top:bottom, left:right]
         cv2.warpAffine(image, steps, (right - left, bottom - top), covered, flags, cv2.BORDER_REPLICATE)
-        if callable(colour):
-            covered[:] = colour(covered)
-        elif colour is not None:
-            cv2.transform(covered, colour, dst=covered)
+        if callable(color):
+            covered[:] = color(covered)
+        elif color is not None:
+            cv2.transform(covered, color, dst=covered)
     return out
 
 
@@ -169,15 +169,15 @@ def shown_part(image: Image, size: Size, matrix: Matrix, canvas: Size) -> tuple[
     return image[top:bottom, left:right], ((bottom - top) * down, (right - left) * across), matrix
 
 
-def recoloured(image: Image, colour: NDArray | Callable[[Image], Image]) -> Image:
+def recolored(image: Image, color: NDArray | Callable[[Image], Image]) -> Image:
     """Return an image after a function, or an affine map of [C, C + 1]. That mixes up to `MOST_CHANNELS`."""
-    if callable(colour):
-        return colour(image)
+    if callable(color):
+        return color(image)
     if image.shape[2] <= MOST_CHANNELS:
-        return _with_channels(cv2.transform(image, colour))
+        return _with_channels(cv2.transform(image, color))
     parts = []
     for group in _groups(image):
-        own = np.column_stack([colour[group, :-1][:, group], colour[group, -1]])
+        own = np.column_stack([color[group, :-1][:, group], color[group, -1]])
         parts.append(cv2.transform(image[..., group], own))
     return np.dstack(parts)
 
@@ -202,7 +202,7 @@ def warp_mask(mask: Image, matrix: Matrix, canvas: Size, fill: float) -> Image:
         step = 4 if mask.shape[2] > 4 else 1
         parts = (mask[..., first : first + step] for first in range(0, mask.shape[2], step))
         return np.dstack([warp_mask(part, matrix, canvas, fill) for part in parts])
-    steps = on_pixel_centres(matrix)
+    steps = on_pixel_centers(matrix)
     if mask.dtype in (np.uint8, np.uint16, np.int16, np.float32):
         return cv2.warpAffine(mask, steps, canvas[::-1], flags=cv2.INTER_NEAREST, borderValue=[fill] * 4)
     wide = cv2.warpAffine(mask.astype(np.float64), steps, canvas[::-1], flags=cv2.INTER_NEAREST, borderValue=[fill] * 4)
@@ -214,7 +214,7 @@ def type_to_hold(dtype: np.dtype, value: float) -> np.dtype:
     return np.promote_types(dtype, np.min_scalar_type(value))
 
 
-def on_pixel_centres(matrix: Matrix | list[list[float]]) -> Matrix:
+def on_pixel_centers(matrix: Matrix | list[list[float]]) -> Matrix:
     """Return the 2x3 matrix that does the same to pixel numbers, as OpenCV and keypoints count."""
     return np.array([[a, b, shift + (a + b - 1) / 2] for a, b, shift in matrix[:2]])
 

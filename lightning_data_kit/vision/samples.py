@@ -69,17 +69,17 @@ def is_unit_range(image: Image) -> bool:
     return bool(image.min() > -1e-3 and image.max() < 1 + 1e-3)
 
 
-def warp_recoloured(
+def warp_recolored(
     image: Image,
     size: Size,
     matrix: Matrix,
     canvas: Size,
-    colour: Image | None,
+    color: Image | None,
     onto: Image | None = None,
 ) -> Image:
     """Warp the `shown_part`, and keep floats that are within 0 and 1 there, as whole numbers saturate."""
-    moved = warp_image(*shown_part(image, size, matrix, canvas), canvas, colour, onto)
-    if colour is not None and moved.dtype == np.float32 and is_unit_range(image):
+    moved = warp_image(*shown_part(image, size, matrix, canvas), canvas, color, onto)
+    if color is not None and moved.dtype == np.float32 and is_unit_range(image):
         moved.clip(0, 1, out=moved)
     return moved
 

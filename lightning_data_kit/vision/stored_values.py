@@ -6,7 +6,7 @@ import numpy as np
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage.shards.encoding import NPY_MAGIC, decoded
-from lightning_data_kit.vision.decoding import PNG_GREY, upright
+from lightning_data_kit.vision.decoding import PNG_GRAY, upright
 from lightning_data_kit.vision.headers import check_pixel_count, png_type, read_header, tiff_header
 from lightning_data_kit.vision.no_data import with_nan
 from lightning_data_kit.vision.rasters import open_picture, png_raster
@@ -44,6 +44,6 @@ def _picture_values(data: bytes) -> Image:
         values = np.array(picture)
     except (OSError, SyntaxError, ValueError) as error:
         raise DataError(f"it is cut short or damaged ({error})") from None
-    if kind == PNG_GREY and depth in (2, 4):  # which Pillow stretches to 255
+    if kind == PNG_GRAY and depth in (2, 4):  # which Pillow stretches to 255
         values //= 255 // (2**depth - 1)
     return values.astype(np.uint8, copy=False)

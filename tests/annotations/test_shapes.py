@@ -34,7 +34,7 @@ def folder(tmp_path):
 
 def read(path, *targets, columns=None, box_format=None, apply_exif=True, notes=None):
     reader = Reader(columns or {}, box_format, "ignore", apply_exif, "raise", (), targets)
-    source = reader.labelled(read_annotations(path, Request(targets=targets, box_format=box_format)), None, True, None)
+    source = reader.labeled(read_annotations(path, Request(targets=targets, box_format=box_format)), None, True, None)
     if notes is not None:
         notes += reader.notes
     return pickle.loads(pickle.dumps(source))

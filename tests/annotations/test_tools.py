@@ -118,9 +118,9 @@ def darknet(folder, images="images"):
 
 def kitti(folder):
     write(folder / "calib/a.txt", "P0: 7 0 6 0 0 7 1 0 0 0 1 0")
-    unlabelled = "DontCare -1 -1 -10 1 1 9 9 -1 -1 -1 -1000 -1000 -1000 -10\n"
+    unlabeled = "DontCare -1 -1 -10 1 1 9 9 -1 -1 -1 -1000 -1000 -1000 -10\n"
     label_files(
-        folder / "label_2", lambda c, *box: f"{c} 0.00 0 -1.5 {' '.join(map(str, box))} 1 1 1 0 0 9 0", unlabelled
+        folder / "label_2", lambda c, *box: f"{c} 0.00 0 -1.5 {' '.join(map(str, box))} 1 1 1 0 0 9 0", unlabeled
     )
     return folder
 
@@ -148,7 +148,7 @@ def test_every_export_gives_the_same_boxes_on_disk_in_a_zip_and_at_a_url(folder,
     [
         (cvat, ["'tag'"]),
         (kitti, ["calib/a.txt", "3 DontCare"]),
-        (label_studio, ["1 tasks that were not labelled", "1 earlier"]),
+        (label_studio, ["1 tasks that were not labeled", "1 earlier"]),
         (dota, ["rotated boxes give the upright box"]),
         (lambda f: write(labelme(f) / "other.json", "[1]").parent, ["other.json"]),
         (lambda f: write(yolo_export(f) / "labels/gone.txt", "").parent, ["labels/gone.txt"]),

@@ -26,13 +26,13 @@ def write(folder, count=6):
         for label in rng.permutation(4).tolist() if number != 2 else ():
             angle = rng.uniform(0, 2 * np.pi)
             turn = np.array([[np.cos(angle), np.sin(angle)], [-np.sin(angle), np.cos(angle)]])
-            centre = np.array([width, height]) * (0.25 + 0.5 * np.array(divmod(label, 2)))
-            points = (NOTCHED @ turn + centre).round(2)
+            center = np.array([width, height]) * (0.25 + 0.5 * np.array(divmod(label, 2)))
+            points = (NOTCHED @ turn + center).round(2)
             parts = [points[:5], points[[0, 1, 4, 5, 6]]] if label == 1 else [points]
             polygons = [part.ravel().tolist() for part in parts]
             runs = coco_mask.merge(coco_mask.frPyObjects(polygons, height, width))
             image[coco_mask.decode(runs) > 0] = LEVEL * (label + 1)
-            face = np.column_stack([(FACE @ turn + centre).round(), [2, 2, 2]])
+            face = np.column_stack([(FACE @ turn + center).round(), [2, 2, 2]])
             annotation = {"id": len(annotations) + 1, "image_id": 10 + number, "category_id": label + 1}
             annotation["bbox"] = [*points.min(axis=0), *np.ptp(points, axis=0)]
             annotation["segmentation"] = polygons if label < 2 else runs | {"counts": runs["counts"].decode()}

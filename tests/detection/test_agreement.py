@@ -31,9 +31,9 @@ def restored(module, trained):
     return module
 
 
-def test_colour_batch_transforms_see_values_from_0_to_1(make):
-    plain, normalised = (first(make(batch_transforms=v2.ColorJitter(0.3), normalize=n)) for n in (None, (0.5, 0.25)))
-    assert torch.allclose(normalised.images, (plain.images - 0.5) / 0.25, atol=1e-4)
+def test_color_batch_transforms_see_values_from_0_to_1(make):
+    plain, normalized = (first(make(batch_transforms=v2.ColorJitter(0.3), normalize=n)) for n in (None, (0.5, 0.25)))
+    assert torch.allclose(normalized.images, (plain.images - 0.5) / 0.25, atol=1e-4)
 
 
 @pytest.mark.parametrize("argument", ["train_transforms", "batch_transforms"])
@@ -73,9 +73,9 @@ def test_there_is_no_way_back_through_a_crop_too_small_to_follow(make):
         first(make(eval_transforms=A.Crop(0, 0, 20, 20)), "val").matrix(0)
 
 
-def test_prediction_is_normalised_as_training_was(make, table):
+def test_prediction_is_normalized_as_training_was(make, table):
     trained, images = make(val=None, train_transforms=A.Normalize()), table.parent / "images"
-    with pytest.raises(DataError, match=r"Training normalises images with mean \[0.485"):
+    with pytest.raises(DataError, match=r"Training normalizes images with mean \[0.485"):
         first(restored(make(predict=images), trained), "predict")
     assert first(restored(make(predict=images, normalize="imagenet"), trained), "predict").images.min() < -1
     with pytest.raises(DataError, match=r"but evaluation with \[0.5"):

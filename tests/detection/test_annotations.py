@@ -49,7 +49,7 @@ DIALECTS = {
     "fractions": ("filename,width,height,class,xmin,ymin,xmax,ymax", "{i}.jpg,200,100,{c},{X1},{Y1},{X2},{Y2}"),
     "x1": ("image_name,label_name,x1,y1,x2,y2", "{i}.jpg,{c},{x1}.0,{y1},{x2},{y2}"),
     "xywh": ("image,x,y,w,h,category", "{i}.jpg,{x1},{y1},{w},{h},{c}"),
-    "centres": ("file,class,x_center,y_center,width,height", "{i}.jpg,{c},{XC},{YC},{W},{H}"),
+    "centers": ("file,class,x_center,y_center,width,height", "{i}.jpg,{c},{XC},{YC},{W},{H}"),
     "yolo": ("file,class,x,y,w,h", "{i}.jpg,{c},{XC},{YC},{W},{H}"),
     "cell of sizes": ("image_id,label,bbox", '{i},{c},"[{x1}, {y1}, {w}, {h}]"'),
     "cell of corners": ("image_id,label,bbox", "{i},{c},{x1} {y1} {x2} {y2}"),
@@ -167,7 +167,7 @@ def test_small_faults_are_mended_with_one_summary(folder, summary):
         (["image,label,x,y,w,h", "a.jpg,cat,.4,.4,.2,.2"], "Pass box_format='xywhn' or 'cxcywhn'"),
         (["image,label,bbox", "a.jpg,cat,10 10 40"], "(?s)four numbers.*line 2"),
         (["image,label,p,q,r,s", "a.jpg,cat,1,2,3,4"], "Name them, as in columns="),
-        (["image,colour,animal,x1,y1,x2,y2", "a.jpg,red,cat,1,2,3,4"], "'animal', 'colour' could be the class"),
+        (["image,color,animal,x1,y1,x2,y2", "a.jpg,red,cat,1,2,3,4"], "'animal', 'color' could be the class"),
         ([f"{HEADER},width,height", "a.jpg,cat,1,2,3,4,400,200"], "400x200, but the image is 200x100"),
         ([HEADER, "x/a.jpg,cat,1,2,3,4", "y/a.jpg,cat,1,2,3,4"], "are different images"),
         ([HEADER, "boxes.csv,cat,1,2,3,4"], r"boxes\.csv: it is damaged, or not a JPEG"),
@@ -179,18 +179,18 @@ def test_faults_are_named_at_set_up(folder, lines, message):
 
 
 @pytest.mark.parametrize(("header", "box"), [("x,y,width,height", "{},{},20,20"), ("bbox", "{} {} 20 20")])
-def test_pixel_centres_are_not_taken_for_corners(folder, header, box):
+def test_pixel_centers_are_not_taken_for_corners(folder, header, box):
     points = [(x, y) for x in range(10, 191, 9) for y in range(10, 91, 8)]
-    centres = [f"image,{header}", *(f"a,{box.format(x, y)}" for x, y in points)]
+    centers = [f"image,{header}", *(f"a,{box.format(x, y)}" for x, y in points)]
     corners = [f"image,{header}", *(f"a,{box.format(x - 10, y - 10)}" for x, y in points)]
-    with pytest.raises(DataError, match=r"(?s)look like the boxes' centres.*line \d+.*box_format='cxcywh'"):
-        module(folder, *centres).setup()
-    assert contents(module(folder, *centres, box_format="cxcywh")) == contents(module(folder, *corners))
+    with pytest.raises(DataError, match=r"(?s)look like the boxes' centers.*line \d+.*box_format='cxcywh'"):
+        module(folder, *centers).setup()
+    assert contents(module(folder, *centers, box_format="cxcywh")) == contents(module(folder, *corners))
 
 
-def test_corners_that_would_fit_as_centres_are_pointed_out(folder, summary):
+def test_corners_that_would_fit_as_centers_are_pointed_out(folder, summary):
     assert contents(module(folder, "image,x,y,w,h", "a,50,50,10,10")) == {"a.jpg": [("object", 50, 50, 60, 60)]}
-    assert "would fit as centres" in summary()
+    assert "would fit as centers" in summary()
 
 
 def test_boxes_on_a_turned_photo(folder):

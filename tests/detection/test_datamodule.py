@@ -18,7 +18,7 @@ from lightning_data_kit import Augment, DataError, DetectionBatch, DetectionData
 from lightning_data_kit.testing import check_datamodule, run_ranks
 from tests.helpers import quiet_trainer
 
-COLOURS = ["red", "green", "blue"]
+COLORS = ["red", "green", "blue"]
 
 
 @pytest.fixture(scope="module")
@@ -28,10 +28,10 @@ def table(tmp_path_factory):
     for number in range(24):
         height, width = rng.integers(100, 400, 2)
         image = np.zeros((height, width, 3), np.uint8)
-        for channel, colour in enumerate(COLOURS):
+        for channel, color in enumerate(COLORS):
             (x, w), (y, h) = ((rng.integers(side // 2), rng.integers(side // 5, side // 2)) for side in (width, height))
             image[y : y + h, x : x + w, channel] = 255
-            rows.append((f"{number:02}.png", colour, x, y, x + w, y + h, int(colour == "blue")))
+            rows.append((f"{number:02}.png", color, x, y, x + w, y + h, int(color == "blue")))
         PIL.Image.fromarray(image).save(folder / f"{number:02}.png")
     header = ["image", "label", "x1", "y1", "x2", "y2", "iscrowd"]
     pd.DataFrame(rows, columns=header).to_csv(folder / "boxes.csv", index=False)
@@ -40,7 +40,7 @@ def table(tmp_path_factory):
 
 @pytest.fixture
 def make(table):
-    return functools.partial(DetectionDataModule, table, classes=COLOURS, image_size=96, batch_size=24, num_workers=0)
+    return functools.partial(DetectionDataModule, table, classes=COLORS, image_size=96, batch_size=24, num_workers=0)
 
 
 def first(module, split="train"):
@@ -145,8 +145,8 @@ def test_to_original(make, table, arguments):
     batch = first(module, "val")
     for name, boxes in zip(batch.names, batch.to_original([t["boxes"] for t in batch.targets]), strict=True):
         assert np.allclose(boxes, rows.loc[name], atol=0.02)
-    unlabelled = first(module, "predict")
-    assert np.allclose(unlabelled.matrix(batch.ids[0]), batch.matrix(0), atol=1e-3)
+    unlabeled = first(module, "predict")
+    assert np.allclose(unlabeled.matrix(batch.ids[0]), batch.matrix(0), atol=1e-3)
     assert batch.to_original([{"boxes": torch.zeros(0, 4), "scores": 1}] * len(batch.ids))[0]["scores"] == 1
 
 
@@ -330,7 +330,7 @@ def test_a_subclasss_hooks(make, table, num_workers):
         def augment_batch(self, batch, generator):
             return 1 - batch.images, batch.targets
 
-    batch = first(Hooked(table, image_size=96, batch_size=24, classes=COLOURS, num_workers=num_workers))
+    batch = first(Hooked(table, image_size=96, batch_size=24, classes=COLORS, num_workers=num_workers))
     assert batch.count == 19
     assert batch.targets[0]["weights"].tolist() == [0.1, 0.2, 0.3]
     assert torch.allclose(batch.images, 1 - first(make(train_transforms=lambda sample: sample)).images)

@@ -82,7 +82,7 @@ MOVES = {
     "albumentations": {"train_transforms": [A.Affine(rotate=(20, 70), p=1), A.RandomCrop(90, 100), A.D4(p=1)]},
     "crop and pad": {"train_transforms": [A.HorizontalFlip(), A.CenterCrop(70, 80), A.Pad(20, fill_mask=255)]},
     "stretch": {"train_transforms": [A.Resize(200, 140), A.HorizontalFlip(), Augment(hflip=0.5)]},
-    "colour": {"train_transforms": [v2.ColorJitter(), A.NoOp(), Augment(hflip=0.5, rotate=30)]},
+    "color": {"train_transforms": [v2.ColorJitter(), A.NoOp(), Augment(hflip=0.5, rotate=30)]},
     "v2": {
         "train_transforms": [
             *(v2.RandomHorizontalFlip(), v2.RandomRotation((20, 70)), v2.RandomCrop(70), v2.SanitizeBoundingBoxes()),
@@ -139,9 +139,9 @@ def test_a_stride_changes_nothing_but_the_size_of_masks(path, move):
     for large, target in zip(full.targets, small.targets, strict=True):
         assert target["masks"].shape[1:] == tuple(-(-side // 3) for side in full.images.shape[2:])
         assert move == "batch" or torch.equal(large["boxes"], target["boxes"])
-        centres = large["masks"][:, 1::3, 1::3].any(dim=0)
-        differing = centres != target["masks"].any(dim=0)[: len(centres), : centres.shape[1]]
-        assert differing.sum() <= (0.2 if move == "batch" else 0.08) * centres.sum()
+        centers = large["masks"][:, 1::3, 1::3].any(dim=0)
+        differing = centers != target["masks"].any(dim=0)[: len(centers), : centers.shape[1]]
+        assert differing.sum() <= (0.2 if move == "batch" else 0.08) * centers.sum()
 
 
 def test_what_overshoots_the_image_stays_out_of_the_padding():
@@ -337,7 +337,7 @@ def test_the_area_is_the_masks(path, arguments):
     assert areas.tolist() == (masks.sum(dim=(1, 2)) * arguments.get("mask_stride", 1) ** 2).tolist()
 
 
-def test_points_that_a_distortion_loses_follow_their_neighbours():
+def test_points_that_a_distortion_loses_follow_their_neighbors():
     sample = {"image": np.zeros((100, 100, 3), np.uint8), "boxes": [[0, 20, 40, 70]], "labels": [1]}
     sample |= {"rotated_boxes": [[15, 45, 50, 20, 45]], "keypoints": [[[20, 40, 2], [20, 40, 2], [0, 0, 0]]]}
     arguments = {"targets": ["keypoints", "rotated_boxes"], "keypoint_pairs": [], "val": None, "num_workers": 0}

@@ -126,8 +126,8 @@ def test_a_table_of_predictions_reads_as_annotations(path, tmp_path, suffix):
     for found, given in zip(again.batch_at(0, 0).targets, first(module(path)).targets, strict=True):
         assert (found["masks"] != given["masks"]).sum() <= 0.06 * given["masks"].sum()
         assert np.allclose(found["keypoints"], given["keypoints"], atol=0.01)
-        centres = corners_of(found["rotated_boxes"]).mean(axis=1)
-        assert np.allclose(centres, given["rotated_boxes"][:, :2], atol=1)
+        centers = corners_of(found["rotated_boxes"]).mean(axis=1)
+        assert np.allclose(centers, given["rotated_boxes"][:, :2], atol=1)
 
 
 @pytest.mark.parametrize("target", ALL)
@@ -155,7 +155,7 @@ def test_check_finds_shapes_that_miss_their_box(path):
     assert kinds(rewritten(path, "spoilt.json", spoil)) - kinds(path) == {"stray_mask", "stray_keypoints", "empty_mask"}
 
 
-def test_objects_without_labelled_keypoints_do_not_lower_the_truths_score(path):
+def test_objects_without_labeled_keypoints_do_not_lower_the_truths_score(path):
     def unlabel(contents):
         for annotation in contents["annotations"][::2]:
             annotation.update(keypoints=[0] * 12, num_keypoints=0)

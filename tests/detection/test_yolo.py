@@ -49,7 +49,7 @@ def test_files_that_are_left_out_are_named(tmp_path, summary):
     assert "classes.txt" not in summary() and "a.txt" not in summary()
 
 
-def test_a_labelled_image_that_cannot_be_decoded_is_refused(tmp_path):
+def test_a_labeled_image_that_cannot_be_decoded_is_refused(tmp_path):
     path = dataset(tmp_path, ["a.jpg"], ["a.txt", "b.txt"])
     write(tmp_path / "images/b.heic", "another format")
     with pytest.raises(DataError, match=r"b\.heic"):
@@ -146,11 +146,11 @@ def test_keypoints_and_polygons_are_told_apart(tmp_path, seed):
     rng = np.random.default_rng(seed)
     count, spread, size = rng.integers(3, 18), rng.choice([0.02, 0.25]), rng.choice([0.03, 0.1, 0.24])
     polygons, keypoints = [], []
-    for centre in 0.5 + rng.uniform(-spread, spread, (8, 2)):
+    for center in 0.5 + rng.uniform(-spread, spread, (8, 2)):
         sides = size * rng.uniform(0.4, 1, 2)
         angles = (np.arange(count) + rng.uniform(0, 0.5, count)) * 2 * np.pi / count + rng.uniform(0, 7)
-        polygons.append(centre + sides * np.column_stack([np.cos(angles), np.sin(angles)]))
-        keypoints.append(np.vstack([centre, 2 * sides, centre + sides * rng.uniform(-1, 1, (count, 2))]))
+        polygons.append(center + sides * np.column_stack([np.cos(angles), np.sin(angles)]))
+        keypoints.append(np.vstack([center, 2 * sides, center + sides * rng.uniform(-1, 1, (count, 2))]))
 
     def read(objects):
         text = "\n".join(" ".join(map(str, [0, *points.ravel()])) for points in objects)

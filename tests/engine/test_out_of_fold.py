@@ -194,7 +194,7 @@ def test_a_backtest_lines_up_with_the_input(tmp_path):
 LOGITS = torch.randn(40, 3, generator=torch.Generator().manual_seed(0)) * 3
 
 
-def labelled(kind, folder, task):
+def labeled(kind, folder, task):
     labels = {"binary": {"y": ["no", "yes"] * 20}, "multiclass": {"y": (["a", "b", "c"] * 14)[:40]}}
     labels = labels.get(task) or {name: (LOGITS[:, at] > 0).int().tolist() for at, name in enumerate("abc")}
     table, target = pd.DataFrame(labels), "y" if "y" in labels else list(labels)
@@ -222,7 +222,7 @@ def test_probabilities_by_class_name(kind, task, folder, tmp_path):
         def answer(batch, scores=scores):
             return scores[own_ids(batch)["seen"]]
 
-        rows = written(labelled(kind, folder, task), tmp_path / "out.csv", answer, probabilities=mode)
+        rows = written(labeled(kind, folder, task), tmp_path / "out.csv", answer, probabilities=mode)
         got = rows[[f"probability_{name}" for name in names]].to_numpy(float)
         assert got == pytest.approx(expected.reshape(40, -1)[: len(rows)].numpy(), abs=1e-6)
     if task == "binary":
@@ -242,7 +242,5 @@ def test_probabilities_by_class_name(kind, task, folder, tmp_path):
 )
 def test_scores_are_never_guessed_at(task, scores, mode, message, tmp_path):
     with pytest.raises(DataError, match=message):
-        written(
-            labelled("table", None, task), tmp_path / "out.csv", lambda batch: scores[batch.ids], probabilities=mode
-        )
+        written(labeled("table", None, task), tmp_path / "out.csv", lambda batch: scores[batch.ids], probabilities=mode)
     assert not (tmp_path / "out.csv").exists()

@@ -128,7 +128,7 @@ def test_several_resumes_in_a_row(tmp_path, seed):
     assert_goes_on_exactly(setup, run(setup, tmp_path / "a.ckpt"))
 
 
-def test_an_exception_after_the_optimiser_stepped_does_not_repeat_the_batch(tmp_path):
+def test_an_exception_after_the_optimizer_stepped_does_not_repeat_the_batch(tmp_path):
     class Failing(Model):
         automatic_optimization = False
 

@@ -138,7 +138,7 @@ SETUPS = {
     "stops early": (Plateaus, {"val_check_interval": 3, "patience": 3}),
     "manual": (Manual, {}),
     "manual, no validation": (Manual, {"limit_val_batches": 0}),
-    "two optimisers": (TwoOptimizers, {}),
+    "two optimizers": (TwoOptimizers, {}),
 }
 HOOKS = [
     *("on_train_epoch_start", "on_train_batch_start", "on_train_batch_end"),

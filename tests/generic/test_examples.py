@@ -27,10 +27,10 @@ def in_a_new_folder(tmp_path, monkeypatch):
 def photos():
     rows = ["image,label"]
     for number in range(60):
-        colour = ["red", "green", "blue"][number % 3]
-        (folder := Path("photos", colour)).mkdir(parents=True, exist_ok=True)
-        PIL.Image.new("RGB", (40 + number, 50), colour).save(folder / f"a.{number}.jpg")
-        rows.append(f"{colour}/a.{number}.jpg,{colour}")
+        color = ["red", "green", "blue"][number % 3]
+        (folder := Path("photos", color)).mkdir(parents=True, exist_ok=True)
+        PIL.Image.new("RGB", (40 + number, 50), color).save(folder / f"a.{number}.jpg")
+        rows.append(f"{color}/a.{number}.jpg,{color}")
     Path("labels.csv").write_text("\n".join(rows[:-5]))
 
 
@@ -46,7 +46,7 @@ def test_a_torchvision_dataset_from_yaml_learns_and_comes_back_from_its_checkpoi
     assert content_digest(list(loaded.val_dataloader())) == content_digest(list(cli.datamodule.val_dataloader()))
 
 
-def test_the_join_writes_shards_of_the_labelled_images_and_learns_from_them(photos):
+def test_the_join_writes_shards_of_the_labeled_images_and_learns_from_them(photos):
     cli = fit(datapipe_join, "--trainer.max_epochs=12")
     assert cli.trainer.callback_metrics["val_accuracy"] == 1
     samples = [sample for split in ("train", "val") for sample in cli.datamodule.datapipe(split)]

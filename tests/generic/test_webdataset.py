@@ -92,7 +92,7 @@ def test_its_own_split_by_node_is_off_unless_the_stream_is_sharded(shards):
     assert {label // 15 for label in sharded[1][:10]} == {1}
 
 
-def labelled(urls, **options):
+def labeled(urls, **options):
     return wds.WebDataset(urls, shardshuffle=False, **options).decode().to_tuple("cls")
 
 
@@ -104,7 +104,7 @@ def each_label(pipeline, split="train", **options):
 @pytest.mark.parametrize("sharded", [False, True])
 def test_one_shard_is_enough_for_more_ranks_and_workers(shards, sharded):
     def run():
-        pipeline = labelled(shards.replace("{0..2}", "0"), nodesplitter=wds.split_by_node).map(as_row)
+        pipeline = labeled(shards.replace("{0..2}", "0"), nodesplitter=wds.split_by_node).map(as_row)
         model, module = Model(), StreamDataModule(pipeline, val=0.3, sharded=sharded, batch_size=2, num_workers=2)
         quiet_trainer(max_epochs=1, devices=2, strategy="ddp").fit(model, datamodule=module)
         return [ids for _, ids in model.trained], model.evaluated
@@ -116,7 +116,7 @@ def test_one_shard_is_enough_for_more_ranks_and_workers(shards, sharded):
 
 
 def test_with_epoch_counts_over_all_workers_and_ranks(shards):
-    make = functools.partial(StreamDataModule, labelled(shards).with_epoch(37), val=None, batch_size=4, num_workers=2)
+    make = functools.partial(StreamDataModule, labeled(shards).with_epoch(37), val=None, batch_size=4, num_workers=2)
     shares = [flat(labels_of(make().loader("train", rank=rank, world_size=2))) for rank in range(2)]
     assert sorted(flat(shares)) == list(range(37))
 
@@ -142,23 +142,23 @@ def fitted(pipeline, num_workers=0, ckpt_path=None, **limits):
     ],
 )
 def test_a_trainer_may_set_the_end_of_a_resampled_pipeline(shards, limits, steps):
-    model, _ = fitted(labelled(shards, resampled=True), **limits)
+    model, _ = fitted(labeled(shards, resampled=True), **limits)
     assert len(model.trained) == steps
     assert not set(model.evaluated) & set(flat(ids for _, ids in model.trained))
 
 
 def test_a_time_limit_may_set_the_end_of_a_resampled_pipeline(shards):
-    assert fitted(labelled(shards, resampled=True), max_epochs=2, max_time={"seconds": 0.5})[1].should_stop
+    assert fitted(labeled(shards, resampled=True), max_epochs=2, max_time={"seconds": 0.5})[1].should_stop
 
 
 def test_a_resampled_run_that_max_steps_ends_resumes(shards, tmp_path):
-    run = functools.partial(fitted, labelled(shards, resampled=True))
+    run = functools.partial(fitted, labeled(shards, resampled=True))
     run(max_steps=17)[1].save_checkpoint(tmp_path / "last.ckpt")
     assert run(max_steps=30, ckpt_path=tmp_path / "last.ckpt")[0].trained == run(max_steps=30)[0].trained[17:]
 
 
 def test_a_loop_of_the_users_own_may_set_the_end_of_a_resampled_pipeline(shards):
-    loader = StreamDataModule(labelled(shards, resampled=True), num_workers=0).train_dataloader()
+    loader = StreamDataModule(labeled(shards, resampled=True), num_workers=0).train_dataloader()
     assert len(list(islice(loader, 9))) == 9
 
 
@@ -181,7 +181,7 @@ def commands():
 )
 def test_workers_that_start_while_a_pipe_is_read_do_not_keep_its_command_alive(pipes, limits):
     def run():
-        fitted(labelled(pipes), num_workers=1, limit_val_batches=1, **limits)
+        fitted(labeled(pipes), num_workers=1, limit_val_batches=1, **limits)
         return commands()
 
     assert run_ranks(run, 1, timeout=60) == [0]
@@ -190,7 +190,7 @@ def test_workers_that_start_while_a_pipe_is_read_do_not_keep_its_command_alive(p
 @pytest.mark.parametrize("num_workers", [0, 1])
 def test_only_shards_that_are_being_read_are_open_and_none_once_the_loop_is_left(pipes, num_workers):
     def run():
-        module = StreamDataModule(labelled(pipes), buffer_size=2, batch_size=4, num_workers=num_workers)
+        module = StreamDataModule(labeled(pipes), buffer_size=2, batch_size=4, num_workers=num_workers)
         loader = module.train_dataloader()
         return [commands() for _ in islice(loader, 3)][-1], commands()
 
@@ -198,19 +198,19 @@ def test_only_shards_that_are_being_read_are_open_and_none_once_the_loop_is_left
 
 
 def test_an_epoch_that_would_never_end_is_refused(shards):
-    for pipeline in (labelled(shards, resampled=True), labelled(shards).repeat()):
+    for pipeline in (labeled(shards, resampled=True), labeled(shards).repeat()):
         with pytest.raises(DataError, match=r"never end.*steps_per_epoch"):
             fitted(pipeline, max_epochs=2)
-    assert len(each_label(labelled(shards, resampled=True).slice(50))) == 50
-    assert each_label(labelled(shards).repeat(2)) == sorted([*range(37)] * 2)
+    assert len(each_label(labeled(shards, resampled=True).slice(50))) == 50
+    assert each_label(labeled(shards).repeat(2)) == sorted([*range(37)] * 2)
 
 
 @pytest.mark.parametrize("resampled", [False, True])
 def test_evaluation_reads_each_shard_once_however_the_pipeline_repeats(shards, resampled):
-    held_out = each_label(labelled(shards), "val", val=0.5)
-    assert each_label(labelled(shards, resampled=resampled).with_epoch(100), "val", val=0.5) == held_out
-    assert each_label(labelled(shards, resampled=resampled).repeat(), "val", val=0.5, steps_per_epoch=9) == held_out
-    assert each_label([0], "val", val=labelled(shards, resampled=resampled).with_epoch(20)) == list(range(20))
+    held_out = each_label(labeled(shards), "val", val=0.5)
+    assert each_label(labeled(shards, resampled=resampled).with_epoch(100), "val", val=0.5) == held_out
+    assert each_label(labeled(shards, resampled=resampled).repeat(), "val", val=0.5, steps_per_epoch=9) == held_out
+    assert each_label([0], "val", val=labeled(shards, resampled=resampled).with_epoch(20)) == list(range(20))
 
 
 def test_shards_come_in_a_new_order_each_epoch_though_webdataset_fixes_its_seed(shards):
@@ -220,8 +220,8 @@ def test_shards_come_in_a_new_order_each_epoch_though_webdataset_fixes_its_seed(
 
 
 PIPELINES = {
-    "file": labelled,
-    "pipe": lambda path: labelled(f"pipe:cat {path}"),
+    "file": labeled,
+    "pipe": lambda path: labeled(f"pipe:cat {path}"),
     "stages": lambda path: wds.DataPipeline(
         wds.SimpleShardList([path]), wds.tarfile_to_samples(), wds.decode(), wds.to_tuple("cls")
     ),
@@ -253,18 +253,18 @@ def test_data_after_a_bad_header_or_the_end_marker_is_an_error(tar, tmp_path):
     for content in (whole[: starts[4]] + b"Completed 1 of 2 parts\n" + whole[starts[4] :], whole + whole):
         path.write_bytes(content)
         with pytest.raises(DataError, match=r"shard\.tar is damaged"):
-            each_label(labelled(str(path)))
+            each_label(labeled(str(path)))
 
 
 def test_a_command_that_fails_is_not_taken_for_a_cut_tar():
     with pytest.raises(DataError, match=r"exit 22 \(read\)"):
-        each_label(labelled("pipe:exec >&-; sleep 0.1; exit 22"))
+        each_label(labeled("pipe:exec >&-; sleep 0.1; exit 22"))
 
 
 def test_a_handler_of_the_users_own_still_decides_about_a_cut_tar(tar, tmp_path):
     (whole, starts), path = tar, tmp_path / "shard.tar"
     path.write_bytes(whole[: starts[8]])
-    assert each_label(labelled(str(path), handler=wds.ignore_and_continue)) == list(range(4))
+    assert each_label(labeled(str(path), handler=wds.ignore_and_continue)) == list(range(4))
 
 
 @pytest.mark.parametrize("form", ["WebDataset", "DataPipeline"])

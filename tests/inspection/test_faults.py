@@ -73,7 +73,7 @@ def test_a_set_that_is_dark_or_soft_is_healthy(tmp_path, found, change, share):
     assert not found(ldk.ImageClassificationDataModule(tmp_path, val=None))
 
 
-def test_normalised_tensors(found):
+def test_normalized_tensors(found):
     images = [scene(seed, 48) for seed in range(12)]
     images[:2] = images[0] * 0, images[1] // 12
     samples = [((torch.from_numpy(image).permute(2, 0, 1) / 255 - 0.45) / 0.22, 0) for image in images]

@@ -35,8 +35,8 @@ def texts(finding):
     return [place.text for place in finding.places]
 
 
-def colours(picture):
-    return {colour for _, colour in picture.getcolors(1 << 24)}
+def colors(picture):
+    return {color for _, color in picture.getcolors(1 << 24)}
 
 
 def test_clean_data_has_no_findings_in_any_number_of_workers(clean_shapes):
@@ -233,15 +233,15 @@ def test_preview_draws_the_batch_of_that_step(clean_shapes, tmp_path):
     pixels = batch.normalization.undo(batch.images)[0].permute(1, 2, 0).numpy() * 255
     assert (np.abs(tile - pixels) < 1).all(axis=2).mean() > 0.9
     left, _, right, bottom = batch.targets[0]["boxes"][-1].int().tolist()
-    assert tuple(tile[bottom - 1, (left + right) // 2]) == drawing.colour(batch.targets[0]["labels"][-1].item())
+    assert tuple(tile[bottom - 1, (left + right) // 2]) == drawing.color(batch.targets[0]["labels"][-1].item())
     assert picture._repr_png_().startswith(b"\x89PNG")
 
 
 def test_preview_of_masks_has_a_legend_and_hatches_padding(tmp_path):
     picture = SegmentationDataModule(pair_shards(tmp_path), image_size=32, batch_size=2).preview("val")
-    assert {drawing.colour(number) for number in range(3)} <= colours(picture.crop((0, 286, *picture.size)))
-    padding = min((picture.crop((6, top, 262, top + 16)) for top in (6, 246)), key=lambda part: len(colours(part)))
-    assert colours(padding) in ({(0, 0, 0), (grey,) * 3} for grey in (127, 128))  # Pillow 13 rounds a blend
+    assert {drawing.color(number) for number in range(3)} <= colors(picture.crop((0, 286, *picture.size)))
+    padding = min((picture.crop((6, top, 262, top + 16)) for top in (6, 246)), key=lambda part: len(colors(part)))
+    assert colors(padding) in ({(0, 0, 0), (gray,) * 3} for gray in (127, 128))  # Pillow 13 rounds a blend
 
 
 def test_real_images(real_data, found):

@@ -136,7 +136,7 @@ def test_texts_are_shown_under_their_class():
         assert [sample.text.split()[0] for sample in found["Examples", name].samples] == [name] * 3
 
 
-def test_a_series_has_the_colours_of_its_splits():
+def test_a_series_has_the_colors_of_its_splits():
     sales = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=100), "sold": np.arange(100.0)})
     module = ldk.TimeSeriesDataModule(sales, time="day", target="sold", history=7, horizon=2)
     values = figures(module.check())["Series", "sold"].values
@@ -168,8 +168,8 @@ def test_a_thumbnail_zooms_on_a_speck_and_marks_it():
 
 
 def test_thumbnails_that_look_alike_are_shown_once():
-    greys = [0, 1, 2, 3, 200, 201]
-    places = [Place(f"grey {grey}", [thumbnail(np.full((9, 9, 3), grey, np.uint8))]) for grey in greys]
+    grays = [0, 1, 2, 3, 200, 201]
+    places = [Place(f"gray {gray}", [thumbnail(np.full((9, 9, 3), gray, np.uint8))]) for gray in grays]
     page = Report("x", findings=[Finding("x", "warning", "train", "", "", 6, places)]).to_html()
     assert page.count("<img") == 2 and all(place.text in page for place in places)
 

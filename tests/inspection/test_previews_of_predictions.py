@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import lightning_data_kit as ldk
-from lightning_data_kit.vision.drawing import colour
+from lightning_data_kit.vision.drawing import color
 
 OWN = {"image_size": 64, "batch_size": 2, "num_workers": 0}
 
@@ -139,4 +139,4 @@ def test_a_crowd_leaves_the_image_to_be_seen(tmp_path):
     pixels = np.asarray(ldk.DetectionDataModule(tmp_path / "b.csv", val=None, num_workers=0).preview())
     image, legend = pixels[6:902, 6:902], pixels[920:]
     assert (image == 255).all(axis=2).mean() > 0.8
-    assert all((legend == colour(label)).all(axis=2).any() for label in range(1, 41))
+    assert all((legend == color(label)).all(axis=2).any() for label in range(1, 41))

@@ -130,9 +130,9 @@ class Constant(pl.LightningModule):
     [("multiclass", [0.0, 2.0], 255), ("multiclass", [1], 255), ("binary", [True], 255), ("regression", [1.0], np.nan)],
 )
 def test_nothing_is_predicted_where_a_scene_has_no_data(tmp_path, sizing, task, output, blank):
-    unlabelled = (CLASSES > 0).astype("f4")
-    unlabelled[-9:] = np.nan  # where there is still a prediction
-    folders = write_pair(tmp_path, unlabelled)
+    unlabeled = (CLASSES > 0).astype("f4")
+    unlabeled[-9:] = np.nan  # where there is still a prediction
+    folders = write_pair(tmp_path, unlabeled)
     write_tiff(tmp_path / "images/a.tif", holed(coordinates(SIZE), 0, "u2"), extratags=no_data(0))
     dm = SegmentationDataModule(**folders, **WHOLE | sizing | {"val": folders}, task=task)
     trainer = pl.Trainer(accelerator="cpu", logger=False, callbacks=[PredictionWriter(tmp_path / "out")])

@@ -66,9 +66,9 @@ def masks_of(module):
     return np.concatenate([masks for _, masks in module.train_dataloader()])
 
 
-def indexed(mask, *colours, **options):
+def indexed(mask, *colors, **options):
     image = PIL.Image.fromarray(mask).convert("P")
-    image.putpalette(np.uint8(colours).tobytes())
+    image.putpalette(np.uint8(colors).tobytes())
     return encoded(image, **options)
 
 
@@ -77,7 +77,7 @@ BINARY = (MASK == 1).astype(np.uint8)
 RENUMBERED = {
     "swapped": ([indexed(BINARY, BLACK, WHITE), indexed(1 - BINARY, WHITE, BLACK, bits=8)], [BINARY, BINARY]),
     "only those in use": ([indexed(BINARY, BLACK, BLUE), indexed(BINARY, BLACK, RED)], [BINARY, BINARY * 2]),
-    "grey, partly optimised": ([MASK, indexed(BINARY, BLACK, (2, 2, 2))], [MASK, BINARY * 2]),
+    "gray, partly optimized": ([MASK, indexed(BINARY, BLACK, (2, 2, 2))], [MASK, BINARY * 2]),
 }
 
 
@@ -99,7 +99,7 @@ def test_a_palette_that_set_up_did_not_see_is_checked_when_read(tmp_path):
         masks_of(module)
 
 
-def test_class_numbers_may_be_shown_in_other_colours(tmp_path):
+def test_class_numbers_may_be_shown_in_other_colors(tmp_path):
     files = [indexed(MASK, BLACK, RED, BLUE, WHITE), indexed(MASK, BLACK, (192, 0, 0), BLUE, WHITE), MASK]
     files.append(indexed(MASK * 0, BLACK))
     assert np.array_equal(masks_of(module_of(tmp_path, files)), [MASK, MASK, MASK, MASK * 0])

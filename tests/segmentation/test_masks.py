@@ -10,14 +10,14 @@ from lightning_data_kit import Augment, DataError, SegmentationDataModule
 from tests.tars import encoded, pair, pair_members, write_tar
 
 IMAGE, MASK = pair(1)
-COLOURS = np.array([(128, 0, 0), (0, 0, 128), (7, 200, 9)], np.uint8)
+COLORS = np.array([(128, 0, 0), (0, 0, 128), (7, 200, 9)], np.uint8)
 BINARY = (MASK == 1).astype(np.uint8)
 SOFT = cv2.GaussianBlur(BINARY * 255, (3, 3), 0)
 
 
-def indexed(mask, colours=COLOURS):
+def indexed(mask, colors=COLORS):
     image = PIL.Image.fromarray(mask).convert("P")
-    image.putpalette(np.asarray(colours, np.uint8).tobytes())
+    image.putpalette(np.asarray(colors, np.uint8).tobytes())
     return image
 
 
@@ -47,17 +47,17 @@ FORMS = {
     "16 bits as RGB": (cv2.imencode(".png", np.dstack([MASK.astype(np.uint16)] * 3))[1].tobytes(), {}, MASK),
     "TIFF": (encoded(MASK.astype(np.int32), "TIFF"), {}, MASK),
     "TIFF of 16 bits as RGB": (cv2.imencode(".tif", np.dstack([MASK.astype(np.uint16)] * 3))[1].tobytes(), {}, MASK),
-    "grey GIF": (encoded(MASK * 7, "GIF"), {}, MASK * 7),
+    "gray GIF": (encoded(MASK * 7, "GIF"), {}, MASK * 7),
     "lossless WebP": (encoded(MASK, "WEBP", lossless=True), {}, MASK),
     "npy": (encoded(MASK.astype(np.int64), "npy"), {}, MASK),
     "npy of floats": (encoded(MASK[None].astype(np.float32), "npy"), {}, MASK),
     "npy with -1": (encoded(MASK.astype(int) - 1, "npy"), {"ignore_index": -1}, MASK.astype(int) - 1),
-    "grey as RGB": (np.dstack([MASK] * 3), {}, MASK),
-    "grey as RGBA": (np.dstack([*[MASK] * 3, np.full_like(MASK, 255)]), {}, MASK),
+    "gray as RGB": (np.dstack([MASK] * 3), {}, MASK),
+    "gray as RGBA": (np.dstack([*[MASK] * 3, np.full_like(MASK, 255)]), {}, MASK),
     "in the red channel": (np.dstack([MASK, MASK * 0, MASK * 0]), {}, MASK),
-    "colours": (COLOURS[MASK], {"palette": COLOURS.tolist()}, MASK),
-    "colours in a palette file": (indexed(2 - MASK, COLOURS[::-1]), {"palette": COLOURS}, MASK),
-    "a void colour": (COLOURS[MASK], {"palette": COLOURS, "mask_map": {2: 255}}, np.array([0, 1, 255])[MASK]),
+    "colors": (COLORS[MASK], {"palette": COLORS.tolist()}, MASK),
+    "colors in a palette file": (indexed(2 - MASK, COLORS[::-1]), {"palette": COLORS}, MASK),
+    "a void color": (COLORS[MASK], {"palette": COLORS, "mask_map": {2: 255}}, np.array([0, 1, 255])[MASK]),
     "renumbered": (MASK, {"mask_map": {0: 1, 1: 0}}, np.array([1, 0, 2])[MASK]),
     "renumbered to -100": (MASK, {"mask_map": {0: -100}, "ignore_index": -100}, np.array([-100, 1, 2])[MASK]),
     "renumbered from 16 bits": (MASK.astype(np.uint16) * 900, {"mask_map": {900: 1, 1800: 2}}, MASK),
@@ -82,9 +82,9 @@ FAULTS = {
     "out of range": (MASK * 4, {"num_classes": 3}, "holds 4, 8, but classes go from 0 to 2"),
     "negative": (encoded(-MASK.astype(int), "npy"), {}, "holds -2, -1"),
     "fraction": (encoded(MASK / 2, "npy"), {}, "0.5, which is not a class"),
-    "no palette": (COLOURS[MASK], {}, "Pass palette="),
+    "no palette": (COLORS[MASK], {}, "Pass palette="),
     "bright red": (np.dstack([MASK * 64, MASK * 0, MASK * 0]), {}, r"up to 128 in its red channel.*\(n, 0, 0\)"),
-    "unknown colour": (COLOURS[MASK], {"palette": [(0, 0, 0), *COLOURS[:2]]}, r"\(7, 200, 9\) at x="),
+    "unknown color": (COLORS[MASK], {"palette": [(0, 0, 0), *COLORS[:2]]}, r"\(7, 200, 9\) at x="),
     "JPEG": (encoded(MASK, "JPEG"), {"num_classes": 3}, "is a JPEG"),
     "JPEG with a third class": (encoded(MASK * 0 + 128, "JPEG"), {"num_classes": 2}, "is a JPEG"),
     "lossy WebP": (encoded(MASK, "WEBP"), {}, "lossy WebP"),
@@ -138,7 +138,7 @@ def test_rare_or_sparse_classes_are_not_stray(module):
     [
         ({"palette": [(0, 0)]}, "palette must be"),
         ({"palette": [(0, 0, 0)] * 2}, "of its own"),
-        ({"palette": COLOURS, "num_classes": 2}, "give class 2"),
+        ({"palette": COLORS, "num_classes": 2}, "give class 2"),
         ({"classes": ["a"], "num_classes": 2}, "contradicts"),
         ({"images": "photos"}, "either shards"),
     ],

@@ -133,7 +133,7 @@ def test_folders(tmp_path, image, mask):
 def test_folders_that_need_an_argument_or_are_wrong(tmp_path):
     folders = write_folders(tmp_path, "i/{}_left.png", "m/{}_gt_ids.png")
     for number in range(3):
-        (tmp_path / f"m/{number}_gt_colour.png").write_bytes(b"?")
+        (tmp_path / f"m/{number}_gt_color.png").write_bytes(b"?")
     with pytest.raises(DataError, match="mask_suffix="):
         made(**folders).setup()
     check(made(**folders, mask_suffix="_gt_ids"))
@@ -144,7 +144,7 @@ def test_folders_that_need_an_argument_or_are_wrong(tmp_path):
 
 def test_a_stray_file_does_not_change_how_one_folder_is_read(tmp_path):
     folders = write_folders(tmp_path, "./{}.jpg", "./{}.png")
-    (tmp_path / "label_colours.png").write_bytes(b"?")
+    (tmp_path / "label_colors.png").write_bytes(b"?")
     assert check(made(**folders)).names == ["0.jpg", "1.jpg", "2.jpg"]
 
 

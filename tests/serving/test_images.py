@@ -190,7 +190,7 @@ def test_a_wrong_input_is_named(inputs, message, data, photos):
     assert "on_error" not in str(caught.value)
 
 
-def test_a_normalisation_that_only_training_had_is_not_dropped(data, photos, tmp_path):
+def test_a_normalization_that_only_training_had_is_not_dropped(data, photos, tmp_path):
     normalize = [v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5] * 3, [0.2] * 3)]
     module = module_of("classification", data, photos, batch_transforms=normalize[1], eval_transforms=normalize)
     assert_same(served(module, tmp_path, eval_transforms=normalize)(photos), evaluated(module))

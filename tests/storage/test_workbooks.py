@@ -120,7 +120,7 @@ def test_a_note_may_be_unmarked_or_beside_the_table(workbook):
     [
         [HEADER, *BODY, ["east"]],
         [HEADER, *BODY, [], ["east", 3]],
-        [["text", "label"], ["Fine"], ["Note: a text that nobody has labelled yet"]],
+        [["text", "label"], ["Fine"], ["Note: a text that nobody has labeled yet"]],
         [["sex", "count"], *[["Male", 1], ["Female", 2], ["Total", 3]] * 3],
         [HEADER, *[["Total Wine", 5, "p"]] * 9],
     ],

@@ -46,7 +46,7 @@ def with_shapes(data, targets=TARGETS):
     reader = Reader({}, None, "ignore", True, "raise", (), targets)
     if store := open_store(StoreRequest(data, "train", {"image": None}, needs_catalog=True)):
         return read_store(store, reader, True, Cache())
-    return reader.labelled(read_annotations(data, Request(targets=targets)), None, True, None)
+    return reader.labeled(read_annotations(data, Request(targets=targets)), None, True, None)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def test_a_dataset_and_its_parquet_equal_the_folder(coco, rows, tmp_path, as_dic
     assert objects_of(detection(dataset.select([9, 0, 4]), box_format="xywh")) == [expected[n] for n in (9, 0, 4)]
 
 
-def test_a_dict_brings_its_labelled_splits(rows, summary):
+def test_a_dict_brings_its_labeled_splits(rows, summary):
     dataset, nothing = dataset_of(rows), {"objects": {"id": [], "bbox": [], "category": []}}
     parts = {"train": dataset.select(range(9)), "validation": dataset.select(range(9, 12))}
     splits = datasets.DatasetDict(parts | {"test": dataset.select([12, 13])})
@@ -76,7 +76,7 @@ def test_a_stray_wrong_size_is_set_aside_but_resized_images_are_refused(coco, ro
     stray = [rows[0] | {"width": 500, "height": 500}, *rows[1:]]
     assert objects_of(detection(dataset_of(stray))) == objects_of(detection(coco))
     resized = [rows[0] | {"width": 96, "height": 160}, *rows[1:]]
-    with pytest.raises(DataError, match="resized after labelling"):
+    with pytest.raises(DataError, match="resized after labeling"):
         detection(dataset_of(resized)).setup("fit")
 
 

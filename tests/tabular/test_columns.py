@@ -14,7 +14,7 @@ import torch
 from lightning_data_kit import DataError, TabularDataModule
 
 
-def test_kinds_are_inferred_and_summarised_once(from_csv, people, summary):
+def test_kinds_are_inferred_and_summarized_once(from_csv, people, summary):
     module = from_csv(people(), "bought")
     waves = [f"joined:{cycle}_{wave}" for cycle in ("year", "month", "week") for wave in ("sin", "cos")]
     assert module.feature_names == ["age", "income", "member", "joined", "age:missing", *waves, "country", "agent"]

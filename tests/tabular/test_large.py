@@ -55,7 +55,7 @@ def test_a_table_on_disk_gives_the_batches_of_one_in_memory(people, tmp_path, fo
         for got, expected in zip(on_disk.loader(split), in_memory.loader(split), strict=True):
             assert all(map(torch.equal, [*got, got.ids], [*expected, expected.ids]))
     assert list((tmp_path / "cache").glob("*/*/cells"))
-    rows = on_disk.encoder.rows(on_disk.read(path), labelled=True)
+    rows = on_disk.encoder.rows(on_disk.read(path), labeled=True)
     rows.batch(np.arange(3))
     assert len(pickle.dumps(rows)) < 2000  # as a worker gets them
 

@@ -103,7 +103,7 @@ def test_the_vocabulary_comes_from_training_rows_alone():
     assert next(iter(module.val_dataloader())).tokens.tolist() == [[1, 1]]
 
 
-def test_each_text_is_tokenised_once_for_all_folds_and_epochs(reviews):
+def test_each_text_is_tokenized_once_for_all_folds_and_epochs(reviews):
     seen = []
     module = TextDataModule(reviews(), "text", "label", folds=2, tokenizer=lambda text: seen.append(text) or [text])
     vocabularies = []
@@ -114,7 +114,7 @@ def test_each_text_is_tokenised_once_for_all_folds_and_epochs(reviews):
     assert seen == reviews()["text"] and vocabularies[0] != vocabularies[1]
 
 
-def test_much_text_is_tokenised_in_blocks_and_cached(reviews, monkeypatch):
+def test_much_text_is_tokenized_in_blocks_and_cached(reviews, monkeypatch):
     expected = one_batch(reviews(), ["text", "other"])[1]
     monkeypatch.setattr(source, "_BYTES_AT_ONCE", 100)
     monkeypatch.setattr(source, "_CACHED_FROM", 0)

@@ -26,7 +26,7 @@ def imdb(tmp_path):
         "train/pos/deeper/1": "so good",
         "train/pos/._0_9.txt": "\0",
         "train/pos/Thumbs.db": "\0",
-        "train/unsup/0_0.txt": "unlabelled",
+        "train/unsup/0_0.txt": "unlabeled",
         "train/urls_pos.txt": "a list",
         "test/pos/0_8.txt": "fine",
     }

@@ -76,7 +76,7 @@ def test_a_file_gives_the_same_tokens_however_it_is_saved_or_cut(tmp_path, monke
         assert text_of(module) == expected
 
 
-def test_a_corpus_is_tokenised_once_mapped_and_never_stale(counting, tmp_path, monkeypatch):
+def test_a_corpus_is_tokenized_once_mapped_and_never_stale(counting, tmp_path, monkeypatch):
     make = functools.partial(
         LanguageModelDataModule, path := counting(50_000), 8, val=None, max_size=5, cache=tmp_path / "c"
     )

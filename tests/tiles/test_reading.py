@@ -266,12 +266,12 @@ def test_named_sets_are_tiled_and_never_change_what_is_fitted(tmp_path):
     module.setup("test")
 
 
-def test_palette_colour_and_black_and_white_masks_are_read_by_windows(tmp_path):
+def test_palette_color_and_black_and_white_masks_are_read_by_windows(tmp_path):
     write_tiff(tmp_path / "images/0.tif", image := coordinates((100, 100)))
     mask, palette = classes((100, 100)) % 255, np.array([(0, 0, 0), (200, 0, 0), (0, 90, 9)], np.uint8)
-    colours = np.pad(palette.T.astype(np.uint16) * 257, [(0, 0), (0, 253)])
+    colors = np.pad(palette.T.astype(np.uint16) * 257, [(0, 0), (0, 253)])
     for values, layout, arguments, expected in (
-        (mask, {"photometric": "palette", "colormap": colours}, {}, mask),
+        (mask, {"photometric": "palette", "colormap": colors}, {}, mask),
         (palette[mask], {"photometric": "rgb"}, {"palette": palette.tolist()}, mask),
         ((mask == 1) * np.uint8(255), {}, {"num_classes": 2}, mask == 1),
     ):

@@ -115,7 +115,7 @@ def test_true_boxes_come_back_identical(folder, tmp_path, overlap, image_size):
     pd.testing.assert_frame_equal(found, expected)
 
 
-def test_a_detector_s_rough_duplicates_merge_but_neighbours_and_other_classes_do_not():
+def test_a_detector_s_rough_duplicates_merge_but_neighbors_and_other_classes_do_not():
     windows = np.array([[0, 0, 100, 100], [70, 0, 170, 100]])
     boxes = np.array(
         [[60, 10, 90, 30], [75, 50, 95, 70], [76, 51, 96, 71], [71, 12, 92, 29], [75, 49, 96, 70], [75, 50, 95, 70]]

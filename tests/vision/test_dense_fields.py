@@ -129,7 +129,7 @@ def test_a_crop_copies_a_sharper_images_pixels(arguments):
         {"batch_transforms": v2.ColorJitter((0.3, 0.7)), "normalize": "imagenet"},
     ],
 )
-def test_second_images_get_the_same_colours_and_normalisation(arguments):
+def test_second_images_get_the_same_colors_and_normalization(arguments):
     images, targets = ImageDataModule(SAMPLES, fields=FIELDS, **QUICK, **arguments).batch_at(0, 0)
     assert (images[:, 2] - 200 / 255).abs().mean() > 0.03
     torch.testing.assert_close(targets["after"], images)

@@ -15,7 +15,7 @@ from lightning_data_kit.vision.fields.boxes import clip_boxes, hulls
 from lightning_data_kit.vision.fields.keypoints import move_points
 from lightning_data_kit.vision.shard_source import ShardSource
 
-CENTRES = np.array([[20, 20], [70, 22], [44, 44]], np.float32)
+CENTERS = np.array([[20, 20], [70, 22], [44, 44]], np.float32)
 DIAMOND = np.array([[-8, 0], [0, -8], [8, 0], [0, 8]], np.float32)
 MAGENTA = 255, 0, 255
 
@@ -51,11 +51,11 @@ class Listed(DetectionDataModule):
 
 def sample(count):
     """Return so many diamonds, each as bright as its label says."""
-    picture, outlines = PIL.Image.new("RGB", (96, 64)), CENTRES[:count, None] + DIAMOND
+    picture, outlines = PIL.Image.new("RGB", (96, 64)), CENTERS[:count, None] + DIAMOND
     for label, corners in enumerate(outlines):
         PIL.ImageDraw.Draw(picture).polygon(corners.ravel().tolist(), (80 + 80 * label,) * 3)
     objects = {"boxes": hulls(outlines + 0.5), "labels": list(range(count)), "weight": np.arange(count) + 0.5}
-    points = np.concatenate([CENTRES[:count, None], np.ones((count, 1, 1))], axis=2)
+    points = np.concatenate([CENTERS[:count, None], np.ones((count, 1, 1))], axis=2)
     return {"image": np.array(picture), **objects, "outlines": outlines, "keypoints": points}
 
 
@@ -97,12 +97,12 @@ def test_a_new_field_stays_on_its_pixels_and_in_step_with_its_box(kind, move):
         rows = zip(
             target["outlines"].mean(dim=1), target["keypoints"][:, 0], target["boxes"], target["labels"], strict=True
         )
-        for centre, point, box, label in rows:
-            assert torch.dist(centre, point[:2]) < 0.01
+        for center, point, box, label in rows:
+            assert torch.dist(center, point[:2]) < 0.01
             if point[2]:
                 seen += 1
-                assert (box[:2] <= centre + 0.5).all() and (centre + 0.5 <= box[2:]).all()
-                assert abs(image[0, round(centre[1].item()), round(centre[0].item())] * 255 - 80 - 80 * label) < 3
+                assert (box[:2] <= center + 0.5).all() and (center + 0.5 <= box[2:]).all()
+                assert abs(image[0, round(center[1].item()), round(center[0].item())] * 255 - 80 - 80 * label) < 3
     assert seen
     if move in ("v2", "batch crop"):
         assert [target["labels"].tolist() for target in objects_of(batch)] == [[2], [], [], []]
@@ -110,7 +110,7 @@ def test_a_new_field_stays_on_its_pixels_and_in_step_with_its_box(kind, move):
 
 def test_mixup_keeps_the_new_field_of_both():
     batch = make(Stacked, [sample(2)] * 4, train_transforms=Augment(mixup=1), image_size=(64, 96)).batch_at(0, 0)
-    assert np.array_equal(batch.targets["outlines"][0].mean(dim=1), CENTRES[[0, 1, 0, 1]])
+    assert np.array_equal(batch.targets["outlines"][0].mean(dim=1), CENTERS[[0, 1, 0, 1]])
 
 
 def test_a_rotated_box_shrinks_to_the_outline():
@@ -193,15 +193,15 @@ class Radii(Field):
 
 
 @pytest.mark.parametrize(
-    ("moves", "recolours"), [(A.HorizontalFlip(p=1), A.ToGray(p=1)), (v2.RandomHorizontalFlip(1), v2.RandomInvert(1))]
+    ("moves", "recolors"), [(A.HorizontalFlip(p=1), A.ToGray(p=1)), (v2.RandomHorizontalFlip(1), v2.RandomInvert(1))]
 )
-def test_libraries_do_not_take_other_numbers_for_points(moves, recolours):
+def test_libraries_do_not_take_other_numbers_for_points(moves, recolors):
     def radii(transform):
         own = {name: sample(2)[name] for name in ("image", "boxes")} | {"radii": [8, 9]}
         data = make(ImageDataModule, [own], fields={"radii": Radii()}, train_transforms=transform)
         return data.batch_at(0, 0).targets["radii"].tolist()
 
-    assert radii(recolours) == [[8, 9]]
+    assert radii(recolors) == [[8, 9]]
     with pytest.raises(DataError, match=r"Radii has values of shape \[2\].*to_primitive"):
         radii(moves)
 

@@ -36,7 +36,7 @@ NORMALIZE = v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
 PREPARE = [v2.ToImage(), FLOAT, NORMALIZE]
 PIPELINES = {
     "classification": [v2.RandomResizedCrop(48, (0.5, 1)), v2.RandomHorizontalFlip(), *PREPARE, v2.RandomErasing()],
-    "centre": [v2.Resize(50), v2.CenterCrop(40), *PREPARE],
+    "center": [v2.Resize(50), v2.CenterCrop(40), *PREPARE],
     "zoom out": v2.Compose([v2.RandomPhotometricDistort(), v2.RandomZoomOut(120, (1, 2)), v2.SanitizeBoundingBoxes()]),
     "jitter": [v2.ScaleJitter((64, 64), (0.8, 1.5)), v2.RandomCrop(64, pad_if_needed=True), *PREPARE],
     "in part": [v2.Resize(60), FLOAT, v2.RandomPerspective(0.2), v2.RandomVerticalFlip(), NORMALIZE],
@@ -89,7 +89,7 @@ def test_a_batch_is_what_it_is_unfused(annotations, name, settings):
     assert_alike(*(module_of(annotations, own, **settings).batch_at(0, 0) for own in (fuse(transforms), transforms)))
 
 
-@pytest.mark.parametrize("name", ["classification", "centre", "zoom out", "jitter", "albumentations"])
+@pytest.mark.parametrize("name", ["classification", "center", "zoom out", "jitter", "albumentations"])
 def test_it_decodes_small_and_resamples_8_bits_once(annotations, monkeypatch, name):
     decoded, warped = (
         recorded(monkeypatch, jpeg.simplejpeg, "decode_jpeg"),
@@ -159,21 +159,21 @@ def test_predictions_map_back_through_it(annotations):
         ([lambda sample: {**sample, "image": sample["image"] / 64 - 2}, FLOAT], {}, "but eval_transforms does not"),
     ],
 )
-def test_normalisation_is_still_checked(annotations, train, arguments, message):
+def test_normalization_is_still_checked(annotations, train, arguments, message):
     module = module_of(annotations, fuse(train), val=0.25, image_size=32, **arguments)
     with pytest.raises(DataError, match=message):
         [next(iter(module.loader(split))) for split in ("train", "val")]
 
 
-def test_a_function_may_normalise_training_and_a_fused_list_evaluation(annotations):
-    def normalise(sample):
+def test_a_function_may_normalize_training_and_a_fused_list_evaluation(annotations):
+    def normalize(sample):
         return {**sample, "image": sample["image"] / 63.75 - 2}
 
     evaluation = fuse([FLOAT, v2.Normalize([0.5], [0.25])])
-    assert module_of(annotations, normalise, val=0.25, eval_transforms=evaluation).batch_at(0, 0).images.min() < -1
+    assert module_of(annotations, normalize, val=0.25, eval_transforms=evaluation).batch_at(0, 0).images.min() < -1
 
 
-def test_hooks_and_mosaics_get_normalised_images(annotations):
+def test_hooks_and_mosaics_get_normalized_images(annotations):
     class Own(DetectionDataModule):
         def collate(self, samples):
             return torch.from_numpy(np.stack([sample["image"] for sample in samples])).permute(0, 3, 1, 2)
@@ -348,7 +348,7 @@ def test_classification_is_what_it_is_unfused(tmp_path, split):
     for wrap in (fuse, list):
         transforms = {
             "train_transforms": wrap(PIPELINES["classification"]),
-            "eval_transforms": wrap(PIPELINES["centre"]),
+            "eval_transforms": wrap(PIPELINES["center"]),
         }
         module = ImageClassificationDataModule(tmp_path, val=0.5, num_workers=0, image_size=48, **transforms)
         batches.append(next(iter(module.loader(split))))

@@ -129,7 +129,7 @@ def named(transforms):
     return "-".join(type(own).__name__ for own in members(transforms) if not isinstance(own, list))[:60]
 
 
-def labelled(dtype=np.uint8):
+def labeled(dtype=np.uint8):
     mask = np.zeros((96, 128), np.uint8)
     for number, (left, top, right, bottom) in enumerate(BOXES.astype(int), 1):
         mask[top:bottom, left:right] = number
@@ -179,7 +179,7 @@ def test_every_rule_has_a_case_and_is_in_the_manual():
 
 @pytest.mark.parametrize("transforms", V2, ids=named)
 def test_torchvision(transforms):
-    compare(transforms, labelled())
+    compare(transforms, labeled())
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=named)
@@ -194,15 +194,15 @@ def test_torchvisions_policies(policy):
 
 @pytest.mark.parametrize("transforms", ALBUMENTATIONS, ids=named)
 def test_albumentations(transforms):
-    compare(A.Compose(transforms if isinstance(transforms, list) else [transforms]), labelled())
+    compare(A.Compose(transforms if isinstance(transforms, list) else [transforms]), labeled())
 
 
 @pytest.mark.parametrize("filters", FILTERS, ids=str)
 def test_the_box_filters_of_a_compose(filters):
     steps = [A.RandomCrop(80, 100), A.Rotate(20), A.RandomScale(0.3)]
     compose = A.Compose(steps, A.BboxParams("coco", label_fields=["classes"], **filters))
-    compare(compose, labelled(), range(20))
-    counts = ([len(own["boxes"]) for own in outputs(fuse(them), labelled(), range(20))] for them in (compose, steps))
+    compare(compose, labeled(), range(20))
+    counts = ([len(own["boxes"]) for own in outputs(fuse(them), labeled(), range(20))] for them in (compose, steps))
     assert np.less(*map(sum, counts))
 
 
@@ -223,7 +223,7 @@ def test_the_box_filters_of_a_compose(filters):
     ids=named,
 )
 def test_float_images(transforms):
-    compare(transforms, labelled(np.float32))
+    compare(transforms, labeled(np.float32))
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def test_float_images(transforms):
     ],
     ids=named,
 )
-def test_grey_images(transforms):
+def test_gray_images(transforms):
     compare(transforms, {"image": picture(channels=1)})
 
 
@@ -275,7 +275,7 @@ def test_any_number_of_bands_can_be_turned_and_resized_bicubically(channels):
 
 
 @pytest.mark.parametrize("transform", [v2.RandomChannelPermutation(), v2.Grayscale(3), v2.RandomInvert()], ids=named)
-def test_values_that_a_function_has_normalised_are_not_cut_off(transform):
+def test_values_that_a_function_has_normalized_are_not_cut_off(transform):
     compare(transform, {"image": picture() / np.float32(64) - 2})
 
 
@@ -286,7 +286,7 @@ def test_values_that_a_function_has_normalised_are_not_cut_off(transform):
         (A.PadIfNeeded(140, 140, fill=RED), picture(channels=5), "each of 5 channels"),
         (v2.RandomSolarize(130, 1), picture() / np.float32(255), "from 0 to 1"),
     ],
-    ids=["grey", "bands", "float"],
+    ids=["gray", "bands", "float"],
 )
 def test_an_argument_for_8_bit_rgb_is_refused_on_other_images(transform, image, message):
     with pytest.raises(DataError, match=message):
@@ -301,7 +301,7 @@ def test_shrinking_one_side_neither_aliases_it_nor_blurs_the_other(size):
 
 
 def test_iou_crop_draws_as_torchvision_does_and_moves_as_it_would():
-    crop, sample, seeds = v2.RandomIoUCrop(trials=8), labelled(), range(400)
+    crop, sample, seeds = v2.RandomIoUCrop(trials=8), labeled(), range(400)
     ours, theirs = list(outputs(fuse(crop), sample, seeds)), list(outputs(crop, sample, seeds))
     features = [
         np.array([[*np.divide(own["mask"].shape, (96, 128)), *np.isin(range(4), own["labels"])] for own in found])
@@ -313,8 +313,8 @@ def test_iou_crop_draws_as_torchvision_does_and_moves_as_it_would():
     for own in ours[:40]:
         height, width = own["mask"].shape
         left, top = cv2.minMaxLoc(cv2.matchTemplate(sample["image"], own["image"], cv2.TM_SQDIFF))[2]
-        centres = (BOXES[:, :2] + BOXES[:, 2:]) / 2 - (left, top)
-        inside = ((centres > 0) & (centres < (width, height))).all(axis=1)
+        centers = (BOXES[:, :2] + BOXES[:, 2:]) / 2 - (left, top)
+        inside = ((centers > 0) & (centers < (width, height))).all(axis=1)
         window = v2.Lambda(lambda it, at=(top, left, height, width): v2.functional.crop(it, *at), tv_tensors.TVTensor)
         assert_alike(own, *outputs(window, {**sample, "boxes": BOXES[inside], "labels": inside.nonzero()[0]}, [0]))
 

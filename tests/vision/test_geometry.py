@@ -120,9 +120,9 @@ def test_a_transform_that_others_share_is_never_changed():
     assert seen == {1, 7}
 
 
-def test_the_letterbox_is_centred_and_its_padding_keeps_out_of_the_colour():
-    colour = np.hstack([np.eye(3), np.full((3, 1), 50.0)])
-    image = warp_image(np.full((10, 20, 3), 100, np.uint8), (10, 20), letterbox((10, 20), (40, 40)), (40, 40), colour)
+def test_the_letterbox_is_centered_and_its_padding_keeps_out_of_the_color():
+    color = np.hstack([np.eye(3), np.full((3, 1), 50.0)])
+    image = warp_image(np.full((10, 20, 3), 100, np.uint8), (10, 20), letterbox((10, 20), (40, 40)), (40, 40), color)
     assert image[:, 0, 0].tolist() == [0] * 10 + [150] * 20 + [0] * 10
 
 
@@ -130,7 +130,7 @@ def test_the_letterbox_is_centred_and_its_padding_keeps_out_of_the_colour():
     ("name", "value", "tolerance"),
     [("brightness", 1.3, 1), ("contrast", 0.6, 1.5), ("saturation", 0.3, 1), ("hue", 0.1, 13)],
 )
-def test_colour_agrees_with_torchvision(name, value, tolerance):
+def test_color_agrees_with_torchvision(name, value, tolerance):
     image = np.random.default_rng(0).integers(70, 180, (40, 40, 3), np.uint8)
     expected = getattr(v2.functional, f"adjust_{name}")(torch.from_numpy(image).permute(2, 0, 1), value)
     ours = Augment(**{name: (value, value)})(image).astype(int)

@@ -14,7 +14,7 @@ from torchvision.transforms.v2 import functional as F
 from lightning_data_kit import Augment, DataError, DetectionDataModule, ImageDataModule, toy
 from lightning_data_kit.cli import config
 from lightning_data_kit.vision.transforms.algebra import operations
-from lightning_data_kit.vision.transforms.algebra.colours import Colours
+from lightning_data_kit.vision.transforms.algebra.colors import Colors
 from lightning_data_kit.vision.transforms.algebra.draft import Draft
 from lightning_data_kit.vision.transforms.resizing import Resize
 from tests.vision.pictures import distance, picture
@@ -59,13 +59,13 @@ def test_an_operation_is_torchvisions(name, white, channels):
 
 
 def test_matrices_join_unless_one_cuts_off_and_curves_always_do():
-    colours, image = Colours(np.dtype(np.uint8), 3), picture()
+    colors, image = Colors(np.dtype(np.uint8), 3), picture()
     for factor in (0.5, 0.9, 4, 0.5):
-        colours.add_matrix(np.eye(3, 4) * factor)
+        colors.add_matrix(np.eye(3, 4) * factor)
     for curve in (np.invert, lambda values: values // 3, lambda values: values + 7):
-        colours.add_curve(curve)
-    assert [own.kind for own in colours.passes] == ["matrix", "matrix", "table"]
-    assert distance(colours(image), (255 - np.minimum(image * 1.8, 255) / 2) // 3 + 7) < 0.6
+        colors.add_curve(curve)
+    assert [own.kind for own in colors.passes] == ["matrix", "matrix", "table"]
+    assert distance(colors(image), (255 - np.minimum(image * 1.8, 255) / 2) // 3 + 7) < 0.6
 
 
 @pytest.mark.parametrize("size", [(300, 400), (40, 500)])
@@ -154,11 +154,11 @@ def test_chances_are_kept_and_no_new_argument_moves_another_draw():
         alone = Augment(erase=0.7).draws.draw(SIZE, SIZE, third).retouching
         _, sigma, erased = after.retouching or (0, 0, None)
         assert erased == (alone and alone.erased)
-        counts.update(grey=after.values["saturation"] == 0, blur=sigma > 0, erase=erased is not None)
-    assert counts == pytest.approx({"grey": 100, "blur": 250, "erase": 350}, abs=35)
+        counts.update(gray=after.values["saturation"] == 0, blur=sigma > 0, erase=erased is not None)
+    assert counts == pytest.approx({"gray": 100, "blur": 250, "erase": 350}, abs=35)
 
 
-def test_greyscale_blur_and_erasing():
+def test_grayscale_blur_and_erasing():
     image, rng = np.random.default_rng(0).integers(0, 256, (*SIZE, 3), np.uint8), np.random.default_rng(0)
     assert (
         distance(Augment(grayscale=1).apply(image, rng), np.dstack([cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)] * 3)) < 0.5
@@ -198,12 +198,12 @@ def test_deep_images_get_what_8_bit_ones_get(channels):
 
 
 @pytest.mark.parametrize("arguments", [{"grayscale": 0.01}, {"trivial_augment": True}, {"rand_augment": True}])
-def test_colour_operations_refuse_bands_at_the_first_sample(arguments):
+def test_color_operations_refuse_bands_at_the_first_sample(arguments):
     with pytest.raises(DataError, match="for RGB"):
         Augment(**arguments).apply(picture(channels=4), np.random.default_rng(0))
 
 
-def test_a_policy_refuses_normalised_values():
+def test_a_policy_refuses_normalized_values():
     with pytest.raises(DataError, match="from 0 to 1"):
         Augment(rand_augment=(9, 9)).apply(picture() / np.float32(60) - 2, np.random.default_rng(0))
 

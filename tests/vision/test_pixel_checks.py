@@ -16,7 +16,7 @@ from tests.tars import encoded, write_tar
 
 SIZE = 24, 32
 RGB = np.random.default_rng(0).integers(0, 256, (*SIZE, 3), np.uint8)
-GREY = RGB[..., 0]
+GRAY = RGB[..., 0]
 NOISE = np.random.default_rng(1).integers(0, 256, SIZE, np.uint8)
 DEEP = np.random.default_rng(2).integers(0, 1 << 16, (*SIZE, 3), np.uint16)
 FULL = DEEP[..., 0]
@@ -44,63 +44,63 @@ def frames(kind):
 
 
 def bands(count, dtype=np.uint16):
-    return tiff(np.stack([GREY.astype(dtype)] * count), photometric="minisblack", planarconfig="separate")
+    return tiff(np.stack([GRAY.astype(dtype)] * count), photometric="minisblack", planarconfig="separate")
 
 
 BY_HEADER = {
-    "pages of two sizes": (tiff(GREY, NOISE[:20, :28]), "several pages"),
-    "colour pages": (tiff(RGB, 255 - RGB), "several pages"),
-    "complex": (tiff(GREY.astype(np.complex64)), "complex64"),
-    "ThunderScan": (tiff(GREY).replace(*(struct.pack("<HHIH", 259, 3, 1, n) for n in (1, 32809))), "compression"),
+    "pages of two sizes": (tiff(GRAY, NOISE[:20, :28]), "several pages"),
+    "color pages": (tiff(RGB, 255 - RGB), "several pages"),
+    "complex": (tiff(GRAY.astype(np.complex64)), "complex64"),
+    "ThunderScan": (tiff(GRAY).replace(*(struct.pack("<HHIH", 259, 3, 1, n) for n in (1, 32809))), "compression"),
     "APNG": (frames("PNG"), "animation of 2 frames"),
     "animated WebP": (frames("WEBP"), "animation of 2 frames"),
     "GIF": (frames("GIF"), "is a GIF"),
 }
 BY_PIXELS = {
     "CT": (tiff((FULL >> 4).astype(np.int16) - 1000), r"1 band of int16 from -99\d to 309.*value_range=\(-99"),
-    "float": (tiff(GREY.astype(np.float32) / 255), r"float32.*value_range=\(0, 1\)"),
+    "float": (tiff(GRAY.astype(np.float32) / 255), r"float32.*value_range=\(0, 1\)"),
     "float RGB": (tiff(RGB / 255, photometric="rgb"), "float64"),
     "32 bits": (tiff(FULL.astype(np.uint32)), "uint32"),
     "13 bands": (bands(13), "13 bands of uint16.*channels='all'.*value_range="),
     "2 bands": (bands(2, np.uint8), "2 bands"),
-    "stack": (tiff(GREY, NOISE, GREY), "several pages"),
-    "big-endian BigTIFF stack": (tiff(GREY, NOISE, bigtiff=True, byteorder=">"), "several pages"),
-    "a page after a thumbnail": (tiff(GREY, (GREY[::4, ::4], 1), NOISE), "several pages"),
+    "stack": (tiff(GRAY, NOISE, GRAY), "several pages"),
+    "big-endian BigTIFF stack": (tiff(GRAY, NOISE, bigtiff=True, byteorder=">"), "several pages"),
+    "a page after a thumbnail": (tiff(GRAY, (GRAY[::4, ::4], 1), NOISE), "several pages"),
     "4 bands in npy": (encoded(np.dstack([RGB, FADE]), "npy"), "4 bands"),
     "12 bits": (png(FULL >> 4), r"12-bit data.*value_range=\(0, 4095\)"),
     "14 bits": (tiff(DEEP >> 2), "14-bit data"),
     "12 bits in planes": (tiff(DEEP.transpose(2, 0, 1) >> 4, photometric="rgb", planarconfig="separate"), "12-bit"),
     "12 bits with alpha": (tiff(np.dstack([DEEP >> 4, FULL | 65535])), "12-bit"),
     "12 bits with no-data": (png(np.where(SHAPE, FULL >> 4, 65535)), "12-bit"),
-    "8 bits in 16": (png(GREY.astype(np.uint16)), "8-bit data"),
+    "8 bits in 16": (png(GRAY.astype(np.uint16)), "8-bit data"),
     "thermal": (png((FULL >> 6) + 29000), "span only 29,0"),
     "near-infrared": (tiff(np.dstack([RGB, FADE]), photometric="rgb", extrasamples=[0]), "4 bands.*near-infrared"),
     "near-infrared marked as alpha": (tiff(np.dstack([RGB, NOISE])), "4 bands.*near-infrared"),
     "near-infrared of 16 bits": (tiff(np.dstack([DEEP, FULL]), photometric="rgb", extrasamples=[0]), "4 bands"),
     **{f"alpha in {k}": (encoded(IN_ALPHA, k), "alpha channel alone") for k in ("PNG", "WEBP", "TIFF")},
-    "alpha beside white": (encoded(np.dstack([GREY | 255, SHAPE])), "alpha channel alone"),
+    "alpha beside white": (encoded(np.dstack([GRAY | 255, SHAPE])), "alpha channel alone"),
 }
 ORDINARY = {
     "full range": (png(FULL), FULL),
     "full range in a TIFF": (tiff(FULL, byteorder=">"), FULL),
-    "dark, from 8 bits": (png(GREY // 16 * np.uint16(257)), GREY // 16 * np.uint16(257)),
-    "blank 16 bits": (png(FULL * 0), GREY * 0),
-    "one colour in 16 bits": (png(FULL * 0 + 40000), FULL * 0 + 40000),
+    "dark, from 8 bits": (png(GRAY // 16 * np.uint16(257)), GRAY // 16 * np.uint16(257)),
+    "blank 16 bits": (png(FULL * 0), GRAY * 0),
+    "one color in 16 bits": (png(FULL * 0 + 40000), FULL * 0 + 40000),
     "pyramid": (tiff(RGB, (RGB[::2, ::2], 1), (RGB[::4, ::4], 1)), RGB),
     "unmarked thumbnail": (tiff(RGB, RGB[:8, :8]), RGB),
     "no-data mask": (tiff(RGB, (SHAPE > 0, 4)), RGB),
     "big-endian BigTIFF": (tiff(RGB, bigtiff=True, byteorder=">"), RGB),
-    "3 bands that are not marked as colours": (bands(3, np.uint8), GREY),
-    "white is zero": (tiff(GREY, photometric="miniswhite"), 255 - GREY),
-    "one bit": (encoded(GREY > 99, "TIFF"), (GREY > 99) * 255),
-    "premultiplied": (tiff(np.dstack([RGB // 15, GREY * 0 + 17]), extrasamples=[1]), RGB // 15 * 15),
+    "3 bands that are not marked as colors": (bands(3, np.uint8), GRAY),
+    "white is zero": (tiff(GRAY, photometric="miniswhite"), 255 - GRAY),
+    "one bit": (encoded(GRAY > 99, "TIFF"), (GRAY > 99) * 255),
+    "premultiplied": (tiff(np.dstack([RGB // 15, GRAY * 0 + 17]), extrasamples=[1]), RGB // 15 * 15),
     "LZMA": (tiff(RGB, compression="lzma"), RGB),
     "cut-out": (tiff(np.dstack([RGB, SHAPE])), RGB),
     "fade": (tiff(np.dstack([RGB, FADE])), RGB),
-    "grey with alpha": (encoded(np.dstack([GREY, SHAPE]), "TIFF"), GREY),
-    "padding band": (tiff(np.dstack([RGB, GREY | 255]), photometric="rgb", extrasamples=[0]), RGB),
+    "gray with alpha": (encoded(np.dstack([GRAY, SHAPE]), "TIFF"), GRAY),
+    "padding band": (tiff(np.dstack([RGB, GRAY | 255]), photometric="rgb", extrasamples=[0]), RGB),
     "any alpha in a PNG": (encoded(np.dstack([RGB, NOISE])), RGB),
-    "black and opaque": (encoded(np.dstack([RGB * 0, GREY | 255])), RGB * 0),
+    "black and opaque": (encoded(np.dstack([RGB * 0, GRAY | 255])), RGB * 0),
     "MPO": (frames("MPO"), np.array(PIL.Image.open(io.BytesIO(frames("MPO"))))),
 }
 
@@ -142,7 +142,7 @@ def masked_bmp(header_size, masks, pixels):
 @pytest.mark.parametrize("header_size", [40, 52])
 @pytest.mark.parametrize("shift", [0, 8])
 def test_a_32_bit_bmp_keeps_its_channels_wherever_they_lie(header_size, shift):
-    pixels = np.roll(np.dstack([RGB[..., ::-1], GREY * 0]), shift // 8, axis=2)
+    pixels = np.roll(np.dstack([RGB[..., ::-1], GRAY * 0]), shift // 8, axis=2)
     data = masked_bmp(header_size, [0xFF << (place + shift) for place in (16, 8, 0)], pixels)
     assert np.array_equal(decode(data)[0], RGB)
 
@@ -179,7 +179,7 @@ def test_a_few_dark_frames_leave_a_set_full_range():
 
 def module_of(way, folder, files, **options):
     options = {"val": None, "num_workers": 0, "shuffle": False, **options}
-    mask = encoded(GREY % 3)
+    mask = encoded(GRAY % 3)
     if way == "shards":
         members = [m for n, data in enumerate(files) for m in ((f"{n}.png", data), (f"{n}.mask.png", mask))]
         return SegmentationDataModule(write_tar(folder / "s.tar", members), **options)
@@ -220,7 +220,7 @@ def test_a_subclass_keeps_every_level_and_band():
 
     class Own(SegmentationDataModule):
         def read(self, data):
-            return [{"image": image, "mask": GREY % 3}]
+            return [{"image": image, "mask": GRAY % 3}]
 
     images, _ = next(iter(Own("scenes", val=None, num_workers=0).train_dataloader()))
     assert np.array_equal(images[0].permute(1, 2, 0), image)

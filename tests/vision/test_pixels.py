@@ -150,7 +150,7 @@ def test_wrong_arguments(wrong):
 @pytest.mark.parametrize(("dtype", "hole", "nodata"), [("f4", np.nan, None), ("i2", -9999, -9999), ("u2", 0, 0)])
 @pytest.mark.parametrize("image_size", [None, 17, 100])
 @pytest.mark.parametrize("transforms", [None, Augment(hflip=0.5, scale=(1, 1.5)), A.Resize(31, 29), v2.Resize(90)])
-def test_missing_pixels_are_ignored_and_leave_their_neighbours_alone(
+def test_missing_pixels_are_ignored_and_leave_their_neighbors_alone(
     tmp_path, dtype, hole, nodata, image_size, transforms
 ):
     values = np.full((*SIZE, 5), 4000, dtype)
@@ -189,7 +189,7 @@ def test_augment_treats_each_band_as_it_would_alone(tmp_path, bands, dtype):
     assert np.abs(every[..., -1:] - alone).max() < 0.01
 
 
-def test_colour_operations_that_would_be_wrong_are_refused(tmp_path):
+def test_color_operations_that_would_be_wrong_are_refused(tmp_path):
     with pytest.raises(DataError, match="saturation and hue are for RGB"):
         images_of(module_of("folders", tmp_path, [tiff(DEEP)], **BANDS, train_transforms=Augment(hue=0.1)))
     with pytest.raises(DataError, match="max_pixel_value=1"):
@@ -258,7 +258,7 @@ def test_a_checkpoint_keeps_the_statistics_and_refuses_another_format(tmp_path, 
     assert np.array_equal(next(iter(again.predict_dataloader())).images[0].permute(1, 2, 0), expected)
     for changed in {"value_range": (0, 5000)}, {"channels": [5, 4, 3, 2, 1, 0]}, {"normalize": None}:
         other = module_of(way, tmp_path, files, **{**BANDS, "normalize": "fit", **changed}, predict=tmp_path / "images")
-        with pytest.raises(DataError if "normalize" in changed else ResumeError, match=r"trained with|normalises"):
+        with pytest.raises(DataError if "normalize" in changed else ResumeError, match=r"trained with|normalizes"):
             pl.Trainer(**options).predict(Model(), other, ckpt_path=path)
 
 

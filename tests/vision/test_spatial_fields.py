@@ -62,7 +62,7 @@ FLIPS = {
     "albumentations": A.HorizontalFlip(p=0.01),
     "v2": v2.RandomHorizontalFlip(0.01),
 }
-COLOURS = {
+COLORS = {
     "Augment": Augment(brightness=0.5),
     "albumentations": A.Compose([A.OneOf([A.InvertImg(p=1)], p=1), A.CoarseDropout()]),
     "v2": [v2.RandomApply([v2.ColorJitter(0.5)]), v2.RandomErasing()],
@@ -159,16 +159,16 @@ def test_so_are_further_members_of_shards(tmp_path):
 
 
 @pytest.mark.parametrize("library", FLIPS)
-def test_other_fields_and_colour_transforms_are_left_alone(library):
+def test_other_fields_and_color_transforms_are_left_alone(library):
     sample = {"image": IMAGE, **NOT_SPATIAL}
     assert first(DatasetDataModule, sample, FLIPS[library])["meta"] == NOT_SPATIAL["meta"]
     assert first(DatasetDataModule, (IMAGE, *NOT_SPATIAL.values()), FLIPS[library])[2] == "a cat"
     batch = first(ImageDataModule, sample, FLIPS[library], image_size=64, batch_transforms=FLIPS["v2"])
     assert np.array_equal(batch.targets["embedding"][0], sample["embedding"])
     sample = {"image": IMAGE, "depth": DEPTH, "keypoints": [[1, 2]], **SPATIAL["objects.bbox"]}
-    batch = first(ImageDataModule, sample, COLOURS[library], image_size=SIZE, batch_transforms=v2.ColorJitter(0.5))
+    batch = first(ImageDataModule, sample, COLORS[library], image_size=SIZE, batch_transforms=v2.ColorJitter(0.5))
     assert np.array_equal(batch.targets["depth"][0], DEPTH)
-    assert np.array_equal(first(DatasetDataModule, sample, COLOURS[library])["depth"], DEPTH)
+    assert np.array_equal(first(DatasetDataModule, sample, COLORS[library])["depth"], DEPTH)
 
 
 @pytest.mark.parametrize("split", ["train", "val"])

@@ -50,7 +50,7 @@ def test_any_window_of_any_layout(layout, blocks, compression):
         assert np.array_equal(reader.read(ranges_of(data, []), (top, left, 40, 40), [4, 0, 4]), expected)
 
 
-def test_only_the_blocks_of_a_window_are_fetched_and_neighbours_together():
+def test_only_the_blocks_of_a_window_are_fetched_and_neighbors_together():
     data, calls = written(np.zeros((3, 1024, 1024), "u2"), tile=(64, 64), planarconfig="separate"), []
     TiffReader(io.BytesIO(data)).read(ranges_of(data, calls), (100, 100, 64, 64), [1])
     assert [[stop - start for start, stop in ranges] for ranges in calls] == [[64 * 64 * 2] * 2] * 2

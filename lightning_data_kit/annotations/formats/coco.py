@@ -124,7 +124,7 @@ class _CocoContents:
                 return file
 
 
-def recognises(document: Document) -> bool:
+def recognizes(document: Document) -> bool:
     """Tell whether JSON has a list of images, which may come after all the annotations."""
     if not document.head.startswith("{"):
         return False
@@ -280,4 +280,4 @@ def _refuse_repeats(values: Iterable[object], what: str, document: Document) -> 
         raise DataError(f"{document} lists the {what} {repeated[0]!r} more than once. Each must be distinct.")
 
 
-FORMAT = Format("COCO JSON", ".json", recognises, read)
+FORMAT = Format("COCO JSON", ".json", recognizes, read)

@@ -39,8 +39,8 @@ def read(documents: list[Document], request: Request) -> Annotations:
     )
 
 
-def _recognises(document: Document) -> bool:
+def _recognizes(document: Document) -> bool:
     return document.head.startswith("[") and bool(_BOXES.search(document.head) or _NO_BOXES.match(document.head))
 
 
-FORMAT = Format("Create ML JSON", ".json", _recognises, read)
+FORMAT = Format("Create ML JSON", ".json", _recognizes, read)

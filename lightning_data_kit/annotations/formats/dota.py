@@ -14,7 +14,7 @@ _COLUMNS = ("x1", "y1", "x2", "y2", "x3", "y3", "x4", "y4", "label", "difficult"
 
 def read(documents: list[Document], request: Request) -> Annotations:
     """Read the quadrilaterals. The tools that cut scenes into tiles mark a cut object as difficult with a 2."""
-    return read_lines(documents, _recognises, _cells, _COLUMNS, "eight numbers and a class", ("images",))
+    return read_lines(documents, _recognizes, _cells, _COLUMNS, "eight numbers and a class", ("images",))
 
 
 def _cells(line: str) -> Sequence[str] | None:
@@ -24,10 +24,10 @@ def _cells(line: str) -> Sequence[str] | None:
     return match and (*match[1].split(), match[2], "0" if match[3] in (None, "0") else "1")
 
 
-def _recognises(document: Document) -> bool:
+def _recognizes(document: Document) -> bool:
     line = document.first_line
     match = _LINE.fullmatch(line)
     return line.startswith(_HEADERS) or bool(match and not re.match(rf"{NUMBER}\s", f"{match[2]} "))
 
 
-FORMAT = Format("DOTA's label files", ".txt", _recognises, read, is_nested=True)
+FORMAT = Format("DOTA's label files", ".txt", _recognizes, read, is_nested=True)

@@ -19,9 +19,9 @@ def read(table: Table, request: Request) -> Annotations:
     return Annotations(Table(arrow, table.runs), is_users_table=True)
 
 
-def _recognises(table: Table) -> bool:
+def _recognizes(table: Table) -> bool:
     names = list(map(str.casefold, table.names))
     return len(names) == 2 and names[0] in _JOINED and names[1] == "encodedpixels"
 
 
-DIALECT = Dialect("Kaggle's CSV of run lengths", _recognises, read)
+DIALECT = Dialect("Kaggle's CSV of run lengths", _recognizes, read)

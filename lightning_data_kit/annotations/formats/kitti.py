@@ -8,32 +8,32 @@ from lightning_data_kit.annotations.documents import Document, Format
 from lightning_data_kit.annotations.label_files import NUMBER, read_lines
 
 _LINE = re.compile(rf"([^\W\d][^:\n]*?)(?:[ \t]+{NUMBER}){{3}}((?:[ \t]+{NUMBER}){{4}})(?:[ \t]+{NUMBER}){{7,8}}")
-_UNLABELLED = "dontcare"
+_UNLABELED = "dontcare"
 
 
 def read(documents: list[Document], request: Request) -> Annotations:
     """Read the 2D boxes. A ``DontCare`` region marks objects that nobody labeled, and is no object itself."""
-    unlabelled = 0
+    unlabeled = 0
 
     def parse(line: str) -> Sequence[str] | None:
-        nonlocal unlabelled
+        nonlocal unlabeled
         if not (match := _LINE.fullmatch(line)):
             return None
-        if match[1].casefold() == _UNLABELLED:
-            unlabelled += 1
+        if match[1].casefold() == _UNLABELED:
+            unlabeled += 1
             return ()
         return match[1], *match[2].split()
 
     wanted = "a class and KITTI's 14 numbers"
-    found = read_lines(documents, _recognises, parse, ("label", *CORNERS), wanted, ("image_2", "images", "image"))
+    found = read_lines(documents, _recognizes, parse, ("label", *CORNERS), wanted, ("image_2", "images", "image"))
     found.notes.append("truncation, occlusion and the 3D boxes are not read")
-    if unlabelled:
-        found.notes.append(f"left out {unlabelled:,} DontCare regions")
+    if unlabeled:
+        found.notes.append(f"left out {unlabeled:,} DontCare regions")
     return found
 
 
-def _recognises(document: Document) -> bool:
+def _recognizes(document: Document) -> bool:
     return bool(_LINE.fullmatch(document.first_line))
 
 
-FORMAT = Format("KITTI's label files", ".txt", _recognises, read, is_nested=True)
+FORMAT = Format("KITTI's label files", ".txt", _recognizes, read, is_nested=True)

@@ -75,22 +75,22 @@ def read_json(documents: list[Document], request: Request) -> Annotations:
     drawn = parsed_each(
         latest.values(), lambda place: _drawn(_values(results[place], request.label, others)), str, "Label Studio"
     )
-    unlabelled = sum(not own for own in by_task.values())
-    found = _annotations(latest, drawn, documents[0], request, unlabelled, len(done) - len(latest))
+    unlabeled = sum(not own for own in by_task.values())
+    found = _annotations(latest, drawn, documents[0], request, unlabeled, len(done) - len(latest))
     found.folder = images_near(documents[0].folder, "images")
     found.notes += not_read("results", others)
     return found
 
 
 def _annotations(
-    places: Mapping[str, Any], drawn: Mapping[Any, Any], origin: Any, request: Request, unlabelled: int, earlier: int
+    places: Mapping[str, Any], drawn: Mapping[Any, Any], origin: Any, request: Request, unlabeled: int, earlier: int
 ) -> Annotations:
     drawings = Drawings(request)
     for name, place in places.items():
         if place in drawn:
             size, own = drawn[place]
             drawings.add(place, name, size, [(place, region) for region in own])
-    counts = {"tasks that were not labelled": unlabelled, "earlier annotations": earlier}
+    counts = {"tasks that were not labeled": unlabeled, "earlier annotations": earlier}
     return drawings.annotations(
         origin,
         "xyxyn",

@@ -120,8 +120,8 @@ def _region(shape: dict[str, Any], file: _LabelMeFile) -> Region:
     return regions.painted(run_lengths.from_window(window, int(x), int(y), height, width), height)
 
 
-def _recognises(document: Document) -> bool:
+def _recognizes(document: Document) -> bool:
     return document.head.startswith("{") and bool(_OWN_FIELDS.search(document.head))
 
 
-FORMAT = Format("LabelMe JSON", ".json", _recognises, read, is_nested=True)
+FORMAT = Format("LabelMe JSON", ".json", _recognizes, read, is_nested=True)

@@ -26,7 +26,7 @@ def read_dataset(dataset: Dataset, request: Request) -> Annotations:
     notes: list[str] = []
     legend = dataset.legend("keypoints" in request.targets)
     dataset, places = _places(dataset, request, notes)
-    paths, files = _labelled_images(dataset, places, request.split, notes)
+    paths, files = _labeled_images(dataset, places, request.split, notes)
     documents = [Document(dataset.folder, file, dataset.encoding) for file in dict.fromkeys(files.values())]
     texts = read_each(Document.text, documents)
     numbers = {document.entry: number for number, (document, _) in enumerate(texts)}
@@ -79,7 +79,7 @@ def _places(dataset: Dataset, request: Request, notes: list[str]) -> tuple[Datas
     return dataset, list(dataset.places(split).values())
 
 
-def _labelled_images(
+def _labeled_images(
     dataset: Dataset, places: list[str], split: str, notes: list[str]
 ) -> tuple[list[str], dict[str, Entry]]:
     """Return the paths of a split's images, and the label file of those that have one. Note the files left over."""

@@ -24,7 +24,7 @@ _CLASS_LISTS = (*CLASS_LISTS, "obj.names", "classes.names", "_darknet.labels")
 
 def read(documents: list[Document], request: Request) -> Annotations:
     """Read a folder as a YAML would describe it or, if its images are elsewhere, each label file by its name."""
-    documents, notes = label_files(documents, _recognises)
+    documents, notes = label_files(documents, _recognizes)
     top, splits = below_top(documents)[0], _by_split(documents)
     names = _class_names(documents, request, notes)
     if not request.images and (dataset := _dataset(splits, names, documents[0])):
@@ -122,12 +122,12 @@ def _dataset(splits: dict[str, list[Document]], names: list[str], any_file: Docu
 
 
 def _has_validation(documents: list[Document], request: Request) -> bool:
-    splits = _by_split(label_files(documents, _recognises)[0])
+    splits = _by_split(label_files(documents, _recognizes)[0])
     return "val" in splits and splits["val"] is not splits.get("train")
 
 
-def _recognises(document: Document) -> bool:
+def _recognizes(document: Document) -> bool:
     return bool(_LINE.match(document.first_line))
 
 
-FORMAT = Format("a folder of YOLO's label files", ".txt", _recognises, read, True, _has_validation)
+FORMAT = Format("a folder of YOLO's label files", ".txt", _recognizes, read, True, _has_validation)

@@ -207,20 +207,20 @@ def _guessed_shape(lines: _Lines, legend: Legend, box_format: str | None) -> tup
 
 def _keypoint_sign(values: NDArray, size: int) -> bool | None:
     """Tell whether a line is a box and then keypoints of ``size`` numbers. ``None`` if it is as likely a polygon."""
-    centre, sides = values[:2], values[2:4]
-    if len(values[4:]) % size or (np.abs(centre - 0.5) + sides / 2 > 0.52).any():
+    center, sides = values[:2], values[2:4]
+    if len(values[4:]) % size or (np.abs(center - 0.5) + sides / 2 > 0.52).any():
         return False
     points = values[4:].reshape(-1, size)
     if size == 3 and np.isin(points[:, 2], (0, 1, 2)).all():  # whether each is visible
         return True
     shown = points[(points[:, :2] > 0).any(axis=1), :2]  # missing ones are 0 or -1
-    if (np.abs(shown - centre) > sides * (0.5 + _MARGIN)).any():
+    if (np.abs(shown - center) > sides * (0.5 + _MARGIN)).any():
         return False
     if len(values) % 2 or len(shown) < len(points):
         return len(values) > 6 or None
     # Read as a point, a box's width and height lie far from the others, or else tangle the outline.
     outline = values.reshape(-1, 2)[:_SAMPLED_POINTS]
-    is_far = np.linalg.norm(sides - centre) > 2 * np.linalg.norm(shown - centre, axis=1).max()
+    is_far = np.linalg.norm(sides - center) > 2 * np.linalg.norm(shown - center, axis=1).max()
     return bool(is_far or _crosses_itself(outline)) or None
 
 

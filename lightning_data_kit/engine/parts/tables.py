@@ -9,7 +9,7 @@ from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.storage.tables.table import Table, joined
 
 
-def relabelled(table: Table, targets: Sequence[str], label_map: LabelMap) -> Table:
+def relabeled(table: Table, targets: Sequence[str], label_map: LabelMap) -> Table:
     """Return a table whose one target has its classes renamed and merged."""
     if len(targets) != 1:
         raise DataError("its label_map needs exactly one target column.")

@@ -80,7 +80,7 @@ class PredictingOn:
 
     __getitem__ = require
 
-    def is_labelled(self, split: str) -> bool:
+    def is_labeled(self, split: str) -> bool:
         return True
 
     def is_separate(self, split: str) -> bool:

@@ -77,7 +77,7 @@ class Splits:
         """Return a split as it is to be predicted on, which for training may differ from what it draws."""
         return self[split]
 
-    def is_labelled(self, split: str) -> bool:
+    def is_labeled(self, split: str) -> bool:
         """Tell whether a split's samples must have their targets."""
         return split != "predict"
 

@@ -14,7 +14,7 @@ from lightning_data_kit.engine.parts.layout import Layout
 from lightning_data_kit.engine.parts.part import Part
 from lightning_data_kit.engine.probabilities import Probabilities
 from lightning_data_kit.engine.progress.state import State
-from lightning_data_kit.engine.relabelling import FoundLabels, SplitsWithoutDropped
+from lightning_data_kit.engine.relabeling import FoundLabels, SplitsWithoutDropped
 from lightning_data_kit.engine.selection.sources import describe
 from lightning_data_kit.engine.selection.splits import Splits
 from lightning_data_kit.errors import DataError, some_of
@@ -22,7 +22,7 @@ from lightning_data_kit.generic.base import AnySamplesDataModule, AnySamplesKind
 from lightning_data_kit.generic.dataset import predictions
 from lightning_data_kit.generic.dataset.assembler import DatasetAssembler
 from lightning_data_kit.generic.dataset.checks import DatasetInspector
-from lightning_data_kit.generic.dataset.relabelling import RelabelledSource, classes_of
+from lightning_data_kit.generic.dataset.relabeling import RelabeledSource, classes_of
 from lightning_data_kit.generic.dataset.source import ArrayPair, DatasetSource
 from lightning_data_kit.labels.mapping import LabelMap
 from lightning_data_kit.order.orders import Ids
@@ -46,10 +46,10 @@ class DatasetKind(AnySamplesKind):
         if not self.label_map or split == "predict":
             return source
         training = source if split == "train" else self.run.source("train").original
-        relabelled = RelabelledSource(source, training, self._given_map)
-        self.label_map = relabelled.label_map
-        self._found.add(self.run, self.label_map, split, relabelled.label_counts)
-        return relabelled
+        relabeled = RelabeledSource(source, training, self._given_map)
+        self.label_map = relabeled.label_map
+        self._found.add(self.run, self.label_map, split, relabeled.label_counts)
+        return relabeled
 
     def read(self, data: Any, split: str) -> Any:
         if not (is_pair(data) and hasattr(data[0], "shape")):

@@ -9,7 +9,7 @@ import pyarrow as pa
 from lightning_data_kit.engine.kept import values_as_columns
 from lightning_data_kit.engine.probabilities import no_classes_error
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.generic.dataset.relabelling import RelabelledSource, classes_of
+from lightning_data_kit.generic.dataset.relabeling import RelabeledSource, classes_of
 from lightning_data_kit.generic.dataset.source import DatasetSource, stored_column
 from lightning_data_kit.order.orders import Ids
 from lightning_data_kit.storage.tables.table import find_column
@@ -39,7 +39,7 @@ def classes_and_task(source: DatasetSource, module: Any) -> tuple[list[Any], boo
 
 def fields_of(source: DatasetSource, names: Sequence[str], ids: Ids) -> pa.Table:
     """Return fields of some samples, before any transform. Unless the dataset is a table, those are read for it."""
-    source = source.original if isinstance(source, RelabelledSource) else source
+    source = source.original if isinstance(source, RelabeledSource) else source
     if not source.columns:
         raise DataError("keep= needs samples that are dicts. Leave it out, and join the output on its id column.")
     fields = {name: find_column(name, list(source.columns), "The dataset") for name in names}

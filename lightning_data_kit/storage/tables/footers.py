@@ -110,8 +110,8 @@ def _ends_in_totals(table: Table) -> bool:
     if not numbers:
         return False
     name, label = next(iter(filled.items()))
-    labelled = len(numbers) + list(filled.values()).count(label) == len(filled)  # a merged label fills several cells
-    if _TOTAL.fullmatch(label) and labelled and table.text(name).to_pylist().count(label) == 1:
+    labeled = len(numbers) + list(filled.values()).count(label) == len(filled)  # a merged label fills several cells
+    if _TOTAL.fullmatch(label) and labeled and table.text(name).to_pylist().count(label) == 1:
         return True
     telling = len(numbers) > 1 or len(filled) < len(table.names)  # one sum in a full row may be chance
     return telling and all(_ends_in_its_sum(table.try_numbers(name)[0], 4) for name in numbers)

@@ -19,7 +19,7 @@ Features = NDArray[np.float32]
 _LARGEST = float(np.finfo(np.float32).max)
 
 
-def encoded_windows(encoder: SeriesEncoder, panel: Panel, labelled: bool) -> Windows:
+def encoded_windows(encoder: SeriesEncoder, panel: Panel, labeled: bool) -> Windows:
     """Encode a panel, once for all the ranks of a machine if its table is large."""
     encoder.check_fits(panel)
     codes, shapes = encoder.codes(panel), _shapes(encoder, panel)
@@ -29,7 +29,7 @@ def encoded_windows(encoder: SeriesEncoder, panel: Panel, labelled: bool) -> Win
 
     arrays = panel.tables[0].store.kept_arrays(key, shapes, _arrays(encoder, panel, codes, shapes))
     sizes = {field: [len(column.values) + 1 for column in encoder.categories(field)] for field in INPUTS}
-    kept = {name: array for name, array in arrays.items() if labelled or not name.startswith("target")}
+    kept = {name: array for name, array in arrays.items() if labeled or not name.startswith("target")}
     return Windows(kept, panel.series, panel.starts, codes, panel.shape, sizes if encoder.columns.one_hot else {})
 
 

@@ -194,7 +194,7 @@ class SeriesKind(Kind):
         ids, codes = map(forecasts.as_array, (batch.ids, batch.series))
         frame = forecasts.forecast_frame(self.encoder, self.panel("predict"), ids, codes, output)
         steps = np.tile(np.arange(self.module.horizon), len(ids))
-        if self.run.splits.is_labelled("predict"):  # a backtest's windows may overlap
+        if self.run.splits.is_labeled("predict"):  # a backtest's windows may overlap
             frame["steps_ahead"] = steps + 1
         return Predicted(frame.set_axis(pd.MultiIndex.from_arrays([frame.index, frame.index + steps])))
 
@@ -217,9 +217,9 @@ class SeriesKind(Kind):
 
     def windows(self, split: str) -> Windows:
         """Return that panel encoded."""
-        labelled = self.run.splits.is_labelled(split)
+        labeled = self.run.splits.is_labeled(split)
         return self._derived.get(
-            "train" if labelled else split, encoded_windows, self.encoder, self.panel(split), labelled
+            "train" if labeled else split, encoded_windows, self.encoder, self.panel(split), labeled
         )
 
     @property

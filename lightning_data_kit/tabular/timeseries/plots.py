@@ -50,8 +50,8 @@ def _drawn(plot: Plot) -> PIL.Image.Image:
     for value, height in ((high, _TOP), (low, bottom - 12)):
         pen.text((_MARGIN, height), f"{value:,.0f}" if 1e3 <= abs(value) < 1e8 else f"{value:.4g}", INK, face)
     for step in steps.tolist():
-        colour = _PAST if step < plot.history else _TARGET
-        pen.ellipse((x[step] - 1, y[step] - 1, x[step] + 1, y[step] + 1), colour)
+        color = _PAST if step < plot.history else _TARGET
+        pen.ellipse((x[step] - 1, y[step] - 1, x[step] + 1, y[step] + 1), color)
         if step and np.isfinite(y[step - 1]):
-            pen.line((x[step - 1], y[step - 1], x[step], y[step]), colour)
+            pen.line((x[step - 1], y[step - 1], x[step], y[step]), color)
     return picture

@@ -134,7 +134,7 @@ def _written(documents: Iterable[TableFile | str], tokenizer: Tokenizer, eos: st
     lexicon, state, dtype = Lexicon(), hashlib.sha256(), np.dtype(np.uint32)
     lengths = array("q")
     with _writing_to(folder), tempfile.TemporaryDirectory(dir=folder, prefix=".") as partial:
-        with (path := Path(partial, "tokens")).open("wb") as out, working("Tokenising", unit="token") as advance:
+        with (path := Path(partial, "tokens")).open("wb") as out, working("Tokenizing", unit="token") as advance:
             for codes in _tokenized(documents, tokenizer, eos, lexicon):
                 out.write(codes.data)
                 state.update(codes.data)

@@ -13,7 +13,7 @@ from torchvision import tv_tensors
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import printable
 from lightning_data_kit.inspection.pictures import INK, PAPER, font
-from lightning_data_kit.vision.drawing import CROWD, colour, line_width
+from lightning_data_kit.vision.drawing import CROWD, color, line_width
 from lightning_data_kit.vision.fields.field import Field, Overlay, Primitive, Warp
 from lightning_data_kit.vision.resampling import Matrix, Size
 
@@ -83,7 +83,7 @@ class Boxes(Field):
             pen.rectangle(np.add(box, (-1, -1, 1, 1)).tolist(), None, INK)
         for (left, top, right, bottom), label in zip(boxes, overlay.labels, strict=True):
             width = 1 if is_crowd else line_width(right - left, bottom - top)
-            pen.rectangle((left, top, right, bottom), None, colour(label), width)
+            pen.rectangle((left, top, right, bottom), None, color(label), width)
         named, taken = Counter[str](), np.empty((0, 4))
         room = _NAMES_COVER * overlay.picture.width * overlay.picture.height
         for box, label, name in zip(boxes, overlay.labels, map(printable, overlay.names), strict=True):
@@ -94,8 +94,8 @@ class Boxes(Field):
             tag = pen.textbbox(corner, name, face)
             if areas(taken).sum() < room and not ((taken[:, :2] < tag[2:]) & (taken[:, 2:] > tag[:2])).all(1).any():
                 named[key], taken = named[key] + 1, np.vstack([taken, tag])
-                pen.rectangle(tag, colour(label))
-                pen.text(corner, name, (0, 0, 0) if np.dot(colour(label), _LUMA) > 110 else PAPER, face)
+                pen.rectangle(tag, color(label))
+                pen.text(corner, name, (0, 0, 0) if np.dot(color(label), _LUMA) > 110 else PAPER, face)
 
 
 def move_corners(boxes: NDArray, matrix: Matrix) -> NDArray:

@@ -13,7 +13,7 @@ from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import to_device
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.drawing import colour, hatched
+from lightning_data_kit.vision.drawing import color, hatched
 from lightning_data_kit.vision.fields.field import Field, Overlay, Primitive, Warp
 from lightning_data_kit.vision.fields.planes import resampled
 from lightning_data_kit.vision.resampling import Image, Size, size_of, type_to_hold, warp_mask
@@ -91,7 +91,7 @@ class ClassMask(Field):
         picture = overlay.picture
         mask = cv2.resize(value.astype(np.float32), picture.size, interpolation=cv2.INTER_NEAREST_EXACT).astype(int)
         classes, codes = np.unique(mask, return_inverse=True)
-        tint = np.array([colour(number) for number in classes.tolist()], np.uint8)[codes]
+        tint = np.array([color(number) for number in classes.tolist()], np.uint8)[codes]
         tint[mask == self.fill] = hatched(mask.shape)[mask == self.fill]
         picture.paste(PIL.Image.blend(picture, PIL.Image.fromarray(tint), 0.5))
 

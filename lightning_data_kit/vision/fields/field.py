@@ -33,7 +33,7 @@ class Warp(NamedTuple):
         canvas: The (height, width) that it maps onto.
         min_visibility: The share of its area that an object must keep. ``None`` keeps every object.
         keypoint_pairs: Keypoints that trade places if it mirrors.
-        colour: The affine map that the image's colors go through, if any.
+        color: The affine map that the image's colors go through, if any.
     """
 
     matrix: Matrix
@@ -41,7 +41,7 @@ class Warp(NamedTuple):
     canvas: Size
     min_visibility: float | None = 0
     keypoint_pairs: Sequence[tuple[int, int]] = ()
-    colour: NDArray | None = None
+    color: NDArray | None = None
 
     @property
     def rotates(self) -> bool:
@@ -82,7 +82,7 @@ class Field(ABC):
 
     Example:
         >>> from lightning_data_kit.vision.fields.keypoints import move_points
-        >>> class Centres(Field):  # a point for each box
+        >>> class Centers(Field):  # a point for each box
         ...     per_object = True
         ...
         ...     def warp(self, points, warp):
@@ -90,8 +90,8 @@ class Field(ABC):
         ...
         ...     def draw(self, points, overlay):
         ...         PIL.ImageDraw.Draw(overlay.picture).point((points * overlay.zoom).ravel().tolist())
-        >>> sample = {"image": np.zeros((8, 8, 3), np.uint8), "boxes": [[0, 0, 4, 4]], "centres": [[2, 2]]}
-        >>> dm = ImageDataModule([sample], val=None, image_size=16, fields={"centres": Centres()})
+        >>> sample = {"image": np.zeros((8, 8, 3), np.uint8), "boxes": [[0, 0, 4, 4]], "centers": [[2, 2]]}
+        >>> dm = ImageDataModule([sample], val=None, image_size=16, fields={"centers": Centers()})
         >>> images, targets = dm.batch_at(0, 0)
     """
 

@@ -15,7 +15,7 @@ from lightning_data_kit.engine.loading.buffers import BufferPool
 from lightning_data_kit.engine.loading.devices import each_to_host
 from lightning_data_kit.engine.loading.transport import Arena
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.drawing import colour
+from lightning_data_kit.vision.drawing import color
 from lightning_data_kit.vision.fields.class_mask import ClassMask
 from lightning_data_kit.vision.fields.field import Field, Overlay, Primitive, Warp
 from lightning_data_kit.vision.fields.values import ObjectRows, as_numpy
@@ -156,9 +156,9 @@ class InstanceMasks(Field):
             patch = Patch(_binary(mask)).trimmed().warped(np.diag([zoom, zoom, 1.0]), (picture.height, picture.width))
             if patch.pixels.size:
                 region, inside = pixels[patch.region], patch.pixels > 0
-                region[inside] = region[inside] // 2 + np.array(colour(label), np.uint8) // 2
+                region[inside] = region[inside] // 2 + np.array(color(label), np.uint8) // 2
                 edges, _ = cv2.findContours(patch.pixels, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
-                cv2.drawContours(pixels, edges, -1, colour(label), offset=(patch.left, patch.top))
+                cv2.drawContours(pixels, edges, -1, color(label), offset=(patch.left, patch.top))
         picture.paste(PIL.Image.fromarray(pixels))
 
     def _extent(self, masks: torch.Tensor, canvas: Size) -> Size:

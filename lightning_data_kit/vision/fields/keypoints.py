@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection.pictures import INK
-from lightning_data_kit.vision.drawing import CROWD, colour
+from lightning_data_kit.vision.drawing import CROWD, color
 from lightning_data_kit.vision.fields.field import Field, Overlay, Warp
-from lightning_data_kit.vision.resampling import Matrix, Size, on_pixel_centres
+from lightning_data_kit.vision.resampling import Matrix, Size, on_pixel_centers
 
 
 class Keypoints(Field):
@@ -40,8 +40,8 @@ class Keypoints(Field):
         radius = 2 if value.ndim == 3 and len(value) > CROWD else 3
         for place in np.ndindex(value.shape[:-1]) if value.size else ():
             if value[place][2:].all():
-                centre = (value[place][:2] + 0.5) * overlay.zoom
-                pen.circle(centre.tolist(), radius, colour(place[-1] if place else 0), INK)
+                center = (value[place][:2] + 0.5) * overlay.zoom
+                pen.circle(center.tolist(), radius, color(place[-1] if place else 0), INK)
 
 
 class ObjectKeypoints(Keypoints):
@@ -123,7 +123,7 @@ def _swapped(points: NDArray, pairs: Sequence[tuple[int, int]]) -> NDArray:
 
 def move_points(points: NDArray, matrix: Matrix) -> NDArray:
     """Return pixel numbers (x, y) after a matrix."""
-    steps = on_pixel_centres(matrix)
+    steps = on_pixel_centers(matrix)
     moved: NDArray = points @ steps[:, :2].T + steps[:, 2]
     return moved
 

@@ -7,7 +7,7 @@ import PIL.ImageDraw
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.drawing import colour, line_width
+from lightning_data_kit.vision.drawing import color, line_width
 from lightning_data_kit.vision.fields.boxes import clip_boxes, hulls, visible_part
 from lightning_data_kit.vision.fields.field import Field, Overlay, Warp
 from lightning_data_kit.vision.resampling import Size
@@ -51,7 +51,7 @@ class RotatedBoxes(Field):
     def draw(self, value: NDArray, overlay: Overlay) -> None:
         pen = PIL.ImageDraw.Draw(overlay.picture)
         for box, corners, label in zip(value, corners_of(value) * overlay.zoom, overlay.labels, strict=True):
-            pen.polygon(corners.ravel().tolist(), outline=colour(label), width=line_width(*box[2:4] * overlay.zoom))
+            pen.polygon(corners.ravel().tolist(), outline=color(label), width=line_width(*box[2:4] * overlay.zoom))
 
 
 def corners_of(boxes: NDArray) -> NDArray[np.float64]:
@@ -65,7 +65,7 @@ def corners_of(boxes: NDArray) -> NDArray[np.float64]:
 def _around(corners: NDArray, before: NDArray) -> NDArray[np.float32]:
     """Return the rectangle around each box's moved corners, along its longer side."""
     a, b, c, d = (corners[..., 0] + 1j * corners[..., 1]).T
-    centre, across, down = (a + b + c + d) / 4, (b - a + c - d) / 2, (d - a + c - b) / 2
+    center, across, down = (a + b + c + d) / 4, (b - a + c - d) / 2, (d - a + c - b) / 2
     is_mirrored = (down * across.conj()).imag < 0
     angle = np.angle(np.where(abs(across) >= abs(down), across, down * np.where(is_mirrored, 1j, -1j)))
     # A rectangle is the same after half a turn. Like torchvision, take the one in which a flip negates the angle.
@@ -73,4 +73,4 @@ def _around(corners: NDArray, before: NDArray) -> NDArray[np.float32]:
     across, down = across * np.exp(-1j * angle), down * np.exp(-1j * angle)
     sides = abs(across.real) + abs(down.real), abs(across.imag) + abs(down.imag)
     degrees = 180 - (180 + np.degrees(angle).round(6)) % 360
-    return np.column_stack([centre.real, centre.imag, *sides, degrees]).astype(np.float32)
+    return np.column_stack([center.real, center.imag, *sides, degrees]).astype(np.float32)

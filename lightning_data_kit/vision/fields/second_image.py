@@ -15,7 +15,7 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields.field import Field, Overlay, Primitive, Warp
 from lightning_data_kit.vision.fields.planes import at_resolution, interpolated, resampled, resolution_ratio
 from lightning_data_kit.vision.resampling import SHARP_UP_TO, Image, Size, scaled, size_of
-from lightning_data_kit.vision.samples import as_image, warp_recoloured, write_planes
+from lightning_data_kit.vision.samples import as_image, warp_recolored, write_planes
 
 
 class Reduced(NamedTuple):
@@ -39,7 +39,7 @@ class SecondImage(Field):
     def warp(self, value: Image | Reduced, warp: Warp) -> Image:
         image, size = value if isinstance(value, Reduced) else (value, size_of(value))
         own = at_resolution(warp, size, scaled(warp.canvas, resolution_ratio(size, warp.size)))
-        return warp_recoloured(image, own.size, own.matrix, own.canvas, warp.colour)
+        return warp_recolored(image, own.size, own.matrix, own.canvas, warp.color)
 
     def to_original(self, prediction: torch.Tensor, warp: Warp) -> torch.Tensor:
         """Interpolate planes to the file's size times their own resolution ratio. What was cropped is 0."""

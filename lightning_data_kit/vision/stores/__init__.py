@@ -3,13 +3,13 @@
 from lightning_data_kit.storage.store import Store
 from lightning_data_kit.vision.stores.arrays import open_arrays
 from lightning_data_kit.vision.stores.hugging_face import open_dataset
-from lightning_data_kit.vision.stores.labelled_shards import open_labelled_shards
+from lightning_data_kit.vision.stores.labeled_shards import open_labeled_shards
 from lightning_data_kit.vision.stores.parquet import open_parquet
 from lightning_data_kit.vision.stores.request import StoreRequest
 
 __all__ = ["StoreRequest", "open_store"]
 
-STORES = [open_arrays, open_dataset, open_parquet, open_labelled_shards]
+STORES = [open_arrays, open_dataset, open_parquet, open_labeled_shards]
 """Each returns ``None`` for data that is not its own."""
 
 

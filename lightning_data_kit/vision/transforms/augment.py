@@ -14,9 +14,9 @@ from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
 from lightning_data_kit.vision.footprints import footprint
 from lightning_data_kit.vision.resampling import Image, Matrix, Size, size_of
-from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, warp_recoloured
+from lightning_data_kit.vision.samples import Sample, as_image, is_image_sample, warp_recolored
 from lightning_data_kit.vision.spatial import refuse_left_behind
-from lightning_data_kit.vision.transforms.algebra.operations import has_colours
+from lightning_data_kit.vision.transforms.algebra.operations import has_colors
 from lightning_data_kit.vision.transforms.draws import AugmentDraws, Draw
 from lightning_data_kit.vision.transforms.jitter import jitter_matrix
 from lightning_data_kit.vision.transforms.ranges import Range
@@ -242,10 +242,10 @@ class Augment(Transform):
         elif size != canvas:
             check_resizable(sample, size, schema)
         if self.grayscale or self.rand_augment or self.trivial_augment:  # whatever this sample has drawn
-            has_colours(sample["image"].shape[2], "Augment's grayscale, rand_augment and trivial_augment")
-        colour = jitter_matrix(sample["image"], draw.values)
-        image = warp_recoloured(sample["image"], size, draw.matrix, canvas, colour, onto)
-        warp = Warp(draw.matrix, size, canvas, self.min_visibility, self.keypoint_pairs, colour)
+            has_colors(sample["image"].shape[2], "Augment's grayscale, rand_augment and trivial_augment")
+        color = jitter_matrix(sample["image"], draw.values)
+        image = warp_recolored(sample["image"], size, draw.matrix, canvas, color, onto)
+        warp = Warp(draw.matrix, size, canvas, self.min_visibility, self.keypoint_pairs, color)
         return schema.warp({**sample, "image": image}, warp)
 
 

@@ -41,7 +41,7 @@ class AugmentDraws:
 
     Attributes:
         are_random: Whether samples are known to differ in what they draw.
-        change_colours: Whether there is any color jitter.
+        change_colors: Whether there is any color jitter.
         resamples: Whether pixels move off their grid, so that decoding to just the output's size would save no step.
         crop: Whether most samples show only a part of their image.
         zoom_limits: The smallest share that a crop keeps, and the scale to keep detail for.
@@ -57,7 +57,7 @@ class AugmentDraws:
         varies = any(low != high for low, high in ranges.values())
         self.are_random = varies or bool({*self._flips} - {0, 1}) or self._further.is_random
         jitters = any(ranges[name] != (_RANGES[name][0],) * 2 for name in JITTER)
-        self.change_colours = jitters or bool(augment.grayscale)
+        self.change_colors = jitters or bool(augment.grayscale)
         leaves_grid = any(ranges[name] != (same, same) for name, same in _KEEPS_THE_GRID.items())
         self.resamples = leaves_grid or self._further.resamples
         self.zoom_limits = ranges["crop"][0], geometry.detail_for(ranges["scale"][1])
@@ -75,7 +75,7 @@ class AugmentDraws:
         if not self._further.is_used:
             return Draw(placement(size, canvas, resize, value, draws), value)
         further = self._further.drawn(seed, size, canvas)
-        if further.is_grey:
+        if further.is_gray:
             value["saturation"] = 0
         if further.fit is None:
             matrix = placement(further.size, canvas, resize, value, draws)

@@ -27,7 +27,7 @@ class Further(NamedTuple):
     size: Size  # after them
     fit: Matrix | None  # puts a window with an aspect on the canvas
     after: Matrix | None  # on the canvas
-    is_grey: bool
+    is_gray: bool
     retouching: Retouching | None
 
 
@@ -50,7 +50,7 @@ class FurtherDraws:
         self._shear = checked_range("shear", augment.shear, 0, -80, 80)
         self._sigma = checked_pair("blur_sigma", augment.blur_sigma, 0.01, 100, "pixels, such as (0.1, 2.0)")
         self._count, self._magnitude = _checked_policy(augment.rand_augment, augment.trivial_augment)
-        self._turn, self._grey, self._blur, self._erase = (
+        self._turn, self._gray, self._blur, self._erase = (
             augment.rotate90,
             augment.grayscale,
             augment.blur,
@@ -58,16 +58,16 @@ class FurtherDraws:
         )
         self.resamples = bool(self._aspect or any(self._shear) or self._count)
         ranges = self._aspect or (1, 1), self._shear, self._sigma if self._blur else (1, 1)
-        by_chance = self._turn or self._erase or self._count or {self._grey, self._blur} - {0, 1}
+        by_chance = self._turn or self._erase or self._count or {self._gray, self._blur} - {0, 1}
         self.is_random = bool(by_chance) or any(low != high for low, high in ranges)
-        self.is_used = bool(self.resamples or self.is_random or self._grey or self._blur)
+        self.is_used = bool(self.resamples or self.is_random or self._gray or self._blur)
 
     def drawn(self, seed: float, size: Size, canvas: Size) -> Further:
         """Return the choices for an image of this size."""
         draws = random.Random(int(seed * 2**53))
         uniform = draws.random
         drawn = [uniform() for _ in range(_CHANCES + 2 * geometry.WINDOW_DRAWS)]
-        turn, quarters, shear_x, shear_y, grey, blur, sigma, erase = drawn[:_CHANCES]
+        turn, quarters, shear_x, shear_y, gray, blur, sigma, erase = drawn[:_CHANCES]
         for_window, for_erasing = drawn[_CHANCES : -geometry.WINDOW_DRAWS], drawn[-geometry.WINDOW_DRAWS :]
         before = after = None
         if turn < self._turn:
@@ -75,19 +75,19 @@ class FurtherDraws:
         if any(self._shear):
             shear = between(self._shear, shear_x), between(self._shear, shear_y)
             after = geometry.affine(geometry.middle(canvas), shear=shear)
-        colours = []
+        colors = []
         for choice in (self._choice(draws) for _ in range(self._count)):
             if (matrix := choice.matrix(canvas)) is not None:
                 after = matrix if after is None else matrix @ after
             elif choice.name != "Identity":
-                colours.append(choice)
+                colors.append(choice)
         retouching = Retouching(
-            tuple(colours),
+            tuple(colors),
             between(self._sigma, sigma) if blur < self._blur else 0,
             geometry.random_window(canvas, _ERASED_SHARE, _ERASED_ASPECT, for_erasing) if erase < self._erase else None,
         )
         fit = self._fit(size, canvas, for_window)
-        return Further(before, size, fit, after, grey < self._grey, retouching if any(retouching) else None)
+        return Further(before, size, fit, after, gray < self._gray, retouching if any(retouching) else None)
 
     def _fit(self, size: Size, canvas: Size, draws: list[float]) -> Matrix | None:
         if self._aspect is None:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.vision.deferred import channel_means
 from lightning_data_kit.vision.resampling import Image
-from lightning_data_kit.vision.transforms.algebra.operations import JITTER, LUMA, has_colours, identity
+from lightning_data_kit.vision.transforms.algebra.operations import JITTER, LUMA, has_colors, identity
 
 _AMOUNTS = operator.itemgetter(*JITTER)
 _TO_YIQ = np.array([LUMA, [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
@@ -24,12 +24,12 @@ def jitter_matrix(image: Image, value: dict[str, float]) -> NDArray | None:
         return None
     channels = image.shape[2]
     gain = brightness * contrast
-    if (saturation, hue) != (1, 0) and has_colours(channels, "Augment's saturation and hue"):
+    if (saturation, hue) != (1, 0) and has_colors(channels, "Augment's saturation and hue"):
         chroma, angle = gain * saturation, math.tau * hue
-        colour: NDArray = np.dot((gain, chroma * math.cos(angle), chroma * math.sin(angle)), _PARTS).reshape(3, 4)
+        color: NDArray = np.dot((gain, chroma * math.cos(angle), chroma * math.sin(angle)), _PARTS).reshape(3, 4)
     else:
-        colour = identity(channels) * gain
+        color = identity(channels) * gain
     if contrast != 1:
         means, pull = channel_means(image), brightness * (1 - contrast)
-        colour[:, -1] = pull * (sum(map(operator.mul, LUMA, means)) if channels == 3 else np.array(means))
-    return colour
+        color[:, -1] = pull * (sum(map(operator.mul, LUMA, means)) if channels == 3 else np.array(means))
+    return color

@@ -58,12 +58,12 @@ class Resize:
 
 
 @dataclass(frozen=True)
-class CentreCrop(Resize):
+class CenterCrop(Resize):
     """Covers a canvas that is ``zoom`` times larger, in the whole pixels of torchvision's ``Resize`` and timm's."""
 
     @property
     def settings(self) -> str:
-        return f"centre {self.zoom}"
+        return f"center {self.zoom}"
 
     def terms(self, size: Size, canvas: Size) -> tuple[float, float, float, float]:
         covered = [_whole(side * self.zoom) for side in canvas]

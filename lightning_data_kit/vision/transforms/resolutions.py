@@ -55,7 +55,7 @@ def warp_shown_by(moved: Image, size: Size, transform: Any) -> Warp:
     if rank < 3 or np.median(np.abs(after @ solution - before).max(axis=1)) > _MOST_ERROR:
         raise DataError(
             f"A second image of another resolution cannot follow {transform}. It follows crops, flips, resizes, "
-            "rotations and constant padding, and colour transforms that are listed on their own."
+            "rotations and constant padding, and color transforms that are listed on their own."
         )
     matrix = np.linalg.inv(solution.T)
     whole = matrix.round()

@@ -33,13 +33,13 @@ class Retouching(NamedTuple):
 
     def _on_image(self, image: Image, real: Image | None, canvas: Size) -> Image:
         if self.policy and image.dtype != np.uint8 and not is_unit_range(image):
-            raise DataError("rand_augment and trivial_augment need values from 0 to 1. Normalise after them.")
+            raise DataError("rand_augment and trivial_augment need values from 0 to 1. Normalize after them.")
         size = size_of(image)
         draft, ratio = Draft({"image": image}, size), size[0] / canvas[0]
         if real is not None and not real.all():
             draft.measured = cv2.resize(real, size[::-1], interpolation=cv2.INTER_NEAREST_EXACT)
         for choice in self.policy:
-            choice.recolour(draft)
+            choice.recolor(draft)
         if self.sigma:
             operations.blur(draft, self.sigma * ratio)
         if self.erased:

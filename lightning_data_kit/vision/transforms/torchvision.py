@@ -149,7 +149,7 @@ def filling_images_only(transform: Any) -> Any:
     def changed(member: Any) -> dict[str, Any]:  # torchvision has no public way to change a fill
         return {"_fill": {**vars(member)["_fill"], tv_tensors.Mask: 0}}
 
-    return _with_changed_members(transform, _fills_with_a_colour, changed)
+    return _with_changed_members(transform, _fills_with_a_color, changed)
 
 
 def sparing_masks(transform: Any) -> Any:
@@ -195,7 +195,7 @@ def _channels_first(pixels: Any) -> Any:
     return torch.from_numpy(pixels).permute(2, 0, 1) if pixels.ndim == 3 else torch.from_numpy(pixels)
 
 
-def _fills_with_a_colour(transform: Any) -> bool:
+def _fills_with_a_color(transform: Any) -> bool:
     fill = getattr(transform, "fill", None)
     return isinstance(getattr(transform, "_fill", None), dict) and not isinstance(fill, dict) and bool(np.any(fill))
 

@@ -57,7 +57,7 @@ def test_every_form_of_a_pair_comes_back(tmp_path):
     assert (masks.numpy() == mask).all() and ((images * 255).round().permute(0, 2, 3, 1).numpy() == image).all()
 
 
-def test_a_map_dataset_of_labelled_images(tmp_path):
+def test_a_map_dataset_of_labeled_images(tmp_path):
     dataset = TensorDataset(torch.zeros(5, 3, 8, 8, dtype=torch.uint8), torch.arange(5))
     module = ShardDataModule(write_shards(dataset, tmp_path), extra_keys=["cls"], val=None, num_workers=0)
     assert sorted(next(iter(module.train_dataloader())).targets["cls"].tolist()) == [0, 1, 2, 3, 4]

@@ -406,8 +406,8 @@ def test_a_preview_plots_the_windows_of_a_batch(shops, sales):
     module = sales(shops(), batch_size=2)
     picture = module.preview("val")
     assert picture.info["text"].splitlines()[1] == "sales of shop=a, horizon from 2024-02-19"
-    colours = [{colour for _, colour in it.getcolors(1 << 16)} for it in (picture, module.preview("predict"))]
-    assert (217, 95, 2) in colours[0] - colours[1]
+    colors = [{color for _, color in it.getcolors(1 << 16)} for it in (picture, module.preview("predict"))]
+    assert (217, 95, 2) in colors[0] - colors[1]
     titles = sales(shops(120), batch_size=64).preview("val").info["text"]
     assert titles.count("shop=a") == titles.count("shop=b") == 6
 

@@ -17,7 +17,7 @@ AXES = {
     "month ends": lambda count: pd.date_range("1967-01-31", periods=count, freq="ME"),
     "quarters": lambda count: pd.date_range("2001-02-01", periods=count, freq="QS-FEB"),
 }
-COLOURS = ["blue", "green", "red"]
+COLORS = ["blue", "green", "red"]
 
 
 def random_rows(rng):
@@ -28,7 +28,7 @@ def random_rows(rng):
         size = rng.normal()
         for step in range(first, stop):
             values = {name: rng.normal(10 * series, series + 1) for name in ("y", "z", "seen", "plan")}
-            values["colour"] = COLOURS[step % 3 if series == 0 else rng.integers(3)]
+            values["color"] = COLORS[step % 3 if series == 0 else rng.integers(3)]
             if series and rng.random() < 0.15:
                 continue
             kept = {name: value for name, value in values.items() if not series or rng.random() > 0.15}
@@ -119,9 +119,9 @@ def test_every_window_is_the_reference_s(seed, tmp_path, whole):
         "scale_per_series": bool(rng.integers(2)),
     }
     target = targets if len(targets) > 1 else "y"
-    module = TimeSeriesDataModule(data, "when", target, "id", known=["plan", "colour"], static=["size"], **arguments)
+    module = TimeSeriesDataModule(data, "when", target, "id", known=["plan", "color"], static=["size"], **arguments)
     reference, names = Reference(rows, targets, arguments), module.feature_names
-    assert names["future"] == ["plan", "colour=<other>", *(f"colour={colour}" for colour in COLOURS)]
+    assert names["future"] == ["plan", "color=<other>", *(f"color={color}" for color in COLORS)]
     assert names["past"][: len(targets)] == targets
     assert set(names["past"]) == {"y", "z", "seen", *names["future"]}
     for split in ("train", "val", "test"):

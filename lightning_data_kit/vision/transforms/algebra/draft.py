@@ -26,7 +26,7 @@ from lightning_data_kit.vision.resampling import (
 )
 from lightning_data_kit.vision.samples import Sample
 from lightning_data_kit.vision.transforms.algebra import geometry
-from lightning_data_kit.vision.transforms.algebra.colours import Colours, stored, white_of
+from lightning_data_kit.vision.transforms.algebra.colors import Colors, stored, white_of
 
 Fill = float | Sequence[float]
 
@@ -42,8 +42,8 @@ class _Border(NamedTuple):
 
     matrix: Matrix  # from the image to that frame
     size: Size
-    colour: Image  # one pixel
-    later: Colours  # the changes since, which the padding gets too
+    color: Image  # one pixel
+    later: Colors  # the changes since, which the padding gets too
 
 
 class Draft:
@@ -82,7 +82,7 @@ class Draft:
             self.pixels()
         pads = not geometry.covers(self.size, matrix, size)
         if pads:
-            self._borders.append(_Border(self._image_matrix, self.size, self.colour(fill), self._no_colours()))
+            self._borders.append(_Border(self._image_matrix, self.size, self.color(fill), self._no_colors()))
         other_fills = self._with_mask_fill(mask_fill) if pads and mask_fill else None
         if self._fields and (other_fills or self._would_show_in_fields(matrix, pads)):
             self._move_fields(self._schema)
@@ -91,9 +91,9 @@ class Draft:
         if other_fills:
             self._move_fields(other_fills)
 
-    def recolour(self, add: Callable[[Colours], None]) -> None:
-        """Add a color change, given the call that adds it to `Colours`."""
-        add(self._colours)
+    def recolor(self, add: Callable[[Colors], None]) -> None:
+        """Add a color change, given the call that adds it to `Colors`."""
+        add(self._colors)
         for border in self._borders:
             add(border.later)
 
@@ -117,17 +117,17 @@ class Draft:
         if self._borders or not geometry.lies_within(self._image_size, self._image_matrix, self.size):
             small = self._drawn(image, matrix @ self._image_matrix, canvas)
         else:
-            small = self._colours(image)  # all of it is shown, and nothing else
+            small = self._colors(image)  # all of it is shown, and nothing else
         where = None if self.measured is None else _picked(self.measured, size_of(small))
         parts = (small[..., first : first + 4] for first in range(0, self.channels, 4))
         return [mean for part in parts for mean in cv2.mean(part, where)][: self.channels]
 
-    def colour(self, value: Fill) -> Image:
+    def color(self, value: Fill) -> Image:
         """Return, as one pixel, what an operation at this point means by a number, or by one for each channel."""
         if not (self.normalization or np.count_nonzero(value)):
             return np.zeros((1, 1, self.channels), self.dtype)
         if np.size(value) not in (1, self.channels) and np.ptp(value):
-            raise DataError(f"The colour {value} needs one value, or one for each of {self.channels} channels.")
+            raise DataError(f"The color {value} needs one value, or one for each of {self.channels} channels.")
         values = np.resize(np.asarray(value, float), (1, 1, self.channels))
         if self.normalization:
             values = self.normalization.to_stored(values, self.dtype)
@@ -158,11 +158,11 @@ class Draft:
     def _start_from(self, image: Image) -> None:
         self._image, self._image_size, self._image_matrix = image, self.size, _STILL
         self.dtype, self.channels, self.white = image.dtype, image.shape[2], white_of(image.dtype)
-        self._colours = self._no_colours()
+        self._colors = self._no_colors()
         self._borders: list[_Border] = []
 
-    def _no_colours(self) -> Colours:
-        return Colours(self.dtype, self.channels)
+    def _no_colors(self) -> Colors:
+        return Colors(self.dtype, self.channels)
 
     def _density(self) -> float:
         """Return how many pixels of the frame there are along one of the image."""
@@ -172,18 +172,18 @@ class Draft:
     def _drawn(self, image: Image, matrix: Matrix, canvas: Size) -> Image:
         size = self._image_size
         if matrix is _STILL and size_of(image) == canvas:
-            return self._colours(image[:, :])
-        colours = [border.later(border.colour) for border in self._borders]
-        fill = colours[0] if colours and np.count_nonzero(colours[0]) else None
+            return self._colors(image[:, :])
+        colors = [border.later(border.color) for border in self._borders]
+        fill = colors[0] if colors and np.count_nonzero(colors[0]) else None
         flags = cv2.INTER_CUBIC if self.is_cubic else cv2.INTER_LINEAR
-        out = warp_image(*shown_part(image, size, matrix, canvas), canvas, self._colours or None, None, fill, flags)
-        for border, colour in zip(self._borders, colours, strict=True):
+        out = warp_image(*shown_part(image, size, matrix, canvas), canvas, self._colors or None, None, fill, flags)
+        for border, color in zip(self._borders, colors, strict=True):
             if border is self._borders[0] and geometry.lies_within(size, border.matrix, border.size):
                 continue  # all that is outside the image has this color already
             to_canvas = matrix @ inverse(border.matrix)
             if not geometry.covers(border.size, to_canvas, canvas):
                 inside = warp_mask(np.ones(border.size, np.uint8), to_canvas, canvas, 0)
-                out = cv2.copyTo(out, inside, filled(canvas, colour)).reshape(out.shape)
+                out = cv2.copyTo(out, inside, filled(canvas, color)).reshape(out.shape)
         return out
 
     def _would_show_in_fields(self, matrix: Matrix, pads: bool) -> bool:

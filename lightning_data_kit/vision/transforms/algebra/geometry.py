@@ -36,14 +36,14 @@ def quarter_turns(size: Size, count: int) -> tuple[Matrix, Size]:
 
 
 def affine(
-    centre: tuple[float, float], degrees: float = 0, scale: float = 1, shear: tuple[float, float] = (0, 0)
+    center: tuple[float, float], degrees: float = 0, scale: float = 1, shear: tuple[float, float] = (0, 0)
 ) -> Matrix:
     """Return the matrix that shears along x then y, rotates counterclockwise and zooms, all about a point (x, y)."""
     cos, sin = scale * math.cos(math.radians(degrees)), scale * math.sin(math.radians(degrees))
     along_x, along_y = (-math.tan(math.radians(angle)) for angle in shear)
     a, c = cos + sin * along_y, cos * along_y - sin
     b, d = a * along_x + sin, c * along_x + cos
-    x, y = centre
+    x, y = center
     return np.array([[a, b, x - a * x - b * y], [c, d, y - c * x - d * y], [0, 0, 1]])
 
 

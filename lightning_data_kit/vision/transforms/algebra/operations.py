@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.resampling import MOST_CHANNELS, Image, Size, filled, scaling
 from lightning_data_kit.vision.transforms.algebra import geometry
-from lightning_data_kit.vision.transforms.algebra.colours import Recolouring, stored
+from lightning_data_kit.vision.transforms.algebra.colors import Recoloring, stored
 from lightning_data_kit.vision.transforms.algebra.draft import Draft, Fill
 
 LUMA = (0.299, 0.587, 0.114)
 JITTER = ("brightness", "contrast", "saturation", "hue")
 
-_TO_GREY = np.array([[*LUMA, 0]] * 3)
+_TO_GRAY = np.array([[*LUMA, 0]] * 3)
 _SMOOTH = np.array([[1, 1, 1], [1, 5, 1], [1, 1, 1]], np.float32) / 13
 
 # Geometry.
@@ -54,7 +54,7 @@ def turn(draft: Draft, quarters: int) -> None:
 
 def linear(draft: Draft, matrix: NDArray) -> None:
     """Apply an affine map of [C, C + 1] to each pixel."""
-    draft.recolour(lambda colours: colours.add_matrix(matrix))
+    draft.recolor(lambda colors: colors.add_matrix(matrix))
 
 
 def multiply_add(draft: Draft, factor: float | NDArray, offset: float | NDArray = 0) -> None:
@@ -72,8 +72,8 @@ def contrast(draft: Draft, factor: float) -> None:
 
 def saturation(draft: Draft, factor: float) -> None:
     """Scale the distance from each pixel's gray. With 0 that is grayscale."""
-    if has_colours(draft.channels, "Saturation and greyscale"):
-        linear(draft, factor * identity(3) + (1 - factor) * _TO_GREY)
+    if has_colors(draft.channels, "Saturation and grayscale"):
+        linear(draft, factor * identity(3) + (1 - factor) * _TO_GRAY)
 
 
 def grayscale(draft: Draft, channels: int) -> None:
@@ -94,14 +94,14 @@ def permute_channels(draft: Draft, order: Sequence[int]) -> None:
 # Changes of single values, and of single pixels.
 
 
-def curve(draft: Draft, function: Recolouring) -> None:
+def curve(draft: Draft, function: Recoloring) -> None:
     """Apply a function in which each value depends on itself alone."""
-    draft.recolour(lambda colours: colours.add_curve(function))
+    draft.recolor(lambda colors: colors.add_curve(function))
 
 
-def per_pixel(draft: Draft, function: Recolouring) -> None:
+def per_pixel(draft: Draft, function: Recoloring) -> None:
     """Apply a function in which each pixel depends on itself alone."""
-    draft.recolour(lambda colours: colours.add_function(function))
+    draft.recolor(lambda colors: colors.add_function(function))
 
 
 def invert(draft: Draft) -> None:
@@ -156,7 +156,7 @@ def hue(draft: Draft, shift: float) -> None:
             hsv[..., 0] = (hsv[..., 0] + 360 * shift) % 360
         return cv2.cvtColor(hsv, cv2.COLOR_HSV2RGB_FULL, dst=hsv)
 
-    if has_colours(draft.channels, "Hue shifts"):
+    if has_colors(draft.channels, "Hue shifts"):
         per_pixel(draft, turned)
 
 
@@ -195,13 +195,13 @@ def erase(draft: Draft, top: int, left: int, height: int, width: int, fill: Fill
 
     def erased(image: Image) -> Image:
         image = image.copy()
-        image[top : top + height, left : left + width] = filled((1, width), draft.colour(fill))
+        image[top : top + height, left : left + width] = filled((1, width), draft.color(fill))
         return image
 
     draft.filter(erased)
 
 
-def has_colours(channels: int, operations: str) -> bool:
+def has_colors(channels: int, operations: str) -> bool:
     """Tell RGB from gray, on which these operations change nothing, and refuse any other number of channels."""
     if channels not in (1, 3):
         raise DataError(

@@ -31,7 +31,7 @@ _MATRICES: dict[str, Callable[[Space, float, Size], Matrix]] = {
     "TranslateY": lambda space, level, size: geometry.shift(0, int(space.shift(size[0]) * level)),
     "Rotate": lambda space, level, size: geometry.affine(geometry.middle(size), space.degrees * level),
 }
-_COLOURS: dict[str, Callable[[Space, float, Draft], None]] = {
+_COLORS: dict[str, Callable[[Space, float, Draft], None]] = {
     "Brightness": lambda space, level, draft: operations.multiply_add(draft, 1 + space.factor * level),
     "Color": lambda space, level, draft: operations.saturation(draft, 1 + space.factor * level),
     "Contrast": lambda space, level, draft: operations.contrast(draft, 1 + space.factor * level),
@@ -44,7 +44,7 @@ _COLOURS: dict[str, Callable[[Space, float, Draft], None]] = {
 }
 _SIGNED = {*_MATRICES, "Brightness", "Color", "Contrast", "Sharpness"}
 _WITHOUT_STRENGTH = {"Identity", "AutoContrast", "Equalize", "Invert"}
-NAMES = ("Identity", *_MATRICES, *(name for name in _COLOURS if name != "Invert"))
+NAMES = ("Identity", *_MATRICES, *(name for name in _COLORS if name != "Invert"))
 """Those that RandAugment and TrivialAugment choose from."""
 
 
@@ -59,10 +59,10 @@ class Choice(NamedTuple):
         """Return how it moves an image of this size, if it does."""
         return _MATRICES[self.name](self.space, self.level, size) if self.name in _MATRICES else None
 
-    def recolour(self, draft: Draft) -> None:
+    def recolor(self, draft: Draft) -> None:
         """Change the colors, if it does."""
-        if self.name in _COLOURS:
-            _COLOURS[self.name](self.space, self.level, draft)
+        if self.name in _COLORS:
+            _COLORS[self.name](self.space, self.level, draft)
 
 
 def chosen(name: str, space: Space, strength: Callable[[], float], uniform: Callable[[], float]) -> Choice:

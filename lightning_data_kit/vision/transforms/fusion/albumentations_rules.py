@@ -15,7 +15,7 @@ from lightning_data_kit.vision.transforms.fusion.rules import Extremes, Rule, Va
 
 Drawn = dict[str, Any]
 
-_colour = functools.partial(Rule, until=Values.STORED)
+_color = functools.partial(Rule, until=Values.STORED)
 # Each symmetry of the square as quarter turns, and whether a left-right flip comes first.
 _SYMMETRIES = {
     "e": (0, 0),
@@ -91,8 +91,8 @@ def _has_a_black(t: Any) -> bool:
 _CROP = Rule(_crop, "height width pad_if_needed pad_position", extremes=lambda t, size: [((t.height, t.width), 1)])
 _BY_SCALE = Rule(lambda d, t, p: ops.resize(d, scaled(d.size, p["scale"])), "max_size")
 _SYMMETRY = Rule(lambda d, t, p: _symmetry(d, p["group_element"]), extremes=_either_way_up)
-_CURVE = _colour(lambda d, t, p: ops.curve(d, _own(t, p)), "*")
-_FILTER = _colour(lambda d, t, p: d.filter(_own(t, p)), "*", needs_pixels=True)
+_CURVE = _color(lambda d, t, p: ops.curve(d, _own(t, p)), "*")
+_FILTER = _color(lambda d, t, p: d.filter(_own(t, p)), "*", needs_pixels=True)
 
 RULES = {
     "HorizontalFlip": Rule(lambda d, t, p: ops.flip(d, horizontal=True)),
@@ -129,23 +129,23 @@ RULES = {
         _affine, "shift_limit shift_limit_x shift_limit_y scale_limit rotate_limit", extremes=_zoomed, resamples=True
     ),
     "Rotate": Rule(_affine, "limit", resamples=True),
-    "RandomBrightnessContrast": _colour(
+    "RandomBrightnessContrast": _color(
         lambda d, t, p: ops.multiply_add(d, p["alpha"], p["beta"]), "brightness_limit contrast_limit ensure_safe_range"
     ),
-    "ColorJitter": _colour(_jitter, "brightness contrast saturation hue"),
-    "ToGray": _colour(
+    "ColorJitter": _color(_jitter, "brightness contrast saturation hue"),
+    "ToGray": _color(
         lambda d, t, p: ops.grayscale(d, t.num_output_channels) if d.channels > 1 else None, "num_output_channels"
     ),
-    "ChannelShuffle": _colour(
+    "ChannelShuffle": _color(
         lambda d, t, p: ops.permute_channels(d, p["channels_shuffled"]) if d.channels > 1 else None
     ),
-    "HueSaturationValue": _colour(lambda d, t, p: ops.per_pixel(d, _own(t, p)), "*"),
+    "HueSaturationValue": _color(lambda d, t, p: ops.per_pixel(d, _own(t, p)), "*"),
     **dict.fromkeys(("RandomGamma", "Solarize", "Posterize", "InvertImg", "RGBShift"), _CURVE),
     **dict.fromkeys(("Blur", "GaussianBlur", "MedianBlur", "MotionBlur", "Sharpen", "CLAHE", "GaussNoise"), _FILTER),
     "NoOp": Rule(do_nothing),
     "ToTensorV2": Rule(do_nothing, converts=Values.STORED),
-    "ToFloat": _colour(lambda d, t, p: _normalize(d, 0, 1, d.white), converts=Values.SCALED),
-    "Normalize": _colour(
+    "ToFloat": _color(lambda d, t, p: _normalize(d, 0, 1, d.white), converts=Values.SCALED),
+    "Normalize": _color(
         lambda d, t, p: _normalize(d, t.mean, t.std, t.max_pixel_value),
         "mean std max_pixel_value",
         _has_a_black,

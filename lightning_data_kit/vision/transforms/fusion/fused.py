@@ -82,7 +82,7 @@ class FusedTransforms(LibraryTransform):
 
     def on_other(self, sample: Any, rng: np.random.Generator) -> Any:
         if self._tells_types_apart or not _is_plain_image(sample):
-            _warn("tv_tensors, and images that are not plain grey or RGB")
+            _warn("tv_tensors, and images that are not plain gray or RGB")
             return self.unfused.on_other(sample, rng)
         alone = {"image": as_image(sample)}
         size = size_of(alone["image"])

@@ -42,8 +42,8 @@ def _first_fit(
     sides = np.floor(frame * (transform.min_scale + (transform.max_scale - transform.min_scale) * shares))
     starts = np.floor((frame - sides) * places)
     stops, lows, highs = starts + sides, boxes.T[:2, None], boxes.T[2:, None]
-    centres = (lows + highs) / 2
-    within = (starts < centres) & (centres < stops)
+    centers = (lows + highs) / 2
+    within = (starts < centers) & (centers < stops)
     shared = np.minimum(stops, highs) - np.maximum(starts, lows)
     shared, inside, (width, height) = shared[0] * shared[1], within[0] & within[1], sides
     fits = inside & (shared >= overlap * (areas(boxes) + width * height - shared))

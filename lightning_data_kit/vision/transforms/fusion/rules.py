@@ -134,5 +134,5 @@ class Library(ABC):
 def is_storable(fill: Any, values: Values) -> bool:
     """Tell whether a color that is given after a conversion can be painted before it."""
     most = {Values.STORED: np.inf, Values.SCALED: 1, Values.NORMALIZED: 0}[values]
-    colour = np.asarray(fill)
-    return colour.dtype.kind in "iuf" and bool(((colour >= 0) & (colour <= most)).all())
+    color = np.asarray(fill)
+    return color.dtype.kind in "iuf" and bool(((color >= 0) & (color <= most)).all())

@@ -14,15 +14,15 @@ from lightning_data_kit.vision.normalization import Normalization
 from lightning_data_kit.vision.resampling import Size, scaled
 from lightning_data_kit.vision.transforms.algebra import geometry, policies
 from lightning_data_kit.vision.transforms.algebra import operations as ops
-from lightning_data_kit.vision.transforms.algebra.colours import stored
+from lightning_data_kit.vision.transforms.algebra.colors import stored
 from lightning_data_kit.vision.transforms.algebra.draft import Draft, Fill
 from lightning_data_kit.vision.transforms.fusion.iou_crop import iou_crop
 from lightning_data_kit.vision.transforms.fusion.rules import Rule, Values, do_nothing, resized, resized_crop
 
 Drawn = dict[str, Any]
 
-_colour = functools.partial(Rule, until=Values.SCALED)
-_filter = functools.partial(_colour, needs_pixels=True)
+_color = functools.partial(Rule, until=Values.SCALED)
+_filter = functools.partial(_color, needs_pixels=True)
 _to_float = functools.partial(Rule, lambda d, t, p: _scale(d), converts=Values.SCALED)
 _REWRAP = Rule(do_nothing, converts=Values.STORED)
 
@@ -60,7 +60,7 @@ def _resized_crop(d: Draft, t: Any, p: Drawn) -> None:
     ops.resize(d, t.size)
 
 
-def _centre_crop(d: Draft, t: Any, p: Drawn) -> None:
+def _center_crop(d: Draft, t: Any, p: Drawn) -> None:
     spare = d.size[0] - t.size[0], d.size[1] - t.size[1]
     top, left = (round(pixels / 2) if pixels > 0 else -(-pixels // 2) for pixels in spare)
     ops.crop(d, top, left, t.size[0], t.size[1])
@@ -136,7 +136,7 @@ def _policy(d: Draft, t: Any, space: policies.Space, strength: Callable[[], floa
     choice = policies.chosen(name or policies.NAMES[_pick(len(policies.NAMES))], space, strength, uniform)
     if (matrix := choice.matrix(d.size)) is not None:
         d.move(matrix, None, *fills(t))
-    choice.recolour(d)
+    choice.recolor(d)
 
 
 def _rand_augment(d: Draft, t: Any, p: Drawn) -> None:
@@ -181,7 +181,7 @@ RULES = {
         resamples=True,
     ),
     "RandomResizedCrop": Rule(_resized_crop, "size scale ratio", extremes=resized_crop, resamples=True),
-    "CenterCrop": Rule(_centre_crop, "size", extremes=lambda t, size: [(tuple(t.size), 1)]),
+    "CenterCrop": Rule(_center_crop, "size", extremes=lambda t, size: [(tuple(t.size), 1)]),
     "RandomCrop": Rule(_random_crop, "size padding pad_if_needed", extremes=lambda t, size: [(tuple(t.size), 1)]),
     "RandomIoUCrop": Rule(
         lambda d, t, p: iou_crop(d, t, p["rng"]),
@@ -198,15 +198,15 @@ RULES = {
         extremes=lambda t, size: [(size, geometry.detail_for(max(t.scale or [1])))],
         resamples=True,
     ),
-    "ColorJitter": _colour(lambda d, t, p: _jitter(d, p, p["fn_idx"].tolist()), "brightness contrast saturation hue"),
-    "RandomPhotometricDistort": _colour(_distort, "brightness contrast saturation hue"),
-    "RandomChannelPermutation": _colour(lambda d, t, p: ops.permute_channels(d, p["permutation"].tolist())),
-    "Grayscale": _colour(lambda d, t, p: ops.grayscale(d, t.num_output_channels), "num_output_channels"),
-    "RandomGrayscale": _colour(lambda d, t, p: ops.saturation(d, 0)),
-    "RGB": _colour(lambda d, t, p: ops.grayscale(d, 3) if d.channels == 1 else None),
-    "RandomInvert": _colour(lambda d, t, p: ops.invert(d)),
-    "RandomPosterize": _colour(lambda d, t, p: ops.posterize(d, t.bits), "bits"),
-    "RandomSolarize": _colour(_solarize, "threshold"),
+    "ColorJitter": _color(lambda d, t, p: _jitter(d, p, p["fn_idx"].tolist()), "brightness contrast saturation hue"),
+    "RandomPhotometricDistort": _color(_distort, "brightness contrast saturation hue"),
+    "RandomChannelPermutation": _color(lambda d, t, p: ops.permute_channels(d, p["permutation"].tolist())),
+    "Grayscale": _color(lambda d, t, p: ops.grayscale(d, t.num_output_channels), "num_output_channels"),
+    "RandomGrayscale": _color(lambda d, t, p: ops.saturation(d, 0)),
+    "RGB": _color(lambda d, t, p: ops.grayscale(d, 3) if d.channels == 1 else None),
+    "RandomInvert": _color(lambda d, t, p: ops.invert(d)),
+    "RandomPosterize": _color(lambda d, t, p: ops.posterize(d, t.bits), "bits"),
+    "RandomSolarize": _color(_solarize, "threshold"),
     "RandomAutocontrast": _filter(lambda d, t, p: ops.autocontrast(d)),
     "RandomEqualize": _filter(lambda d, t, p: ops.equalize(d)),
     "RandomAdjustSharpness": _filter(lambda d, t, p: ops.sharpness(d, t.sharpness_factor), "sharpness_factor"),

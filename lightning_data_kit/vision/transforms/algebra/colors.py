@@ -7,9 +7,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.vision.resampling import Image, recoloured
+from lightning_data_kit.vision.resampling import Image, recolored
 
-Recolouring = Callable[[Image], Image]
+Recoloring = Callable[[Image], Image]
 """Returns a new image of the same shape and type."""
 
 _LEVELS = np.arange(256, dtype=np.uint8)
@@ -29,10 +29,10 @@ def stored(values: NDArray, dtype: np.dtype) -> Image:
 class _Pass(NamedTuple):
     kind: Literal["matrix", "table", "function"]
     values: NDArray = _LEVELS
-    function: Recolouring = np.copy
+    function: Recoloring = np.copy
 
 
-class Colours:
+class Colors:
     """Color changes for images of one type and number of channels. Each cuts off at black and white."""
 
     def __init__(self, dtype: np.dtype, channels: int) -> None:
@@ -46,7 +46,7 @@ class Colours:
         """Return an image with all the changes, and leave the given one as it is."""
         for kind, values, function in self.passes:
             if kind == "matrix":
-                image = recoloured(image, values)
+                image = recolored(image, values)
                 if self._dtype != np.uint8 and not _only_averages(values):
                     image.clip(0, 1, out=image)
             else:
@@ -60,7 +60,7 @@ class Colours:
             matrix[:, -1] += offsets
         self.passes.append(_Pass("matrix", matrix))
 
-    def add_curve(self, curve: Recolouring) -> None:
+    def add_curve(self, curve: Recoloring) -> None:
         """Add a change in which each value depends on itself alone. For uint8, any run of these is one table."""
         if self._dtype != np.uint8:
             self.add_function(curve)
@@ -71,7 +71,7 @@ class Colours:
             table = _LEVELS.repeat(self._channels).reshape(1, 256, self._channels)
         self.passes.append(_Pass("table", np.ascontiguousarray(curve(table)).reshape(table.shape)))
 
-    def add_function(self, function: Recolouring) -> None:
+    def add_function(self, function: Recoloring) -> None:
         """Add any other change in which each pixel depends on itself alone."""
         self.passes.append(_Pass("function", function=function))
 

@@ -27,7 +27,7 @@ def classes_of(source: DatasetSource) -> list[Any]:
     return list(range(labels.max() + 1)) if pd.api.types.is_integer_dtype(labels) else sorted(labels.unique())
 
 
-class RelabelledSource(DatasetSource):
+class RelabeledSource(DatasetSource):
     """A dataset with new classes. A label that was a number becomes its class's number, and a name its class's name.
 
     Args:
@@ -59,7 +59,7 @@ class RelabelledSource(DatasetSource):
         self.classes = as_values(classes) if are_numbers and training.classes is None else classes
         self.labels = (numbers if are_numbers else np.array([name or "" for name in after], object))[codes]
         self.dropped = np.array([name is None for name in after])[codes]
-        super().__init__(_Relabelled(original.dataset, own, self.labels))
+        super().__init__(_Relabeled(original.dataset, own, self.labels))
         self.draws, self.names, self.groups = original.draws, original.names, original.groups
 
     @property
@@ -70,7 +70,7 @@ class RelabelledSource(DatasetSource):
         return self.original.isolated(key)
 
 
-class _Relabelled(Dataset):
+class _Relabeled(Dataset):
     def __init__(self, dataset: Any, before: np.ndarray, after: np.ndarray) -> None:
         self.dataset, self._before, self._after = dataset, before, after
 
@@ -79,13 +79,13 @@ class _Relabelled(Dataset):
 
     def __getitem__(self, index: int) -> Any:
         sample = self.dataset[index]
-        relabelled = functools.partial(self._label, index)
+        relabeled = functools.partial(self._label, index)
         if isinstance(sample, Mapping) and (field := next((it for it in LABEL_FIELDS if it in sample), None)):
             changed: Any = copy.copy(sample)
-            changed[field] = relabelled(sample[field])
+            changed[field] = relabeled(sample[field])
             return changed
         if isinstance(sample, tuple | list) and len(sample) > 1:
-            items: Sequence[Any] = [sample[0], relabelled(sample[1]), *sample[2:]]
+            items: Sequence[Any] = [sample[0], relabeled(sample[1]), *sample[2:]]
             return getattr(sample, "_make", type(sample))(items)
         raise DataError(f"label_map finds no label in it: neither a second item nor one of the fields {LABEL_FIELDS}.")
 

@@ -36,7 +36,7 @@ class _Members(ImageMembers):
         )
 
 
-class LabelledShards(Shards):
+class LabeledShards(Shards):
     """Takes the labels from each shard's summary."""
 
     def read_image(self, index: int) -> bytes:
@@ -96,7 +96,7 @@ class LabelledShards(Shards):
         return {**said[0], "categories": categories}
 
 
-def open_labelled_shards(request: StoreRequest) -> LabelledShards | None:
+def open_labeled_shards(request: StoreRequest) -> LabeledShards | None:
     """Open tars that are shards, and not the archive of a folder of annotations."""
     names = request.file_names
     tars = [name for name in names if TAR_ENDING.search(name)]
@@ -113,7 +113,7 @@ def open_labelled_shards(request: StoreRequest) -> LabelledShards | None:
         if not is_series or not all(is_image(field) or field == "cls" for field in fields_in(files[0])):
             return None
     members = _Members((("image", request.pictures["image"]), ("json", "json")), ("json",) * request.may_lack_labels)
-    return LabelledShards(files, members, DiskCache.open(request.cache, request.disk_cache_gb))
+    return LabeledShards(files, members, DiskCache.open(request.cache, request.disk_cache_gb))
 
 
 def _pairs_images_with_json(file: Tar) -> bool:

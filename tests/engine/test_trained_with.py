@@ -210,3 +210,18 @@ def test_a_model_of_an_earlier_release_is_scored_on_its_unchanged_data(name, gol
     torch.save(checkpoint | {"data": stored(name)["state"]}, tmp_path / "last.ckpt")
     with case(name.partition(".")[0], golden_data) as make:
         assert trainer().validate(Echo.load_from_checkpoint(tmp_path / "last.ckpt", size=2), make())
+
+
+def test_the_same_token_ids_need_not_come_with_the_same_counts(tmp_path):
+    model = loaded(first := ldk.TextDataModule(TEXTS, "text", "label"), tmp_path / "last.ckpt")
+    vocab = ldk.Vocab.from_tokens(first.vocab.itos, pad="<pad>", unk="<unk>")
+    assert trainer().validate(model, ldk.TextDataModule(TEXTS, "text", "label", vocab=vocab))
+
+
+def test_a_centered_column_may_be_summed_in_another_order(tmp_path):
+    def module(rows):
+        return ldk.TabularDataModule(rows, "sold", val=ROWS[:6])
+
+    rows = ROWS.assign(size=ROWS["size"] - ROWS["size"].mean())
+    model = loaded(module(rows), tmp_path / "last.ckpt")
+    assert trainer().validate(model, module(rows[::-1]))

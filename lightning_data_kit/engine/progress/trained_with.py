@@ -1,6 +1,7 @@
 """Keeps a model from being run on other encodings than in its training, or scored on samples that it trained on."""
 
 import contextlib
+import json
 import math
 import operator
 from collections.abc import Iterator
@@ -71,7 +72,7 @@ def _classes(fitted: State) -> list[Any]:
 def _other_encoding(state: State, run: Run) -> str | None:
     if "pixel_statistics" in state["learned"]:
         run.kind.fit_all()
-    theirs, ours = state["learned"], run.fitted()
+    theirs, ours = map(_without_counts, (state["learned"], run.fitted()))
     found = next((what for key, what in _ENCODINGS.items() if not _agree(theirs.get(key), ours.get(key))), None)
     if any(map(operator.ne, _classes(theirs), _classes(ours))):
         found = "class numbers"
@@ -79,14 +80,19 @@ def _other_encoding(state: State, run: Run) -> str | None:
     return found and f"has other {found} than the model was trained with, so the results would be wrong. {cause}"
 
 
+def _without_counts(fitted: State) -> State:
+    """Leave out how often a vocabulary's tokens were seen, which has no bearing on their ids."""
+    return {**fitted, "vocab": {**json.loads(vocab), "counts": None}} if (vocab := fitted.get("vocab")) else fitted
+
+
 def _agree(theirs: Any, ours: Any) -> bool:
-    """Compare the entries that both have, since releases add some. Another machine may round a mean differently."""
+    """Compare the entries that both have, since releases add some. Another order or machine may round a mean."""
     if isinstance(theirs, dict) and isinstance(ours, dict):
         return all(_agree(theirs[key], ours[key]) for key in theirs.keys() & ours.keys() - {"version"})
     if isinstance(theirs, list | tuple) and isinstance(ours, list | tuple):
         return len(theirs) == len(ours) and all(map(_agree, theirs, ours))
     if isinstance(theirs, float) and isinstance(ours, float):
-        return math.isclose(theirs, ours, rel_tol=1e-12) or (math.isnan(theirs) and math.isnan(ours))
+        return math.isclose(theirs, ours, rel_tol=1e-12, abs_tol=1e-12) or (math.isnan(theirs) and math.isnan(ours))
     return theirs is None or ours is None or bool(theirs == ours)
 
 

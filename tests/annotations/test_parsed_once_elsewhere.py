@@ -103,10 +103,12 @@ def stored(kind, data, width):
         return datasets.Dataset.from_list(rows)
     pq.write_table(pa.Table.from_pylist(rows), data / "rows.parquet")
     os.utime(data / "rows.parquet", (1, 1))
+    if kind == "mapped":
+        return datasets.Dataset.from_parquet(str(data / "rows.parquet"), cache_dir=str(data / f"hub{width}"))
     return data / "rows.parquet"
 
 
-@pytest.mark.parametrize("kind", ["shards", "parquet", "dataset"])
+@pytest.mark.parametrize("kind", ["shards", "parquet", "mapped"])
 def test_labels_that_lie_with_their_images_are_parsed_once_and_again_after_a_change(kind, data, monkeypatch):
     def read(given, box_format="xywh", **more):
         module = DetectionDataModule(
@@ -124,3 +126,11 @@ def test_labels_that_lie_with_their_images_are_parsed_once_and_again_after_a_cha
         read(given, columns={"label": "nowhere"})
     given = stored(kind, data, 20)
     assert uncached != read(given) == read(given, cache=False)
+
+
+def test_a_dataset_in_memory_may_get_other_labels_under_one_fingerprint(data):
+    rows = stored("dataset", data, 10)
+    for label in ("cat", "dog"):
+        objects = {"objects": {"bbox": [[2, 2, 9, 9]], "label": [label]}}
+        mapped = rows.map(lambda _, objects=objects: objects, new_fingerprint="same")
+        assert DetectionDataModule(mapped, box_format="xywh").classes[-1] == label

@@ -181,6 +181,8 @@ def test_a_loaded_model_is_scored_on_another_dataset(tmp_path):
     assert trainer().validate(model, pictures("there", range(100, 130)))
     model = loaded(ldk.DatasetDataModule(range(50), num_workers=0), tmp_path / "last.ckpt")
     assert trainer().validate(model, ldk.DatasetDataModule(range(100, 160), val=0.5, num_workers=0))
+    model = loaded(ldk.DatasetDataModule([ldk.Part(range(50), name="a")], num_workers=0), tmp_path / "last.ckpt")
+    assert trainer().validate(model, ldk.DatasetDataModule([ldk.Part(range(100, 160), name="b")], num_workers=0))
 
 
 def test_a_model_of_pytorch_lightning_is_known_too(tmp_path):

@@ -109,3 +109,5 @@ def test_a_table_among_texts_does_not_hide_them(tmp_path):
     documents().to_json(tmp_path / "index.jsonl", orient="records", lines=True)
     with pytest.raises(DataError, match=r"book\.md is plain text"):
         module_of(tmp_path).setup("fit")
+    (tmp_path / "book.md").rename(tmp_path / "download.py")
+    assert seen(module_of(tmp_path), "train") == seen(module_of(documents()), "train")

@@ -113,11 +113,10 @@ def _may_leak(state: State, run: Run, split: str) -> bool:
     restored.saved = restored.earlier = state
     with contextlib.suppress(ResumeError):  # for arguments that have no bearing on the splits
         restored.kind.restore(state["learned"])
-    try:
+    with contextlib.suppress(ResumeError):
         restored.splits.check(split)
-    except ResumeError:  # data in which the held-out samples are not found may be another dataset altogether
-        return bool(state["data"] == run.splits.identity["data"])
-    if restored.splits.identity["splits"].get(split) == run.splits.identity["splits"][split]:
-        return False
-    theirs = restored.splits.find(split)
-    return theirs is None or not np.isin(listed(run.splits[split].ids), listed(theirs.ids)).all()
+        if restored.splits.identity["splits"].get(split) == run.splits.identity["splits"][split]:
+            return False
+        if (theirs := restored.splits.find(split)) is not None:
+            return not np.isin(listed(run.splits[split].ids), listed(theirs.ids)).all()
+    return bool(state["data"] == run.splits.identity["data"])  # without its held-out samples, it may be another dataset

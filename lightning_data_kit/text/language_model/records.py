@@ -14,6 +14,7 @@ from lightning_data_kit.storage.tables.options import ReadOptions
 from lightning_data_kit.text.files import folder_of, text_files
 
 _RECORDS = (".jsonl", ".ndjson", ".parquet", ".pq", ".parq", ".arrow", ".feather")
+_PROSE = (".txt", ".text", ".md", ".rst", ".tex")  # a script or a checksum beside records is no data
 _ROWS_AT_ONCE = 1 << 10
 
 
@@ -64,7 +65,7 @@ def documents_of(
         has_records = any(suffixes(str(file))[0] in _RECORDS for file in files)
         if not files or (plain and not has_records):  # among source code, a .json is text too
             return files
-        if plain:
-            raise DataError(f"{plain[0]} is plain text, but other files hold records. Pass the files of one form.")
+        if prose := [file for file in plain if suffixes(str(file))[0] in _PROSE]:
+            raise DataError(f"{prose[0]} is plain text, but other files hold records. Pass the files of one form.")
     data = folder_of(data, storage_options) or data
     return TextRecords(TableData(data, storage_options, ReadOptions.of(encoding, None, None)), text)

@@ -34,6 +34,10 @@ class DatasetStore(CellStore):
     def is_local(self) -> bool:
         return True
 
+    @property
+    def catalog_key(self) -> str | None:
+        return self.key if self._dataset.cache_files else None  # `map` may give other labels the same fingerprint
+
     def cell(self, index: int, role: str) -> Any:
         return self._pictures[role][int(index)].column(0)[0].as_py()
 

@@ -12,6 +12,7 @@ import numpy as np
 from lightning_data_kit.engine.progress.state import State, differences
 from lightning_data_kit.engine.run import Run
 from lightning_data_kit.engine.selection.predicting import chosen_split
+from lightning_data_kit.engine.selection.splitting import is_id_list
 from lightning_data_kit.errors import ResumeError
 from lightning_data_kit.order.orders import listed
 
@@ -99,7 +100,9 @@ def _agree(theirs: Any, ours: Any) -> bool:
 def _other_split(state: State, run: Run, split: str) -> str | None:
     if split == "predict" and (chosen := chosen_split(run.module)) and not chosen.name:
         split = chosen.split
-    if split not in ("val", "test") or run.splits.is_separate(split) or not _may_leak(state, run, split):
+    if split not in ("val", "test") or run.splits.is_separate(split) or is_id_list(getattr(run.module, split)):
+        return None  # the user has said which samples to score
+    if not _may_leak(state, run, split):
         return None
     changes = "".join(differences(state[key], run.splits.identity[key]) for key in ("data", "split_settings"))
     return f"has another {split} split than the model was trained with, so trained samples could be scored.{changes}"

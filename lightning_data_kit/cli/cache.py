@@ -29,7 +29,10 @@ def run(args: argparse.Namespace) -> None:
         below = KINDS[kind].in_own_folder if args.folder else kind
         if below and entries(root / below, kind):
             rows.append(_row(root / below, kind, args.action == "clear"))
-    print(printable(root) + ("" if rows else ": nothing is kept"))
+    print(
+        printable(root)
+        + ("" if rows else ": nothing is kept" if args.only == list(KINDS) else ": none of that is kept")
+    )
     for line in aligned(rows, left=(0, 2)):
         print(f"  {line}")
     if size := sum(status.st_size for file in budget.search() if (status := file.status())):

@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.messages import progress
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.shards import find_shards
@@ -28,4 +29,4 @@ def run(args: argparse.Namespace) -> None:
     files = find_shards(args.shards, args.storage_options, any_splits=True)
     counts = concurrently(_index, files, threads=not files[0].location.is_local)
     members = sum(progress(counts, "Indexing shards", len(files), unit="shard"))
-    print(f"Indexed {members:,} members in {len(files):,} shards")
+    print(f"Indexed {counted(members, 'member')} in {counted(len(files), 'shard')}")

@@ -23,6 +23,7 @@ from lightning_data_kit.classification import recording as class_recording
 from lightning_data_kit.classification.targets import Task
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.run import run_of
+from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.inspection import printable_lines
 from lightning_data_kit.segmentation.folders import paired_folders
@@ -100,7 +101,7 @@ def run(args: argparse.Namespace) -> None:
     paths = write_shards(_each(sample, count), args.out, metadata=metadata, **options)
     for file in find_shards(paths):
         write_summary(file)
-    print(f"Wrote {count:,} samples in {len(paths):,} shards to {paths[0].parent}")
+    print(f"Wrote {counted(count, 'sample')} in {counted(len(paths), 'shard')} to {paths[0].parent}")
 
 
 def _each(sample: Callable[[int], Sample], count: int) -> Iterator[Sample]:

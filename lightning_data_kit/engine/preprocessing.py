@@ -4,6 +4,7 @@ It has the ``task``, the ``arguments`` that decide such a batch, and under ``nee
 hooks that also do, but are no plain values.
 """
 
+from collections.abc import Set
 from typing import Any
 
 from lightning_data_kit.engine.arguments import savable
@@ -49,25 +50,36 @@ def take_over(run: Any, state: State, hparams: State) -> None:
     record = state.get("preprocessing") or {"task": kind.served_as, "arguments": hparams.get("init_args", hparams)}
     if record["task"] != kind.served_as:
         return
+    saved, theirs, ours = _differing(kind, record, _CHECKED_ELSEWHERE)
+    if saved and run.training_epochs is None and saved.keys() <= kind.loading_arguments - run.chosen:
+        warn(f"Using the checkpoint's {theirs} in place of {ours}. To keep that, pass it to the DataModule.")
+        vars(run.module).update(saved)
+        run.module.hparams.update({name: value for name, value in saved.items() if name in run.module.hparams})
+    else:
+        warn_of_differences(kind, record, _CHECKED_ELSEWHERE)
+
+
+def warn_of_differences(kind: Kind, record: State, ignored: Set[str] = frozenset()) -> None:
+    """Warn if evaluation batches are made otherwise than a record says."""
+    saved, theirs, ours = _differing(kind, record, ignored)
+    if saved:
+        warn(
+            f"The checkpoint was trained with {theirs}, but this DataModule evaluates with {ours}. Unless that is on "
+            "purpose, pass the checkpoint's, or build the DataModule with load_from_checkpoint(path)."
+        )
+
+
+def _differing(kind: Kind, record: State, ignored: Set[str]) -> tuple[State, str, str]:
+    """Return the record's arguments that differ from the kind's, and both sides as text."""
     now = savable(kind.preprocessing_arguments())[0]
-    compared = (now.keys() - _CHECKED_ELSEWHERE) & (kind.loading_arguments | kind.sample_arguments)
+    compared = now.keys() & {*kind.loading_arguments, *kind.sample_arguments, "normalize"} - ignored
     saved = {
         name: value
         for name, value in record["arguments"].items()
         if name in compared and _listed(now[name]) != _listed(value)
     }
-    if not saved:
-        return
     theirs, ours = (", ".join(f"{name}={values.get(name)!r}" for name in saved) for values in (saved, now))
-    if run.training_epochs is None and saved.keys() <= kind.loading_arguments - run.chosen:
-        warn(f"Using the checkpoint's {theirs} in place of {ours}. To keep that, pass it to the DataModule.")
-        vars(run.module).update(saved)
-        run.module.hparams.update({name: value for name, value in saved.items() if name in run.module.hparams})
-        return
-    warn(
-        f"The checkpoint was trained with {theirs}, but this DataModule evaluates with {ours}. Unless that is on "
-        "purpose, pass the checkpoint's, or build the DataModule with load_from_checkpoint(path)."
-    )
+    return saved, theirs, ours
 
 
 def _is_replaced(module: Any, hook: str) -> bool:

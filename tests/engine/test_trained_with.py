@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import lightning.pytorch as pl
 import pandas as pd
@@ -91,11 +92,12 @@ def test_a_folder_with_other_classes_is_not_scored_with_shifted_numbers(tmp_path
         return ldk.ImageClassificationDataModule(tmp_path / classes, image_size=8, num_workers=0)
 
     trainer().fit(model := Echo(), folder("abc"))
-    for classes in ("bc", "abx", "0abc"):
+    for classes in ("bc", "abx", "0abc", "cx"):
         with pytest.raises(ldk.ResumeError, match="other class numbers"):
             trainer().validate(model, folder(classes))
     assert trainer().validate(model, folder("ab"))
-    assert trainer().validate(model, folder("cx"))
+    with pytest.warns(match="trained on the classes a, b, c, but its outputs will be taken for x, y"):
+        assert trainer().validate(model, folder("xy"))
 
 
 def test_a_model_sized_by_grown_data_is_told_how_to_resume(tmp_path):
@@ -161,6 +163,7 @@ def test_images_that_are_split_anew_are_refused_in_any_wrapping(tmp_path):
     fewer = rows.drop(first.indices("val")[1:])
     for stage, data in (
         (trainer().validate, module(fewer)),
+        (trainer().validate, module(fewer, split_seed=3)),
         (trainer().predict, module(fewer, predict="val")),
         (trainer().validate, ldk.CombinedDataModule({"images": module(fewer)})),
     ):
@@ -168,6 +171,21 @@ def test_images_that_are_split_anew_are_refused_in_any_wrapping(tmp_path):
             stage(model, data)
     assert trainer().validate(model, module(rows[::-1]))
     assert trainer().validate(model, module(fewer, val=rows.iloc[first.indices("val")[1:]]))
+
+
+def test_a_loaded_model_is_warned_of_other_preprocessing(tmp_path):
+    def module(**arguments):
+        return ldk.ImageClassificationDataModule(
+            tmp_path / "classes.csv", tmp_path / "images", image_size=8, num_workers=0, **arguments
+        )
+
+    kinds.write_data(tmp_path)
+    model = loaded(module(normalize="imagenet"), tmp_path / "last.ckpt")
+    with pytest.warns(match="trained with normalize=.*evaluates with normalize=None"):
+        trainer().validate(model, module())
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*trained with")
+        assert trainer().validate(model, module(normalize="imagenet"))
 
 
 def test_a_loaded_model_is_scored_on_another_dataset(tmp_path):
@@ -178,7 +196,8 @@ def test_a_loaded_model_is_scored_on_another_dataset(tmp_path):
         return ldk.ImageClassificationDataModule(tmp_path / name, image_size=8, num_workers=0)
 
     model = loaded(pictures("here", range(20)), tmp_path / "last.ckpt")
-    assert trainer().validate(model, pictures("there", range(100, 130)))
+    with pytest.warns(match="not found in this data"):
+        assert trainer().validate(model, pictures("there", range(100, 130)))
     model = loaded(ldk.DatasetDataModule(range(50), num_workers=0), tmp_path / "last.ckpt")
     assert trainer().validate(model, ldk.DatasetDataModule(range(100, 160), val=0.5, num_workers=0))
     model = loaded(ldk.DatasetDataModule([ldk.Part(range(50), name="a")], num_workers=0), tmp_path / "last.ckpt")

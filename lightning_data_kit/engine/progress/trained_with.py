@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from lightning_data_kit.engine.preprocessing import warn_of_differences
 from lightning_data_kit.engine.progress.state import State, differences
 from lightning_data_kit.engine.run import Run
+from lightning_data_kit.engine.selection.held_out import has_recorded_samples
 from lightning_data_kit.engine.selection.predicting import chosen_split
 from lightning_data_kit.engine.selection.splitting import is_id_list
-from lightning_data_kit.errors import ResumeError
+from lightning_data_kit.errors import ResumeError, some_of
+from lightning_data_kit.labels.classes import is_background
+from lightning_data_kit.messages import warn
 from lightning_data_kit.order.orders import listed
 
 _ENCODINGS = {
@@ -28,17 +32,24 @@ _ENCODINGS = {
 def check_against_training(states: list[State], run: Run, split: str) -> None:
     """Refuse a split that suits none of the DataModules of its kind that a model was trained with."""
     run.splits.check(split)  # the DataModule's own record gives the more exact message
+    of_its_kind = [state for state in _members(states) if _is_same_kind(state, run)]
     conflicts = []
-    for state in (it for it in _members(states) if _is_same_task(it, run)):
+    for state in (it for it in of_its_kind if _is_same_task(it, run)):
         if (conflict := _other_encoding(state, run) or _other_split(state, run, split)) is None:
+            if "preprocessing" in state and not run.saved:  # a restore has compared them
+                warn_of_differences(run.kind, state["preprocessing"], {"eval_transforms"})
             return
         conflicts.append(conflict)
     if conflicts:
         raise ResumeError(
-            f"This DataModule {conflicts[0]}\nTo use the model's own, pass its checkpoint as ckpt_path=, build the "
-            f"DataModule with {type(run.module).__name__}.load_from_checkpoint(path, ...), or call "
-            "dm.load_state_dict(trained.state_dict()). If the model suits any data, pass copy.copy(model)."
+            f"This DataModule {conflicts[0]}\nWith the split settings of the training, pass the model's checkpoint as "
+            "ckpt_path=, or call dm.load_state_dict(trained.state_dict()). To run the model on another file, use "
+            f"{type(run.module).__name__}.load_from_checkpoint(path, test=...) or predict=. If the model suits any "
+            "data, pass copy.copy(model)."
         )
+    if of_its_kind:
+        theirs, ours = (some_of(_classes(it), 5) for it in (of_its_kind[0]["learned"], run.fitted()))
+        warn(f"The model was trained on the classes {theirs}, but its outputs will be taken for {ours}.")
 
 
 def explain_size_mismatch(error: BaseException, run: Run) -> None:
@@ -57,13 +68,15 @@ def _members(states: list[State]) -> Iterator[State]:
         yield from state["members"].values() if "members" in state else [state]
 
 
-def _is_same_task(state: State, run: Run) -> bool:
-    """Tell whether a state is of the run's kind. Mostly other classes mean another task."""
+def _is_same_kind(state: State, run: Run) -> bool:
     task = state.get("preprocessing", {}).get("task")
-    if not (task == run.kind.served_as if task else state["class"] == type(run.module).__qualname__):
-        return False
+    return bool(task == run.kind.served_as if task else state["class"] == type(run.module).__qualname__)
+
+
+def _is_same_task(state: State, run: Run) -> bool:
+    """Tell whether the classes have anything in common but a background."""
     theirs, ours = _classes(state["learned"]), _classes(run.fitted())
-    return not (theirs and ours) or 2 * len(set(theirs) & set(ours)) > min(len(theirs), len(ours))
+    return not (theirs and ours) or theirs == ours or not all(map(is_background, set(theirs) & set(ours)))
 
 
 def _classes(fitted: State) -> list[Any]:
@@ -122,4 +135,11 @@ def _may_leak(state: State, run: Run, split: str) -> bool:
             return False
         if (theirs := restored.splits.find(split)) is not None:
             return not np.isin(listed(run.splits[split].ids), listed(theirs.ids)).all()
-    return bool(state["data"] == run.splits.identity["data"])  # without its held-out samples, it may be another dataset
+    record = state.get("held_out") or {}
+    if state["data"] == run.splits.identity["data"] or has_recorded_samples(run.source("train"), record):
+        return True
+    warn(
+        "The samples that were held out from the model's training are not found in this data. If it is the same "
+        f"data, edited, then its {split} split has trained samples. If it is other data, pass it as {split}=."
+    )
+    return False

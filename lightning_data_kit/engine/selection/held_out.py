@@ -130,6 +130,17 @@ class SampleRecorder:
             )
 
 
+def has_recorded_samples(source: Source, record: Record) -> bool:
+    """Tell whether a source has any sample of a record, whatever its split settings are now."""
+    recorded = record.get("samples") or record.get("trained")
+    if not recorded or "basis" not in record or (known := identified(source)) is None:
+        return False
+    try:
+        return bool((_of_groups(recorded, known.identities(record["basis"])) != UNKNOWN).any())
+    except DataError:  # a column is gone
+        return False
+
+
 def _census(groupings: Mapping[str, Hashes]) -> Record:
     """Fingerprint the sizes of the groups, without their names and with them."""
     names, sizes = np.unique(groupings.get("moments", groupings["group_by"]), return_counts=True)

@@ -11,6 +11,7 @@ Its metadata holds ``format``, the tar's ``version``, whether all its members ar
 
 import contextlib
 import gzip
+import os
 import zlib
 from pathlib import Path
 from typing import IO
@@ -170,5 +171,10 @@ def _parsed(data: bytes, file: Tar) -> pa.RecordBatch | None:
     said = summary.schema.metadata or {}
     is_whole = stream.eof and summary.schema == _SCHEMA and not any(it.null_count for it in summary.columns[:-1])
     is_same = file.version and said.get(b"version") == file.version.encode()
-    shows_edits = said.get(b"dated") == b"True" or is_same
+    shows_edits = is_same or (said.get(b"dated") == b"True" and not _is_newer_than_summary(file))
     return summary if is_whole and said.get(b"format") == FORMAT.encode() and shows_edits else None
+
+
+def _is_newer_than_summary(file: Tar) -> bool:
+    """Notice a local tar that was relabeled under the same headers. An upload's dates say nothing of that."""
+    return file.location.is_local and os.path.getmtime(file.location.path()) > os.path.getmtime(_beside(file).path())

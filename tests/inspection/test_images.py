@@ -138,7 +138,7 @@ def test_copies_across_the_split(shapes, found):
         },
     }
     assert findings["leak"].severity == "error" and len(findings["leak"].places[0].thumbnails) == 2
-    assert [text.split(",")[0] for text in texts(findings["missing_class"])] == ["'square'", "'triangle'"]
+    assert [text.split()[0] for text in texts(findings["missing_class"])] == ["'square'", "'triangle'"]
 
 
 def test_an_equal_page_is_found_among_many_that_look_alike(tmp_path, found):

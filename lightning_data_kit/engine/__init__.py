@@ -1,1 +1,1 @@
-"""What every DataModule shares: the base class, the loader, its workers and resume."""
+"""What every DataModule shares: the run, the loader, its workers and resume."""

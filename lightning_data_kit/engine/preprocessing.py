@@ -59,7 +59,7 @@ def take_over(run: Any, state: State, hparams: State) -> None:
         warn_of_differences(kind, record, _CHECKED_ELSEWHERE)
 
 
-def warn_of_differences(kind: Kind, record: State, ignored: Set[str] = frozenset()) -> None:
+def warn_of_differences(kind: Kind, record: State, ignored: Set[str]) -> None:
     """Warn if evaluation batches are made otherwise than a record says."""
     saved, theirs, ours = _differing(kind, record, ignored)
     if saved:

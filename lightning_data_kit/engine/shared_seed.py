@@ -11,9 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
-from torch.utils.data import get_worker_info
 
-from lightning_data_kit.engine.loading.placement import process_group_rank, process_group_store
+from lightning_data_kit.engine.loading.placement import has_peers, process_group_store
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.messages import log
 
@@ -45,12 +44,12 @@ def agreeing_on(seed: int | None) -> Iterator[list[bool]]:
     """
     is_kept: list[bool] = []
     key, offer = f"seed/{len(_agreed)}", f"{_OFFER}{seed}"
-    is_new = seed is not None and seed not in _agreed and _is_in_group()
+    is_new = seed is not None and seed not in _agreed and has_peers()
     found = _exchange(key, seed, offer) if seed is not None and is_new else None
     try:
         yield is_kept
     finally:
-        if found == offer and not is_kept and _is_in_group():
+        if found == offer and not is_kept and has_peers():
             with contextlib.suppress(dist.DistError):
                 if _swap(process_group_store(), key, offer, _VACANT) == _VACANT:
                     del _agreed[seed]  # type: ignore[arg-type]
@@ -58,7 +57,7 @@ def agreeing_on(seed: int | None) -> Iterator[list[bool]]:
 
 def check_same_seed(name: str, seed: int) -> None:
     """Refuse a pass over shuffled data if another rank has made it with another seed. This never waits."""
-    if not _is_in_group():
+    if not has_peers():
         return
     _passes[name] += 1
     with contextlib.suppress(dist.DistError):  # the store's host has finished
@@ -89,10 +88,6 @@ def _exchange(key: str, seed: int, offer: str) -> str:
     if not rank and _agreed[seed] != seed:
         log.warning("All ranks use seed %d, because rank 0 began to read long after the others.", _agreed[seed])
     return found
-
-
-def _is_in_group() -> bool:
-    return process_group_rank()[1] > 1 and get_worker_info() is None
 
 
 def _swap(store: Any, key: str, expected: str, desired: str) -> str:

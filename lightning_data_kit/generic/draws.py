@@ -42,7 +42,7 @@ class Draws:
         can_reread: Whether a job can be made again. If not, all three are always seeded.
     """
 
-    def __init__(self, owners: Iterable[Any] = (), can_reread: bool = True) -> None:
+    def __init__(self, owners: Iterable[Any], can_reread: bool = True) -> None:
         self.owners, self._can_reread = list(owners), can_reread
         self._own = list(filter(is_seedable, reachable(self.owners)))
         self._used = [] if can_reread else list(_GLOBALS)

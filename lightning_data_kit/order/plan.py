@@ -93,7 +93,7 @@ class GroupPlan(Plan):
         DataError: If some groups are to be read, but fewer than there are ranks.
     """
 
-    def __init__(self, groups: GroupedBatches, world_size: int = 1, *, drop_last: bool = False, start: int = 0) -> None:
+    def __init__(self, groups: GroupedBatches, world_size: int, *, drop_last: bool, start: int) -> None:
         self.order, self.world_size = groups.order, world_size
         self._bounds = np.append(start, groups.edges[groups.edges > start])
         if 0 < (count := len(self._bounds) - 1) < world_size and not drop_last:

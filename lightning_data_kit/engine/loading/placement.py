@@ -85,7 +85,7 @@ class Binding(NamedTuple):
 
 def publish_binding() -> None:
     """Tell the other ranks this one's CPUs. Alone, a rank cannot tell its own from those that confine the whole job."""
-    if _has_peers():
+    if has_peers():
         machine, cpus, quotas = Binding.own()
         with contextlib.suppress(torch.distributed.DistError):  # the store's host has finished
             value = json.dumps([machine, [*cpus], [*quotas.items()]])
@@ -97,15 +97,15 @@ def auto_workers(local_processes: int) -> int:
     if multiprocessing.current_process().daemon:  # it may have no children
         return 0
     publish_binding()
-    ranks = _published_bindings() if _has_peers() else []
+    ranks = _published_bindings() if has_peers() else []
     share = ranks[torch.distributed.get_rank()].share(ranks) if ranks else _estimated_share(local_processes)
     if _is_one_slurm_task():  # a cluster that binds nothing shows other jobs' CPUs too
         share = min(share, int(os.environ.get("SLURM_CPUS_PER_TASK", share)))
     return min(share, MOST_WORKERS)
 
 
-def _has_peers() -> bool:
-    """A forked worker has none: it must not use its rank's connection to the store."""
+def has_peers() -> bool:
+    """Tell whether there are other ranks. A worker has none: it must not use its rank's connection to the store."""
     is_in_group = torch.distributed.is_available() and torch.distributed.is_initialized()
     return is_in_group and torch.distributed.get_world_size() > 1 and not torch.utils.data.get_worker_info()
 

@@ -35,7 +35,7 @@ class Mixture:
             are moved so that they go on where those of earlier counts ended.
     """
 
-    def __init__(self, ingredients: Sequence[Ingredient], first_epoch: int = 0) -> None:
+    def __init__(self, ingredients: Sequence[Ingredient], first_epoch: int) -> None:
         self._ingredients = ingredients
         sizes = [len(each.subset.ids) for each in ingredients]
         self.is_weighted = ingredients[0].weight is not None

@@ -15,11 +15,11 @@ from lightning_data_kit.engine.parts.reading import leaves_validation_open, nami
 from lightning_data_kit.engine.progress.state import State
 from lightning_data_kit.engine.selection import sources
 from lightning_data_kit.engine.selection.sources import Split
-from lightning_data_kit.engine.selection.splits import SPLITS, Splits
+from lightning_data_kit.engine.selection.splits import SPLITS, Splits, described
 from lightning_data_kit.engine.selection.splitting import checked_ids, is_fraction, is_id_list
 from lightning_data_kit.errors import DataError, first_few
 from lightning_data_kit.messages import warn
-from lightning_data_kit.order.orders import listed, probe
+from lightning_data_kit.order.orders import listed
 
 _CUT = ("train", "val", "test")
 
@@ -75,7 +75,7 @@ class PartSplits(Splits):
     def identity(self) -> State:
         return {
             "data": {"samples": self._layout.edges[-1], "fingerprint": joint_fingerprint(self._layout.sources)},
-            "splits": {split: f"{len(ids):,} samples ({probe(ids)})" for split, ids in self._ids.items()},
+            "splits": described(self._ids),
             "split_settings": self._settings.shown(),
         }
 

@@ -35,7 +35,7 @@ def find_state(checkpoint: Mapping[str, Any]) -> State | None:
 
 
 def checked_format(state: State) -> State:
-    """Return a state in today's format."""
+    """Return a state as it is, unless this release cannot read it."""
     if state.get("format") != FORMAT:
         raise ResumeError("This is not the state of a lightning_data_kit DataModule.")
     if state["version"] > VERSION:

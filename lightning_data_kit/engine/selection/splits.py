@@ -129,7 +129,7 @@ class Splits:
         source = self._source("train")
         return {
             "data": {"samples": len(source), "fingerprint": fingerprint(source)},
-            "splits": _described(self._cut.splits),
+            "splits": described(self._cut.splits),
             "split_settings": self._settings.shown(),
         }
 
@@ -195,15 +195,15 @@ class Splits:
             except DataError as error:
                 obstacle = str(error)
         splits = self._settings.cut(source)
-        if earlier and not record and _described(splits) != earlier["splits"] and hasattr(source, "as_in_format_1"):
+        if earlier and not record and described(splits) != earlier["splits"] and hasattr(source, "as_in_format_1"):
             older = self._settings.cut(source.as_in_format_1())
-            splits = older if _described(older) == earlier["splits"] else splits
+            splits = older if described(older) == earlier["splits"] else splits
         return _Cut(splits, obstacle=obstacle)
 
     def _as_ordered_then(self, source: Source, splits: SplitIds) -> SplitIds:
         """Return the splits of unchanged data in the form that they were cut in, on which an epoch's order rests."""
         assert self._earlier is not None
-        if _described(splits) == self._earlier["splits"] or fingerprint(source) != self._earlier["data"]["fingerprint"]:
+        if described(splits) == self._earlier["splits"] or fingerprint(source) != self._earlier["data"]["fingerprint"]:
             return splits
         cut = self._settings.cut(source)
         is_same = all(
@@ -243,5 +243,6 @@ def changed_data_error(earlier: State, current: State, cause: str) -> ResumeErro
     )
 
 
-def _described(splits: SplitIds) -> dict[str, str]:
+def described(splits: SplitIds) -> dict[str, str]:
+    """Return each split's size and fingerprint, as a checkpoint holds them."""
     return {split: f"{len(ids):,} samples ({probe(ids)})" for split, ids in splits.items()}

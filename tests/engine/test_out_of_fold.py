@@ -182,6 +182,15 @@ def test_datasets_and_streams_on_two_ranks(kind, tmp_path):
     assert (tmp_path / "two.csv").read_bytes() == (tmp_path / "one.csv").read_bytes()
 
 
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_streams_lists_and_dicts_stay_with_their_samples(tmp_path, is_own):
+    samples = [{"id": n, "pair": [n, 10 + n], "tags": [f"a{n}", f"b{n}"], "at": {"x": n, "y": -n}} for n in range(4)]
+    collate = (lambda rows: {name: [row[name] for row in rows] for name in rows[0]}) if is_own else None
+    data = ldk.StreamDataModule(samples, predict=samples, collate_fn=collate, batch_size=2, num_workers=0)
+    path = written(data, tmp_path / "out.json", keep=list(samples[0]))
+    assert [{name: row[name] for name in samples[0]} for row in json.loads(path.read_text())] == samples
+
+
 def test_a_backtest_lines_up_with_the_input(tmp_path):
     days = pd.date_range("2020-01-01", periods=40).astype(str)
     table = pd.DataFrame({"day": days, "units": np.arange(40) * 1.5, "note": [f"{n:03d}" for n in range(40)]})

@@ -37,8 +37,10 @@ class EntryPoints(EitherDataModule):
 
     def prepare_data(self) -> None:
         """Scan the running stage's data once on each machine, where the other ranks wait without a time limit."""
+        run = self._run
+        driver = run.running or (run.owner[0].running if run.owner else None)
         with working("Preparing the data"):
-            self._run.kind.prepare(driver.stage if (driver := self._run.running) else "fit")
+            run.kind.prepare(driver.stage if driver else "fit")
 
     def setup(self, stage: str | None = None) -> None:
         """Read and split the data that a stage needs. Loaders and properties also do that when they are used."""

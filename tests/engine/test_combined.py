@@ -132,6 +132,16 @@ def test_a_members_new_split_is_refused_for_the_trained_model_and_is_a_new_exper
         quiet_trainer().validate(model, module)
 
 
+def test_scoring_a_members_separate_data_does_not_read_its_training_data():
+    class Counts(ldk.DataModule):
+        def read(self, data):
+            return range({"test.txt": 4}[data])
+
+    module = ldk.CombinedDataModule({"counts": Counts("gone.txt", test="test.txt", num_workers=0)})
+    quiet_trainer().test(model := Notes(), module, verbose=False)
+    assert [batch.tolist() for batch in model.scored["counts"]] == [[0, 1, 2, 3]]
+
+
 def test_a_members_new_batch_size_takes_effect_and_loses_nothing():
     module = pair()
     loader = module.train_dataloader()

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from lightning_data_kit.vision.resampling import Image, Size
+from lightning_data_kit.vision.resampling import Image, Size, scaled
 
 QUALITY = np.dtype([("low", "f4"), ("high", "f4"), ("bright", "f4"), ("blur", "f4"), ("is_8_bit", "?")])
 """An image's lowest, highest and nearly highest value, and the width of its sharpest edges at `SIDE` pixels."""
@@ -43,8 +43,7 @@ def halved(image: Image) -> Image:
 
 def measured_size(size: Size) -> Size:
     """Return the size at which the sharpness of an image is measured."""
-    zoom = min(SIDE / max(size), 1)
-    return max(round(size[0] * zoom), 1), max(round(size[1] * zoom), 1)
+    return scaled(size, min(SIDE / max(size), 1))
 
 
 def typicality(images: NDArray) -> NDArray:

@@ -84,7 +84,7 @@ class TilingKind(ImageKind):
 
     def check_arguments(self) -> None:
         super().check_arguments()
-        if Tiles.of(self.module.tiles) and parts_in(self.module.data, plain=True):
+        if self.tiles and parts_in(self.module.data, plain=True):
             raise DataError("tiles cannot be cut from a list of parts. Give the scenes as one dataset.")
 
     def joined(self, layout: Layout, split: str) -> Any:

@@ -201,10 +201,8 @@ def open_tiff(store: Store, index: int, role: str) -> tuple[RangedFile, TiffRead
 
 
 def has_usable_blocks(tiff: TiffReader) -> bool:
-    """Tell whether a TIFF's windows can be decoded alone. Only Pillow converts some colors, and only whole files."""
-    page = tiff.page
-    needs_pillow = page.photometric in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB) and page.compression != COMPRESSION.JPEG
-    return not needs_pillow and tiff.block_bytes <= MOST_BLOCK_BYTES
+    """Tell whether a TIFF's windows can be decoded alone."""
+    return not rasters.needs_pillow(tiff) and tiff.block_bytes <= MOST_BLOCK_BYTES
 
 
 def as_npy(values: Image) -> bytes:

@@ -204,7 +204,7 @@ def _has_short_masked_header(data: bytes) -> bool:
     return data.startswith(b"BM") and data[14] in (40, 52) and data[28:34] == b"\x20\0\3\0\0\0"
 
 
-def _with_opencv(data: bytes, step: int = 1) -> Image | None:
+def _with_opencv(data: bytes, step: int) -> Image | None:
     image = cv2.imdecode(np.frombuffer(data, np.uint8), _REDUCED[step] | cv2.IMREAD_IGNORE_ORIENTATION)
     return None if image is None else cv2.cvtColor(image, cv2.COLOR_BGR2RGB, dst=image)
 

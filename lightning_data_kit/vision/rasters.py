@@ -20,7 +20,6 @@ from lightning_data_kit.vision.tiff_reader import TiffReader, bands_come_last
 LastBand = Literal["data", "alpha", "marked as alpha", "unmarked"]
 
 _FROM_OPENCV = {0: [0], 2: [2, 1, 0], 4: [0, 3], 6: [2, 1, 0, 3]}  # by a PNG's color type
-_CONVERTED_BY_PILLOW = (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB)
 
 
 class Raster(NamedTuple):
@@ -107,10 +106,15 @@ def is_premultiplied(tiff: TiffReader) -> bool:
     return is_rgba and tuple(tiff.page.extrasamples) == (EXTRASAMPLE.ASSOCALPHA,)
 
 
+def needs_pillow(tiff: TiffReader) -> bool:
+    """Tell a TIFF whose colors only Pillow converts, and only for the whole file."""
+    page = tiff.page
+    return page.photometric in (PHOTOMETRIC.YCBCR, PHOTOMETRIC.CIELAB) and page.compression != COMPRESSION.JPEG
+
+
 def whole_tiff_raster(tiff: TiffReader, data: bytes, bands: Sequence[int] | None = None) -> Raster:
     """Decode a TIFF, or some of its plain bands. It is not turned upright."""
-    page = tiff.page
-    if page.photometric in _CONVERTED_BY_PILLOW and page.compression != COMPRESSION.JPEG:
+    if needs_pillow(tiff):
         if tiff.orientation != 1:  # which Pillow would apply
             raise DataError("it is a rotated TIFF in YCbCr or Lab. Save it as RGB")
         return pillow_raster(data)

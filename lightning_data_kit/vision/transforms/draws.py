@@ -89,7 +89,7 @@ class AugmentDraws:
         """Return the size of a step's images, given ``image_size`` and a number from 0 to 1."""
         if self._factors is None:
             return canvas
-        factor = self._factors[0] + (self._factors[1] - self._factors[0]) * draw
+        factor = between(self._factors, draw)
         height, width = (max(round(side * factor / _STRIDE), 1) * _STRIDE for side in canvas)
         return height, width
 

@@ -130,7 +130,7 @@ def tv_tensors_in(value: Any) -> list[Any]:
     return [found for item in value for found in tv_tensors_in(item)] if is_nested else []
 
 
-def passed_over(sample: Any, batched: bool = False) -> list[tuple[str, Any]]:
+def passed_over(sample: Any, batched: bool) -> list[tuple[str, Any]]:
     """Return the spatial fields of a sample or a batch that a v2 transform would leave as they are."""
     leaves = tree_leaves(sample)
     moved = [leaf for leaf in leaves if isinstance(leaf, tv_tensors.TVTensor | PIL.Image.Image)]

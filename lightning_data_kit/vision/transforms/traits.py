@@ -37,7 +37,7 @@ _LISTS = (list, tuple, torch.nn.ModuleList, torch.nn.Sequential)
 def members(transform: Any) -> Iterator[Any]:
     """Yield a transform and all that it holds, however deeply."""
     yield transform
-    inner = transform if isinstance(transform, list | tuple | torch.nn.ModuleList | torch.nn.Sequential) else ()
+    inner = transform if isinstance(transform, _LISTS) else ()
     for member in getattr(transform, "transforms", inner) or ():
         yield from members(member)
 

@@ -21,6 +21,7 @@ from lightning_data_kit.vision.resampling import (
     scaling,
     shown_part,
     size_of,
+    translation,
     warp_image,
     warp_mask,
 )
@@ -33,7 +34,7 @@ Fill = float | Sequence[float]
 MOST_DETAIL_REGAINED = 1.5
 """An image that is shrunk and then enlarged by more than this is resampled twice, so that it does lose its detail."""
 
-_STILL = geometry.shift(0, 0)
+_STILL = translation(0, 0)
 _THUMBNAIL = 64  # the side of the picture that a mean is taken from
 
 
@@ -65,8 +66,6 @@ class Draft:
 
     def __init__(self, sample: Sample, size: Size, schema: Schema = STANDARD_SCHEMA) -> None:
         self.size, self.matrix = size, _STILL
-        self.dtype, self.channels = sample["image"].dtype, sample["image"].shape[2]
-        self.white = white_of(self.dtype)
         self.normalization: Normalization | None = None
         self.is_cubic = False
         self.measured: Image | None = None

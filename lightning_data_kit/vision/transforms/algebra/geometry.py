@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from lightning_data_kit.vision.resampling import Matrix, Size, extent, inverse
+from lightning_data_kit.vision.resampling import Matrix, Size, extent, inverse, translation
 
 Window = tuple[int, int, int, int]
 """Top, left, height and width."""
@@ -13,11 +13,6 @@ WINDOW_DRAWS = 22
 """How many numbers `random_window` takes: two for its place, and two for each of ten attempts."""
 
 _MOST_ENLARGED = 1.25
-
-
-def shift(x: float, y: float) -> Matrix:
-    """Return the matrix that moves right and down."""
-    return np.array([[1.0, 0, x], [0, 1, y], [0, 0, 1]])
 
 
 def flip(size: Size, horizontal: bool) -> Matrix:
@@ -29,7 +24,7 @@ def flip(size: Size, horizontal: bool) -> Matrix:
 
 def quarter_turns(size: Size, count: int) -> tuple[Matrix, Size]:
     """Return the matrix that turns an image counterclockwise so many times, and its size afterward."""
-    matrix = shift(0, 0)
+    matrix = translation(0, 0)
     for _ in range(count % 4):
         matrix, size = np.array([[0, 1, 0], [-1, 0, size[1]], [0, 0, 1]]) @ matrix, (size[1], size[0])
     return matrix, size

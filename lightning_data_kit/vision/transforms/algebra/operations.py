@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.vision.resampling import MOST_CHANNELS, Image, Size, filled, scaling
+from lightning_data_kit.vision.resampling import MOST_CHANNELS, Image, Size, filled, scaling, translation
 from lightning_data_kit.vision.transforms.algebra import geometry
 from lightning_data_kit.vision.transforms.algebra.colors import Recoloring, stored
 from lightning_data_kit.vision.transforms.algebra.draft import Draft, Fill
@@ -31,7 +31,7 @@ def resize(draft: Draft, size: Sequence[int]) -> None:
 
 def crop(draft: Draft, top: int, left: int, height: int, width: int, fill: Fill = 0, mask_fill: float = 0) -> None:
     """Take a window, which is padded where it lies outside."""
-    draft.move(geometry.shift(-left, -top), (height, width), fill, mask_fill)
+    draft.move(translation(-left, -top), (height, width), fill, mask_fill)
 
 
 def pad(draft: Draft, left: int, top: int, right: int, bottom: int, fill: Fill = 0, mask_fill: float = 0) -> None:

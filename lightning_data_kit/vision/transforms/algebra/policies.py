@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from lightning_data_kit.vision.resampling import Matrix, Size
+from lightning_data_kit.vision.resampling import Matrix, Size, translation
 from lightning_data_kit.vision.transforms.algebra import geometry, operations
 from lightning_data_kit.vision.transforms.algebra.draft import Draft
 
@@ -27,8 +27,8 @@ WIDE = Space(0.99, lambda side: 32, 135, 0.99, 6)
 _MATRICES: dict[str, Callable[[Space, float, Size], Matrix]] = {
     "ShearX": lambda space, level, size: geometry.affine((0, 0), shear=(_slant(space.shear * level), 0)),
     "ShearY": lambda space, level, size: geometry.affine((0, 0), shear=(0, _slant(space.shear * level))),
-    "TranslateX": lambda space, level, size: geometry.shift(int(space.shift(size[1]) * level), 0),
-    "TranslateY": lambda space, level, size: geometry.shift(0, int(space.shift(size[0]) * level)),
+    "TranslateX": lambda space, level, size: translation(int(space.shift(size[1]) * level), 0),
+    "TranslateY": lambda space, level, size: translation(0, int(space.shift(size[0]) * level)),
     "Rotate": lambda space, level, size: geometry.affine(geometry.middle(size), space.degrees * level),
 }
 _COLORS: dict[str, Callable[[Space, float, Draft], None]] = {

@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields.boxes import areas, shorter_sides
 from lightning_data_kit.vision.normalization import Normalization
-from lightning_data_kit.vision.resampling import Size, scaled
+from lightning_data_kit.vision.resampling import Size, scaled, translation
 from lightning_data_kit.vision.transforms.algebra import geometry, policies
 from lightning_data_kit.vision.transforms.algebra import operations as ops
 from lightning_data_kit.vision.transforms.algebra.colors import stored
@@ -77,7 +77,7 @@ def _pad(d: Draft, t: Any, padding: Any) -> None:
 
 def _affine(d: Draft, t: Any, angle: float, translate: Any = (0, 0), scale: float = 1, shear: Any = (0, 0)) -> None:
     matrix = geometry.affine(t.center or geometry.middle(d.size), -angle, scale, shear)
-    d.move(geometry.shift(*translate) @ matrix, None, *fills(t))
+    d.move(translation(*translate) @ matrix, None, *fills(t))
 
 
 def _jittered(t: Any, size: Size) -> Size:

@@ -1,5 +1,7 @@
 """Boxes, masks and keypoints against the pixels that they describe."""
 
+import dataclasses
+
 import albumentations as A
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lightning_data_kit import Augment, DataError, ImageDataModule
+from lightning_data_kit.engine.arguments import savable
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA
 from lightning_data_kit.vision.resampling import letterbox, warp_image
 from lightning_data_kit.vision.transforms.pipeline import ImagePipeline
@@ -157,3 +160,13 @@ def test_bad_ranges_are_refused(arguments):
 def test_transforms_that_would_leave_the_targets_behind_are_refused():
     with pytest.raises(DataError, match=r"Use torchvision\.transforms\.v2"):
         list(loader(v1.RandomHorizontalFlip()))
+
+
+def test_a_subclass_of_augment_is_not_saved_as_a_plain_one():
+    @dataclasses.dataclass(repr=False)
+    class Flipping(Augment):
+        hflip: float = 0.5
+
+    saved, unsaved = savable({"plain": Augment(hflip=0.5), "own": Flipping()})
+    assert saved["plain"]["init_args"] == {"hflip": 0.5}
+    assert unsaved == {"own"}

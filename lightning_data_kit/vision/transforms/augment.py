@@ -175,17 +175,18 @@ class Augment(Transform):
         )
 
     def __repr__(self) -> str:
-        return f"Augment({', '.join(f'{name}={value!r}' for name, value in self.to_config()['init_args'].items())})"
+        return f"Augment({', '.join(f'{name}={value!r}' for name, value in self._given().items())})"
 
     def __call__(self, sample: Any) -> Any:
         """Augment a sample, or a lone image, with draws that follow from the ``random`` module's state."""
         return self.apply(sample, np.random.default_rng(random.getrandbits(64)))
 
-    def to_config(self) -> dict[str, Any]:
-        """Return the plain form that checkpoints hold, which ``train_transforms`` also takes."""
-        fields = dataclasses.fields(self)
-        changed = {f.name: getattr(self, f.name) for f in fields if getattr(self, f.name) != f.default}
-        return {"class_path": CLASS_PATH, "init_args": changed}
+    def to_config(self) -> Any:
+        """Return the plain form that checkpoints hold, which ``train_transforms`` also takes. A subclass has none."""
+        return {"class_path": CLASS_PATH, "init_args": self._given()} if type(self) is Augment else self
+
+    def _given(self) -> dict[str, Any]:
+        return {f.name: getattr(self, f.name) for f in dataclasses.fields(self) if getattr(self, f.name) != f.default}
 
     @property
     def is_augmentation(self) -> bool:

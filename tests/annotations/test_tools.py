@@ -200,6 +200,13 @@ def test_darknet_without_its_images(folder, summary):
     assert "spare.txt" in summary()
 
 
+def test_darknet_predicts_on_its_valid_images(folder):
+    write(folder / "valid.txt", "data/images/a.jpg\n")
+    path = write(folder / "both.data", darknet(folder).read_text() + "\nvalid = data/valid.txt")
+    data = DetectionDataModule(path, val=None, predict=path, num_workers=0)
+    assert [name for batch in data.predict_dataloader() for name in batch.names] == ["a.jpg"]
+
+
 @pytest.mark.parametrize("layout", ["{kind}/{split}", "{split}/{kind}"])
 def test_yolo_folders_keep_their_splits(folder, layout):
     yolo_export(folder)

@@ -16,7 +16,8 @@ from lightning_data_kit.vision.folders import is_image_name
 
 SPLITS = ("train", "val", "test")
 
-_KEYS = {"train": ["train"], "val": ["val", "valid", "validation"], "test": ["test"], "predict": ["test", "val"]}
+_VAL = ["val", "valid", "validation"]
+_KEYS = {"train": ["train"], "val": _VAL, "test": ["test"], "predict": ["test", *_VAL]}
 _OTHER_IMAGES = (".avif", ".dng", ".heic", ".heif", ".jp2", ".mpo", ".pfm")  # which ultralytics also takes
 
 

@@ -106,7 +106,7 @@ class DetectionKind(TilingKind):
         if part.images:
             vars(self.module).update(images=part.images, val_images=None, test_images=None)
         shared, own = self.label_map, LabelMap(part.label_map)
-        self.label_map = own or shared  # either means that `classes` does not name the annotations' numbers
+        self.label_map = own.then(shared)  # for the reader, which asks no mask of an object that is dropped
         source, self.label_map = self.module.read(part.data), shared
         if not isinstance(source, BoxSource):
             raise DataError("a Part needs `read` to end with super().read(table).")

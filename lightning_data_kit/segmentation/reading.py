@@ -217,12 +217,13 @@ class MaskReadingKind(TilingKind):
         module = self.module
         split_columns = lookup_in(module.group_by), module.order_by, module.split_column
         settings = module.unlisted, module.apply_exif, module.on_error
-        return Reader(module.columns or {}, None, *settings, split_columns, ["masks"], self.label_map)
+        label_map = self._part_map.then(self.label_map)
+        return Reader(module.columns or {}, None, *settings, split_columns, ["masks"], label_map)
 
     def _painted(self, objects: BoxSource, reader: Reader, origin: str, split: str) -> drawn.DrawnSource:
         assert self.task.drawn_source is not None
         self.run.summarize(split, f"{origin}: {reader.summary(objects, 'objects')}")
-        source = self.task.drawn_source(objects, origin, self.rules, self._part_map.then(self.label_map))
+        source = self.task.drawn_source(objects, origin, self.rules, reader.label_map)
         self._part_map.check([source.given_labels], self._given_rules.names)
         source.given_labels = self._part_map.kept(source.given_labels)
         return source

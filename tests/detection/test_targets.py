@@ -1,5 +1,8 @@
 """Masks, keypoints and rotated boxes stay on their objects' pixels through every transform."""
 
+import contextlib
+import functools
+
 import albumentations as A
 import cv2
 import numpy as np
@@ -10,7 +13,7 @@ from torchvision import tv_tensors
 from torchvision.ops import masks_to_boxes
 from torchvision.transforms import v2
 
-from lightning_data_kit import Augment, DataError, DetectionDataModule, ImageDataModule
+from lightning_data_kit import Augment, DataError, DetectionDataModule, ImageDataModule, Part, SegmentationDataModule
 from lightning_data_kit.cli import main
 from lightning_data_kit.testing import check_datamodule
 from tests.detection.painted import ALL, LEVEL, NAMES, corners_of, module, rewritten, write
@@ -297,16 +300,39 @@ def test_the_guarantees_hold(tmp_path):
     check_datamodule(lambda **kwargs: DetectionDataModule(path, targets=ALL, **arguments, **kwargs), world_sizes=())
 
 
-def test_a_class_that_is_dropped_needs_no_masks(path):
-    def without_first(contents):
-        for annotation in contents["annotations"]:
-            annotation["segmentation"] = annotation["segmentation"] if annotation["category_id"] > 1 else []
+def without_first(contents):
+    for annotation in contents["annotations"]:
+        annotation["segmentation"] = annotation["segmentation"] if annotation["category_id"] > 1 else []
 
+
+def test_a_class_that_is_dropped_needs_no_masks(path):
     partly, label_map = rewritten(path, "partly.json", without_first), {"class 1": None}
     found, expected = (module(own, label_map=label_map).batch_at(0, 0).targets for own in (partly, path))
     torch.testing.assert_close(found, expected)
     with pytest.raises(DataError, match=r"(?s)a box but no mask.*label_map"):
         module(partly, label_map={"class 2": None}).setup("fit")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        functools.partial(DetectionDataModule, targets=["masks"]),
+        functools.partial(SegmentationDataModule, classes=["background", *(f"class {n}" for n in range(1, 5))]),
+    ],
+    ids=["detection", "segmentation"],
+)
+@pytest.mark.parametrize(
+    ("own", "shared", "is_dropped"),
+    [
+        ({"class 1": None}, None, True),
+        ({"class 1": "class 2"}, {"class 2": None}, True),
+        ({"class 1": "class 2", "class 2": "class 1"}, {"class 1": None}, False),
+    ],
+)
+def test_a_parts_label_map_and_the_shared_one_together_say_what_needs_masks(path, make, own, shared, is_dropped):
+    part = Part(rewritten(path, "partly.json", without_first), path.parent, label_map=own)
+    with contextlib.nullcontext() if is_dropped else pytest.raises(DataError, match="a box but no mask"):
+        make([part], label_map=shared, val=None, num_workers=0).batch_at(0, 0)
 
 
 def test_a_field_that_annotations_cannot_give_is_refused(path):

@@ -123,7 +123,7 @@ class Format(NamedTuple):
     recognizes: Callable[[Document], bool]
     read: Callable[[list[Document], Request], Annotations]
     is_nested: bool = False
-    has_validation: Callable[[list[Document], Request], bool] | None = None
+    has_validation: Callable[[list[Document]], bool] | None = None
     includes: tuple[str, ...] = ()
 
 

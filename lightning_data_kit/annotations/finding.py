@@ -87,8 +87,8 @@ def has_validation(data: Any, storage_options: dict[str, Any] | None, cache: Cac
         return False
 
     def look() -> bool:
-        found, documents, _ = _find(data, request := Request(storage_options=storage_options))
-        return bool(found and found.has_validation and found.has_validation(documents, request))
+        found, documents, _ = _find(data, Request(storage_options=storage_options))
+        return bool(found and found.has_validation and found.has_validation(documents))
 
     try:
         return parsed_once(cache, data, "has_validation", look) if os.path.isdir(data) else look()

@@ -39,16 +39,11 @@ class Objects(NamedTuple):
     are_dropped: NDArray[np.bool_]
 
 
-def are_fractions(points: NDArray) -> bool:
-    """Tell whether points count in fractions of the image's size."""
-    return bool(0 < np.abs(points).max(initial=0) <= _LARGEST_FRACTION)
-
-
 def in_pixels(shapes: Shapes, sizes: NDArray, box_format: str | None) -> Shapes:
     """Scale shapes that are in fractions, as the format says or else as their numbers do."""
 
     def need_scaling(points: NDArray) -> bool:
-        return box_format.endswith("n") if box_format else are_fractions(points)
+        return box_format.endswith("n") if box_format else bool(0 < np.abs(points).max(initial=0) <= _LARGEST_FRACTION)
 
     sides = sizes[:, ::-1].astype(np.float32)
     if (masks := shapes.masks) is not None and need_scaling(masks.points):

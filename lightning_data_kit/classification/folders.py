@@ -3,7 +3,7 @@
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -90,7 +90,7 @@ def read_folder(level: Level, files: list[Entry], is_labeled: bool, notes: list[
     images = images_among(files)
     if len(images) < len(files):
         taken = {file.name for file in images}
-        notes += _about_other_files(level.root, [file.name for file in files if file.name not in taken], taken)
+        notes.append(_about_other_files(level.root, [file.name for file in files if file.name not in taken], taken))
     if not is_labeled:
         return LabeledImages(Folders({"image": (level.root, images)}), None)
     inside = [file for file in images if "/" in file.name]
@@ -106,7 +106,7 @@ def read_folder(level: Level, files: list[Entry], is_labeled: bool, notes: list[
     return LabeledImages(Folders({"image": (level.root, inside)}), targets, columns)
 
 
-def _about_other_files(root: Location, others: list[str], images: Collection[str]) -> Iterator[str]:
+def _about_other_files(root: Location, others: list[str], images: Collection[str]) -> str:
     """Count the files that are no images. Refuse pictures of another format if a whole class would be lost."""
     folders = {name.partition("/")[0] for name in images}
     for name in others:
@@ -115,7 +115,7 @@ def _about_other_files(root: Location, others: list[str], images: Collection[str
                 f"The folder of {name!r} in {root} has no image that can be read. Save them as PNG or JPEG."
             )
     suffixes = Counter(posixpath.splitext(name)[1].lower() or "without a suffix" for name in others)
-    yield f"other files left out: {some_of([f'{count:,} {it}' for it, count in suffixes.most_common()], _MOST_SHOWN)}"
+    return f"other files left out: {some_of([f'{count:,} {it}' for it, count in suffixes.most_common()], _MOST_SHOWN)}"
 
 
 def _some(names: list[str]) -> str:

@@ -1,6 +1,5 @@
 """Predicted classes and values as the prediction writer takes them."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from lightning_data_kit.errors import DataError
 
 def named(output: Any, fitted: State, separator: str) -> Any:
     """Return class numbers, scores or regression values as named columns. Anything else is the user's own form."""
-    if isinstance(output, Mapping) or not isinstance(output, torch.Tensor | np.ndarray):
+    if not isinstance(output, torch.Tensor | np.ndarray):
         return output
     output = torch.as_tensor(output).detach().cpu()
     values = to_numpy(output)

@@ -16,11 +16,12 @@ from lightning_data_kit.detection.batch import DetectionBatch
 from lightning_data_kit.detection.overview import box_figures
 from lightning_data_kit.detection.previews import detections_sheet
 from lightning_data_kit.engine.parts.layout import layout_of
+from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.images.assembler import Fetched
 from lightning_data_kit.images.checks import ImageInspector, as_rgb
 from lightning_data_kit.images.kind import ImageKind
 from lightning_data_kit.images.thumbnails import EXAMPLE_SIDE, YELLOW, thumbnail, view_of
-from lightning_data_kit.inspection import Chart, Place, Survey, counted
+from lightning_data_kit.inspection import Chart, Place, Survey
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.models import output_of
 from lightning_data_kit.inspection.overview import by_name

@@ -22,7 +22,7 @@ from lightning_data_kit.labels.mapping import LabelMap
 BACKGROUND = "__background__"
 
 
-def found_in(sources: Sequence[Any], background: bool = True) -> list[str]:
+def found_in(sources: Sequence[Any], background: bool) -> list[str]:
     """Return the classes of some sources: those that their format lists, in its order, and then the others, sorted.
 
     If label 0 is kept for the ``background``, a listed background that no box uses is not a class of its own.

@@ -49,8 +49,7 @@ class MaskInspector(ImageInspector):
                     "Label or remove them. If that value is a class, pass mask_map."
                 )
                 places = (self.place(survey.split, index) for index in ids.tolist())
-                if len(ids):
-                    self.add("ignored_mask", "warning", survey.split, summary, advice, ids, places)
+                self.add("ignored_mask", "warning", survey.split, summary, advice, ids, places)
 
     def classes_in(self, sample: Any) -> Mapping[Any, int]:
         field = self._field

@@ -78,14 +78,11 @@ class DrawnSource(MaskSource):
 
     def check_classes(self) -> None:
         """Refuse annotations whose classes the rules cannot paint."""
-        self.numbers = self._numbered()
+        _ = self.numbers
 
     @functools.cached_property
     def numbers(self) -> NDArray[np.integer]:
         """The number that each of the annotations' classes is painted with."""
-        return self._numbered()
-
-    def _numbered(self) -> NDArray[np.integer]:
         names = self.rules.names or class_names([self], self.rules.num_classes)
         labels = [self.label_map(label) or IGNORED for label in self.objects.classes.tolist()]
         if labels == [ONLY_CLASS] and len(names) == 2:

@@ -130,7 +130,7 @@ class SegmentationKind(MaskReadingKind):
             names = drawn.class_names(sources, fitted["num_classes"])
             fitted.update(classes=names, num_classes=len(names))
 
-    def _with_known_classes(self, source: Source) -> Source:
+    def _with_known_classes(self, source: Source) -> None:
         """Have a source check its masks against a number of classes that a scan or a checkpoint has brought."""
         if isinstance(source, JoinedImages):
             for member in members(source):
@@ -142,4 +142,3 @@ class SegmentationKind(MaskReadingKind):
             source.check_classes()
         elif isinstance(source, MaskSource):
             source.change_rules(num_classes=self.run.fitted()["num_classes"])
-        return source

@@ -99,14 +99,10 @@ def _with_holes(stored: Stored, no_data: float | None) -> Stored:
 
 
 def _other(data: bytes, depth: int) -> Stored:
-    image = open_picture(io.BytesIO(data))
+    image: Any = open_picture(io.BytesIO(data))
     check_pixel_count(image.height, image.width)
     if image.format == "GIF" and getattr(image, "is_animated", False):
         raise DataError(_SEVERAL_PAGES)
-    return _from_pillow(image, data, depth)
-
-
-def _from_pillow(image: Any, data: bytes, depth: int) -> Stored:
     if depth == 16 and image.mode in ("RGB", "RGBA"):  # Pillow would keep only the high byte
         if (bgr := cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_UNCHANGED)) is None:
             raise DataError("it is cut short or damaged")

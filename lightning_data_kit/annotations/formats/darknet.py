@@ -69,6 +69,6 @@ FORMAT = Format(
     ".data",
     lambda document: any(key == "train" for key, _ in _SETTING.findall(document.head)),
     read,
-    has_validation=lambda documents, request: _described(documents).has_validation(),
+    has_validation=lambda documents: _described(documents).has_validation(),
     includes=(".txt",),
 )

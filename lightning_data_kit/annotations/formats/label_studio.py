@@ -146,7 +146,7 @@ def _path(cell: str) -> str:
 
 def _drawn(values: list[dict[str, Any]]) -> tuple[tuple[float | None, ...], list[Region]]:
     """Return an image's width and height, and its regions in fractions of them."""
-    found, size = [], (None, None)
+    found = []
     for value in values:
         shape = next((shape for shape in _SHAPES if value.get(f"{shape}labels")), None)
         if not isinstance(labels := value.get(f"{shape}labels"), list) or len(labels) != 1:
@@ -157,7 +157,7 @@ def _drawn(values: list[dict[str, Any]]) -> tuple[tuple[float | None, ...], list
             found.append(region.named(None, value.get("parentID")))
         else:
             found.append(_region(shape, value, width, height).named(labels[0], value.get("id")))
-    return (width, height) if values else size, found
+    return (width, height) if values else (None, None), found
 
 
 def _region(shape: str | None, value: dict[str, Any], width: float, height: float) -> Region:

@@ -161,6 +161,6 @@ FORMAT = Format(
     ".yaml",
     lambda document: True,
     lambda documents, request: read_dataset(_described(documents), request),
-    has_validation=lambda documents, request: _described(documents).has_validation(),
+    has_validation=lambda documents: _described(documents).has_validation(),
     includes=(".txt", ".data"),
 )

@@ -121,7 +121,7 @@ def _dataset(splits: dict[str, list[Document]], names: list[str], any_file: Docu
     return Dataset(root, settings, root, any_file.encoding)
 
 
-def _has_validation(documents: list[Document], request: Request) -> bool:
+def _has_validation(documents: list[Document]) -> bool:
     splits = _by_split(label_files(documents, _recognizes)[0])
     return "val" in splits and splits["val"] is not splits.get("train")
 

@@ -56,7 +56,10 @@ KINDS = {
     "masks": CacheKind("class counts of masks", r"(counts|white|palettes|objects)-H{16}\.(npz|lock)"),
 }
 _SAFE_IN_USE = ("decoded", "shards", "datasets")  # a job that loses these decodes, fetches or parses again
-_TABLE_FILES = {"cells", "sizes", "index.json", "value.json", "ids", "numeric", "categorical", "target", "weight"}
+_TABLE_FILES = {
+    *("cells", "sizes", "index.json", "value.json", "ids", "numeric", "categorical", "tags", "weight", "group"),
+    *(name + ending for name in ("target", "past", "future", "static") for ending in ("", "_mask", "_categorical")),
+}
 
 
 def entries(folder: Path, kind: str) -> list[Path]:

@@ -7,16 +7,19 @@ import re
 import time
 from pathlib import Path
 
+import pandas as pd
+
 import lightning_data_kit
 from lightning_data_kit import (
     DetectionDataModule,
     LanguageModelDataModule,
     SegmentationDataModule,
     TabularDataModule,
+    TimeSeriesDataModule,
     toy,
 )
 from lightning_data_kit.cli import main
-from lightning_data_kit.storage.housekeeping import KINDS
+from lightning_data_kit.storage.housekeeping import KINDS, entries
 from lightning_data_kit.tabular import store
 from lightning_data_kit.testing import run_ranks
 from tests.tars import pair_shards
@@ -98,3 +101,16 @@ def test_what_can_no_longer_be_served_is_dropped(tmp_path, monkeypatch):
 def test_every_kind_that_the_library_writes_is_listed():
     code = "".join(path.read_text() for path in Path(lightning_data_kit.__file__).parent.rglob("*.py"))
     assert set(re.findall(r'(?:cache_folder|cached_arrays|cache\.folder)\(\s*"([\w-]+)"', code)) == set(KINDS)
+
+
+def test_every_array_that_is_made_from_a_table_is_listed(tmp_path, monkeypatch):
+    monkeypatch.setattr(store, "PARTS_IN_MEMORY", 0)
+    rows = [(day, shop, "ab"[day % 2], "x|y", day / 7) for shop in "pq" for day in range(100)]
+    pd.DataFrame(rows, columns=["day", "shop", "sort", "words", "sold"]).to_csv(path := tmp_path / "a.csv", index=False)
+    further = {"tags": ["words"], "missing_target": "mask", "batch_by": "day", "weight": "day"}
+    TabularDataModule(path, "sold", cache=tmp_path, **further).batch_at(0, 0)
+    inputs = {"known": ["sort"], "static": ["shop"], "history": 4, "horizon": 2}
+    TimeSeriesDataModule(path, "day", "sold", "shop", cache=tmp_path, **inputs).batch_at(0, 0)
+    folder = tmp_path / "lightning_data_kit-tables"
+    assert list(folder.glob("*/tags")) and list(folder.glob("*/past"))
+    assert set(entries(folder, "tables")) == set(folder.glob("[!.]*"))

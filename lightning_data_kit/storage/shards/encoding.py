@@ -18,6 +18,7 @@ NPY_MAGIC = b"\x93NUMPY"
 MOST_NESTING = 100
 
 _PICTURES = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "tif": "TIFF", "tiff": "TIFF", "bmp": "BMP"}
+_DEEP = ("png", "tif", "tiff")  # which can hold 16 bits
 _INTEGERS = ("cls", "cls2", "class", "count", "index", "inx", "id")
 _TEXTS = ("txt", "text", "transcript")
 _EXTENSIONS = {*_PICTURES, *_INTEGERS, *_TEXTS, "json", "npy"}
@@ -69,7 +70,7 @@ def _member(name: str, value: Any) -> tuple[str, bytes | Path]:
         is_planar = is_picture and array.ndim == 3 and not isinstance(value, np.ndarray)  # a tensor is CHW
         value = array.transpose(1, 2, 0) if is_planar else array if array.ndim else array.item()
     if "." in name or extension in _EXTENSIONS:
-        return name, _content(value, extension)
+        return name, _content(value, extension, keeps_depth="mask" not in name)
     extension = _extension_for(value, is_picture)
     if name == "image" and isinstance(value, np.ndarray) and value.dtype != np.uint8:
         raise DataError(f"its image must be uint8, not {value.dtype}")
@@ -98,7 +99,7 @@ def _fits_16_bits(array: np.ndarray) -> bool:
     return bool(array.dtype.kind in "biu" and array.min() >= 0 and array.max() < 1 << 16)
 
 
-def _content(value: Any, extension: str) -> bytes | Path:
+def _content(value: Any, extension: str, keeps_depth: bool = False) -> bytes | Path:
     if isinstance(value, bytes | Path):
         return value
     out = io.BytesIO()
@@ -107,7 +108,9 @@ def _content(value: Any, extension: str) -> bytes | Path:
             value = value[..., 0] if value.shape[2:] == (1,) else value
             if not _fits_16_bits(value):
                 raise DataError(f"{value.dtype} values from {value.min()} to {value.max()} do not fit a {extension}")
-            value = PIL.Image.fromarray(value.astype(np.uint8 if value.max() < 256 else np.uint16))
+            # In 8 bits, a dark frame of a 16-bit dataset would be read as a bright one.
+            is_deep = keeps_depth and value.dtype == np.uint16 and value.ndim == 2 and extension in _DEEP
+            value = PIL.Image.fromarray(value.astype(np.uint16 if is_deep or value.max() > 255 else np.uint8))
         value.save(out, _PICTURES[extension], quality=95, lossless=True)
     elif extension == "npy":
         np.save(out, value, allow_pickle=False)

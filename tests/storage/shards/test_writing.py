@@ -90,3 +90,11 @@ def test_no_shard_has_its_name_until_all_are_whole(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         write_shards([{"txt": "a"}] * 6, tmp_path, samples_per_shard=2)
     assert not any(seen) and not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("field", ["png", "tif"])
+def test_a_dark_frame_keeps_its_16_bits(tmp_path, field):
+    frames = [np.full((8, 8), 200, np.uint16), np.linspace(0, 65535, 64).astype(np.uint16).reshape(8, 8)]
+    write_shards(({field: frame, "mask.png": np.zeros_like(frame)} for frame in frames), tmp_path, shuffle=False)
+    module = SegmentationDataModule(tmp_path, classes=["a", "b"], val=None, shuffle=False, num_workers=0, cache=False)
+    assert module.batch_at(0, 0).images[0].max() == pytest.approx(200 / 65535, abs=1 / 255)

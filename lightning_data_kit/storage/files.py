@@ -22,7 +22,7 @@ from lightning_data_kit.storage.ranged import RangedFile, open_remote, read_whol
 from lightning_data_kit.storage.remote import MissingError, RefusedError, ask, with_retries
 from lightning_data_kit.storage.urls import redact, without_cache
 
-__all__ = ["Entry", "Location", "PathLike", "entry", "is_hidden", "paths_in", "redact"]
+__all__ = ["Entry", "Location", "PathLike", "is_hidden", "paths_in", "redact"]
 
 PathLike = str | os.PathLike[str]
 

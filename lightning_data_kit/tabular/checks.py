@@ -86,12 +86,8 @@ class TableInspector(CellInspector):
             numbers = dict(zip(encoder.feature_names, batch.numeric.numpy()[kept].T, strict=False))
             codes = zip(encoder.categories, batch.categorical.numpy()[kept].T, strict=True)
             if names := giveaways.found(numbers, {column.name: own for column, own in codes}, values):
-                names = list(dict.fromkeys(columns.get(name, name) for name in names))
-                summary = f"the target {target.name!r} can be read off {', '.join(map(repr, names))}"
                 advice = "Pass drop=[...] for the columns that are not available at prediction time."
-                places = [Place(f"column {name!r} of {self.source(survey.split).origin}") for name in names]
-                finding = Finding("giveaway", "warning", survey.split, summary, advice, len(names), places)
-                self.report.findings.append(finding)
+                self.warn_of_giveaway(survey.split, target.name, (columns.get(it, it) for it in names), advice)
         self.report.findings += category_findings(encoder)
         for known, held_out in itertools.combinations(surveys, 2):
             self._find_torn_groups(known, held_out)

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -200,12 +200,7 @@ class TabularEncoder:
             "weight": [self.weight] if self.weight else [],
             "untrained": [f"class {label!r} has no training row" for label in self.untrained],
         }
-        lines = (
-            textwrap.fill(some_of(items), 120, initial_indent=f"  {title:<13}", subsequent_indent=" " * 15)
-            for title, items in groups.items()
-            if items
-        )
-        return "\n".join(lines)
+        return "\n".join(labeled_lines(groups))
 
     def rows(self, source: TableSource, labeled: bool) -> Rows:
         """Encode a whole source, once for all the ranks of a machine if it is large."""
@@ -276,6 +271,15 @@ class TabularEncoder:
                 yield _ColumnTask(parts(target.name), target.labeled, "target_mask", place)
         if self.weight and "weight" in shapes:
             yield _ColumnTask(parts(self.weight), weights, "weight", 0)
+
+
+def labeled_lines(groups: Mapping[str, Sequence[str]]) -> list[str]:
+    """Return a summary's line for each group that has items."""
+    return [
+        textwrap.fill(some_of(items), 120, initial_indent=f"  {label:<13}", subsequent_indent=" " * 15)
+        for label, items in groups.items()
+        if items
+    ]
 
 
 def _without_unused(fields: list[tuple[str, Any]]) -> dict[str, Any]:

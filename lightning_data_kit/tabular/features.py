@@ -30,7 +30,7 @@ class Moments:
         self.least, self.most = np.inf, -np.inf
         self._sampled: list[Floats] = []
 
-    def add(self, values: Floats, sampled: NDArray[np.int64] | slice = np.s_[:]) -> None:
+    def add(self, values: Floats, sampled: NDArray[np.int64] | slice) -> None:
         """Take in numbers and NaN. The sample gets those at some places."""
         self._sampled.append(values[sampled])
         if missing := int(np.count_nonzero(absent := np.isnan(values))):

@@ -40,7 +40,7 @@ class TableSource:
     def __init__(
         self,
         data: TableData,
-        missing: Sequence[str] = (),
+        missing: Sequence[str],
         cache: Any = False,
         labels: Callable[["TableSource"], Any] | None = None,
         batch_by: Sequence[str] = (),

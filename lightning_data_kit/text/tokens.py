@@ -85,7 +85,7 @@ def starts_of(lengths: Ids) -> Ids:
 class TokenRows:
     """Runs of a flat array, to be copied into the rows of batches."""
 
-    def __init__(self, values: NDArray, lengths: Ids, fill: int, side: str = "right") -> None:
+    def __init__(self, values: NDArray, lengths: Ids, fill: int, side: str) -> None:
         self._starts, self._lengths, self._longest = starts_of(lengths), lengths, int(lengths.max())
         self._pads_left, margin = side == "left", np.zeros(self._longest, values.dtype)
         self._values = np.concatenate([margin, values, margin])

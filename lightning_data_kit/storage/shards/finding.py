@@ -10,7 +10,8 @@ from braceexpand import braceexpand
 
 from lightning_data_kit.errors import DataError
 from lightning_data_kit.storage import listing
-from lightning_data_kit.storage.files import Entry, Location, PathLike, entry
+from lightning_data_kit.storage.addresses import entry
+from lightning_data_kit.storage.files import Entry, Location, PathLike
 from lightning_data_kit.storage.remote import concurrently
 from lightning_data_kit.storage.shards.index import INDEX_SUFFIX
 from lightning_data_kit.storage.split_names import refuse_mixed_files

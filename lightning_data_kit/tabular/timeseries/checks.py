@@ -100,10 +100,5 @@ class SeriesInspector(CellInspector):
             kept = ~np.isnan(values)
             inputs = ({name: own[kept] for name, own in each.items()} for each in (numbers, categories))
             if names := giveaways.found(next(inputs), next(inputs), values[kept]):
-                names = list(dict.fromkeys(columns.get(name, name) for name in names))
-                text = f"the target {target!r} can be read off {', '.join(map(repr, names))}"
                 advice = "Remove from known= the columns that are not known in advance. They stay in past."
-                places = [Place(f"column {name!r} of {panel.origin}") for name in names]
-                self.report.findings.append(
-                    Finding("giveaway", "warning", survey.split, text, advice, len(names), places)
-                )
+                self.warn_of_giveaway(survey.split, target, (columns.get(it, it) for it in names), advice)

@@ -1,13 +1,12 @@
 """Say what a panel holds, and what was fitted to it."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from lightning_data_kit.engine.wording import counted
-from lightning_data_kit.errors import some_of
 from lightning_data_kit.order.orders import Ids
+from lightning_data_kit.tabular.encoder import labeled_lines
 from lightning_data_kit.tabular.timeseries.encoder import SeriesEncoder
 from lightning_data_kit.tabular.timeseries.panel import Panel
 
@@ -88,9 +87,4 @@ def _series(panel: Panel, series: Ids) -> str:
 
 
 def _block(title: str, lines: Mapping[str, Sequence[str]]) -> str:
-    filled = (
-        textwrap.fill(some_of(items), 120, initial_indent=f"  {label:<13}", subsequent_indent=" " * 15)
-        for label, items in lines.items()
-        if items
-    )
-    return "\n".join([title, *filled])
+    return "\n".join([title, *labeled_lines(lines)])

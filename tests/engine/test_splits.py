@@ -150,6 +150,17 @@ def test_split_column():
     ]
 
 
+def test_true_marks_validation_unless_the_column_is_named_for_training():
+    def cut_by(name):
+        return cut(Rows(4, columns={name: [True, False, False, True]}), split_column=name)
+
+    for name in ("is_valid", "new_strain"):
+        assert [ids.tolist() for ids in cut_by(name)[:2]] == [[1, 2], [0, 3]]
+    for name in ("is_train", "isTraining", "TRAIN"):
+        with pytest.raises(DataError, match="True means validation"):
+            cut_by(name)
+
+
 def test_split_column_without_validation_rows_cuts_the_fraction_from_training():
     train, val, test = cut(Rows(15, columns={"set": ["train"] * 10 + ["test"] * 5}), split_column="set")
     assert (len(train), len(val), test.tolist()) == (8, 2, [10, 11, 12, 13, 14])

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+import re
 from dataclasses import dataclass, fields
 from typing import Any, Self
 
@@ -34,6 +35,7 @@ _WORDS = {
     **dict.fromkeys(["val", "valid", "validate", "validation", "dev", "true"], _VAL),
     **dict.fromkeys(["test", "testing"], _TEST),
 }
+_NAMES_TRAINING = re.compile(r"(^|[^s]|is)train", re.IGNORECASE)  # not "strain" or "constraint"
 _STORED_UP_TO = 1 << 24
 _MOST_SINGLE_CLASSES = 100
 
@@ -238,7 +240,13 @@ class SplitSettings:
     def _from_column(self, source: Source) -> splits.SplitNumbers:
         assert self.split_column
         codes, words = pd.factorize(sources.values_of(source, self.split_column, "split_column"))
-        assigned = np.array([_WORDS.get(str(word).strip().casefold(), -1) for word in words], np.int16)[codes]
+        spelled = [str(word).strip().casefold() for word in words]
+        if {"true", "false"} & set(spelled) and _NAMES_TRAINING.search(self.split_column):
+            raise DataError(
+                f"split_column={self.split_column!r} seems to mark the training samples, but True means validation. "
+                "Give the column the values train and val."
+            )
+        assigned = np.array([_WORDS.get(word, -1) for word in spelled], np.int16)[codes]
         if len(unknown := np.flatnonzero(assigned < 0)):
             raise DataError(
                 f"split_column={self.split_column!r} holds {words[codes[unknown[0]]]!r} for "

@@ -170,3 +170,10 @@ def test_a_subclass_of_augment_is_not_saved_as_a_plain_one():
     saved, unsaved = savable({"plain": Augment(hflip=0.5), "own": Flipping()})
     assert saved["plain"]["init_args"] == {"hflip": 0.5}
     assert unsaved == {"own"}
+
+
+@pytest.mark.parametrize("method", ["apply", "__call__"])
+def test_an_override_that_would_never_run_is_refused(method):
+    own = type("Own", (Augment,), {method: lambda self, sample, *others: sample})
+    with pytest.raises(DataError, match="Own overrides"):
+        list(loader([own(hflip=0.5), Augment()]))

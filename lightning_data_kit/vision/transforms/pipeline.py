@@ -9,6 +9,7 @@ import numpy as np
 from lightning_data_kit.engine.loading.copying import copied
 from lightning_data_kit.engine.loading.transforms import Transform
 from lightning_data_kit.engine.randomness import own_random_state
+from lightning_data_kit.errors import DataError
 from lightning_data_kit.vision.fields import STANDARD_SCHEMA, Schema, Warp
 from lightning_data_kit.vision.footprints import Footprint, footprint
 from lightning_data_kit.vision.normalization import Normalization
@@ -60,6 +61,12 @@ class ImagePipeline:
     defers_normalization: bool = False
 
     def __post_init__(self) -> None:
+        for own in (type(it) for it in self.transforms if isinstance(it, Augment)):
+            if own.apply is not Augment.apply or own.__call__ is not Augment.__call__:
+                raise DataError(
+                    f"{own.__name__} overrides Augment's apply or __call__, which an image DataModule does not call. "
+                    "Pass a list instead: [Augment(...), your_function]."
+                )
         last = self.transforms[-1] if self.transforms else None
         self._augment = last if isinstance(last, Augment) else None
         self._earlier = self.transforms[:-1] if self._augment else self.transforms

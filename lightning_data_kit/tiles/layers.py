@@ -161,7 +161,7 @@ class TiffImage(TiffLayer):
         self._is_full_range = is_full_range
 
     def finished(self, arrays: list[Image]) -> Pixels:
-        raster, count = rasters.tiff_raster(self.tiff, arrays[0]), self._band_count
+        raster, count = self._raster(arrays[0]), self._band_count
         if count is not None:
             raster = raster._replace(values=raster.values[..., :count])
         return pixels_of(raster, self._format, is_full_range=lambda: True)
@@ -180,7 +180,10 @@ class TiffImage(TiffLayer):
             left = column * across + max(across - width, 0) * (2 * count + 1) // (2 * len(places))
             window = Window(min(row * down, self.size[0] - height), min(left, self.size[1] - width), height, width)
             pieces += self.read(window)
-        return rasters.tiff_raster(self.tiff, np.concatenate(pieces))
+        return self._raster(np.concatenate(pieces))
+
+    def _raster(self, values: Image) -> rasters.Raster:
+        return rasters.unmultiplied(rasters.tiff_raster(self.tiff, values), self.tiff, self._format)
 
     @functools.cached_property
     def _band_count(self) -> int | None:

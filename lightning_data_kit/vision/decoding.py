@@ -148,10 +148,8 @@ def _is_rgb(raster: Raster) -> bool:
 
 def _tiff_raster(tiff: TiffReader, data: bytes, pixel_format: PixelFormat) -> tuple[Raster, PixelFormat]:
     """Decode no more bands than are needed. Return them, and what is left to do."""
-    if rasters.is_premultiplied(tiff) and not pixel_format.picks_bands:
-        return rasters.pillow_raster(data)._replace(last_band="marked as alpha"), pixel_format
     bands, rest = rasters.bands_to_read(tiff, pixel_format)
-    return rasters.whole_tiff_raster(tiff, data, bands), rest
+    return rasters.unmultiplied(rasters.whole_tiff_raster(tiff, data, bands), tiff, rest), rest
 
 
 def _raster(data: bytes, size: Size, target: Size, pixel_format: PixelFormat) -> Raster:

@@ -100,10 +100,12 @@ def bands_to_read(tiff: TiffReader, pixel_format: PixelFormat) -> tuple[tuple[in
     return None, pixel_format
 
 
-def is_premultiplied(tiff: TiffReader) -> bool:
-    """Tell an upright 8-bit RGBA TIFF whose colors are stored darkened by their alpha, which Pillow undoes."""
-    is_rgba = (tiff.bands, tiff.dtype, tiff.orientation) == (4, np.uint8, 1)
-    return is_rgba and tuple(tiff.page.extrasamples) == (EXTRASAMPLE.ASSOCALPHA,)
+def unmultiplied(raster: Raster, tiff: TiffReader, pixel_format: PixelFormat) -> Raster:
+    """Restore the colors of an 8-bit RGBA TIFF that stores them darkened by alpha. Picked bands stay as stored."""
+    layout = tiff.bands, tiff.dtype, tuple(tiff.page.extrasamples)
+    if pixel_format.picks_bands or layout != (4, np.uint8, (EXTRASAMPLE.ASSOCALPHA,)):
+        return raster
+    return raster._replace(values=cv2.cvtColor(raster.values, cv2.COLOR_mRGBA2RGBA))
 
 
 def needs_pillow(tiff: TiffReader) -> bool:

@@ -280,13 +280,15 @@ def test_palette_color_and_black_and_white_masks_are_read_by_windows(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "layout", [{"compression": "jpeg"}, {"extratags": [(274, "H", 1, 6, True)]}, {"extrasamples": [2]}]
+    "layout",
+    [{"compression": "jpeg"}, {"extratags": [(274, "H", 1, 6, True)]}, {"extrasamples": [2]}, {"extrasamples": [1]}],
 )
 def test_a_jpeg_rotated_or_transparent_tiff_gives_the_pixels_of_its_whole_image(tmp_path, layout):
     image = np.random.default_rng(0).integers(0, 255, (128, 128, 3), np.uint8)
     if "extrasamples" in layout:
         image = np.dstack([image, np.full((128, 128), 255, np.uint8)])
         image[:100, :100] = 0
+        image[100:110] //= 2
     write_tiff(tmp_path / "images/0.tif", image, photometric="rgb", **layout)
     write_tiff(tmp_path / "masks/0.tif", mask := classes((128, 128)))
     batch = segmentation(tmp_path, Tiles(48), val=None, **RGB).batch_at(0, 0)

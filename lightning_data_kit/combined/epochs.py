@@ -58,8 +58,9 @@ class CombinedEpochs:
     def positions(self, at: Position) -> Positions:
         """Return where each member is."""
         epoch, step, positions = self.anchored(at)
-        now, then = self._taken(at.epoch, self._step_of(at)), self._taken(epoch, step)
-        if any(now[name] < then[name] for name in now):  # before a resume or a change, at today's sizes
+        overfits = (driver := self._run.running) and driver.overfits  # every epoch then repeats the first
+        now, then = self._taken(0 if overfits else at.epoch, self._step_of(at)), self._taken(epoch, step)
+        if overfits or any(now[name] < then[name] for name in now):  # before a resume or a change, at today's sizes
             positions, then = dict.fromkeys(now, Position()), dict.fromkeys(now, 0)
         return {name: self._advanced(name, positions[name], now[name] - then[name]) for name in now}
 

@@ -142,6 +142,20 @@ def test_scoring_a_members_separate_data_does_not_read_its_training_data():
     assert [batch.tolist() for batch in model.scored["counts"]] == [[0, 1, 2, 3]]
 
 
+@pytest.mark.parametrize("weights", [None, {"few": 1, "many": 2}])
+def test_overfitting_repeats_the_first_steps_also_after_a_resume(weights, tmp_path):
+    def steps(epochs, path=None):
+        trainer = quiet_trainer(overfit_batches=4, max_epochs=epochs, limit_val_batches=0)
+        trainer.fit(model := Notes(), pair(weights=weights, seed=1), ckpt_path=path)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        return model.steps
+
+    first = steps(1)
+    assert len(first) == 4
+    assert steps(3, tmp_path / "last.ckpt") == first * 2
+    assert steps(3) == first * 3
+
+
 def test_a_members_new_batch_size_takes_effect_and_loses_nothing():
     module = pair()
     loader = module.train_dataloader()

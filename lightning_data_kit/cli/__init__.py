@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from lightning_data_kit.cli import bench, cache, check, config, index, preview, shard
+from lightning_data_kit.engine.wording import printable_lines
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.inspection import printable_lines
 from lightning_data_kit.messages import log
 from lightning_data_kit.vision.transforms.albumentations import turn_off_update_check
 

@@ -13,9 +13,9 @@ from lightning_data_kit.engine.loading.transforms import flattened
 from lightning_data_kit.engine.named_sets import run_named, sets_of
 from lightning_data_kit.engine.run import run_of
 from lightning_data_kit.engine.selection.splits import SPLITS
+from lightning_data_kit.engine.wording import aligned
 from lightning_data_kit.generic import StreamDataModule
 from lightning_data_kit.images.assembler import ImageAssembler
-from lightning_data_kit.inspection import aligned
 from lightning_data_kit.inspection.inspector import prepared
 from lightning_data_kit.storage.budget import allowance
 from lightning_data_kit.storage.cache import Cache

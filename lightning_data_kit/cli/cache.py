@@ -5,8 +5,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from lightning_data_kit.engine.wording import aligned, printable
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.inspection import aligned, printable
 from lightning_data_kit.storage import budget
 from lightning_data_kit.storage.cache import cache_root
 from lightning_data_kit.storage.housekeeping import KINDS, claimed, entries, remove, usages

@@ -23,9 +23,8 @@ from lightning_data_kit.classification import recording as class_recording
 from lightning_data_kit.classification.targets import Task
 from lightning_data_kit.engine.arguments import check_count
 from lightning_data_kit.engine.run import run_of
-from lightning_data_kit.engine.wording import counted
+from lightning_data_kit.engine.wording import counted, printable_lines
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.inspection import printable_lines
 from lightning_data_kit.segmentation.folders import paired_folders
 from lightning_data_kit.segmentation.mask_files import stored_mask
 from lightning_data_kit.segmentation.masks import at_image_size

@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 
 from lightning_data_kit.engine.loading.assembler import Assembler
 from lightning_data_kit.engine.selection.sources import describe
+from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.images import likeness, quality
 from lightning_data_kit.images.assembler import Fetched, ImageAssembler
 from lightning_data_kit.images.overview import size_figures
 from lightning_data_kit.images.previews import batch_sheet
 from lightning_data_kit.images.thumbnails import EXAMPLE_SIDE, thumbnail
-from lightning_data_kit.inspection import Inspector, Links, Look, Place, Pool, Survey, copies, counted
+from lightning_data_kit.inspection import Inspector, Links, Look, Place, Pool, Survey, copies
 from lightning_data_kit.inspection.figures import Section
 from lightning_data_kit.inspection.overview import MOST_EXAMPLES, by_name
 from lightning_data_kit.inspection.parallel import in_workers

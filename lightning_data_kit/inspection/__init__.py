@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from lightning_data_kit.lazy import lazy_names
 
 if TYPE_CHECKING:
-    from lightning_data_kit.engine.wording import aligned, counted, printable, printable_lines
     from lightning_data_kit.inspection.copies import Links
     from lightning_data_kit.inspection.findings import Chart, Finding, Place
     from lightning_data_kit.inspection.inspector import Inspector
@@ -27,9 +26,5 @@ __all__ = [
     "Pool",
     "Report",
     "Survey",
-    "aligned",
-    "counted",
-    "printable",
-    "printable_lines",
     "table_picture",
 ]

@@ -11,6 +11,7 @@ import PIL.Image
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from lightning_data_kit.engine.wording import counted
 from lightning_data_kit.inspection import (
     MOST_SAMPLES,
     Chart,
@@ -20,7 +21,6 @@ from lightning_data_kit.inspection import (
     Pool,
     Survey,
     copies,
-    counted,
     table_picture,
 )
 from lightning_data_kit.inspection.figures import Section

@@ -10,7 +10,7 @@ import PIL.ImageDraw
 import torch
 from numpy.typing import NDArray
 
-from lightning_data_kit.inspection import printable
+from lightning_data_kit.engine.wording import printable
 from lightning_data_kit.inspection.pictures import INK, MOST_SAMPLES, PAPER, font
 
 DrawTargets = Callable[[PIL.Image.Image, int, float], None]

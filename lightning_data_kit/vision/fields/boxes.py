@@ -10,8 +10,8 @@ import PIL.ImageDraw
 from numpy.typing import NDArray
 from torchvision import tv_tensors
 
+from lightning_data_kit.engine.wording import printable
 from lightning_data_kit.errors import DataError
-from lightning_data_kit.inspection import printable
 from lightning_data_kit.inspection.pictures import INK, PAPER, font
 from lightning_data_kit.vision.drawing import CROWD, color, line_width
 from lightning_data_kit.vision.fields.field import Field, Overlay, Primitive, Warp

@@ -479,3 +479,14 @@ def test_a_stream_that_is_its_own_iterator_is_rewound_once_an_epoch(copy_samples
 
     module = StreamDataModule(Counting(), val=None, shuffle=False, batch_size=20, copy_samples=copy_samples)
     assert torch.cat(list(itertools.islice(module.train_dataloader(), 3))).tolist() == list(range(40))
+
+
+def test_overfitting_repeats_the_first_steps_of_an_endless_stream():
+    class Noting(Model):
+        def on_train_batch_start(self, batch, batch_idx):
+            seen.append(str(batch))
+
+    seen = []
+    module = Module(rows(), val=None, batch_size=3, steps_per_epoch=8)
+    quiet_trainer(overfit_batches=2, max_epochs=3).fit(Noting(), module)
+    assert seen[0] != seen[1] and seen == seen[:2] * 3

@@ -109,7 +109,7 @@ def _content(value: Any, extension: str, keeps_depth: bool = False) -> bytes | P
             if not _fits_16_bits(value):
                 raise DataError(f"{value.dtype} values from {value.min()} to {value.max()} do not fit a {extension}")
             # In 8 bits, a dark frame of a 16-bit dataset would be read as a bright one.
-            is_deep = keeps_depth and value.dtype == np.uint16 and value.ndim == 2 and extension in _DEEP
+            is_deep = keeps_depth and value.dtype.type is np.uint16 and value.ndim == 2 and extension in _DEEP
             value = PIL.Image.fromarray(value.astype(np.uint16 if is_deep or value.max() > 255 else np.uint8))
         value.save(out, _PICTURES[extension], quality=95, lossless=True)
     elif extension == "npy":

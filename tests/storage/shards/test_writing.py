@@ -93,8 +93,9 @@ def test_no_shard_has_its_name_until_all_are_whole(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("field", ["png", "tif"])
-def test_a_dark_frame_keeps_its_16_bits(tmp_path, field):
-    frames = [np.full((8, 8), 200, np.uint16), np.linspace(0, 65535, 64).astype(np.uint16).reshape(8, 8)]
+@pytest.mark.parametrize("dtype", ["<u2", ">u2"])
+def test_a_dark_frame_keeps_its_16_bits(tmp_path, field, dtype):
+    frames = [np.full((8, 8), 200, dtype), np.linspace(0, 65535, 64).astype(np.uint16).reshape(8, 8)]
     write_shards(({field: frame, "mask.png": np.zeros_like(frame)} for frame in frames), tmp_path, shuffle=False)
     module = SegmentationDataModule(tmp_path, classes=["a", "b"], val=None, shuffle=False, num_workers=0, cache=False)
     assert module.batch_at(0, 0).images[0].max() == pytest.approx(200 / 65535, abs=1 / 255)

@@ -244,7 +244,7 @@ class SplitSettings:
         if {"true", "false"} & set(spelled) and _NAMES_TRAINING.search(self.split_column):
             raise DataError(
                 f"split_column={self.split_column!r} seems to mark the training samples, but True means validation. "
-                "Give the column the values train and val."
+                "Give the column the values train and val, or rename it if True is meant that way."
             )
         assigned = np.array([_WORDS.get(word, -1) for word in spelled], np.int16)[codes]
         if len(unknown := np.flatnonzero(assigned < 0)):

@@ -1,7 +1,7 @@
 """`PredictionWriter`: every rank's predictions, in the order of the source, in one file or folder."""
 
 import posixpath
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
 import lightning.pytorch as pl
@@ -110,7 +110,7 @@ class PredictionWriter(Callback):
             return
         predicted = kind.predictions(batch, outputs, self._suffix)
         if self._keeps_fields:
-            predicted = Predicted(with_columns(predicted.rows, self._fields_of(given, loader)))
+            predicted = Predicted(with_columns(predicted.rows, self._fields_of(given, len(batch.ids), loader)))
         if not (self._suffix or predicted.files):
             raise self._wrong_path()
         self._waiting.append(predicted)
@@ -154,11 +154,11 @@ class PredictionWriter(Callback):
     def _with_kept(self, rows: pd.DataFrame, last: bool = False) -> pd.DataFrame:
         return self._kept.beside(rows, last) if self._kept else rows
 
-    def _fields_of(self, batch: Any, loader: Loader) -> Any:
+    def _fields_of(self, batch: Any, count: int, loader: Loader) -> Any:
         if lacking := [name for name in self.keep if not isinstance(batch, Mapping) or name not in batch]:
             raise DataError(f"keep={lacking[0]!r} needs a stream's batches to be dicts that have this key.")
-        by_sample: Callable[[Any], list[Any]] = list if loader.assembler.recipe.own_collate else _uncollated
-        return values_as_columns({name: by_sample(batch[name]) for name in self.keep})
+        is_own = bool(loader.assembler.recipe.own_collate)
+        return values_as_columns({name: _uncollated(batch[name], count, is_own) for name in self.keep})
 
     def _wrong_path(self) -> DataError:
         return DataError(
@@ -194,12 +194,15 @@ class PredictionWriter(Callback):
                 self._rows += rows
 
 
-def _uncollated(field: Any) -> list[Any]:
-    """Return each sample's value. The default collation makes a list or a dict of batches out of lists or dicts."""
+def _uncollated(field: Any, count: int, is_own: bool) -> list[Any]:
+    """Return each sample's value. The default collation turns lists into a list of batches, but leaves text alone."""
     if isinstance(field, Mapping):
-        return [dict(zip(field, row, strict=True)) for row in _uncollated(list(field.values()))]
-    if isinstance(field, list | tuple) and not all(isinstance(item, str | bytes) for item in field):
-        return list(map(list, zip(*map(_uncollated, field), strict=True)))
+        columns = {key: _uncollated(value, count, is_own) for key, value in field.items()}
+        return [{key: column[row] for key, column in columns.items()} for row in range(count)]
+    if isinstance(field, list | tuple) and not is_own and not (field and isinstance(field[0], str | bytes)):
+        return [list(row.values()) for row in _uncollated(dict(enumerate(field)), count, is_own)]
+    if len(field) != count:
+        raise DataError(f"keep= needs a value for each of a batch's {count} samples, but collation gave {len(field)}.")
     return field.tolist() if isinstance(field, torch.Tensor) else list(field)
 
 

@@ -185,10 +185,19 @@ def test_datasets_and_streams_on_two_ranks(kind, tmp_path):
 @pytest.mark.parametrize("is_own", [False, True])
 def test_a_streams_lists_and_dicts_stay_with_their_samples(tmp_path, is_own):
     samples = [{"id": n, "pair": [n, 10 + n], "tags": [f"a{n}", f"b{n}"], "at": {"x": n, "y": -n}} for n in range(4)]
+    samples = [{**it, "note": None if it["id"] % 2 else "text", "nothing": []} for it in samples]
     collate = (lambda rows: {name: [row[name] for row in rows] for name in rows[0]}) if is_own else None
     data = ldk.StreamDataModule(samples, predict=samples, collate_fn=collate, batch_size=2, num_workers=0)
     path = written(data, tmp_path / "out.json", keep=list(samples[0]))
     assert [{name: row[name] for name in samples[0]} for row in json.loads(path.read_text())] == samples
+
+
+def test_a_kept_field_that_is_not_collated_by_sample_is_refused(tmp_path):
+    samples = [{"id": n, "pair": [n, 10 + n]} for n in range(4)]
+    collate = torch.utils.data.default_collate
+    data = ldk.StreamDataModule(samples, predict=samples, collate_fn=collate, batch_size=4, num_workers=0)
+    with pytest.raises(ldk.DataError, match="each of a batch's 4 samples"):
+        written(data, tmp_path / "out.json", keep=["pair"])
 
 
 def test_a_backtest_lines_up_with_the_input(tmp_path):

@@ -58,7 +58,7 @@ class CombinedEpochs:
     def positions(self, at: Position) -> Positions:
         """Return where each member is."""
         epoch, step, positions = self.anchored(at)
-        overfits = (driver := self._run.running) and driver.overfits  # every epoch then repeats the first
+        overfits = self._run.overfits
         now, then = self._taken(0 if overfits else at.epoch, self._step_of(at)), self._taken(epoch, step)
         if overfits or any(now[name] < then[name] for name in now):  # before a resume or a change, at today's sizes
             positions, then = dict.fromkeys(now, Position()), dict.fromkeys(now, 0)

@@ -45,6 +45,9 @@ class Context(Protocol):
     def running(self) -> Driver | None: ...
 
     @property
+    def overfits(self) -> bool: ...
+
+    @property
     def splits(self) -> Splits: ...
 
     @property

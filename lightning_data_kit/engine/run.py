@@ -173,9 +173,14 @@ class Run:
             return derive(self.owner[0].seed, self.owner[1]) >> 33
         return default_seed() if self.module.seed is None else int(self.module.seed)
 
+    @property
+    def overfits(self) -> bool:
+        """Whether every epoch repeats the first, as under ``Trainer(overfit_batches=)``."""
+        return (driver := self.running) is not None and driver.overfits
+
     def epoch_key(self, epoch: int) -> int:
         """Return the key from which an epoch's order and draws follow."""
-        return epoch_key(self.seed, 0 if (driver := self.running) and driver.overfits else epoch)
+        return epoch_key(self.seed, 0 if self.overfits else epoch)
 
     def batching(self, split: str, world_size: int) -> Batching:
         """Return how a split is cut into steps on so many ranks."""

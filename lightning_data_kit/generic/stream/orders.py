@@ -60,7 +60,7 @@ class StreamOrders:
         split, size = batching[:2]
         stream = self.split(split).stream
         if split == "train" and self.module.steps_per_epoch:
-            epoch = 0 if (driver := self.run.running) and driver.overfits else start.epoch
+            epoch = 0 if self.run.overfits else start.epoch
             stretch, name = self.stretch(epoch, size)[start.offset :], (stream, self.run.identity(), shard, size)
             cursor: Cursor = self.run.shared.setdefault("cursor", Cursor())
             return cursor.read(stretch, name, lambda: spread(self._endless(shard), size, shard))
